@@ -1,0 +1,1 @@
+"""Agents that survive crashes, deploys and week-long waits."""

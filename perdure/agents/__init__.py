@@ -1,0 +1,1 @@
+"""L1: one turn. The model loop, tools and the gate."""

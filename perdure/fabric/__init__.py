@@ -1,0 +1,1 @@
+"""L3: keeping runs alive. The runtime, the worker and replay."""

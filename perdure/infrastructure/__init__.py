@@ -1,0 +1,1 @@
+"""Adapters for the kernel's Protocols, and the factory that wires them."""

@@ -1,0 +1,1 @@
+"""What an agent is, and the bounds on its runs."""

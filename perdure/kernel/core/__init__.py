@@ -1,0 +1,1 @@
+"""Content, identities, usage and errors."""

@@ -1,0 +1,110 @@
+"""Messages between people, models and tools, in no provider's format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Which provider made a block, and the fields that only it understands.
+
+    `data` goes back unchanged to that provider and to no other.
+    """
+
+    provider: str
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    data: bytes = field(repr=False)
+    media_type: str
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    data: bytes = field(repr=False)
+    media_type: str
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """A model's thinking. `text` may be empty, as when the provider encrypts or redacts it."""
+
+    text: str
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderPart:
+    """A block that means something only to the provider that made it."""
+
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """A model's call of a tool.
+
+    If the model's text was cut off or was no JSON object, `arguments` is None and `raw` keeps the text.
+    The runtime sets `id`, which is unique in the thread and valid on every wire. A provider's own id
+    is only a label, and belongs in `origin`.
+    """
+
+    name: str
+    arguments: Mapping[str, Any] | None
+    id: str = ""
+    raw: str = ""
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """The answer to the `ToolUse` with id `call_id`. `note` is the runtime's own remark on it."""
+
+    call_id: str
+    name: str
+    content: tuple[Text | Image | File, ...]
+    is_error: bool = False
+    note: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content if isinstance(part, Text))
+
+    @property
+    def shown(self) -> tuple[Text | Image | File, ...]:
+        """What a model is shown: the content, then the note."""
+        return (*self.content, Text(f"\n[{self.note}]")) if self.note else self.content
+
+
+ContentBlock: TypeAlias = Text | Image | File | Reasoning | ProviderPart | ToolUse | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class ChatMessage:
+    """One message of a thread. A `tool` message holds exactly one `ToolResult`.
+
+    `interrupted` marks an assistant message whose text was stopped part-way.
+    """
+
+    role: Literal["user", "assistant", "tool"]
+    blocks: tuple[ContentBlock, ...]
+    id: str = ""
+    interrupted: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.blocks if isinstance(block, Text | ToolResult))
+
+    @property
+    def calls(self) -> tuple[ToolUse, ...]:
+        return tuple(block for block in self.blocks if isinstance(block, ToolUse))

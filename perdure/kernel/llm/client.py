@@ -1,0 +1,59 @@
+"""One call of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol
+
+from perdure.kernel.core.content import ChatMessage, ContentBlock
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.tools.tool import ToolSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationOptions:
+    """None leaves the choice to the provider. `extra` is merged into the request's body as it is."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    effort: str | None = None
+    cache: bool = True
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class LLMRequest:
+    """Every call in `messages` has its result. `output_schema` asks for a JSON object as the answer."""
+
+    system: str
+    messages: Sequence[ChatMessage]
+    tools: Sequence[ToolSpec] = ()
+    output_schema: Mapping[str, Any] | None = None
+    options: GenerationOptions = field(default_factory=GenerationOptions)
+
+
+class StopReason(StrEnum):
+    END = "end"
+    """The reply is whole. Only now may its calls run."""
+    LENGTH = "length"
+    """A token limit cut the reply off."""
+    PAUSE = "pause"
+    """The provider asks to be called again with this reply appended."""
+    REFUSAL = "refusal"
+
+
+@dataclass(frozen=True, slots=True)
+class LLMResponse:
+    blocks: tuple[ContentBlock, ...]
+    stop: StopReason = StopReason.END
+    usage: Usage = field(default_factory=Usage)
+    model: str = ""
+
+
+class LLMClient(Protocol):
+    async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Make one attempt, and pass the reply's text to `on_text` as it arrives.
+
+        Raises `ModelError`, also for a stream that ends early. It never retries: the runtime does that,
+        on durable timers.
+        """

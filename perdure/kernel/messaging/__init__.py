@@ -1,0 +1,1 @@
+"""What reaches a run, and what a run reports."""

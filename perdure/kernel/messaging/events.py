@@ -1,0 +1,55 @@
+"""What a run reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+
+class EventKind(StrEnum):
+    RUN_STARTED = "run.started"
+    RUN_RECOVERED = "run.recovered"
+    RUN_BLOCKED = "run.blocked"
+    RUN_RESUMED = "run.resumed"
+    RUN_CANCELLING = "run.cancelling"
+    RUN_COMPLETED = "run.completed"
+    RUN_FAILED = "run.failed"
+    RUN_CANCELLED = "run.cancelled"
+    MODEL_COMPLETED = "model.completed"
+    MODEL_RETRYING = "model.retrying"
+    MODEL_INTERRUPTED = "model.interrupted"
+    OUTPUT_REJECTED = "output.rejected"
+    TOOL_STARTED = "tool.started"
+    TOOL_RETRYING = "tool.retrying"
+    TOOL_COMPLETED = "tool.completed"
+    TOOL_FAILED = "tool.failed"
+    REQUEST_OPENED = "request.opened"
+    REQUEST_ANNOUNCED = "request.announced"
+    REQUEST_CLOSED = "request.closed"
+    TIMER_STARTED = "timer.started"
+    TIMER_FIRED = "timer.fired"
+    TIMER_CANCELLED = "timer.cancelled"
+    TEXT_DELTA = "text.delta"
+    TEXT_RESET = "text.reset"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One entry of a run's log. `seq` counts from 1, without gaps."""
+
+    run_id: str
+    seq: int
+    kind: EventKind
+    at: datetime
+    data: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class StreamEvent:
+    """An event or a piece of live text. Pass `cursor` to `Run.stream` to go on after it."""
+
+    cursor: str
+    run_id: str
+    kind: EventKind
+    data: Mapping[str, Any]

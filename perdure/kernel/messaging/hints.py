@@ -1,0 +1,48 @@
+"""Word that something has changed. A lost hint costs time, never a result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+
+class HintKind(StrEnum):
+    WORK = "work"
+    """Some run can be claimed."""
+    MAIL = "mail"
+    """The run has a message."""
+    LOG = "log"
+    """The run's log has grown."""
+    STATE = "state"
+    """The run's status or its requests have changed."""
+    TEXT = "text"
+    """A model has written more text."""
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """Text at `offset` in the reply to model call `step`. Each try of that call has its own `take`."""
+
+    step: int
+    take: str
+    offset: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Hint:
+    kind: HintKind
+    tenant: str = ""
+    run_id: str = ""
+    root: str = ""
+    delta: TextDelta | None = None
+
+
+class Notifier(Protocol):
+    """Carries hints between the runtimes that share a database."""
+
+    def send(self, hint: Hint, sender: str) -> None:
+        """Never blocks and never raises."""
+
+    def listen(self, listener: str, hear: Callable[[Hint], None]) -> Callable[[], None]:
+        """Call `hear` with the hints of every other sender, until the returned function is called."""

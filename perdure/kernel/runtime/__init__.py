@@ -1,0 +1,1 @@
+"""What a backend stores, and the one way to change it."""

@@ -1,0 +1,1 @@
+"""How values and conversations are kept."""

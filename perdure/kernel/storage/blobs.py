@@ -1,0 +1,14 @@
+"""Where large values go."""
+
+from typing import Protocol
+
+
+class BlobStore(Protocol):
+    """Bytes under a key. Each blob belongs to one run, and is erased with it."""
+
+    async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        """Store durably. A key always names the same bytes, so a second put is harmless."""
+
+    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None: ...
+
+    async def delete(self, tenant: str, run_id: str, key: str) -> None: ...

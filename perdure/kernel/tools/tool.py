@@ -1,0 +1,89 @@
+"""A tool that we define and run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Generic, Protocol, TypeVar
+
+from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
+from perdure.kernel.core.options import Duration, checked_name, seconds
+
+Deps = TypeVar("Deps", covariant=True)
+
+
+class Effect(StrEnum):
+    """What a second execution of a tool would do."""
+
+    READ = "read"
+    """It changes nothing outside, so it may run again."""
+    IDEMPOTENT = "idempotent"
+    """It may run again with the same idempotency key."""
+    ONCE = "once"
+    """It never runs again on its own: an interrupted call is in doubt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A person must agree first. `to` is a caller's id. After `timeout` the call is denied."""
+
+    to: str | None = None
+    timeout: Duration | None = None
+    prompt: str = ""
+
+    def __post_init__(self) -> None:
+        if self.to is not None:
+            checked_name(self.to, "Approval(to=)")
+        if self.timeout is not None:
+            seconds(self.timeout, "Approval(timeout=)", ConfigError)
+
+
+@dataclass(frozen=True)
+class ToolContext(RunMeta, Generic[Deps]):
+    """`idempotency_key` is the same for every attempt of one call. `attempt` counts from 1."""
+
+    idempotency_key: str
+    attempt: int
+    deps: Deps
+    cancellation: CancellationToken
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """What a model is told of a tool. `schema` is the JSON Schema of its arguments."""
+
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRules:
+    """How the runtime treats a tool. A `blocking` tool runs in a thread, so it cannot be stopped."""
+
+    effect: Effect = Effect.ONCE
+    trust: Trust = Trust.USER
+    timeout: float | None = None
+    retries: int = 0
+    blocking: bool = False
+
+
+class Tool(Protocol):
+    """The runtime checks, approves and records every call, so a tool does none of that itself."""
+
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    @property
+    def rules(self) -> ToolRules: ...
+
+    def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments as the other methods take them. Raises `InvalidInput`."""
+
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        """The approval that this call needs, if any."""
+
+    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any: ...
+
+    async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        """The result of an interrupted call. Raises `NotExecuted` or `OutcomeUnknown`."""

@@ -1,0 +1,1 @@
+"""L4: the ways in."""
