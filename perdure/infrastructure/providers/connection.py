@@ -1,0 +1,110 @@
+"""An SDK's client, kept for as long as the event loop that it runs on."""
+
+import asyncio
+import importlib
+import importlib.util
+import threading
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.pricing import load_prices
+from perdure.kernel.core.errors import ConfigError, ModelError
+
+# The SDKs share modules, and two threads that import those at once can each see the other's half done.
+_IMPORTING = threading.Lock()
+
+
+@dataclass(slots=True)
+class _Slot:
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+    holder: AsyncGenerator[Any, None] | None = None
+    client: Any = None
+
+
+class Connection:
+    """Sockets belong to the loop that opened them, and a model may outlive many loops.
+
+    `package` names both the SDK and the extra that installs it. `make` gets the SDK and returns its client.
+    """
+
+    def __init__(self, model: str, package: str, make: Callable[[Any], Any]) -> None:
+        for needed in (package, "genai_prices"):
+            if importlib.util.find_spec(needed) is None:
+                raise ConfigError(
+                    f"The model {model} needs the package {needed}, which is not installed. "
+                    f"Run: pip install 'perdure[{package}]'"
+                )
+        self._package, self._make = package, make
+        self._slots: dict[asyncio.AbstractEventLoop, _Slot] = {}
+
+    async def events(
+        self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
+    ) -> AsyncGenerator[Any, None]:
+        """Post `body`, and yield each event as plain JSON. `options` gets the SDK. Raises `ModelError`."""
+        try:
+            client = await self._client()
+        except Exception as error:
+            raise ModelError(
+                f"could not be set up: {_describe(error)}. Check the proxy and certificate settings, "
+                f"and run: pip install --upgrade 'perdure[{self._package}]'"
+            ) from None
+        sdk = importlib.import_module(self._package)
+        try:
+            # The typed methods would fill in and drop fields, and provider parts must stay as they came.
+            stream = await client.post(
+                path,
+                content=body,
+                options=options(sdk),
+                cast_to=object,
+                stream=True,
+                stream_cls=sdk.AsyncStream[object],
+            )
+            async with stream:
+                async for event in stream:
+                    yield event
+        except sdk.APIStatusError as error:
+            raise rejected(error.body, error.status_code, error.response.headers) from None
+        except Exception as error:
+            if isinstance(error, sdk.APIError) and error.body is not None:
+                raise rejected(error.body) from None
+            raise unavailable(f"gave no whole reply: {_describe(error)}") from None
+
+    async def aclose(self) -> None:
+        slot = self._slots.pop(asyncio.get_running_loop(), None)
+        if slot and slot.holder:
+            await slot.holder.aclose()
+
+    async def _client(self) -> Any:
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots:
+            for ended in [other for other in list(self._slots) if other.is_closed()]:
+                self._slots.pop(ended, None)
+        slot = self._slots.setdefault(loop, _Slot())
+        async with slot.opening:
+            if slot.holder is None:
+                # Importing an SDK takes seconds, in which the loop has other runs to serve.
+                slot.client = await asyncio.to_thread(self._open)
+                slot.holder = _hold(slot.client)
+                await anext(slot.holder)
+        return slot.client
+
+    def _open(self) -> Any:
+        with _IMPORTING:
+            load_prices()
+            return self._make(importlib.import_module(self._package))
+
+
+async def _hold(client: Any) -> AsyncGenerator[None, None]:
+    """A loop closes its paused generators as it shuts down, so this closes a client that nobody else did."""
+    try:
+        yield
+    finally:
+        await client.close()
+
+
+def _describe(error: BaseException) -> str:
+    """The SDKs say only "Connection error", and leave the reason to the cause."""
+    cause = error.__cause__ or error
+    return f"{type(cause).__name__}: {cause}".rstrip(":. ")

@@ -1,0 +1,227 @@
+"""One call of a model, in whatever wire format."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers.connection import Connection
+from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
+from perdure.infrastructure.providers.failures import unavailable
+from perdure.infrastructure.providers.pricing import Price, listed_cost
+from perdure.infrastructure.providers.reply import Reader, Reply
+from perdure.infrastructure.providers.transcript import Transcript
+from perdure.kernel.core.content import ToolUse
+from perdure.kernel.core.errors import ConfigError, ModelError
+from perdure.kernel.core.options import Duration, seconds
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import GenerationOptions, LLMRequest, LLMResponse
+from perdure.kernel.tools.tool import ToolSpec
+
+CONNECT_SECONDS = 10.0
+MAX_ERROR_CHARS = 1_000
+SCHEMA_REFUSED = re.compile(r"schema|grammar|(response_|output_config\.|output |text\.)format", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A request in which everything can be sent. `schema` is the one for the provider to enforce."""
+
+    system: str
+    tools: list[ToolSpec]
+    schema: schemas.Schema | None
+    transcript: Transcript
+    options: GenerationOptions
+
+
+class StreamingModel(ABC):
+    """What the wire formats share. A subclass writes the request's body and reads the events."""
+
+    _provider: ClassVar[str]
+    _package: ClassVar[str]
+    _path: ClassVar[str]
+    _variables: ClassVar[Variables]
+    _parts_refused: ClassVar[re.Pattern[str]]
+    """Matches the provider's refusal of the parts that it made earlier."""
+    _label: ClassVar[re.Pattern[str]] = sendable.NAME
+    _follows_references: ClassVar[bool] = True
+    _shows_schema: ClassVar[bool] = True
+    """Whether the provider tells the model of a schema that it enforces."""
+    _parts_suit_every_model: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        price: Price | None = None,
+        timeout: Duration = 600,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """`timeout` bounds each silence of the server, not the whole reply."""
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"The name of a model is {name!r}. Give the name that its provider uses.")
+        if price is not None and not isinstance(price, Price):
+            raise ConfigError(f"The price of the model {name} is {price!r}. Give a Price(input, output).")
+        self.name, self.price = name, price
+        self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
+        self._connection = Connection(name, self._package, self._open)
+        self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.url!r})"
+
+    async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        try:
+            return await self._negotiate(request, on_text)
+        except ModelError as error:
+            said = sendable.text(self._endpoint.hide_secrets(str(error)))
+            if len(said) > MAX_ERROR_CHARS:
+                said = f"{said[: MAX_ERROR_CHARS - 200]} ... {said[-200:]}"
+            failure = ModelError(
+                f"The model {self.name} at {self._endpoint.url} {said}",
+                error.code,
+                retryable=error.retryable,
+                retry_after=error.retry_after,
+            )
+        # Raised out here, it has no context: the SDK's own error may quote a secret.
+        raise failure
+
+    async def aclose(self) -> None:
+        """Close this event loop's connections. The model stays usable."""
+        await self._connection.aclose()
+
+    @abstractmethod
+    def _client(self, sdk: Any, **settings: Any) -> Any:
+        """The SDK's client."""
+
+    @abstractmethod
+    def _body(self, prompt: Prompt) -> dict[str, Any]:
+        """The request, in which None and empty values stand for fields to leave out."""
+
+    @abstractmethod
+    def _reader(self) -> Reader: ...
+
+    @abstractmethod
+    def _enforceable(self, schema: Mapping[str, Any], *, with_tools: bool) -> schemas.Schema | None:
+        """The output's schema as the provider can enforce it, if it can."""
+
+    def _request_options(self, sdk: Any) -> Mapping[str, Any]:
+        return {}
+
+    def _seller(self) -> Mapping[str, str]:
+        return {"provider_id": self._provider}
+
+    def _open(self, sdk: Any) -> Any:
+        return self._client(
+            sdk,
+            # The real one is among the headers. Given none, an SDK would look for its own.
+            api_key="unused",
+            base_url=self._endpoint.url,
+            default_headers=self._endpoint.headers,
+            timeout=sdk.Timeout(self._timeout, connect=min(self._timeout, CONNECT_SECONDS)),
+            max_retries=0,
+        )
+
+    async def _negotiate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Ask again without what the provider refused. No retry could help: it would send the same bytes."""
+        afresh, enforce, spoke = False, True, False
+
+        def speak(text: str) -> None:
+            nonlocal spoke
+            spoke = True
+            on_text(text)
+
+        prompt = self._prompt(request, afresh=afresh, enforce=enforce)
+        body = self._encode(prompt)
+        while True:
+            try:
+                return self._response(await self._stream(body, speak), request, prompt.transcript)
+            except ModelError as error:
+                if spoke or error.retryable or error.code != "model_error":
+                    raise
+                afresh = afresh or bool(self._parts_refused.search(str(error)))
+                enforce = enforce and not SCHEMA_REFUSED.search(str(error))
+                prompt = self._prompt(request, afresh=afresh, enforce=enforce)
+                refused, body = body, self._encode(prompt)
+                if body == refused:
+                    raise
+
+    def _prompt(self, request: LLMRequest, *, afresh: bool, enforce: bool) -> Prompt:
+        tools = list(schemas.offered(request.tools, follows_references=self._follows_references))
+        system, schema = sendable.text(request.system) if request.system.strip() else "", None
+        if request.output_schema is not None:
+            schema = self._enforceable(request.output_schema, with_tools=bool(tools)) if enforce else None
+            if schema is None or not self._shows_schema:
+                system = "\n\n".join(filter(None, (system, schemas.instruction(request.output_schema))))
+        model = "" if self._parts_suit_every_model else self.name
+        head = [model, system, schema, [[tool.name, tool.description, tool.schema] for tool in tools]]
+        # Two servers that speak one format are two providers.
+        provider = f"{self._provider}@{self._endpoint.host}"
+        transcript = Transcript(request.messages, provider, head, self._label, afresh=afresh)
+        return Prompt(system, tools, schema, transcript, request.options)
+
+    def _encode(self, prompt: Prompt) -> bytes:
+        body = _merged(present(model=self.name, stream=True, **self._body(prompt)), prompt.options.extra)
+        try:
+            return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"cannot be sent its options: {error}. Give only JSON values.") from None
+
+    async def _stream(self, body: bytes, on_text: Callable[[str], None]) -> Reply:
+        reader = self._reader()
+        async with aclosing(self._connection.events(self._path, body, self._request_options)) as events:
+            async for event in events:
+                with _reading():
+                    text = reader.feed(event)
+                if text:
+                    on_text(text)
+        with _reading():
+            return reader.finish()
+
+    def _response(self, reply: Reply, request: LLMRequest, transcript: Transcript) -> LLMResponse:
+        names = {sendable.name(tool.name): tool.name for tool in request.tools}
+        blocks = (
+            replace(block, name=names.get(block.name, block.name)) if isinstance(block, ToolUse) else block
+            for block in reply.blocks
+        )
+        usage = replace(reply.bill.usage if reply.bill else Usage(), cost=self._cost(reply))
+        return LLMResponse(tuple(map(transcript.stamp, blocks)), reply.stop, usage, reply.model or self.name)
+
+    def _cost(self, reply: Reply) -> float | None:
+        if reply.bill is None:
+            return 0.0 if self.price and self.price.free else None
+        if self.price:
+            return self.price.of(reply.bill.usage)
+        # The reply names the model behind an alias, though sometimes by a date too new to be listed.
+        costs = (listed_cost(reply.bill, name, self._seller()) for name in (reply.model, self.name) if name)
+        return next((cost for cost in costs if cost is not None), None)
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    """The fields that have a value. Zero and False are values."""
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {})}
+
+
+def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(body)
+    for key, value in extra.items():
+        ours = merged.get(key)
+        merged[key] = (
+            _merged(ours if isinstance(ours, dict) else {}, value) if isinstance(value, Mapping) else value
+        )
+    return merged
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """Events are the server's word, so one of the wrong shape is its failure and not a crash of ours."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise unavailable(f"sent an event that cannot be read ({error!r})") from None

@@ -1,0 +1,208 @@
+"""OpenAI's Responses API, with nothing stored at OpenAI."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers.endpoint import Variables
+from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
+from perdure.infrastructure.providers.pricing import Bill, Price
+from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, origin, tool_use
+from perdure.infrastructure.providers.transcript import kept
+from perdure.kernel.core.content import (
+    ChatMessage,
+    ContentBlock,
+    File,
+    Image,
+    ProviderPart,
+    Reasoning,
+    Text,
+    ToolResult,
+    ToolUse,
+)
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import StopReason
+
+__all__ = ["OpenAIModel", "Price"]
+
+
+class OpenAIModel(StreamingModel):
+    """An OpenAI model. The key defaults to OPENAI_API_KEY, and the base URL ends in `/v1`."""
+
+    _provider = _package = "openai"
+    _path = "/responses"
+    _variables = Variables("OPENAI_BASE_URL", ("OPENAI_API_KEY",), "https://api.openai.com/v1")
+    _parts_refused = re.compile(
+        r"encrypted.content|provided without its required|Item with id", re.IGNORECASE
+    )
+
+    def _client(self, sdk: Any, **settings: Any) -> Any:
+        return sdk.AsyncOpenAI(**settings)
+
+    def _enforceable(self, schema: Mapping[str, Any], *, with_tools: bool) -> schemas.Schema | None:
+        return schemas.strict(schema, require_all=True)
+
+    def _body(self, prompt: Prompt) -> dict[str, Any]:
+        output = {"type": "json_schema", "name": "answer", "strict": True, "schema": prompt.schema}
+        return {
+            "store": False,
+            "max_output_tokens": prompt.options.max_tokens,
+            "temperature": prompt.options.temperature,
+            "reasoning": present(effort=prompt.options.effort),
+            "text": {"format": output} if prompt.schema else None,
+            # Left unsaid, strict is attempted, and it makes every optional argument required.
+            "tools": [
+                present(
+                    type="function",
+                    name=tool.name,
+                    description=tool.description,
+                    parameters=tool.schema,
+                    strict=False,
+                )
+                for tool in prompt.tools
+            ],
+            "instructions": prompt.system,
+            "input": [item for message in prompt.transcript.messages for item in _items(message)],
+        }
+
+    def _reader(self) -> "_Reader":
+        return _Reader()
+
+
+def arguments_text(call: ToolUse) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
+
+
+def result_text(result: ToolResult) -> str:
+    """OpenAI's formats have no flag for a failure, so the text has to say it."""
+    return f"Error: {result.text}" if result.is_error else result.text
+
+
+def _items(message: ChatMessage) -> list[dict[str, Any]]:
+    if message.role == "user":
+        return [{"role": "user", "content": [_part(block) for block in message.blocks]}]
+    return [_item(block) for block in message.blocks]
+
+
+def _item(block: ContentBlock) -> dict[str, Any]:
+    bound: dict[str, Any] = kept(block) or {}
+    match block:
+        case Text():
+            message = present(type="message", role="assistant", phase=kept(block, "phase"))
+            if not bound:
+                return message | {"content": block.text}
+            return (
+                message
+                | bound
+                | {"content": [{"type": "output_text", "text": block.text, "annotations": []}]}
+            )
+        case ToolUse():
+            call = {"type": "function_call", "call_id": block.id, "name": block.name}
+            return call | {"arguments": arguments_text(block)} | bound
+        case ToolResult():
+            text = result_text(block)
+            media = [_part(part) for part in block.content if not isinstance(part, Text)]
+            output = ([_part(Text(text))] if text else []) + media if media else text
+            return {"type": "function_call_output", "call_id": block.call_id, "output": output}
+    return bound
+
+
+def _part(block: ContentBlock) -> dict[str, Any]:
+    if isinstance(block, Image):
+        return {"type": "input_image", "image_url": sendable.data_url(block), "detail": "auto"}
+    if isinstance(block, File):
+        return {"type": "input_file", "filename": block.name, "file_data": sendable.data_url(block)}
+    assert isinstance(block, Text)
+    return {"type": "input_text", "text": block.text}
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._begun: list[dict[str, Any]] = []
+        self._done: list[tuple[int, dict[str, Any]]] = []
+        self._response: dict[str, Any] | None = None
+        self._cut = False
+
+    def feed(self, event: dict[str, Any]) -> str:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                return str(event["delta"])
+            case "response.output_item.added":
+                self._begun.append(event["item"] | {"status": "incomplete"})
+            case "response.output_item.done":
+                self._done.append((event.get("output_index", len(self._done)), event["item"]))
+            case "response.completed" | "response.incomplete":
+                self._response, self._cut = event["response"], event["type"] == "response.incomplete"
+            # The SDK yields these two like any other event.
+            case "response.failed":
+                raise rejected(event["response"].get("error"))
+            case "error":
+                raise rejected(event)
+        return ""
+
+    def finish(self) -> Reply:
+        response = self._response
+        if response is None:
+            raise unavailable(ENDED_EARLY)
+        # The best copy of each item is the one in its `done` event. The first copy is partial.
+        copies = (
+            dict(enumerate(self._begun)) | dict(enumerate(response.get("output") or ())) | dict(self._done)
+        )
+        items = [copies[index] for index in sorted(copies)]
+        stop = self._stop(response, items)
+        # An item's id is refused without the reasoning that came before it, so all go back or none do.
+        replayable = all(_replayable(item) for item in items if item["type"] == "reasoning")
+        blocks = [_block(item, whole=stop is StopReason.END, replayable=replayable) for item in items]
+        return Reply(blocks, stop, _bill(response), response.get("model") or "")
+
+    def _stop(self, response: dict[str, Any], items: list[dict[str, Any]]) -> StopReason:
+        parts = [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
+        filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
+        if filtered or any(part["type"] == "refusal" for part in parts):
+            return StopReason.REFUSAL
+        return StopReason.LENGTH if self._cut or response.get("status") == "incomplete" else StopReason.END
+
+
+def _replayable(reasoning: dict[str, Any]) -> bool:
+    """With nothing stored at the provider, an id alone refers to nothing."""
+    has_body = reasoning.get("encrypted_content") or reasoning.get("content")
+    return bool(has_body) and reasoning.get("status") != "incomplete"
+
+
+def _block(item: dict[str, Any], *, whole: bool, replayable: bool) -> ContentBlock:
+    def bound(*without: str) -> dict[str, Any] | None:
+        return {k: v for k, v in item.items() if k not in without and v is not None} if replayable else None
+
+    def joined(field: str, separator: str = "") -> str:
+        return separator.join(part.get("text") or part.get("refusal") or "" for part in item.get(field) or ())
+
+    match item["type"]:
+        case "message":
+            rest = bound("type", "role", "content", "phase")
+            return Text(joined("content"), origin(phase=item.get("phase"), bound=rest))
+        case "reasoning":
+            return Reasoning(joined("summary", "\n\n") or joined("content"), origin(bound=bound()))
+        case "function_call":
+            source = origin(
+                id=item.get("call_id"), bound=bound("type", "call_id", "name", "arguments", "status")
+            )
+            whole = whole and item.get("status") in (None, "completed")
+            return tool_use(item.get("name"), item.get("arguments"), whole=whole, origin=source)
+    return ProviderPart(origin(bound=bound()))
+
+
+def _bill(response: dict[str, Any]) -> Bill | None:
+    if not (counts := response.get("usage")):
+        return None
+    cache = counts.get("input_tokens_details") or {}
+    tokens = (
+        counts.get("input_tokens"),
+        counts.get("output_tokens"),
+        cache.get("cached_tokens"),
+        cache.get("cache_write_tokens"),
+    )
+    usage = Usage(*(int(count or 0) for count in tokens))
+    return Bill(usage, context={"service_tier": response.get("service_tier")})

@@ -1,0 +1,235 @@
+"""Chat Completions, as Ollama, vLLM, llama.cpp, Gemini and many others speak it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers.endpoint import Variables
+from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
+from perdure.infrastructure.providers.openai import arguments_text, result_text
+from perdure.infrastructure.providers.pricing import Bill, Price
+from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, as_text, json_object, origin, tool_use
+from perdure.infrastructure.providers.transcript import kept
+from perdure.kernel.core.content import ChatMessage, ContentBlock, File, Image, Reasoning, Text, ToolResult
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import StopReason
+
+__all__ = ["OpenAICompatibleModel", "Price"]
+
+STOPS = {
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn"), StopReason.END),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), StopReason.LENGTH),
+    "content_filter": StopReason.REFUSAL,
+}
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+# Gemini refuses a step whose first call has no signature, and takes this one for a call that it did not make.
+STAND_IN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class OpenAICompatibleModel(StreamingModel):
+    """A model on any Chat Completions server.
+
+    The base URL defaults to OPENAI_COMPATIBLE_BASE_URL, and the key, if any, to OPENAI_COMPATIBLE_API_KEY.
+    """
+
+    _provider = "openai-compatible"
+    _package = "openai"
+    _path = "/chat/completions"
+    _variables = Variables("OPENAI_COMPATIBLE_BASE_URL", ("OPENAI_COMPATIBLE_API_KEY",))
+    _parts_refused = re.compile(r"thought.signature", re.IGNORECASE)
+    # Some models' templates read the tool's name out of an id such as "functions.search:0".
+    _label = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+    _follows_references = False
+    _shows_schema = False
+
+    def _client(self, sdk: Any, **settings: Any) -> Any:
+        return sdk.AsyncOpenAI(**settings)
+
+    def _request_options(self, sdk: Any) -> Mapping[str, Any]:
+        """The SDK adds headers from its OPENAI_ variables, which are for OpenAI alone."""
+        custom = (
+            line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        )
+        names = ("Authorization", "OpenAI-Organization", "OpenAI-Project", *filter(None, custom))
+        return {"headers": {name: sdk.Omit() for name in names if name.title() not in self._endpoint.headers}}
+
+    def _seller(self) -> Mapping[str, str]:
+        # The same weights cost something else on every server, so the name alone gives no price.
+        return {"provider_api_url": self._endpoint.url}
+
+    def _enforceable(self, schema: Mapping[str, Any], *, with_tools: bool) -> schemas.Schema | None:
+        # These servers hold the whole reply to the schema, which leaves no way to call a tool.
+        return None if with_tools else schemas.strict(schema, require_all=True)
+
+    def _body(self, prompt: Prompt) -> dict[str, Any]:
+        system = [{"role": "system", "content": prompt.system}] if prompt.system else []
+        messages = list(_messages(prompt.transcript.messages))
+        # Behind an alias, Gemini shows itself only by refusing.
+        if "gemini" in self.name.lower() or prompt.transcript.was_refused:
+            for message in messages:
+                for first in message.get("tool_calls", ())[:1]:
+                    first.setdefault("extra_content", STAND_IN_SIGNATURE)
+        output = {"name": "answer", "strict": True, "schema": prompt.schema}
+        return {
+            "stream_options": {"include_usage": True},
+            # Ollama ignores the newer max_completion_tokens.
+            "max_tokens": prompt.options.max_tokens,
+            "temperature": prompt.options.temperature,
+            "reasoning_effort": prompt.options.effort,
+            "response_format": {"type": "json_schema", "json_schema": output} if prompt.schema else None,
+            "tools": [
+                {
+                    "type": "function",
+                    "function": present(name=tool.name, description=tool.description, parameters=tool.schema),
+                }
+                for tool in prompt.tools
+            ],
+            "messages": system + messages,
+        }
+
+    def _reader(self) -> "_Reader":
+        return _Reader()
+
+
+def _messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
+    for from_model, group in groupby(messages, lambda message: message.role == "assistant"):
+        if from_model:
+            yield from map(_assistant, group)
+            continue
+        # A tool message holds only text, so a result's images and files follow as the user's.
+        from_user: list[ContentBlock] = []
+        for block in (block for message in group for block in message.blocks):
+            if not isinstance(block, ToolResult):
+                from_user.append(block)
+                continue
+            if media := [part for part in block.content if not isinstance(part, Text)]:
+                from_user += [Text(f"Attached to the result of call {block.call_id}:"), *media]
+            text = result_text(block) or "(attached below)"
+            yield {"role": "tool", "tool_call_id": block.call_id, "content": text}
+        if from_user:
+            yield {"role": "user", "content": _user_content(from_user)}
+
+
+def _assistant(message: ChatMessage) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments_text(call)},
+        }
+        | (kept(call) or {})
+        for call in message.calls
+    ]
+    reasoning = {kept(block)["field"]: block.text for block in message.blocks if isinstance(block, Reasoning)}
+    # Some templates fail on a null content.
+    return {"role": "assistant", "content": message.text} | reasoning | present(tool_calls=calls)
+
+
+def _user_content(blocks: Sequence[ContentBlock]) -> str | list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    for block in blocks:
+        if isinstance(block, Image):
+            parts.append({"type": "image_url", "image_url": {"url": sendable.data_url(block)}})
+        elif isinstance(block, File):
+            parts.append(
+                {"type": "file", "file": {"filename": block.name, "file_data": sendable.data_url(block)}}
+            )
+        elif isinstance(block, Text):
+            parts.append({"type": "text", "text": block.text})
+    # Servers of text-only models may take nothing but a string.
+    return "\n\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    extra_content: object = None
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether this fragment begins another call, on a server that omits or repeats indexes and ids."""
+        if not (name and self.name):
+            return False
+        if name != self.name or (id and self.id and id != self.id):
+            return True
+        return bool(arguments.strip()) and json_object(self.arguments) is not None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field = ""
+        self._calls: list[_Call] = []
+        self._open: dict[int | None, _Call] = {}
+        self._counts: dict[str, Any] = {}
+        self._finish = self._model = ""
+        self._refused = False
+
+    def feed(self, event: dict[str, Any]) -> str:
+        if event.get("object") == "error":
+            raise rejected(event)
+        self._model = event.get("model") or self._model
+        self._counts = event.get("usage") or self._counts
+        # The chunk with the usage has no choices.
+        choice = (event.get("choices") or [{}])[0]
+        self._finish = choice.get("finish_reason") or self._finish
+        delta = choice.get("delta") or {}
+        # A server between the old name and the new sends the same text under both.
+        if field := next((field for field in REASONING_FIELDS if delta.get(field)), None):
+            self._reasoning_field = field
+            self._reasoning.append(delta[field])
+        for fragment in delta.get("tool_calls") or ():
+            self._extend(fragment)
+        self._refused = self._refused or bool(delta.get("refusal"))
+        text = delta.get("content") or delta.get("refusal") or ""
+        if not isinstance(text, str):
+            text = "".join(part["text"] for part in text if part["type"] == "text")
+        self._text.append(text)
+        return text
+
+    def finish(self) -> Reply:
+        if not self._finish:
+            raise unavailable(ENDED_EARLY)
+        stop = StopReason.REFUSAL if self._refused else STOPS.get(self._finish.lower().partition(":")[0])
+        if stop is None:
+            raise unavailable(f"stopped with {self._finish}, so its reply was discarded")
+        blocks: list[ContentBlock] = []
+        if self._reasoning:
+            blocks.append(Reasoning("".join(self._reasoning), origin(bound={"field": self._reasoning_field})))
+        if text := "".join(self._text):
+            blocks.append(Text(text))
+        for call in self._calls:
+            source = origin(id=call.id, bound=present(extra_content=call.extra_content))
+            blocks.append(tool_use(call.name, call.arguments, whole=stop is StopReason.END, origin=source))
+        return Reply(blocks, stop, self._bill(), self._model)
+
+    def _extend(self, fragment: dict[str, Any]) -> None:
+        function = fragment.get("function") or {}
+        id, name = fragment.get("id") or "", function.get("name") or ""
+        arguments = as_text(function.get("arguments"))
+        index = fragment.get("index")
+        call = self._open.get(index) or (self._calls[-1] if index is None and self._calls else None)
+        if call is None or call.is_followed_by(id, name, arguments):
+            call = self._open[index] = _Call()
+            self._calls.append(call)
+        call.id, call.name = call.id or id, call.name or name
+        call.arguments += arguments
+        call.extra_content = fragment.get("extra_content") or call.extra_content
+
+    def _bill(self) -> Bill | None:
+        counts = self._counts
+        prompt, completion = int(counts.get("prompt_tokens") or 0), int(counts.get("completion_tokens") or 0)
+        if not (prompt or completion):
+            return None
+        # Gemini bills thinking as output, but counts it only in the total.
+        output = max(completion, int(counts.get("total_tokens") or 0) - prompt)
+        cache = counts.get("prompt_tokens_details") or {}
+        read, written = (int(cache.get(key) or 0) for key in ("cached_tokens", "cache_write_tokens"))
+        return Bill(Usage(prompt, output, read, written))

@@ -1,0 +1,59 @@
+"""A streamed reply, read to its end."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from perdure.infrastructure.providers.pricing import Bill
+from perdure.kernel.core.content import ContentBlock, Origin, ToolUse
+from perdure.kernel.llm.client import StopReason
+
+ENDED_EARLY = "ended its stream before the reply was whole"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """`bill` is None if the server reported no usage."""
+
+    blocks: list[ContentBlock]
+    stop: StopReason
+    bill: Bill | None
+    model: str
+
+
+class Reader(Protocol):
+    """Builds one reply from one format's events. Both methods raise `ModelError`."""
+
+    def feed(self, event: dict[str, Any]) -> str:
+        """Take the next event, and return the text that it adds to the answer."""
+
+    def finish(self) -> Reply:
+        """The reply, if the stream reached its format's own end. A closed connection does not show that."""
+
+
+def origin(**data: Any) -> Origin:
+    """An origin for `Transcript.stamp` to complete."""
+    return Origin("", data)
+
+
+def as_text(arguments: object) -> str:
+    """Some servers send arguments already parsed."""
+    return arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
+
+
+def tool_use(name: object, given: object, *, whole: bool, origin: Origin) -> ToolUse:
+    """Only a whole call gets arguments: a cut can fall where the text so far looks complete."""
+    raw = as_text(given)
+    # A call without arguments is streamed as no text at all.
+    arguments = json_object(raw.strip() or "{}") if whole else None
+    return ToolUse(str(name or ""), arguments, raw=raw if arguments is None else "", origin=origin)
+
+
+def json_object(raw: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(raw)
+        # Python reads NaN and 1e999, which are not JSON and could not be sent back.
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

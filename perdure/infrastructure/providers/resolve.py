@@ -1,0 +1,53 @@
+"""From "provider:name" to a model."""
+
+import os
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from perdure.infrastructure.providers.anthropic import AnthropicModel
+from perdure.infrastructure.providers.openai import OpenAIModel
+from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
+from perdure.infrastructure.providers.pricing import Price
+from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.llm.client import LLMClient
+
+OLLAMA_PORT = 11434
+
+
+def resolve(model: str) -> LLMClient:
+    """A new client, with its base URL and key from the environment. Raises `ConfigError`."""
+    provider, colon, name = model.partition(":")
+    if not colon or provider not in PROVIDERS:
+        raise ConfigError(
+            f'The model {model!r} names no known provider. Write "provider:name", '
+            f"where the provider is one of {', '.join(PROVIDERS)}."
+        )
+    if not name.strip():
+        raise ConfigError(f'The model {model!r} has no name. Put one after the colon: "{provider}:NAME".')
+    return PROVIDERS[provider](name.strip())
+
+
+def _ollama(name: str) -> LLMClient:
+    # The empty key keeps OPENAI_COMPATIBLE_API_KEY, which is for another server, from being sent.
+    return OpenAICompatibleModel(name, base_url=_ollama_url(), api_key="", price=Price(0, 0))
+
+
+def _ollama_url() -> str:
+    """Reads OLLAMA_HOST as Ollama does: without a scheme, the host and the port may each be left out."""
+    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
+    if "://" not in host:
+        try:
+            parts = urlsplit(f"//{host}")
+            port = "" if parts.port else f":{OLLAMA_PORT}"
+        except ValueError:
+            raise ConfigError("OLLAMA_HOST is not an address. Set it to host:port or to a URL.") from None
+        host = f"http://{'' if parts.hostname else '127.0.0.1'}{parts.netloc}{port}{parts.path}"
+    return f"{host.removesuffix('/v1')}/v1"
+
+
+PROVIDERS: dict[str, Callable[[str], LLMClient]] = {
+    "anthropic": AnthropicModel,
+    "openai": OpenAIModel,
+    "ollama": _ollama,
+    "openai-compatible": OpenAICompatibleModel,
+}
