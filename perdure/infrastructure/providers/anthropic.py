@@ -25,7 +25,7 @@ from perdure.kernel.core.content import (
 )
 from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
-from perdure.kernel.llm.client import StopReason
+from perdure.kernel.llm.client import GenerationOptions, StopReason
 
 __all__ = ["AnthropicModel", "Price"]
 
@@ -91,7 +91,7 @@ class AnthropicModel(StreamingModel):
             "messages": messages,
         }
 
-    def _reader(self) -> "_Reader":
+    def _reader(self, options: GenerationOptions) -> "_Reader":
         return _Reader()
 
 

@@ -58,7 +58,7 @@ def rejected(body: object, status: int = 200, headers: Mapping[str, str] | None 
     error, headers = _error_object(body), headers or {}
     details = error.get("details")
     causes = (details.get("error_code") if isinstance(details, dict) else None, error.get("code"))
-    names = [str(name) for name in (*causes, error.get("type")) if name and name != "error"]
+    names = [str(name) for name in (*causes, error.get("type")) if name not in (None, "", "error", status)]
     said = " ".join(str(error.get("message") or error.get("detail") or "").split()).rstrip(".")
     in_stream = status == 200
     code = _code(_status_of(names) if in_stream else status, " ".join([*names, said]))

@@ -49,8 +49,6 @@ class StreamingModel(ABC):
     """Matches the provider's refusal of the parts that it made earlier."""
     _label: ClassVar[re.Pattern[str]] = sendable.NAME
     _follows_references: ClassVar[bool] = True
-    _shows_schema: ClassVar[bool] = True
-    """Whether the provider tells the model of a schema that it enforces."""
     _parts_suit_every_model: ClassVar[bool] = False
 
     def __init__(
@@ -105,7 +103,7 @@ class StreamingModel(ABC):
         """The request, in which None and empty values stand for fields to leave out."""
 
     @abstractmethod
-    def _reader(self) -> Reader: ...
+    def _reader(self, options: GenerationOptions) -> Reader: ...
 
     @abstractmethod
     def _enforceable(self, schema: Mapping[str, Any], *, with_tools: bool) -> schemas.Schema | None:
@@ -141,7 +139,8 @@ class StreamingModel(ABC):
         body = self._encode(prompt)
         while True:
             try:
-                return self._response(await self._stream(body, speak), request, prompt.transcript)
+                reply = await self._stream(body, self._reader(request.options), speak)
+                return self._response(reply, request, prompt.transcript)
             except ModelError as error:
                 if spoke or error.retryable or error.code != "model_error":
                     raise
@@ -157,7 +156,8 @@ class StreamingModel(ABC):
         system, schema = sendable.text(request.system) if request.system.strip() else "", None
         if request.output_schema is not None:
             schema = self._enforceable(request.output_schema, with_tools=bool(tools)) if enforce else None
-            if schema is None or not self._shows_schema:
+            # A server other than the provider's own may ignore the schema, or not tell the model of it.
+            if schema is None or self._endpoint.url != self._variables.default_url:
                 system = "\n\n".join(filter(None, (system, schemas.instruction(request.output_schema))))
         model = "" if self._parts_suit_every_model else self.name
         head = [model, system, schema, [[tool.name, tool.description, tool.schema] for tool in tools]]
@@ -173,8 +173,7 @@ class StreamingModel(ABC):
         except (TypeError, ValueError) as error:
             raise ModelError(f"cannot be sent its options: {error}. Give only JSON values.") from None
 
-    async def _stream(self, body: bytes, on_text: Callable[[str], None]) -> Reply:
-        reader = self._reader()
+    async def _stream(self, body: bytes, reader: Reader, on_text: Callable[[str], None]) -> Reply:
         async with aclosing(self._connection.events(self._path, body, self._request_options)) as events:
             async for event in events:
                 with _reading():

@@ -24,7 +24,7 @@ from perdure.kernel.core.content import (
     ToolUse,
 )
 from perdure.kernel.core.usage import Usage
-from perdure.kernel.llm.client import StopReason
+from perdure.kernel.llm.client import GenerationOptions, StopReason
 
 __all__ = ["OpenAIModel", "Price"]
 
@@ -68,8 +68,8 @@ class OpenAIModel(StreamingModel):
             "input": [item for message in prompt.transcript.messages for item in _items(message)],
         }
 
-    def _reader(self) -> "_Reader":
-        return _Reader()
+    def _reader(self, options: GenerationOptions) -> "_Reader":
+        return _Reader(options.max_tokens)
 
 
 def arguments_text(call: ToolUse) -> str:
@@ -120,7 +120,8 @@ def _part(block: ContentBlock) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
         self._begun: list[dict[str, Any]] = []
         self._done: list[tuple[int, dict[str, Any]]] = []
         self._response: dict[str, Any] | None = None
@@ -163,7 +164,10 @@ class _Reader:
         filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
         if filtered or any(part["type"] == "refusal" for part in parts):
             return StopReason.REFUSAL
-        return StopReason.LENGTH if self._cut or response.get("status") == "incomplete" else StopReason.END
+        # llama.cpp calls a reply completed even when the limit cut it off.
+        spent = (response.get("usage") or {}).get("output_tokens") or 0
+        at_limit = self._max_tokens is not None and spent >= self._max_tokens
+        return StopReason.LENGTH if self._cut or at_limit else StopReason.END
 
 
 def _replayable(reasoning: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, as_text, 
 from perdure.infrastructure.providers.transcript import kept
 from perdure.kernel.core.content import ChatMessage, ContentBlock, File, Image, Reasoning, Text, ToolResult
 from perdure.kernel.core.usage import Usage
-from perdure.kernel.llm.client import StopReason
+from perdure.kernel.llm.client import GenerationOptions, StopReason
 
 __all__ = ["OpenAICompatibleModel", "Price"]
 
@@ -45,7 +45,6 @@ class OpenAICompatibleModel(StreamingModel):
     # Some models' templates read the tool's name out of an id such as "functions.search:0".
     _label = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
     _follows_references = False
-    _shows_schema = False
 
     def _client(self, sdk: Any, **settings: Any) -> Any:
         return sdk.AsyncOpenAI(**settings)
@@ -92,7 +91,7 @@ class OpenAICompatibleModel(StreamingModel):
             "messages": system + messages,
         }
 
-    def _reader(self) -> "_Reader":
+    def _reader(self, options: GenerationOptions) -> "_Reader":
         return _Reader()
 
 
