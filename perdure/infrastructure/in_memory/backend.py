@@ -1,0 +1,182 @@
+"""The backend's Protocols over `MemoryTables`. No method awaits, so each is a transaction."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from heapq import nlargest, nsmallest
+from itertools import islice
+
+from perdure.infrastructure import tables
+from perdure.infrastructure.in_memory.tables import MemoryTables
+from perdure.infrastructure.journal import LogJournal
+from perdure.infrastructure.notifier import LocalNotifier
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.backend import Claim, Lease
+from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
+from perdure.kernel.storage.history import Entry, HistoryEntry
+
+
+class InMemoryBackend:
+    """Give one to several `perdure.connect` calls to have them share it."""
+
+    def __init__(self) -> None:
+        self._tables = MemoryTables()
+        self.events = InMemoryEventLog(self._tables)
+        self.journal = LogJournal(self.events)
+        self.inbox = InMemoryInbox(self._tables)
+        self.history = InMemoryHistoryProvider(self._tables)
+        self.runs = InMemorySupervisor(self._tables)
+        self.requests = InMemoryRequestBook(self._tables)
+        self.scheduler = InMemoryScheduler(self._tables)
+        self.blobs = InMemoryBlobStore(self._tables)
+        self.notifier = LocalNotifier()
+
+    async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
+        return [tables.apply(self._tables, commit) for commit in commits]
+
+
+@dataclass
+class InMemoryEventLog:
+    _tables: MemoryTables
+
+    async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
+        return self._tables.logs.get((tenant, run_id), [])[after : after + limit]
+
+    async def last(self, tenant: str, run_id: str) -> Entry | None:
+        log = self._tables.logs.get((tenant, run_id))
+        return log[-1] if log else None
+
+
+@dataclass
+class InMemoryInbox:
+    _tables: MemoryTables
+
+    async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
+        messages = self._tables.unread.get((tenant, run_id), {}).values()
+        return list(islice((message for message in messages if message.number > after), limit))
+
+
+@dataclass
+class InMemoryHistoryProvider:
+    _tables: MemoryTables
+
+    async def read(
+        self, thread: AgentId, before: tuple[int, int] | None, limit: int
+    ) -> Sequence[HistoryEntry]:
+        entries = (
+            HistoryEntry(run_id, turn, entry)
+            for turn, run_id in reversed(self._tables.turns.get(thread, []))
+            if (before is None or turn <= before[0]) and self._tables.runs[thread.tenant, run_id].admitted
+            for entry in reversed(self._tables.logs[thread.tenant, run_id])
+            if entry.spoken and (before is None or (turn, entry.seq) < before)
+        )
+        return list(islice(entries, limit))
+
+
+@dataclass
+class InMemorySupervisor:
+    _tables: MemoryTables
+
+    async def get(self, tenant: str, run_id: str) -> RunRecord | None:
+        return self._tables.run(tenant, run_id)
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        statuses: Set[Status] | None = None,
+        agent: str | None = None,
+        thread: str | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RunRecord]:
+        last = None if after is None else self._tables.run(tenant, after)
+        runs = (
+            run
+            for run in self._tables.runs.values()
+            if run.tenant == tenant
+            and (statuses is None or run.status in statuses)
+            and agent in (None, run.agent)
+            and thread in (None, run.thread)
+            and (after is None or (last and (run.created_at, run.id) < (last.created_at, last.id)))
+        )
+        return nlargest(limit, runs, key=lambda run: (run.created_at, run.id))
+
+
+@dataclass
+class InMemoryRequestBook:
+    _tables: MemoryTables
+
+    async def get(self, tenant: str, request_id: str) -> RequestRecord | None:
+        return self._tables.requests.get((tenant, request_id))
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        kind: RequestKind | None = None,
+        to: str | None = None,
+        under: tuple[str, ...] = (),
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RequestRecord]:
+        last = None if after is None else await self.get(tenant, after)
+        requests = (
+            request
+            for request in (
+                self._tables.requests[key] for key in self._tables.open_requests if key[0] == tenant
+            )
+            if kind in (None, request.kind)
+            and to in (None, request.to)
+            and request.lineage[: len(under)] == under
+            and (after is None or (last and (request.opened_at, request.id) > (last.opened_at, last.id)))
+        )
+        return nsmallest(limit, requests, key=lambda request: (request.opened_at, request.id))
+
+
+@dataclass
+class InMemoryScheduler:
+    _tables: MemoryTables
+    # Heartbeat threads write here, each only to its own key.
+    _expiry: dict[str, float] = field(default_factory=dict)
+
+    async def claim(self, claim: Claim) -> Sequence[Lease]:
+        return tables.claim(self._tables, claim)
+
+    @asynccontextmanager
+    async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        async def beat() -> None:
+            self._expiry[worker.id] = time.monotonic() + worker.lease
+
+        try:
+            yield beat
+        finally:
+            self._expiry.pop(worker.id, None)
+
+    async def reap(self, worker: str, now: float) -> int:
+        others = {run.worker for run in self._tables.leased.values() if run.worker and run.worker != worker}
+        dead = [other for other in others if self._expiry.get(other, 0) < time.monotonic()]
+        return tables.reap(self._tables, dead, now)
+
+    async def held(self, worker: str) -> Sequence[RunRecord]:
+        return self._tables.held(worker)
+
+    async def started(self, agents: Set[str], now: float) -> None:
+        tables.started(self._tables, agents, now)
+
+
+@dataclass
+class InMemoryBlobStore:
+    _tables: MemoryTables
+
+    async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        self._tables.blobs.setdefault((tenant, run_id), {})[key] = data
+
+    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
+        return self._tables.blobs.get((tenant, run_id), {}).get(key)
+
+    async def delete(self, tenant: str, run_id: str, key: str) -> None:
+        self._tables.blobs.get((tenant, run_id), {}).pop(key, None)

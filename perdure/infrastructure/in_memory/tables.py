@@ -1,0 +1,129 @@
+"""Tables as dicts and sorted lists."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice, takewhile
+from typing import Any
+
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
+from perdure.kernel.storage.history import Entry
+
+Key = tuple[str, str]
+"""A tenant and an id."""
+
+
+class MemoryTables:
+    def __init__(self) -> None:
+        self.runs: dict[Key, RunRecord] = {}
+        self.logs: dict[Key, list[Entry]] = {}
+        self.unread: dict[Key, dict[str, Message]] = {}
+        self.message_ids: dict[AgentId, set[str]] = {}
+        self.requests: dict[Key, RequestRecord] = {}
+        self.open_requests: set[Key] = set()
+        self.blobs: dict[Key, dict[str, bytes]] = {}
+        # Indexes of `runs`.
+        self.turns: dict[AgentId, list[tuple[int, str]]] = {}
+        self.leased: dict[Key, RunRecord] = {}
+        self._unfinished: dict[AgentId, list[tuple[int, str]]] = {}
+        self._ready: dict[Key, list[tuple[float, str]]] = {}
+        self._timers: list[tuple[float, Key]] = []
+
+    def run(self, tenant: str, run_id: str) -> RunRecord | None:
+        return self.runs.get((tenant, run_id))
+
+    def insert(self, run: RunRecord) -> None:
+        self.runs[run.tenant, run.id] = run
+        self.logs[run.tenant, run.id] = []
+        self._index(run)
+
+    def update(self, run: RunRecord, **changes: Any) -> RunRecord:
+        changed = self.runs[run.tenant, run.id] = replace(run, **changes)
+        if "rank" in changes:
+            self._unindex(run)
+            self._index(changed)
+        return changed
+
+    def _lists(self, run: RunRecord) -> list[tuple[dict[Any, list[Any]], Any, Any]]:
+        """The sorted lists that hold this run: each one's index, its key there, and the run's item."""
+        lists: list[tuple[dict[Any, list[Any]], Any, Any]] = []
+        if run.turn:
+            lists.append((self.turns, run.address, (run.turn, run.id)))
+            if not run.status.ended:
+                lists.append((self._unfinished, run.address, (run.turn, run.id)))
+        if run.rank is not None:
+            lists.append((self._ready, (run.tenant, run.agent), (run.rank, run.id)))
+        return lists
+
+    def _index(self, run: RunRecord) -> None:
+        for index, key, item in self._lists(run):
+            insort(index.setdefault(key, []), item)
+        if run.wake_at is not None:
+            insort(self._timers, (run.wake_at, (run.tenant, run.id)))
+        if run.status is Status.RUNNING:
+            self.leased[run.tenant, run.id] = run
+
+    def _unindex(self, run: RunRecord) -> None:
+        for index, key, item in self._lists(run):
+            del index[key][bisect_left(index[key], item)]
+            if not index[key]:
+                del index[key]
+        if run.wake_at is not None:
+            del self._timers[bisect_left(self._timers, (run.wake_at, (run.tenant, run.id)))]
+        self.leased.pop((run.tenant, run.id), None)
+
+    def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
+        self.logs[run.tenant, run.id] += entries
+
+    def last_turn(self, thread: AgentId) -> int:
+        return self.turns[thread][-1][0] if thread in self.turns else 0
+
+    def first_unfinished(self, thread: AgentId) -> RunRecord | None:
+        queue = self._unfinished.get(thread)
+        return self.runs[thread.tenant, queue[0][1]] if queue else None
+
+    def delivered(self, run: RunRecord, message_id: str) -> bool:
+        return message_id in self.message_ids.get(run.address, ())
+
+    def deliver(self, run: RunRecord, message: Message, number: int) -> None:
+        self.message_ids.setdefault(run.address, set()).add(message.id)
+        self.unread.setdefault((run.tenant, run.id), {})[message.id] = replace(message, number=number)
+
+    def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
+        for message_id in message_ids:
+            self.unread.get((run.tenant, run.id), {}).pop(message_id, None)
+
+    def is_open(self, tenant: str, request_id: str) -> bool:
+        return (tenant, request_id) in self.open_requests
+
+    def open(self, tenant: str, request: RequestRecord) -> None:
+        if (tenant, request.id) not in self.requests:
+            self.requests[tenant, request.id] = request
+            self.open_requests.add((tenant, request.id))
+
+    def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
+        if self.is_open(tenant, request_id):
+            self.requests[tenant, request_id] = replace(self.requests[tenant, request_id], outcome=outcome)
+            self.open_requests.remove((tenant, request_id))
+
+    def due(self, now: float, limit: int) -> Sequence[RunRecord]:
+        timers = takewhile(lambda timer: timer[0] <= now, self._timers)
+        return [self.runs[key] for _, key in islice(timers, limit)]
+
+    def ready_tenants(self) -> Sequence[str]:
+        return sorted({tenant for tenant, _ in self._ready})
+
+    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
+        runs = (self.runs[tenant, run_id] for _, run_id in self._ready.get((tenant, agent), ()))
+        return list(islice((run for run in runs if run.format <= format), limit))
+
+    def running(self, agent: str) -> int:
+        return sum(run.agent == agent for run in self.leased.values())
+
+    def held(self, worker: str) -> Sequence[RunRecord]:
+        return [self.runs[key] for key, run in self.leased.items() if run.worker == worker]
+
+    def awaiting_start(self) -> Sequence[RunRecord]:
+        return [run for run in self.runs.values() if run.wake_on_start]

@@ -1,0 +1,85 @@
+"""Settings, from the first of: arguments, the environment, `perdure.toml`."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from perdure.kernel.core.errors import ConfigError
+
+FILE = "perdure.toml"
+PREFIX = "PERDURE_"
+
+Seconds = Annotated[
+    float,
+    BeforeValidator(lambda value: value.total_seconds() if isinstance(value, timedelta) else value),
+    Field(ge=0, le=86_400),
+]
+
+
+class Settings(BaseModel):
+    """Each can also be given as `PERDURE_<NAME>`, or as a key of `perdure.toml`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    url: str = Field("sqlite:///.perdure/perdure.db", repr=False)
+    concurrency: int = Field(100, ge=1, le=100_000)
+    """The runs that one worker executes at once. Parked runs do not count."""
+    lease: Seconds = Field(8, ge=0.1)
+    """How long a silent worker keeps its runs."""
+    poll: Seconds = Field(0.25, ge=0.001)
+    """How often the database is asked for changes that no hint announced."""
+    drain: Seconds = 30
+    """How long a stopping worker waits for effects in flight."""
+    keep_parked: Seconds = 5
+    """How long a parked run stays in memory. With 0, every wait ends in a replay."""
+    stuck_after: Seconds = Field(60, gt=0)
+    """A worker whose event loop is stuck for this long stops renewing its leases."""
+    max_value_bytes: int = Field(32 * 2**20, ge=2**16, le=2**29)
+    """The largest input, result or reply, once encoded."""
+
+
+def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:
+    """An argument that is None was not given."""
+    if isinstance(given, Settings):
+        given = given.model_dump(exclude_unset=True)
+    environment = {name: os.environ.get(PREFIX + name.upper(), "").strip() for name in Settings.model_fields}
+    sources: list[tuple[str, Mapping[str, Any]]] = [
+        (f"{{}} in {FILE}", _read_file(Path(FILE))),
+        ("{} from the environment", {name: value for name, value in environment.items() if value}),
+        ("{}", given or {}),
+        ("{}", {name: value for name, value in arguments.items() if value is not None}),
+    ]
+    values = {name: value for _, source in sources for name, value in source.items()}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        where = [label for label, source in sources if name in source][-1].format(name)
+        if problem["type"] != "extra_forbidden":
+            raise ConfigError(f"The setting {where} is wrong: {problem['msg']}.") from None
+        near = difflib.get_close_matches(name.lower(), Settings.model_fields, 1)
+        advice = (
+            f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(Settings.model_fields)}."
+        )
+        raise ConfigError(f"There is no setting {where}. {advice}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        # Windows editors and PowerShell save with a byte order mark, or as UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except FileNotFoundError:
+        return {}
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}. Mend or remove it.") from None

@@ -1,0 +1,187 @@
+"""The backend's Protocols over one SQLite file."""
+
+import asyncio
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from perdure.infrastructure import tables
+from perdure.infrastructure.journal import LogJournal
+from perdure.infrastructure.notifier import LocalNotifier
+from perdure.infrastructure.rows import entry
+from perdure.infrastructure.sqlite.database import Connection, prepare
+from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
+from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status
+from perdure.kernel.storage.history import Entry, HistoryEntry
+
+
+class SqliteBackend:
+    """An async context manager, which opens and closes the file."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path).expanduser().resolve()
+        self._reader, self._writer = Connection(self._path), Connection(self._path)
+        self.events = SqliteEventLog(self._reader)
+        self.journal = LogJournal(self.events)
+        self.inbox = SqliteInbox(self._reader)
+        self.history = SqliteHistoryProvider(self._reader)
+        self.runs = SqliteSupervisor(self._reader)
+        self.requests = SqliteRequestBook(self._reader)
+        self.scheduler = SqliteScheduler(self._path, self._reader, self._writer)
+        self.blobs = SqliteBlobStore(self._reader, self._writer)
+        self.notifier = LocalNotifier()
+
+    async def __aenter__(self) -> Self:
+        await asyncio.to_thread(prepare, self._path)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._reader.close()
+        await self._writer.close()
+
+    async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
+        return await self._writer.write(lambda db: [tables.apply(SqliteTables(db), each) for each in commits])
+
+
+def _where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
+    """Join the conditions that have a value. A tuple fills several marks."""
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    values = [each for value in given.values() for each in (value if isinstance(value, tuple) else [value])]
+    return "WHERE " + " AND ".join(given), values
+
+
+@dataclass
+class SqliteEventLog:
+    _db: Connection
+    _SELECT = "SELECT seq, kind, at, data, spoken FROM events WHERE tenant = ? AND run_id = ?"
+
+    async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
+        sql = f"{self._SELECT} AND seq > ? ORDER BY seq LIMIT ?"
+        return [entry(row) for row in await self._db.rows(sql, tenant, run_id, after, limit)]
+
+    async def last(self, tenant: str, run_id: str) -> Entry | None:
+        rows = await self._db.rows(f"{self._SELECT} ORDER BY seq DESC LIMIT 1", tenant, run_id)
+        return entry(rows[0]) if rows else None
+
+
+@dataclass
+class SqliteInbox:
+    _db: Connection
+
+    async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
+        sql = """SELECT id, run_id, subject, data, at, number FROM inbox
+            WHERE tenant = ? AND run_id = ? AND number > ? AND data IS NOT NULL ORDER BY number LIMIT ?"""
+        return [Message(*row) for row in await self._db.rows(sql, tenant, run_id, after, limit)]
+
+
+@dataclass
+class SqliteHistoryProvider:
+    _db: Connection
+
+    async def read(
+        self, thread: AgentId, before: tuple[int, int] | None, limit: int
+    ) -> Sequence[HistoryEntry]:
+        turn, seq = before or (2**62, 0)
+        sql = """SELECT e.seq, e.kind, e.at, e.data, e.spoken, r.id, r.turn
+            FROM runs r CROSS JOIN events e ON e.tenant = r.tenant AND e.run_id = r.id
+            WHERE r.tenant = ? AND r.agent = ? AND r.thread = ? AND r.turn <= ? AND r.admitted
+              AND e.spoken AND e.seq <= CASE r.turn WHEN ? THEN ? - 1 ELSE r.seq END
+            ORDER BY r.turn DESC, e.seq DESC LIMIT ?"""
+        rows = await self._db.rows(sql, thread.tenant, thread.name, thread.key, turn, turn, seq, limit)
+        return [HistoryEntry(row[5], row[6], entry(row)) for row in rows]
+
+
+@dataclass
+class SqliteSupervisor:
+    _db: Connection
+
+    async def get(self, tenant: str, run_id: str) -> RunRecord | None:
+        return await self._db.read(lambda db: SqliteTables(db).run(tenant, run_id))
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        statuses: Set[Status] | None = None,
+        agent: str | None = None,
+        thread: str | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RunRecord]:
+        follows = "(created_at, id) < (SELECT created_at, id FROM runs WHERE tenant = ? AND id = ?)"
+        where, values = _where(
+            {
+                "tenant = ?": tenant,
+                f"status IN ({', '.join('?' * len(statuses or ()))})": None
+                if statuses is None
+                else (*statuses,),
+                "agent = ?": agent,
+                "thread = ?": thread,
+                follows: None if after is None else (tenant, after),
+            }
+        )
+        sql = f"{where} ORDER BY created_at DESC, id DESC LIMIT ?"
+        return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
+
+
+@dataclass
+class SqliteRequestBook:
+    _db: Connection
+
+    async def _select(self, where: str, *values: Any) -> list[RequestRecord]:
+        sql = f"SELECT id, lineage, kind, addressee, opened_at, data, outcome FROM requests {where}"
+        rows = await self._db.rows(sql, *values)
+        return [RequestRecord(row[0], lineage_of(row[1]), RequestKind(row[2]), *row[3:]) for row in rows]
+
+    async def get(self, tenant: str, request_id: str) -> RequestRecord | None:
+        return next(iter(await self._select("WHERE tenant = ? AND id = ?", tenant, request_id)), None)
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        kind: RequestKind | None = None,
+        to: str | None = None,
+        under: tuple[str, ...] = (),
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RequestRecord]:
+        follows = "(opened_at, id) > (SELECT opened_at, id FROM requests WHERE tenant = ? AND id = ?)"
+        where, values = _where(
+            {
+                "tenant = ? AND outcome IS NULL": tenant,
+                "kind = ?": kind,
+                "addressee = ?": to,
+                # No id has a control character, so these are the paths that begin with this one.
+                "lineage >= ? AND lineage < ?": (path_of(under), path_of(under)[:-1] + "\v")
+                if under
+                else None,
+                follows: None if after is None else (tenant, after),
+            }
+        )
+        index = "requests_by_tree" if under else "requests_open"
+        return await self._select(
+            f"INDEXED BY {index} {where} ORDER BY opened_at, id LIMIT ?", *values, limit
+        )
+
+
+@dataclass
+class SqliteBlobStore:
+    _reader: Connection
+    _writer: Connection
+    _KEY = "tenant = ? AND run_id = ? AND key = ?"
+
+    async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        await self._writer.rows("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", tenant, run_id, key, data)
+
+    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
+        rows = await self._reader.rows(f"SELECT data FROM blobs WHERE {self._KEY}", tenant, run_id, key)
+        return bytes(rows[0][0]) if rows else None
+
+    async def delete(self, tenant: str, run_id: str, key: str) -> None:
+        await self._writer.rows(f"DELETE FROM blobs WHERE {self._KEY}", tenant, run_id, key)

@@ -1,0 +1,159 @@
+"""The file: opening it, checking that it is ours, and using it from threads."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from perdure.infrastructure import migrations
+from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"Perd")
+BUSY_SECONDS = 10
+
+
+@contextmanager
+def translated(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_FULL:
+            raise StorageFull(
+                f"The disk that holds {path} is full. Free some space; nothing is lost."
+            ) from None
+        if code == sqlite3.SQLITE_IOERR:
+            raise Unavailable(
+                f"{path} cannot be written ({error}). Check the disk, its free space and your quota."
+            ) from None
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+            raise Unavailable(f"{path} is locked. End the other program's transaction.") from None
+        if code == sqlite3.SQLITE_NOTADB:
+            raise _not_ours(path) from None
+        if code == sqlite3.SQLITE_CORRUPT:
+            raise ConfigError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+        if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+            raise _unwritable(path, error) from None
+        raise
+
+
+def _not_ours(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is not a Perdure database, and was not changed. Name a new file in the URL.")
+
+
+def _unwritable(path: Path, error: Exception) -> ConfigError:
+    return ConfigError(f"{path} cannot be opened ({error}). Name a file in a folder that you can write to.")
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+
+
+def _pending(db: sqlite3.Connection, path: Path) -> list[tuple[int, str]]:
+    owner, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if owner != APPLICATION_ID and (owner or version or tables):
+        raise _not_ours(path)
+    return migrations.pending("perdure.infrastructure.sqlite", version, str(path))
+
+
+def _migrate(db: sqlite3.Connection, path: Path) -> None:
+    if not _pending(db, path):
+        return
+    _use_wal(db)
+    with transaction(db):
+        for version, script in _pending(db, path):
+            # `executescript` would commit first, so the statements go one by one.
+            statement = ""
+            for line in script.splitlines(keepends=True):
+                statement += line
+                if sqlite3.complete_statement(statement):
+                    db.execute(statement)
+                    statement = ""
+            db.execute(f"PRAGMA user_version = {version}")
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    # SQLite does not wait for this lock as it does for the others.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def prepare(path: Path) -> None:
+    """Create the file, or bring it up to date."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    # SQLite takes a file of one byte for an empty database, and would overwrite it.
+    if path.is_file() and path.stat().st_size == 1:
+        raise _not_ours(path)
+    with translated(path), closing(connect(path)) as db:
+        _migrate(db, path)
+        _use_wal(db)
+
+
+class Connection:
+    """One connection with a thread of its own, so that the event loop never waits for the disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="perdure-sqlite")
+        self._db: sqlite3.Connection | None = None
+
+    def _call(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        with translated(self._path):
+            self._db = self._db or connect(self._path)
+            return work(self._db)
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, work)
+
+    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def whole(db: sqlite3.Connection) -> T:
+            with transaction(db):
+                return work(db)
+
+        return await self.read(whole)
+
+    async def rows(self, sql: str, *parameters: Any) -> Sequence[Any]:
+        return await self.read(lambda db: db.execute(sql, parameters).fetchall())
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(lambda: self._db.close() if self._db else None))
+        self._thread.shutdown(wait=False)

@@ -1,0 +1,96 @@
+-- The columns are those of RunRecord, which explains them. Times are seconds since 1970.
+CREATE TABLE runs (
+    tenant TEXT NOT NULL,
+    id TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    lineage TEXT NOT NULL, -- the ids, each followed by a line feed
+    format INTEGER NOT NULL,
+    priority INTEGER NOT NULL,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    status TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    base INTEGER NOT NULL,
+    epoch INTEGER NOT NULL,
+    mail INTEGER NOT NULL,
+    turn INTEGER NOT NULL,
+    admitted INTEGER NOT NULL,
+    rank REAL,
+    wake_at REAL,
+    wake_on_start INTEGER NOT NULL,
+    worker TEXT,
+    last_commit TEXT NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cache_read_tokens INTEGER NOT NULL,
+    cache_write_tokens INTEGER NOT NULL,
+    cost REAL,
+    seconds REAL NOT NULL,
+    children INTEGER NOT NULL,
+    PRIMARY KEY (tenant, id)
+);
+CREATE INDEX runs_by_age ON runs (tenant, created_at, id);
+CREATE INDEX runs_by_turn ON runs (tenant, agent, thread, turn);
+CREATE INDEX runs_unfinished ON runs (tenant, agent, thread, turn)
+    WHERE status IN ('queued', 'running', 'waiting', 'blocked');
+CREATE INDEX runs_ready ON runs (tenant, agent, rank, id) WHERE rank IS NOT NULL;
+CREATE INDEX runs_timed ON runs (wake_at, tenant, id) WHERE wake_at IS NOT NULL;
+CREATE INDEX runs_leased ON runs (worker, agent) WHERE status = 'running';
+CREATE INDEX runs_awaiting_start ON runs (agent) WHERE wake_on_start;
+
+CREATE TABLE events (
+    tenant TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    at REAL NOT NULL,
+    data BLOB NOT NULL,
+    spoken INTEGER NOT NULL,
+    PRIMARY KEY (tenant, run_id, seq)
+);
+
+-- A consumed message loses its data and keeps its id, so that it cannot be delivered again.
+CREATE TABLE inbox (
+    tenant TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    id TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    data BLOB,
+    at REAL NOT NULL,
+    number INTEGER NOT NULL,
+    PRIMARY KEY (tenant, agent, thread, id)
+);
+CREATE INDEX inbox_unread ON inbox (tenant, run_id, number) WHERE data IS NOT NULL;
+
+CREATE TABLE requests (
+    tenant TEXT NOT NULL,
+    id TEXT NOT NULL,
+    lineage TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    addressee TEXT,
+    opened_at REAL NOT NULL,
+    data BLOB NOT NULL,
+    outcome BLOB,
+    PRIMARY KEY (tenant, id)
+);
+CREATE INDEX requests_by_tree ON requests (tenant, lineage);
+CREATE INDEX requests_open ON requests (tenant, opened_at, id) WHERE outcome IS NULL;
+
+CREATE TABLE blobs (
+    tenant TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    key TEXT NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (tenant, run_id, key)
+);
+
+CREATE TABLE workers (
+    id TEXT PRIMARY KEY,
+    agents TEXT NOT NULL,
+    lease REAL NOT NULL,
+    expires_at REAL NOT NULL
+);

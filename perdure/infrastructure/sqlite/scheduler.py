@@ -1,0 +1,86 @@
+"""Claims and leases. Each worker also holds a file lock, which the system frees the moment it dies."""
+
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from perdure.infrastructure import tables
+from perdure.infrastructure.sqlite.database import Connection, connect, translated
+from perdure.infrastructure.sqlite.tables import SqliteTables, path_of
+from perdure.kernel.core.errors import Unavailable
+from perdure.kernel.runtime.backend import Claim, Lease
+from perdure.kernel.runtime.records import RunRecord, WorkerRecord
+
+
+@dataclass
+class SqliteScheduler:
+    _path: Path
+    _reader: Connection
+    _writer: Connection
+
+    async def claim(self, claim: Claim) -> Sequence[Lease]:
+        return await self._writer.write(lambda db: tables.claim(SqliteTables(db), claim))
+
+    def _lock_file(self, worker: str) -> Path:
+        return Path(f"{self._path}-workers", f"{worker}.lock")
+
+    @asynccontextmanager
+    async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        # This runs in the heartbeat's own thread, which may block.
+        async def beat() -> None:
+            with translated(self._path):
+                row = worker.id, path_of(worker.agents), worker.lease, time.time() + worker.lease
+                db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row)
+
+        file = self._lock_file(worker.id)
+        try:
+            file.parent.mkdir(exist_ok=True)
+            lock = FileLock(file).acquire()
+        except OSError as error:
+            raise Unavailable(f"{file} cannot be made ({error}). Check the folder and the disk.") from None
+        with lock, translated(self._path), closing(connect(self._path)) as db:
+            try:
+                yield beat
+            finally:
+                with suppress(sqlite3.Error):
+                    db.execute("DELETE FROM workers WHERE id = ?", [worker.id])
+        file.unlink(missing_ok=True)
+
+    def _died(self, worker: str) -> bool:
+        file = self._lock_file(worker)
+        if not file.exists():
+            return False
+        try:
+            with FileLock(file, blocking=False):
+                return True
+        except (Timeout, OSError):
+            return False
+
+    def _dead(self, db: sqlite3.Connection, but: str) -> list[str]:
+        expiry = dict(db.execute("SELECT id, expires_at FROM workers"))
+        holders = db.execute("SELECT DISTINCT worker FROM runs WHERE status = 'running'")
+        others = {*expiry, *(row[0] for row in holders)} - {but}
+        return [other for other in others if expiry.get(other, 0) < time.time() or self._died(other)]
+
+    async def reap(self, worker: str, now: float) -> int:
+        def bury(db: sqlite3.Connection) -> int:
+            dead = self._dead(db, worker)
+            for other in dead:
+                db.execute("DELETE FROM workers WHERE id = ?", [other])
+            reaped = tables.reap(SqliteTables(db), dead, now)
+            for other in filter(self._died, dead):
+                self._lock_file(other).unlink(missing_ok=True)
+            return reaped
+
+        return await self._writer.write(bury)
+
+    async def held(self, worker: str) -> Sequence[RunRecord]:
+        return await self._reader.read(lambda db: SqliteTables(db).held(worker))
+
+    async def started(self, agents: Set[str], now: float) -> None:
+        await self._writer.write(lambda db: tables.started(SqliteTables(db), agents, now))

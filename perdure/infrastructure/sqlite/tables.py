@@ -1,0 +1,139 @@
+"""Table operations as SQL, inside the caller's transaction."""
+
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from perdure.infrastructure.rows import SPEND_COLUMNS, run_record, spend_values
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.records import RequestRecord, RunRecord
+from perdure.kernel.storage.history import Entry
+
+_THREAD = "tenant = ? AND agent = ? AND thread = ?"
+
+
+def path_of(lineage: Sequence[str]) -> str:
+    return "".join(f"{run_id}\n" for run_id in lineage)
+
+
+def lineage_of(path: str) -> tuple[str, ...]:
+    return tuple(path.split("\n")[:-1])
+
+
+def _columns(values: dict[str, Any]) -> dict[str, Any]:
+    columns = dict(values)
+    if "spend" in columns:
+        columns.update(zip(SPEND_COLUMNS, spend_values(columns.pop("spend")), strict=True))
+    if "lineage" in columns:
+        columns["lineage"] = path_of(columns["lineage"])
+    return columns
+
+
+class SqliteTables:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def runs(self, where: str, *parameters: Any) -> list[RunRecord]:
+        rows = self._db.execute(f"SELECT * FROM runs {where}", parameters)
+        return [run_record(row, lineage_of(row[4])) for row in rows]
+
+    def _value(self, sql: str, *parameters: Any) -> Any:
+        rows = self._db.execute(sql, parameters).fetchall()
+        return rows[0][0] if rows else None
+
+    def run(self, tenant: str, run_id: str) -> RunRecord | None:
+        return next(iter(self.runs("WHERE tenant = ? AND id = ?", tenant, run_id)), None)
+
+    def insert(self, run: RunRecord) -> None:
+        columns = _columns({field.name: getattr(run, field.name) for field in fields(run)})
+        marks = ", ".join("?" * len(columns))
+        self._db.execute(f"INSERT INTO runs ({', '.join(columns)}) VALUES ({marks})", [*columns.values()])
+
+    def update(self, run: RunRecord, **changes: Any) -> RunRecord:
+        columns = _columns(changes)
+        self._db.execute(
+            f"UPDATE runs SET {' = ?, '.join(columns)} = ? WHERE tenant = ? AND id = ?",
+            [*columns.values(), run.tenant, run.id],
+        )
+        return replace(run, **changes)
+
+    def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
+        self._db.executemany(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [(run.tenant, run.id, e.seq, e.kind, e.at, e.data, e.spoken) for e in entries],
+        )
+
+    def last_turn(self, thread: AgentId) -> int:
+        sql = f"SELECT max(turn) FROM runs WHERE {_THREAD}"
+        return self._value(sql, thread.tenant, thread.name, thread.key) or 0
+
+    def first_unfinished(self, thread: AgentId) -> RunRecord | None:
+        where = f"""INDEXED BY runs_unfinished WHERE {_THREAD} AND turn > 0
+            AND status IN ('queued', 'running', 'waiting', 'blocked') ORDER BY turn LIMIT 1"""
+        return next(iter(self.runs(where, thread.tenant, thread.name, thread.key)), None)
+
+    def delivered(self, run: RunRecord, message_id: str) -> bool:
+        sql = f"SELECT 1 FROM inbox WHERE {_THREAD} AND id = ?"
+        return bool(self._value(sql, run.tenant, run.agent, run.thread, message_id))
+
+    def deliver(self, run: RunRecord, message: Message, number: int) -> None:
+        address = run.tenant, run.agent, run.thread
+        self._db.execute(
+            "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*address, message.id, run.id, message.subject, message.data, message.at, number),
+        )
+
+    def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
+        self._db.executemany(
+            f"UPDATE inbox SET data = NULL WHERE {_THREAD} AND id = ? AND run_id = ?",
+            [(run.tenant, run.agent, run.thread, message_id, run.id) for message_id in message_ids],
+        )
+
+    def is_open(self, tenant: str, request_id: str) -> bool:
+        sql = "SELECT outcome IS NULL FROM requests WHERE tenant = ? AND id = ?"
+        return bool(self._value(sql, tenant, request_id))
+
+    def open(self, tenant: str, request: RequestRecord) -> None:
+        self._db.execute(
+            "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING",
+            (
+                tenant,
+                request.id,
+                path_of(request.lineage),
+                request.kind,
+                request.to,
+                request.opened_at,
+                request.data,
+            ),
+        )
+
+    def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
+        sql = "UPDATE requests SET outcome = ? WHERE tenant = ? AND id = ? AND outcome IS NULL"
+        self._db.execute(sql, (outcome, tenant, request_id))
+
+    def due(self, now: float, limit: int) -> Sequence[RunRecord]:
+        return self.runs("WHERE wake_at <= ? ORDER BY wake_at, tenant, id LIMIT ?", now, limit)
+
+    def ready_tenants(self) -> Sequence[str]:
+        sql = "SELECT min(tenant) FROM runs INDEXED BY runs_ready WHERE rank IS NOT NULL AND tenant > ?"
+        tenants = [""]
+        while tenant := self._value(sql, tenants[-1]):
+            tenants.append(tenant)
+        return tenants[1:]
+
+    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
+        where = """INDEXED BY runs_ready WHERE tenant = ? AND agent = ? AND rank IS NOT NULL AND format <= ?
+            ORDER BY rank, id LIMIT ?"""
+        return self.runs(where, tenant, agent, format, limit)
+
+    def running(self, agent: str) -> int:
+        sql = "SELECT count(*) FROM runs INDEXED BY runs_leased WHERE status = 'running' AND agent = ?"
+        return int(self._value(sql, agent))
+
+    def held(self, worker: str) -> Sequence[RunRecord]:
+        return self.runs("WHERE status = 'running' AND worker = ?", worker)
+
+    def awaiting_start(self) -> Sequence[RunRecord]:
+        return self.runs("WHERE wake_on_start")

@@ -1,0 +1,245 @@
+"""The backend contract, written over plain table operations.
+
+The in-memory and SQLite backends both run this code, each inside one transaction at a time.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence, Set
+from itertools import zip_longest
+from typing import Any, Protocol
+
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.backend import Claim, Lease
+from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, Verdict
+from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
+from perdure.kernel.storage.history import Entry
+
+TIMERS_PER_CLAIM = 1000
+
+
+class Tables(Protocol):
+    def run(self, tenant: str, run_id: str) -> RunRecord | None: ...
+    def insert(self, run: RunRecord) -> None: ...
+    def update(self, run: RunRecord, **changes: Any) -> RunRecord: ...
+    def append(self, run: RunRecord, entries: Sequence[Entry]) -> None: ...
+
+    def last_turn(self, thread: AgentId) -> int: ...
+    def first_unfinished(self, thread: AgentId) -> RunRecord | None:
+        """Among the runs that have a turn."""
+
+    def delivered(self, run: RunRecord, message_id: str) -> bool: ...
+    def deliver(self, run: RunRecord, message: Message, number: int) -> None: ...
+    def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None: ...
+
+    def is_open(self, tenant: str, request_id: str) -> bool: ...
+    def open(self, tenant: str, request: RequestRecord) -> None:
+        """Unless its id is known."""
+
+    def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
+        """Unless it is closed."""
+
+    def due(self, now: float, limit: int) -> Sequence[RunRecord]: ...
+    def ready_tenants(self) -> Sequence[str]:
+        """Those with a claimable run, in order."""
+
+    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
+        """By rank, then by id."""
+
+    def running(self, agent: str) -> int: ...
+    def held(self, worker: str) -> Sequence[RunRecord]: ...
+    def awaiting_start(self) -> Sequence[RunRecord]: ...
+
+
+def apply(tables: Tables, commit: Commit) -> Verdict:
+    run = tables.run(commit.tenant, commit.run_id)
+    outcome = _judge(tables, commit, run)
+    if outcome is not Outcome.APPLIED:
+        return Verdict(outcome, run.mail if run else 0)
+
+    woke = False
+    for new in commit.start:
+        woke |= _start(tables, commit, new)
+    run = run or tables.run(commit.tenant, commit.run_id)
+    assert run is not None
+    run = _write(tables, commit, run)
+    if commit.next:
+        woke |= _move(tables, run, commit.next, commit.at)
+    for message in commit.deliver:
+        woke |= _deliver(tables, commit, message)
+    if commit.deliver:
+        run = tables.run(commit.tenant, commit.run_id) or run
+    return Verdict(Outcome.APPLIED, run.mail, woke)
+
+
+def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
+    if run is None:
+        if commit.fence or all(new.id != commit.run_id for new in commit.start):
+            return Outcome.NO_RUN
+    elif refusal := _judge_run(tables, commit, run):
+        return refusal
+    if any(tables.run(commit.tenant, new.id) for new in commit.start):
+        return Outcome.ID_USED
+    for new in commit.start:
+        if new.alone and tables.first_unfinished(AgentId(commit.tenant, new.agent, new.thread)):
+            return Outcome.THREAD_BUSY
+    if any(each.required and not tables.is_open(commit.tenant, each.request_id) for each in commit.close):
+        return Outcome.SETTLED
+    return Outcome.APPLIED
+
+
+def _judge_run(tables: Tables, commit: Commit, run: RunRecord) -> Outcome | None:
+    if commit.fence:
+        if run.last_commit == commit.id:
+            return Outcome.REPEATED
+        if (run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq):
+            return Outcome.STALE
+    elif commit.deliver and tables.delivered(run, commit.deliver[0].id):
+        return Outcome.REPEATED
+    if commit.unfinished and run.status.ended:
+        return Outcome.ENDED
+    if commit.mail is not None and commit.mail != run.mail:
+        return Outcome.MAIL
+    if commit.next and run.status.ended and tables.last_turn(run.address) != run.turn:
+        return Outcome.THREAD_BUSY
+    return None
+
+
+def _start(tables: Tables, commit: Commit, new: NewRun) -> bool:
+    thread = AgentId(commit.tenant, new.agent, new.thread)
+    joins = new.not_before is None
+    admitted = joins and tables.first_unfinished(thread) is None
+    run = RunRecord(
+        commit.tenant,
+        new.id,
+        new.agent,
+        new.thread,
+        new.lineage,
+        new.format,
+        new.priority,
+        created_at=commit.at,
+        updated_at=commit.at,
+        turn=tables.last_turn(thread) + 1 if joins else 0,
+        admitted=admitted,
+        rank=_rank(new.priority, commit.at) if admitted else None,
+        wake_at=new.not_before,
+    )
+    tables.insert(run)
+    tables.append(run, [new.first])
+    return admitted
+
+
+def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
+    changes: dict[str, Any] = {}
+    if commit.fence:
+        changes.update(last_commit=commit.id, updated_at=commit.at)
+    if commit.events:
+        tables.append(run, commit.events)
+        changes["seq"] = commit.events[-1].seq
+    if commit.base is not None:
+        changes["base"] = commit.base
+    if commit.spend:
+        changes["spend"] = run.spend + commit.spend
+        for run_id in commit.charge:
+            if payer := tables.run(commit.tenant, run_id):
+                tables.update(payer, spend=payer.spend + commit.spend)
+    if commit.consume:
+        tables.consume(run, commit.consume)
+    for request in commit.open:
+        tables.open(commit.tenant, request)
+    for settlement in commit.close:
+        tables.close(commit.tenant, settlement.request_id, settlement.outcome)
+    return tables.update(run, **changes) if changes else run
+
+
+def _move(tables: Tables, run: RunRecord, to: Transition, now: float) -> bool:
+    queues = to.status is Status.QUEUED and to.wakeup.at is None
+    run = tables.update(
+        run,
+        status=to.status,
+        reason=to.reason,
+        epoch=run.epoch + 1,
+        worker=None,
+        rank=_rank(run.priority, now) if queues and run.admitted else None,
+        wake_at=to.wakeup.at,
+        wake_on_start=to.wakeup.on_start,
+        turn=tables.last_turn(run.address) + 1 if queues and not run.turn else run.turn,
+    )
+    if run.rank is not None:
+        return True
+    if queues or to.status.ended:
+        first = tables.first_unfinished(run.address)
+        if first and not first.admitted:
+            tables.update(first, admitted=True, rank=_rank(first.priority, now))
+            return True
+    return False
+
+
+def _deliver(tables: Tables, commit: Commit, message: Message) -> bool:
+    run = tables.run(commit.tenant, message.run_id)
+    if run is None or tables.delivered(run, message.id):
+        return False
+    tables.deliver(run, message, run.mail + 1)
+    run = tables.update(run, mail=run.mail + 1)
+    parked = run.status in (Status.WAITING, Status.BLOCKED) or run.wake_at is not None
+    if parked:
+        _wake(tables, run, commit.at)
+    return parked
+
+
+def _rank(priority: int, since: float) -> float:
+    return since - priority * SECONDS_PER_PRIORITY
+
+
+def _wake(tables: Tables, run: RunRecord, since: float) -> RunRecord:
+    rank = _rank(run.priority, since)
+    return tables.update(run, status=Status.QUEUED, reason="", rank=rank, wake_at=None, wake_on_start=False)
+
+
+def claim(tables: Tables, claim: Claim) -> list[Lease]:
+    for run in tables.due(claim.now, TIMERS_PER_CLAIM):
+        _wake(tables, run, run.wake_at or 0)
+    room = {
+        agent: claim.limit if cap is None else cap - tables.running(agent)
+        for agent, cap in claim.agents.items()
+    }
+    leases: list[Lease] = []
+    taken: Counter[str] = Counter()
+    for run in _candidates(tables, claim, {agent: free for agent, free in room.items() if free > 0}):
+        if len(leases) < claim.limit and taken[run.agent] < room[run.agent]:
+            taken[run.agent] += 1
+            held = tables.update(
+                run, status=Status.RUNNING, rank=None, epoch=run.epoch + 1, worker=claim.worker
+            )
+            leases.append(Lease(held, recovered=run.worker is not None))
+    return leases
+
+
+def _candidates(tables: Tables, claim: Claim, room: dict[str, int]) -> Iterable[RunRecord]:
+    """Each tenant's first run, then each one's second, and so on."""
+    queues: list[list[RunRecord]] = []
+    for tenant in sorted(tables.ready_tenants(), key=lambda tenant: tenant <= claim.after_tenant):
+        runs = [
+            run
+            for agent, free in room.items()
+            for run in tables.ready(tenant, agent, claim.format, min(free, claim.limit))
+        ]
+        if runs:
+            queues.append(sorted(runs, key=lambda run: (run.rank, run.id)))
+        if len(queues) == claim.limit:
+            break
+    return (run for row in zip_longest(*queues) for run in row if run)
+
+
+def reap(tables: Tables, dead: Iterable[str], now: float) -> int:
+    runs = [run for worker in dead for run in tables.held(worker)]
+    for run in runs:
+        # Its age counts in its favour: it was under way before the runs that now queue with it.
+        _wake(tables, tables.update(run, epoch=run.epoch + 1), min(run.created_at, now))
+    return len(runs)
+
+
+def started(tables: Tables, agents: Set[str], now: float) -> None:
+    for run in tables.awaiting_start():
+        if run.agent in agents:
+            _wake(tables, run, now)

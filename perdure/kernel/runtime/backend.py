@@ -1,0 +1,152 @@
+"""What a backend must do. `perdure.testing.BackendConformance` checks each sentence.
+
+Any method may raise `Unavailable`. Readers see only whole commits.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from perdure.kernel.messaging.hints import Notifier
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.records import FORMAT, RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
+from perdure.kernel.storage.blobs import BlobStore
+from perdure.kernel.storage.history import Entry, HistoryProvider
+
+
+class Clock(Protocol):
+    """The time of events and timers. Leases go by the database's clock instead."""
+
+    def now(self) -> float:
+        """Seconds since 1970."""
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back on the running event loop, unless the returned function is called first."""
+
+
+class EventLog(Protocol):
+    async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
+        """Up to `limit` events that follow number `after`, in order."""
+
+    async def last(self, tenant: str, run_id: str) -> Entry | None: ...
+
+
+class Journal(Protocol):
+    async def load(self, run: RunRecord) -> Sequence[Entry]:
+        """What replay needs: the events from `run.base` to `run.seq`, both included."""
+
+
+class Inbox(Protocol):
+    async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
+        """Up to `limit` messages not yet consumed whose number is above `after`, in order."""
+
+
+class Supervisor(Protocol):
+    """The runs, each with its place in a tree of runs."""
+
+    async def get(self, tenant: str, run_id: str) -> RunRecord | None: ...
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        statuses: Set[Status] | None = None,
+        agent: str | None = None,
+        thread: str | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RunRecord]:
+        """Matching runs, newest first and then by falling id, from the one that follows run `after`."""
+
+
+class RequestBook(Protocol):
+    async def get(self, tenant: str, request_id: str) -> RequestRecord | None:
+        """The request, open or not."""
+
+    async def find(
+        self,
+        tenant: str,
+        *,
+        kind: RequestKind | None = None,
+        to: str | None = None,
+        under: tuple[str, ...] = (),
+        after: str | None = None,
+        limit: int,
+    ) -> Sequence[RequestRecord]:
+        """Open requests whose lineage begins with `under`, oldest first and then by id."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """`agents` gives each name with its cap on runs at once, over all workers, or None."""
+
+    worker: str
+    agents: Mapping[str, int | None]
+    limit: int
+    now: float
+    after_tenant: str = ""
+    format: int = FORMAT
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """The run as it was claimed. It is `recovered` if its last worker died."""
+
+    run: RunRecord
+    recovered: bool
+
+
+class Scheduler(Protocol):
+    async def claim(self, claim: Claim) -> Sequence[Lease]:
+        """Wake the runs whose time has come, then lease up to `limit` runs.
+
+        No two leases cover one run: each claim raises the run's epoch. Tenants take turns, in the order
+        of their names from the one after `after_tenant`. Within a tenant the lowest rank goes first.
+        """
+
+    def heartbeat(self, worker: WorkerRecord) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        """Give a function that renews all of the worker's leases in one write. Leaving ends them.
+
+        It is entered and called on an event loop of its own, in another thread.
+        """
+
+    async def reap(self, worker: str, now: float) -> int:
+        """Make the runs of other, dead workers claimable, raising their epochs. Gives their number."""
+
+    async def held(self, worker: str) -> Sequence[RunRecord]:
+        """The runs that are leased to this worker."""
+
+    async def started(self, agents: Set[str], now: float) -> None:
+        """Wake these agents' runs that wait for a worker to start."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    @property
+    def events(self) -> EventLog: ...
+    @property
+    def journal(self) -> Journal: ...
+    @property
+    def inbox(self) -> Inbox: ...
+    @property
+    def history(self) -> HistoryProvider: ...
+    @property
+    def runs(self) -> Supervisor: ...
+    @property
+    def requests(self) -> RequestBook: ...
+    @property
+    def scheduler(self) -> Scheduler: ...
+    @property
+    def blobs(self) -> BlobStore: ...
+    @property
+    def notifier(self) -> Notifier: ...
+
+    async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
+        """Judge and apply the commits in order, in one transaction that is synced before this returns.
+
+        A message whose id the thread has seen is dropped, as is one for a run that does not exist. Any
+        other raises its run's mail counter, and wakes the run if it is parked. When a thread's run ends,
+        the next in its queue is admitted. An ended run goes on only if it is its thread's last.
+        """

@@ -1,0 +1,120 @@
+"""The one way in which runs change."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.records import FORMAT, RequestRecord, Spend, Status
+from perdure.kernel.storage.history import Entry
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """The run's epoch and last event, as the writer knows them."""
+
+    epoch: int
+    seq: int
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    """A run to start, with its first event.
+
+    It joins its thread's queue at once, unless it has a time `not_before`. One that must be `alone`
+    refuses a thread that has an unfinished run.
+    """
+
+    lineage: tuple[str, ...]
+    agent: str
+    thread: str
+    first: Entry
+    priority: int = 0
+    not_before: float | None = None
+    alone: bool = False
+    format: int = FORMAT
+
+    @property
+    def id(self) -> str:
+        return self.lineage[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    """Closes a request if it is open. If it is not, a `required` settlement refuses the whole commit."""
+
+    request_id: str
+    outcome: bytes
+    required: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Wakeup:
+    """What wakes a parked run, besides any message: a time, or the start of a worker."""
+
+    at: float | None = None
+    on_start: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """Takes the run from its worker. It can lead to any status but `running`."""
+
+    status: Status
+    reason: str = ""
+    wakeup: Wakeup = Wakeup()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Commit:
+    """A change to the run `run_id`, and to others of its tenant. It applies whole or not at all."""
+
+    id: str
+    tenant: str
+    run_id: str
+    at: float
+
+    # Preconditions. `start` and `close` can add their own.
+    fence: Fence | None = None
+    mail: int | None = None
+    """The run's mail counter must be this, so that it does not park or end over unseen mail."""
+    unfinished: bool = False
+
+    # Changes, in the order in which they apply.
+    start: tuple[NewRun, ...] = ()
+    events: tuple[Entry, ...] = ()
+    base: int | None = None
+    spend: Spend | None = None
+    charge: tuple[str, ...] = ()
+    """The other runs to which `spend` is added."""
+    consume: tuple[str, ...] = ()
+    open: tuple[RequestRecord, ...] = ()
+    close: tuple[Settlement, ...] = ()
+    next: Transition | None = None
+    deliver: tuple[Message, ...] = ()
+
+
+class Outcome(StrEnum):
+    APPLIED = "applied"
+    REPEATED = "repeated"
+    """It was applied before: it is the run's last fenced commit, or it has no fence and its first
+    message is known."""
+    NO_RUN = "no_run"
+    STALE = "stale"
+    ENDED = "ended"
+    MAIL = "mail"
+    ID_USED = "id_used"
+    THREAD_BUSY = "thread_busy"
+    SETTLED = "settled"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """`mail` is the run's counter. `woke` says that the commit made some run claimable."""
+
+    outcome: Outcome
+    mail: int = 0
+    woke: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome is Outcome.APPLIED or self.outcome is Outcome.REPEATED

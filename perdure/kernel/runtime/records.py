@@ -1,0 +1,109 @@
+"""The rows that a backend keeps beside the log."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.core.usage import Usage
+
+FORMAT = 1
+"""The version of what a run stores. A worker claims only runs whose format it knows."""
+
+SECONDS_PER_PRIORITY = 60
+"""A point of priority counts as this much waiting, so a low priority is late but never starved."""
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    BLOCKED = "blocked"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in _ENDED
+
+
+_ENDED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
+
+
+class RequestKind(StrEnum):
+    APPROVAL = "approval"
+    QUESTION = "question"
+    DOUBT = "doubt"
+
+
+@dataclass(frozen=True, slots=True)
+class Spend:
+    """Model usage, seconds not parked, and children started."""
+
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    children: int = 0
+
+    def __add__(self, other: "Spend") -> "Spend":
+        return Spend(self.usage + other.usage, self.seconds + other.seconds, self.children + other.children)
+
+
+@dataclass(frozen=True, slots=True)
+class RunRecord:
+    tenant: str
+    id: str
+    agent: str
+    thread: str
+    lineage: tuple[str, ...]
+    """The ids from the root of its tree down to its own."""
+    format: int
+    priority: int
+    created_at: float
+    updated_at: float
+    status: Status = Status.QUEUED
+    reason: str = ""
+    seq: int = 1
+    """The number of its last event."""
+    base: int = 1
+    """The event at which replay begins."""
+    epoch: int = 0
+    """Raised whenever the run changes hands, which fences whoever had it."""
+    mail: int = 0
+    """How many messages were ever delivered to it."""
+    turn: int = 0
+    """Its place in the thread, from 1. A delayed run has none yet."""
+    admitted: bool = False
+    """Whether its turn has come."""
+    rank: float | None = None
+    """Set while it can be claimed. The lowest goes first."""
+    wake_at: float | None = None
+    wake_on_start: bool = False
+    worker: str | None = None
+    """Who holds it. On a run that is not running, this is the worker that died."""
+    last_commit: str = ""
+    spend: Spend = field(default_factory=Spend)
+
+    @property
+    def address(self) -> AgentId:
+        return AgentId(self.tenant, self.agent, self.thread)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """`lineage` is that of the run that asks. `outcome` is None while the request is open."""
+
+    id: str
+    lineage: tuple[str, ...]
+    kind: RequestKind
+    to: str | None
+    opened_at: float
+    data: bytes
+    outcome: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerRecord:
+    id: str
+    agents: tuple[str, ...]
+    lease: float
+    """The seconds for which one heartbeat keeps all of this worker's runs."""
