@@ -1,0 +1,110 @@
+"""The model loop. It is replayed like any body, so it does everything through its context."""
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any, Protocol
+
+from perdure.agents.gate import visible
+from perdure.kernel.core.content import ChatMessage, ToolUse
+from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import StopReason
+from perdure.kernel.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from perdure.agents.agent import Agent
+
+REPAIRS = 2
+"""How many times in a row a model is asked to mend a cut-off or invalid reply."""
+
+_CUT_OFF = "The reply was cut off by the limit on output tokens."
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: ChatMessage
+    stop: StopReason
+
+
+class TurnContext(Protocol):
+    """The loop's own effects. They are keyed by position, so a changed agent cannot disturb a run."""
+
+    @property
+    def meta(self) -> RunMeta: ...
+
+    def opening(self) -> ChatMessage:
+        """The run's input."""
+
+    def infer(self, step: int, agent: "Agent[Any]", messages: Sequence[ChatMessage]) -> Awaitable[Reply]:
+        """Model call number `step`, on the thread's earlier messages and then these."""
+
+    def act(
+        self, step: int, index: int, agent: "Agent[Any]", call: ToolUse, tool: Tool | ToolFailed
+    ) -> Awaitable[ChatMessage]:
+        """The result of one call. A failure in place of the tool is recorded, and nothing runs."""
+
+    def reject(self, step: int, why: str) -> Awaitable[ChatMessage]:
+        """Tell the model that its answer will not do."""
+
+    def rejected(self, step: int) -> bool:
+        """Whether the log says that this answer did not do, whatever today's code would say."""
+
+    def forgiven(self, step: int) -> bool:
+        """Whether the run was resumed after this step."""
+
+
+async def converse(agent: "Agent[Any]", ctx: TurnContext) -> Any:
+    messages = [ctx.opening()]
+    strikes = 0
+    for step in count(1):
+        reply = await ctx.infer(step, agent, messages)
+        messages.append(reply.message)
+
+        calls = reply.message.calls
+        results = [
+            ctx.act(step, i, agent, call, _tool_for(call, reply, agent, ctx)) for i, call in enumerate(calls)
+        ]
+        messages += [await result for result in results]
+
+        fault = _fault(reply)
+        if not calls and not fault and reply.stop is StopReason.END:
+            try:
+                output = agent.format.parse(reply.message.text)
+            except InvalidInput as error:
+                fault = Stopped(str(error), "invalid_output")
+            else:
+                if not ctx.rejected(step):
+                    return output
+
+        strikes = strikes + 1 if fault and not ctx.forgiven(step) else 0
+        if fault and strikes > (0 if reply.stop is StopReason.REFUSAL else REPAIRS):
+            raise fault
+        if not calls and (fault or ctx.rejected(step)):
+            messages.append(await ctx.reject(step, f"{fault} Answer again."))
+    raise AssertionError("unreachable")
+
+
+def _fault(reply: Reply) -> Stopped | None:
+    if reply.stop is StopReason.LENGTH:
+        return Stopped(f"{_CUT_OFF} A shorter one, or a higher max_tokens, is needed.", "output_truncated")
+    if reply.stop is StopReason.REFUSAL:
+        return Stopped(f"The model refused to answer. {reply.message.text}".strip(), "refused")
+    return None
+
+
+def _tool_for(call: ToolUse, reply: Reply, agent: "Agent[Any]", ctx: TurnContext) -> Tool | ToolFailed:
+    if reply.stop is StopReason.LENGTH:
+        return ToolFailed(call.name, "CutOff", f"{_CUT_OFF} This call was not run. Send a shorter one.")
+    if reply.stop is not StopReason.END:
+        return ToolFailed(call.name, "CutOff", "The reply was not finished, so this call was not run.")
+    tool = agent.tools.get(call.name)
+    if tool is None or not visible(tool, ctx.meta):
+        offered = ", ".join(each.spec.name for each in agent.offered(ctx.meta)) or "none"
+        return ToolFailed(
+            call.name, "UnknownTool", f"There is no tool {call.name[:100]!r}. Tools: {offered}."
+        )
+    if call.arguments is None:
+        problem = f"The arguments were not a JSON object, so the call was not run: {call.raw[:200]}"
+        return ToolFailed(call.name, "InvalidArguments", problem)
+    return tool

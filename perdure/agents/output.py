@@ -1,0 +1,53 @@
+"""An agent's answer, as the type that it promised."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from perdure.agents.values import explain, type_name
+from perdure.kernel.core.errors import ConfigError, InvalidInput
+
+_FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n[ \t]*```", re.DOTALL)
+
+
+class OutputFormat:
+    """Providers want an object, so any other type is asked for as `{"value": ...}`."""
+
+    def __init__(self, kind: Any, what: str) -> None:
+        self.schema: dict[str, Any] | None = None
+        self.instructions = ""
+        if kind is str:
+            return
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+            schema = self._adapter.json_schema()
+        except PydanticUserError:
+            raise ConfigError(
+                f"{what} has output={type_name(kind)}, which a model cannot write as JSON. "
+                "Use JSON types, dataclasses or pydantic models."
+            ) from None
+        self._wrapped = schema.get("type") != "object"
+        if self._wrapped:
+            shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+            schema = {"type": "object", "properties": {"value": schema}, "required": ["value"], **shared}
+        self.schema = schema
+        self.instructions = f"Give your final answer as JSON alone, in this schema: {json.dumps(schema)}"
+
+    def parse(self, text: str) -> Any:
+        """Raises `InvalidInput`, with a message for the model."""
+        if self.schema is None:
+            return text
+        if fenced := _FENCED.search(text) if not text.lstrip().startswith(("{", "[", '"')) else None:
+            text = fenced[1]
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"The answer is not JSON: {error}.") from None
+        if self._wrapped and isinstance(data, dict) and list(data) == ["value"]:
+            text = json.dumps(data["value"])
+        try:
+            return self._adapter.validate_json(text)
+        except ValidationError as error:
+            raise InvalidInput(f"The answer does not fit the schema: {explain(error)}") from None

@@ -1,0 +1,159 @@
+"""`@tool`: a function that a model or a workflow can call."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from perdure.agents.signature import Signature, checked_identifier
+from perdure.agents.values import resolved
+from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
+from perdure.kernel.core.identity import Trust
+from perdure.kernel.core.options import Duration, choice, seconds, whole
+from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+ApprovalRule = bool | Approval | Callable[..., Any]
+
+
+class FunctionTool(Generic[P, R]):
+    """What `@tool` makes. Calling it calls the plain function."""
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        *,
+        name: str | None = None,
+        effect: Effect | str = Effect.ONCE,
+        approval: ApprovalRule = False,
+        trust: Trust | str = Trust.USER,
+        timeout: Duration | None = None,
+        retries: int = 0,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> None:
+        if not callable(fn) or isinstance(fn, type):
+            raise ConfigError(f"{fn!r} is no tool. Give a function; @tool takes its options by keyword.")
+        name = checked_identifier(name or getattr(fn, "__name__", repr(fn)), "A tool")
+        what = f"Tool {name}"
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise ConfigError(f"{what} is a generator. Return a list instead.")
+        if not (isinstance(approval, bool | Approval) or callable(approval)):
+            raise ConfigError(f"{what} has approval={approval!r}. Give a bool, an Approval or a function.")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn: Callable[..., Any] = fn
+        self.signature = Signature(fn, what)
+        self.spec = ToolSpec(name, self.signature.description, self.signature.schema)
+        self.rules = ToolRules(
+            effect=choice(Effect, effect, f"{what}'s effect", ConfigError),
+            trust=choice(Trust, trust, f"{what}'s trust", ConfigError),
+            timeout=None if timeout is None else seconds(timeout, f"{what}'s timeout", ConfigError),
+            retries=whole(retries, f"{what}'s retries", 0, 10**6, ConfigError),
+            blocking=not _is_async(fn),
+        )
+        self._approval, self._reconcile = approval, reconcile
+        if callable(approval):
+            self._check_call(approval, "approval", "approval(**arguments)")
+        if reconcile is not None:
+            self._check_call(reconcile, "reconcile", "reconcile(ctx, **arguments)", None)
+
+    def _check_call(self, fn: Callable[..., Any], option: str, shape: str, *first: Any) -> None:
+        """Find a mismatch now, and not in the middle of a recovery."""
+        try:
+            inspect.signature(fn).bind(*first, **{each.name: None for each in self.signature.parameters})
+        except TypeError as error:
+            raise ConfigError(
+                f"Tool {self.name}'s {option}= cannot be called as {shape}: {error}. "
+                "Give it the tool's parameters."
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.fn(*args, **kwargs)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.signature.validate(arguments)
+
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        rule = await resolved(self._approval(**arguments)) if callable(self._approval) else self._approval
+        if isinstance(rule, Approval):
+            return rule
+        if not isinstance(rule, bool):
+            raise TypeError(
+                f"approval= returned a {type(rule).__name__}, and must return a bool or an Approval"
+            )
+        return Approval() if rule else None
+
+    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        return await _call(self.fn, (ctx,) if self.signature.takes_context else (), arguments)
+
+    async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        if self._reconcile is None:
+            raise OutcomeUnknown
+        return await _call(self._reconcile, (ctx,), arguments)
+
+
+def _is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+async def _call(fn: Callable[..., Any], first: tuple[Any, ...], arguments: Mapping[str, Any]) -> Any:
+    if _is_async(fn):
+        return await fn(*first, **arguments)
+    import anyio.to_thread
+
+    # The worker's concurrency is the bound. A second queue here would eat into tools' timeouts.
+    unbounded = anyio.CapacityLimiter(math.inf)
+    work = functools.partial(fn, *first, **arguments)
+    return await resolved(await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=unbounded))
+
+
+def as_tool(candidate: Any) -> Tool:
+    """A tool as it is, or a plain function with `@tool`'s defaults."""
+    if hasattr(candidate, "spec") and hasattr(candidate, "invoke"):
+        found: Tool = candidate
+        return found
+    return FunctionTool(candidate)
+
+
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, T], /) -> FunctionTool[P, T]: ...
+
+
+@overload
+def tool(fn: Callable[P, T], /) -> FunctionTool[P, T]: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    effect: Effect | str = "once",
+    approval: ApprovalRule = False,
+    trust: Trust | str = "user",
+    timeout: Duration | None = None,
+    retries: int = 0,
+    reconcile: Callable[..., Any] | None = None,
+) -> _Decorator: ...
+def tool(fn: Any = None, /, **options: Any) -> Any:
+    """Make a function a tool. Its signature is the schema, and its docstring the description.
+
+    Args:
+        name: What a model calls it. By default, the function's name.
+        effect: What a second execution would do: "read", "idempotent" or "once".
+        approval: A bool, an `Approval`, or a function of the tool's arguments that returns one.
+        trust: The least trust that may call it.
+        timeout: The longest that one attempt may take.
+        retries: Further attempts after a failure. A "once" tool gets them only for `NotExecuted`.
+        reconcile: Called as `reconcile(ctx, **arguments)` when an attempt is in doubt. It returns the
+            result, or raises `NotExecuted` or `OutcomeUnknown`.
+    """
+    return functools.partial(FunctionTool, **options) if fn is None else FunctionTool(fn, **options)

@@ -1,0 +1,56 @@
+"""Giving stored or model-written data the types that the code's annotations name."""
+
+import inspect
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from perdure.kernel.core.errors import InvalidInput
+
+
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        # The text is part of the key because `int | str` equals `str | int`.
+        return _cached_adapter(kind, repr(kind))
+    except TypeError:
+        return _adapter(kind)
+
+
+@lru_cache(maxsize=2048)
+def _cached_adapter(kind: Any, text: str) -> TypeAdapter[Any]:
+    return _adapter(kind)
+
+
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+    except PydanticUserError:  # it has a config of its own
+        return TypeAdapter(kind)
+
+
+def restore(value: Any, kind: Any, what: str) -> Any:
+    if kind is Any or type(value) is kind:
+        return value
+    try:
+        return adapter(kind).validate_python(value, strict=False, by_name=True)
+    except ValidationError as error:
+        raise InvalidInput(f"{what} is not a valid {type_name(kind)}: {explain(error)}") from None
+
+
+def type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+
+
+def explain(error: ValidationError) -> str:
+    """What is wrong and where. It leaves the values out, as they may be secret or huge."""
+    problems = [
+        f"{'.'.join(map(str, each['loc']))}: {each['msg']}" if each["loc"] else each["msg"]
+        for each in error.errors()[:10]
+    ]
+    return "; ".join(problems) + "."
+
+
+async def resolved(value: Any) -> Any:
+    """The result of a user's function that may or may not be async."""
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,130 @@
+"""Running a tool's code once, and saying what came of it.
+
+An outcome has the shape of a person's decision on a doubt: done, failed or retry. None means unknown.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+from perdure.fabric.failures import leaves_outcome_unknown, place, reraise_own_cancel
+from perdure.fabric.requests import decide
+from perdure.fabric.services import Services
+from perdure.fabric.store import Data, Store
+from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown, Unstorable
+from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.tools.tool import Effect, Tool, ToolContext
+
+RECONCILE_TIMEOUT = 60
+
+
+class Token:
+    """The kernel's `CancellationToken`."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+        self.cancel = self._event.set
+
+    @property
+    def cancelled(self) -> bool:
+        return self._event.is_set()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+
+class Attempt:
+    def __init__(
+        self, services: Services, tool: Tool, ctx: ToolContext[Any], arguments: Mapping[str, Any]
+    ) -> None:
+        self._services, self._tool, self._ctx, self._arguments = services, tool, ctx, arguments
+        self.cause = ""
+        """Why the outcome is unknown."""
+        self.straggler: asyncio.Task[Data | None] | None = None
+        """A thread that went past the timeout, and may still take effect."""
+
+    async def invoke(self, retry: bool) -> Data | None:
+        """`retry` says whether the tool has a retry left."""
+        rules = self._tool.rules
+        if rules.timeout is None:
+            return await self._outcome(self._tool.invoke(self._ctx, self._arguments), retry)
+        if not (rules.blocking and rules.effect is Effect.ONCE):
+            return await self._outcome(self._timed(rules.timeout), retry)
+        task = asyncio.create_task(self._outcome(self._tool.invoke(self._ctx, self._arguments), retry))
+        try:
+            await asyncio.wait([task], timeout=rules.timeout)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        if task.done():
+            return task.result()
+        self.cause, self.straggler = f"It took more than its timeout of {rules.timeout:g} s", task
+        return None
+
+    async def _timed(self, timeout: float) -> Any:
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await self._tool.invoke(self._ctx, self._arguments)
+        except TimeoutError:
+            if limit.expired():
+                raise TimeoutError(f"It took more than its timeout of {timeout:g} s") from None
+            raise
+
+    async def _outcome(self, call: Awaitable[Any], retry: bool) -> Data | None:
+        try:
+            return {"outcome": "done", "result": await call}
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            reraise_own_cancel(error)
+            failure = {
+                "type": type(error).__name__,
+                "message": self._services.error_text(error),
+                "at": place(error),
+            }
+            safe = self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted)
+            if not safe and leaves_outcome_unknown(error):
+                self.cause = f"It raised {failure['type']} ({failure['message']})"
+                return None
+            return (
+                {"outcome": "retry", "backoff": True, **failure}
+                if safe and retry
+                else {"outcome": "failed", **failure}
+            )
+
+    async def reconcile(self) -> Data | None:
+        try:
+            async with asyncio.timeout(RECONCILE_TIMEOUT):
+                result = await self._tool.reconcile(self._ctx, self._arguments)
+        except NotExecuted as error:
+            text = self._services.error_text(error) or "The call did not take effect."
+            return {"outcome": "retry", "by": "reconcile", "type": "NotExecuted", "message": text}
+        except OutcomeUnknown:
+            return None
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            reraise_own_cancel(error)
+            self.cause = f"reconcile raised {type(error).__name__} ({self._services.error_text(error)})"
+            return None
+        return {"outcome": "done", "by": "reconcile", "result": result}
+
+
+def unstorable(error: Unstorable) -> Data:
+    """The outcome of a call that ran. `final` keeps even a resume from running it again."""
+    message = f"The call ran and took effect, so do not repeat it. {error}"
+    return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
+
+
+async def send_late(store: Store, run: RunRecord, doubt: str, outcome: Data) -> None:
+    """Tell a run the outcome of an attempt that it holds, or will hold, in doubt."""
+    try:
+        store.codec.encode(outcome, "Its result")
+    except Unstorable as error:
+        outcome = unstorable(error)
+    await decide(
+        store,
+        run.tenant,
+        run.lineage,
+        doubt,
+        {**outcome, "by": "late result"},
+        required=False,
+        patience=math.inf,
+    )

@@ -1,0 +1,322 @@
+"""One run on one worker: replay it, perform its effects, and park or end it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextvars import copy_context
+from itertools import count
+from typing import Any
+
+from perdure.fabric import ending, history
+from perdure.fabric.attempt import send_late
+from perdure.fabric.body import REAL_IO
+from perdure.fabric.context import RunContext
+from perdure.fabric.effect import Abandoned, Effect
+from perdure.fabric.failures import first_leaf, place, reraise_own_cancel
+from perdure.fabric.hub import Bell
+from perdure.fabric.mailbox import CANCEL, FORCE
+from perdure.fabric.replay import Replay
+from perdure.fabric.runlog import Draft, LeaseLost, RunLog
+from perdure.fabric.services import Services
+from perdure.fabric.store import Data
+from perdure.fabric.timer import Timer
+from perdure.fabric.waits import Wait, Waits
+from perdure.kernel.agent.bounds import DEFAULT_STEPS
+from perdure.kernel.core.content import ChatMessage
+from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed, Unstorable
+from perdure.kernel.core.identity import Caller, RunMeta
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import Status
+
+
+class Execution:
+    def __init__(self, services: Services, log: RunLog) -> None:
+        """`log` is loaded."""
+        self.services, self.log = services, log
+        run, start = log.run, log.ledger.start
+        self.agent = services.agents[run.agent]
+        self.meta = RunMeta(run.id, run.tenant, run.thread, Caller(**start["caller"]), start["metadata"])
+        self.steps: int = start["budget"].get("steps") or self.agent.profile.budget.steps or DEFAULT_STEPS
+        timers = count(1)
+        self.replay = Replay(log.ledger, lambda delay: Timer(self, f"timer:{next(timers)}", delay))
+        self.last_reply = 0
+        """The place among the log's recorded events of the model's last reply."""
+        self.protected: set[Effect] = set()
+        """Effects that must not be interrupted: a `once` tool is running, or being reconciled."""
+        self.wake_at: float | None = None
+        self._active: set[Effect] = set()
+        self._waits = Waits(log.mailbox)
+        self._bell = Bell()
+        self._context = copy_context()
+        self._leaving = False
+        self._fatal: BaseException | None = None
+        self._outcomes: deque[tuple[int, str, Data]] = deque()
+        self._earlier: list[ChatMessage] | None = None
+        self._deps: list[Any] = []
+        self.on_progress: Callable[[], None] = lambda: None
+        log.on_news = self._bell.ring
+
+    # What effects use.
+
+    @property
+    def cancelling(self) -> bool:
+        """A cancel has come, and the body has not had it yet."""
+        mailbox = self.log.mailbox
+        return bool(mailbox.peek(CANCEL) or mailbox.peek(FORCE))
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancelling or self.log.ledger.cancel is not None
+
+    @property
+    def holding(self) -> bool:
+        return self._leaving or self.cancelling or not self.log.held
+
+    def suspend(self, effect: Effect, wait: Wait) -> None:
+        self._active.discard(effect)
+        self.protected.discard(effect)
+        self._waits.add(wait)
+        self._bell.ring()
+
+    def unprotect(self, effect: Effect) -> None:
+        self.protected.discard(effect)
+        self._bell.ring()
+        if effect.abandoned or not self.log.held:
+            raise Abandoned
+
+    def keep_outcome(self, doubt: str, outcome: Data) -> None:
+        """Remember the outcome that is about to be recorded, in case it can never be committed."""
+        while self._outcomes and self._outcomes[0][0] <= self.log.committed:
+            self._outcomes.popleft()
+        self._outcomes.append((self.log.recorded + 1, doubt, outcome))
+
+    async def earlier(self) -> list[ChatMessage]:
+        if self._earlier is None:
+            self._earlier = await history.earlier(self.log.store, self.log.run.address, self.log.run.turn)
+        return self._earlier
+
+    async def deps(self) -> Any:
+        if not self._deps:
+            self._deps.append(await self.services.deps_for(self.meta))
+        return self._deps[0]
+
+    # What the worker uses.
+
+    def leave(self, patient: bool) -> None:
+        """Start nothing new, and hand the run back when what is in flight has finished.
+
+        If not `patient`, whatever is safe to run again is stopped instead.
+        """
+        self._leaving = True
+        for effect in [] if patient else self._active - self.protected:
+            self._stop(effect)
+            self.replay.fresh[effect.key] = effect
+        self._bell.ring()
+
+    async def catch_up(self) -> None:
+        """Raises `Diverged`."""
+        try:
+            await self.replay.catch_up(self._body())
+        except Stopped as error:
+            self._fatal = error
+        self.log.ledger.forget_facts()
+        for effect in list(self.replay.fresh.values()):
+            if effect.unsettled:
+                self.protected.add(effect)
+                self._start(effect)
+
+    async def drive(self) -> Status | None:
+        """Work until the run parks or ends, and give its status, or None if the lease was lost."""
+        try:
+            self._advance()
+            while (status := await self._turn()) is None:
+                pass
+        except LeaseLost:
+            await self._hand_in_late()
+            return None
+        return status
+
+    def drop(self) -> None:
+        self.log.close()
+        for effect in self.replay.asked.values():
+            self._stop(effect)
+        self.replay.drop()
+
+    # The rest.
+
+    async def _body(self) -> Any:
+        try:
+            input = self.agent.admit(self.log.ledger.start["input"])
+        except InvalidInput as error:
+            raise Stopped(str(error), "invalid_input") from None
+        return await self.agent.run(RunContext(self), input)
+
+    async def _turn(self) -> Status | None:
+        log, now = self.log, self.log.store.clock.now()
+        if log.lost:
+            raise LeaseLost
+        if log.mailbox.behind:
+            await log.mailbox.read()
+        elif self._fatal or self.replay.finished or log.mailbox.peek(FORCE):
+            self._abandon_all()
+            if not self.protected:
+                return await self._end()
+            await self._bell.wait()
+        elif self.cancelling:
+            await self._cancel()
+        elif not self._leaving and (wait := self._waits.end_next(now)):
+            self._active.add(self.replay.asked[wait.key])
+            await asyncio.sleep(0)  # it takes its message before the next wait is looked at
+        elif not self._active:
+            return await self._park(now)
+        else:
+            await self._sleep(now)
+        return None
+
+    async def _sleep(self, now: float) -> None:
+        due = None if self._leaving else self._waits.next_time(now)
+        stop = None if due is None else self.log.store.clock.call_at(due, self._bell.ring)
+        try:
+            await self._bell.wait()
+        finally:
+            if stop:
+                stop()
+
+    async def _cancel(self) -> None:
+        for effect in self.protected:
+            effect.interrupt()
+        if self.protected:
+            await self._bell.wait()
+        elif cancel := self.log.take(CANCEL):
+            self._hand(self.log.draft(Kind.RUN_CANCELLING, cancel))
+
+    def _hand(self, draft: Draft) -> None:
+        self.log.append(draft)
+        try:
+            self.replay.hand(draft.fact)
+        except Stopped as error:
+            self._fatal = error
+        self._advance()
+
+    def _advance(self) -> None:
+        """The body is idle: stop what it has given up, and start what it has asked for."""
+        replay = self.replay
+        while replay.abandoned:
+            self._abandon(replay.abandoned.pop(0))
+        going = not (self._fatal or replay.finished or self.holding)
+        if going:
+            for effect in list(replay.fresh.values()):
+                self._start(effect)
+        if not (going and self._active):
+            self._bell.ring()
+
+    def _start(self, effect: Effect) -> None:
+        del self.replay.fresh[effect.key]
+        self._active.add(effect)
+        effect.task = asyncio.create_task(self._perform(effect), context=self._context.copy())
+
+    async def _perform(self, effect: Effect) -> None:
+        result = None
+        try:
+            result = await effect.perform()
+        except (Abandoned, LeaseLost):
+            pass
+        except (Exception, asyncio.CancelledError) as error:
+            reraise_own_cancel(error)
+            self._fatal = self._fatal or error
+        effect.task = None
+        self._active.discard(effect)
+        self.protected.discard(effect)
+        if not self.log.held or effect.key not in self.replay.asked:
+            self._bell.ring()
+        elif result:
+            self.on_progress()
+            self._hand(result)
+        else:
+            self._close(effect)
+            self._advance()
+
+    def _abandon(self, effect: Effect) -> None:
+        if effect.key in self.replay.asked and not effect.abandoned:
+            effect.abandoned = True
+            effect.interrupt()
+            if effect not in self.protected:
+                self._close(effect)
+
+    def _abandon_all(self) -> None:
+        for effect in list(self.replay.asked.values()):
+            self._abandon(effect)
+
+    def _close(self, effect: Effect) -> None:
+        self._stop(effect)
+        del self.replay.asked[effect.key]
+        self.replay.fresh.pop(effect.key, None)
+        if trail := self.log.ledger.trails.get(effect.key):
+            ending.close_trail(self.log, trail)
+
+    def _stop(self, effect: Effect) -> None:
+        effect.abandoned = True
+        self._active.discard(effect)
+        self._waits.remove(effect.key)
+        if effect.task:
+            effect.task.cancel()
+
+    async def _park(self, now: float) -> Status | None:
+        self.wake_at = self._waits.next_time(now)
+        if self.replay.fresh or (self.wake_at is not None and self.wake_at <= now):
+            to = ending.transition(Status.QUEUED, "")
+        elif self._waits:
+            to = ending.transition(*self._waits.status(), at=self.wake_at)
+        else:
+            self._fatal = Stopped("Every task of the body waits for another, so none can go on.", "deadlock")
+            return None
+        return to.status if (await self.log.commit(next=to)).ok else None
+
+    async def _end(self) -> Status | None:
+        main = self.replay.finished
+        error = self._fatal or (main.exception() if main and not main.cancelled() else None)
+        # A clean-up that fails must not pass for a finished cancel.
+        last = None if error and not self.cancelling else ending.cancelled(self.log)
+        return await ending.end(self.log, last or self._last_event(error))
+
+    def _last_event(self, error: BaseException | None) -> Draft:
+        if error is None:
+            assert self.replay.finished
+            try:
+                output = self.replay.finished.result()
+                return self.log.draft(Kind.RUN_COMPLETED, {"output": output}, "The run's output")
+            except (Unstorable, asyncio.CancelledError) as failure:
+                error = failure
+        leaf = first_leaf(error)
+        code, message = _failure(leaf)
+        data = {"code": code, "message": self.services.error_text(message), "type": type(leaf).__name__}
+        return self.log.draft(
+            Kind.RUN_FAILED, {**data, "at": place(leaf), "retry": self.replay.died_of(error)}
+        )
+
+    async def _hand_in_late(self) -> None:
+        """The run is no longer ours. Let its `once` tools finish, and send their outcomes as messages."""
+        for effect in self.replay.asked.values():
+            effect.interrupt()
+            if effect not in self.protected:
+                self._stop(effect)
+        while self._outcomes or self.protected:
+            if not self._outcomes:
+                await self._bell.wait()
+                continue
+            position, doubt, outcome = self._outcomes.popleft()
+            if position > self.log.committed:
+                await send_late(self.log.store, self.log.run, doubt, outcome)
+
+
+def _failure(error: BaseException) -> tuple[str, str]:
+    """The code and message with which a run fails."""
+    if isinstance(error, Stopped):
+        return error.code, str(error)
+    if isinstance(error, Unstorable):
+        return "unstorable", str(error)
+    if isinstance(error, ToolFailed):
+        return "tool_failed", str(error)
+    if isinstance(error, RuntimeError) and "a different" in str(error) and "loop" in str(error):
+        return "real_io", REAL_IO
+    return "error", f"{type(error).__name__}: {error}"

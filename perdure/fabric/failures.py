@@ -1,0 +1,69 @@
+"""Reading exceptions: what they say, and whether they leave an outcome open."""
+
+import asyncio
+import errno
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+# Matched by name anywhere among an error's base classes, so that no client has to be imported.
+_UNKNOWN_OUTCOME = frozenset(
+    {
+        *("OutcomeUnknown", "TimeoutError", "ConnectionError", "CancelledError"),
+        *("IncompleteRead", "IncompleteReadError", "BadStatusLine", "SMTPServerDisconnected"),
+        *("SSLEOFError", "SSLZeroReturnError", "SSLSyscallError"),
+        *("TransportError", "TimeoutException", "NetworkError", "RemoteProtocolError"),  # httpx, httpcore
+        *("Timeout", "ChunkedEncodingError", "ProtocolError"),  # requests, urllib3
+        *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+        *(
+            "APIConnectionError",
+            "BrokenResourceError",
+            "ConnectionClosedError",
+            "ConnectionDoesNotExistError",
+        ),
+    }
+)
+_NETWORK_ERRNOS = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTUNREACH})
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, its causes, and the members of any group among them."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (each := stack.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            stack += [each.__context__, each.__cause__]
+            if isinstance(each, BaseExceptionGroup):
+                stack += each.exceptions[::-1]
+
+
+def leaves_outcome_unknown(error: BaseException) -> bool:
+    return any(
+        any(kind.__name__ in _UNKNOWN_OUTCOME for kind in type(each).__mro__)
+        or (isinstance(each, OSError) and each.errno in _NETWORK_ERRNOS)
+        for each in chain(error)
+    )
+
+
+def reraise_own_cancel(error: BaseException) -> None:
+    """Users' code may also raise a `CancelledError` that nobody asked for, which is a failure."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        raise error
+
+
+def first_leaf(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def place(error: BaseException) -> str:
+    """Where it was raised. A whole traceback could quote secrets."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return ""
+    frame, line = frames[-1]
+    return f"{Path(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"

@@ -1,0 +1,99 @@
+"""Passes hints to whoever in this process waits for them. Every wait also ends by itself, to poll."""
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+
+from perdure.kernel.messaging.hints import Hint, HintKind, Notifier
+
+WATCHERS_PER_POLL = 100
+"""More watchers than this poll less often, so that together they put a fixed load on the database."""
+
+DELTAS_KEPT = 10_000
+"""A reader that falls further behind gets the rest of the text when the model call ends."""
+
+
+class Bell:
+    """Wakes one waiter. A ring while nobody waits is kept for the next wait."""
+
+    def __init__(self) -> None:
+        self._rung = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        self._rung = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        if not self._rung:
+            loop = asyncio.get_running_loop()
+            self._waiter = loop.create_future()
+            timer = None if timeout is None else loop.call_later(timeout, self.ring)
+            try:
+                await self._waiter
+            finally:
+                if timer:
+                    timer.cancel()
+        self._rung = False
+
+
+class Watch:
+    def __init__(self, hub: "Hub", kinds: Set[HintKind]) -> None:
+        self._hub, self._kinds, self._bell = hub, kinds, Bell()
+        self.deltas: deque[Hint] = deque(maxlen=DELTAS_KEPT)
+        self._changed = False
+
+    def hear(self, hint: Hint) -> None:
+        if hint.kind in self._kinds:
+            if hint.delta:
+                self.deltas.append(hint)
+            else:
+                self._changed = True
+            self._bell.ring()
+
+    async def wait(self) -> bool:
+        """Wait for a hint, or until it is time to poll. False means that only live text came."""
+        await self._bell.wait(self._hub.poll * (1 + self._hub.watchers // WATCHERS_PER_POLL))
+        changed, self._changed = self._changed, False
+        return changed or not self.deltas
+
+
+class Hub:
+    def __init__(self, notifier: Notifier, poll: float) -> None:
+        self.poll = poll
+        self.watchers = 0
+        self.worker: Callable[[Hint], None] | None = None
+        self._notifier, self._id = notifier, uuid.uuid4().hex
+        self._watches: dict[tuple[str, str], set[Watch]] = {}
+        self.close = notifier.listen(self._id, self._hear)
+
+    def emit(self, hint: Hint) -> None:
+        self._hear(hint)
+        self._notifier.send(hint, self._id)
+
+    def _hear(self, hint: Hint) -> None:
+        if hint.kind is HintKind.WORK or hint.kind is HintKind.MAIL:
+            if self.worker:
+                self.worker(hint)
+            return
+        for run_id in {hint.run_id, hint.root}:
+            for watch in self._watches.get((hint.tenant, run_id), ()):
+                watch.hear(hint)
+
+    @contextmanager
+    def watch(self, tenant: str, run_id: str, *kinds: HintKind) -> Iterator[Watch]:
+        """Hear of this run, and of its tree if it is a root. Watch first and then read, to miss nothing."""
+        watch = Watch(self, frozenset(kinds))
+        watches = self._watches.setdefault((tenant, run_id), set())
+        watches.add(watch)
+        self.watchers += 1
+        try:
+            yield watch
+        finally:
+            self.watchers -= 1
+            watches.remove(watch)
+            if not watches:
+                del self._watches[tenant, run_id]

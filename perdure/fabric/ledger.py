@@ -1,0 +1,172 @@
+"""What a run's events add up to. Stored events and new ones go through the same fold."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from perdure.fabric.store import Data
+from perdure.kernel.core.content import ToolUse
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import RequestKind
+
+RESULTS = frozenset(
+    {Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.TIMER_FIRED}
+)
+"""The events that end an effect and are handed to the body, unless they are marked `closed`."""
+
+
+class Fact(NamedTuple):
+    """A decoded event."""
+
+    kind: str
+    at: float
+    data: Data
+
+
+def call_key(step: int, index: int) -> str:
+    return f"call:{step}.{index}"
+
+
+def describe_call(name: str, arguments: Data) -> str:
+    text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{name}({text if len(text) <= 300 else text[:300] + '...'})"
+
+
+@dataclass(slots=True)
+class Trail:
+    """How far an effect without a result has got."""
+
+    key: str
+    tool: str = ""
+    call_id: str = ""
+    arguments: Data | None = None
+    attempt: int = 0
+    epoch: int = 0
+    """That of the lease under which the attempt began."""
+    running: str | None = None
+    """The `effect=` of an attempt whose outcome is not known."""
+    failures: int = 0
+    until: float | None = None
+    """When its timer ends, or its pause before the next attempt."""
+    request: Data | None = None
+    """Its open request."""
+    requests: int = 0
+    announced: bool = False
+    approval: Data | None = None
+    closed: bool = False
+    """The body stopped waiting for it, and the log says so."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.start: Data = {}
+        self.started_at = 0.0
+        self.trails: dict[str, Trail] = {}
+        self.replay: deque[Fact] = deque()
+        """The stored results that the body has yet to be handed, in order."""
+        self.rejected: set[str] = set()
+        self.cancel: Data | None = None
+        self.steps = 0
+        self.forgiven = 0
+        """The last step before the last resume."""
+        self.crashes = 0
+        """Workers that died with this run since it last got anywhere."""
+        self.blocked = ""
+        self._facts: Sequence[Fact] = ()
+
+    def load(self, facts: Sequence[Fact]) -> None:
+        retried = _retried(facts)
+        self.start, self.started_at, self._facts = facts[0].data, facts[0].at, facts
+        for index, fact in enumerate(facts):
+            if index in retried:
+                self.trails[fact.data["key"]] = Trail(fact.data["key"], attempt=fact.data.get("attempt", 0))
+            elif self.fold(fact.kind, fact.data):
+                self.replay.append(fact)
+
+    def describe(self, key: str) -> str:
+        """A stored effect, for a message."""
+        for fact in self._facts:
+            if fact.data.get("key") == key and fact.data.get("tool") and "arguments" in fact.data:
+                return describe_call(fact.data["tool"], fact.data["arguments"])
+        return key
+
+    def forget_facts(self) -> None:
+        self._facts = ()
+
+    def fold(self, kind: str, data: Data) -> bool:
+        """Take in one event. Gives whether the body is to be handed it."""
+        key = data.get("key")
+        if key is None:
+            return self._fold_run(kind, data)
+        self.blocked = ""
+        if kind in RESULTS and not data.get("closed"):
+            self._fold_result(key, kind, data)
+            return True
+        trail = self.trails.get(key) or self.trails.setdefault(key, Trail(key))
+        trail.closed = data.get("closed", False)
+        if trail.closed:
+            trail.failures = 0
+            trail.running = trail.running if trail.request else None
+        else:
+            self._fold_trail(trail, kind, data)
+        return False
+
+    def _fold_run(self, kind: str, data: Data) -> bool:
+        match kind:
+            case Kind.RUN_RECOVERED:
+                self.crashes += 1
+            case Kind.RUN_BLOCKED:
+                self.blocked = data["reason"]
+            case Kind.RUN_RESUMED:
+                self.crashes, self.forgiven, self.blocked = 0, self.steps, ""
+            case Kind.RUN_CANCELLING:
+                self.cancel, self.crashes = data, 0
+                return True
+        return False
+
+    def _fold_result(self, key: str, kind: str, data: Data) -> None:
+        self.trails.pop(key, None)
+        self.crashes = 0
+        if kind == Kind.OUTPUT_REJECTED:
+            self.rejected.add(key)
+        elif kind == Kind.MODEL_COMPLETED:
+            self.steps = data["step"]
+            # From here on each call must get a result, even if it never starts.
+            for index, call in enumerate(block for block in data["blocks"] if isinstance(block, ToolUse)):
+                key = call_key(self.steps, index)
+                self.trails[key] = Trail(key, tool=call.name, call_id=call.id)
+
+    def _fold_trail(self, trail: Trail, kind: str, data: Data) -> None:
+        match kind:
+            case Kind.TOOL_STARTED:
+                trail.tool, trail.arguments = data["tool"], data["arguments"]
+                trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
+                trail.epoch = data["epoch"]
+            case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
+                trail.running, trail.until = None, data.get("until")
+                trail.failures += trail.until is not None
+            case Kind.TIMER_STARTED:
+                trail.until = data["until"]
+            case Kind.REQUEST_OPENED:
+                trail.request, trail.announced = data, False
+                trail.requests += 1
+                if data["kind"] == RequestKind.APPROVAL:
+                    trail.tool, trail.arguments = data["tool"], data["arguments"]
+            case Kind.REQUEST_ANNOUNCED:
+                trail.announced = True
+            case Kind.REQUEST_CLOSED:
+                trail.request, self.crashes = None, 0
+                if data["outcome"] == "approved" and "invalid" not in data:
+                    trail.approval, trail.arguments = data, data.get("arguments", trail.arguments)
+
+
+def _retried(facts: Sequence[Fact]) -> set[int]:
+    """The positions of the failures that a run died of. Resuming it tries those effects again."""
+    last: dict[str, int] = {}
+    retried: set[int] = set()
+    for index, fact in enumerate(facts):
+        if fact.kind in RESULTS:
+            last[fact.data["key"]] = index
+        retried.update(last[key] for key in fact.data.get("retry", ()))
+    return retried

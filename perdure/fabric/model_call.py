@@ -1,0 +1,158 @@
+"""One model call of the loop, with the only retry layer that it has."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from perdure.agents.agent import Agent
+from perdure.agents.loop import Reply
+from perdure.fabric import history
+from perdure.fabric.effect import Effect
+from perdure.fabric.failures import leaves_outcome_unknown
+from perdure.fabric.ledger import Fact, call_key
+from perdure.fabric.runlog import Draft
+from perdure.fabric.timer import moment
+from perdure.kernel.core.content import ChatMessage, ToolUse
+from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
+from perdure.kernel.runtime.records import Spend
+
+if TYPE_CHECKING:
+    from perdure.fabric.execution import Execution
+
+MAX_CALLS = 1000
+"""The most tool calls that one reply may hold."""
+
+MAX_RETRY_AFTER = 86_400
+
+
+class ModelCall(Effect):
+    def __init__(
+        self, execution: "Execution", step: int, agent: Agent[Any], messages: Sequence[ChatMessage]
+    ) -> None:
+        super().__init__(execution, f"model:{step}")
+        self._step, self._agent, self._messages = step, agent, messages
+        self._take, self._text, self._offset = "", list[str](), 0
+
+    async def perform(self) -> Draft:
+        execution = self.execution
+        if self._step > execution.steps:
+            raise Stopped(
+                f"Agent {self._agent.name} made {execution.steps} model calls without an answer. "
+                "Raise Budget(steps=) if it needs more, and resume the run.",
+                "budget_exceeded",
+            )
+        # Otherwise a crash could forget a reply whose text has already been shown.
+        if self.log.committed < execution.last_reply:
+            await self.log.commit()
+        while True:
+            if until := self.trail.until:
+                await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
+            await self.proceed()
+            model, request = await self._prepare()
+            started = time.perf_counter()
+            try:
+                response = await self._generate(model, request)
+            except ModelError as error:
+                self._retry_later(error)
+            else:
+                return self._completed(response, time.perf_counter() - started)
+
+    async def _prepare(self) -> tuple[LLMClient, LLMRequest]:
+        meta = self.execution.meta
+        model = await self._agent.choose_model(meta)
+        try:
+            client = self.execution.services.resolve_model(model) if isinstance(model, str) else model
+        except ConfigError as error:
+            raise ModelError(str(error)) from None
+        return client, await self._agent.prompt(meta, [*await self.execution.earlier(), *self._messages])
+
+    async def _generate(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
+        self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
+        try:
+            response = await model.generate(request, self._on_text)
+        except ModelError:
+            raise
+        except Exception as error:
+            outage = leaves_outcome_unknown(error)
+            code = "model_unavailable" if outage else "model_error"
+            raise ModelError(
+                f"The model raised {type(error).__name__}: {error}", code, retryable=outage
+            ) from error
+        return response
+
+    def _on_text(self, text: str) -> None:
+        if text and not self.abandoned:
+            run, delta = self.log.run, TextDelta(self._step, self._take, self._offset, text)
+            self._text.append(text)
+            self._offset += len(text)
+            self.log.store.hub.emit(Hint(HintKind.TEXT, run.tenant, run.id, run.lineage[0], delta))
+
+    def _retry_later(self, error: ModelError) -> None:
+        self._text = []
+        failures, retries = self.trail.failures + 1, self._agent.retries
+        if not error.retryable or failures >= retries.attempts:
+            raise error
+        pause = max(retries.pause(failures), min(error.retry_after or 0, MAX_RETRY_AFTER))
+        self.log.record(
+            Kind.MODEL_RETRYING,
+            key=self.key,
+            step=self._step,
+            take=self._take,
+            code=error.code,
+            message=self.execution.services.error_text(error),
+            until=self.now() + pause,
+        )
+
+    def _completed(self, response: LLMResponse, seconds: float) -> Draft:
+        self.log.pending.spend.append(Spend(response.usage))
+        blocks, calls = list(response.blocks), 0
+        for position, block in enumerate(blocks):
+            if isinstance(block, ToolUse):
+                blocks[position] = replace(block, id=self.log.name("call_", call_key(self._step, calls)))
+                calls += 1
+        if calls > MAX_CALLS:
+            raise ModelError(
+                f"The model made {calls:,} tool calls in one reply, and the limit is {MAX_CALLS:,}."
+            )
+        data = {
+            "key": self.key,
+            "step": self._step,
+            "take": self._take,
+            "blocks": blocks,
+            "stop": str(response.stop),
+            "model": response.model,
+            "usage": response.usage,
+            "seconds": round(seconds, 3),
+        }
+        draft = self.log.draft(Kind.MODEL_COMPLETED, data, "The model's reply")
+        self._text = []
+        self.execution.last_reply = self.log.recorded + 1
+        return draft
+
+    def interrupt(self) -> None:
+        if self._text and self.execution.cancelled:
+            text, self._text = "".join(self._text), []
+            self.log.record(Kind.MODEL_INTERRUPTED, key=self.key, take=self._take, text=text, closed=True)
+
+    def value(self, fact: Fact) -> Reply:
+        message = history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
+        return Reply(message, StopReason(fact.data["stop"]))
+
+
+class Rejection(Effect):
+    """Tells the model that its answer will not do."""
+
+    def __init__(self, execution: "Execution", key: str, why: str) -> None:
+        super().__init__(execution, key)
+        self._why = why
+
+    async def perform(self) -> Draft:
+        why = self.execution.services.error_text(self._why)
+        return self.log.draft(Kind.OUTPUT_REJECTED, {"key": self.key, "message": why})
+
+    def value(self, fact: Fact) -> ChatMessage:
+        return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)

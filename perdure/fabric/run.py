@@ -1,0 +1,176 @@
+"""A client's handle on one run."""
+
+import math
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
+
+from perdure.agents.values import restore
+from perdure.fabric import control, requests, stream
+from perdure.fabric.requests import Request
+from perdure.fabric.services import Services
+from perdure.kernel.core.errors import RunCancelled, RunFailed
+from perdure.kernel.core.options import whole
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.messaging.events import Event, StreamEvent
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.messaging.hints import HintKind
+from perdure.kernel.runtime.records import RunRecord, Status
+
+Output = TypeVar("Output", default=Any, covariant=True)
+
+MAX_LISTED = 10_000
+"""The most that one listing gives."""
+
+UNFINISHED = frozenset(status for status in Status if not status.ended)
+
+
+@dataclass(frozen=True, slots=True)
+class RunState:
+    """`reason` says what an unfinished run waits for, or why a run failed or was cancelled."""
+
+    id: str
+    agent: str
+    thread: str
+    status: Status
+    reason: str
+    requests: tuple[Request, ...]
+    usage: Usage
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def paused(self) -> bool:
+        """Whether it needs a person."""
+        return not self.status.ended and (self.status is Status.BLOCKED or bool(self.requests))
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadMessage:
+    """A message that the run has not used, such as a result that came after its doubt was settled."""
+
+    run_id: str
+    subject: str
+    at: datetime
+    data: Mapping[str, Any]
+
+
+async def state_of(services: Services, run: RunRecord) -> RunState:
+    open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    created, updated = (datetime.fromtimestamp(at, UTC) for at in (run.created_at, run.updated_at))
+    return RunState(
+        run.id,
+        run.agent,
+        run.thread,
+        run.status,
+        _reason(run),
+        tuple(open),
+        run.spend.usage,
+        created,
+        updated,
+    )
+
+
+def _reason(run: RunRecord) -> str:
+    if run.status is not Status.QUEUED:
+        return run.reason
+    if run.wake_at is not None:
+        return run.reason or "its delay"
+    return (
+        f"a worker that has the agent {run.agent}"
+        if run.rank is not None
+        else "the runs ahead of it on its thread"
+    )
+
+
+class Run(Generic[Output]):
+    def __init__(self, services: Services, tenant: str, id: str, output: Any) -> None:
+        self.id = id
+        self._services, self._store, self._tenant, self._output = services, services.store, tenant, output
+
+    def __repr__(self) -> str:
+        return f"<run {self.id}>"
+
+    async def state(self) -> RunState:
+        run = await self._store.run(self._tenant, self.id)
+        while True:
+            state = await state_of(self._services, run)
+            # The status and the requests are two reads, and must be of one moment.
+            before, run = run, await self._store.run(self._tenant, self.id)
+            if (before.status, before.epoch, before.mail) == (run.status, run.epoch, run.mail):
+                return state
+
+    async def wait(self, *, ahead: bool = False) -> RunState:
+        """The state once the run has ended, is blocked, or has an open request in its tree.
+
+        With `ahead`, it also gives the state of the run that holds the thread, if that one needs a person.
+        """
+        with self._store.hub.watch(self._tenant, self.id, HintKind.STATE) as watch:
+            while True:
+                state = await self.state()
+                if state.status.ended or state.paused:
+                    return state
+                if ahead and state.status is Status.QUEUED and (holder := await self._paused_holder(state)):
+                    return holder
+                await watch.wait()
+
+    async def _paused_holder(self, state: RunState) -> RunState | None:
+        runs = await self._store.ask(
+            lambda: self._store.backend.runs.find(
+                self._tenant, statuses=UNFINISHED, agent=state.agent, thread=state.thread, limit=MAX_LISTED
+            )
+        )
+        for run in runs:
+            if run.admitted and (holder := await state_of(self._services, run)).paused:
+                return holder
+        return None
+
+    async def result(self) -> Output:
+        """The output, once the run ends. Raises `RunFailed` or `RunCancelled`."""
+        store, tenant = self._store, self._tenant
+        with store.hub.watch(tenant, self.id, HintKind.STATE) as watch:
+            while True:
+                # Somebody who waits days for a result should not be thrown out by a database restart.
+                last = await store.ask(lambda: store.backend.events.last(tenant, self.id), math.inf)
+                if last is None:
+                    await store.run(tenant, self.id)
+                elif last.kind in stream.ENDINGS:
+                    break
+                await watch.wait()
+        data = await store.data(tenant, self.id, last)
+        if last.kind == Kind.RUN_FAILED:
+            raise RunFailed(self.id, data["code"], data["message"])
+        if last.kind == Kind.RUN_CANCELLED:
+            raise RunCancelled(self.id, data["reason"])
+        return cast(Output, restore(data["output"], self._output, f"The output of run {self.id}"))
+
+    async def cancel(self, reason: str = "", *, force: bool = False) -> None:
+        """Ask the run to stop. With `force` it ends now, running no code. An ended run is left as it is."""
+        await control.cancel(self._services, self._tenant, self.id, str(reason), force)
+
+    async def resume(self) -> None:
+        """Continue a blocked run, or a failed one that is still its thread's last."""
+        await control.resume(self._store, self._tenant, self.id)
+
+    def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+        """The run's log until it ends, or without `follow` as far as it goes now."""
+        read = stream.events if follow else stream.stored
+        return read(self._store, self._tenant, self.id, whole(after, "after", 0, 2**31 - 1))
+
+    def stream(self, after: str | None = None) -> AsyncIterator[StreamEvent]:
+        """The events with live text, until the run ends. `after` is an event's cursor."""
+        return aiter(stream.Stream(self._store, self._tenant, self.id, after))
+
+    async def unread(self) -> list[UnreadMessage]:
+        """The messages that the run has not used. Once it has ended, these are its dead letters."""
+        store = self._store
+        messages = await store.ask(lambda: store.backend.inbox.unread(self._tenant, self.id, 0, MAX_LISTED))
+        return [
+            UnreadMessage(
+                self.id, each.subject, datetime.fromtimestamp(each.at, UTC), store.codec.decode(each.data)
+            )
+            for each in messages
+        ]

@@ -1,0 +1,231 @@
+"""`Runtime`: everything that an application can ask for, on behalf of one tenant."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from typing_extensions import TypeForm, TypeVar
+
+from perdure.agents.signature import checked_identifier
+from perdure.fabric import control, history, requests
+from perdure.fabric.control import Busy
+from perdure.fabric.requests import Request
+from perdure.fabric.run import MAX_LISTED, Run, RunState, state_of
+from perdure.fabric.services import Services
+from perdure.fabric.signals import until_told_to_stop
+from perdure.fabric.store import Data, new_id
+from perdure.fabric.worker import Worker
+from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.content import ChatMessage
+from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.identity import OWNER, AgentId, Caller
+from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
+from perdure.kernel.runtime.records import RequestKind, Status
+
+T = TypeVar("T", default=Any)
+AgentRef = AgentProtocol[Any] | str
+
+MAX_PRIORITY = 10_000
+
+
+class StartOptions(TypedDict, total=False):
+    id: str | None
+    thread: str | None
+    caller: Caller | None
+    metadata: Mapping[str, Any] | None
+    busy: Busy | str
+    priority: int
+    delay: Duration | None
+    budget: Budget | None
+
+
+class Runtime:
+    """Get one from `perdure.connect`."""
+
+    def __init__(self, services: Services, worker: Worker | None, tenant: str = "default") -> None:
+        self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
+
+    def tenant(self, name: str) -> "Runtime":
+        """The same runtime, as one tenant sees it."""
+        return Runtime(self._services, self._worker, checked_name(name, "The tenant"))
+
+    @overload
+    async def start(
+        self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]
+    ) -> Run[T]: ...
+    @overload
+    async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
+    async def start(
+        self,
+        agent: AgentRef,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        caller: Caller | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        busy: Busy | str = Busy.QUEUE,
+        priority: int = 0,
+        delay: Duration | None = None,
+        budget: Budget | None = None,
+    ) -> Run[Any]:
+        """Store a run, and give its handle. The same `id` again gives the same run."""
+        name, known = self._agent(agent)
+        if known:
+            known.admit(input)
+        run_id = new_id("run_") if id is None else checked_name(id, "The run's id")
+        thread = None if thread is None else checked_name(thread, "The thread")
+        data = control.opening(input, caller or OWNER, metadata, budget)
+        if delay is not None:
+            data["not_before"] = self._store.clock.now() + seconds(delay, "delay")
+        priority = whole(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
+        await control.start(
+            self._store, self._tenant, run_id, name, thread, data, choice(Busy, busy, "busy"), priority
+        )
+        return Run(self._services, self._tenant, run_id, known.profile.output if known else Any)
+
+    @overload
+    async def run(self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]) -> T: ...
+    @overload
+    async def run(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Any: ...
+    async def run(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Any:
+        """`start`, then `result`."""
+        return await (await self.start(agent, input, **options)).result()
+
+    def _agent(self, agent: AgentRef) -> tuple[str, AgentProtocol[Any] | None]:
+        name, agents = _name(agent), self._services.agents
+        if self._worker and name not in agents:
+            raise ConfigError(
+                f"This runtime has no agent {name}, only: {', '.join(agents) or 'none'}. Add it to "
+                "connect(agents=...), or connect with worker=False to leave the run to another worker."
+            )
+        return name, agents.get(name) if isinstance(agent, str) else agent
+
+    async def get(self, id: str, *, output: TypeForm[T] = Any) -> Run[T]:
+        """The run with this id. Its output has its agent's type if this runtime has the agent."""
+        run = await self._store.run(self._tenant, id)
+        agent = self._services.agents.get(run.agent)
+        return Run(
+            self._services, self._tenant, id, agent.profile.output if agent and output is Any else output
+        )
+
+    async def runs(
+        self,
+        *,
+        status: Status | str | None = None,
+        agent: AgentRef | None = None,
+        thread: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[RunState]:
+        """Newest first. For the next page, give the last id as `after`."""
+        filters: dict[str, Any] = {
+            "statuses": None if status is None else {choice(Status, status, "status")},
+            "agent": None if agent is None else _name(agent),
+            **_names(thread=thread, after=after),
+            "limit": whole(limit, "limit", 1, MAX_LISTED),
+        }
+        runs = await self._store.ask(lambda: self._store.backend.runs.find(self._tenant, **filters))
+        return [await state_of(self._services, run) for run in runs]
+
+    async def requests(
+        self,
+        *,
+        kind: RequestKind | str | None = None,
+        to: str | None = None,
+        run_id: str | None = None,
+        limit: int = 1000,
+        after: str | None = None,
+    ) -> list[Request]:
+        """The open requests, oldest first. For the next page, give the last id as `after`."""
+        return await requests.find(
+            self._store,
+            self._tenant,
+            kind=None if kind is None else choice(RequestKind, kind, "kind"),
+            under=() if run_id is None else (await self._store.run(self._tenant, run_id)).lineage,
+            limit=whole(limit, "limit", 1, MAX_LISTED),
+            **_names(to=to, after=after),
+        )
+
+    async def approve(
+        self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
+    ) -> None:
+        """Let the call run. `arguments` replace those of the same names in the call."""
+        request = await requests.fetch(self._store, self._tenant, id, RequestKind.APPROVAL)
+        decision: dict[str, Any] = {"outcome": "approved"}
+        if arguments is not None:
+            if not isinstance(arguments, Mapping):
+                raise InvalidInput(
+                    f"arguments= is a {type(arguments).__name__}. Give a dict of names and values."
+                )
+            asked = self._store.codec.decode(request.data)
+            if (edited := {**asked["arguments"], **arguments}) != asked["arguments"]:
+                decision["arguments"] = edited
+                run = await self._store.run(self._tenant, request.lineage[-1])
+                # Where the tool is not known, its worker checks the edit, and asks again if it is wrong.
+                if tool := getattr(self._services.agents.get(run.agent), "tools", {}).get(asked["tool"]):
+                    tool.validate(edited)
+        await requests.settle(self._store, self._tenant, request, decision, by)
+
+    async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
+        """Refuse the call. The model is told the reason."""
+        await self._settle(id, RequestKind.APPROVAL, {"outcome": "denied", "reason": str(reason)}, by)
+
+    async def resolve(
+        self,
+        id: str | Iterable[str],
+        outcome: Literal["done", "retry", "failed"],
+        *,
+        result: Any = None,
+        by: Caller | None = None,
+    ) -> None:
+        """Settle a doubt, or many: it happened, with this `result`; it is to run again; or it failed.
+
+        With many ids, all that can be settled are, and then the first error is raised.
+        """
+        decisions: dict[str, Data] = {
+            "done": {"result": result},
+            "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
+            "failed": {"type": "Failed", "message": str(result or "A person found that the call failed.")},
+        }
+        if outcome not in decisions:
+            raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
+        decision = {"outcome": outcome, **decisions[outcome]}
+        settling = [
+            self._settle(each, RequestKind.DOUBT, decision, by)
+            for each in ([id] if isinstance(id, str) else id)
+        ]
+        for error in await asyncio.gather(*settling, return_exceptions=True):
+            if error:
+                raise error
+
+    async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
+        request = await requests.fetch(self._store, self._tenant, id, kind)
+        await requests.settle(self._store, self._tenant, request, decision, by)
+
+    async def history(
+        self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
+    ) -> list[ChatMessage]:
+        """The thread's messages, oldest first: all, or the last `limit` before the message `before`."""
+        address = AgentId(self._tenant, _name(agent), checked_name(thread, "The thread"))
+        limit = None if limit is None else whole(limit, "limit", 1, 2**31)
+        return await history.page(self._store, address, limit, before)
+
+    async def serve(self) -> None:
+        """Work until SIGTERM or Ctrl-C, then drain. A second signal stops the draining."""
+        if self._worker is None:
+            raise ConfigError(
+                "serve() needs a worker, and this runtime has none. Connect without worker=False."
+            )
+        await until_told_to_stop(self._worker.stop)
+
+
+def _name(agent: AgentRef) -> str:
+    if not isinstance(agent, str) and not hasattr(agent, "profile"):
+        raise InvalidInput(f"{agent!r} is no agent. Give an Agent, a workflow, or the name of one.")
+    return checked_identifier(agent if isinstance(agent, str) else agent.name, "An agent")
+
+
+def _names(**names: str | None) -> dict[str, str]:
+    return {what: checked_name(name, what) for what, name in names.items() if name is not None}

@@ -1,0 +1,53 @@
+"""What the application gave to `perdure.connect`, as runs use it."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from perdure.agents.values import resolved
+from perdure.fabric.store import Store
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMClient
+
+MAX_ERROR = 8000
+"""The characters of an error's text that are kept."""
+
+
+@dataclass(kw_only=True)
+class Services:
+    store: Store
+    agents: Mapping[str, AgentProtocol[Any]]
+    resolve_model: Callable[[str], LLMClient]
+    deps: Any = None
+    on_request: Callable[[Any], Any] | None = None
+    redact: Callable[[str], str] | None = None
+    _background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    async def deps_for(self, meta: RunMeta) -> Any:
+        if inspect.isroutine(self.deps) or isinstance(self.deps, partial):
+            return await resolved(self.deps(meta))
+        return self.deps
+
+    def error_text(self, error: BaseException | str) -> str:
+        """What may be stored, logged or shown to a model."""
+        try:
+            text = str(error)
+            text = str(self.redact(text)) if self.redact else text
+        except Exception as failure:
+            return f"(withheld, because redact or str raised {type(failure).__name__})"
+        return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run something that may outlive its run, but not the runtime."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def close(self) -> None:
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)

@@ -1,0 +1,116 @@
+"""The backend as the rest of the fabric uses it: with the codec, the clock, retries and hints."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from perdure.fabric.committer import Committer
+from perdure.fabric.hub import Hub
+from perdure.kernel.core.errors import PerdureError, RunNotFound, StorageFull, Unavailable
+from perdure.kernel.core.options import checked_name
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.backend import Backend, Clock
+from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.history import Entry
+
+T = TypeVar("T")
+Data = Mapping[str, Any]
+
+logger = logging.getLogger("perdure")
+
+INLINE_BYTES = 64 * 1024
+"""A larger event goes to the blob store, and the log keeps its key."""
+
+PATIENCE = 15
+"""The seconds for which a client's call outwaits an unavailable database. Workers wait for ever."""
+
+
+def new_id(prefix: str = "") -> str:
+    return prefix + os.urandom(10).hex()
+
+
+async def retrying(call: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
+    since, pause = time.monotonic(), 0.05
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            hopeless = isinstance(error, StorageFull) and patience < math.inf
+            if hopeless or time.monotonic() - since > patience:
+                raise
+            if pause == 0.8:
+                logger.warning("%s Trying again.", error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 1)
+
+
+class Store:
+    def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float) -> None:
+        self.backend, self.codec, self.clock = backend, codec, clock
+        self.hub = Hub(backend.notifier, poll)
+        self._committer = Committer(backend, self.hub)
+        self._closed = False
+
+    async def close(self) -> None:
+        self._closed = True
+        self.hub.close()
+        await self._committer.close()
+
+    async def ask(self, call: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> T:
+        if self._closed:
+            raise PerdureError("This runtime is closed. Use it inside its `async with perdure.connect(...)`.")
+        return await retrying(call, patience)
+
+    async def commit(self, commit: Commit, root: str = "", patience: float = PATIENCE) -> Verdict:
+        """A resend is harmless: the backend knows a commit that it has applied."""
+        return await self.ask(lambda: self._committer.submit(commit, root), patience)
+
+    async def send(self, tenant: str, run_id: str, root: str = "", **changes: Any) -> Verdict:
+        """Commit as a client."""
+        commit = Commit(id=new_id(), tenant=tenant, run_id=run_id, at=self.clock.now(), **changes)
+        return await self.commit(commit, root)
+
+    def message(
+        self, run_id: str, subject: str, data: Data, id: str | None = None, what: str = "The value"
+    ) -> Message:
+        # Ids are unique in a thread, and the same id may go to each of its runs.
+        return Message(
+            f"{run_id}/{id or new_id()}", run_id, subject, self.codec.encode(data, what), self.clock.now()
+        )
+
+    async def run(self, tenant: str, run_id: str) -> RunRecord:
+        checked_name(run_id, "The run's id")
+        run = await self.ask(lambda: self.backend.runs.get(tenant, run_id))
+        if run is None:
+            raise RunNotFound(
+                f"Tenant {tenant} has no run {run_id} in this database. `perdure runs` lists its runs."
+            )
+        return run
+
+    async def stow(self, tenant: str, run_id: str, data: bytes, patience: float = PATIENCE) -> bytes:
+        """What the log holds for this event."""
+        if len(data) <= INLINE_BYTES:
+            return data
+        key = new_id()
+        await self.ask(lambda: self.backend.blobs.put(tenant, run_id, key, data), patience)
+        return self.codec.encode({"blob": key})
+
+    async def discard(self, tenant: str, run_id: str, stowed: bytes) -> None:
+        """Undo `stow`, for an event that was refused."""
+        if key := self.codec.decode(stowed).get("blob"):
+            await self.ask(lambda: self.backend.blobs.delete(tenant, run_id, key))
+
+    async def data(self, tenant: str, run_id: str, entry: Entry, patience: float = PATIENCE) -> Data:
+        data: Data = self.codec.decode(entry.data)
+        if key := data.get("blob"):
+            blob = await self.ask(lambda: self.backend.blobs.get(tenant, run_id, key), patience)
+            if blob is None:
+                raise RunNotFound(f"Event {entry.seq} of run {run_id} has been erased.")
+            data = self.codec.decode(blob)
+        return data

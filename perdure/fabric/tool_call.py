@@ -1,0 +1,280 @@
+"""One call of a tool: the gate, an approval, attempts behind the barrier, and doubts."""
+
+import asyncio
+import time
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from perdure.agents import gate
+from perdure.fabric import asking, history
+from perdure.fabric.attempt import Attempt, Token, send_late, unstorable
+from perdure.fabric.effect import Effect
+from perdure.fabric.ledger import Fact
+from perdure.fabric.runlog import Draft, LeaseLost
+from perdure.fabric.store import Data
+from perdure.fabric.timer import moment
+from perdure.kernel.agent.bounds import Retry
+from perdure.kernel.core.errors import NotAllowed, ToolFailed, Unstorable
+from perdure.kernel.core.options import seconds
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.tools import tool as kernel
+from perdure.kernel.tools.tool import Approval, Tool, ToolContext
+
+if TYPE_CHECKING:
+    from perdure.fabric.execution import Execution
+
+ONCE, READ = kernel.Effect.ONCE, kernel.Effect.READ
+
+SLOW_BARRIER = 1.0
+"""After a barrier that took this long the lease may have run out, so it is checked again."""
+
+RECONCILED_RETRIES = 3
+"""How often a tool that keeps timing out is tried again on the word of `reconcile`, if `retries` is less."""
+
+_NOT_STARTED: Data = {"outcome": "retry", "type": "NotExecuted", "message": "Stopped before it began."}
+_REFUSALS = {
+    "denied": "A person denied this call.",
+    "expired": "Nobody approved this call in time.",
+    "withdrawn": "The request to approve this call was withdrawn.",
+}
+
+
+class ToolCall(Effect):
+    """`tool` is a failure instead if the call must not run. The loop's calls have a `call_id`."""
+
+    def __init__(
+        self,
+        execution: "Execution",
+        key: str,
+        tool: Tool | ToolFailed,
+        arguments: Data,
+        pauses: Retry,
+        call_id: str = "",
+    ) -> None:
+        super().__init__(execution, key)
+        self._tool, self._asked, self._pauses, self._call_id = tool, arguments, pauses, call_id
+        self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
+        self._token: Token | None = None
+        self._last: Attempt | None = None
+        self._began: float | None = None
+
+    def value(self, fact: Fact) -> Any:
+        return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
+
+    def interrupt(self) -> None:
+        if self._token:
+            self._token.cancel()
+
+    @property
+    def unsettled(self) -> bool:
+        return self._in_doubt and not self.trail.request
+
+    @property
+    def _in_doubt(self) -> bool:
+        trail = self.trail
+        # If a deploy changed `effect=`, the stricter one applies.
+        now_once = not isinstance(self._tool, ToolFailed) and self._tool.rules.effect is ONCE
+        return trail.running is not None and (trail.running == ONCE or now_once or trail.request is not None)
+
+    @property
+    def _arguments(self) -> Data:
+        """What was approved or begun stands, whatever the code asks for now."""
+        recorded = self.trail.arguments
+        return self._asked if recorded is None else recorded
+
+    async def perform(self) -> Draft:
+        while True:
+            try:
+                outcome = await (self._recover() if self._in_doubt else self._try())
+            except ToolFailed as refusal:
+                asking.withdraw(self.log, self.trail)
+                message = self.execution.services.error_text(refusal.message)
+                outcome = {"outcome": "failed", "type": refusal.type, "message": message}
+            if outcome and (result := self._conclude(outcome)):
+                return result
+
+    async def _try(self) -> Data | None:
+        if until := self.trail.until:
+            await self.wait(f"a timer, to try {self.name} again at {moment(until)}", until=until)
+        tool = await self._authorize()
+        attempt = await self._attempt(tool, self.trail.attempt + 1)
+        await self.proceed()
+        self.log.record(
+            Kind.TOOL_STARTED,
+            key=self.key,
+            tool=self.name,
+            arguments=self._arguments,
+            effect=str(tool.rules.effect),
+            attempt=self.trail.attempt + 1,
+            epoch=self.log.run.epoch,
+            verdict="approved" if self.trail.approval else "allowed",
+        )
+        if tool.rules.effect is ONCE:
+            return await self._once(attempt, tool)
+        if tool.rules.effect is not READ and not await self._barrier():
+            return _NOT_STARTED
+        return await self._invoke(attempt, tool)
+
+    async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
+        """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
+        execution, doubt = self.execution, asking.doubt_id(self.log, self.trail)
+        execution.protected.add(self)
+        try:
+            outcome = await self._invoke(attempt, tool) if await self._barrier() else _NOT_STARTED
+        except LeaseLost:
+            execution.keep_outcome(doubt, _NOT_STARTED)
+            raise
+        if outcome:
+            execution.keep_outcome(doubt, outcome)
+        elif attempt.straggler:
+            execution.services.spawn(self._follow(attempt.straggler, doubt))
+        if not self.log.held:
+            raise LeaseLost
+        self._last = attempt
+        return outcome
+
+    async def _invoke(self, attempt: Attempt, tool: Tool) -> Data | None:
+        self._began = time.perf_counter()
+        outcome = await attempt.invoke(retry=self.trail.failures < tool.rules.retries)
+        if not outcome or outcome["outcome"] != "done":
+            self.interrupt()  # a thread that went past its timeout can still see this
+        return outcome
+
+    async def _follow(self, straggler: asyncio.Task[Data | None], doubt: str) -> None:
+        if outcome := await straggler:
+            await send_late(self.log.store, self.log.run, doubt, outcome)
+
+    async def _barrier(self) -> bool:
+        """Commit the intent. Gives whether the tool may start."""
+        while True:
+            began = time.monotonic()
+            await self.log.commit()
+            if self.log.mailbox.behind:
+                await self.log.mailbox.read()
+            if time.monotonic() - began < SLOW_BARRIER or self.trail.running != ONCE:
+                return not (self.abandoned or self.execution.cancelling)
+
+    async def _attempt(self, tool: Tool, number: int) -> Attempt:
+        meta, self._token = self.execution.meta, Token()
+        ctx = ToolContext(
+            *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
+            idempotency_key=self.log.name("idem_", self.key),
+            attempt=number,
+            deps=await self.execution.deps(),
+            cancellation=self._token,
+        )
+        return Attempt(self.execution.services, tool, ctx, self._validated(tool, self._arguments))
+
+    def _validated(self, tool: Tool, arguments: Data) -> Data:
+        try:
+            return tool.validate(deepcopy(arguments))
+        except Exception as error:
+            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+
+    async def _authorize(self) -> Tool:
+        """Pass the gate, again after any wait for a person. Raises `ToolFailed`."""
+        tool, problem = self._tool, ""
+        if isinstance(tool, ToolFailed):
+            raise tool
+        while True:
+            if self.trail.request:
+                problem = self._hear(tool, await asking.decision(self))
+            try:
+                needed = await gate.judge(tool, self._validated(tool, self._arguments), self.execution.meta)
+            except NotAllowed as error:
+                raise ToolFailed(self.name, "Denied", str(error)) from None
+            if not problem and (needed is None or _covers(self.trail.approval, needed)):
+                return tool
+            await self.proceed()
+            self._ask(needed or Approval(), problem)
+
+    def _ask(self, approval: Approval, problem: str) -> None:
+        asking.open_request(
+            self.log,
+            self.key,
+            self.log.name("req_", self.key, self.log.seq, self.trail.requests),
+            RequestKind.APPROVAL,
+            prompt=f"{problem} {approval.prompt}".strip(),
+            tool=self.name,
+            arguments=self._arguments,
+            to=approval.to,
+            timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
+        )
+
+    def _hear(self, tool: Tool, decision: Data) -> str:
+        """Take a decision on an approval. Gives what is wrong with its edits, if it must be asked again."""
+        problem = ""
+        if "arguments" in decision:
+            try:
+                self._validated(tool, decision["arguments"])
+            except ToolFailed as error:
+                problem = f"The edited arguments were refused. {error.message}"
+        asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
+        if decision["outcome"] != "approved":
+            raise ToolFailed(
+                self.name, "Denied", f"{_REFUSALS[decision['outcome']]} {decision.get('reason', '')}".strip()
+            )
+        return problem
+
+    async def _recover(self) -> Data:
+        """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
+        doubt = asking.doubt_id(self.log, self.trail)
+        if not self.trail.request:
+            outcome, cause = (None, "") if self.log.mailbox.peek(doubt) else await self._reconcile()
+            if self.log.mailbox.behind:
+                await self.log.mailbox.read()
+            if outcome := self.log.take(doubt) or outcome:
+                return outcome
+            asking.open_doubt(self.log, self.trail, cause)
+        outcome = await asking.decision(self)
+        asking.close(self.log, self.trail, outcome)
+        return outcome
+
+    async def _reconcile(self) -> tuple[Data | None, str]:
+        """What `reconcile` says, and why the call is in doubt if it cannot say."""
+        last, tool = self._last, self._tool
+        cause = last.cause if last else "The worker died or lost its lease during the call"
+        if isinstance(tool, ToolFailed):
+            return None, cause
+        try:
+            attempt = await self._attempt(tool, self.trail.attempt)
+        except ToolFailed:  # a deploy has changed its parameters
+            return None, cause
+        outcome = await attempt.reconcile()
+        if outcome and outcome["outcome"] == "retry" and last:
+            if last.straggler:
+                return None, cause  # its thread may yet take effect
+            spent = self.trail.failures >= max(tool.rules.retries, RECONCILED_RETRIES)
+            outcome = {**outcome, "outcome": "failed"} if spent else {**outcome, "backoff": True}
+        return outcome, " and ".join(filter(None, [cause, attempt.cause]))
+
+    def _conclude(self, outcome: Data) -> Draft | None:
+        """The event that ends the call, or None if it is to be tried again."""
+        trail = self.trail
+        data = {"key": self.key, "tool": self.name, "attempt": trail.attempt}
+        data.update((name, value) for name, value in outcome.items() if name not in ("outcome", "backoff"))
+        if outcome["outcome"] == "retry":
+            until = self.now() + self._pauses.pause(trail.failures + 1) if outcome.get("backoff") else None
+            self.log.record(Kind.TOOL_RETRYING, **data, until=until)
+            self.execution.unprotect(self)
+            return None
+        if self._call_id:
+            data["call_id"] = self._call_id
+        if self._began is not None:
+            data["seconds"] = round(time.perf_counter() - self._began, 3)
+        if outcome["outcome"] == "failed":
+            return self.log.draft(Kind.TOOL_FAILED, data)
+        if trail.approval and "arguments" in trail.approval:
+            data["note"] = f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
+        try:
+            return self.log.draft(Kind.TOOL_COMPLETED, data, f"The result of {self.name}")
+        except Unstorable as error:
+            return self._conclude(unstorable(error))
+
+
+def _covers(given: Data | None, needed: Approval) -> bool:
+    """An edit can turn a call into one that somebody else must approve."""
+    if given is None:
+        return False
+    return "arguments" not in given or needed.to in (None, given["to"], given["by"])

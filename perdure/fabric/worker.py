@@ -1,0 +1,193 @@
+"""Claims runs and executes them. It holds nothing that matters."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from perdure.fabric import ending
+from perdure.fabric.execution import Execution
+from perdure.fabric.heartbeat import Heartbeat
+from perdure.fabric.hub import Bell
+from perdure.fabric.services import Services
+from perdure.fabric.store import logger, new_id
+from perdure.fabric.tenure import Tenure
+from perdure.kernel.core.errors import Unavailable
+from perdure.kernel.messaging.hints import Hint, HintKind
+from perdure.kernel.runtime.backend import Claim, Lease
+from perdure.kernel.runtime.commit import Fence
+from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
+
+CLAIM = 100
+"""The most runs that one claim takes."""
+
+KEPT = 1000
+"""The most parked bodies that a worker keeps."""
+
+UPKEEP = 0.5
+"""The seconds between looks for dead workers, lost leases and unannounced mail."""
+
+Key = tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    concurrency: int
+    lease: float
+    keep_parked: float
+    drain: float
+    stuck_after: float
+
+
+class Worker:
+    def __init__(self, services: Services, options: WorkerOptions) -> None:
+        self._services, self._store, self._options = services, services.store, options
+        self._scheduler = self._store.backend.scheduler
+        host = "".join(filter(str.isalnum, socket.gethostname()))[:40]
+        self.id = f"{host}-{os.getpid()}-{new_id()[:8]}"
+        record = WorkerRecord(self.id, tuple(services.agents), options.lease)
+        self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after)
+        self._tenures: dict[Key, Tenure] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._kept: dict[Key, tuple[Execution, list[Callable[[], None]]]] = {}
+        self._quarantine = asyncio.Lock()
+        self._bell = Bell()
+        self._loop: asyncio.Task[None] | None = None
+        self._tenant = ""
+        self._full = self._leaving = False
+
+    async def start(self) -> None:
+        await self._heartbeat.start()
+        await self._store.ask(
+            lambda: self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
+        )
+        self._store.hub.worker = self._hear
+        self._loop = asyncio.create_task(self._claim_until_stopped())
+
+    async def stop(self, *, patient: bool = True) -> None:
+        """Stop claiming, let effects in flight finish, and hand the runs back.
+
+        If not `patient`, only `once` tools are waited for.
+        """
+        try:
+            self._leaving = True
+            self._bell.ring()
+            for tenure in self._tenures.values():
+                tenure.leave(patient)
+            deadline = time.monotonic() + self._options.drain
+            # A claim in flight may add runs.
+            while (tasks := {*self._tasks, self._loop} - {None}) and time.monotonic() < deadline:
+                await asyncio.wait([task for task in tasks if task], timeout=deadline - time.monotonic())
+                self._loop = None if self._loop and self._loop.done() else self._loop
+        finally:
+            if unfinished := [task for task in (*self._tasks, self._loop) if task and task.cancel()]:
+                logger.warning("The worker stopped with work in flight. The next one will take it over.")
+                await asyncio.wait(unfinished)
+            for key in list(self._kept):
+                self._drop_kept(key)
+            await self._heartbeat.stop()
+
+    def _hear(self, hint: Hint) -> None:
+        if hint.kind is HintKind.WORK:
+            self._bell.ring()
+        elif tenure := self._tenures.get((hint.tenant, hint.run_id)):
+            tenure.hear_mail()
+
+    async def _claim_until_stopped(self) -> None:
+        upkeep_at, failing = 0.0, False
+        while not self._leaving:
+            try:
+                if time.monotonic() >= upkeep_at:
+                    await self._upkeep()
+                    upkeep_at = time.monotonic() + UPKEEP
+                await self._claim()
+                failing = False
+            except Exception as error:
+                if not failing:
+                    logger.warning(
+                        "The worker cannot claim runs: %s", error, exc_info=not isinstance(error, Unavailable)
+                    )
+                failing = True
+            await self._bell.wait(min(self._store.hub.poll, UPKEEP))
+
+    async def _claim(self) -> None:
+        limit = min(self._options.concurrency - len(self._tasks), CLAIM)
+        self._full = limit <= 0
+        if self._full or self._leaving:
+            return
+        agents = dict.fromkeys(self._services.agents)
+        now = self._store.clock.now()
+        leases = await self._scheduler.claim(
+            Claim(worker=self.id, agents=agents, limit=limit, now=now, after_tenant=self._tenant)
+        )
+        for lease in leases:
+            self._take(lease)
+            self._tenant = lease.run.tenant
+        if len(leases) == limit:
+            self._bell.ring()
+
+    async def _upkeep(self) -> None:
+        if self._heartbeat.steady:
+            await self._scheduler.reap(self.id, self._store.clock.now())
+        known = dict(self._tenures)
+        for run in await self._scheduler.held(self.id):
+            tenure = known.pop((run.tenant, run.id), None)
+            if tenure and tenure.lease.run.epoch == run.epoch:
+                tenure.hear_mail(run.mail)
+            else:
+                await self._hand_back(run)
+        for tenure in known.values():
+            tenure.log.nudge()
+
+    async def _hand_back(self, run: RunRecord) -> None:
+        """A run that is leased to this worker without its knowing, as after a claim whose reply was lost."""
+        fence, queued = Fence(run.epoch, run.seq), ending.transition(Status.QUEUED, "")
+        await self._store.send(run.tenant, run.id, fence=fence, next=queued)
+
+    def _take(self, lease: Lease) -> None:
+        key = lease.run.tenant, lease.run.id
+        previous = self._tenures.get(key)
+        tenure = self._tenures[key] = Tenure(self._services, lease, self._quarantine)
+        if self._leaving:
+            tenure.leave(False)
+        tenure.task = asyncio.create_task(self._work(key, tenure, previous))
+        self._tasks.add(tenure.task)
+
+    async def _work(self, key: Key, tenure: Tenure, previous: Tenure | None) -> None:
+        try:
+            if previous:
+                previous.log.nudge()
+                await asyncio.wait([previous.task])
+            if parked := await tenure.work(self._take_kept(key)):
+                self._keep(key, parked)
+        except Exception:
+            logger.exception("The worker failed on run %s, and will hand it back.", key[1])
+        finally:
+            self._tasks.discard(tenure.task)
+            if self._tenures.get(key) is tenure:
+                del self._tenures[key]
+            if self._full:
+                self._bell.ring()
+
+    def _keep(self, key: Key, parked: Execution) -> None:
+        """Keep a parked body for a while. Replaying a run at each of its waits would be quadratic."""
+        timers = [
+            asyncio.get_running_loop().call_later(self._options.keep_parked, self._drop_kept, key).cancel
+        ]
+        if parked.wake_at is not None:
+            timers.append(self._store.clock.call_at(parked.wake_at, self._bell.ring))
+        self._kept[key] = parked, timers
+        if not self._options.keep_parked or len(self._kept) > KEPT:
+            self._drop_kept(next(iter(self._kept)))
+
+    def _take_kept(self, key: Key) -> Execution | None:
+        parked, timers = self._kept.pop(key, (None, []))
+        for cancel in timers:
+            cancel()
+        return parked
+
+    def _drop_kept(self, key: Key) -> None:
+        if parked := self._take_kept(key):
+            parked.drop()

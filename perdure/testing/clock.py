@@ -1,0 +1,39 @@
+"""Time that passes only when a test says so."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import datetime
+
+from perdure.kernel.core.options import Duration, seconds
+
+
+class ManualClock:
+    """Give it to `perdure.connect(clock=...)`. Leases and tools' timeouts still go by real time."""
+
+    def __init__(self, start: datetime | None = None) -> None:
+        self._now = start.timestamp() if start else float(int(time.time()))
+        self._alarms: dict[object, tuple[float, Callable[[], None]]] = {}
+
+    def now(self) -> float:
+        return self._now
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
+        if when <= self._now:
+            return asyncio.get_running_loop().call_soon(callback).cancel
+        key = object()
+        self._alarms[key] = when, callback
+
+        def cancel() -> None:
+            self._alarms.pop(key, None)
+
+        return cancel
+
+    async def advance(self, duration: Duration) -> None:
+        """Jump forward. Timers that are due then fire in order."""
+        self._now += seconds(duration, "The duration")
+        for key, (when, callback) in list(self._alarms.items()):
+            if when <= self._now:
+                del self._alarms[key]
+                callback()
+        await asyncio.sleep(0)

@@ -1,0 +1,73 @@
+"""Models that need no provider."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
+from perdure.kernel.core.errors import ModelError
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import LLMRequest, LLMResponse
+
+Reply = str | ToolUse | Sequence[str | ToolUse] | LLMResponse
+"""An answer, a call, or several calls. A whole `LLMResponse` can also set the stop reason."""
+
+
+def call(name: str, /, **arguments: Any) -> ToolUse:
+    """A reply that calls a tool."""
+    return ToolUse(name, arguments)
+
+
+class FunctionModel:
+    """Replies with what a function, sync or async, makes of the thread's messages.
+
+    Each call is free and counts one token a message and one a word of its reply, unless `usage` is given.
+    """
+
+    def __init__(
+        self, fn: Callable[[Sequence[ChatMessage]], Reply | Awaitable[Reply]], *, usage: Usage | None = None
+    ) -> None:
+        self._fn, self._usage = fn, usage
+
+    async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        reply = self._fn(request.messages)
+        if inspect.isawaitable(reply):
+            reply = await reply
+        blocks = reply.blocks if isinstance(reply, LLMResponse) else _blocks(reply)
+        words = [word for block in blocks if isinstance(block, Text) for word in _words(block.text)]
+        for word in words:
+            on_text(word)
+        if isinstance(reply, LLMResponse):
+            return reply
+        return LLMResponse(
+            blocks, usage=self._usage or Usage(len(request.messages), len(words) or 1), model="scripted"
+        )
+
+
+class ScriptedModel(FunctionModel):
+    """Gives reply N when it is shown N assistant messages, so it keeps its place across processes."""
+
+    def __init__(self, replies: Sequence[Reply], *, usage: Usage | None = None) -> None:
+        super().__init__(self._next, usage=usage)
+        self._replies = [replies] if isinstance(replies, str) else list(replies)
+
+    def _next(self, messages: Sequence[ChatMessage]) -> Reply:
+        given = sum(message.role == "assistant" for message in messages)
+        if given >= len(self._replies):
+            raise ModelError(
+                f"The script has {len(self._replies)} replies, and the thread needs number {given + 1}. "
+                "Add one, or use a new thread."
+            )
+        return self._replies[given]
+
+
+def _blocks(reply: Any) -> tuple[ContentBlock, ...]:
+    parts = reply if isinstance(reply, list | tuple) else [reply]
+    if not all(isinstance(part, str | ToolUse) for part in parts):
+        raise ModelError(f"A scripted reply is {reply!r}. Give a string, a call(...), or a list of calls.")
+    return tuple(Text(part) if isinstance(part, str) else part for part in parts)
+
+
+def _words(text: str) -> list[str]:
+    *most, last = text.split(" ", 1000)
+    return [*(word + " " for word in most), last]
