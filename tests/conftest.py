@@ -1,0 +1,68 @@
+import os
+import uuid
+from contextlib import asynccontextmanager
+
+import pytest
+
+import perdure
+from perdure.infrastructure.serving_factory import open_backend
+from perdure.testing import ManualClock
+
+KINDS = ["memory", "sqlite"]
+DURABLE = KINDS[1:]
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("PERDURE_") and not name.startswith("PERDURE_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@asynccontextmanager
+async def fresh_database(kind, folder):
+    """The settings that name an empty database."""
+    yield {"url": "memory://" if kind == "memory" else f"sqlite:///{folder}/{uuid.uuid4().hex}.db"}
+
+
+@asynccontextmanager
+async def fresh_backend(kind, folder):
+    async with fresh_database(kind, folder) as database, open_backend(**database) as backend:
+        yield backend
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+async def backend(kind, tmp_path):
+    async with fresh_backend(kind, tmp_path) as backend:
+        yield backend
+
+
+@pytest.fixture
+async def connect(kind, tmp_path):
+    """Call it with agents. Every call in one test reaches the same database."""
+    async with fresh_database(kind, tmp_path) as database:
+        if kind == "memory":
+            async with open_backend("memory://") as shared:
+                database = {"url": shared}
+
+        def connect(*agents, settings=None, **options):
+            return perdure.connect(**database, agents=agents, settings={"poll": 0.05, **(settings or {})}, **options)
+
+        yield connect
+
+
+@pytest.fixture(params=DURABLE)
+async def database(request, tmp_path):
+    """The settings of a database that several processes can share."""
+    async with fresh_database(request.param, tmp_path) as database:
+        yield database
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
