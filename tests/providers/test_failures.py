@@ -62,7 +62,6 @@ async def test_the_providers_wait_is_handed_to_the_runtime_and_not_slept(server,
         ({"retry-after-ms": "1500", "retry-after": "2"}, 1.5),
         ({"retry-after": formatdate(time.time() + 3600, usegmt=True)}, pytest.approx(3600, abs=120)),
         ({"retry-after": "-3"}, 0),
-        ({"retry-after": "1e30"}, 86_400),
         ({"retry-after": "nan"}, None),
         ({"retry-after": "soon"}, None),
     ]

@@ -8,13 +8,7 @@ import pytest
 from perdure.infrastructure.providers.anthropic import AnthropicModel, Price
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.kernel.core.errors import ConfigError
-from tests.providers.wires import CHAT, KEY, ask
-
-
-def configure(monkeypatch, wire, server) -> None:
-    prefix = wire.provider.upper().replace("-", "_")
-    monkeypatch.setenv(f"{prefix}_BASE_URL", f"{server.url}{wire.suffix}/")
-    monkeypatch.setenv(f"{prefix}_API_KEY", f"{KEY}\n")
+from tests.providers.wires import CHAT, KEY, ask, configure
 
 
 async def test_a_name_with_colons_reaches_the_server_that_the_environment_names(wire, server, monkeypatch):

@@ -54,25 +54,18 @@ async def test_an_output_schema_is_enforced_in_the_providers_strict_subset(wire,
     assert schema == untouched
 
 
-async def test_a_server_that_may_ignore_the_schema_is_also_told_it_in_words(wire, server, model):
-    server.answer(wire.reply("{}"))
-    await ask(model, tools=(), output_schema=Home.model_json_schema())
-    assert wire.enforced(server.last) and "must match this JSON Schema" in json.dumps(server.last)
-
-
 @pytest.mark.parametrize("kind", [Tree, dict[str, int], dict, Any, list, tuple[int, str]], ids=str)
-async def test_an_output_that_cannot_be_strict_is_asked_for_in_words(wire, server, model, kind):
+async def test_an_output_that_cannot_be_strict_is_not_enforced(wire, server, model, kind):
     server.answer(wire.reply("{}"))
     await ask(model, tools=(), output_schema=create_model("Answer", value=kind).model_json_schema())
     assert wire.enforced(server.last) is None
-    assert "must match this JSON Schema" in json.dumps(server.last)
 
 
-async def test_an_output_schema_that_the_provider_refuses_is_asked_for_in_words(wire, server, model):
+async def test_an_output_schema_that_the_provider_refuses_is_not_enforced(wire, server, model):
     server.answer(Status(400, {"error": {"message": "Schema is too complex"}}), wire.reply("{}"))
     response = await ask(model, tools=(), output_schema=Home.model_json_schema())
     assert response.blocks[0].text == "{}"
-    assert wire.enforced(server.last) is None and "must match this JSON Schema" in json.dumps(server.last)
+    assert wire.enforced(server.last) is None
 
 
 async def test_typed_output_never_forces_or_prevents_a_tool_call(wire, server, model):

@@ -246,3 +246,10 @@ MESSAGES, RESPONSES, CHAT = WIRES = Messages(), Responses(), Chat()
 def model_for(wire, server, name=None, **settings):
     settings = {"api_key": KEY, "base_url": server.url + wire.suffix} | settings
     return wire.model_class(name or wire.name, **settings)
+
+
+def configure(monkeypatch, wire, server) -> None:
+    """Point the environment at the server, with the stray characters that real settings have."""
+    prefix = wire.provider.upper().replace("-", "_")
+    monkeypatch.setenv(f"{prefix}_BASE_URL", f"{server.url}{wire.suffix}/")
+    monkeypatch.setenv(f"{prefix}_API_KEY", f"{KEY}\n")

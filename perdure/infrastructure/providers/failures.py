@@ -10,9 +10,6 @@ from typing import Any
 
 from perdure.kernel.core.errors import ModelError
 
-# A broken header must not park a run for years.
-MAX_RETRY_AFTER = 86_400.0
-
 # An error inside a stream arrives under HTTP 200, so its name has to stand in for a status.
 STATUS_OF_NAME = {
     "authentication_error": 401,
@@ -118,5 +115,5 @@ def _retry_after(headers: Mapping[str, str], details: Any) -> float | None:
         with suppress(LookupError, ValueError, TypeError, AttributeError, OverflowError):
             seconds: float = read()  # type: ignore[no-untyped-call]
             if math.isfinite(seconds):
-                return min(max(seconds, 0.0), MAX_RETRY_AFTER)
+                return max(seconds, 0.0)
     return None

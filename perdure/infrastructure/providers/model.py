@@ -154,11 +154,9 @@ class StreamingModel(ABC):
     def _prompt(self, request: LLMRequest, *, afresh: bool, enforce: bool) -> Prompt:
         tools = list(schemas.offered(request.tools, follows_references=self._follows_references))
         system, schema = sendable.text(request.system) if request.system.strip() else "", None
-        if request.output_schema is not None:
-            schema = self._enforceable(request.output_schema, with_tools=bool(tools)) if enforce else None
-            # A server other than the provider's own may ignore the schema, or not tell the model of it.
-            if schema is None or self._endpoint.url != self._variables.default_url:
-                system = "\n\n".join(filter(None, (system, schemas.instruction(request.output_schema))))
+        # The loop states the schema in the instructions too, so one that is not enforced is still asked for.
+        if enforce and request.output_schema is not None:
+            schema = self._enforceable(request.output_schema, with_tools=bool(tools))
         model = "" if self._parts_suit_every_model else self.name
         head = [model, system, schema, [[tool.name, tool.description, tool.schema] for tool in tools]]
         # Two servers that speak one format are two providers.

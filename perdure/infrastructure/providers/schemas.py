@@ -69,14 +69,6 @@ def strict(schema: Mapping[str, Any], *, require_all: bool) -> Schema | None:
         return None
 
 
-def instruction(schema: Mapping[str, Any]) -> str:
-    """Asks in words for what the provider will not enforce."""
-    return (
-        "Give your final answer as one JSON object, with no other text and no code fence. "
-        f"It must match this JSON Schema:\n{json.dumps(sendable.data(schema), ensure_ascii=False)}"
-    )
-
-
 @lru_cache(maxsize=1024)
 def warn_once(message: str) -> None:
     log.warning("%s", message)

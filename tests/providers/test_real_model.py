@@ -1,0 +1,77 @@
+"""A real model behind a real server, through every wire format."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import perdure
+from perdure import Agent, tool
+from perdure.kernel.llm.client import GenerationOptions
+from perdure.testing import ScriptedModel, call
+from tests.providers.wires import model_for
+from tests.support.local_model import local_model
+
+pytestmark = [
+    pytest.mark.skipif(os.environ.get("PERDURE_TEST_ALL") != "1", reason="needs PERDURE_TEST_ALL=1"),
+    pytest.mark.xdist_group("local_model"),
+    # The first use installs the server and downloads the model.
+    pytest.mark.timeout(900),
+]
+
+SKIES = {"Oslo": "snowy", "Rome": "sunny", "Paris": "foggy"}
+EXAMPLES = ("Oslo", "Rome")
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with local_model() as server:
+        yield server
+
+
+async def test_a_real_model_calls_a_tool_and_answers_from_its_result(wire, llama, tmp_path):
+    url, asked = f"sqlite:///{tmp_path}/agents.db", []
+
+    @tool(effect="read")
+    async def get_weather(city: str) -> str:
+        """Look the weather up."""
+        asked.append(city)
+        return SKIES[city]
+
+    def forecaster(model) -> Agent:
+        options = GenerationOptions(max_tokens=60)
+        return Agent(
+            "forecaster", model=model, instructions="Be brief.", tools=[get_weather], options=options
+        )
+
+    # A model this small calls a tool only after it has seen that done.
+    script = [step for c in EXAMPLES for step in (call("get_weather", city=c), f"It is {SKIES[c]} in {c}.")]
+    async with perdure.connect(url, agents=[forecaster(ScriptedModel(script))]) as rt:
+        for city in EXAMPLES:
+            await rt.run("forecaster", f"What is the weather in {city}?", thread="ann")
+
+    async with perdure.connect(url, agents=[forecaster(model_for(wire, llama, llama.model))]) as rt:
+        run = await rt.start("forecaster", "What is the weather in Paris?", thread="ann")
+        assert "foggy" in await run.result()
+        usage = (await run.state()).usage
+    assert asked == [*EXAMPLES, "Paris"]
+    assert usage.output_tokens > 0 and usage.input_tokens > usage.cache_read_tokens > 0
+
+
+def test_perdure_run_prints_a_real_models_answer(llama, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from perdure import Agent\n"
+        f"agent = Agent('geographer', model='openai-compatible:{llama.model}', instructions='Be brief.')\n"
+    )
+    done = subprocess.run(
+        [Path(sys.executable).with_name("perdure"), "run", "app.py", "What is the capital of France?"],
+        cwd=tmp_path,
+        env=os.environ
+        | {"OPENAI_COMPATIBLE_BASE_URL": f"{llama.url}/v1", "PERDURE_URL": "sqlite:///agents.db"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in done.stdout
