@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -69,14 +69,15 @@ class JsonCodec:
         return _loads(data.decode("utf-8", "surrogatepass"))
 
     def digest(self, value: Any) -> str:
-        return hashlib.sha256(_canonical(_packed(value, "The value", canonical=True)).encode()).hexdigest()
+        text = _canonical(_packed(value, "The value", canonical=True))
+        return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
     def plain(self, value: Any) -> Any:
         return _plain(value)
 
 
 def _canonical(packed: Any) -> str:
-    return json.dumps(packed, sort_keys=True)
+    return json.dumps(packed, sort_keys=True, ensure_ascii=False)
 
 
 def _packed(value: Any, what: str, *, canonical: bool) -> Any:
@@ -100,32 +101,50 @@ def _pack(value: Any, depth: int, canonical: bool) -> Any:
     if kind is dict:
         return _pack_dict(value, depth - 1, canonical)
     if kind is list:
-        return [_pack(item, depth - 1, canonical) for item in value]
+        return _pack_items(value, depth - 1, canonical)
     if kind in _BLOCKS:
         return {f"${_BLOCKS[kind]}": _pack_dict(_fields(value, skip_defaults=True), depth - 1, canonical)}
     return _pack_other(value, depth - 1, canonical)
 
 
+def _pack_items(items: Iterable[Any], depth: int, canonical: bool) -> list[Any]:
+    packed: list[Any] = []
+    try:
+        for item in items:
+            packed.append(_pack(item, depth, canonical))
+    except _Refused as refusal:
+        refusal.path = f"[{len(packed)}]{refusal.path}"
+        raise
+    return packed
+
+
 def _pack_dict(value: Mapping[Any, Any], depth: int, canonical: bool) -> Any:
-    packed = {}
+    packed, is_object = {}, True
     for key, item in value.items():
         if type(key) is not str or (len(value) == 1 and key.startswith("$")):
-            pairs = [[_pack_key(k, depth, canonical), _pack(v, depth, canonical)] for k, v in value.items()]
-            return {"$dict": sorted(pairs, key=_canonical) if canonical else pairs}
+            is_object = False
         try:
             packed[key] = item if type(item) is str else _pack(item, depth, canonical)
         except _Refused as refusal:
             refusal.path = f"[{key!r}]{refusal.path}"
             raise
-    return packed
+    if is_object:
+        return packed
+    pairs = list(zip(_pack_keys(packed, depth, canonical), packed.values(), strict=True))
+    return {"$dict": sorted(pairs, key=_canonical) if canonical else pairs}
 
 
-def _pack_key(value: Any, depth: int, canonical: bool) -> Any:
-    packed = _pack(value, depth, canonical)
-    try:
-        hash(_loads(_dumps(packed)))
-    except TypeError:
-        raise _Refused(f"a {type(value).__name__} as a key or in a set. Use a list") from None
+def _pack_keys(keys: Collection[Any], depth: int, canonical: bool) -> list[Any]:
+    packed = [_pack(key, depth, canonical) for key in keys]
+    seen = set()
+    for key, restored in zip(keys, _loads(_dumps(packed)), strict=True):
+        try:
+            hash(restored)
+        except TypeError:
+            raise _Refused(f"a {type(key).__name__} as a key or in a set. Use a list") from None
+        if restored in seen:
+            raise _Refused(f"a {type(key).__name__} key that would merge with another. Use keys of one type")
+        seen.add(restored)
     return packed
 
 
@@ -143,10 +162,10 @@ def _pack_other(value: Any, depth: int, canonical: bool) -> Any:
     if isinstance(value, Mapping):
         return _pack_dict(value, depth, canonical)
     if isinstance(value, list | deque | tuple):
-        items = [_pack(item, depth, canonical) for item in value]
+        items = _pack_items(value, depth, canonical)
         return {"$tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, set | frozenset):
-        items = sorted((_pack_key(item, depth, canonical) for item in value), key=_canonical)
+        items = sorted(_pack_keys(value, depth, canonical), key=_canonical)
         return {"$set" if isinstance(value, set) else "$frozenset": items}
     if isinstance(value, SecretStr | SecretBytes):
         return {"$secret": _pack(value.get_secret_value(), depth, canonical)}
@@ -160,6 +179,8 @@ def _pack_scalar(value: Any) -> Any:
         case datetime():
             zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
             return {"$datetime": [value.isoformat(), zone, value.fold]}
+        case time() if value.fold or (value.tzinfo and value.utcoffset() is None):
+            raise _Refused("a time whose zone or fold means nothing without a date. Use a datetime")
         case date() | time():
             return {"$date" if isinstance(value, date) else "$time": value.isoformat()}
         case timedelta():
@@ -239,7 +260,7 @@ def _plain(value: Any) -> Any:
             return value if -_LONGEST_INT < value < _LONGEST_INT else hex(value)
         case float():
             return value if math.isfinite(value) else repr(value)
-        case bytes():
+        case bytes() | bytearray():
             return base64.b64encode(value).decode()
         case Mapping():
             return {str(_plain(key)): _plain(item) for key, item in value.items()}

@@ -78,7 +78,8 @@ def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
             return Outcome.NO_RUN
     elif refusal := _judge_run(tables, commit, run):
         return refusal
-    if any(tables.run(commit.tenant, new.id) for new in commit.start):
+    ids = {new.id for new in commit.start}
+    if len(ids) < len(commit.start) or any(tables.run(commit.tenant, run_id) for run_id in ids):
         return Outcome.ID_USED
     for new in commit.start:
         if new.alone and tables.first_unfinished(AgentId(commit.tenant, new.agent, new.thread)):

@@ -1,6 +1,7 @@
 """The backend's Protocols over one SQLite file."""
 
 import asyncio
+import os
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ class SqliteBackend:
     """An async context manager, which opens and closes the file."""
 
     def __init__(self, path: str | Path) -> None:
-        self._path = Path(path).expanduser().resolve()
+        self._path = Path(os.path.realpath(os.path.expanduser(path)))
         self._reader, self._writer = Connection(self._path), Connection(self._path)
         self.events = SqliteEventLog(self._reader)
         self.journal = LogJournal(self.events)

@@ -123,6 +123,11 @@ def prepare(path: Path) -> None:
     # SQLite takes a file of one byte for an empty database, and would overwrite it.
     if path.is_file() and path.stat().st_size == 1:
         raise _not_ours(path)
+    if Path(f"{path}-wal").exists():
+        # Closing a connection that may write would fold the log into a file that may not be ours.
+        read_only = f"{path.as_uri()}?mode=ro"
+        with translated(path), closing(sqlite3.connect(read_only, BUSY_SECONDS, uri=True)) as db:
+            _pending(db, path)
     with translated(path), closing(connect(path)) as db:
         _migrate(db, path)
         _use_wal(db)
