@@ -1,0 +1,69 @@
+"""The list of commands, and what surrounds each of them."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands.control import cancel, resume
+from perdure.serving.cli.commands.demo import demo
+from perdure.serving.cli.commands.listing import requests, runs
+from perdure.serving.cli.commands.run import run
+from perdure.serving.cli.commands.settle import approve, deny, resolve
+from perdure.serving.cli.commands.show import show
+from perdure.serving.cli.commands.worker import worker
+
+COMMANDS: list[Callable[..., Any]] = [
+    *(demo, run, worker),
+    *(runs, show, requests),
+    *(approve, deny, resolve),
+    *(resume, cancel),
+]
+"""Each returns an `Exit`, or None for success, or a coroutine that does."""
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        terminal.out.say(f"perdure {version('perdure')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _perdure(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
+    terminal.prepare()
+
+
+def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def invoke(**options: Any) -> None:
+        try:
+            code = command(**options)
+            if inspect.iscoroutine(code):
+                code = asyncio.run(code)
+        except (Exception, KeyboardInterrupt) as error:
+            code = exits.report(error)
+        raise typer.Exit(int(code or exits.Exit.OK))
+
+    return invoke
+
+
+for _command in COMMANDS:
+    app.command()(_with_exit_code(_command))

@@ -1,0 +1,40 @@
+"""`perdure demo`."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+
+from perdure.infrastructure.serving_factory import connect
+from perdure.serving.cli.database import Database
+from perdure.serving.cli.demo.ledger import Ledger
+from perdure.serving.cli.demo.process import worker_process
+from perdure.serving.cli.demo.story import Story
+from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.signals import unless_signalled
+
+
+async def demo(
+    model: Annotated[
+        str | None, typer.Option(metavar="PROVIDER:NAME", help="A real model, in place of the scripted one.")
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="A database to keep the run in. By default a temporary one."
+        ),
+    ] = None,
+) -> Exit:
+    """Kill a worker in the middle of a refund, and see one refund."""
+    if url is not None:
+        Database(url).check_durable()
+    signal = await unless_signalled(_stage(model, url))
+    return Exit(128 + signal) if signal else Exit.OK
+
+
+async def _stage(model: str | None, url: str | None) -> None:
+    with TemporaryDirectory(prefix="perdure-demo-") as folder:
+        url = f"sqlite:///{Path(folder, 'runs.db')}" if url is None else url
+        async with worker_process() as first, worker_process() as second, connect(url, worker=False) as rt:
+            await Story(rt, url, model, Ledger(str(Path(folder, "ledger.db")))).tell(first, second)

@@ -1,0 +1,150 @@
+"""`perdure run`."""
+
+import asyncio
+import logging
+import re
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from perdure.agents.agent import Agent
+from perdure.fabric.run import Run, RunState
+from perdure.fabric.runtime import Runtime
+from perdure.infrastructure.serving_factory import plain
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import Conflict, InvalidInput
+from perdure.kernel.runtime.records import Status
+from perdure.serving.cli import keyboard, terminal, views, wording
+from perdure.serving.cli.attending import Attendant
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.loading import FORMS, load_agent
+from perdure.serving.cli.options import Json, Tenant, Url
+from perdure.serving.cli.terminal import err, out, styled
+
+_USAGE = 'Write: perdure run app.py "your prompt", or: perdure run --model provider:name "your prompt".'
+
+
+def run(
+    name: Annotated[str | None, typer.Argument(metavar="AGENT", help=f"{FORMS}.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="With -, read from stdin.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="PROVIDER:NAME", help="Try this model, in place of AGENT.")
+    ] = None,
+    thread: Annotated[str | None, typer.Option(metavar="NAME", help="The conversation to add to.")] = None,
+    run_id: Annotated[
+        str | None,
+        typer.Option("--id", metavar="RUN", help="The run's id. Without PROMPT, continue that run."),
+    ] = None,
+    stream: Annotated[
+        bool | None,
+        typer.Option(help="Print text as it comes, or only the answer. By default on a terminal."),
+    ] = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> Exit:
+    """Run an agent on a prompt, and print its answer.
+
+    On a terminal it asks for approvals and doubts. Elsewhere it prints them and exits with 3.
+    Ctrl-C cancels the run.
+    """
+    if model is not None:
+        if prompt is not None:
+            raise InvalidInput(f"--model takes the place of an agent, so it goes with one prompt. {_USAGE}")
+        name, prompt = None, name
+    if (name is None and model is None) or (prompt is None and run_id is None):
+        raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
+    prompt = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt
+    if prompt is not None and not prompt.strip():
+        raise InvalidInput(f"The prompt is empty. {_USAGE}")
+    live = not as_json and (out.is_terminal if stream is None else stream)
+    terminal.log.addFilter(_is_no_request)
+    # What the agent's own code prints must not be taken for its answer.
+    with redirect_stdout(sys.stderr):
+        job = _Job(*_choose(name, model or ""), Database(url, tenant), as_json)
+        return asyncio.run(job.perform(prompt, run_id, thread, live))
+
+
+def _choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]:
+    if name is not None:
+        return load_agent(name), [name]
+    # A worker takes every run of its agents' names, so each model needs a name of its own.
+    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model), ["--model", model]
+
+
+def _is_no_request(record: logging.LogRecord) -> bool:
+    """The worker logs each request, and this command shows them itself."""
+    return "needs a person" not in str(record.msg)
+
+
+@dataclass(frozen=True)
+class _Job:
+    agent: AgentProtocol[Any]
+    named: list[str]
+    """The words that named the agent."""
+    database: Database
+    as_json: bool
+
+    async def perform(self, prompt: str | None, run_id: str | None, thread: str | None, live: bool) -> Exit:
+        if prompt is None:
+            self.database.check_exists()
+        async with self.database.worker([self.agent]) as rt:
+            if prompt is None:
+                run = await self._existing(rt, run_id or "")
+            else:
+                run = await rt.start(self.agent, prompt, id=run_id, thread=thread)
+            attendant = Attendant(rt, run, live=live, interactive=keyboard.present() and not self.as_json)
+            state = await attendant.attend()
+            if self.as_json:
+                out.json(await _document(run, state))
+            if attendant.signal and state.status is not Status.COMPLETED:
+                self._say_stopped(run, state)
+                return Exit(128 + attendant.signal)
+            if not state.status.ended:
+                self._say_paused(run, state)
+                return Exit.PAUSED
+            output = await run.result()
+        if not (self.as_json or attendant.narrator.answered):
+            out.write(wording.text(output).removesuffix("\n") + "\n")
+        if err.is_terminal:
+            err.say(styled(f"Run {run.id}: {wording.usage(state.usage)}", "dim"))
+        return Exit.OK
+
+    async def _existing(self, rt: Runtime, run_id: str) -> Run[Any]:
+        run = await rt.get(run_id)
+        if (owner := (await run.state()).agent) != self.agent.name:
+            raise Conflict(f"Run {run_id} is of the agent {owner}, not {self.agent.name}. Name that agent.")
+        return run
+
+    def _say_stopped(self, run: Run[Any], state: RunState) -> None:
+        views.list_requests(err, state.requests, self.database)
+        if state.status.ended:
+            err.say(f"Run {run.id} is {state.status}.")
+        else:
+            self._say_how_to_continue(run, f"Run {run.id} is unfinished.")
+
+    def _say_paused(self, run: Run[Any], state: RunState) -> None:
+        if state.id != run.id:
+            err.say(f"Run {run.id} is queued behind run {state.id}, on thread {state.thread}.")
+        if not state.requests:
+            err.say(f"Run {state.id} is {state.status}: {state.reason}")
+        views.list_requests(err, state.requests, self.database)
+        self._say_how_to_continue(run, f"Run {state.id} needs a person.")
+
+    def _say_how_to_continue(self, run: Run[Any], news: str) -> None:
+        if self.database.durable:
+            command = self.database.command("run", *self.named, "--id", run.id)
+            err.say(f"{news} Any worker can continue it afterwards, and so can:\n  ", styled(command, "cyan"))
+        else:
+            err.say(f"{news} It was in memory://, so it is lost now. A sqlite:// URL would have kept it.")
+
+
+async def _document(run: Run[Any], last: RunState) -> dict[str, Any]:
+    """The run's state, with its `output` if it has one, or the state of a run `ahead` that holds it up."""
+    if last.id != run.id:
+        return {**plain(await run.state()), "ahead": last}
+    return {**plain(last), **({"output": await run.result()} if last.status is Status.COMPLETED else {})}

@@ -1,0 +1,111 @@
+"""`perdure approve`, `deny` and `resolve`."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import typer
+
+from perdure.fabric.run import MAX_LISTED
+from perdure.fabric.runtime import Runtime
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.runtime.records import RequestKind
+from perdure.serving.cli import exits, options
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.options import By, Json, OfRun, RequestId, Tenant, Url
+from perdure.serving.cli.terminal import err, out
+
+Outcome = Literal["done", "retry", "failed"]
+_OUTCOMES: dict[str, Outcome] = {"done": "done", "retry": "retry", "failed": "failed"}
+
+
+async def approve(
+    request_id: RequestId,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="""Arguments to change, such as '{"cents": 500}'.""")
+    ] = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Let a call run."""
+    edits = None if arguments is None else options.edits(arguments)
+    async with Database(url, tenant).client() as rt:
+        await rt.approve(request_id, arguments=edits, by=options.caller(by))
+    _confirm([request_id], "approved", as_json)
+
+
+async def deny(
+    request_id: RequestId,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="What the model is told.")] = "",
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Refuse a call."""
+    async with Database(url, tenant).client() as rt:
+        await rt.deny(request_id, reason, by=options.caller(by))
+    _confirm([request_id], "denied", as_json)
+
+
+async def resolve(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="REQUEST... OUTCOME", help="The doubts, then done, retry or failed."),
+    ],
+    result: Annotated[
+        str | None,
+        typer.Option(metavar="VALUE", help="With done, the call's result as JSON or text. With failed, why."),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every open doubt, in place of ids.")] = False,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this tool.")] = None,
+    run: OfRun = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> Exit:
+    """Say what came of calls that are in doubt.
+
+    done: it happened. retry: it did not and no longer can, so run it again. failed: tell the model so.
+    """
+    *ids, last = words
+    if (outcome := _OUTCOMES.get(last)) is None:
+        raise InvalidInput(f"The last word is {last!r}. End with the outcome: done, retry or failed.")
+    if every == bool(ids):
+        raise InvalidInput("Give either the ids of doubts or --all. `perdure requests` lists them.")
+    if ids and (tool is not None or run is not None):
+        raise InvalidInput("--tool and --run narrow --all, and cannot be given with ids.")
+    if outcome == "retry" and result is not None:
+        raise InvalidInput("A call that is to run again has no result yet. Leave --result out.")
+    value = options.value(result) if result is not None and outcome == "done" else result
+    caller = options.caller(by)
+    async with Database(url, tenant).client() as rt:
+        ids = list(dict.fromkeys(ids)) or await _open_doubts(rt, run, tool)
+        settling = [rt.resolve(id, outcome, result=value, by=caller) for id in ids]
+        errors = await asyncio.gather(*settling, return_exceptions=True)
+    if not ids:
+        err.say("No open doubts.")
+    _confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
+    codes = [exits.report(error) for error in errors if error]
+    return codes[0] if codes else Exit.OK
+
+
+async def _open_doubts(rt: Runtime, run: str | None, tool: str | None) -> list[str]:
+    ids: list[str] = []
+    after = None
+    while page := await rt.requests(kind=RequestKind.DOUBT, run_id=run, limit=MAX_LISTED, after=after):
+        ids += [doubt.id for doubt in page if tool in (None, doubt.tool)]
+        after = page[-1].id
+    return ids
+
+
+def _confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
+    if as_json:
+        out.json({"settled": ids, "outcome": outcome})
+    else:
+        for id in ids:
+            out.say(f"Request {id} is settled: {outcome}.")

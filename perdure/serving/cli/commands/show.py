@@ -1,0 +1,56 @@
+"""`perdure show`."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from perdure.fabric.run import RunState
+from perdure.infrastructure.serving_factory import plain
+from perdure.kernel.messaging.events import Event
+from perdure.serving.cli import timeline, views, wording
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.options import Json, RunId, Tenant, Url
+from perdure.serving.cli.terminal import Part, joined, out, styled
+
+
+async def show(
+    run_id: RunId,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long values.")] = False,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Print a run's timeline, with durations, tokens and cost."""
+    database = Database(url, tenant)
+    async with database.client() as rt:
+        run = await rt.get(run_id)
+        state = await run.state()
+        events = [event async for event in run.events(follow=False)]
+        unread = await run.unread()
+    if as_json:
+        out.json({**plain(state), "events": events, "unread": unread})
+        return
+    out.columns([(styled(name, "dim"), value) for name, value in _summary(state, events).items()])
+    out.say()
+    out.columns(timeline.rows(events, full=full))
+    if unread:
+        out.say("\n", styled("Messages that the run has not used, such as late results", "bold"))
+        out.columns(timeline.unread_rows(unread, full=full))
+    if state.requests:
+        out.say()
+        views.list_requests(out, state.requests, database)
+
+
+def _summary(state: RunState, events: Sequence[Event]) -> dict[str, Part]:
+    until = events[-1].at if state.status.ended else datetime.now(UTC)
+    took = wording.duration((until - state.created_at).total_seconds())
+    return {
+        "run": styled(state.id, "bold"),
+        "agent": f"{state.agent}, on thread {state.thread}",
+        "status": joined(views.status(state), f": {state.reason}" if state.reason else ""),
+        "started": f"{wording.moment(state.created_at)}, "
+        + (f"took {took}" if state.status.ended else f"{took} ago"),
+        "usage": wording.usage(state.usage),
+    }

@@ -1,0 +1,44 @@
+"""`perdure worker`."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.serving.cli import terminal
+from perdure.serving.cli.database import Database
+from perdure.serving.cli.loading import FORMS, load_agents
+from perdure.serving.cli.options import Url
+from perdure.serving.cli.terminal import err
+
+
+def worker(
+    names: Annotated[list[str], typer.Argument(metavar="AGENT", help=f"{FORMS}.")],
+    concurrency: Annotated[int | None, typer.Option(metavar="N", help="The runs to execute at once.")] = None,
+    lease: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="How long it keeps its runs if it goes silent.")
+    ] = None,
+    url: Url = None,
+) -> Coroutine[Any, Any, None]:
+    """Execute the runs of these agents, for every tenant.
+
+    SIGTERM or Ctrl-C lets effects in flight finish and hands the runs back. A second one stops at once.
+    """
+    database = Database(url)
+    database.check_durable()
+    agents = [agent for name in names for agent in load_agents(name)]
+    terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    return _serve(database, agents, concurrency=concurrency, lease=lease)
+
+
+async def _serve(database: Database, agents: Sequence[AgentProtocol[Any]], **options: Any) -> None:
+    async with database.worker(agents, **options) as rt:
+        serving = asyncio.create_task(rt.serve())
+        await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
+        names = dict.fromkeys(agent.name for agent in agents)
+        err.say(f"Working on runs of {', '.join(names)}. Ctrl-C stops.")
+        await serving
+    err.say("Stopped.")

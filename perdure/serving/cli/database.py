@@ -1,0 +1,73 @@
+"""The database and tenant that a command works on."""
+
+import os
+import shlex
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.fabric.runtime import Runtime
+from perdure.infrastructure.serving_factory import connect, load  # type: ignore[attr-defined]
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import ConfigError
+
+DEFAULT_TENANT = "default"
+
+
+@dataclass(frozen=True)
+class Database:
+    """`url` is None where the settings choose it."""
+
+    url: str | None
+    tenant: str = DEFAULT_TENANT
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[Runtime]:
+        """A runtime that executes nothing, on a database that is already there."""
+        self.check_exists()
+        async with connect(self.url, worker=False) as rt:
+            yield rt.tenant(self.tenant)
+
+    @asynccontextmanager
+    async def worker(self, agents: Sequence[AgentProtocol[Any]], **options: Any) -> AsyncIterator[Runtime]:
+        async with connect(self.url, agents=agents, **options) as rt:
+            yield rt.tenant(self.tenant)
+
+    @property
+    def durable(self) -> bool:
+        return self._address()[0] != "memory"
+
+    def check_durable(self) -> None:
+        if not self.durable:
+            raise ConfigError(
+                "A memory:// database lives in one process, and this command needs one that is shared. "
+                "Give a URL such as sqlite:///agents.db."
+            )
+
+    def check_exists(self) -> None:
+        """Connecting creates a SQLite file, which would turn a mistyped path into an empty listing."""
+        self.check_durable()
+        scheme, rest = self._address()
+        if scheme.startswith("sqlite") and rest.startswith("/"):
+            path = os.path.abspath(os.path.expanduser(rest[1:]))
+            if not os.path.exists(path):
+                raise ConfigError(
+                    f"There is no database at {path}. Name yours with --url or PERDURE_URL, "
+                    "or make one with `perdure run` or `perdure worker`."
+                )
+
+    def _address(self) -> tuple[str, str]:
+        scheme, _, rest = load(url=self.url).url.strip().partition("://")
+        return scheme.lower(), rest
+
+    def words(self, *words: str) -> str:
+        """These words of a command for a shell, and then the options that lead it to the same runs."""
+        options = [] if self.tenant == DEFAULT_TENANT else ["--tenant", self.tenant]
+        if self.url is not None:
+            # The URL of a server may hold a password.
+            options += ["--url", self.url if self.url.startswith("sqlite") else "URL"]
+        return shlex.join([*words, *options])
+
+    def command(self, *words: str) -> str:
+        return self.words("perdure", *words)

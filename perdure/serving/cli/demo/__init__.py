@@ -1,0 +1,1 @@
+"""`perdure demo`: a refund that outlives its worker, and happens once."""

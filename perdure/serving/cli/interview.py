@@ -1,0 +1,88 @@
+"""Asking the person at the terminal to settle a request."""
+
+import asyncio
+
+from perdure.fabric.requests import Request
+from perdure.fabric.run import MAX_LISTED
+from perdure.fabric.runtime import Runtime
+from perdure.kernel.core.errors import AlreadySettled, InvalidInput
+from perdure.kernel.runtime.records import RequestKind
+from perdure.serving.cli import options, views
+from perdure.serving.cli.keyboard import Keyboard
+from perdure.serving.cli.terminal import err
+
+LOOK_AGAIN = 0.25
+"""The seconds between looks at whether a request was settled elsewhere, or has expired."""
+
+
+class Interview:
+    def __init__(self, rt: Runtime) -> None:
+        self._rt, self._keyboard = rt, Keyboard()
+        self._questions = {RequestKind.APPROVAL: self._approval, RequestKind.DOUBT: self._doubt}
+
+    async def settle(self, request: Request) -> bool:
+        """Gives False if the request is left open for later."""
+        if request.kind not in self._questions:
+            return False
+        views.describe_request(err, request)
+        asking = asyncio.create_task(self._ask(request))
+        try:
+            while not (await asyncio.wait([asking], timeout=LOOK_AGAIN))[0]:
+                if not await self._open(request):
+                    break
+        finally:
+            asking.cancel()
+            await asyncio.wait([asking])
+        if asking.cancelled():
+            err.say("That request is no longer open.")
+            return True
+        return asking.result()
+
+    async def _open(self, request: Request) -> bool:
+        still = await self._rt.requests(run_id=request.run_id, limit=MAX_LISTED)
+        return any(each.id == request.id for each in still)
+
+    async def _ask(self, request: Request) -> bool:
+        while True:
+            try:
+                await self._questions[request.kind](request)
+            except InvalidInput as error:
+                err.say(str(error))
+                continue
+            except AlreadySettled as error:
+                err.say(str(error))
+            except EOFError:
+                return False
+            return True
+
+    async def _approval(self, request: Request) -> None:
+        match await self._choose("Approve?", "yes", "no", "edit"):
+            case "yes":
+                await self._rt.approve(request.id)
+            case "no":
+                await self._rt.deny(request.id, await self._keyboard.ask("Reason for the model (optional):"))
+            case "edit":
+                typed = await self._keyboard.ask("Approve with these arguments changed (JSON):")
+                await self._rt.approve(request.id, arguments=options.edits(typed))
+
+    async def _doubt(self, request: Request) -> None:
+        match await self._choose("Check what came of it.", "done", "retry", "failed"):
+            case "done":
+                typed = await self._keyboard.ask("Its result (JSON or text, optional):")
+                await self._rt.resolve(request.id, "done", result=options.value(typed) if typed else None)
+            case "retry":
+                await self._rt.resolve(request.id, "retry")
+            case "failed":
+                await self._rt.resolve(request.id, "failed")
+
+    async def _choose(self, question: str, *choices: str) -> str:
+        """There is no default, so that a stray Enter decides nothing. "later" is the same as Ctrl-D."""
+        choices += ("later",)
+        menu = ", ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
+        while True:
+            typed = (await self._keyboard.ask(f"{question} {menu}:")).lower()
+            chosen = next((choice for choice in choices if typed in (choice, choice[0])), None)
+            if chosen == "later":
+                raise EOFError
+            if chosen:
+                return chosen

@@ -1,0 +1,57 @@
+"""Options that several commands share, and how their values are read."""
+
+import json
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import Caller
+
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="The database. By default PERDURE_URL, then perdure.toml, then sqlite:///.perdure/perdure.db.",
+    ),
+]
+Tenant = Annotated[str, typer.Option("--tenant", metavar="NAME", help="Whose runs and requests.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+By = Annotated[
+    str | None,
+    typer.Option(
+        "--by",
+        metavar="NAME",
+        help="Who decides: checked against the addressee, and recorded. By default the owner.",
+    ),
+]
+Limit = Annotated[int, typer.Option("--limit", metavar="N", help="The most to list.")]
+After = Annotated[str | None, typer.Option("--after", metavar="ID", help="The last id of the page before.")]
+OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only those of this run.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="An id from `perdure runs`.")]
+RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `perdure requests`.")]
+
+
+def caller(name: str | None) -> Caller | None:
+    return None if name is None else Caller(name)
+
+
+def value(typed: str) -> Any:
+    """JSON if it is JSON, or else the text as it is."""
+    try:
+        return json.loads(typed, parse_constant=_not_json)
+    except (ValueError, RecursionError):
+        return typed
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def edits(typed: str) -> dict[str, Any]:
+    if not isinstance(arguments := value(typed), dict):
+        raise InvalidInput(
+            'The arguments are not a JSON object. Give those that are to change, such as {"cents": 500}.'
+        )
+    return arguments

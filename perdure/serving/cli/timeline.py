@@ -1,0 +1,153 @@
+"""A run's log as rows that a person can read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from perdure.fabric.run import UnreadMessage
+from perdure.kernel.core.content import File, Image, Text, ToolUse
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.messaging.events import Event
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.serving.cli import wording
+from perdure.serving.cli.terminal import Part, joined, styled
+
+Data = Mapping[str, Any]
+
+_COLOURS = {
+    **dict.fromkeys([Kind.RUN_COMPLETED, Kind.TOOL_COMPLETED], "green"),
+    **dict.fromkeys([Kind.RUN_FAILED, Kind.RUN_BLOCKED, Kind.TOOL_FAILED], "red"),
+    **dict.fromkeys([Kind.REQUEST_OPENED, Kind.REQUEST_CLOSED], "yellow"),
+    **dict.fromkeys([Kind.RUN_RECOVERED, Kind.MODEL_RETRYING, Kind.TOOL_RETRYING], "magenta"),
+}
+_BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id"})
+
+
+def rows(events: Sequence[Event], *, full: bool = False) -> list[list[Part]]:
+    """The time since the start, the kind, and what happened."""
+    opened: dict[str, datetime] = {}
+    table: list[list[Part]] = []
+    for event in events:
+        notes = _notes(event.data)
+        if event.kind is Kind.REQUEST_OPENED:
+            opened[event.data["id"]] = event.at
+        elif event.kind is Kind.REQUEST_CLOSED and (since := opened.get(event.data["id"])):
+            notes.append(f"after {wording.duration((event.at - since).total_seconds())}")
+        said = describe(event.kind, event.data)
+        elapsed = wording.duration((event.at - events[0].at).total_seconds())
+        table.append(
+            [
+                styled(f"+{elapsed}", "dim"),
+                styled(event.kind, _COLOURS.get(event.kind, "")),
+                joined(
+                    said if full else wording.brief(said),
+                    styled(f"  [{', '.join(notes)}]" if notes else "", "dim"),
+                ),
+            ]
+        )
+    return table
+
+
+def unread_rows(messages: Sequence[UnreadMessage], *, full: bool = False) -> list[list[Part]]:
+    table: list[list[Part]] = []
+    for message in messages:
+        said = _decision(message.data) if "outcome" in message.data else _fields(message.data)
+        table.append(
+            [
+                styled(wording.moment(message.at), "dim"),
+                message.subject,
+                said if full else wording.brief(said),
+            ]
+        )
+    return table
+
+
+def describe(kind: str, data: Data) -> str:
+    """What happened. A kind that has no words of its own here is shown as its fields."""
+    return _DESCRIPTIONS.get(kind, _fields)(data)
+
+
+def _notes(data: Data) -> list[str]:
+    """What must stay visible however much of the description is cut."""
+    notes = []
+    if data.get("attempt", 1) > 1:
+        notes.append(f"attempt {data['attempt']}")
+    if "by" in data and "outcome" not in data:
+        notes.append(f"settled by {data['by']}")
+    if data.get("model"):
+        notes.append(data["model"])
+    if "seconds" in data:
+        notes.append(wording.duration(data["seconds"]))
+    if (usage := Usage(**data.get("usage", {}))) != Usage():
+        notes.append(wording.usage(usage))
+    return notes
+
+
+def _fields(data: Data) -> str:
+    return wording.pairs({name: value for name, value in data.items() if name not in _BOOKKEEPING})
+
+
+def _content(value: Any) -> str:
+    match value:
+        case Text():
+            return value.text
+        case Image() | File():
+            return f"<{value.media_type}, {wording.count(len(value.data), 'byte')}>"
+        case list() | tuple() if any(isinstance(part, Text | Image | File) for part in value):
+            return " ".join(map(_content, value))
+    return wording.text(value)
+
+
+def _reply(data: Data) -> str:
+    text = "".join(block.text for block in data["blocks"] if isinstance(block, Text))
+    calls = ", ".join(block.name for block in data["blocks"] if isinstance(block, ToolUse))
+    parts = [data["stop"] != "end" and f"stopped ({data['stop']})", calls and f"calls {calls}", text]
+    return ": ".join(part for part in parts if part)
+
+
+def _failure(data: Data) -> str:
+    place = f" (at {data['at']})" if data.get("at") else ""
+    return f"{data.get('code') or data['type']}: {data['message']}{place}"
+
+
+def _retry(data: Data) -> str:
+    when = f" at {wording.moment(data['until'])}" if data.get("until") else ""
+    return f"will be tried again{when}, after {_failure(data)}"
+
+
+def _request(data: Data) -> str:
+    addressee = f" for {data['to']}" if data["to"] else ""
+    call = data["tool"] and wording.call(data["tool"], data["arguments"])
+    return f"{data['kind']} {data['id']}{addressee}: {' '.join(filter(None, [call, data['prompt']]))}"
+
+
+def _decision(data: Data) -> str:
+    who = f" by {data['by']}" if "by" in data else ""
+    details = [
+        "arguments" in data and f"edited to {wording.pairs(data['arguments'])}",
+        data.get("result") is not None and _content(data["result"]),
+        *(data.get(name) for name in ("reason", "message", "invalid")),
+    ]
+    return ": ".join([data["outcome"] + who, *(str(each) for each in details if each)])
+
+
+_DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
+    Kind.RUN_STARTED: lambda data: "" if data["input"] is None else _content(data["input"]),
+    Kind.RUN_RECOVERED: lambda data: "its worker was lost, and another took over",
+    Kind.RUN_BLOCKED: lambda data: data["reason"],
+    Kind.RUN_CANCELLING: lambda data: data["reason"],
+    Kind.RUN_CANCELLED: lambda data: data["reason"],
+    Kind.RUN_COMPLETED: lambda data: _content(data["output"]),
+    Kind.RUN_FAILED: _failure,
+    Kind.MODEL_COMPLETED: _reply,
+    Kind.MODEL_RETRYING: _retry,
+    Kind.MODEL_INTERRUPTED: lambda data: data["text"],
+    Kind.OUTPUT_REJECTED: lambda data: data["message"],
+    Kind.TOOL_STARTED: lambda data: wording.call(data["tool"], data["arguments"]),
+    Kind.TOOL_RETRYING: lambda data: f"{data['tool']} {_retry(data)}",
+    Kind.TOOL_COMPLETED: lambda data: f"{data['tool']} -> {_content(data['result'])}",
+    Kind.TOOL_FAILED: lambda data: f"{data['tool']} -> {_failure(data)}",
+    Kind.REQUEST_OPENED: _request,
+    Kind.REQUEST_CLOSED: lambda data: f"{data['kind']} {data['id']}: {_decision(data)}",
+    Kind.TIMER_STARTED: lambda data: f"until {wording.moment(max(data['until'], 0))}",
+}
