@@ -1,6 +1,23 @@
 """For testing agents, and backends."""
 
+import sys
+from typing import TYPE_CHECKING
+
 from perdure.testing.clock import ManualClock
 from perdure.testing.models import FunctionModel, ScriptedModel, call
 
-__all__ = ["FunctionModel", "ManualClock", "ScriptedModel", "call"]
+__all__ = ["BackendConformance", "FunctionModel", "ManualClock", "ScriptedModel", "call"]
+
+if TYPE_CHECKING:
+    from perdure.testing.conformance import BackendConformance
+else:
+
+    def __getattr__(name):
+        if name != "BackendConformance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # pytest explains a failed assert only in modules that it was told of before their import.
+        if "pytest" in sys.modules and f"{__name__}.conformance" not in sys.modules:
+            sys.modules["pytest"].register_assert_rewrite(f"{__name__}.conformance")
+        from perdure.testing.conformance import BackendConformance
+
+        return BackendConformance

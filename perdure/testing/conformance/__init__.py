@@ -1,0 +1,42 @@
+"""The backend contract as tests, with a module for each Protocol."""
+
+from perdure.testing.conformance.batches import BatchChecks
+from perdure.testing.conformance.blobs import BlobStoreChecks
+from perdure.testing.conformance.commits import CommitChecks
+from perdure.testing.conformance.history import HistoryChecks
+from perdure.testing.conformance.inbox import InboxChecks
+from perdure.testing.conformance.leases import LeaseChecks
+from perdure.testing.conformance.log import LogChecks
+from perdure.testing.conformance.names import NameChecks
+from perdure.testing.conformance.races import RaceChecks
+from perdure.testing.conformance.requests import RequestBookChecks
+from perdure.testing.conformance.scheduler import SchedulerChecks
+from perdure.testing.conformance.supervisor import SupervisorChecks
+from perdure.testing.conformance.threads import ThreadChecks
+
+
+class BackendConformance(
+    LogChecks,
+    InboxChecks,
+    HistoryChecks,
+    SupervisorChecks,
+    RequestBookChecks,
+    BlobStoreChecks,
+    SchedulerChecks,
+    LeaseChecks,
+    CommitChecks,
+    ThreadChecks,
+    BatchChecks,
+    NameChecks,
+    RaceChecks,
+):
+    """Subclass this in pytest, with a fixture `backend` that gives an open and empty `Backend`.
+
+    The tests are coroutines, so run them with pytest-asyncio and `asyncio_mode = "auto"`.
+
+        class TestMyBackend(BackendConformance):
+            @pytest.fixture
+            async def backend(self):
+                async with MyBackend(...) as backend:
+                    yield backend
+    """

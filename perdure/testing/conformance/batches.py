@@ -1,0 +1,117 @@
+"""`Backend.commit`: the commits of one batch are judged in order, each on its own."""
+
+from dataclasses import replace
+
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.runtime.commit import Outcome, Settlement, Verdict
+from perdure.kernel.runtime.records import Spend
+from perdure.testing.conformance.driver import END, PARK, Driver, entries, ids, message, request
+
+
+class BatchChecks:
+    async def test_an_empty_batch_has_no_verdicts(self, backend: Backend) -> None:
+        db = Driver(backend)
+        assert await db.outcomes() == []
+
+    async def test_each_commit_of_a_batch_has_its_own_verdict(self, backend: Backend) -> None:
+        db = Driver(backend)
+        a, b, c = [await db.running(run_id) for run_id in "abc"]
+        assert await db.outcomes(
+            db.fenced(c, events=entries(2, 2)),
+            db.fenced(replace(b, epoch=0), events=entries(2, 2)),
+            db.commit("unknown"),
+            Driver(backend, "other").starting("a"),
+            db.starting("a"),
+            db.fenced(a, events=entries(2, 3)),
+        ) == [
+            Outcome.APPLIED,
+            Outcome.STALE,
+            Outcome.NO_RUN,
+            Outcome.APPLIED,
+            Outcome.ID_USED,
+            Outcome.APPLIED,
+        ]
+        assert [len(await db.log(run_id)) for run_id in "abc"] == [3, 1, 2]
+
+    async def test_commits_on_one_run_see_the_earlier_ones_of_their_batch(self, backend: Backend) -> None:
+        db = Driver(backend)
+        run = await db.running("run")
+        first = db.fenced(run, events=entries(2, 2))
+        rival = db.fenced(run, events=entries(2, 5))
+        second = db.fenced(replace(run, seq=2), events=entries(3, 3), next=END)
+        late = db.delivering("m", "run", unfinished=True)
+        assert await db.outcomes(first, first, rival, second, late) == [
+            Outcome.APPLIED,
+            Outcome.REPEATED,
+            Outcome.STALE,
+            Outcome.APPLIED,
+            Outcome.ENDED,
+        ]
+        assert await db.log("run", after=1) == entries(2, 3)
+
+    async def test_a_run_exists_from_its_start_onwards_in_a_batch(self, backend: Backend) -> None:
+        db = Driver(backend)
+        mail, start = db.delivering("m", "run"), db.starting("run")
+        assert await db.outcomes(mail, start, start, mail, mail) == [
+            Outcome.NO_RUN,
+            Outcome.APPLIED,
+            Outcome.ID_USED,
+            Outcome.APPLIED,
+            Outcome.REPEATED,
+        ]
+        assert (await db.get("run")).mail == 1
+
+    async def test_mail_refuses_a_later_park_and_wakes_an_earlier_one_in_a_batch(
+        self, backend: Backend
+    ) -> None:
+        db = Driver(backend)
+        a, b = await db.running("a"), await db.running("b")
+        parks = [db.fenced(run, mail=0, next=PARK) for run in (a, b)]
+        assert list(await backend.commit([db.delivering("m", "a"), *parks, db.delivering("m", "b")])) == [
+            Verdict(Outcome.APPLIED, 1),
+            Verdict(Outcome.MAIL, 1),
+            Verdict(Outcome.APPLIED, 0),
+            Verdict(Outcome.APPLIED, 1, woke=True),
+        ]
+        assert await db.claimed() == ["b"]
+
+    async def test_commits_on_one_thread_see_the_earlier_ones_of_their_batch(self, backend: Backend) -> None:
+        db = Driver(backend)
+        run = await db.running("thread")
+        a, b, c = (db.starting(run_id, thread="thread", alone=True) for run_id in "abc")
+        assert await db.outcomes(a, db.fenced(run, next=END), b, c, db.starting("d", thread="thread")) == [
+            Outcome.THREAD_BUSY,
+            Outcome.APPLIED,
+            Outcome.APPLIED,
+            Outcome.THREAD_BUSY,
+            Outcome.APPLIED,
+        ]
+        assert [(await db.get(run_id)).turn for run_id in "bd"] == [2, 3]
+        assert await db.claimed() == ["b"]
+
+    async def test_a_request_is_opened_and_settled_once_in_a_batch(self, backend: Backend) -> None:
+        db = Driver(backend)
+        run = await db.running("run")
+        a, b, c = (db.commit("run", close=(Settlement("q", data, True),)) for data in (b"a", b"b", b"c"))
+        assert await db.outcomes(a, db.fenced(run, open=(request("q", "run"),)), b, c) == [
+            Outcome.SETTLED,
+            Outcome.APPLIED,
+            Outcome.APPLIED,
+            Outcome.SETTLED,
+        ]
+        assert await db.settled_as("q") == b"b"
+
+    async def test_a_large_batch_loses_no_charge_or_message_to_one_run(self, backend: Backend) -> None:
+        db = Driver(backend)
+        parent = await db.running("parent")
+        names = [f"child {n:03}" for n in range(200)]
+        await db.apply(*(db.starting("parent", name) for name in names))
+        spend = Spend(Usage(1))
+        endings = [
+            db.fenced(each.run, spend=spend, charge=("parent",), deliver=(message(each.run.id, "parent"),))
+            for each in await db.claim(len(names))
+        ]
+        await db.apply(*endings, db.fenced(parent, spend=spend))
+        assert (await db.get("parent")).spend == Spend(Usage(201))
+        assert ids(await db.unread("parent")) == names

@@ -1,0 +1,13 @@
+import subprocess
+import sys
+
+from perdure.testing import BackendConformance
+
+
+class TestBackend(BackendConformance):
+    """The fixture `backend` gives each kind in turn."""
+
+
+def test_the_suite_can_be_imported_without_pytest():
+    code = "import sys; from perdure.testing import BackendConformance; print('pytest' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
