@@ -1,0 +1,28 @@
+"""The peers' own virtual environment, which keeps them out of the project's dependencies."""
+
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+VENV = Path(__file__).with_name(".venv")
+
+
+@cache
+def python() -> Path:
+    """Its interpreter. The environment is made on first use, and again when the requirements change."""
+    interpreter, installed = VENV / "bin" / "python", VENV / REQUIREMENTS.name
+    if not installed.exists() or installed.read_bytes() != REQUIREMENTS.read_bytes():
+        print(f"Installing the peers in {VENV}", file=sys.stderr)
+        uv = shutil.which("uv")
+        subprocess.run(
+            [sys.executable, "-m", "venv", "--clear", *(["--without-pip"] if uv else []), VENV], check=True
+        )
+        install = (
+            [uv, "pip", "install", "--python", interpreter] if uv else [interpreter, "-m", "pip", "install"]
+        )
+        subprocess.run([*install, "--quiet", "-r", REQUIREMENTS], check=True, stdout=sys.stderr)
+        shutil.copy(REQUIREMENTS, installed)
+    return interpreter
