@@ -7,6 +7,7 @@ import pytest
 import perdure
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ManualClock
+from tests.support.fleet import Fleet
 
 KINDS = ["memory", "sqlite"]
 DURABLE = KINDS[1:]
@@ -51,7 +52,9 @@ async def connect(kind, tmp_path):
                 database = {"url": shared}
 
         def connect(*agents, settings=None, **options):
-            return perdure.connect(**database, agents=agents, settings={"poll": 0.05, **(settings or {})}, **options)
+            return perdure.connect(
+                **database, agents=agents, settings={"poll": 0.05, **(settings or {})}, **options
+            )
 
         yield connect
 
@@ -66,3 +69,16 @@ async def database(request, tmp_path):
 @pytest.fixture
 def clock():
     return ManualClock()
+
+
+@pytest.fixture
+def fleet(database, tmp_path):
+    fleet = Fleet(tmp_path, database)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+async def client(database):
+    async with perdure.connect(**database, worker=False, settings={"poll": 0.05}) as rt:
+        yield rt

@@ -70,7 +70,7 @@ async def converse(agent: "Agent[Any]", ctx: TurnContext) -> Any:
         fault = _fault(reply)
         if not calls and not fault and reply.stop is StopReason.END:
             try:
-                output = agent.format.parse(reply.message.text)
+                output = agent.format.parse(reply.message)
             except InvalidInput as error:
                 fault = Stopped(str(error), "invalid_output")
             else:

@@ -2,11 +2,13 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure.agents.values import explain, type_name
+from perdure.kernel.core.content import ChatMessage, Text
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n[ \t]*```", re.DOTALL)
@@ -35,10 +37,17 @@ class OutputFormat:
         self.schema = schema
         self.instructions = f"Give your final answer as JSON alone, in this schema: {json.dumps(schema)}"
 
-    def parse(self, text: str) -> Any:
+    def parse(self, answer: ChatMessage) -> Any:
         """Raises `InvalidInput`, with a message for the model."""
         if self.schema is None:
-            return text
+            return answer.text
+        texts = [block.text for block in answer.blocks if isinstance(block, Text)]
+        if len(texts) > 1:  # some models put a remark in a block before the answer
+            with suppress(InvalidInput):
+                return self._validate(texts[-1])
+        return self._validate(answer.text)
+
+    def _validate(self, text: str) -> Any:
         if fenced := _FENCED.search(text) if not text.lstrip().startswith(("{", "[", '"')) else None:
             text = fenced[1]
         try:

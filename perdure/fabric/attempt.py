@@ -113,18 +113,13 @@ def unstorable(error: Unstorable) -> Data:
     return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
 
 
-async def send_late(store: Store, run: RunRecord, doubt: str, outcome: Data) -> None:
+async def settle_doubt(
+    store: Store, run: RunRecord, doubt: str, outcome: Data, required: bool = False
+) -> None:
     """Tell a run the outcome of an attempt that it holds, or will hold, in doubt."""
     try:
         store.codec.encode(outcome, "Its result")
     except Unstorable as error:
         outcome = unstorable(error)
-    await decide(
-        store,
-        run.tenant,
-        run.lineage,
-        doubt,
-        {**outcome, "by": "late result"},
-        required=False,
-        patience=math.inf,
-    )
+    decision = {"by": "late result", **outcome}
+    await decide(store, run.tenant, run.lineage, doubt, decision, required=required, patience=math.inf)

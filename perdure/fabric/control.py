@@ -97,9 +97,12 @@ async def cancel(services: Services, tenant: str, run_id: str, reason: str, forc
     store = services.store
     while not (run := await store.run(tenant, run_id)).status.ended:
         if force and run.status is Status.RUNNING:
-            # First take it from its worker, whose commits would keep moving the fence.
-            await _tell(store, run, FORCE, reason, next=ending.transition(Status.QUEUED, ""))
-        elif force or (run.status is Status.QUEUED and run.seq == 1 and run.worker is None):
+            # Take it from its worker, whose commits would keep moving the fence. Should this process
+            # die now, the run wakes again and a worker acts on the message.
+            await _tell(store, run, FORCE, reason)
+            seized = ending.transition(Status.WAITING, "its cancel", at=store.clock.now() + PATIENCE)
+            await store.send(tenant, run_id, unfinished=True, next=seized)
+        elif force or (run.status is Status.QUEUED and run.seq == 1):
             if await _end_here(services, run, reason):
                 return
         else:
@@ -107,7 +110,7 @@ async def cancel(services: Services, tenant: str, run_id: str, reason: str, forc
             return
 
 
-async def _tell(store: Store, run: RunRecord, subject: str, reason: str, **more: Any) -> None:
+async def _tell(store: Store, run: RunRecord, subject: str, reason: str) -> None:
     """Send the cancel. It closes the run's approvals and questions now, so that none is granted after it."""
     requests = await store.ask(lambda: store.backend.requests.find(run.tenant, under=run.lineage, limit=ALL))
     withdrawals = [
@@ -122,10 +125,9 @@ async def _tell(store: Store, run: RunRecord, subject: str, reason: str, **more:
         unfinished=True,
         close=tuple(Settlement(each.subject, each.data) for each in withdrawals),
         deliver=(
-            store.message(run.id, subject, {"reason": reason}, CANCEL if subject == CANCEL else None),
+            store.message(run.id, subject, {"reason": reason}, id=subject),
             *withdrawals,
         ),
-        **more,
     )
 
 

@@ -7,7 +7,7 @@ from perdure.fabric.ledger import Trail
 from perdure.fabric.mailbox import CANCEL, FORCE
 from perdure.fabric.runlog import Changes, Draft, RunLog
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.runtime.commit import Transition, Wakeup
+from perdure.kernel.runtime.commit import Settlement, Transition, Wakeup
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.tools.tool import Effect
 
@@ -42,6 +42,8 @@ def close_trail(log: RunLog, trail: Trail) -> None:
 def _close_call(log: RunLog, trail: Trail) -> None:
     if trail.running == Effect.ONCE and not trail.request:
         asking.open_doubt(log, trail, "The run was ended during the call")
+        if late := log.mailbox.peek(doubt := asking.doubt_id(log, trail)):
+            log.pending.close.append(Settlement(doubt, log.store.codec.encode(late.data)))
     if trail.request:
         error, message = "OutcomeUnknown", "The call was interrupted, and may or may not have happened."
     elif trail.running == Effect.IDEMPOTENT:

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from perdure.fabric import ending, history
-from perdure.fabric.attempt import send_late
+from perdure.fabric.attempt import settle_doubt
 from perdure.fabric.body import REAL_IO
 from perdure.fabric.context import RunContext
 from perdure.fabric.effect import Abandoned, Effect
@@ -306,7 +306,7 @@ class Execution:
                 continue
             position, doubt, outcome = self._outcomes.popleft()
             if position > self.log.committed:
-                await send_late(self.log.store, self.log.run, doubt, outcome)
+                await settle_doubt(self.log.store, self.log.run, doubt, outcome)
 
 
 def _failure(error: BaseException) -> tuple[str, str]:

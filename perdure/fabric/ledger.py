@@ -73,11 +73,13 @@ class Ledger:
         self.crashes = 0
         """Workers that died with this run since it last got anywhere."""
         self.blocked = ""
+        self.just_resumed = False
         self._facts: Sequence[Fact] = ()
 
     def load(self, facts: Sequence[Fact]) -> None:
         retried = _retried(facts)
         self.start, self.started_at, self._facts = facts[0].data, facts[0].at, facts
+        self.just_resumed = facts[-1].kind == Kind.RUN_RESUMED
         for index, fact in enumerate(facts):
             if index in retried:
                 self.trails[fact.data["key"]] = Trail(fact.data["key"], attempt=fact.data.get("attempt", 0))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.agents import gate
 from perdure.fabric import asking, history
-from perdure.fabric.attempt import Attempt, Token, send_late, unstorable
+from perdure.fabric.attempt import Attempt, Token, settle_doubt, unstorable
 from perdure.fabric.effect import Effect
 from perdure.fabric.ledger import Fact
 from perdure.fabric.runlog import Draft, LeaseLost
@@ -143,7 +143,7 @@ class ToolCall(Effect):
 
     async def _follow(self, straggler: asyncio.Task[Data | None], doubt: str) -> None:
         if outcome := await straggler:
-            await send_late(self.log.store, self.log.run, doubt, outcome)
+            await settle_doubt(self.log.store, self.log.run, doubt, outcome)
 
     async def _barrier(self) -> bool:
         """Commit the intent. Gives whether the tool may start."""
@@ -227,6 +227,11 @@ class ToolCall(Effect):
             if outcome := self.log.take(doubt) or outcome:
                 return outcome
             asking.open_doubt(self.log, self.trail, cause)
+        elif self.log.ledger.just_resumed and not self.log.mailbox.peek(doubt):
+            # It may know by now, or a deploy may have added it. It competes with people on the request's row.
+            found, _ = await self._reconcile()
+            if found:
+                await settle_doubt(self.log.store, self.log.run, doubt, found, required=True)
         outcome = await asking.decision(self)
         asking.close(self.log, self.trail, outcome)
         return outcome

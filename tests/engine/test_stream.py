@@ -1,0 +1,77 @@
+import asyncio
+
+import pytest
+
+from perdure import Agent, InvalidInput, ModelError, Retry, Text
+from perdure.kernel import LLMResponse
+from perdure.testing import ScriptedModel, call
+from tests.engine.test_loop import add
+
+
+class Dictated:
+    """Says what the test puts in its queue. An exception breaks the stream, and None ends it."""
+
+    def __init__(self):
+        self.words = asyncio.Queue()
+
+    async def generate(self, request, on_text):
+        said = ""
+        while (word := await self.words.get()) is not None:
+            if isinstance(word, Exception):
+                raise word
+            said += word
+            on_text(word)
+        return LLMResponse((Text(said),))
+
+
+def text_of(events):
+    steps = {}
+    for event in events:
+        if event.kind in ("text.delta", "text.reset"):
+            step = event.run_id, event.data["step"]
+            steps[step] = steps.get(step, "") + event.data["text"] if event.kind == "text.delta" else ""
+    return list(steps.values())
+
+
+async def test_text_is_live_and_a_retry_resets_it(connect):
+    model = Dictated()
+    async with connect(Agent("a", model=model, retries=Retry(initial=0))) as rt:
+        stream = (await rt.start("a", "go")).stream()
+        assert (await anext(stream)).kind == "run.started"
+        model.words.put_nowait("Wrong ")
+        first = await anext(stream)
+        assert first.data["text"] == "Wrong "
+        for word in [ModelError("cut", retryable=True), "Right ", "answer", None]:
+            model.words.put_nowait(word)
+        events = [first, *[event async for event in stream]]
+    assert text_of(events) == ["Right answer"]
+    assert events[-1].kind == "run.completed"
+
+
+async def test_a_stream_resumes_from_any_cursor_with_exactly_the_right_text(connect):
+    agent = Agent("a", model=ScriptedModel([["Let me see. ", call("add", a=1)], "It is two."]), tools=[add])
+    async with connect(agent) as rt:
+        run = await rt.start(agent, "go")
+        events = [event async for event in run.stream()]
+        logged = [event.kind async for event in run.events()]
+        for cut, event in enumerate(events, 1):
+            joined = events[:cut] + [later async for later in run.stream(event.cursor)]
+            assert text_of(joined) == ["Let me see. ", "It is two."]
+            assert [each.kind for each in joined if not each.kind.startswith("text.")] == logged
+        with pytest.raises(InvalidInput, match="no cursor"):
+            run.stream("nonsense")
+
+
+async def test_a_reader_that_comes_back_in_the_middle_of_a_reply_gets_the_rest(connect):
+    model = Dictated()
+    async with connect(Agent("a", model=model)) as rt, connect(worker=False) as other:
+        run = await rt.start("a", "go")
+        stream = run.stream()
+        await anext(stream)
+        model.words.put_nowait("One ")
+        seen = await anext(stream)
+        await stream.aclose()
+        for word in ["two ", "three", None]:
+            model.words.put_nowait(word)
+        rest = [event async for event in (await other.get(run.id)).stream(seen.cursor)]
+    assert text_of(rest) == ["two three"]
