@@ -44,14 +44,9 @@ async def test_a_repeatable_tool_runs_again_with_the_same_key_unless_its_result_
 ):
     runs, _ = await crash_everywhere(fleet, client, effect)
     assert [await run.result() for run in runs.values()] == ["Result: paid"] * len(POINTS)
-    assert payments(fleet) == {
-        "model1": 1,
-        "gate": 1,
-        "entered": 1,
-        "paid": 2,
-        "uncommitted2": 2,
-        "model2": 1,
-    }
+    # A read tool has no barrier, so its result is committed with the reply that the next call waits for.
+    again = {"paid"} if effect == "read" else {"paid", "uncommitted2"}
+    assert payments(fleet) == {point: 1 + (point in again) for point in POINTS}
     keys = {(run, name) for name, run, _ in fleet.notes() if name.startswith("key ")}
     assert len(keys) == len({key for _, key in keys}) == len(POINTS)
 
