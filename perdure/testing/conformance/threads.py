@@ -47,6 +47,15 @@ class ThreadChecks:
         await db.write("a", next=END)
         assert await db.claimed() == ["c"]
 
+    async def test_a_run_that_ends_in_the_queue_leaves_the_threads_holder_alone(
+        self, backend: Backend
+    ) -> None:
+        db = Driver(backend)
+        holder = await db.running("holder", thread="thread")
+        behind = await db.start("behind", thread="thread")
+        assert not (await db.send(db.fenced(behind, next=Transition(Status.CANCELLED)))).woke
+        assert await db.get("holder") == holder
+
     async def test_a_run_that_must_be_alone_needs_an_idle_thread(self, backend: Backend) -> None:
         db = Driver(backend)
         await db.running("first", thread="thread", alone=True)
