@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure.fabric.requests import Request
 from perdure.fabric.run import Run
+from perdure.kernel.core.content import Text, ToolUse
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent
 from perdure.serving.cli import timeline, wording
@@ -26,7 +27,8 @@ class Narrator:
         self._run, self._live = run, live
         self._floor = asyncio.Condition()
         self._reached: set[str] = set()
-        self._mid_line = False
+        self._calls: set[str] = set()
+        self._held, self._mid_line = "", False
         self.answered = False
         """Whether the run's last reply was printed, so that its output need not be."""
 
@@ -54,18 +56,32 @@ class Narrator:
             out.write("\n")
 
     def _tell(self, event: StreamEvent) -> None:
-        if event.kind is Kind.TEXT_DELTA:
-            if self._live and event.run_id == self._run.id:
-                out.write(event.data["text"])
-                self._mid_line, self.answered = not event.data["text"].endswith("\n"), True
-        elif event.kind is Kind.TEXT_RESET and self._live:
-            self._aside("The reply above was cut short, and does not count.")
-        elif event.kind is Kind.REQUEST_OPENED:
+        if event.kind is Kind.REQUEST_OPENED:
             self._reached.add(event.data["id"])
         elif event.kind in _TOLD:
             self._aside(_TOLD[event.kind] + timeline.describe(event.kind, event.data))
+        if self._live and event.run_id == self._run.id:
+            self._relay(event)
+
+    def _relay(self, event: StreamEvent) -> None:
+        match event.kind:
+            case Kind.TEXT_DELTA:
+                self._held += event.data["text"]
+            case Kind.TEXT_RESET if self._held:
+                self._held = ""
+            case Kind.TEXT_RESET:
+                self._aside("The reply above was cut short, and does not count.")
+            case Kind.MODEL_COMPLETED:
+                blocks = event.data["blocks"]
+                self._calls = {block.id for block in blocks if isinstance(block, ToolUse)}
+                self.answered = any(isinstance(block, Text) and block.text for block in blocks)
+            case Kind.TOOL_COMPLETED | Kind.TOOL_FAILED:
+                self._calls.discard(event.data.get("call_id", ""))
+        # Live text can overtake the results that it follows from, which must be committed to be seen.
+        if self._held and not self._calls:
+            out.write(self._held)
+            self._mid_line, self._held = not self._held.endswith("\n"), ""
 
     def _aside(self, words: str) -> None:
         self.end_line()
-        self.answered = False
         err.say(styled(f"  {wording.brief(words)}", "dim"))

@@ -28,7 +28,7 @@ def rows(events: Sequence[Event], *, full: bool = False) -> list[list[Part]]:
     opened: dict[str, datetime] = {}
     table: list[list[Part]] = []
     for event in events:
-        notes = _notes(event.data)
+        notes = _notes(event.data) if event.kind in _DESCRIPTIONS else []
         if event.kind is Kind.REQUEST_OPENED:
             opened[event.data["id"]] = event.at
         elif event.kind is Kind.REQUEST_CLOSED and (since := opened.get(event.data["id"])):

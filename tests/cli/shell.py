@@ -1,0 +1,150 @@
+"""The real command in a subprocess, on pipes or on a terminal."""
+
+import asyncio
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import perdure
+from tests.support.waiting import eventually
+
+COMMAND = Path(sys.executable).with_name("perdure")
+STYLE = re.compile(r"\x1b\[[0-9;]*m")
+
+# Keys such as Ctrl-C reach only a session whose controlling terminal this is.
+ON_TERMINAL = (
+    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def suggested(self, command):
+        """The arguments of the first such command that was printed to be pasted."""
+        return shlex.split(re.search(rf"^  perdure ({command} .*)$", self.out + self.err, re.MULTILINE)[1])
+
+
+class Process:
+    def __init__(self, popen, out, err):
+        self.popen, self._files = popen, (out, err)
+
+    def read(self):
+        return [os.pread(file.fileno(), 2**24, 0).decode() for file in self._files]
+
+    async def says(self, text):
+        await eventually(lambda: self.popen.poll() is not None or text in "".join(self.read()))
+        assert text in "".join(self.read())
+
+    async def done(self):
+        await eventually(lambda: self.popen.poll() is not None)
+        done = Done(self.popen.returncode, *self.read())
+        assert "Traceback" not in done.err, done.err
+        return done
+
+
+class Terminal:
+    def __init__(self, popen, master):
+        self.popen, self._master, self._bytes, self._seen = popen, master, b"", 0
+        os.set_blocking(master, False)
+
+    @property
+    def raw(self):
+        with suppress(OSError):
+            while chunk := os.read(self._master, 65536):
+                self._bytes += chunk
+        return self._bytes.decode(errors="replace").replace("\r\n", "\n")
+
+    @property
+    def screen(self):
+        return STYLE.sub("", self.raw)
+
+    def type(self, keys):
+        os.write(self._master, keys.encode())
+
+    async def says(self, text):
+        """Wait for text that comes after what was last waited for."""
+        await eventually(lambda: self.popen.poll() is not None or text in self.screen[self._seen :])
+        assert text in self.screen[self._seen :], self.screen
+        self._seen = self.screen.index(text, self._seen) + len(text)
+
+    async def answer(self, question, line):
+        await self.says(question)
+        self.type(line + "\n")
+
+    async def code(self):
+        await eventually(lambda: self.raw is not None and self.popen.poll() is not None)
+        assert "Traceback" not in self.screen, self.screen
+        return self.popen.returncode
+
+
+class Shell:
+    """Commands run in `folder`, so by default they share the database under it."""
+
+    def __init__(self, folder: Path, stack: ExitStack):
+        self.folder, self._stack = folder, stack
+        ambient = ("ANTHROPIC_", "OPENAI_", "OLLAMA_", "FORCE_COLOR", "NO_COLOR", "TTY_")
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(ambient)}
+        self.env |= {"PERDURE_POLL": "0.02", "TERM": "xterm", "COLUMNS": "100", "no_proxy": "127.0.0.1"}
+
+    def popen(self, command, **options):
+        popen = subprocess.Popen(command, cwd=self.folder, env=self.env, start_new_session=True, **options)
+        self._stack.enter_context(popen)
+        self._stack.callback(popen.kill)
+        return popen
+
+    def start(self, *arguments, stdin=b"", command=(COMMAND,)):
+        source, out, err = (self._stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))  # noqa: SIM115
+        os.pwrite(source.fileno(), stdin, 0)
+        return Process(self.popen([*command, *arguments], stdin=source, stdout=out, stderr=err), out, err)
+
+    async def __call__(self, *arguments, code=0, **options):
+        done = await self.start(*arguments, **options).done()
+        assert done.code == code, done
+        return done
+
+    def terminal(self, *arguments):
+        master, slave = pty.openpty()
+        self._stack.callback(os.close, master)
+        command = [sys.executable, "-S", "-c", ON_TERMINAL, COMMAND, *arguments]
+        popen = self.popen(command, stdin=slave, stdout=slave, stderr=slave)
+        os.close(slave)
+        return Terminal(popen, master)
+
+    async def refused(self, code, mistakes):
+        """Each command line ends with this code, and with one line that has these words."""
+
+        async def check(line, words):
+            done = await self(*shlex.split(line), code=code)
+            assert done.out == "" and done.err.count("\n") == 1 and words in done.err, (line, done)
+
+        await asyncio.gather(*(check(line, words) for line, words in mistakes.items()))
+
+    def connect(self, *agents):
+        """The commands' database, from this process."""
+        url = f"sqlite:///{self.folder}/.perdure/perdure.db"
+        return perdure.connect(url, agents=agents, worker=bool(agents), settings={"poll": 0.02})
+
+    @property
+    def effects(self):
+        path = self.folder / "effects"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def go(self):
+        """Let whatever is held up or broken in shop.py go on."""
+        (self.folder / "go").touch()
