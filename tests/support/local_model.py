@@ -7,13 +7,10 @@
 """
 
 import argparse
-import asyncio
 import http.client
-import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,7 +20,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perdure-tests"
+from tests.support.conda import CACHE, programs
+
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smol"
 # The model's own template has no place for tools.
@@ -42,9 +40,9 @@ class LocalModel:
 @contextmanager
 def local_model(port: int = 0) -> Iterator[LocalModel]:
     """Serve the model, on a free port unless one is given."""
-    CACHE.mkdir(parents=True, exist_ok=True)
+    program = programs(CACHE / "llama.cpp", "llama.cpp * cpu*") / "llama-server"
     with FileLock(CACHE / "local-model.lock"):
-        program, weights = _llama_server(), _weights()
+        weights = _weights()
     port = port or _free_port()
     command = [program, "--model", weights, "--alias", NAME, "--jinja", "--chat-template-file", TEMPLATE]
     command += ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "4096", "--parallel", "1"]
@@ -61,26 +59,6 @@ def local_model(port: int = 0) -> Iterator[LocalModel]:
             yield LocalModel(f"http://127.0.0.1:{port}")
         finally:
             process.kill()
-
-
-def _llama_server() -> Path:
-    prefix = CACHE / "llama.cpp"
-    # A conda prefix cannot be moved into place, so a marker tells a whole install from an interrupted one.
-    marker = prefix / "installed"
-    if not marker.exists():
-        # In a process of its own, because the caller's event loop may be running.
-        subprocess.run([sys.executable, "-P", __file__, "--install", prefix], check=True)
-        marker.touch()
-    return prefix / "bin" / "llama-server"
-
-
-async def _install(prefix: Path) -> None:
-    import rattler
-
-    records = await rattler.solve(
-        ["conda-forge"], ["llama.cpp * cpu*"], virtual_packages=rattler.VirtualPackage.detect()
-    )
-    await rattler.install(records, prefix, show_progress=False)
 
 
 def _weights() -> Path:
@@ -111,11 +89,7 @@ def _healthy(port: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Serve a small real model on loopback until Ctrl-C.")
     parser.add_argument("--port", type=int, default=0, help="default: a free one")
-    parser.add_argument("--install", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.install:
-        asyncio.run(_install(arguments.install))
-        return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), local_model(arguments.port) as server:
         print(f"export OPENAI_COMPATIBLE_BASE_URL={server.url}/v1")
