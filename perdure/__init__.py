@@ -5,7 +5,7 @@ from perdure.agents.tool import tool
 from perdure.fabric.requests import Request
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import Settings, connect, run
+from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
 from perdure.kernel.agent.bounds import Budget, Retry
 from perdure.kernel.agent.protocol import Context
 from perdure.kernel.core.content import ChatMessage, File, Image, Reasoning, Text, ToolResult, ToolUse
@@ -93,6 +93,7 @@ __all__ = [
     "Unstorable",
     "Usage",
     "connect",
+    "enqueue",
     "run",
     "tool",
 ]

@@ -9,7 +9,10 @@ from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ManualClock
 from tests.support.fleet import Fleet
 
-KINDS = ["memory", "sqlite"]
+pytest_plugins = ["tests.support.services"]
+
+KINDS = ["memory", "sqlite", "postgres", "redis"]
+"""The last is PostgreSQL with Redis."""
 DURABLE = KINDS[1:]
 
 
@@ -20,10 +23,25 @@ def no_ambient_settings(monkeypatch):
             monkeypatch.delenv(name)
 
 
+SERVERS = {}
+
+
+def start_servers(request, kind):
+    for server in {"postgres": ["postgres"], "redis": ["postgres", "redis"]}.get(kind, []):
+        SERVERS[server] = request.getfixturevalue(f"{server}_url")
+    return kind
+
+
 @asynccontextmanager
 async def fresh_database(kind, folder):
     """The settings that name an empty database."""
-    yield {"url": "memory://" if kind == "memory" else f"sqlite:///{folder}/{uuid.uuid4().hex}.db"}
+    from tests.support.services import new_database
+
+    if kind in ("memory", "sqlite"):
+        yield {"url": "memory://" if kind == "memory" else f"sqlite:///{folder}/{uuid.uuid4().hex}.db"}
+    else:
+        async with new_database(SERVERS["postgres"]) as url:
+            yield {"url": url, **({"redis": SERVERS["redis"]} if kind == "redis" else {})}
 
 
 @asynccontextmanager
@@ -34,7 +52,7 @@ async def fresh_backend(kind, folder):
 
 @pytest.fixture(params=KINDS)
 def kind(request):
-    return request.param
+    return start_servers(request, request.param)
 
 
 @pytest.fixture
@@ -60,9 +78,14 @@ async def connect(kind, tmp_path):
 
 
 @pytest.fixture(params=DURABLE)
-async def database(request, tmp_path):
+def durable_kind(request):
+    return start_servers(request, request.param)
+
+
+@pytest.fixture
+async def database(durable_kind, tmp_path):
     """The settings of a database that several processes can share."""
-    async with fresh_database(request.param, tmp_path) as database:
+    async with fresh_database(durable_kind, tmp_path) as database:
         yield database
 
 

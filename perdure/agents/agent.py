@@ -34,6 +34,7 @@ class Agent(Generic[Output]):
         tools: Tools, or plain functions, which get `@tool`'s defaults.
         output: The type of the answer: anything that pydantic can validate.
         retries: How model calls are retried. Its pauses also space a tool's retries.
+        concurrency: The most of its runs that execute at once, over all workers.
     """
 
     def __init__(
@@ -48,10 +49,11 @@ class Agent(Generic[Output]):
         budget: Budget | None = None,
         retries: Retry = Retry(),  # noqa: B008
         options: GenerationOptions | None = None,
+        concurrency: int | None = None,
     ) -> None:
         self.name = checked_identifier(name, "An agent")
         what = f"Agent {name}"
-        if not (isinstance(model, str) or callable(model) or hasattr(model, "generate")):
+        if not ((isinstance(model, str) and ":" in model) or callable(model) or hasattr(model, "generate")):
             raise ConfigError(f'{what} has model={model!r}. Give "provider:name" or an LLMClient.')
         for option, value, kind in [
             ("budget", budget, Budget),
@@ -74,7 +76,10 @@ class Agent(Generic[Output]):
                     f"{what} has two tools named {tool.spec.name}. Rename one with @tool(name=)."
                 )
         self.profile = Profile(
-            output=output, budget=budget or Budget(), models=[model] if isinstance(model, str) else []
+            output=output,
+            budget=budget or Budget(),
+            models=[model] if isinstance(model, str) else [],
+            concurrency=concurrency,
         )
 
     def __repr__(self) -> str:

@@ -48,6 +48,8 @@ class Signature:
         hints = annotations(fn, what)
         parameters = list(inspect.signature(fn).parameters.values())
         self.takes_context = bool(parameters) and _is_context(hints.get(parameters[0].name))
+        if parameters and parameters[0].name == "ctx" and "ctx" not in hints:
+            raise ConfigError(f"{what} would ask the model for `ctx`. Annotate it: `ctx: ToolContext`.")
         self.returns: Any = hints.get("return", Any)
         self.parameters = parameters[self.takes_context :]
         self.description, notes = _read_docstring(inspect.getdoc(getattr(fn, "func", fn)) or "")
@@ -92,6 +94,10 @@ class Signature:
         )
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := [name for name in arguments if name not in self.schema["properties"]]:
+            raise InvalidInput(
+                f"{self._what} got wrong arguments: it has no parameter {str(unknown[0])[:100]!r}."
+            )
         try:
             checked = self._model.model_validate(arguments, strict=False, by_alias=True, by_name=True)
         except ValidationError as error:

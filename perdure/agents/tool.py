@@ -54,6 +54,13 @@ class FunctionTool(Generic[P, R]):
             retries=whole(retries, f"{what}'s retries", 0, 10**6, ConfigError),
             blocking=not _is_async(fn),
         )
+        if self.rules.effect is Effect.TRANSACTION and (
+            self.rules.blocking or not self.signature.takes_context
+        ):
+            raise ConfigError(
+                f'{what} has effect="transaction". Make it async, with a first parameter `ctx: ToolContext`, '
+                "and write through ctx.connection."
+            )
         self._approval, self._reconcile = approval, reconcile
         if callable(approval):
             self._check_call(approval, "approval", "approval(**arguments)")
@@ -148,7 +155,8 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
 
     Args:
         name: What a model calls it. By default, the function's name.
-        effect: What a second execution would do: "read", "idempotent" or "once".
+        effect: What a second execution would do: "read", "idempotent" or "once". On PostgreSQL, a
+            "transaction" tool writes through `ctx.connection`, exactly once.
         approval: A bool, an `Approval`, or a function of the tool's arguments that returns one.
         trust: The least trust that may call it.
         timeout: The longest that one attempt may take.

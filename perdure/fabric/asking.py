@@ -51,21 +51,23 @@ def open_request(
     logger.warning("Run %s needs a person: %s", log.run.id, _reason(log, data))
 
 
-def doubt_id(log: RunLog, trail: Trail) -> str:
+def outcome_subject(log: RunLog, trail: Trail) -> str:
+    """Where the outcome of the trail's attempt is sent from outside the log. It is also its doubt's id."""
     # Two workers can give the same number to an attempt, but only one of them commits it.
     return log.name("req_", trail.key, trail.attempt, trail.epoch)
 
 
-def open_doubt(log: RunLog, trail: Trail, cause: str) -> None:
+def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -> None:
     open_request(
         log,
         trail.key,
-        doubt_id(log, trail),
+        outcome_subject(log, trail),
         RequestKind.DOUBT,
         prompt=f"{cause}, so {trail.tool} may or may not have happened.",
         tool=trail.tool,
         arguments=trail.arguments,
         attempt=trail.attempt,
+        straggler=straggler,
     )
 
 

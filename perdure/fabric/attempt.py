@@ -5,14 +5,17 @@ An outcome has the shape of a person's decision on a doubt: done, failed or retr
 
 import asyncio
 import math
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from perdure.fabric.failures import leaves_outcome_unknown, place, reraise_own_cancel
+from perdure.fabric.failures import leaves_outcome_unknown, place
+from perdure.fabric.ledger import Trail
 from perdure.fabric.requests import decide
+from perdure.fabric.runlog import Draft, RunLog
 from perdure.fabric.services import Services
 from perdure.fabric.store import Data, Store
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown, Unstorable
+from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
@@ -35,10 +38,18 @@ class Token:
 
 
 class Attempt:
+    """`stopped` tells the engine's own cancel from one that the tool raised, which is an outcome."""
+
     def __init__(
-        self, services: Services, tool: Tool, ctx: ToolContext[Any], arguments: Mapping[str, Any]
+        self,
+        services: Services,
+        tool: Tool,
+        ctx: ToolContext[Any],
+        arguments: Mapping[str, Any],
+        stopped: Callable[[], bool],
     ) -> None:
-        self._services, self._tool, self._ctx, self._arguments = services, tool, ctx, arguments
+        self._services, self._tool, self._arguments, self._stopped = services, tool, arguments, stopped
+        self.ctx = ctx
         self.cause = ""
         """Why the outcome is unknown."""
         self.straggler: asyncio.Task[Data | None] | None = None
@@ -48,10 +59,10 @@ class Attempt:
         """`retry` says whether the tool has a retry left."""
         rules = self._tool.rules
         if rules.timeout is None:
-            return await self._outcome(self._tool.invoke(self._ctx, self._arguments), retry)
+            return await self._outcome(self._tool.invoke(self.ctx, self._arguments), retry)
         if not (rules.blocking and rules.effect is Effect.ONCE):
             return await self._outcome(self._timed(rules.timeout), retry)
-        task = asyncio.create_task(self._outcome(self._tool.invoke(self._ctx, self._arguments), retry))
+        task = asyncio.create_task(self._outcome(self._tool.invoke(self.ctx, self._arguments), retry))
         try:
             await asyncio.wait([task], timeout=rules.timeout)
         except asyncio.CancelledError:
@@ -65,7 +76,7 @@ class Attempt:
     async def _timed(self, timeout: float) -> Any:
         try:
             async with asyncio.timeout(timeout) as limit:
-                return await self._tool.invoke(self._ctx, self._arguments)
+                return await self._tool.invoke(self.ctx, self._arguments)
         except TimeoutError:
             if limit.expired():
                 raise TimeoutError(f"It took more than its timeout of {timeout:g} s") from None
@@ -74,13 +85,9 @@ class Attempt:
     async def _outcome(self, call: Awaitable[Any], retry: bool) -> Data | None:
         try:
             return {"outcome": "done", "result": await call}
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            reraise_own_cancel(error)
-            failure = {
-                "type": type(error).__name__,
-                "message": self._services.error_text(error),
-                "at": place(error),
-            }
+        except BaseException as error:
+            self._pass_on(error)
+            failure = self.failure(error)
             safe = self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted)
             if not safe and leaves_outcome_unknown(error):
                 self.cause = f"It raised {failure['type']} ({failure['message']})"
@@ -91,23 +98,40 @@ class Attempt:
                 else {"outcome": "failed", **failure}
             )
 
+    def failure(self, error: BaseException) -> Data:
+        return {"type": type(error).__name__, "message": self._services.error_text(error), "at": place(error)}
+
+    def _pass_on(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or (not self.straggler and self._stopped()):
+            raise error
+
     async def reconcile(self) -> Data | None:
         try:
             async with asyncio.timeout(RECONCILE_TIMEOUT):
-                result = await self._tool.reconcile(self._ctx, self._arguments)
+                result = await self._tool.reconcile(self.ctx, self._arguments)
         except NotExecuted as error:
             text = self._services.error_text(error) or "The call did not take effect."
             return {"outcome": "retry", "by": "reconcile", "type": "NotExecuted", "message": text}
         except OutcomeUnknown:
             return None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            reraise_own_cancel(error)
+        except BaseException as error:
+            self._pass_on(error)
             self.cause = f"reconcile raised {type(error).__name__} ({self._services.error_text(error)})"
             return None
         return {"outcome": "done", "by": "reconcile", "result": result}
 
 
-def unstorable(error: Unstorable) -> Data:
+def result_event(log: RunLog, trail: Trail, outcome: Data, more: Data) -> Draft:
+    """The event for an outcome that is done or failed."""
+    data = {"key": trail.key, "tool": trail.tool, "attempt": trail.attempt, **more, **outcome}
+    kind = Kind.TOOL_COMPLETED if data.pop("outcome") == "done" else Kind.TOOL_FAILED
+    try:
+        return log.draft(kind, data, f"The result of {data['tool']}")
+    except Unstorable as error:
+        return result_event(log, trail, _unstorable(error), more)
+
+
+def _unstorable(error: Unstorable) -> Data:
     """The outcome of a call that ran. `final` keeps even a resume from running it again."""
     message = f"The call ran and took effect, so do not repeat it. {error}"
     return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
@@ -120,6 +144,6 @@ async def settle_doubt(
     try:
         store.codec.encode(outcome, "Its result")
     except Unstorable as error:
-        outcome = unstorable(error)
+        outcome = _unstorable(error)
     decision = {"by": "late result", **outcome}
     await decide(store, run.tenant, run.lineage, doubt, decision, required=required, patience=math.inf)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from itertools import count
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from perdure.fabric.store import logger
 from perdure.kernel.core.errors import Stopped
@@ -91,7 +91,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             with self._as_running_loop():
                 for task in unfinished:
                     with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError):
-                        task.get_coro().close()
+                        cast(Any, task.get_coro()).close()
         self._tasks.clear()
         self._ready.clear()
         self._timers.clear()

@@ -24,6 +24,8 @@ class Effect(ABC):
     future: Future[Any]
     task: asyncio.Task[None] | None = None
     abandoned = False
+    stopped = False
+    """The engine has cancelled its task."""
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key

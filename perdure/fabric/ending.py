@@ -3,11 +3,13 @@
 from typing import Any
 
 from perdure.fabric import asking
+from perdure.fabric.attempt import result_event
 from perdure.fabric.ledger import Trail
 from perdure.fabric.mailbox import CANCEL, FORCE
 from perdure.fabric.runlog import Changes, Draft, RunLog
+from perdure.fabric.services import Services
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.runtime.commit import Settlement, Transition, Wakeup
+from perdure.kernel.runtime.commit import Transition, Wakeup
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.tools.tool import Effect
 
@@ -40,10 +42,16 @@ def close_trail(log: RunLog, trail: Trail) -> None:
 
 
 def _close_call(log: RunLog, trail: Trail) -> None:
+    spoken = {"call_id": trail.call_id} if trail.call_id else {}
+    if trail.running and (outcome := log.take(asking.outcome_subject(log, trail))):
+        if trail.request:
+            asking.close(log, trail, outcome)
+        if outcome["outcome"] != "retry":
+            log.append(result_event(log, trail, outcome, spoken))
+            return
+        trail.running = None
     if trail.running == Effect.ONCE and not trail.request:
         asking.open_doubt(log, trail, "The run was ended during the call")
-        if late := log.mailbox.peek(doubt := asking.doubt_id(log, trail)):
-            log.pending.close.append(Settlement(doubt, log.store.codec.encode(late.data)))
     if trail.request:
         error, message = "OutcomeUnknown", "The call was interrupted, and may or may not have happened."
     elif trail.running == Effect.IDEMPOTENT:
@@ -52,7 +60,6 @@ def _close_call(log: RunLog, trail: Trail) -> None:
         error, message = "Interrupted", "The call was stopped before it finished."
     else:
         error, message = "NotExecuted", "The call was stopped before it could run."
-    spoken = {"call_id": trail.call_id} if trail.call_id else {}
     log.record(
         Kind.TOOL_FAILED, key=trail.key, tool=trail.tool, type=error, message=message, closed=True, **spoken
     )
@@ -65,12 +72,18 @@ def cancelled(log: RunLog) -> Draft | None:
     return None if cancel is None else log.draft(Kind.RUN_CANCELLED, {"reason": cancel["reason"]})
 
 
-async def end(log: RunLog, last: Draft) -> Status | None:
+async def end(services: Services, log: RunLog, last: Draft) -> Status | None:
     """End the run with this event, and give its status. None means that there is unseen mail."""
+    asked = {key for key, trail in log.ledger.trails.items() if trail.request}
     for trail in list(log.ledger.trails.values()):
         close_trail(log, trail)
     data = last.fact.data
     cancels = [mail.id for subject in (CANCEL, FORCE) if (mail := log.mailbox.peek(subject))]
     ending = transition(_STATUS[Kind(last.fact.kind)], data.get("message") or data.get("reason", ""))
     verdict = await log.commit(Changes(events=[last], consume=cancels), ending)
-    return ending.status if verdict.ok else None
+    if not verdict.ok:
+        return None
+    for key, trail in log.ledger.trails.items():
+        if services.on_request and trail.request and key not in asked:
+            await asking.announce(services, log, trail.request)
+    return ending.status

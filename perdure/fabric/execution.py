@@ -12,7 +12,7 @@ from perdure.fabric.attempt import settle_doubt
 from perdure.fabric.body import REAL_IO
 from perdure.fabric.context import RunContext
 from perdure.fabric.effect import Abandoned, Effect
-from perdure.fabric.failures import first_leaf, place, reraise_own_cancel
+from perdure.fabric.failures import first_leaf, place
 from perdure.fabric.hub import Bell
 from perdure.fabric.mailbox import CANCEL, FORCE
 from perdure.fabric.replay import Replay
@@ -34,8 +34,11 @@ class Execution:
         """`log` is loaded."""
         self.services, self.log = services, log
         run, start = log.run, log.ledger.start
+        caller = start["caller"]
         self.agent = services.agents[run.agent]
-        self.meta = RunMeta(run.id, run.tenant, run.thread, Caller(**start["caller"]), start["metadata"])
+        self.meta = RunMeta(
+            run.id, run.tenant, run.thread, Caller(caller["id"], caller["trust"]), start["metadata"]
+        )
         self.steps: int = start["budget"].get("steps") or self.agent.profile.budget.steps or DEFAULT_STEPS
         timers = count(1)
         self.replay = Replay(log.ledger, lambda delay: Timer(self, f"timer:{next(timers)}", delay))
@@ -131,7 +134,9 @@ class Execution:
             self._advance()
             while (status := await self._turn()) is None:
                 pass
-        except LeaseLost:
+        except Exception as error:
+            if not isinstance(error, LeaseLost):
+                self.log.fail(error)
             await self._hand_in_late()
             return None
         return status
@@ -221,13 +226,14 @@ class Execution:
             result = await effect.perform()
         except (Abandoned, LeaseLost):
             pass
-        except (Exception, asyncio.CancelledError) as error:
-            reraise_own_cancel(error)
+        except BaseException as error:
+            if effect.stopped or isinstance(error, KeyboardInterrupt | GeneratorExit):
+                raise
             self._fatal = self._fatal or error
         effect.task = None
         self._active.discard(effect)
         self.protected.discard(effect)
-        if not self.log.held or effect.key not in self.replay.asked:
+        if not self.log.held or effect.stopped:
             self._bell.ring()
         elif result:
             self.on_progress()
@@ -255,11 +261,12 @@ class Execution:
             ending.close_trail(self.log, trail)
 
     def _stop(self, effect: Effect) -> None:
-        effect.abandoned = True
+        effect.abandoned = effect.stopped = True
+        effect.interrupt()
         self._active.discard(effect)
         self._waits.remove(effect.key)
-        if effect.task:
-            effect.task.cancel()
+        if effect.task and effect.task.cancel():
+            self.services.adopt(effect.task)
 
     async def _park(self, now: float) -> Status | None:
         self.wake_at = self._waits.next_time(now)
@@ -277,7 +284,7 @@ class Execution:
         error = self._fatal or (main.exception() if main and not main.cancelled() else None)
         # A clean-up that fails must not pass for a finished cancel.
         last = None if error and not self.cancelling else ending.cancelled(self.log)
-        return await ending.end(self.log, last or self._last_event(error))
+        return await ending.end(self.services, self.log, last or self._last_event(error))
 
     def _last_event(self, error: BaseException | None) -> Draft:
         if error is None:
@@ -297,9 +304,12 @@ class Execution:
     async def _hand_in_late(self) -> None:
         """The run is no longer ours. Let its `once` tools finish, and send their outcomes as messages."""
         for effect in self.replay.asked.values():
-            effect.interrupt()
             if effect not in self.protected:
                 self._stop(effect)
+        if self.protected and not self.log.error:
+            await self.log.mailbox.read()
+            for effect in self.protected if self.cancelling else ():
+                effect.interrupt()
         while self._outcomes or self.protected:
             if not self._outcomes:
                 await self._bell.wait()

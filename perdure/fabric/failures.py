@@ -1,6 +1,5 @@
 """Reading exceptions: what they say, and whether they leave an outcome open."""
 
-import asyncio
 import errno
 import traceback
 from collections.abc import Iterator
@@ -40,18 +39,12 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def leaves_outcome_unknown(error: BaseException) -> bool:
-    return any(
+    abrupt = not isinstance(error, Exception | SystemExit)
+    return abrupt or any(
         any(kind.__name__ in _UNKNOWN_OUTCOME for kind in type(each).__mro__)
         or (isinstance(each, OSError) and each.errno in _NETWORK_ERRNOS)
         for each in chain(error)
     )
-
-
-def reraise_own_cancel(error: BaseException) -> None:
-    """Users' code may also raise a `CancelledError` that nobody asked for, which is a failure."""
-    task = asyncio.current_task()
-    if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-        raise error
 
 
 def first_leaf(error: BaseException) -> BaseException:

@@ -32,6 +32,10 @@ class Heartbeat:
         now, lease = time.monotonic(), self._worker.lease
         return now - self._renewed < lease and now - self._steady_since > lease
 
+    def unbroken_since(self, then: float) -> bool:
+        """Whether no lease can have run out between that monotonic time and now."""
+        return time.monotonic() - self._renewed < self._worker.lease * 0.75 and self._steady_since < then
+
     async def start(self) -> None:
         Thread(target=self._thread, name="perdure-heartbeat", daemon=True).start()
         await asyncio.shield(asyncio.wrap_future(self._started))
@@ -70,8 +74,9 @@ class Heartbeat:
                     or time.monotonic() - self._answered > self._stuck_after + lease / BEATS_PER_LEASE
                 ):
                     continue
+                sent = time.monotonic()
                 try:
-                    await asyncio.wait_for(beat(), lease / 2)
+                    await asyncio.wait_for(beat(), max(lease / 2, 1))
                 except Exception as error:
                     if not failing:
                         logger.warning("The worker cannot renew its leases: %s", error or "no answer")
@@ -79,4 +84,4 @@ class Heartbeat:
                     continue
                 if failing or time.monotonic() - self._renewed > lease:
                     self._steady_since = time.monotonic()
-                self._renewed, failing = time.monotonic(), False
+                self._renewed, failing = sent, False

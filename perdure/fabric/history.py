@@ -35,7 +35,7 @@ def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
         case Kind.TOOL_FAILED:
             error = Text(f"{data['type']}: {data['message']}")
             return ChatMessage(
-                "tool", (ToolResult(data["call_id"], data["tool"], (error,), is_error=True),), id
+                "tool", (ToolResult(data["call_id"], data["tool"], (error,), True, data.get("note", "")),), id
             )
         case Kind.MODEL_INTERRUPTED:
             return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)

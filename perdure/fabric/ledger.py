@@ -53,7 +53,10 @@ class Trail:
     """Its open request."""
     requests: int = 0
     announced: bool = False
+    asked: Data | None = None
+    """Its last request for approval, open or not."""
     approval: Data | None = None
+    edited: bool = False
     closed: bool = False
     """The body stopped waiting for it, and the log says so."""
 
@@ -154,13 +157,14 @@ class Ledger:
                 trail.request, trail.announced = data, False
                 trail.requests += 1
                 if data["kind"] == RequestKind.APPROVAL:
-                    trail.tool, trail.arguments = data["tool"], data["arguments"]
+                    trail.tool, trail.arguments, trail.asked = data["tool"], data["arguments"], data
             case Kind.REQUEST_ANNOUNCED:
                 trail.announced = True
             case Kind.REQUEST_CLOSED:
                 trail.request, self.crashes = None, 0
                 if data["outcome"] == "approved" and "invalid" not in data:
                     trail.approval, trail.arguments = data, data.get("arguments", trail.arguments)
+                    trail.edited = trail.edited or "arguments" in data
 
 
 def _retried(facts: Sequence[Fact]) -> set[int]:

@@ -1,5 +1,6 @@
 """One model call of the loop, with the only retry layer that it has."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from perdure.fabric.runlog import Draft
 from perdure.fabric.timer import moment
 from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
+from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
@@ -36,6 +38,7 @@ class ModelCall(Effect):
         super().__init__(execution, f"model:{step}")
         self._step, self._agent, self._messages = step, agent, messages
         self._take, self._text, self._offset = "", list[str](), 0
+        self._after = 0
 
     async def perform(self) -> Draft:
         execution = self.execution
@@ -72,6 +75,7 @@ class ModelCall(Effect):
 
     async def _generate(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
         self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
+        self._after = self.log.end
         try:
             response = await model.generate(request, self._on_text)
         except ModelError:
@@ -86,7 +90,7 @@ class ModelCall(Effect):
 
     def _on_text(self, text: str) -> None:
         if text and not self.abandoned:
-            run, delta = self.log.run, TextDelta(self._step, self._take, self._offset, text)
+            run, delta = self.log.run, TextDelta(self._step, self._take, self._offset, text, self._after)
             self._text.append(text)
             self._offset += len(text)
             self.log.store.hub.emit(Hint(HintKind.TEXT, run.tenant, run.id, run.lineage[0], delta))
@@ -108,7 +112,8 @@ class ModelCall(Effect):
         )
 
     def _completed(self, response: LLMResponse, seconds: float) -> Draft:
-        self.log.pending.spend.append(Spend(response.usage))
+        usage = _numbers(response.usage)
+        self.log.pending.spend.append(Spend(usage))
         blocks, calls = list(response.blocks), 0
         for position, block in enumerate(blocks):
             if isinstance(block, ToolUse):
@@ -125,7 +130,7 @@ class ModelCall(Effect):
             "blocks": blocks,
             "stop": str(response.stop),
             "model": response.model,
-            "usage": response.usage,
+            "usage": usage,
             "seconds": round(seconds, 3),
         }
         draft = self.log.draft(Kind.MODEL_COMPLETED, data, "The model's reply")
@@ -141,6 +146,17 @@ class ModelCall(Effect):
     def value(self, fact: Fact) -> Reply:
         message = history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
         return Reply(message, StopReason(fact.data["stop"]))
+
+
+def _numbers(usage: Usage) -> Usage:
+    """A custom model may report a `Decimal` or a None, which no backend can add up."""
+    return Usage(
+        int(usage.input_tokens or 0),
+        int(usage.output_tokens or 0),
+        int(usage.cache_read_tokens or 0),
+        int(usage.cache_write_tokens or 0),
+        float(usage.cost) if usage.cost is not None and math.isfinite(usage.cost) else None,
+    )
 
 
 class Rejection(Effect):

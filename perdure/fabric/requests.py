@@ -72,7 +72,8 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
     record = await store.ask(lambda: store.backend.requests.get(tenant, request_id))
     if record is None:
         raise RequestNotFound(
-            f"Tenant {tenant} has no request {request_id}. `perdure requests` lists the open ones."
+            f"Tenant {tenant} has no request {request_id} in this database. "
+            "Check the URL (--url) and the tenant. `perdure requests` lists the open ones."
         )
     if record.kind is not kind:
         command = settling_command(record.kind, request_id, tenant)

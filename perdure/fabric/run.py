@@ -12,6 +12,7 @@ from perdure.agents.values import restore
 from perdure.fabric import control, requests, stream
 from perdure.fabric.requests import Request
 from perdure.fabric.services import Services
+from perdure.fabric.timer import moment
 from perdure.kernel.core.errors import RunCancelled, RunFailed
 from perdure.kernel.core.options import whole
 from perdure.kernel.core.usage import Usage
@@ -60,13 +61,18 @@ class UnreadMessage:
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
     open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    reason = _reason(run)
+    if run.status is Status.RUNNING:
+        live = await services.store.ask(services.store.backend.scheduler.workers)
+        if all(worker.id != run.worker for worker in live):
+            reason = "another worker to take it over, as its own has gone"
     created, updated = (datetime.fromtimestamp(at, UTC) for at in (run.created_at, run.updated_at))
     return RunState(
         run.id,
         run.agent,
         run.thread,
         run.status,
-        _reason(run),
+        reason,
         tuple(open),
         run.spend.usage,
         created,
@@ -78,7 +84,7 @@ def _reason(run: RunRecord) -> str:
     if run.status is not Status.QUEUED:
         return run.reason
     if run.wake_at is not None:
-        return run.reason or "its delay"
+        return f"its start time, {moment(run.wake_at)}"
     return (
         f"a worker that has the agent {run.agent}"
         if run.rank is not None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from perdure.fabric.history import is_spoken
 from perdure.fabric.ledger import Fact, Ledger
 from perdure.fabric.mailbox import Mailbox
-from perdure.fabric.store import INLINE_BYTES, Data, Store, logger, new_id
+from perdure.fabric.store import INLINE_BYTES, Data, Store, new_id
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Verdict
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Spend
@@ -65,6 +65,7 @@ class RunLog:
         self.recorded = self.committed = 0
         """How many events were recorded here, and how many of those are committed."""
         self.held, self.lost = True, False
+        self.error: Exception | None = None
         self.on_news: Callable[[], None] = lambda: None
         """Called when a commit shows new mail or a lost lease."""
         self._patience = patience
@@ -134,6 +135,15 @@ class RunLog:
         self._enqueue(_Job(verdict, extra, next, self.mailbox.seen if next else None))
         return await verdict
 
+    def fail(self, error: Exception) -> None:
+        """Something went wrong that trying again will not mend. Nothing more is written."""
+        self.held, self.lost, self.error = False, True, error
+
+    @property
+    def end(self) -> int:
+        """The number that the last recorded event has, or will have."""
+        return self.seq + self.recorded - self.committed
+
     def close(self) -> None:
         self.held = False
         self._stop_timer()
@@ -162,11 +172,8 @@ class RunLog:
                 if verdict.ok or not self.lost:
                     self._answer(jobs, verdict)
         except Exception as error:
-            if self._patience == math.inf:
-                logger.exception("Run %s could not be written, and will be taken up again.", self.run.id)
-            else:
-                failure = error
-            self.held, self.lost = False, True
+            self.fail(error)
+            failure = failure if self._patience == math.inf else error
         finally:
             self._writer = None
             for job in (*jobs, *self._jobs):

@@ -2,42 +2,26 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
-from perdure.agents.signature import checked_identifier
-from perdure.fabric import control, history, requests
-from perdure.fabric.control import Busy
+from perdure.fabric import erasing, history, requests, starting
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED, Run, RunState, state_of
 from perdure.fabric.services import Services
 from perdure.fabric.signals import until_told_to_stop
-from perdure.fabric.store import Data, new_id
+from perdure.fabric.starting import AgentRef, StartOptions, agent_name
+from perdure.fabric.store import Data
 from perdure.fabric.worker import Worker
-from perdure.kernel.agent.bounds import Budget
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.core.identity import OWNER, AgentId, Caller
+from perdure.kernel.core.identity import AgentId, Caller
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, Status
 
 T = TypeVar("T", default=Any)
-AgentRef = AgentProtocol[Any] | str
-
-MAX_PRIORITY = 10_000
-
-
-class StartOptions(TypedDict, total=False):
-    id: str | None
-    thread: str | None
-    caller: Caller | None
-    metadata: Mapping[str, Any] | None
-    busy: Busy | str
-    priority: int
-    delay: Duration | None
-    budget: Budget | None
 
 
 class Runtime:
@@ -56,34 +40,18 @@ class Runtime:
     ) -> Run[T]: ...
     @overload
     async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
-    async def start(
-        self,
-        agent: AgentRef,
-        input: Any = None,
-        *,
-        id: str | None = None,
-        thread: str | None = None,
-        caller: Caller | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        busy: Busy | str = Busy.QUEUE,
-        priority: int = 0,
-        delay: Duration | None = None,
-        budget: Budget | None = None,
-    ) -> Run[Any]:
+    async def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
         """Store a run, and give its handle. The same `id` again gives the same run."""
         name, known = self._agent(agent)
         if known:
             known.admit(input)
-        run_id = new_id("run_") if id is None else checked_name(id, "The run's id")
-        thread = None if thread is None else checked_name(thread, "The thread")
-        data = control.opening(input, caller or OWNER, metadata, budget)
-        if delay is not None:
-            data["not_before"] = self._store.clock.now() + seconds(delay, "delay")
-        priority = whole(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY)
-        await control.start(
-            self._store, self._tenant, run_id, name, thread, data, choice(Busy, busy, "busy"), priority
-        )
-        return Run(self._services, self._tenant, run_id, known.profile.output if known else Any)
+        asked = starting.checked_start(name, input, self._store.clock.now(), **options)
+        self._attend(await starting.start(self._store, self._tenant, asked))
+        return Run(self._services, self._tenant, asked.id, known.profile.output if known else Any)
+
+    def _attend(self, thread: str) -> None:
+        if self._worker:
+            self._worker.attend(self._tenant, thread)
 
     @overload
     async def run(self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]) -> T: ...
@@ -94,7 +62,7 @@ class Runtime:
         return await (await self.start(agent, input, **options)).result()
 
     def _agent(self, agent: AgentRef) -> tuple[str, AgentProtocol[Any] | None]:
-        name, agents = _name(agent), self._services.agents
+        name, agents = agent_name(agent), self._services.agents
         if self._worker and name not in agents:
             raise ConfigError(
                 f"This runtime has no agent {name}, only: {', '.join(agents) or 'none'}. Add it to "
@@ -106,6 +74,7 @@ class Runtime:
         """The run with this id. Its output has its agent's type if this runtime has the agent."""
         run = await self._store.run(self._tenant, id)
         agent = self._services.agents.get(run.agent)
+        self._attend(run.thread)
         return Run(
             self._services, self._tenant, id, agent.profile.output if agent and output is Any else output
         )
@@ -122,7 +91,7 @@ class Runtime:
         """Newest first. For the next page, give the last id as `after`."""
         filters: dict[str, Any] = {
             "statuses": None if status is None else {choice(Status, status, "status")},
-            "agent": None if agent is None else _name(agent),
+            "agent": None if agent is None else agent_name(agent),
             **_names(thread=thread, after=after),
             "limit": whole(limit, "limit", 1, MAX_LISTED),
         }
@@ -208,9 +177,21 @@ class Runtime:
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
     ) -> list[ChatMessage]:
         """The thread's messages, oldest first: all, or the last `limit` before the message `before`."""
-        address = AgentId(self._tenant, _name(agent), checked_name(thread, "The thread"))
+        address = AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
         limit = None if limit is None else whole(limit, "limit", 1, 2**31)
         return await history.page(self._store, address, limit, before)
+
+    async def delete(self, agent: AgentRef, thread: str) -> int:
+        """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""
+        return await erasing.delete(
+            self._store, AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
+        )
+
+    async def prune(self, *, older_than: Duration) -> int:
+        """Erase the threads that have been idle for this long, and give their number."""
+        return await erasing.prune(
+            self._store, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
+        )
 
     async def serve(self) -> None:
         """Work until SIGTERM or Ctrl-C, then drain. A second signal stops the draining."""
@@ -219,12 +200,6 @@ class Runtime:
                 "serve() needs a worker, and this runtime has none. Connect without worker=False."
             )
         await until_told_to_stop(self._worker.stop)
-
-
-def _name(agent: AgentRef) -> str:
-    if not isinstance(agent, str) and not hasattr(agent, "profile"):
-        raise InvalidInput(f"{agent!r} is no agent. Give an Agent, a workflow, or the name of one.")
-    return checked_identifier(agent if isinstance(agent, str) else agent.name, "An agent")
 
 
 def _names(**names: str | None) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,6 +25,8 @@ class Services:
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
     redact: Callable[[str], str] | None = None
+    leases_held_since: Callable[[float], bool] = lambda then: False
+    """Whether this worker's leases have surely held since that monotonic time."""
     _background: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def deps_for(self, meta: RunMeta) -> Any:
@@ -41,13 +43,14 @@ class Services:
             return f"(withheld, because redact or str raised {type(failure).__name__})"
         return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run something that may outlive its run, but not the runtime."""
-        task = asyncio.create_task(work)
+    def adopt(self, task: asyncio.Task[None]) -> None:
+        """Keep a task that may outlive its run, but not the runtime."""
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
-    async def close(self) -> None:
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
+    async def close(self, grace: float) -> None:
+        """Give those tasks `grace` seconds, and then cancel them."""
+        if self._background and grace > 0:
+            await asyncio.wait(self._background, timeout=grace)
+        if cancelled := [task for task in self._background if task.cancel()]:
+            await asyncio.wait(cancelled, timeout=1)

@@ -89,7 +89,8 @@ class Store:
         run = await self.ask(lambda: self.backend.runs.get(tenant, run_id))
         if run is None:
             raise RunNotFound(
-                f"Tenant {tenant} has no run {run_id} in this database. `perdure runs` lists its runs."
+                f"Tenant {tenant} has no run {run_id} in this database. "
+                "Check the URL (--url) and the tenant. `perdure runs` lists the runs."
             )
         return run
 

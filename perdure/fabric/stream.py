@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 
+from perdure.fabric.hub import DELTAS_KEPT
 from perdure.fabric.store import Data, Store
 from perdure.kernel.core.content import Text
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.messaging.hints import HintKind, TextDelta
+from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 
 PAGE = 200
 ENDINGS = frozenset({Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED})
@@ -123,25 +124,29 @@ class Stream:
         root = (await store.run(tenant, run_id)).lineage[0]
         with store.hub.watch(tenant, root, HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
             changed = True
+            early: list[Hint] = []
             while True:
                 deltas = [watch.deltas.popleft() for _ in range(len(watch.deltas))]
-                # A model call starts after the last one is committed, so its text can be ahead of us.
-                ahead = any(
-                    hint.delta and (place := self._places.get(hint.run_id)) and hint.delta.step > place.step
-                    for hint in deltas
-                )
-                if changed or ahead:
+                if changed or not all(map(self._is_due, deltas)):
                     last = None
                     async for last in self._read(run_id):
                         yield last
                     seq = self._places[run_id].seq
                     if (last is None or last.kind in ENDINGS) and await _ended_at(store, tenant, run_id, seq):
                         return
+                deltas, early = [*early, *deltas][-DELTAS_KEPT:], []
                 for hint in deltas:
-                    if hint.delta and (place := self._places.get(hint.run_id)):
+                    if not self._is_due(hint):
+                        early.append(hint)
+                    elif hint.delta and (place := self._places.get(hint.run_id)):
                         for kind, data in place.live(hint.delta):
                             yield self._event(hint.run_id, kind, data)
                 changed = await watch.wait()
+
+    def _is_due(self, hint: Hint) -> bool:
+        """Live text can be ahead of the events that lead up to it, which are written behind."""
+        place = self._places.get(hint.run_id)
+        return not (place and hint.delta and hint.delta.after > place.seq)
 
     async def _read(self, run_id: str) -> AsyncIterator[StreamEvent]:
         place = self._places[run_id]

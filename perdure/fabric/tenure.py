@@ -1,13 +1,12 @@
 """One lease, from the claim until the run is parked, ended or lost."""
 
 import asyncio
-from contextlib import suppress
 
+from perdure.fabric import takeup
 from perdure.fabric.execution import Execution
 from perdure.fabric.replay import Diverged
 from perdure.fabric.runlog import LeaseLost, RunLog
 from perdure.fabric.services import Services
-from perdure.fabric.takeup import SUSPECT_AFTER, dispose
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.backend import Lease
 from perdure.kernel.runtime.records import Status
@@ -16,9 +15,10 @@ from perdure.kernel.runtime.records import Status
 class Tenure:
     task: asyncio.Task[None]
 
-    def __init__(self, services: Services, lease: Lease, quarantine: asyncio.Lock) -> None:
+    def __init__(self, services: Services, lease: Lease, quarantine: set["Tenure"]) -> None:
+        """`quarantine` holds the one run on this worker that is suspected of crashing workers."""
         self._services, self.lease, self._quarantine = services, lease, quarantine
-        self._quarantined = self._leaving = False
+        self._leaving = False
         self.log = RunLog(services.store, lease.run)
         self.execution: Execution | None = None
 
@@ -34,49 +34,51 @@ class Tenure:
 
     async def work(self, kept: Execution | None) -> Execution | None:
         """`kept` is the run as this worker last parked it. Gives the run back if it has parked again."""
-        status = None
+        parked = False
         try:
-            with suppress(LeaseLost):
-                if kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered:
-                    self.execution, self.log = kept, kept.log
-                    self.log.renew(self.lease.run)
-                else:
-                    if kept:
-                        kept.drop()
-                    self.execution = await self._replayed()
-                if self.execution:
-                    if self._leaving:
-                        self.execution.leave(False)
-                    status = await self.execution.drive()
+            if self._reuse(kept) or await self._replay():
+                assert self.execution
+                if self._leaving:
+                    self.execution.leave(False)
+                parked = await self.execution.drive() in (Status.WAITING, Status.BLOCKED)
+        except LeaseLost:
+            pass
+        except Exception as error:
+            self.log.fail(error)
         finally:
-            self._release()
-            if status not in (Status.WAITING, Status.BLOCKED):
+            self._quarantine.discard(self)
+            if not parked:
                 self.log.close()
                 if self.execution:
                     self.execution.drop()
-        return self.execution if status in (Status.WAITING, Status.BLOCKED) else None
+        if self.log.error:
+            await takeup.block_broken(self._services, self.lease.run, self.log.error)
+        return self.execution if parked else None
 
-    async def _replayed(self) -> Execution | None:
-        log = self.log
+    def _reuse(self, kept: Execution | None) -> bool:
+        if kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered:
+            self.execution, self.log = kept, kept.log
+            self.log.renew(self.lease.run)
+        elif kept:
+            kept.drop()
+        return self.execution is not None
+
+    async def _replay(self) -> bool:
+        """Gives whether the run is to go on here."""
+        services, log = self._services, self.log
         await log.load()
         if self.lease.recovered:
-            if log.ledger.crashes + 1 >= SUSPECT_AFTER:
-                self._quarantined = await self._quarantine.acquire()
             log.record(Kind.RUN_RECOVERED)
             await log.commit()
-        if await dispose(log):
-            return None
-        execution = self.execution = Execution(self._services, log)
-        execution.on_progress = self._release
+        if await takeup.dispose(services, log, crowded=lambda: bool(self._quarantine)):
+            return False
+        if log.ledger.crashes >= takeup.SUSPECT_AFTER:
+            self._quarantine.add(self)
+        self.execution = Execution(services, log)
+        self.execution.on_progress = lambda: self._quarantine.discard(self)
         try:
-            await execution.catch_up()
+            await self.execution.catch_up()
         except Diverged as error:
-            await dispose(log, divergence=self._services.error_text(error))
-            execution.drop()
-            return None
-        return execution
-
-    def _release(self) -> None:
-        if self._quarantined:
-            self._quarantined = False
-            self._quarantine.release()
+            await takeup.dispose(services, log, divergence=services.error_text(error))
+            return False
+        return True

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.agents import gate
 from perdure.fabric import asking, history
-from perdure.fabric.attempt import Attempt, Token, settle_doubt, unstorable
+from perdure.fabric.attempt import Attempt, Token, result_event, settle_doubt
 from perdure.fabric.effect import Effect
 from perdure.fabric.ledger import Fact
 from perdure.fabric.runlog import Draft, LeaseLost
 from perdure.fabric.store import Data
 from perdure.fabric.timer import moment
+from perdure.fabric.transaction import ROLLED_BACK, transact
 from perdure.kernel.agent.bounds import Retry
-from perdure.kernel.core.errors import NotAllowed, ToolFailed, Unstorable
+from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.core.options import seconds
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RequestKind
@@ -24,10 +25,7 @@ from perdure.kernel.tools.tool import Approval, Tool, ToolContext
 if TYPE_CHECKING:
     from perdure.fabric.execution import Execution
 
-ONCE, READ = kernel.Effect.ONCE, kernel.Effect.READ
-
-SLOW_BARRIER = 1.0
-"""After a barrier that took this long the lease may have run out, so it is checked again."""
+ONCE, READ, TRANSACTION = kernel.Effect.ONCE, kernel.Effect.READ, kernel.Effect.TRANSACTION
 
 RECONCILED_RETRIES = 3
 """How often a tool that keeps timing out is tried again on the word of `reconcile`, if `retries` is less."""
@@ -75,7 +73,9 @@ class ToolCall(Effect):
         trail = self.trail
         # If a deploy changed `effect=`, the stricter one applies.
         now_once = not isinstance(self._tool, ToolFailed) and self._tool.rules.effect is ONCE
-        return trail.running is not None and (trail.running == ONCE or now_once or trail.request is not None)
+        return trail.running is not None and (
+            trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
+        )
 
     @property
     def _arguments(self) -> Data:
@@ -112,13 +112,18 @@ class ToolCall(Effect):
         )
         if tool.rules.effect is ONCE:
             return await self._once(attempt, tool)
+        if tool.rules.effect is TRANSACTION:
+            self.execution.protected.add(self)
+            if not await self._barrier():
+                return _NOT_STARTED
+            return await transact(self, attempt, lambda: self._invoke(attempt, tool), tool.rules.retries)
         if tool.rules.effect is not READ and not await self._barrier():
             return _NOT_STARTED
         return await self._invoke(attempt, tool)
 
     async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
         """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
-        execution, doubt = self.execution, asking.doubt_id(self.log, self.trail)
+        execution, doubt = self.execution, asking.outcome_subject(self.log, self.trail)
         execution.protected.add(self)
         try:
             outcome = await self._invoke(attempt, tool) if await self._barrier() else _NOT_STARTED
@@ -128,7 +133,7 @@ class ToolCall(Effect):
         if outcome:
             execution.keep_outcome(doubt, outcome)
         elif attempt.straggler:
-            execution.services.spawn(self._follow(attempt.straggler, doubt))
+            execution.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
         if not self.log.held:
             raise LeaseLost
         self._last = attempt
@@ -152,7 +157,9 @@ class ToolCall(Effect):
             await self.log.commit()
             if self.log.mailbox.behind:
                 await self.log.mailbox.read()
-            if time.monotonic() - began < SLOW_BARRIER or self.trail.running != ONCE:
+            # A worker that was paused meanwhile may have lost the run, so it asks again.
+            sure = self.execution.services.leases_held_since(began) or time.monotonic() - began < 0.05
+            if sure or self.trail.running != ONCE:
                 return not (self.abandoned or self.execution.cancelling)
 
     async def _attempt(self, tool: Tool, number: int) -> Attempt:
@@ -164,7 +171,9 @@ class ToolCall(Effect):
             deps=await self.execution.deps(),
             cancellation=self._token,
         )
-        return Attempt(self.execution.services, tool, ctx, self._validated(tool, self._arguments))
+        return Attempt(
+            self.execution.services, tool, ctx, self._validated(tool, self._arguments), lambda: self.stopped
+        )
 
     def _validated(self, tool: Tool, arguments: Data) -> Data:
         try:
@@ -184,10 +193,16 @@ class ToolCall(Effect):
                 needed = await gate.judge(tool, self._validated(tool, self._arguments), self.execution.meta)
             except NotAllowed as error:
                 raise ToolFailed(self.name, "Denied", str(error)) from None
+            needed = needed or self._once_needed()
             if not problem and (needed is None or _covers(self.trail.approval, needed)):
                 return tool
             await self.proceed()
             self._ask(needed or Approval(), problem)
+
+    def _once_needed(self) -> Approval | None:
+        """A call that has asked for approval needs it, even if a deploy has dropped the rule since."""
+        asked = self.trail.asked
+        return Approval(asked["to"], prompt=asked["prompt"]) if asked and not self.trail.approval else None
 
     def _ask(self, approval: Approval, problem: str) -> None:
         asking.open_request(
@@ -219,14 +234,16 @@ class ToolCall(Effect):
 
     async def _recover(self) -> Data:
         """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
-        doubt = asking.doubt_id(self.log, self.trail)
+        doubt = asking.outcome_subject(self.log, self.trail)
+        if self.trail.running == TRANSACTION:  # its result was committed with its writes, or neither was
+            return self.log.take(doubt) or ROLLED_BACK
         if not self.trail.request:
             outcome, cause = (None, "") if self.log.mailbox.peek(doubt) else await self._reconcile()
             if self.log.mailbox.behind:
                 await self.log.mailbox.read()
             if outcome := self.log.take(doubt) or outcome:
                 return outcome
-            asking.open_doubt(self.log, self.trail, cause)
+            asking.open_doubt(self.log, self.trail, cause, bool(self._last and self._last.straggler))
         elif self.log.ledger.just_resumed and not self.log.mailbox.peek(doubt):
             # It may know by now, or a deploy may have added it. It competes with people on the request's row.
             found, _ = await self._reconcile()
@@ -247,9 +264,10 @@ class ToolCall(Effect):
         except ToolFailed:  # a deploy has changed its parameters
             return None, cause
         outcome = await attempt.reconcile()
-        if outcome and outcome["outcome"] == "retry" and last:
-            if last.straggler:
-                return None, cause  # its thread may yet take effect
+        again = outcome and outcome["outcome"] == "retry"
+        if again and ((last and last.straggler) or (self.trail.request or {}).get("straggler")):
+            return None, cause  # its thread may yet take effect
+        if outcome and again and last:
             spent = self.trail.failures >= max(tool.rules.retries, RECONCILED_RETRIES)
             outcome = {**outcome, "outcome": "failed"} if spent else {**outcome, "backoff": True}
         return outcome, " and ".join(filter(None, [cause, attempt.cause]))
@@ -257,25 +275,22 @@ class ToolCall(Effect):
     def _conclude(self, outcome: Data) -> Draft | None:
         """The event that ends the call, or None if it is to be tried again."""
         trail = self.trail
-        data = {"key": self.key, "tool": self.name, "attempt": trail.attempt}
-        data.update((name, value) for name, value in outcome.items() if name not in ("outcome", "backoff"))
         if outcome["outcome"] == "retry":
             until = self.now() + self._pauses.pause(trail.failures + 1) if outcome.get("backoff") else None
-            self.log.record(Kind.TOOL_RETRYING, **data, until=until)
+            why = {name: value for name, value in outcome.items() if name not in ("outcome", "backoff")}
+            self.log.record(
+                Kind.TOOL_RETRYING, key=self.key, tool=self.name, attempt=trail.attempt, until=until, **why
+            )
             self.execution.unprotect(self)
             return None
+        more: dict[str, Any] = {"tool": self.name}
         if self._call_id:
-            data["call_id"] = self._call_id
+            more["call_id"] = self._call_id
         if self._began is not None:
-            data["seconds"] = round(time.perf_counter() - self._began, 3)
-        if outcome["outcome"] == "failed":
-            return self.log.draft(Kind.TOOL_FAILED, data)
-        if trail.approval and "arguments" in trail.approval:
-            data["note"] = f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
-        try:
-            return self.log.draft(Kind.TOOL_COMPLETED, data, f"The result of {self.name}")
-        except Unstorable as error:
-            return self._conclude(unstorable(error))
+            more["seconds"] = round(time.perf_counter() - self._began, 3)
+        if trail.edited:
+            more["note"] = f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
+        return result_event(self.log, trail, outcome, more)
 
 
 def _covers(given: Data | None, needed: Approval) -> bool:

@@ -18,7 +18,7 @@ from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Fence
-from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
+from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord, family
 
 CLAIM = 100
 """The most runs that one claim takes."""
@@ -39,6 +39,8 @@ class WorkerOptions:
     keep_parked: float
     drain: float
     stuck_after: float
+    own_only: bool = False
+    """Claim only from the threads named to `attend`."""
 
 
 class Worker:
@@ -49,13 +51,15 @@ class Worker:
         self.id = f"{host}-{os.getpid()}-{new_id()[:8]}"
         record = WorkerRecord(self.id, tuple(services.agents), options.lease)
         self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after)
+        services.leases_held_since = self._heartbeat.unbroken_since
         self._tenures: dict[Key, Tenure] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._kept: dict[Key, tuple[Execution, list[Callable[[], None]]]] = {}
-        self._quarantine = asyncio.Lock()
+        self._quarantine: set[Tenure] = set()
         self._bell = Bell()
         self._loop: asyncio.Task[None] | None = None
         self._tenant = ""
+        self._families: set[str] | None = set() if options.own_only else None
         self._full = self._leaving = False
 
     async def start(self) -> None:
@@ -71,23 +75,31 @@ class Worker:
 
         If not `patient`, only `once` tools are waited for.
         """
+        deadline = time.monotonic() + self._options.drain
         try:
             self._leaving = True
             self._bell.ring()
             for tenure in self._tenures.values():
                 tenure.leave(patient)
-            deadline = time.monotonic() + self._options.drain
             # A claim in flight may add runs.
             while (tasks := {*self._tasks, self._loop} - {None}) and time.monotonic() < deadline:
                 await asyncio.wait([task for task in tasks if task], timeout=deadline - time.monotonic())
                 self._loop = None if self._loop and self._loop.done() else self._loop
+            # Threads past their timeout may yet settle their doubts.
+            await self._services.close(deadline - time.monotonic() if patient else 0)
         finally:
             if unfinished := [task for task in (*self._tasks, self._loop) if task and task.cancel()]:
                 logger.warning("The worker stopped with work in flight. The next one will take it over.")
                 await asyncio.wait(unfinished)
             for key in list(self._kept):
                 self._drop_kept(key)
+            await self._services.close(0)
             await self._heartbeat.stop()
+
+    def attend(self, tenant: str, thread: str) -> None:
+        if self._families is not None:
+            self._families.add(family(tenant, thread))
+            self._bell.ring()
 
     def _hear(self, hint: Hint) -> None:
         if hint.kind is HintKind.WORK:
@@ -117,10 +129,17 @@ class Worker:
         self._full = limit <= 0
         if self._full or self._leaving:
             return
-        agents = dict.fromkeys(self._services.agents)
-        now = self._store.clock.now()
+        agents = {name: agent.profile.concurrency for name, agent in self._services.agents.items()}
+        now, families = self._store.clock.now(), None if self._families is None else frozenset(self._families)
         leases = await self._scheduler.claim(
-            Claim(worker=self.id, agents=agents, limit=limit, now=now, after_tenant=self._tenant)
+            Claim(
+                worker=self.id,
+                agents=agents,
+                limit=limit,
+                now=now,
+                after_tenant=self._tenant,
+                families=families,
+            )
         )
         for lease in leases:
             self._take(lease)
@@ -162,13 +181,13 @@ class Worker:
                 await asyncio.wait([previous.task])
             if parked := await tenure.work(self._take_kept(key)):
                 self._keep(key, parked)
-        except Exception:
-            logger.exception("The worker failed on run %s, and will hand it back.", key[1])
+        except Exception as error:
+            logger.error("Run %s will be handed back: %s", key[1], self._services.error_text(error))
         finally:
             self._tasks.discard(tenure.task)
             if self._tenures.get(key) is tenure:
                 del self._tenures[key]
-            if self._full:
+            if self._full or self._services.agents[tenure.lease.run.agent].profile.concurrency:
                 self._bell.ring()
 
     def _keep(self, key: Key, parked: Execution) -> None:

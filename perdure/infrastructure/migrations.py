@@ -1,13 +1,20 @@
 """Numbered SQL files, of which a database has had the first so many."""
 
 from importlib.resources import files
+from itertools import groupby
 
 from perdure.kernel.core.errors import ConfigError
 
 
 def scripts(package: str) -> list[str]:
-    folder = files(package) / "migrations"
-    return [file.read_text("utf-8") for file in sorted(folder.iterdir(), key=lambda file: file.name)]
+    """Files whose names begin with the same number make up one migration."""
+    found = sorted((files(package) / "migrations").iterdir(), key=lambda file: file.name)
+    groups = groupby(found, key=lambda file: file.name[:4])
+    return ["\n".join(file.read_text("utf-8") for file in group) for _, group in groups]
+
+
+def behind(database: str) -> ConfigError:
+    return ConfigError(f"{database} needs a migration, and the setting migrate is off. Run: perdure migrate")
 
 
 def pending(package: str, version: int, database: str) -> list[tuple[int, str]]:

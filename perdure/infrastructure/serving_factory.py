@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from typing import Any, TypeVar, Unpack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Literal, TypeVar, Unpack
 
+from perdure.fabric.enqueue import Enqueued
 from perdure.fabric.requests import Request
-from perdure.fabric.runtime import Runtime, StartOptions
+from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
+from perdure.fabric.starting import AgentRef, StartOptions
 from perdure.fabric.store import Store
 from perdure.fabric.worker import Worker, WorkerOptions
+from perdure.infrastructure import backends
+from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.providers.resolve import resolve
@@ -20,34 +24,29 @@ from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.runtime.backend import Backend, Clock
 
-__all__ = ["Settings", "connect", "open_backend", "plain", "run"]
+__all__ = [
+    "EXTRAS",
+    "Settings",
+    "address",
+    "connect",
+    "enqueue",
+    "installed",
+    "load",
+    "open_backend",
+    "pending_sql",
+    "plain",
+    "resolve",
+    "run",
+]
 
 T = TypeVar("T")
 
 plain = JsonCodec(0).plain
 """Any stored value as strict JSON data, with secrets masked."""
 
-_URLS = "memory://, sqlite:///relative/path.db or sqlite:////absolute/path.db"
 
-
-def open_backend(url: str) -> AbstractAsyncContextManager[Backend]:
-    scheme, separator, rest = url.strip().partition("://")
-    scheme = scheme.lower()
-    if separator and scheme == "memory" and not rest:
-        from perdure.infrastructure.in_memory import InMemoryBackend
-
-        return nullcontext(InMemoryBackend())
-    if separator and scheme in ("sqlite", "sqlite+aiosqlite"):
-        from perdure.infrastructure.sqlite import SqliteBackend
-
-        if not rest.startswith("/") or rest[1:] in ("", ":memory:") or "?" in rest or "\0" in rest:
-            raise ConfigError(
-                f"A SQLite URL names a file after three slashes, and has no options. Use {_URLS}."
-            )
-        return SqliteBackend(rest[1:])
-    # The rest of the URL may hold a password.
-    problem = f"The URL's scheme {scheme[:20]!r} is not known" if separator else "The URL has no scheme"
-    raise ConfigError(f"{problem}. Use {_URLS}.")
+def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContextManager[Backend]:
+    return backends.opened(load(settings, url=url))
 
 
 @asynccontextmanager
@@ -55,7 +54,8 @@ async def connect(
     url: str | Backend | None = None,
     *,
     agents: Iterable[AgentProtocol[Any]] = (),
-    worker: bool = True,
+    worker: bool | Literal["own"] = True,
+    redis: str | None = None,
     deps: Any = None,
     concurrency: int | None = None,
     lease: Duration | None = None,
@@ -69,22 +69,26 @@ async def connect(
     Args:
         url: A URL, or an open `Backend`. By default `PERDURE_URL`, then `perdure.toml`, then a SQLite file.
         agents: The agents whose runs this process executes.
-        worker: With False, this is a client that executes nothing.
+        worker: With False, this is a client that executes nothing. With "own", it executes only the
+            threads of the runs that it starts or gets, as a script should.
+        redis: A Redis URL, for faster replay, wake-ups and live text between processes.
         deps: What tools get as `ctx.deps`: a value, or a function of the `RunMeta`. It is never stored.
         concurrency: The runs executed at once. 100 unless a setting says otherwise.
         lease: How long this worker keeps its runs if it goes silent. 8 s unless a setting says otherwise.
         on_request: Told of each new request, at least once.
         redact: Rewrites the text of errors before it is stored or shown to a model.
     """
+    if isinstance(url, Backend) and redis:
+        raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
     backend = url if isinstance(url, Backend) else None
-    chosen = load(settings, url=None if backend else url, concurrency=concurrency, lease=lease)
+    chosen = load(settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease)
     registry = _registry(agents)
     async with AsyncExitStack() as stack:
         resolve_model = _model_resolver(stack)
         for agent in registry.values() if worker else ():
             for model in agent.profile.models:
                 resolve_model(model)
-        backend = backend or await stack.enter_async_context(open_backend(chosen.url))
+        backend = backend or await stack.enter_async_context(backends.opened(chosen))
         store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll)
         stack.push_async_callback(store.close)
         services = Services(
@@ -95,20 +99,21 @@ async def connect(
             on_request=on_request,
             redact=redact,
         )
-        stack.push_async_callback(services.close)
         yield Runtime(
-            services, await stack.enter_async_context(_working(services, chosen)) if worker else None
+            services,
+            await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,
         )
 
 
 @asynccontextmanager
-async def _working(services: Services, settings: Settings) -> AsyncIterator[Worker]:
+async def _working(services: Services, settings: Settings, own_only: bool) -> AsyncIterator[Worker]:
     options = WorkerOptions(
         concurrency=settings.concurrency,
         lease=settings.lease,
         keep_parked=settings.keep_parked,
         drain=settings.drain,
         stuck_after=settings.stuck_after,
+        own_only=own_only,
     )
     worker, patient = Worker(services, options), False
     try:
@@ -145,12 +150,17 @@ def _model_resolver(stack: AsyncExitStack) -> Callable[[str], LLMClient]:
 
 
 def run(
-    agent: AgentProtocol[T], input: Any = None, url: str | None = None, **options: Unpack[StartOptions]
+    agent: AgentProtocol[T],
+    input: Any = None,
+    url: str | None = None,
+    *,
+    deps: Any = None,
+    **options: Unpack[StartOptions],
 ) -> T:
     """Run an agent to its end, from a script. Raises `RunPaused` if a person is needed."""
 
     async def main() -> T:
-        async with connect(url, agents=[agent]) as rt:
+        async with connect(url, agents=[agent], worker="own", deps=deps) as rt:
             started = await rt.start(agent, input, **options)
             state = await started.wait(ahead=True)
             if not state.paused:
@@ -158,6 +168,8 @@ def run(
         behind = "" if state.id == started.id else f"Run {started.id} is queued behind run {state.id}. "
         needs = "; ".join(f"{each.kind} ({each.command})" for each in state.requests) or state.reason
         again = f"Then run it again with id={started.id!r}, or start a worker."
+        if address(load(url=url).url).kind == "memory":
+            again = "It was in memory://, so it is lost now. A sqlite:// URL would have kept it."
         raise RunPaused(f"{behind}Run {state.id} needs a person: {needs}. {again}", state.id, state.requests)
 
     try:
@@ -169,3 +181,28 @@ def run(
             "perdure.run blocks, so it cannot be used in async code. Use `async with perdure.connect()`."
         )
     return asyncio.run(main())
+
+
+def enqueue(
+    connection: Any,
+    agent: AgentRef,
+    input: Any = None,
+    *,
+    tenant: str = "default",
+    **options: Unpack[StartOptions],
+) -> Any:
+    """Start a run inside your own PostgreSQL transaction, so that a rollback starts nothing.
+
+    Gives the run's id. With asyncpg, or psycopg's `AsyncConnection`, await it.
+    """
+    from perdure.infrastructure.postgres import enqueue as driver
+
+    is_async = driver.is_async(connection)
+    new = Enqueued(JsonCodec(load().max_value_bytes), SystemClock().now(), tenant, agent, input, **options)
+    if not is_async:
+        return new.run_id(driver.write(connection, new.commit, new.blob))
+
+    async def write() -> str:
+        return new.run_id(await driver.write_async(connection, new.commit, new.blob))
+
+    return write()

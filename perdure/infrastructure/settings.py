@@ -28,6 +28,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     url: str = Field("sqlite:///.perdure/perdure.db", repr=False)
+    redis: str | None = Field(None, repr=False)
+    migrate: bool = True
+    """Whether connecting brings the schema up to date."""
+    pool_size: int = Field(10, ge=1, le=1000)
+    """The most PostgreSQL connections for the runtime, and as many again for tools' transactions."""
     concurrency: int = Field(100, ge=1, le=100_000)
     """The runs that one worker executes at once. Parked runs do not count."""
     lease: Seconds = Field(8, ge=0.1)

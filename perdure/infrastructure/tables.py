@@ -3,9 +3,7 @@
 The in-memory and SQLite backends both run this code, each inside one transaction at a time.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence, Set
-from itertools import zip_longest
 from typing import Any, Protocol
 
 from perdure.kernel.core.identity import AgentId
@@ -15,7 +13,7 @@ from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, V
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
-TIMERS_PER_CLAIM = 1000
+TIMERS_PER_CLAIM = 500
 
 
 class Tables(Protocol):
@@ -40,15 +38,21 @@ class Tables(Protocol):
         """Unless it is closed."""
 
     def due(self, now: float, limit: int) -> Sequence[RunRecord]: ...
-    def ready_tenants(self) -> Sequence[str]:
-        """Those with a claimable run, in order."""
-
-    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
-        """By rank, then by id."""
+    def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
+        """The agent's first run that this claim may take, by tenant, rank and id."""
 
     def running(self, agent: str) -> int: ...
     def held(self, worker: str) -> Sequence[RunRecord]: ...
     def awaiting_start(self) -> Sequence[RunRecord]: ...
+
+    def trees(self, thread: AgentId) -> Sequence[RunRecord]:
+        """The thread's runs, and those whose root is one of them."""
+
+    def asks(self, run: RunRecord) -> bool:
+        """Whether it has an open request."""
+
+    def erase(self, run: RunRecord) -> None: ...
+    def erased(self, tenant: str, run_id: str) -> bool: ...
 
 
 def apply(tables: Tables, commit: Commit) -> Verdict:
@@ -79,7 +83,9 @@ def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
     elif refusal := _judge_run(tables, commit, run):
         return refusal
     ids = {new.id for new in commit.start}
-    if len(ids) < len(commit.start) or any(tables.run(commit.tenant, run_id) for run_id in ids):
+    if len(ids) < len(commit.start) or any(
+        tables.run(commit.tenant, id) or tables.erased(commit.tenant, id) for id in ids
+    ):
         return Outcome.ID_USED
     for new in commit.start:
         if new.alone and tables.first_unfinished(AgentId(commit.tenant, new.agent, new.thread)):
@@ -97,6 +103,8 @@ def _judge_run(tables: Tables, commit: Commit, run: RunRecord) -> Outcome | None
             return Outcome.STALE
     elif commit.deliver and tables.delivered(run, commit.deliver[0].id):
         return Outcome.REPEATED
+    if commit.epoch not in (None, run.epoch):
+        return Outcome.STALE
     if commit.unfinished and run.status.ended:
         return Outcome.ENDED
     if commit.mail is not None and commit.mail != run.mail:
@@ -154,26 +162,27 @@ def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
 
 
 def _move(tables: Tables, run: RunRecord, to: Transition, now: float) -> bool:
-    queues = to.status is Status.QUEUED and to.wakeup.at is None
-    run = tables.update(
+    in_line = run.turn and not run.admitted
+    ready = to.status is Status.QUEUED and to.wakeup.at is None and not in_line
+    tables.update(
         run,
         status=to.status,
         reason=to.reason,
         epoch=run.epoch + 1,
         worker=None,
-        rank=_rank(run.priority, now) if queues and run.admitted else None,
+        rank=_rank(run.priority, now) if ready else None,
         wake_at=to.wakeup.at,
         wake_on_start=to.wakeup.on_start,
-        turn=tables.last_turn(run.address) + 1 if queues and not run.turn else run.turn,
     )
-    if run.rank is not None:
-        return True
-    if queues or to.status.ended:
-        first = tables.first_unfinished(run.address)
-        if first and not first.admitted:
-            tables.update(first, admitted=True, rank=_rank(first.priority, now))
-            return True
-    return False
+    return ready or (to.status.ended and _admit_next(tables, run.address, now))
+
+
+def _admit_next(tables: Tables, thread: AgentId, now: float) -> bool:
+    first = tables.first_unfinished(thread)
+    if first is None or first.admitted:
+        return False
+    tables.update(first, admitted=True, rank=_rank(first.priority, now))
+    return True
 
 
 def _deliver(tables: Tables, commit: Commit, message: Message) -> bool:
@@ -198,38 +207,30 @@ def _wake(tables: Tables, run: RunRecord, since: float) -> RunRecord:
 
 
 def claim(tables: Tables, claim: Claim) -> list[Lease]:
-    for run in tables.due(claim.now, TIMERS_PER_CLAIM):
-        _wake(tables, run, run.wake_at or 0)
+    for due in tables.due(claim.now, TIMERS_PER_CLAIM):
+        if due.turn:
+            _wake(tables, due, due.wake_at or 0)
+        else:
+            turn = tables.last_turn(due.address) + 1
+            tables.update(due, status=Status.QUEUED, turn=turn, rank=None, wake_at=None)
+            _admit_next(tables, due.address, due.wake_at or 0)
     room = {
         agent: claim.limit if cap is None else cap - tables.running(agent)
         for agent, cap in claim.agents.items()
     }
+
+    def next_after(tenant: str) -> RunRecord | None:
+        firsts = (tables.next_ready(agent, tenant, claim) for agent, free in room.items() if free > 0)
+        return min(filter(None, firsts), key=lambda run: (run.tenant, run.rank, run.id), default=None)
+
     leases: list[Lease] = []
-    taken: Counter[str] = Counter()
-    for run in _candidates(tables, claim, {agent: free for agent, free in room.items() if free > 0}):
-        if len(leases) < claim.limit and taken[run.agent] < room[run.agent]:
-            taken[run.agent] += 1
-            held = tables.update(
-                run, status=Status.RUNNING, rank=None, epoch=run.epoch + 1, worker=claim.worker
-            )
-            leases.append(Lease(held, recovered=run.worker is not None))
+    tenant = claim.after_tenant
+    while len(leases) < claim.limit and (run := next_after(tenant) or next_after("")):
+        room[run.agent] -= 1
+        tenant = run.tenant
+        held = tables.update(run, status=Status.RUNNING, rank=None, epoch=run.epoch + 1, worker=claim.worker)
+        leases.append(Lease(held, recovered=run.worker is not None))
     return leases
-
-
-def _candidates(tables: Tables, claim: Claim, room: dict[str, int]) -> Iterable[RunRecord]:
-    """Each tenant's first run, then each one's second, and so on."""
-    queues: list[list[RunRecord]] = []
-    for tenant in sorted(tables.ready_tenants(), key=lambda tenant: tenant <= claim.after_tenant):
-        runs = [
-            run
-            for agent, free in room.items()
-            for run in tables.ready(tenant, agent, claim.format, min(free, claim.limit))
-        ]
-        if runs:
-            queues.append(sorted(runs, key=lambda run: (run.rank, run.id)))
-        if len(queues) == claim.limit:
-            break
-    return (run for row in zip_longest(*queues) for run in row if run)
 
 
 def reap(tables: Tables, dead: Iterable[str], now: float) -> int:
@@ -244,3 +245,14 @@ def started(tables: Tables, agents: Set[str], now: float) -> None:
     for run in tables.awaiting_start():
         if run.agent in agents:
             _wake(tables, run, now)
+
+
+def erase(tables: Tables, thread: AgentId, before: float | None, limit: int) -> list[str] | None:
+    runs = tables.trees(thread)
+    for run in runs:
+        if not run.status.ended or (before is not None and run.updated_at >= before) or tables.asks(run):
+            return None
+    doomed = sorted(runs, key=lambda run: (-len(run.lineage), run.turn, run.id))[:limit]
+    for run in doomed:
+        tables.erase(run)
+    return [run.id for run in doomed]

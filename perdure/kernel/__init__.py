@@ -54,6 +54,8 @@ from perdure.kernel.runtime.backend import (
     RequestBook,
     Scheduler,
     Supervisor,
+    Transaction,
+    Transactional,
 )
 from perdure.kernel.runtime.commit import (
     Commit,
@@ -154,6 +156,8 @@ __all__ = [
     "ToolRules",
     "ToolSpec",
     "ToolUse",
+    "Transaction",
+    "Transactional",
     "Transition",
     "Trust",
     "Unavailable",

@@ -1,16 +1,19 @@
 """Models that need no provider."""
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
+
+from pydantic import BaseModel
 
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
 from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 
-Reply = str | ToolUse | Sequence[str | ToolUse] | LLMResponse
-"""An answer, a call, or several calls. A whole `LLMResponse` can also set the stop reason."""
+Reply = str | ToolUse | Sequence[str | ToolUse] | BaseModel | dict[str, Any] | LLMResponse
+"""An answer, which may be typed, a call, or several calls. An `LLMResponse` also sets the stop reason."""
 
 
 def call(name: str, /, **arguments: Any) -> ToolUse:
@@ -55,13 +58,15 @@ class ScriptedModel(FunctionModel):
         given = sum(message.role == "assistant" for message in messages)
         if given >= len(self._replies):
             raise ModelError(
-                f"The script has {len(self._replies)} replies, and the thread needs number {given + 1}. "
+                f"The thread needs reply number {given + 1}, and the script has only {len(self._replies)}. "
                 "Add one, or use a new thread."
             )
         return self._replies[given]
 
 
 def _blocks(reply: Any) -> tuple[ContentBlock, ...]:
+    if isinstance(reply, BaseModel | dict):
+        reply = reply.model_dump_json(by_alias=True) if isinstance(reply, BaseModel) else json.dumps(reply)
     parts = reply if isinstance(reply, list | tuple) else [reply]
     if not all(isinstance(part, str | ToolUse) for part in parts):
         raise ModelError(f"A scripted reply is {reply!r}. Give a string, a call(...), or a list of calls.")

@@ -14,7 +14,7 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Wakeup
-from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status
+from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status, family
 from perdure.kernel.storage.history import Entry
 from perdure.testing.conformance.driver import ALL, alive
 from tests.conftest import fresh_backend
@@ -106,6 +106,7 @@ class Dice(Random):
         return {
             "tenant": run.tenant,
             "run_id": run_id,
+            "epoch": self.maybe(run.epoch - self.chance(0.3), 0.1),
             "unfinished": takes or self.chance(0.5),
             "close": self.several(self.settlement),
             "next": Transition(Status.QUEUED) if takes else None,
@@ -183,6 +184,7 @@ class Pair:
         agents = {agent: dice.maybe(dice.randint(1, 3)) for agent in AGENTS if dice.chance(0.8)}
         claim = Claim(worker=dice.choice(WORKERS), agents=agents, limit=dice.randint(1, 4), now=dice.time())
         claim = replace(claim, after_tenant=dice.choice(["", *TENANTS]), format=dice.randint(1, 2))
+        claim = replace(claim, families=dice.maybe({family(dice.tenant(), dice.choice(THREADS))}, 0.1))
         leases = await self.ask("scheduler.claim", claim, shape=list)
         self.seen["recovered"] += sum(lease.recovered for lease in leases)
 
@@ -191,6 +193,14 @@ class Pair:
 
     async def started(self, dice):
         await self.ask("scheduler.started", set(dice.subset(AGENTS)), dice.time())
+
+    async def erase(self, dice):
+        thread = AgentId(dice.tenant(), dice.choice(AGENTS), dice.choice(THREADS))
+        await self.ask(
+            "runs.threads", AgentId(thread.tenant, dice.choice(["", "a"]), "x"), dice.time(), 2, shape=list
+        )
+        await self.ask("scheduler.stranded", {thread.name: dice.randint(1, 2)}, 3, shape=list)
+        await self.ask("erase", thread, dice.maybe(dice.time()), dice.randint(1, 3))
 
     async def blob(self, dice):
         place = dice.tenant(), dice.choice(RUNS[:2]), dice.choice("kl")
@@ -249,12 +259,21 @@ class Pair:
                 await self.ask("inbox.unread", tenant, run.id, 0, ALL, shape=list)
 
 
-OPERATIONS = {Pair.commit: 20, Pair.claim: 8, Pair.read: 6, Pair.reap: 1, Pair.started: 1, Pair.blob: 1}
+OPERATIONS = {
+    Pair.commit: 20,
+    Pair.claim: 8,
+    Pair.read: 6,
+    Pair.reap: 1,
+    Pair.started: 1,
+    Pair.blob: 1,
+    Pair.erase: 2,
+}
 # Each of these must have given something, or the comparison was of empty answers.
 ANSWERS = [
     *("events.read", "events.last", "journal.load", "inbox.unread", "history.read", "blobs.get"),
     *("runs.get", "runs.find", "requests.get", "requests.find"),
     *("scheduler.claim", "scheduler.reap", "scheduler.held", "recovered"),
+    *("erase", "runs.threads", "scheduler.stranded"),
 ]
 
 

@@ -68,7 +68,7 @@ async def test_a_delayed_run_joins_the_queue_when_it_is_due(connect, clock):
 async def test_a_failed_run_cannot_resume_once_its_thread_has_moved_on(connect):
     async with connect(Agent("a", model=ScriptedModel([]))) as rt:
         first, second = [await rt.start("a", "go", thread="t") for _ in range(2)]
-        with pytest.raises(RunFailed, match="The script has 0 replies"):
+        with pytest.raises(RunFailed, match="the script has only 0"):
             await second.result()
         with pytest.raises(Conflict, match="has a later run"):
             await first.resume()

@@ -1,7 +1,7 @@
 """The backend's Protocols over `MemoryTables`. No method awaits, so each is a transaction."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
@@ -36,6 +36,9 @@ class InMemoryBackend:
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]
+
+    async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
+        return tables.erase(self._tables, thread, before, limit)
 
 
 @dataclass
@@ -105,6 +108,13 @@ class InMemorySupervisor:
         )
         return nlargest(limit, runs, key=lambda run: (run.created_at, run.id))
 
+    async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
+        roots = (
+            run for run in self._tables.runs.values() if run.tenant == after.tenant and len(run.lineage) == 1
+        )
+        old = {run.address for run in roots if run.status.ended and run.updated_at < before}
+        return nsmallest(limit, (thread for thread in old if thread > after))
+
 
 @dataclass
 class InMemoryRequestBook:
@@ -141,7 +151,7 @@ class InMemoryRequestBook:
 class InMemoryScheduler:
     _tables: MemoryTables
     # Heartbeat threads write here, each only to its own key.
-    _expiry: dict[str, float] = field(default_factory=dict)
+    _expiry: dict[WorkerRecord, float] = field(default_factory=dict)
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         return tables.claim(self._tables, claim)
@@ -149,16 +159,16 @@ class InMemoryScheduler:
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         async def beat() -> None:
-            self._expiry[worker.id] = time.monotonic() + worker.lease
+            self._expiry[worker] = time.monotonic() + worker.lease
 
         try:
             yield beat
         finally:
-            self._expiry.pop(worker.id, None)
+            self._expiry.pop(worker, None)
 
     async def reap(self, worker: str, now: float) -> int:
         others = {run.worker for run in self._tables.leased.values() if run.worker and run.worker != worker}
-        dead = [other for other in others if self._expiry.get(other, 0) < time.monotonic()]
+        dead = others - {each.id for each in await self.workers()}
         return tables.reap(self._tables, dead, now)
 
     async def held(self, worker: str) -> Sequence[RunRecord]:
@@ -166,6 +176,15 @@ class InMemoryScheduler:
 
     async def started(self, agents: Set[str], now: float) -> None:
         tables.started(self._tables, agents, now)
+
+    async def workers(self) -> Sequence[WorkerRecord]:
+        live = [worker for worker, expiry in list(self._expiry.items()) if expiry >= time.monotonic()]
+        return sorted(live, key=lambda worker: worker.id)
+
+    async def stranded(self, formats: Mapping[str, int], limit: int) -> Sequence[RunRecord]:
+        runs = (run for run in self._tables.runs.values() if not run.status.ended)
+        lost = (run for run in runs if run.format > formats.get(run.agent, 0))
+        return nsmallest(limit, lost, key=lambda run: (run.tenant, run.id))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Tables as dicts and sorted lists."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,8 @@ from typing import Any
 
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
+from perdure.kernel.runtime.backend import Claim
+from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status, family
 from perdure.kernel.storage.history import Entry
 
 Key = tuple[str, str]
@@ -20,7 +22,8 @@ class MemoryTables:
         self.runs: dict[Key, RunRecord] = {}
         self.logs: dict[Key, list[Entry]] = {}
         self.unread: dict[Key, dict[str, Message]] = {}
-        self.message_ids: dict[AgentId, set[str]] = {}
+        self.message_ids: dict[AgentId, dict[str, str]] = {}
+        self.tombstones: set[Key] = set()
         self.requests: dict[Key, RequestRecord] = {}
         self.open_requests: set[Key] = set()
         self.blobs: dict[Key, dict[str, bytes]] = {}
@@ -28,7 +31,8 @@ class MemoryTables:
         self.turns: dict[AgentId, list[tuple[int, str]]] = {}
         self.leased: dict[Key, RunRecord] = {}
         self._unfinished: dict[AgentId, list[tuple[int, str]]] = {}
-        self._ready: dict[Key, list[tuple[float, str]]] = {}
+        self._ready: dict[str, list[tuple[str, float, str]]] = {}
+
         self._timers: list[tuple[float, Key]] = []
 
     def run(self, tenant: str, run_id: str) -> RunRecord | None:
@@ -54,7 +58,7 @@ class MemoryTables:
             if not run.status.ended:
                 lists.append((self._unfinished, run.address, (run.turn, run.id)))
         if run.rank is not None:
-            lists.append((self._ready, (run.tenant, run.agent), (run.rank, run.id)))
+            lists.append((self._ready, run.agent, (run.tenant, run.rank, run.id)))
         return lists
 
     def _index(self, run: RunRecord) -> None:
@@ -88,7 +92,7 @@ class MemoryTables:
         return message_id in self.message_ids.get(run.address, ())
 
     def deliver(self, run: RunRecord, message: Message, number: int) -> None:
-        self.message_ids.setdefault(run.address, set()).add(message.id)
+        self.message_ids.setdefault(run.address, {})[message.id] = run.id
         self.unread.setdefault((run.tenant, run.id), {})[message.id] = replace(message, number=number)
 
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
@@ -112,12 +116,16 @@ class MemoryTables:
         timers = takewhile(lambda timer: timer[0] <= now, self._timers)
         return [self.runs[key] for _, key in islice(timers, limit)]
 
-    def ready_tenants(self) -> Sequence[str]:
-        return sorted({tenant for tenant, _ in self._ready})
-
-    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
-        runs = (self.runs[tenant, run_id] for _, run_id in self._ready.get((tenant, agent), ()))
-        return list(islice((run for run in runs if run.format <= format), limit))
+    def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
+        queue = self._ready.get(agent, [])
+        for index in range(bisect_left(queue, (after_tenant, math.inf, "")), len(queue)):
+            tenant, _, run_id = queue[index]
+            run = self.runs[tenant, run_id]
+            if run.format <= claim.format and (
+                claim.families is None or family(tenant, run.thread) in claim.families
+            ):
+                return run
+        return None
 
     def running(self, agent: str) -> int:
         return sum(run.agent == agent for run in self.leased.values())
@@ -127,3 +135,30 @@ class MemoryTables:
 
     def awaiting_start(self) -> Sequence[RunRecord]:
         return [run for run in self.runs.values() if run.wake_on_start]
+
+    def trees(self, thread: AgentId) -> Sequence[RunRecord]:
+        runs = [run for run in self.runs.values() if run.tenant == thread.tenant]
+        own = {run.id for run in runs if (run.agent, run.thread) == (thread.name, thread.key)}
+        return [run for run in runs if run.id in own or run.lineage[0] in own]
+
+    def _requests_of(self, run: RunRecord) -> list[Key]:
+        return [
+            key for key, each in self.requests.items() if (key[0], each.lineage) == (run.tenant, run.lineage)
+        ]
+
+    def asks(self, run: RunRecord) -> bool:
+        return any(key in self.open_requests for key in self._requests_of(run))
+
+    def erase(self, run: RunRecord) -> None:
+        key = run.tenant, run.id
+        self._unindex(run)
+        for table in (self.runs, self.logs, self.unread, self.blobs):
+            table.pop(key, None)
+        for request in self._requests_of(run):
+            del self.requests[request]
+        if others := {id: of for id, of in self.message_ids.pop(run.address, {}).items() if of != run.id}:
+            self.message_ids[run.address] = others
+        self.tombstones.add(key)
+
+    def erased(self, tenant: str, run_id: str) -> bool:
+        return (tenant, run_id) in self.tombstones

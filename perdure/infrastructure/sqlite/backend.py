@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.infrastructure import tables
+from perdure.infrastructure import migrations, tables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry
-from perdure.infrastructure.sqlite.database import Connection, prepare
+from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
-from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of
+from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, span_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -24,8 +24,10 @@ from perdure.kernel.storage.history import Entry, HistoryEntry
 class SqliteBackend:
     """An async context manager, which opens and closes the file."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, *, migrate: bool = True) -> None:
+        self._migrate = migrate
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.identity = str(self._path)
         self._reader, self._writer = Connection(self._path), Connection(self._path)
         self.events = SqliteEventLog(self._reader)
         self.journal = LogJournal(self.events)
@@ -38,8 +40,14 @@ class SqliteBackend:
         self.notifier = LocalNotifier()
 
     async def __aenter__(self) -> Self:
+        if not self._migrate and await self.pending_sql():
+            raise migrations.behind(str(self._path))
         await asyncio.to_thread(prepare, self._path)
         return self
+
+    async def pending_sql(self) -> list[str]:
+        """The migrations that opening it would apply. This changes nothing."""
+        return await asyncio.to_thread(pending_sql, self._path)
 
     async def __aexit__(self, *error: object) -> None:
         await self._reader.close()
@@ -47,6 +55,9 @@ class SqliteBackend:
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return await self._writer.write(lambda db: [tables.apply(SqliteTables(db), each) for each in commits])
+
+    async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
+        return await self._writer.write(lambda db: tables.erase(SqliteTables(db), thread, before, limit))
 
 
 def _where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
@@ -129,6 +140,14 @@ class SqliteSupervisor:
         sql = f"{where} ORDER BY created_at DESC, id DESC LIMIT ?"
         return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
 
+    async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
+        sql = """SELECT DISTINCT tenant, agent, thread FROM runs INDEXED BY runs_by_turn
+            WHERE tenant = ? AND (agent, thread) > (?, ?) AND updated_at < ? AND lineage = id || char(10)
+              AND status IN ('completed', 'failed', 'cancelled')
+            ORDER BY agent, thread LIMIT ?"""
+        rows = await self._db.rows(sql, after.tenant, after.name, after.key, before, limit)
+        return [AgentId(*row) for row in rows]
+
 
 @dataclass
 class SqliteRequestBook:
@@ -158,10 +177,7 @@ class SqliteRequestBook:
                 "tenant = ? AND outcome IS NULL": tenant,
                 "kind = ?": kind,
                 "addressee = ?": to,
-                # No id has a control character, so these are the paths that begin with this one.
-                "lineage >= ? AND lineage < ?": (path_of(under), path_of(under)[:-1] + "\v")
-                if under
-                else None,
+                "lineage >= ? AND lineage < ?": span_of(under) if under else None,
                 follows: None if after is None else (tenant, after),
             }
         )

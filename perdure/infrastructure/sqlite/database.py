@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"Perd")
 BUSY_SECONDS = 10
+_PACKAGE = "perdure.infrastructure.sqlite"
 
 
 @contextmanager
@@ -55,6 +56,7 @@ def connect(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
     except BaseException:
         db.close()
@@ -79,7 +81,21 @@ def _pending(db: sqlite3.Connection, path: Path) -> list[tuple[int, str]]:
     ).fetchone()
     if owner != APPLICATION_ID and (owner or version or tables):
         raise _not_ours(path)
-    return migrations.pending("perdure.infrastructure.sqlite", version, str(path))
+    return migrations.pending(_PACKAGE, version, str(path))
+
+
+def _sql(pending: list[tuple[int, str]]) -> list[str]:
+    mark = f"PRAGMA application_id = {APPLICATION_ID};"
+    return [f"{script}\n{mark}\nPRAGMA user_version = {version};\n" for version, script in pending]
+
+
+def pending_sql(path: Path) -> list[str]:
+    if not path.exists():
+        return _sql(migrations.pending(_PACKAGE, 0, str(path)))
+    # Closing a connection that may write would fold the log into a file that may not be ours.
+    read_only = f"{path.as_uri()}?mode=ro"
+    with translated(path), closing(sqlite3.connect(read_only, timeout=BUSY_SECONDS, uri=True)) as db:
+        return _sql(_pending(db, path))
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:
@@ -87,16 +103,13 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
         return
     _use_wal(db)
     with transaction(db):
-        for version, script in _pending(db, path):
-            # `executescript` would commit first, so the statements go one by one.
-            statement = ""
-            for line in script.splitlines(keepends=True):
-                statement += line
-                if sqlite3.complete_statement(statement):
-                    db.execute(statement)
-                    statement = ""
-            db.execute(f"PRAGMA user_version = {version}")
-        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        # `executescript` would commit first, so the statements go one by one.
+        statement = ""
+        for line in "".join(_sql(_pending(db, path))).splitlines(keepends=True):
+            statement += line
+            if sqlite3.complete_statement(statement):
+                db.execute(statement)
+                statement = ""
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
@@ -124,10 +137,7 @@ def prepare(path: Path) -> None:
     if path.is_file() and path.stat().st_size == 1:
         raise _not_ours(path)
     if Path(f"{path}-wal").exists():
-        # Closing a connection that may write would fold the log into a file that may not be ours.
-        read_only = f"{path.as_uri()}?mode=ro"
-        with translated(path), closing(sqlite3.connect(read_only, BUSY_SECONDS, uri=True)) as db:
-            _pending(db, path)
+        pending_sql(path)
     with translated(path), closing(connect(path)) as db:
         _migrate(db, path)
         _use_wal(db)

@@ -1,8 +1,9 @@
 """Claims and leases. Each worker also holds a file lock, which the system frees the moment it dies."""
 
+import json
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from perdure.infrastructure import tables
 from perdure.infrastructure.sqlite.database import Connection, connect, translated
-from perdure.infrastructure.sqlite.tables import SqliteTables, path_of
+from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.records import RunRecord, WorkerRecord
@@ -34,8 +35,14 @@ class SqliteScheduler:
         # This runs in the heartbeat's own thread, which may block.
         async def beat() -> None:
             with translated(self._path):
-                row = worker.id, path_of(worker.agents), worker.lease, time.time() + worker.lease
-                db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", row)
+                row = (
+                    worker.id,
+                    path_of(worker.agents),
+                    worker.lease,
+                    worker.format,
+                    time.time() + worker.lease,
+                )
+                db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?, ?)", row)
 
         file = self._lock_file(worker.id)
         try:
@@ -84,3 +91,24 @@ class SqliteScheduler:
 
     async def started(self, agents: Set[str], now: float) -> None:
         await self._writer.write(lambda db: tables.started(SqliteTables(db), agents, now))
+
+    async def workers(self) -> Sequence[WorkerRecord]:
+        def live(db: sqlite3.Connection) -> list[WorkerRecord]:
+            rows = db.execute(
+                "SELECT * FROM workers WHERE expires_at >= ? ORDER BY id", [time.time()]
+            ).fetchall()
+            return [
+                WorkerRecord(row[0], lineage_of(row[1]), row[2], row[3])
+                for row in rows
+                if not self._died(row[0])
+            ]
+
+        return await self._reader.read(live)
+
+    async def stranded(self, formats: Mapping[str, int], limit: int) -> Sequence[RunRecord]:
+        where = """INDEXED BY runs_unfinished WHERE status IN ('queued', 'running', 'waiting', 'blocked')
+            AND format > coalesce((SELECT value FROM json_each(?) WHERE key = agent), 0)
+            ORDER BY tenant, id LIMIT ?"""
+        return await self._reader.read(
+            lambda db: SqliteTables(db).runs(where, json.dumps(dict(formats)), limit)
+        )

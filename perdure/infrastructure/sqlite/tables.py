@@ -2,13 +2,15 @@
 
 import sqlite3
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any
 
 from perdure.infrastructure.rows import SPEND_COLUMNS, run_record, spend_values
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.records import RequestRecord, RunRecord
+from perdure.kernel.runtime.backend import Claim
+from perdure.kernel.runtime.records import RequestRecord, RunRecord, family
 from perdure.kernel.storage.history import Entry
 
 _THREAD = "tenant = ? AND agent = ? AND thread = ?"
@@ -16,6 +18,11 @@ _THREAD = "tenant = ? AND agent = ? AND thread = ?"
 
 def path_of(lineage: Sequence[str]) -> str:
     return "".join(f"{run_id}\n" for run_id in lineage)
+
+
+def span_of(lineage: Sequence[str]) -> tuple[str, str]:
+    """The bounds of the paths that begin with this one. No id has a control character."""
+    return path_of(lineage), path_of(lineage)[:-1] + "\v"
 
 
 def lineage_of(path: str) -> tuple[str, ...]:
@@ -116,17 +123,14 @@ class SqliteTables:
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
         return self.runs("WHERE wake_at <= ? ORDER BY wake_at, tenant, id LIMIT ?", now, limit)
 
-    def ready_tenants(self) -> Sequence[str]:
-        sql = "SELECT min(tenant) FROM runs INDEXED BY runs_ready WHERE rank IS NOT NULL AND tenant > ?"
-        tenants = [""]
-        while tenant := self._value(sql, tenants[-1]):
-            tenants.append(tenant)
-        return tenants[1:]
-
-    def ready(self, tenant: str, agent: str, format: int, limit: int) -> Sequence[RunRecord]:
-        where = """INDEXED BY runs_ready WHERE tenant = ? AND agent = ? AND rank IS NOT NULL AND format <= ?
-            ORDER BY rank, id LIMIT ?"""
-        return self.runs(where, tenant, agent, format, limit)
+    def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
+        sql = """SELECT * FROM runs INDEXED BY runs_ready
+            WHERE agent = ? AND tenant > ? AND rank IS NOT NULL AND format <= ? ORDER BY tenant, rank, id"""
+        with closing(self._db.execute(sql, (agent, after_tenant, claim.format))) as rows:
+            for row in rows:
+                if claim.families is None or family(row[0], row[3]) in claim.families:
+                    return run_record(row, lineage_of(row[4]))
+        return None
 
     def running(self, agent: str) -> int:
         sql = "SELECT count(*) FROM runs INDEXED BY runs_leased WHERE status = 'running' AND agent = ?"
@@ -137,3 +141,29 @@ class SqliteTables:
 
     def awaiting_start(self) -> Sequence[RunRecord]:
         return self.runs("WHERE wake_on_start")
+
+    def trees(self, thread: AgentId) -> Sequence[RunRecord]:
+        own = self.runs(f"INDEXED BY runs_by_turn WHERE {_THREAD}", thread.tenant, thread.name, thread.key)
+        beneath = """INDEXED BY runs_by_tree
+            WHERE tenant = ? AND lineage > ? AND lineage < ? AND lineage != id || char(10)"""
+        children = [child for run in own for child in self.runs(beneath, run.tenant, *span_of((run.id,)))]
+        return list({run.id: run for run in own + children}.values())
+
+    def asks(self, run: RunRecord) -> bool:
+        sql = """SELECT 1 FROM requests INDEXED BY requests_by_tree
+            WHERE tenant = ? AND lineage = ? AND outcome IS NULL"""
+        return bool(self._value(sql, run.tenant, path_of(run.lineage)))
+
+    def erase(self, run: RunRecord) -> None:
+        key, execute = (run.tenant, run.id), self._db.execute
+        execute("DELETE FROM runs WHERE tenant = ? AND id = ?", key)
+        execute("DELETE FROM events WHERE tenant = ? AND run_id = ?", key)
+        execute("DELETE FROM blobs WHERE tenant = ? AND run_id = ?", key)
+        execute(
+            f"DELETE FROM inbox WHERE {_THREAD} AND run_id = ?", (run.tenant, run.agent, run.thread, run.id)
+        )
+        execute("DELETE FROM requests WHERE tenant = ? AND lineage = ?", (run.tenant, path_of(run.lineage)))
+        execute("INSERT INTO tombstones VALUES (?, ?)", key)
+
+    def erased(self, tenant: str, run_id: str) -> bool:
+        return bool(self._value("SELECT 1 FROM tombstones WHERE tenant = ? AND run_id = ?", tenant, run_id))

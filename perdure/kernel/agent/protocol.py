@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.options import whole
 
 Output = TypeVar("Output", covariant=True)
 
@@ -32,6 +34,12 @@ class Profile:
     output: Any = Any
     budget: Budget = field(default_factory=Budget)
     models: Sequence[str] = ()
+    concurrency: int | None = None
+    """The most of its runs that execute at once, over all workers and tenants."""
+
+    def __post_init__(self) -> None:
+        if self.concurrency is not None:
+            whole(self.concurrency, "concurrency", 1, 10**9, ConfigError)
 
 
 @runtime_checkable

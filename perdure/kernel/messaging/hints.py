@@ -21,12 +21,16 @@ class HintKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """Text at `offset` in the reply to model call `step`. Each try of that call has its own `take`."""
+    """Text at `offset` in the reply to model call `step`. Each try of that call has its own `take`.
+
+    It comes after the run's event number `after`, which may not be committed yet.
+    """
 
     step: int
     take: str
     offset: int
     text: str
+    after: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,9 @@ Any method may raise `Unavailable`. Readers see only whole commits.
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.hints import Notifier
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -60,6 +61,9 @@ class Supervisor(Protocol):
     ) -> Sequence[RunRecord]:
         """Matching runs, newest first and then by falling id, from the one that follows run `after`."""
 
+    async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
+        """In order, the tenant's threads that follow `after` and have a root run that ended before then."""
+
 
 class RequestBook(Protocol):
     async def get(self, tenant: str, request_id: str) -> RequestRecord | None:
@@ -88,6 +92,8 @@ class Claim:
     now: float
     after_tenant: str = ""
     format: int = FORMAT
+    families: Set[str] | None = None
+    """If given, only runs whose thread has one of these as its `family` are leased."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +108,7 @@ class Scheduler(Protocol):
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         """Wake the runs whose time has come, then lease up to `limit` runs.
 
+        Delayed runs join their threads' queues in the order of their times.
         No two leases cover one run: each claim raises the run's epoch. Tenants take turns, in the order
         of their names from the one after `after_tenant`. Within a tenant the lowest rank goes first.
         """
@@ -120,6 +127,12 @@ class Scheduler(Protocol):
 
     async def started(self, agents: Set[str], now: float) -> None:
         """Wake these agents' runs that wait for a worker to start."""
+
+    async def workers(self) -> Sequence[WorkerRecord]:
+        """The live ones, by id."""
+
+    async def stranded(self, formats: Mapping[str, int], limit: int) -> Sequence[RunRecord]:
+        """Unfinished runs of any tenant whose agent is not in `formats`, or is there with a lower format."""
 
 
 @runtime_checkable
@@ -150,3 +163,28 @@ class Backend(Protocol):
         other raises its run's mail counter, and wakes the run if it is parked. When a thread's run ends,
         the next in its queue is admitted. An ended run goes on only if it is its thread's last.
         """
+
+    async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
+        """Erase up to `limit` of the thread's runs and of their trees, and give their ids.
+
+        Children go first, then the oldest. A run's events, messages, requests and blobs go with it, and its
+        id can never be used again. Gives None, and erases nothing, if any of those runs is unfinished, has an
+        open request, or changed at or after the time `before`.
+        """
+
+
+class Transaction(Protocol):
+    @property
+    def connection(self) -> Any:
+        """The driver's own connection, inside the transaction."""
+
+    async def commit(self, commit: Commit) -> Verdict:
+        """Apply this too, and end the transaction: for good if it is applied, and otherwise by rollback."""
+
+
+@runtime_checkable
+class Transactional(Protocol):
+    """A backend whose database can hold the application's own tables."""
+
+    def transaction(self) -> AbstractAsyncContextManager[Transaction]:
+        """Leaving it without a commit rolls it back."""

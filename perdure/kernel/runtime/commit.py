@@ -20,7 +20,7 @@ class Fence:
 class NewRun:
     """A run to start, with its first event.
 
-    It joins its thread's queue at once, unless it has a time `not_before`. One that must be `alone`
+    It joins its thread's queue at once, or at the time `not_before`. One that must be `alone`
     refuses a thread that has an unfinished run.
     """
 
@@ -75,6 +75,8 @@ class Commit:
 
     # Preconditions. `start` and `close` can add their own.
     fence: Fence | None = None
+    epoch: int | None = None
+    """A weaker fence, for a commit that a worker makes beside its log's own."""
     mail: int | None = None
     """The run's mail counter must be this, so that it does not park or end over unseen mail."""
     unfinished: bool = False

@@ -13,6 +13,15 @@ SECONDS_PER_PRIORITY = 60
 """A point of priority counts as this much waiting, so a low priority is late but never starved."""
 
 
+BENEATH = " > "
+"""A child's thread is named for its root's, then this, and then its own part."""
+
+
+def family(tenant: str, thread: str) -> str:
+    """What a thread shares with the threads beneath it."""
+    return f"{tenant}\n{thread.partition(BENEATH)[0]}"
+
+
 class Status(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
@@ -107,3 +116,4 @@ class WorkerRecord:
     agents: tuple[str, ...]
     lease: float
     """The seconds for which one heartbeat keeps all of this worker's runs."""
+    format: int = FORMAT

@@ -21,6 +21,8 @@ class Effect(StrEnum):
     """It may run again with the same idempotency key."""
     ONCE = "once"
     """It never runs again on its own: an interrupted call is in doubt."""
+    TRANSACTION = "transaction"
+    """It writes only through `ctx.connection`, which commits with its result or not at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +42,16 @@ class Approval:
 
 @dataclass(frozen=True)
 class ToolContext(RunMeta, Generic[Deps]):
-    """`idempotency_key` is the same for every attempt of one call. `attempt` counts from 1."""
+    """`idempotency_key` is the same for every attempt of one call. `attempt` counts from 1.
+
+    Only a tool with `effect="transaction"` has a `connection`.
+    """
 
     idempotency_key: str
     attempt: int
     deps: Deps
     cancellation: CancellationToken
+    connection: Any = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,12 @@ import typer
 from perdure.serving.cli import exits, terminal
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
+from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.settle import approve, deny, resolve
 from perdure.serving.cli.commands.show import show
+from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.worker import worker
 
 COMMANDS: list[Callable[..., Any]] = [
@@ -23,6 +25,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests),
     *(approve, deny, resolve),
     *(resume, cancel),
+    *(migrate, prune, doctor),
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import connect, load  # type: ignore[attr-defined]
+from perdure.infrastructure.serving_factory import address, connect, load
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 
@@ -36,7 +36,7 @@ class Database:
 
     @property
     def durable(self) -> bool:
-        return self._address()[0] != "memory"
+        return address(load(url=self.url).url).kind != "memory"
 
     def check_durable(self) -> None:
         if not self.durable:
@@ -48,23 +48,16 @@ class Database:
     def check_exists(self) -> None:
         """Connecting creates a SQLite file, which would turn a mistyped path into an empty listing."""
         self.check_durable()
-        scheme, rest = self._address()
-        if scheme.startswith("sqlite") and rest.startswith("/"):
-            path = os.path.abspath(os.path.expanduser(rest[1:]))
-            if not os.path.exists(path):
-                raise ConfigError(
-                    f"There is no database at {path}. Name yours with --url or PERDURE_URL, "
-                    "or make one with `perdure run` or `perdure worker`."
-                )
-
-    def _address(self) -> tuple[str, str]:
-        scheme, _, rest = load(url=self.url).url.strip().partition("://")
-        return scheme.lower(), rest
+        if (path := address(load(url=self.url).url).path) and not os.path.exists(path):
+            raise ConfigError(
+                f"There is no database at {path}. Name yours with --url or PERDURE_URL, "
+                "or make one with `perdure run` or `perdure worker`."
+            )
 
     def words(self, *words: str) -> str:
         """These words of a command for a shell, and then the options that lead it to the same runs."""
         options = [] if self.tenant == DEFAULT_TENANT else ["--tenant", self.tenant]
-        if self.url is not None:
+        if self.url is not None and self.durable:
             # The URL of a server may hold a password.
             options += ["--url", self.url if self.url.startswith("sqlite") else "URL"]
         return shlex.join([*words, *options])

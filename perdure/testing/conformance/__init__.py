@@ -13,6 +13,7 @@ from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
 from perdure.testing.conformance.threads import ThreadChecks
+from perdure.testing.conformance.upkeep import UpkeepChecks
 
 
 class BackendConformance(
@@ -29,6 +30,7 @@ class BackendConformance(
     BatchChecks,
     NameChecks,
     RaceChecks,
+    UpkeepChecks,
 ):
     """Subclass this in pytest, with a fixture `backend` that gives an open and empty `Backend`.
 

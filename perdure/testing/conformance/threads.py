@@ -107,24 +107,20 @@ class ThreadChecks:
         assert (await db.start("prompt", thread="thread", alone=True)).turn == 1
         assert await db.claimed(now=NOW + 9) == ["prompt"]
 
-    async def test_a_due_run_is_leased_without_a_turn_and_joins_the_queue_when_handed_back(
-        self, backend: Backend
-    ) -> None:
+    async def test_due_runs_join_the_queue_in_the_order_of_their_times(self, backend: Backend) -> None:
         db = Driver(backend)
-        await db.start("delayed", thread="thread", not_before=NOW + 10)
+        await db.start("later", thread="thread", not_before=NOW + 10)
+        await db.start("sooner", thread="thread", not_before=NOW + 5)
         await db.running("prompt", thread="thread")
-        [lease] = await db.claim(now=NOW + 10)
-        assert (lease.run.id, lease.run.turn, lease.run.admitted) == ("delayed", 0, False)
-        run = await db.write("delayed", next=REQUEUE)
-        assert (run.turn, run.admitted, run.rank) == (2, False, None)
+        assert await db.claimed(now=NOW + 10) == []
+        runs = [await db.get("sooner"), await db.get("later")]
+        assert [(run.turn, run.admitted, run.wake_at) for run in runs] == [(2, False, None), (3, False, None)]
         await db.write("prompt", next=END)
-        assert await db.claimed() == ["delayed"]
+        assert await db.claimed() == ["sooner"]
 
     async def test_a_due_run_is_admitted_at_once_to_an_idle_thread(self, backend: Backend) -> None:
         db = Driver(backend)
         await db.start("delayed", not_before=NOW)
-        [lease] = await db.claim()
-        assert (await db.send(db.fenced(lease.run, next=REQUEUE))).woke
         [lease] = await db.claim()
         assert (lease.run.turn, lease.run.admitted) == (1, True)
 

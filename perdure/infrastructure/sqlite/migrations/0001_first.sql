@@ -33,9 +33,10 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_age ON runs (tenant, created_at, id);
 CREATE INDEX runs_by_turn ON runs (tenant, agent, thread, turn);
+CREATE INDEX runs_by_tree ON runs (tenant, lineage) WHERE lineage != id || char(10);
 CREATE INDEX runs_unfinished ON runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');
-CREATE INDEX runs_ready ON runs (tenant, agent, rank, id) WHERE rank IS NOT NULL;
+CREATE INDEX runs_ready ON runs (agent, tenant, rank, id) WHERE rank IS NOT NULL;
 CREATE INDEX runs_timed ON runs (wake_at, tenant, id) WHERE wake_at IS NOT NULL;
 CREATE INDEX runs_leased ON runs (worker, agent) WHERE status = 'running';
 CREATE INDEX runs_awaiting_start ON runs (agent) WHERE wake_on_start;
@@ -88,9 +89,17 @@ CREATE TABLE blobs (
     PRIMARY KEY (tenant, run_id, key)
 );
 
+-- The ids of erased runs, which must never start another.
+CREATE TABLE tombstones (
+    tenant TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    PRIMARY KEY (tenant, run_id)
+) WITHOUT ROWID;
+
 CREATE TABLE workers (
     id TEXT PRIMARY KEY,
     agents TEXT NOT NULL,
     lease REAL NOT NULL,
+    format INTEGER NOT NULL,
     expires_at REAL NOT NULL
 );

@@ -72,7 +72,7 @@ def run(
 def _choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]:
     if name is not None:
         return load_agent(name), [name]
-    # A worker takes every run of its agents' names, so each model needs a name of its own.
+    # An agent's name is stored with its runs, so each model needs one of its own.
     return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model), ["--model", model]
 
 
@@ -92,7 +92,7 @@ class _Job:
     async def perform(self, prompt: str | None, run_id: str | None, thread: str | None, live: bool) -> Exit:
         if prompt is None:
             self.database.check_exists()
-        async with self.database.worker([self.agent]) as rt:
+        async with self.database.worker([self.agent], worker="own") as rt:
             if prompt is None:
                 run = await self._existing(rt, run_id or "")
             else:
@@ -107,6 +107,12 @@ class _Job:
             if not state.status.ended:
                 self._say_paused(run, state)
                 return Exit.PAUSED
+            if state.status is Status.FAILED and self.database.durable:
+                err.say(
+                    styled(
+                        f"To try again from where it failed: {self.database.command('resume', run.id)}", "dim"
+                    )
+                )
             output = await run.result()
         if not (self.as_json or attendant.narrator.answered):
             out.write(wording.text(output).removesuffix("\n") + "\n")

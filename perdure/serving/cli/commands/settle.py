@@ -35,6 +35,8 @@ async def approve(
     async with Database(url, tenant).client() as rt:
         await rt.approve(request_id, arguments=edits, by=options.caller(by))
     _confirm([request_id], "approved", as_json)
+    if edits and not as_json:
+        err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
 
 
 async def deny(
@@ -109,3 +111,5 @@ def _confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
     else:
         for id in ids:
             out.say(f"Request {id} is settled: {outcome}.")
+        if ids:
+            err.say("A worker takes it from here. If none is running, start one: perdure worker AGENT")

@@ -1,0 +1,98 @@
+"""From a URL to a backend."""
+
+import importlib.util
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, NamedTuple
+
+from perdure.infrastructure.settings import Settings
+from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.runtime.backend import Backend
+
+EXTRAS = {"anthropic": "anthropic", "openai": "openai", "postgres": "asyncpg", "redis": "redis"}
+"""Each extra, with the module that shows that it is installed."""
+
+_URLS = (
+    "memory://, sqlite:///relative/path.db, sqlite:////absolute/path.db or postgresql://user@host/database"
+)
+
+
+class Address(NamedTuple):
+    kind: str
+    """`memory`, `sqlite` or `postgres`."""
+    path: str = ""
+
+
+def address(url: str) -> Address:
+    scheme, separator, rest = url.strip().partition("://")
+    kind = scheme.lower().partition("+")[0] if separator else ""  # SQLAlchemy names its driver after a plus
+    if kind == "memory" and not rest:
+        return Address("memory")
+    if kind in ("postgres", "postgresql"):
+        return Address("postgres")
+    if kind == "sqlite":
+        if not rest.startswith("/") or rest[1:] in ("", ":memory:") or "?" in rest or "\0" in rest:
+            raise ConfigError(
+                f"A SQLite URL names a file after three slashes, and has no options. Use {_URLS}."
+            )
+        return Address("sqlite", os.path.abspath(os.path.expanduser(rest[1:])))
+    # The rest of the URL may hold a password.
+    problem = f"The URL's scheme {kind[:20]!r} is not known" if kind.isalnum() else "The URL has no scheme"
+    raise ConfigError(f"{problem}. Use {_URLS}.")
+
+
+def installed(extra: str) -> bool:
+    return importlib.util.find_spec(EXTRAS[extra]) is not None
+
+
+def _need(extra: str) -> None:
+    if not installed(extra):
+        raise ConfigError(
+            f"This URL needs the package {EXTRAS[extra]}. Install Perdure with its [{extra}] extra."
+        )
+
+
+def _durable(settings: Settings) -> Any:
+    """The backend, not yet opened, or None for memory."""
+    kind, path = address(settings.url)
+    if kind == "sqlite":
+        from perdure.infrastructure.sqlite import SqliteBackend
+
+        return SqliteBackend(path, migrate=settings.migrate)
+    if kind == "postgres":
+        _need("postgres")
+        from perdure.infrastructure.postgres.backend import PostgresBackend
+
+        return PostgresBackend(
+            settings.url, pool_size=settings.pool_size, migrate=settings.migrate, notify=not settings.redis
+        )
+    return None
+
+
+@asynccontextmanager
+async def opened(settings: Settings) -> AsyncIterator[Backend]:
+    backend = _durable(settings)
+    if backend is None:  # no other process can share it, so Redis has nothing to add
+        from perdure.infrastructure.in_memory import InMemoryBackend
+
+        yield InMemoryBackend()
+        return
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(backend)
+        if settings.redis:
+            backend = await stack.enter_async_context(behind_redis(backend, settings.redis))
+        yield backend
+
+
+def behind_redis(backend: Any, url: str) -> Any:
+    _need("redis")
+    from perdure.infrastructure.redis import RedisBackend
+
+    return RedisBackend(backend, url, backend.identity)
+
+
+async def pending_sql(settings: Settings) -> list[str]:
+    """The migrations that the database lacks. This changes nothing."""
+    backend = _durable(settings)
+    return await backend.pending_sql() if backend else []

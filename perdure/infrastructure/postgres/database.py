@@ -1,0 +1,148 @@
+"""Connections, and what their failures mean."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import asyncpg
+
+from perdure.infrastructure import urls
+from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
+
+CONNECT_TIMEOUT = 10
+STATEMENT_TIMEOUT = 30
+"""A connection that has been silent for this long is taken to be dead."""
+
+# Options of other drivers and hosts. asyncpg would send them to the server as settings.
+_IGNORED = {
+    *(
+        "connect_timeout",
+        "connection_limit",
+        "pool_timeout",
+        "schema",
+        "supa",
+        "gssencmode",
+        "sslcompression",
+    ),
+    *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"),
+    *("channel_binding", "prepared_statement_cache_size", "statement_cache_size", "pgbouncer", "ssl"),
+}
+_SSL = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
+_CONFLICTS = (asyncpg.DeadlockDetectedError, asyncpg.SerializationError, asyncpg.UniqueViolationError)
+# Connection, resources, lock timeout, operator intervention, system error, and a standby not yet promoted.
+_PASSING = ("08", "53", "55P03", "57", "58", "25006", "25P03", "40")
+
+Connection = Any
+
+
+def _dsn(url: urls.ServerUrl) -> str:
+    options = {name: value for name, value in url.options.items() if name not in _IGNORED}
+    if ssl := url.options.get("ssl"):
+        options.setdefault("sslmode", _SSL.get(ssl.lower(), ssl))
+    if options.get("sslrootcert") == "system":
+        import ssl as tls
+
+        options.update(sslrootcert=tls.get_default_verify_paths().cafile or "", sslmode="verify-full")
+    query = urlencode(options, quote_via=quote)
+    return f"postgresql://{url.parts.netloc}{url.parts.path}" + (f"?{query}" if query else "")
+
+
+async def _no_reset(connection: Connection) -> None:
+    """We set nothing on a connection, so there is no need for a round trip to undo it."""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.url = urls.parse(url, "PostgreSQL")
+        self.pooled = True
+        """Whether a pooler such as PgBouncer may be in between, so that no connection state is safe."""
+
+    def _arguments(self) -> dict[str, Any]:
+        settings = {} if "application_name" in self.url.options else {"application_name": "perdure"}
+        if not self.pooled:
+            settings["default_transaction_isolation"] = "read committed"
+        return {
+            "dsn": _dsn(self.url),
+            "timeout": CONNECT_TIMEOUT,
+            "statement_cache_size": 0 if self.pooled else 100,
+            "server_settings": settings,
+        }
+
+    async def connect(self) -> Connection:
+        with self.translated():
+            try:
+                return await asyncpg.connect(**self._arguments())
+            except (ValueError, asyncpg.UndefinedObjectError, asyncpg.InvalidParameterValueError) as error:
+                raise ConfigError(
+                    f"The URL of {self.url.label} has a wrong option: {self.url.scrub(error)}."
+                ) from None
+
+    async def pool(self, size: int, *, reset: bool = False) -> "Pool":
+        options: dict[str, Any] = {} if reset else {"reset": _no_reset}
+        return Pool(
+            self, await asyncpg.create_pool(min_size=0, max_size=size, **options, **self._arguments())
+        )
+
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        label = self.url.label
+        try:
+            yield
+        except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
+            raise ConfigError(f"{label} refused the login: {self.url.scrub(error)}. Check the URL.") from None
+        except asyncpg.InsufficientPrivilegeError as error:
+            advice = "Grant this role the schema perdure, or run `perdure migrate` with one that has it."
+            raise ConfigError(f"{label}: {self.url.scrub(error)}. {advice}") from None
+        except asyncpg.DiskFullError:
+            raise StorageFull(f"The disk of {label} is full. Free some space; nothing is lost.") from None
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            is_bug = isinstance(error, ValueError) or (
+                isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "08").startswith(_PASSING)
+            )
+            if is_bug:
+                raise
+            advice = "Check that the server is up, and the URL's host and port."
+            raise Unavailable(f"{label} cannot be reached: {self.url.scrub(error)}. {advice}") from None
+
+
+class Pool:
+    def __init__(self, database: Database, pool: "asyncpg.Pool[Any]") -> None:
+        self.database, self._pool = database, pool
+
+    async def rows(self, sql: str, *arguments: Any) -> Sequence[Any]:
+        """Run one statement, which is a transaction of its own."""
+        for _ in range(5):
+            with self.database.translated(), suppress(*_CONFLICTS):
+                async with self.connection() as connection, asyncio.timeout(STATEMENT_TIMEOUT):
+                    rows: Sequence[Any] = await connection.fetch(sql, *arguments)
+                    return rows
+            # It lost a race and was rolled back. The next try sees the winner.
+            await asyncio.sleep(random.uniform(0, 0.02))
+        raise Unavailable(
+            f"{self.database.url.label} rolled a write back five times over conflicts. Try again."
+        )
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        with self.database.translated():
+            connection = await self._pool.acquire()
+        try:
+            yield connection
+        except (TimeoutError, asyncio.CancelledError):
+            _terminate(connection)  # releasing it would wait for a server that may never answer
+            raise
+        finally:
+            with suppress(Exception):  # the pool drops one that it cannot take back
+                await self._pool.release(connection, timeout=CONNECT_TIMEOUT)
+
+    async def close(self) -> None:
+        with suppress(Exception):  # on any failure the pool drops its connections instead
+            await asyncio.wait_for(self._pool.close(), 2)
+
+
+def _terminate(connection: Connection) -> None:
+    with suppress(asyncpg.InterfaceError):  # it is already back in the pool
+        connection.terminate()

@@ -1,0 +1,71 @@
+"""Claims, and leases by the database's clock."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+
+from perdure.infrastructure.postgres.database import Pool
+from perdure.infrastructure.postgres.readers import select_runs
+from perdure.kernel.core.errors import Unavailable
+from perdure.kernel.runtime.backend import Claim, Lease
+from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
+
+_BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3))
+    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
+
+
+@dataclass
+class PostgresScheduler:
+    _pool: Pool
+
+    async def claim(self, claim: Claim) -> Sequence[Lease]:
+        agents = sorted(claim.agents)
+        runs = await select_runs(
+            self._pool,
+            "perdure.claim($1, $2, $3, $4, $5, $6, $7, $8)",
+            *(claim.worker, agents, [claim.agents[agent] for agent in agents]),
+            *(claim.limit, claim.now, claim.after_tenant, claim.format),
+            None if claim.families is None else list(claim.families),
+        )
+        return [
+            Lease(replace(run, status=Status.RUNNING, rank=None, worker=claim.worker), run.worker is not None)
+            for run in runs
+        ]
+
+    @asynccontextmanager
+    async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        async def beat() -> None:
+            await own.rows(_BEAT, worker.id, worker.agents, worker.lease, worker.format)
+
+        own = await self._pool.database.pool(1)
+        try:
+            yield beat
+        finally:
+            with suppress(Unavailable, TimeoutError):
+                await asyncio.wait_for(own.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), 2)
+            await own.close()
+
+    async def reap(self, worker: str, now: float) -> int:
+        return int((await self._pool.rows("SELECT perdure.reap($1, $2)", worker, now))[0][0])
+
+    async def held(self, worker: str) -> Sequence[RunRecord]:
+        return await select_runs(self._pool, "perdure.runs WHERE status = 'running' AND worker = $1", worker)
+
+    async def started(self, agents: Set[str], now: float) -> None:
+        sql = """SELECT perdure.wake(tenant, id, $2) FROM (
+            SELECT tenant, id FROM perdure.runs WHERE wake_on_start AND agent = ANY ($1)
+            ORDER BY tenant, id FOR UPDATE
+        ) waiting"""
+        await self._pool.rows(sql, list(agents), now)
+
+    async def workers(self) -> Sequence[WorkerRecord]:
+        sql = """SELECT id, agents, lease, format FROM perdure.workers
+            WHERE expires_at >= clock_timestamp() ORDER BY id"""
+        return [WorkerRecord(row[0], tuple(row[1]), row[2], row[3]) for row in await self._pool.rows(sql)]
+
+    async def stranded(self, formats: Mapping[str, int], limit: int) -> Sequence[RunRecord]:
+        rest = """perdure.runs WHERE status IN ('queued', 'running', 'waiting', 'blocked')
+            AND format > coalesce(($1::text::jsonb -> agent)::int, 0) ORDER BY tenant, id LIMIT $2"""
+        return await select_runs(self._pool, rest, json.dumps(dict(formats)), limit)

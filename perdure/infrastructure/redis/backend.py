@@ -1,0 +1,92 @@
+"""Another backend, with its journal and its hints passed through Redis."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from perdure.infrastructure import urls
+from perdure.infrastructure.redis.journal import RedisJournal
+from perdure.infrastructure.relay import Relay
+from perdure.kernel.core.errors import ConfigError, Unavailable
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.runtime.backend import Backend, Transactional
+
+TIMEOUT = 1
+PING = 5
+
+
+class RedisBackend:
+    """An async context manager round an open backend. `identity` names that backend's database."""
+
+    def __init__(self, cold: Backend, url: str, identity: str) -> None:
+        self._url = urls.parse(url, "Redis")
+        try:
+            self._redis = Redis.from_url(
+                url.strip(),
+                socket_timeout=TIMEOUT,
+                socket_connect_timeout=TIMEOUT,
+                health_check_interval=PING,
+            )
+        except (ValueError, TypeError):
+            raise ConfigError(
+                "The Redis URL is wrong. Use redis://host:port, rediss://... or unix:///path."
+            ) from None
+        prefix = f"perdure:{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        self._cold = cold
+        self.events, self.inbox, self.history, self.blobs = cold.events, cold.inbox, cold.history, cold.blobs
+        self.runs, self.requests, self.scheduler, self.commit = (
+            cold.runs,
+            cold.requests,
+            cold.scheduler,
+            cold.commit,
+        )
+        if isinstance(cold, Transactional):
+            self.transaction = cold.transaction
+        self.journal = RedisJournal(self._redis, prefix, cold.events)
+        self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)
+
+    async def __aenter__(self) -> Self:
+        self.notifier.start()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.notifier.stop()
+        with suppress(RedisError, OSError):
+            await self._redis.aclose()
+
+    async def ping(self) -> str:
+        """Gives the server's name. Raises `Unavailable`, which nothing else here does for Redis's sake."""
+        try:
+            await self._redis.ping()
+        except (RedisError, OSError, TypeError) as error:
+            raise Unavailable(f"{self._url.label} cannot be reached: {self._url.scrub(error)}.") from None
+        return self._url.label
+
+    async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
+        erased = await self._cold.erase(thread, before, limit)
+        if erased:
+            await self.journal.forget(thread.tenant, erased)
+        return erased
+
+
+@dataclass
+class _PubSub:
+    _redis: Redis
+    _channel: str
+
+    async def publish(self, messages: Sequence[str]) -> None:
+        for message in messages:
+            await self._redis.publish(self._channel, message)
+
+    async def subscribe(self, hear: Callable[[str], None]) -> None:
+        pubsub: Any = self._redis.pubsub(ignore_subscribe_messages=True)
+        async with pubsub:
+            await pubsub.subscribe(self._channel)
+            while True:
+                if message := await pubsub.get_message(timeout=TIMEOUT / 2):
+                    hear(message["data"].decode(errors="replace"))

@@ -1,0 +1,88 @@
+"""The hot journal: pages of committed events, kept for the next worker that replays the run."""
+
+import hashlib
+import struct
+import time
+from collections.abc import Awaitable, Iterator, Sequence
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from perdure.infrastructure.journal import read_span
+from perdure.kernel.runtime.backend import EventLog
+from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.storage.history import Entry
+
+KEPT_SECONDS = 3600
+SHORTEST = 4
+"""For fewer events than this, Redis would only add a round trip."""
+REST_SECONDS = 5
+"""How long Redis is left alone after it has failed."""
+
+_HEAD = struct.Struct("<Qd?HI")
+
+
+class RedisJournal:
+    def __init__(self, redis: Redis, prefix: str, log: EventLog) -> None:
+        self._redis, self._prefix, self._log = redis, prefix, log
+        self._rest_until = 0.0
+
+    def _key(self, tenant: str, run_id: str) -> str:
+        return f"{self._prefix}:journal:" + hashlib.sha256(f"{tenant}\n{run_id}".encode()).hexdigest()[:32]
+
+    async def _tried(self, call: Awaitable[Any]) -> Any:
+        try:
+            return await call
+        except (RedisError, OSError):
+            self._rest_until = time.monotonic() + REST_SECONDS
+            return None
+
+    async def load(self, run: RunRecord) -> Sequence[Entry]:
+        if run.seq - run.base + 1 < SHORTEST or time.monotonic() < self._rest_until:
+            return await read_span(self._log, run, run.base - 1)
+        key = self._key(run.tenant, run.id)
+        pages = await self._tried(self._redis.hgetall(key)) or {}
+        hot = _assembled(pages, run)
+        # The tail overlaps the copy by one event. If that differs, the database went back to a backup.
+        tail = await read_span(self._log, run, hot[-1].seq - 1) if hot else []
+        if hot and tail[:1] == hot[-1:]:
+            cold = tail[1:]
+        else:
+            hot, cold = [], await read_span(self._log, run, run.base - 1)
+        if len(cold) >= SHORTEST:
+            writes = self._redis.pipeline(transaction=False)
+            if pages and not hot:
+                writes.delete(key)
+            writes.hset(key, str(cold[0].seq), b"".join(map(_packed, cold)))
+            writes.expire(key, KEPT_SECONDS)
+            await self._tried(writes.execute())
+        return hot + cold
+
+    async def forget(self, tenant: str, run_ids: Sequence[str]) -> None:
+        await self._tried(self._redis.delete(*(self._key(tenant, run_id) for run_id in run_ids)))
+
+
+def _assembled(pages: dict[bytes, bytes], run: RunRecord) -> list[Entry]:
+    """The copied events that follow one another from `run.base`. A page is named for its first."""
+    entries: list[Entry] = []
+    try:
+        while page := pages.get(b"%d" % (run.base + len(entries))):
+            entries += _unpacked(page)
+    except (struct.error, ValueError):
+        return []
+    return entries[: run.seq - run.base + 1]
+
+
+def _packed(entry: Entry) -> bytes:
+    kind = entry.kind.encode()
+    return _HEAD.pack(entry.seq, entry.at, entry.spoken, len(kind), len(entry.data)) + kind + entry.data
+
+
+def _unpacked(page: bytes) -> Iterator[Entry]:
+    position = 0
+    while position < len(page):
+        seq, at, spoken, kind_size, data_size = _HEAD.unpack_from(page, position)
+        data_at = position + _HEAD.size + kind_size
+        position = data_at + data_size
+        yield Entry(seq, page[data_at - kind_size : data_at].decode(), at, page[data_at:position], spoken)

@@ -1,0 +1,134 @@
+"""Hints between processes, over any broadcast. They are coalesced, and dropped when it is down."""
+
+import asyncio
+import base64
+import json
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, replace
+from typing import Protocol
+
+from perdure.infrastructure.notifier import LocalNotifier
+from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
+
+GAP = 0.02
+"""The least time between two broadcasts of one process."""
+
+BACKLOG = 10_000
+"""Hints beyond this many unsent ones are dropped."""
+
+MESSAGE_BYTES = 5900
+"""In base64 that stays under the 8,000 bytes of a NOTIFY."""
+
+TEXT_PIECE = 500
+
+logger = logging.getLogger("perdure")
+
+
+class Broadcast(Protocol):
+    async def publish(self, messages: Sequence[str]) -> None: ...
+
+    async def subscribe(self, hear: Callable[[str], None]) -> None:
+        """Call `hear` with each message, until the connection fails."""
+
+
+class Relay:
+    """A `Notifier` for every runtime on the database. It works between `start` and `stop`."""
+
+    def __init__(self, broadcast: Broadcast, name: str) -> None:
+        self._broadcast, self._name = broadcast, name
+        self._id = uuid.uuid4().hex[:12]
+        self._local = LocalNotifier()
+        self.listen = self._local.listen
+        self._unsent: dict[object, Hint] = {}
+        self._wanted = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._publish()), asyncio.create_task(self._subscribe())]
+
+    async def stop(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        # Before Python 3.12 a client's `wait_for` can swallow a cancel, so one may not be enough.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.1)
+        if self._unsent:
+            with suppress(Exception):  # a short-lived client's last word, such as that there is work
+                await asyncio.wait_for(self._flush(), 1)
+
+    def send(self, hint: Hint, sender: str) -> None:
+        self._local.send(hint, sender)
+        if not self._tasks or len(self._unsent) >= BACKLOG:
+            return
+        key: object = hint
+        if delta := hint.delta:
+            key = hint.tenant, hint.run_id, delta.step, delta.take
+            if (earlier := self._unsent.get(key)) and earlier.delta:
+                hint = replace(hint, delta=replace(earlier.delta, text=earlier.delta.text + delta.text))
+        self._unsent[key] = hint
+        self._wanted.set()
+
+    async def _flush(self) -> None:
+        hints, self._unsent = list(self._unsent.values()), {}
+        await self._broadcast.publish([self._id + base64.b64encode(each).decode() for each in _packed(hints)])
+
+    async def _publish(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            try:
+                await self._flush()
+            except Exception:
+                await asyncio.sleep(0.5)
+            await asyncio.sleep(GAP)
+
+    async def _subscribe(self) -> None:
+        loop, warned_at = asyncio.get_running_loop(), None
+        while True:
+            try:
+                await self._broadcast.subscribe(self._hear)
+            except Exception as error:
+                if warned_at is None or loop.time() - warned_at > 300:
+                    warned_at = loop.time()
+                    kind = type(error).__name__
+                    logger.warning("No hints come from %s (%s). Runs go on by polling.", self._name, kind)
+            await asyncio.sleep(0.5)
+
+    def _hear(self, message: str) -> None:
+        if not message.startswith(self._id):
+            with suppress(ValueError, TypeError):  # from a newer version, or not from us at all
+                for kind, tenant, run_id, root, *delta in json.loads(
+                    base64.b64decode(message[len(self._id) :])
+                ):
+                    self._local.send(
+                        Hint(HintKind(kind), tenant, run_id, root, TextDelta(*delta) if delta else None), ""
+                    )
+
+
+def _packed(hints: Sequence[Hint]) -> Iterator[bytes]:
+    items: list[bytes] = []
+    size = 0
+    for hint in hints:
+        for delta in _pieces(hint.delta):
+            fields = [hint.kind, hint.tenant, hint.run_id, hint.root, *delta]
+            item = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(
+                "utf-8", "surrogatepass"
+            )
+            if items and size + len(item) > MESSAGE_BYTES:
+                yield b"[" + b",".join(items) + b"]"
+                items, size = [], 0
+            items.append(item)
+            size += len(item) + 1
+    yield b"[" + b",".join(items) + b"]"
+
+
+def _pieces(delta: TextDelta | None) -> Iterator[tuple[object, ...]]:
+    if delta is None:
+        yield ()
+        return
+    for start in range(0, len(delta.text), TEXT_PIECE):
+        yield astuple(
+            replace(delta, offset=delta.offset + start, text=delta.text[start : start + TEXT_PIECE])
+        )

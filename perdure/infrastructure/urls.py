@@ -1,0 +1,51 @@
+"""Server URLs, which hold passwords and so are never printed whole."""
+
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+
+from perdure.kernel.core.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ServerUrl:
+    parts: SplitResult = field(repr=False)
+    options: dict[str, str] = field(repr=False)
+    label: str
+    """Names the server in messages."""
+    _secrets: tuple[str, ...] = field(repr=False)
+
+    def scrub(self, error: BaseException) -> str:
+        text = str(error).rstrip(".") or type(error).__name__
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+
+def parse(url: str, server: str) -> ServerUrl:
+    malformed = ConfigError(
+        f"The {server} URL cannot be read. Write it as scheme://user:password@host:port/database, "
+        "and percent-encode any / ? # [ or ] in the password."
+    )
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise malformed from None
+    login, at, hosts = parts.netloc.rpartition("@")
+    ports = [host.rpartition("]")[2].partition(":")[2] for host in hosts.split(",")]
+    # An unescaped character can turn part of a password into a port, a path or an option.
+    pairs = parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True)
+    stray = parts.path + "".join(name for name, _ in pairs)
+    if (
+        parts.fragment
+        or "@" in stray
+        or not all(not port or (port.isdigit() and int(port) < 2**16) for port in ports)
+    ):
+        raise malformed
+    user, colon, password = login.partition(":")
+    options = dict(pairs)
+    netloc = f"{quote(unquote(user), '')}{colon}{quote(unquote(password), '')}{at}{hosts}"
+    secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
+    label = f"{server} at {unquote(hosts) or options.get('host') or 'the local socket'}{unquote(parts.path)}"
+    # A password that is also the user's or the database's name would be given away by the gaps.
+    hidden = tuple(secret for secret in secrets if secret and secret != unquote(user) and secret not in label)
+    return ServerUrl(parts._replace(netloc=netloc), options, label, hidden)

@@ -1,0 +1,65 @@
+"""`perdure migrate` and `perdure prune`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from perdure.infrastructure.serving_factory import load, open_backend, pending_sql
+from perdure.kernel.core.errors import InvalidInput
+from perdure.serving.cli import wording
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.options import Json, Tenant, Url
+from perdure.serving.cli.terminal import err, out
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+async def migrate(
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and change nothing.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 if a migration is needed, and change nothing.")
+    ] = False,
+    url: Url = None,
+    as_json: Json = False,
+) -> Exit:
+    """Bring the database's schema up to date."""
+    Database(url).check_durable()
+    pending = await pending_sql(load(url=url))
+    applies = bool(pending) and not (sql or check)
+    if applies:
+        async with open_backend(url, migrate=True):
+            pass
+    count = wording.count(len(pending), "migration")
+    if as_json:
+        out.json({"applied": len(pending) * applies, "pending": [] if applies else pending})
+    elif pending and sql:
+        out.write("BEGIN;\n" + "\n".join(pending) + "COMMIT;\n")
+    elif pending:
+        out.say(f"Applied {count}." if applies else f"The database needs {count}. Run: perdure migrate")
+    else:
+        (err if sql else out).say("The schema is up to date.")
+    return Exit.FAILED if check and pending else Exit.OK
+
+
+async def prune(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="How long idle, such as 90m, 12h, 30d or 2w.")
+    ],
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Erase the threads that have been idle for so long, with their runs and children."""
+    age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", older_than.strip())
+    if not age:
+        raise InvalidInput(
+            f"--older-than is {older_than!r}. Give a number and one of s, m, h, d or w, such as 30d."
+        )
+    async with Database(url, tenant).client() as rt:
+        pruned = await rt.prune(older_than=float(age[1]) * _UNITS[age[2]])
+    if as_json:
+        out.json({"threads": pruned})
+    else:
+        out.say(f"Erased {wording.count(pruned, 'thread')} of tenant {tenant}.")

@@ -1,0 +1,104 @@
+import asyncio
+import traceback
+from urllib.parse import quote
+
+import pytest
+
+import perdure
+from perdure import ConfigError, Unavailable
+from tests.engine.test_threads import parrot
+from tests.support.services import Postgres
+
+PASSWORD = "p@ss/w:rd#1 +é?"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Postgres(
+        password=PASSWORD, synchronous_commit="off", default_transaction_isolation="serializable"
+    ) as server:
+        yield server
+
+
+pytestmark = pytest.mark.xdist_group("connecting")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgres://postgres:{password}@127.0.0.1:{port}/postgres",
+        "postgresql+asyncpg://postgres:{password}@127.0.0.1:{port}/postgres?ssl=false",
+        "postgresql+psycopg://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=prefer&channel_binding=prefer",
+        " postgresql://postgres:{password}@127.0.0.1:{port}/postgres?pgbouncer=false&connect_timeout=5&schema=public\n",
+        "postgresql://postgres:{password}@/postgres?host={sockets}&port={port}",
+        "postgresql://postgres:{password}@{quoted_sockets}:{port}/postgres",
+        "postgresql://127.0.0.1:{port}/postgres?user=postgres&password={password}&options=-c%20search_path%3Dnowhere",
+    ],
+)
+async def test_urls_work_as_hosts_hand_them_out(server, form):
+    sockets = str(server.socket_dir)
+    url = form.format(
+        password=quote(PASSWORD, ""), port=server.port, sockets=sockets, quoted_sockets=quote(sockets, "")
+    )
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        assert await rt.run(parrot, "hi") == "hi"
+
+
+@pytest.mark.parametrize(
+    ("form", "error", "message"),
+    [
+        ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres", ConfigError, "refused the login"),
+        ("postgres://postgres:hunter2/hunter2@127.0.0.1:{port}/postgres", ConfigError, "percent-encode"),
+        ("postgres://postgres:hunter2#hunter2@127.0.0.1:{port}/postgres", ConfigError, "percent-encode"),
+        ("postgres://postgres:12?hunter2@127.0.0.1:{port}/postgres", ConfigError, "percent-encode"),
+        ("postgres://postgres:hunter2@hunter2@127.0.0.1:{port}/postgres", ConfigError, "refused the login"),
+        ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres?sslmode=sometimes", ConfigError, "sslmode"),
+        ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres?sslmode=require", Unavailable, "SSL"),
+        ("postgres://postgres:hunter2@/postgres?host={nowhere}", Unavailable, "Check that the server is up"),
+        ("postgres://postgres:{password}@127.0.0.1:{port}/missing", ConfigError, "does not exist"),
+    ],
+)
+async def test_a_wrong_url_is_explained_without_its_password(server, tmp_path, form, error, message):
+    url = form.format(password=quote(PASSWORD, ""), port=server.port, nowhere=tmp_path)
+    with pytest.raises(error, match=message) as raised:
+        async with perdure.connect(url):
+            pass
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+async def test_commits_are_synced_even_on_a_server_that_does_not_by_default(server):
+    async with perdure.connect(server.url, worker=False) as rt:
+        runs = [await rt.start("nobody", "hi") for _ in range(5)]
+        await asyncio.to_thread(server.restart)
+        assert [(await run.state()).status for run in runs] == ["queued"] * 5
+
+
+async def test_many_that_boot_at_once_migrate_once(url, sql):
+    async def boot():
+        async with perdure.connect(url, agents=[parrot]) as rt:
+            return await rt.run(parrot, "hi")
+
+    assert await asyncio.gather(*(boot() for _ in range(8))) == ["hi"] * 8
+    assert [row["version"] for row in await sql.fetch("SELECT * FROM perdure.meta")] == [1]
+    assert await sql.fetchval("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'") == 0
+
+
+async def test_a_migration_that_fails_leaves_nothing(url, sql):
+    await sql.execute("CREATE SCHEMA perdure; CREATE FUNCTION perdure.sync() RETURNS int RETURN 1")
+    with pytest.raises(Exception, match="sync"):
+        async with perdure.connect(url):
+            pass
+    assert await sql.fetchval("SELECT to_regclass('perdure.runs')") is None
+
+
+async def test_a_schema_that_is_newer_or_not_ours_is_refused(url, sql):
+    async with perdure.connect(url):
+        pass
+    for change, message in [
+        ("UPDATE perdure.meta SET version = 99", "newer Perdure"),
+        ("DROP TABLE perdure.meta", "not ours"),
+    ]:
+        await sql.execute(change)
+        with pytest.raises(ConfigError, match=message):
+            async with perdure.connect(url):
+                pass

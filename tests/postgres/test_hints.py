@@ -1,0 +1,94 @@
+"""NOTIFY and Redis make things sooner, and nothing depends on them."""
+
+import asyncio
+
+import pytest
+import redis.asyncio as aioredis
+
+import perdure
+from perdure import Agent, tool
+from perdure.infrastructure.postgres.backend import PostgresBackend
+from perdure.testing import ScriptedModel, call
+from tests.engine.test_approvals import refunder
+from tests.engine.test_loop import add
+from tests.engine.test_stream import Dictated, text_of
+from tests.support.services import Redis
+
+NEVER_POLL = {"poll": 3600}
+
+
+@pytest.fixture
+def redis():
+    with Redis() as server:
+        yield server
+
+
+@pytest.mark.parametrize("with_redis", [False, True], ids=["notify", "redis"])
+async def test_a_client_gets_live_text_from_a_worker_that_it_shares_only_the_database_with(
+    url, redis_url, with_redis
+):
+    model = Dictated()
+    options = {"redis": redis_url if with_redis else None, "settings": NEVER_POLL}
+    async with (
+        perdure.connect(url, worker=False, **options) as client,
+        perdure.connect(url, agents=[Agent("a", model=model)], **options),
+    ):
+        stream = (await client.start("a", "go")).stream()
+        await anext(stream)
+        long = "é😀\0\ud800" * 5000
+        model.words.put_nowait(long)
+        events = []
+        while text_of(events) != [long]:
+            events.append(await anext(stream))
+        model.words.put_nowait(None)
+        assert [event.kind async for event in stream] == ["model.completed", "run.completed"]
+
+
+async def test_polling_alone_finishes_every_run(url):
+    agent, refunds = refunder()
+    async with (
+        PostgresBackend(url, notify=False) as one,
+        PostgresBackend(url, notify=False) as other,
+        perdure.connect(one, agents=[agent]),
+        perdure.connect(other, worker=False) as client,
+    ):
+        run = await client.start("a", "go")
+        await client.approve((await run.wait()).requests[0].id)
+        assert text_of([event async for event in run.stream()]) == ["refunded 42"]
+    assert len(refunds) == 1
+
+
+@tool(approval=True)
+async def send():
+    return "sent"
+
+
+LONG = Agent(
+    "a", model=ScriptedModel([*[call("add", a=1)] * 10, *[call("send")] * 3, "done"]), tools=[add, send]
+)
+
+
+@pytest.mark.parametrize("fault", [None, "flush", "garble", "stop"])
+async def test_replay_reads_the_hot_journal_and_the_logs_tail_whatever_became_of_redis(
+    url, sql, redis, fault
+):
+    async with (
+        perdure.connect(url, redis=redis.url, agents=[LONG], settings={"keep_parked": 0}) as rt,
+        aioredis.from_url(redis.url) as cache,
+    ):
+        run = await rt.start(LONG, "go", thread="t")
+        await rt.approve((await run.wait()).requests[0].id)
+        (request,) = (await run.wait()).requests
+        (key,) = await cache.keys("perdure:*:journal:*")
+        assert await cache.ttl(key) > 0
+        if fault is None:  # only the copy can supply these now
+            await sql.execute("DELETE FROM perdure.events WHERE seq BETWEEN 2 AND 20")
+        elif fault == "garble":
+            await cache.hset(key, "1", (await cache.hget(key, "1"))[:-3])
+        else:
+            await asyncio.to_thread(getattr(redis, fault))
+        await rt.approve(request.id)
+        await rt.approve((await run.wait()).requests[0].id)
+        assert await run.result() == "done"
+        await rt.delete(LONG, "t")
+        assert fault == "stop" or await cache.keys("perdure:*") == []

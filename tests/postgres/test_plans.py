@@ -1,0 +1,73 @@
+"""With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
+
+import perdure
+from perdure.infrastructure.postgres.readers import HISTORY
+from tests.engine.test_threads import parrot
+from tests.support.waiting import eventually
+
+PARKED = """
+    INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority,
+        created_at, updated_at, status, turn, admitted, wake_at)
+    SELECT 'default', n::text, 'parrot', n::text, ARRAY[n::text], 1, 0,
+        n, n, 'waiting', 1, true, CASE WHEN n % 2 = 0 THEN 4e9 END
+    FROM generate_series(1, 100000) n;
+    INSERT INTO perdure.events
+    SELECT 'default', n::text, 1, 'run.started', 0, '{}', true FROM generate_series(1, 100000) n;
+"""
+COUNTS = """SELECT relname, pg_stat_get_xact_numscans(oid), pg_stat_get_xact_tuples_returned(oid)
+    FROM pg_class WHERE relnamespace = 'perdure'::regnamespace"""
+
+
+async def reads(sql, statement, *arguments):
+    """The tables and indexes that a statement scans, in functions too, with the rows of each."""
+    async with sql.transaction():
+        before = {name: (scans, rows) for name, scans, rows in await sql.fetch(COUNTS)}
+        found = await sql.fetch(statement, *arguments)
+        after = await sql.fetch(COUNTS)
+    return found, {name: rows - before[name][1] for name, scans, rows in after if scans > before[name][0]}
+
+
+async def test_claims_and_history_use_their_indexes(url, sql):
+    claim = "SELECT id FROM perdure.claim('w', '{parrot}', '{NULL}', 10, 2e9, '', 1, NULL)"
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        for text in "abc":
+            await rt.run(parrot, text, thread="t")
+    for _ in range(10):  # so that this connection's plans are made for tables that are nearly empty
+        await sql.fetch(claim)
+        await sql.fetch(HISTORY, "default", "parrot", "t", 2**62, 0, 200)
+    await sql.execute(PARKED)
+
+    for analyzed in (False, True):
+        if analyzed:
+            await sql.execute("ANALYZE")
+        async with perdure.connect(url, worker=False) as client:
+            run = await client.start("parrot", "hi")
+        found, scanned = await reads(sql, claim)
+        assert [row["id"] for row in found] == [run.id]
+        assert scanned.keys() == {"runs_timed", "runs_ready", "runs_pkey"} and sum(scanned.values()) < 30
+        found, scanned = await reads(sql, HISTORY, "default", "parrot", "t", 2**62, 0, 200)
+        assert len(found) == 6
+        assert scanned.keys() == {"runs_by_turn", "events_pkey"} and sum(scanned.values()) < 30
+
+
+async def test_a_whole_run_reads_a_few_rows_however_many_are_parked(url, sql):
+    async def rows_read():
+        others = """SELECT count(*) = 1 FROM pg_stat_activity
+            WHERE datname = current_database() AND backend_type = 'client backend'"""
+        await eventually(lambda: sql.fetchval(others))  # a connection reports its counts as it ends
+        await sql.execute("SELECT pg_stat_force_next_flush()")
+        return await sql.fetchval(
+            """SELECT (SELECT sum(seq_tup_read) FROM pg_stat_user_tables WHERE relname IN ('runs', 'events'))
+                + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes)"""
+        )
+
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        for _ in range(10):
+            await rt.run(parrot, "warm", thread="t")
+        await sql.execute(PARKED)
+        run = await rt.start(parrot, "hi", thread="t")
+        await run.wait()
+        await rt.runs(limit=5)
+        await rt.requests()
+        assert await rt.delete(parrot, "t") == 11
+    assert await rows_read() < 20_000
