@@ -80,5 +80,5 @@ async def test_sigterm_leaves_no_worker_and_no_unfinished_run(shell, server):
 
 async def test_a_database_or_model_that_cannot_work_is_refused(shell):
     await shell.refused(
-        2, {"demo --url memory://": "lives in one process", "demo --model gpt": "names no known provider"}
+        2, {"demo --url memory://": "lives in one process", "demo --model gpt": "provider:name"}
     )

@@ -72,7 +72,8 @@ async def test_bad_settings_say_what_to_do(shell):
         {
             "runs --url runs.db": "The URL has no scheme",
             "runs --url sqlite:///shop.py": "not a Perdure database",
-            "run --model gpt hi": "names no known provider",
+            "run --model gpt hi": "provider:name",
+            "run --model gpt:5 hi": "names no known provider",
             "run --model anthropic:any hi": "ANTHROPIC_API_KEY",
             "worker shop.py --concurrency 0": "concurrency",
         },

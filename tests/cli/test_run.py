@@ -82,7 +82,8 @@ async def test_a_run_that_killed_its_process_comes_back_in_doubt_and_is_not_repe
 
 
 async def test_a_failed_run_exits_with_its_reason(shell):
-    await shell.refused(1, {"run shop.py:fragile hi": "failed (model_auth): The key is wrong."})
+    said = (await shell("run", "shop.py:fragile", "hi", "--id", "r", code=1)).err
+    assert "failed (model_auth): The key is wrong." in said and "perdure resume r" in said
 
 
 async def test_a_run_paused_in_memory_is_said_to_be_lost(shell):

@@ -106,7 +106,7 @@ def test_a_price_must_be_a_number_from_zero_up(value):
 @pytest.mark.parametrize(("provider", "extra"), [("anthropic",) * 2, ("openai",) * 2, ("ollama", "openai")])
 def test_a_missing_sdk_names_the_extra_that_installs_it(monkeypatch, provider, extra):
     monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(ConfigError, match=rf"pip install 'perdure\[{extra}\]'"):
+    with pytest.raises(ConfigError, match=rf"its \[{extra}\] extra"):
         resolve(f"{provider}:name")
 
 

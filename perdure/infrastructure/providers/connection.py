@@ -34,7 +34,7 @@ class Connection:
             if importlib.util.find_spec(needed) is None:
                 raise ConfigError(
                     f"The model {model} needs the package {needed}, which is not installed. "
-                    f"Run: pip install 'perdure[{package}]'"
+                    f"Install Perdure with its [{package}] extra."
                 )
         self._package, self._make = package, make
         self._slots: dict[asyncio.AbstractEventLoop, _Slot] = {}
@@ -48,7 +48,7 @@ class Connection:
         except Exception as error:
             raise ModelError(
                 f"could not be set up: {_describe(error)}. Check the proxy and certificate settings, "
-                f"and run: pip install --upgrade 'perdure[{self._package}]'"
+                f"and install Perdure's [{self._package}] extra again."
             ) from None
         sdk = importlib.import_module(self._package)
         try:

@@ -7,14 +7,14 @@ from typing import Any
 
 from perdure.fabric.requests import Request
 from perdure.fabric.run import Run
-from perdure.kernel.core.content import Text, ToolUse
+from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent
 from perdure.serving.cli import timeline, wording
 from perdure.serving.cli.terminal import err, out, styled
 
 _TOLD = {
-    Kind.RUN_RECOVERED: "The run: ",
+    Kind.RUN_RECOVERED: "The run goes on: ",
     Kind.MODEL_RETRYING: "The model ",
     Kind.OUTPUT_REJECTED: "The answer was rejected: ",
     **dict.fromkeys([Kind.TOOL_STARTED, Kind.TOOL_RETRYING, Kind.TOOL_COMPLETED, Kind.TOOL_FAILED], ""),
@@ -27,8 +27,7 @@ class Narrator:
         self._run, self._live = run, live
         self._floor = asyncio.Condition()
         self._reached: set[str] = set()
-        self._calls: set[str] = set()
-        self._held, self._mid_line = "", False
+        self._mid_line = False
         self.answered = False
         """Whether the run's last reply was printed, so that its output need not be."""
 
@@ -66,21 +65,12 @@ class Narrator:
     def _relay(self, event: StreamEvent) -> None:
         match event.kind:
             case Kind.TEXT_DELTA:
-                self._held += event.data["text"]
-            case Kind.TEXT_RESET if self._held:
-                self._held = ""
+                out.write(event.data["text"])
+                self._mid_line = not event.data["text"].endswith("\n")
             case Kind.TEXT_RESET:
                 self._aside("The reply above was cut short, and does not count.")
             case Kind.MODEL_COMPLETED:
-                blocks = event.data["blocks"]
-                self._calls = {block.id for block in blocks if isinstance(block, ToolUse)}
-                self.answered = any(isinstance(block, Text) and block.text for block in blocks)
-            case Kind.TOOL_COMPLETED | Kind.TOOL_FAILED:
-                self._calls.discard(event.data.get("call_id", ""))
-        # Live text can overtake the results that it follows from, which must be committed to be seen.
-        if self._held and not self._calls:
-            out.write(self._held)
-            self._mid_line, self._held = not self._held.endswith("\n"), ""
+                self.answered = any(isinstance(block, Text) and block.text for block in event.data["blocks"])
 
     def _aside(self, words: str) -> None:
         self.end_line()
