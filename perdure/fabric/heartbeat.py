@@ -13,6 +13,8 @@ from perdure.kernel.runtime.backend import Scheduler
 from perdure.kernel.runtime.records import WorkerRecord
 
 BEATS_PER_LEASE = 4
+RETRIES_PER_LEASE = 16
+"""After a beat that timed out, a whole pause more would let the lease run out."""
 
 
 class Heartbeat:
@@ -24,13 +26,13 @@ class Heartbeat:
         self._started: Future[None] = Future()
         self._stopped: Future[None] = Future()
         self._answered = self._renewed = time.monotonic()
-        self._steady_since = -math.inf
+        self._steady_since, self._failing = -math.inf, False
 
     @property
     def steady(self) -> bool:
         """After an outage every lease looks expired, so a worker waits one lease before it takes any."""
         now, lease = time.monotonic(), self._worker.lease
-        return now - self._renewed < lease and now - self._steady_since > lease
+        return not self._failing and now - self._renewed < lease and now - self._steady_since > lease
 
     def unbroken_since(self, then: float) -> bool:
         """Whether no lease can have run out between that monotonic time and now."""
@@ -61,13 +63,13 @@ class Heartbeat:
         self._answered = time.monotonic()
 
     async def _live(self) -> None:
-        lease, failing = self._worker.lease, False
+        lease = self._worker.lease
         async with self._scheduler.heartbeat(self._worker) as beat:
             await retrying(beat, PATIENCE)
             self._renewed = time.monotonic()
             self._started.set_result(None)
             while not self._stopping:
-                await self._bell.wait(lease / BEATS_PER_LEASE)
+                await self._bell.wait(lease / (RETRIES_PER_LEASE if self._failing else BEATS_PER_LEASE))
                 self._main.call_soon_threadsafe(self._answer)
                 if (
                     self._stopping
@@ -78,10 +80,10 @@ class Heartbeat:
                 try:
                     await asyncio.wait_for(beat(), max(lease / 2, 1))
                 except Exception as error:
-                    if not failing:
-                        logger.warning("The worker cannot renew its leases: %s", error or "no answer")
-                    failing = True
+                    if not self._failing:
+                        logger.warning("The worker cannot renew its leases: %s", str(error) or "no answer")
+                    self._failing = True
                     continue
-                if failing or time.monotonic() - self._renewed > lease:
+                if self._failing or time.monotonic() - self._renewed > lease:
                     self._steady_since = time.monotonic()
-                self._renewed, failing = sent, False
+                self._renewed, self._failing = sent, False
