@@ -92,3 +92,13 @@ async def test_replay_reads_the_hot_journal_and_the_logs_tail_whatever_became_of
         assert await run.result() == "done"
         await rt.delete(LONG, "t")
         assert fault == "stop" or await cache.keys("perdure:*") == []
+
+
+@pytest.mark.parametrize("option", ["ssl_cert_reqs=none", "decode_responses=true"])
+async def test_a_redis_url_with_an_option_that_does_not_suit_us_blocks_no_run(url, redis_url, option):
+    redis = f"{redis_url}{'&' if '?' in redis_url else '?'}{option}"
+    async with perdure.connect(url, redis=redis, agents=[LONG], settings={"keep_parked": 0}) as rt:
+        run = await rt.start(LONG, "go")
+        while requests := (state := await run.wait()).requests:
+            await rt.approve(requests[0].id)
+        assert state.status == "completed"

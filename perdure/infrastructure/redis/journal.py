@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
 
 from perdure.infrastructure.journal import read_span
 from perdure.kernel.runtime.backend import EventLog
@@ -34,7 +33,7 @@ class RedisJournal:
     async def _tried(self, call: Awaitable[Any]) -> Any:
         try:
             return await call
-        except (RedisError, OSError):
+        except Exception:  # an option in the URL can make the client raise anything
             self._rest_until = time.monotonic() + REST_SECONDS
             return None
 
