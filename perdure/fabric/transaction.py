@@ -7,7 +7,7 @@ from perdure.fabric import asking
 from perdure.fabric.attempt import Attempt
 from perdure.fabric.effect import Effect
 from perdure.fabric.store import Data, new_id
-from perdure.kernel.core.errors import ToolFailed, Unavailable
+from perdure.kernel.core.errors import ConfigError, ToolFailed, Unavailable
 from perdure.kernel.runtime.backend import Transactional
 from perdure.kernel.runtime.commit import Commit
 
@@ -44,7 +44,8 @@ async def transact(
                 outcome = None
                 await transaction.commit(commit)
     except Exception as error:
-        again = effect.trail.failures < (
+        # One such mistake is a tool that commits by itself, whose writes another try would repeat.
+        again = not isinstance(error, ConfigError) and effect.trail.failures < (
             max(retries, RECONNECTS) if isinstance(error, Unavailable) else retries
         )
         outcome = {

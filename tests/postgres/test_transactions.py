@@ -135,6 +135,18 @@ async def test_a_tool_that_fails_writes_nothing(url, books, then, told):
     assert await books() == []
 
 
+@pytest.mark.parametrize("then_fails", [False, True])
+async def test_a_tool_that_commits_by_itself_is_not_tried_again(url, books, then_fails):
+    async def commits(ctx):
+        await ctx.connection.execute("COMMIT")
+        if then_fails:
+            await fails(ctx)
+
+    async with perdure.connect(url, agents=[keeper(commits, retries=2)]) as rt:
+        assert "ended the transaction itself" in await rt.run("a", "go")
+    assert await books() == [1]
+
+
 @pytest.mark.parametrize(("marker", "attempt"), [(b"INSERT INTO books", 2), (b"booked", 2), (b"COMMIT;", 1)])
 async def test_a_connection_cut_anywhere_leaves_one_write_and_no_doubt(url, books, marker, attempt):
     with Proxy(url) as proxy:

@@ -13,9 +13,13 @@ from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.relay import Relay
-from perdure.kernel.core.errors import PerdureError, Unavailable
+from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
+
+_ENDED = (
+    "The tool ended the transaction itself, so its writes may stand. Leave COMMIT and ROLLBACK to Perdure."
+)
 
 
 class PostgresBackend:
@@ -114,9 +118,7 @@ class PostgresTransaction:
         with self._database.translated():
             async with asyncio.timeout(STATEMENT_TIMEOUT):
                 if not self.connection.is_in_transaction():
-                    raise PerdureError(
-                        "The tool ended the transaction itself. Leave COMMIT and ROLLBACK to Perdure."
-                    )
+                    raise ConfigError(_ENDED)
                 await self._end_if_idle_for("3s")  # from here on it holds the run's row
                 verdict = wire.verdict(await self.connection.fetchrow(wire.COMMIT, *wire.arguments([commit])))
                 if verdict.outcome is Outcome.APPLIED:
@@ -127,6 +129,9 @@ class PostgresTransaction:
     async def roll_back(self) -> None:
         if self._open:
             try:
+                ended = not self.connection.is_in_transaction()
                 await asyncio.wait_for(self._own.rollback(), STATEMENT_TIMEOUT)
             except Exception:
                 raise Unavailable(f"{self._database.url.label} ended the tool's transaction.") from None
+            if ended:
+                raise ConfigError(_ENDED)
