@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from perdure.fabric.hub import Hub
-from perdure.kernel.core.errors import Unavailable
+from perdure.kernel.core.errors import Contended, Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -54,8 +54,9 @@ class Committer:
         try:
             verdicts = await self._backend.commit([queued.commit for queued in batch])
         except Exception as error:
+            outage = isinstance(error, Unavailable) and not isinstance(error, Contended)
             for queued in batch:
-                if len(batch) > 1 and not isinstance(error, Unavailable):
+                if len(batch) > 1 and not outage:
                     await self._send([queued])  # one bad commit must not fail its neighbours
                 elif not queued.verdict.done():
                     queued.verdict.set_exception(error)

@@ -78,6 +78,16 @@ async def test_an_open_transaction_does_not_hold_up_the_thread_that_it_enqueued_
         assert await (await rt.get(id)).result() == "first,second"
 
 
+async def test_starting_an_id_that_an_open_transaction_has_enqueued_holds_up_no_other_run(url, sql):
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        async with sql.transaction():
+            await perdure.enqueue(sql, parrot, "twice", id="x")
+            again = asyncio.create_task(rt.run(parrot, "twice", id="x"))
+            assert await asyncio.wait_for(rt.run(parrot, "other"), 10) == "other"
+            assert not again.done()
+        assert await again == "twice"
+
+
 @pytest.fixture
 async def books(sql):
     await sql.execute("CREATE TABLE books (attempt int, UNIQUE (attempt) DEFERRABLE INITIALLY DEFERRED)")

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 import asyncpg
 
 from perdure.infrastructure import urls
-from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
+from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
 
 CONNECT_TIMEOUT = 10
 STATEMENT_TIMEOUT = 30
@@ -32,8 +32,8 @@ _IGNORED = {
 }
 _SSL = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 _CONFLICTS = (asyncpg.DeadlockDetectedError, asyncpg.SerializationError, asyncpg.UniqueViolationError)
-# Connection, resources, lock timeout, operator intervention, system error, and a standby not yet promoted.
-_PASSING = ("08", "53", "55P03", "57", "58", "25006", "25P03", "40")
+# Connection, resources, operator intervention, system error, and a standby not yet promoted.
+_PASSING = ("08", "53", "57", "58", "25006", "25P03", "40")
 
 Connection = Any
 
@@ -96,6 +96,9 @@ class Database:
         except asyncpg.InsufficientPrivilegeError as error:
             advice = "Grant this role the schema perdure, or run `perdure migrate` with one that has it."
             raise ConfigError(f"{label}: {self.url.scrub(error)}. {advice}") from None
+        except asyncpg.LockNotAvailableError:
+            advice = "If it has enqueued a run with the same id, commit it or roll it back first."
+            raise Contended(f"Another transaction in {label} holds a lock that is needed. {advice}") from None
         except asyncpg.DiskFullError:
             raise StorageFull(f"The disk of {label} is full. Free some space; nothing is lost.") from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:

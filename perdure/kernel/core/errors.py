@@ -24,6 +24,10 @@ class Unavailable(PerdureError):
     """The database cannot be reached just now. A write may or may not have been applied."""
 
 
+class Contended(Unavailable):
+    """Another transaction holds something that this write needs. Other writes can go on."""
+
+
 class StorageFull(Unavailable):
     """The database has no room. The write was not applied."""
 

@@ -114,6 +114,12 @@ BEGIN
     RETURN _admitted;
 END $$;
 
+-- An application's open transaction may have enqueued this id. Waiting for it would hold up the whole batch.
+CREATE FUNCTION perdure.start_promptly(_tenant text, new jsonb, _at float8, bytes bytea) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$ BEGIN
+    RETURN perdure.start(_tenant, new, _at, bytes);
+END $$;
+
 -- Spend is [input, output, cache read, cache write, cost, seconds, children]. An unknown cost stays unknown.
 CREATE FUNCTION perdure.spent(run perdure.runs, spend jsonb) RETURNS perdure.runs LANGUAGE plpgsql AS $$ BEGIN
     run.input_tokens := run.input_tokens + (spend->0)::bigint;
@@ -205,7 +211,7 @@ BEGIN
 
     IF c ? 'start' THEN
         FOR item IN SELECT jsonb_array_elements(c->'start') LOOP
-            woke := perdure.start(_tenant, item, _at, bytes) OR woke;
+            woke := perdure.start_promptly(_tenant, item, _at, bytes) OR woke;
         END LOOP;
         SELECT * INTO run FROM perdure.runs WHERE tenant = _tenant AND id = _id;
     END IF;
