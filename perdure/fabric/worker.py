@@ -18,7 +18,7 @@ from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Fence
-from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord, family
+from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
 
 CLAIM = 100
 """The most runs that one claim takes."""
@@ -98,7 +98,7 @@ class Worker:
 
     def attend(self, tenant: str, thread: str) -> None:
         if self._families is not None:
-            self._families.add(family(tenant, thread))
+            self._families.add(Claim.family(tenant, thread))
             self._bell.ring()
 
     def _hear(self, hint: Hint) -> None:

@@ -14,7 +14,7 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Wakeup
-from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status, family
+from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status
 from perdure.kernel.storage.history import Entry
 from perdure.testing.conformance.driver import ALL, alive
 from tests.conftest import fresh_backend
@@ -184,7 +184,7 @@ class Pair:
         agents = {agent: dice.maybe(dice.randint(1, 3)) for agent in AGENTS if dice.chance(0.8)}
         claim = Claim(worker=dice.choice(WORKERS), agents=agents, limit=dice.randint(1, 4), now=dice.time())
         claim = replace(claim, after_tenant=dice.choice(["", *TENANTS]), format=dice.randint(1, 2))
-        claim = replace(claim, families=dice.maybe({family(dice.tenant(), dice.choice(THREADS))}, 0.1))
+        claim = replace(claim, families=dice.maybe({Claim.family(dice.tenant(), dice.choice(THREADS))}, 0.1))
         leases = await self.ask("scheduler.claim", claim, shape=list)
         self.seen["recovered"] += sum(lease.recovered for lease in leases)
 

@@ -10,7 +10,7 @@ from typing import Any
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
-from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status, family
+from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
 Key = tuple[str, str]
@@ -122,7 +122,7 @@ class MemoryTables:
             tenant, _, run_id = queue[index]
             run = self.runs[tenant, run_id]
             if run.format <= claim.format and (
-                claim.families is None or family(tenant, run.thread) in claim.families
+                claim.families is None or Claim.family(tenant, run.thread) in claim.families
             ):
                 return run
         return None

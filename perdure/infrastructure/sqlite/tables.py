@@ -10,7 +10,7 @@ from perdure.infrastructure.rows import SPEND_COLUMNS, run_record, spend_values
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
-from perdure.kernel.runtime.records import RequestRecord, RunRecord, family
+from perdure.kernel.runtime.records import RequestRecord, RunRecord
 from perdure.kernel.storage.history import Entry
 
 _THREAD = "tenant = ? AND agent = ? AND thread = ?"
@@ -128,7 +128,7 @@ class SqliteTables:
             WHERE agent = ? AND tenant > ? AND rank IS NOT NULL AND format <= ? ORDER BY tenant, rank, id"""
         with closing(self._db.execute(sql, (agent, after_tenant, claim.format))) as rows:
             for row in rows:
-                if claim.families is None or family(row[0], row[3]) in claim.families:
+                if claim.families is None or Claim.family(row[0], row[3]) in claim.families:
                     return run_record(row, lineage_of(row[4]))
         return None
 

@@ -12,7 +12,15 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.hints import Notifier
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
-from perdure.kernel.runtime.records import FORMAT, RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
+from perdure.kernel.runtime.records import (
+    BENEATH,
+    FORMAT,
+    RequestKind,
+    RequestRecord,
+    RunRecord,
+    Status,
+    WorkerRecord,
+)
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.history import Entry, HistoryProvider
 
@@ -94,6 +102,11 @@ class Claim:
     format: int = FORMAT
     families: Set[str] | None = None
     """If given, only runs whose thread has one of these as its `family` are leased."""
+
+    @staticmethod
+    def family(tenant: str, thread: str) -> str:
+        """What a thread shares with the threads beneath it."""
+        return f"{tenant}\n{thread.partition(BENEATH)[0]}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,6 @@ BENEATH = " > "
 """A child's thread is named for its root's, then this, and then its own part."""
 
 
-def family(tenant: str, thread: str) -> str:
-    """What a thread shares with the threads beneath it."""
-    return f"{tenant}\n{thread.partition(BENEATH)[0]}"
-
-
 class Status(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"

@@ -3,9 +3,9 @@
 import asyncio
 
 from perdure.kernel.core.identity import AgentId
-from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.runtime.backend import Backend, Claim
 from perdure.kernel.runtime.commit import Outcome, Settlement
-from perdure.kernel.runtime.records import BENEATH, family
+from perdure.kernel.runtime.records import BENEATH
 from perdure.testing.conformance.driver import AGENT, ALL, END, NOW, Driver, alive, ids, request
 
 THREAD = AgentId("tenant", AGENT, "thread")
@@ -71,7 +71,7 @@ class UpkeepChecks:
         for run_id, thread in [("a", "mine"), ("b", f"mine{BENEATH}child"), ("c", "mine too")]:
             await db.start(run_id, thread=thread)
         await Driver(backend, "other").start("d", thread="mine")
-        assert await db.claimed(families={family(db.tenant, "mine")}) == ["a", "b"]
+        assert await db.claimed(families={Claim.family(db.tenant, "mine")}) == ["a", "b"]
 
     async def test_live_workers_and_the_runs_that_they_cannot_take_are_listed(self, backend: Backend) -> None:
         db = Driver(backend)
