@@ -25,16 +25,18 @@ RECONCILE_TIMEOUT = 60
 class Token:
     """The kernel's `CancellationToken`."""
 
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-        self.cancel = self._event.set
+    cancelled = False
+    _event: asyncio.Event | None = None
 
-    @property
-    def cancelled(self) -> bool:
-        return self._event.is_set()
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._event:
+            self._event.set()
 
     async def wait(self) -> None:
-        await self._event.wait()
+        if not self.cancelled:
+            self._event = self._event or asyncio.Event()
+            await self._event.wait()
 
 
 class Attempt:

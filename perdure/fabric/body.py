@@ -55,6 +55,10 @@ class Task(asyncio.Task[T]):
         return self._number
 
 
+def _no_timer(delay: float) -> NoReturn:
+    raise GeneratorExit
+
+
 if TYPE_CHECKING:  # the type stubs demand every method of a full event loop
     _Loop = Any
 else:
@@ -95,6 +99,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._tasks.clear()
         self._ready.clear()
         self._timers.clear()
+        self._start_timer = _no_timer
 
     @contextmanager
     def _as_running_loop(self) -> Iterator[None]:

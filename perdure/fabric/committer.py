@@ -12,6 +12,7 @@ from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.commit import Commit, Verdict
 
 BATCH = 256
+SMALL_BATCH = 16
 
 
 class _Queued(NamedTuple):
@@ -42,7 +43,9 @@ class Committer:
         batch: list[_Queued] = []
         try:
             while self._queue:
-                batch = [self._queue.popleft() for _ in range(min(BATCH, len(self._queue)))]
+                # With half of the runs in each batch, this process and the database work at the same time.
+                half = max(SMALL_BATCH, (len(self._queue) + len(batch)) // 2)
+                batch = [self._queue.popleft() for _ in range(min(BATCH, half, len(self._queue)))]
                 await self._send(batch)
         finally:
             self._task = None
@@ -70,9 +73,11 @@ class Committer:
             self._hub.emit(Hint(HintKind.WORK))
 
     def announce(self, commit: Commit, root: str) -> None:
+        if commit.next and commit.next.status.ended and commit.events:
+            self._hub.ended(commit.tenant, commit.run_id, commit.events[-1])
         if commit.next or commit.open or commit.close:
             self._hub.emit(Hint(HintKind.STATE, commit.tenant, commit.run_id, root))
         elif commit.events:
             self._hub.emit(Hint(HintKind.LOG, commit.tenant, commit.run_id, root))
-        for run_id in {message.run_id for message in commit.deliver}:
+        for run_id in {message.run_id for message in commit.deliver} if commit.deliver else ():
             self._hub.emit(Hint(HintKind.MAIL, commit.tenant, run_id))

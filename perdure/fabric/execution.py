@@ -56,7 +56,7 @@ class Execution:
         self._outcomes: deque[tuple[int, str, Data]] = deque()
         self._earlier: list[ChatMessage] | None = None
         self._deps: list[Any] = []
-        self.on_progress: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = _nothing
         log.on_news = self._bell.ring
 
     # What effects use.
@@ -146,6 +146,7 @@ class Execution:
         for effect in self.replay.asked.values():
             self._stop(effect)
         self.replay.drop()
+        self.on_progress = _nothing
 
     # The rest.
 
@@ -330,3 +331,7 @@ def _failure(error: BaseException) -> tuple[str, str]:
     if isinstance(error, RuntimeError) and "a different" in str(error) and "loop" in str(error):
         return "real_io", REAL_IO
     return "error", f"{type(error).__name__}: {error}"
+
+
+def _nothing() -> None:
+    pass

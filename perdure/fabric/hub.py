@@ -3,10 +3,11 @@
 import asyncio
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Container, Iterator, Set
 from contextlib import contextmanager
 
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier
+from perdure.kernel.storage.history import Entry
 
 WATCHERS_PER_POLL = 100
 """More watchers than this poll less often, so that together they put a fixed load on the database."""
@@ -45,6 +46,8 @@ class Watch:
         self._hub, self._kinds, self._bell = hub, kinds, Bell()
         self.deltas: deque[Hint] = deque(maxlen=DELTAS_KEPT)
         self._changed = False
+        self.last: Entry | None = None
+        """The event with which this process has just ended the watched run."""
 
     def hear(self, hint: Hint) -> None:
         if hint.kind in self._kinds:
@@ -53,6 +56,12 @@ class Watch:
             else:
                 self._changed = True
             self._bell.ring()
+
+    async def wait_for_ending(self, tenant: str, run_id: str) -> None:
+        """Wait until the run may have ended."""
+        await self.wait()
+        while not self.last and (tenant, run_id) in self._hub.executing:
+            await self.wait()
 
     async def wait(self) -> bool:
         """Wait for a hint, or until it is time to poll. False means that only live text came."""
@@ -65,6 +74,8 @@ class Hub:
     def __init__(self, notifier: Notifier, poll: float) -> None:
         self.poll = poll
         self.watchers = 0
+        self.executing: Container[tuple[str, str]] = ()
+        """The runs that this process has, whose endings it needs no polling to learn of."""
         self.worker: Callable[[Hint], None] | None = None
         self._notifier, self._id = notifier, uuid.uuid4().hex
         self._watches: dict[tuple[str, str], set[Watch]] = {}
@@ -74,12 +85,16 @@ class Hub:
         self._hear(hint)
         self._notifier.send(hint, self._id)
 
+    def ended(self, tenant: str, run_id: str, last: Entry) -> None:
+        for watch in self._watches.get((tenant, run_id), ()):
+            watch.last = last
+
     def _hear(self, hint: Hint) -> None:
         if hint.kind is HintKind.WORK or hint.kind is HintKind.MAIL:
             if self.worker:
                 self.worker(hint)
             return
-        for run_id in {hint.run_id, hint.root}:
+        for run_id in (hint.run_id,) if hint.run_id == hint.root else (hint.run_id, hint.root):
             for watch in self._watches.get((hint.tenant, run_id), ()):
                 watch.hear(hint)
 

@@ -73,6 +73,7 @@ class Replay:
     def _resolve(self, fact: Fact) -> None:
         effect = self.asked.pop(fact.data["key"])
         self.fresh.pop(effect.key, None)
+        effect.future.on_cancel = None  # without the cycle, the garbage collector has far less to do
         if effect.future.done():
             return
         try:

@@ -136,9 +136,14 @@ class Run(Generic[Output]):
 
     async def result(self) -> Output:
         """The output, once the run ends. Raises `RunFailed` or `RunCancelled`."""
+        return await self._result(just_started=False)
+
+    async def _result(self, just_started: bool) -> Output:
         store, tenant = self._store, self._tenant
         with store.hub.watch(tenant, self.id, HintKind.STATE) as watch:
-            while True:
+            if just_started:
+                await watch.wait_for_ending(tenant, self.id)
+            while not (last := watch.last):
                 # Somebody who waits days for a result should not be thrown out by a database restart.
                 last = await store.ask(lambda: store.backend.events.last(tenant, self.id), math.inf)
                 if last is None:

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from itertools import count
 from typing import Any, NamedTuple
 
 from perdure.fabric.history import is_spoken
@@ -68,15 +69,20 @@ class RunLog:
         self.error: Exception | None = None
         self.on_news: Callable[[], None] = lambda: None
         """Called when a commit shows new mail or a lost lease."""
+        self._seed = f"{run.tenant}\0{run.id}\0{run.created_at}\0{run.base}"
+        self._writer_id, self._commits = new_id(), count()
         self._patience = patience
         self._jobs: deque[_Job] = deque()
         self._writer: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self) -> None:
+    async def load(self, only: Entry | None = None) -> None:
+        """`only` is the whole journal, if that is at hand."""
         store, run = self.store, self.run
         facts = []
-        for entry in await store.ask(lambda: store.backend.journal.load(run), self._patience):
+        for entry in (
+            [only] if only else await store.ask(lambda: store.backend.journal.load(run), self._patience)
+        ):
             facts.append(
                 Fact(entry.kind, entry.at, await store.data(run.tenant, run.id, entry, self._patience))
             )
@@ -93,7 +99,7 @@ class RunLog:
 
     def name(self, prefix: str, *parts: object) -> str:
         """An id that every worker derives alike, and that nothing else has."""
-        text = "\0".join(map(str, (self.run.tenant, self.run.id, self.run.created_at, self.run.base, *parts)))
+        text = "\0".join([self._seed, *map(str, parts)])
         return prefix + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:20]
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:
@@ -226,7 +232,7 @@ class RunLog:
                 encoded = await self.store.stow(run.tenant, run.id, encoded, self._patience)
             events.append(Entry(seq, kind, at, encoded, is_spoken(kind, data)))
         return Commit(
-            id=new_id(),
+            id=f"{self._writer_id}.{next(self._commits)}",
             tenant=run.tenant,
             run_id=run.id,
             at=self.store.clock.now(),

@@ -42,12 +42,18 @@ class Runtime:
     async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     async def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
         """Store a run, and give its handle. The same `id` again gives the same run."""
+        return (await self._start(agent, input, options))[0]
+
+    async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         name, known = self._agent(agent)
         if known:
             known.admit(input)
         asked = starting.checked_start(name, input, self._store.clock.now(), **options)
-        self._attend(await starting.start(self._store, self._tenant, asked))
-        return Run(self._services, self._tenant, asked.id, known.profile.output if known else Any)
+        started = await starting.start(self._store, self._tenant, asked)
+        self._attend(started.thread)
+        return Run(
+            self._services, self._tenant, started.id, known.profile.output if known else Any
+        ), started.new
 
     def _attend(self, thread: str) -> None:
         if self._worker:
@@ -59,7 +65,8 @@ class Runtime:
     async def run(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Any: ...
     async def run(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Any:
         """`start`, then `result`."""
-        return await (await self.start(agent, input, **options)).result()
+        run, new = await self._start(agent, input, options)
+        return await run._result(just_started=new)
 
     def _agent(self, agent: AgentRef) -> tuple[str, AgentProtocol[Any] | None]:
         name, agents = agent_name(agent), self._services.agents

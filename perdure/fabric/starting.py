@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from perdure.agents.signature import checked_identifier
 from perdure.fabric.store import Data, Store, new_id
@@ -77,6 +77,12 @@ class Start:
                 raise Conflict(f"Run {self.id} exists with another {what}. Use a new id for new work.")
 
 
+class Started(NamedTuple):
+    id: str
+    thread: str
+    new: bool
+
+
 def checked_start(
     agent: str,
     input: Any,
@@ -121,13 +127,13 @@ def agent_name(agent: AgentRef) -> str:
     return checked_identifier(agent if isinstance(agent, str) else agent.name, "An agent")
 
 
-async def start(store: Store, tenant: str, asked: Start) -> str:
-    """Start the run, unless it has been started with the same input. Gives its thread."""
+async def start(store: Store, tenant: str, asked: Start) -> Started:
+    """Start the run, unless it has been started with the same input."""
     encoded = await store.stow(tenant, asked.id, store.codec.encode(asked.data, "The input"))
     new = asked.new_run(Entry(1, Kind.RUN_STARTED, store.clock.now(), encoded, spoken=True))
     outcome = (await store.send(tenant, asked.id, start=(new,))).outcome
     if outcome is Outcome.APPLIED:
-        return new.thread
+        return Started(asked.id, new.thread, new=True)
     firsts = await store.ask(lambda: store.backend.events.read(tenant, asked.id, 0, 1))
     if not firsts or firsts[0].data != encoded:
         await store.discard(tenant, asked.id, encoded)
@@ -139,4 +145,4 @@ async def start(store: Store, tenant: str, asked: Start) -> str:
         asked.check_repeats(store.codec, None, None, None)
     run = await store.run(tenant, asked.id)
     asked.check_repeats(store.codec, run.agent, run.thread, await store.data(tenant, asked.id, firsts[0]))
-    return run.thread
+    return Started(run.id, run.thread, new=False)

@@ -62,14 +62,14 @@ class Store:
         self.hub.close()
         await self._committer.close()
 
-    async def ask(self, call: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> T:
+    def ask(self, call: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> Awaitable[T]:
         if self._closed:
             raise PerdureError("This runtime is closed. Use it inside its `async with perdure.connect(...)`.")
-        return await retrying(call, patience)
+        return retrying(call, patience)
 
-    async def commit(self, commit: Commit, root: str = "", patience: float = PATIENCE) -> Verdict:
+    def commit(self, commit: Commit, root: str = "", patience: float = PATIENCE) -> Awaitable[Verdict]:
         """A resend is harmless: the backend knows a commit that it has applied."""
-        return await self.ask(lambda: self._committer.submit(commit, root), patience)
+        return self.ask(lambda: self._committer.submit(commit, root), patience)
 
     async def send(self, tenant: str, run_id: str, root: str = "", **changes: Any) -> Verdict:
         """Commit as a client."""

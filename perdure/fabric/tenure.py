@@ -66,7 +66,7 @@ class Tenure:
     async def _replay(self) -> bool:
         """Gives whether the run is to go on here."""
         services, log = self._services, self.log
-        await log.load()
+        await log.load(self.lease.only)
         if self.lease.recovered:
             log.record(Kind.RUN_RECOVERED)
             await log.commit()

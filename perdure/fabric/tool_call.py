@@ -136,7 +136,7 @@ class ToolCall(Effect):
             execution.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
         if not self.log.held:
             raise LeaseLost
-        self._last = attempt
+        self._last = None if outcome else attempt
         return outcome
 
     async def _invoke(self, attempt: Attempt, tool: Tool) -> Data | None:
@@ -177,7 +177,7 @@ class ToolCall(Effect):
 
     def _validated(self, tool: Tool, arguments: Data) -> Data:
         try:
-            return tool.validate(deepcopy(arguments))
+            return tool.validate({name: _copy(value) for name, value in arguments.items()})
         except Exception as error:
             raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
 
@@ -298,3 +298,8 @@ def _covers(given: Data | None, needed: Approval) -> bool:
     if given is None:
         return False
     return "arguments" not in given or needed.to in (None, given["to"], given["by"])
+
+
+def _copy(value: Any) -> Any:
+    """What a tool does to its arguments must not reach the log's own."""
+    return value if type(value) in (str, int, float, bool) else deepcopy(value)

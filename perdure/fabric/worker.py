@@ -67,7 +67,7 @@ class Worker:
         await self._store.ask(
             lambda: self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
         )
-        self._store.hub.worker = self._hear
+        self._store.hub.worker, self._store.hub.executing = self._hear, self._tenures
         self._loop = asyncio.create_task(self._claim_until_stopped())
 
     async def stop(self, *, patient: bool = True) -> None:

@@ -15,6 +15,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
@@ -149,6 +150,8 @@ def _pack_keys(keys: Collection[Any], depth: int, canonical: bool) -> list[Any]:
 
 
 def _pack_other(value: Any, depth: int, canonical: bool) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Enum):
+        return _pack_dict(_fields(value, skip_defaults=canonical), depth, canonical)
     if isinstance(value, Enum):
         return _pack(value.value, depth, canonical)
     if isinstance(value, BaseModel):
@@ -157,8 +160,6 @@ def _pack_other(value: Any, depth: int, canonical: bool) -> Any:
         except (PydanticSerializationError, ValueError, TypeError) as error:
             raise _Refused(f"a {type(value).__name__} that pydantic cannot dump ({error})") from None
         return _pack(fields, depth, canonical)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _pack_dict(_fields(value, skip_defaults=canonical), depth, canonical)
     if isinstance(value, Mapping):
         return _pack_dict(value, depth, canonical)
     if isinstance(value, list | deque | tuple):
@@ -198,16 +199,16 @@ def _pack_scalar(value: Any) -> Any:
 
 def _fields(value: Any, *, skip_defaults: bool) -> dict[str, Any]:
     fields = {}
-    for field in dataclasses.fields(value):
-        item = getattr(value, field.name)
-        if not (skip_defaults and _is_default(item, field)):
-            fields[field.name] = item
+    for name, default, factory in _layout(value.__class__):
+        item = getattr(value, name)
+        if not (skip_defaults and item == (default if factory is dataclasses.MISSING else factory())):
+            fields[name] = item
     return fields
 
 
-def _is_default(item: Any, field: "dataclasses.Field[Any]") -> bool:
-    factory = field.default_factory
-    return bool(item == (field.default if factory is dataclasses.MISSING else factory()))
+@lru_cache(maxsize=4096)
+def _layout(kind: Any) -> list[tuple[str, Any, Any]]:
+    return [(field.name, field.default, field.default_factory) for field in dataclasses.fields(kind)]
 
 
 def _datetime(parts: list[Any]) -> datetime:

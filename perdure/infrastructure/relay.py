@@ -7,7 +7,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Protocol
 
 from perdure.infrastructure.notifier import LocalNotifier
@@ -23,6 +23,8 @@ MESSAGE_BYTES = 5900
 """In base64 that stays under the 8,000 bytes of a NOTIFY."""
 
 TEXT_PIECE = 500
+
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 logger = logging.getLogger("perdure")
 
@@ -62,7 +64,7 @@ class Relay:
         self._local.send(hint, sender)
         if not self._tasks or len(self._unsent) >= BACKLOG:
             return
-        key: object = hint
+        key: object = hint.kind, hint.tenant, hint.run_id
         if delta := hint.delta:
             key = hint.tenant, hint.run_id, delta.step, delta.take
             if (earlier := self._unsent.get(key)) and earlier.delta:
@@ -108,27 +110,28 @@ class Relay:
 
 
 def _packed(hints: Sequence[Hint]) -> Iterator[bytes]:
-    items: list[bytes] = []
-    size = 0
-    for hint in hints:
-        for delta in _pieces(hint.delta):
-            fields = [hint.kind, hint.tenant, hint.run_id, hint.root, *delta]
-            item = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(
-                "utf-8", "surrogatepass"
-            )
-            if items and size + len(item) > MESSAGE_BYTES:
-                yield b"[" + b",".join(items) + b"]"
-                items, size = [], 0
-            items.append(item)
-            size += len(item) + 1
-    yield b"[" + b",".join(items) + b"]"
+    items = [
+        (hint.kind, hint.tenant, hint.run_id, hint.root, *delta)
+        for hint in hints
+        for delta in _pieces(hint.delta)
+    ]
+    return _messages(items)
 
 
-def _pieces(delta: TextDelta | None) -> Iterator[tuple[object, ...]]:
-    if delta is None:
-        yield ()
+def _messages(items: Sequence[object]) -> Iterator[bytes]:
+    message = _dumps(items).encode("utf-8", "surrogatepass")
+    if len(message) <= MESSAGE_BYTES or len(items) == 1:
+        yield message
         return
-    for start in range(0, len(delta.text), TEXT_PIECE):
-        yield astuple(
-            replace(delta, offset=delta.offset + start, text=delta.text[start : start + TEXT_PIECE])
-        )
+    size = max(1, len(items) * MESSAGE_BYTES * 3 // (len(message) * 4))
+    for start in range(0, len(items), size):
+        yield from _messages(items[start : start + size])
+
+
+def _pieces(delta: TextDelta | None) -> Sequence[tuple[object, ...]]:
+    if delta is None:
+        return [()]
+    return [
+        (delta.step, delta.take, delta.offset + start, delta.text[start : start + TEXT_PIECE], delta.after)
+        for start in range(0, len(delta.text), TEXT_PIECE)
+    ]

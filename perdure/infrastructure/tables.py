@@ -21,6 +21,7 @@ class Tables(Protocol):
     def insert(self, run: RunRecord) -> None: ...
     def update(self, run: RunRecord, **changes: Any) -> RunRecord: ...
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None: ...
+    def event(self, run: RunRecord, seq: int) -> Entry: ...
 
     def last_turn(self, thread: AgentId) -> int: ...
     def first_unfinished(self, thread: AgentId) -> RunRecord | None:
@@ -229,7 +230,8 @@ def claim(tables: Tables, claim: Claim) -> list[Lease]:
         room[run.agent] -= 1
         tenant = run.tenant
         held = tables.update(run, status=Status.RUNNING, rank=None, epoch=run.epoch + 1, worker=claim.worker)
-        leases.append(Lease(held, recovered=run.worker is not None))
+        only = tables.event(run, run.seq) if run.seq == run.base else None
+        leases.append(Lease(held, run.worker is not None, only))
     return leases
 
 

@@ -81,6 +81,9 @@ class MemoryTables:
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
         self.logs[run.tenant, run.id] += entries
 
+    def event(self, run: RunRecord, seq: int) -> Entry:
+        return self.logs[run.tenant, run.id][seq - 1]
+
     def last_turn(self, thread: AgentId) -> int:
         return self.turns[thread][-1][0] if thread in self.turns else 0
 

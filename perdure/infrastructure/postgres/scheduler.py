@@ -5,15 +5,26 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
-from perdure.infrastructure.postgres.readers import select_runs
+from perdure.infrastructure.postgres.readers import RUN, select_runs
+from perdure.infrastructure.rows import entry, run_record
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
 
 _BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
+
+_CLAIM = f"""SELECT {RUN}, e.* FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY r
+    LEFT JOIN LATERAL perdure.only_event(tenant, id, base, seq) e(number, kind, at, data, spoken) ON true
+    ORDER BY ordinality"""
+
+
+def _lease(row: Sequence[Any], worker: str) -> Lease:
+    run, only = run_record(row, tuple(row[4])), None if row[-1] is None else entry(row[-5:])
+    return Lease(replace(run, status=Status.RUNNING, rank=None, worker=worker), run.worker is not None, only)
 
 
 @dataclass
@@ -22,17 +33,13 @@ class PostgresScheduler:
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         agents = sorted(claim.agents)
-        runs = await select_runs(
-            self._pool,
-            "perdure.claim($1, $2, $3, $4, $5, $6, $7, $8)",
+        rows = await self._pool.rows(
+            _CLAIM,
             *(claim.worker, agents, [claim.agents[agent] for agent in agents]),
             *(claim.limit, claim.now, claim.after_tenant, claim.format),
             None if claim.families is None else list(claim.families),
         )
-        return [
-            Lease(replace(run, status=Status.RUNNING, rank=None, worker=claim.worker), run.worker is not None)
-            for run in runs
-        ]
+        return [_lease(row, claim.worker) for row in rows]
 
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:

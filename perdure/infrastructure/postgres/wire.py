@@ -1,6 +1,7 @@
 """Commits in the shape that the function `perdure.commit` reads. What a commit lacks is left out."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
 
 COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3, $4)"
+
+_APPEND = {"id", "tenant", "run_id", "at", "fence", "events"}
 
 dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
@@ -27,15 +30,17 @@ class Payloads:
 
 def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, list[str], list[str]]:
     payloads = Payloads()
-    text = dumps([described(commit, payloads) for commit in commits])
-    touched = sorted(
-        {
-            (commit.tenant, run_id)
-            for commit in commits
-            for run_id in (commit.run_id, *commit.charge, *(message.run_id for message in commit.deliver))
-        }
-    )
-    return text, payloads.bytes, [tenant for tenant, _ in touched], [run_id for _, run_id in touched]
+    touches = Counter((commit.tenant, run_id) for commit in commits for run_id in _touched(commit))
+    batch = [described(commit, payloads) for commit in commits]
+    for c in batch:
+        if c.keys() - _APPEND <= {"spend"} and c.keys() >= _APPEND and touches[c["tenant"], c["run_id"]] == 1:
+            c["appends"] = True
+    touched = sorted(touches)
+    return dumps(batch), payloads.bytes, [tenant for tenant, _ in touched], [run_id for _, run_id in touched]
+
+
+def _touched(commit: Commit) -> tuple[str, ...]:
+    return commit.run_id, *commit.charge, *(message.run_id for message in commit.deliver)
 
 
 def verdict(row: Sequence[Any]) -> Verdict:

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any
 
-from perdure.infrastructure.rows import SPEND_COLUMNS, run_record, spend_values
+from perdure.infrastructure.rows import SPEND_COLUMNS, entry, run_record, spend_values
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
@@ -71,6 +71,10 @@ class SqliteTables:
             "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
             [(run.tenant, run.id, e.seq, e.kind, e.at, e.data, e.spoken) for e in entries],
         )
+
+    def event(self, run: RunRecord, seq: int) -> Entry:
+        sql = "SELECT seq, kind, at, data, spoken FROM events WHERE tenant = ? AND run_id = ? AND seq = ?"
+        return entry(self._db.execute(sql, (run.tenant, run.id, seq)).fetchall()[0])
 
     def last_turn(self, thread: AgentId) -> int:
         sql = f"SELECT max(turn) FROM runs WHERE {_THREAD}"

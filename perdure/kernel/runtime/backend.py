@@ -115,6 +115,8 @@ class Lease:
 
     run: RunRecord
     recovered: bool
+    only: Entry | None = None
+    """Its last event, if replay needs no other. That saves a new run a read of its journal."""
 
 
 class Scheduler(Protocol):

@@ -243,6 +243,36 @@ BEGIN
     END IF;
 END $$;
 
+-- Most commits only add events and spend, to a run that nothing else in the batch touches. One statement applies
+-- all of those whose fences hold. It gives their runs' mail counters, by their places in the batch.
+CREATE FUNCTION perdure.apply_appends(commits jsonb, bytes bytea) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE counters jsonb;
+BEGIN
+    WITH moved AS (
+        UPDATE perdure.runs r SET
+            last_commit = c.id, updated_at = c.at, seq = (c.events->-1->0)::bigint,
+            input_tokens = input_tokens + (spend->0)::bigint, output_tokens = output_tokens + (spend->1)::bigint,
+            cache_read_tokens = cache_read_tokens + (spend->2)::bigint,
+            cache_write_tokens = cache_write_tokens + (spend->3)::bigint,
+            cost = cost + (spend->>4)::float8, seconds = seconds + (spend->5)::float8,
+            children = children + (spend->6)::bigint
+        FROM (
+            SELECT place, k->>'tenant' AS tenant, k->>'run_id' AS run_id, k->>'id' AS id, (k->'at')::float8 AS at,
+                k->'fence' AS fence, k->'events' AS events, coalesce(k->'spend', '[0,0,0,0,0,0,0]') AS spend
+            FROM jsonb_array_elements(commits) WITH ORDINALITY batch(k, place) WHERE k ? 'appends' OFFSET 0
+        ) c
+        WHERE r.tenant = c.tenant AND r.id = c.run_id
+          AND r.epoch = (fence->0)::bigint AND r.seq = (fence->1)::bigint AND r.last_commit <> c.id
+        RETURNING place, r.tenant, r.id, r.mail, c.events
+    ), logged AS (
+        INSERT INTO perdure.events
+        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean
+        FROM moved, jsonb_array_elements(events) e
+    )
+    SELECT jsonb_object_agg(place, mail) INTO counters FROM moved;
+    RETURN counters;
+END $$;
+
 CREATE FUNCTION perdure.sync() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN PERFORM set_config('synchronous_commit', 'on', true); END IF;
 END $$;
@@ -251,9 +281,12 @@ END $$;
 -- Plans are kept for a connection's life, and may have been made while the tables were empty.
 CREATE FUNCTION perdure.commit(commits jsonb, bytes bytea, tenants text[], ids text[])
 RETURNS TABLE (outcome text, counter bigint, woke boolean) LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     c jsonb;
+    place text;
+    appended jsonb;
     verdict record;
 BEGIN
     PERFORM perdure.sync();
@@ -271,9 +304,14 @@ BEGIN
         PERFORM FROM unnest(tenants, ids) AS touched(tenant, id),
             LATERAL (SELECT FROM perdure.runs r WHERE r.tenant = touched.tenant AND r.id = touched.id FOR UPDATE) locked;
     END IF;
-    FOR c IN SELECT jsonb_array_elements(commits) LOOP
-        verdict := perdure.apply(c, bytes);
-        outcome := verdict.outcome; counter := verdict.counter; woke := verdict.woke;
+    appended := perdure.apply_appends(commits, bytes);
+    FOR c, place IN SELECT * FROM jsonb_array_elements(commits) WITH ORDINALITY LOOP
+        IF appended ? place THEN
+            outcome := 'applied'; counter := appended->place; woke := false;
+        ELSE
+            verdict := perdure.apply(c, bytes);
+            outcome := verdict.outcome; counter := verdict.counter; woke := verdict.woke;
+        END IF;
         RETURN NEXT;
     END LOOP;
 END $$;

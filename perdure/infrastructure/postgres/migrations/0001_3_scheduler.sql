@@ -76,6 +76,14 @@ BEGIN
     END LOOP;
 END $$;
 
+-- It is volatile, so it sees a run that was committed after the claim's statement began.
+CREATE FUNCTION perdure.only_event(_tenant text, _id text, _base bigint, _seq bigint)
+RETURNS TABLE (seq bigint, kind text, at float8, data bytea, spoken boolean) LANGUAGE plpgsql
+SET enable_seqscan = off AS $$ BEGIN
+    RETURN QUERY SELECT e.seq, e.kind, e.at, e.data, e.spoken FROM perdure.events e
+    WHERE _base = _seq AND e.tenant = _tenant AND e.run_id = _id AND e.seq = _seq;
+END $$;
+
 CREATE FUNCTION perdure.reap(_worker text, _now float8) RETURNS int LANGUAGE plpgsql
 SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
