@@ -40,6 +40,12 @@ class AgentId:
     key: str
 
 
+@dataclass(frozen=True, slots=True)
+class TopicId:
+    tenant: str
+    name: str
+
+
 @dataclass(frozen=True)
 class RunMeta:
     run_id: str

@@ -21,6 +21,7 @@ from perdure.kernel.runtime.records import (
     Status,
     WorkerRecord,
 )
+from perdure.kernel.runtime.register import FollowGraph, Register
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.history import Entry, HistoryProvider
 
@@ -51,6 +52,17 @@ class Inbox(Protocol):
     async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
         """Up to `limit` messages not yet consumed whose number is above `after`, in order."""
 
+    async def recipient(self, thread: AgentId, message_id: str) -> str | None:
+        """The run of this thread that got the message, consumed or not."""
+
+    async def dead(
+        self, tenant: str, prefixes: Sequence[str], after: tuple[str, int], limit: int
+    ) -> Sequence[Message]:
+        """The unconsumed messages of ended runs whose subject has one of these prefixes.
+
+        They go by run id and number, from the one that follows `after`.
+        """
+
 
 class Supervisor(Protocol):
     """The runs, each with its place in a tree of runs."""
@@ -68,6 +80,9 @@ class Supervisor(Protocol):
         limit: int,
     ) -> Sequence[RunRecord]:
         """Matching runs, newest first and then by falling id, from the one that follows run `after`."""
+
+    async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
+        """The unfinished runs whose lineage continues this one, by depth and then by id."""
 
     async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
         """In order, the tenant's threads that follow `after` and have a root run that ended before then."""
@@ -168,6 +183,10 @@ class Backend(Protocol):
     def scheduler(self) -> Scheduler: ...
     @property
     def blobs(self) -> BlobStore: ...
+    @property
+    def follows(self) -> FollowGraph: ...
+    @property
+    def register(self) -> Register: ...
     @property
     def notifier(self) -> Notifier: ...
 

@@ -32,6 +32,8 @@ class NewRun:
     not_before: float | None = None
     alone: bool = False
     format: int = FORMAT
+    fresh: bool = False
+    """Nobody else knows its thread yet, so a backend need not lock that."""
 
     @property
     def id(self) -> str:
@@ -80,6 +82,8 @@ class Commit:
     mail: int | None = None
     """The run's mail counter must be this, so that it does not park or end over unseen mail."""
     unfinished: bool = False
+    max_children: tuple[tuple[str, int], ...] = ()
+    """Each of these runs, if it exists, must have spent fewer children than that. Judged last."""
 
     # Changes, in the order in which they apply.
     start: tuple[NewRun, ...] = ()
@@ -107,6 +111,7 @@ class Outcome(StrEnum):
     ID_USED = "id_used"
     THREAD_BUSY = "thread_busy"
     SETTLED = "settled"
+    OVER_BUDGET = "over_budget"
 
 
 @dataclass(frozen=True, slots=True)
