@@ -2,12 +2,15 @@
 
 from perdure.agents.agent import Agent
 from perdure.agents.tool import tool
+from perdure.agents.workflow import Workflow, workflow
 from perdure.fabric.requests import Request
-from perdure.fabric.run import Run, RunState
+from perdure.fabric.run import Run, RunState, UnreadMessage
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.schedules import Overlap, Schedule
 from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
-from perdure.kernel.agent.bounds import Budget, Retry
-from perdure.kernel.agent.protocol import Context
+from perdure.kernel.agent.bounds import Budget, Retry, Supervision
+from perdure.kernel.agent.protocol import Child, Context
+from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage, File, Image, Reasoning, Text, ToolResult, ToolUse
 from perdure.kernel.core.errors import (
     AlreadySettled,
@@ -32,7 +35,7 @@ from perdure.kernel.core.errors import (
     Unavailable,
     Unstorable,
 )
-from perdure.kernel.core.identity import AgentId, Caller, RunMeta, Trust
+from perdure.kernel.core.identity import AgentId, Caller, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
@@ -45,8 +48,10 @@ __all__ = [
     "AlreadySettled",
     "Approval",
     "Budget",
+    "Busy",
     "Caller",
     "ChatMessage",
+    "Child",
     "ConfigError",
     "Conflict",
     "Context",
@@ -62,6 +67,7 @@ __all__ = [
     "NotAllowed",
     "NotExecuted",
     "OutcomeUnknown",
+    "Overlap",
     "PerdureError",
     "Reasoning",
     "Request",
@@ -77,23 +83,30 @@ __all__ = [
     "RunPaused",
     "RunState",
     "Runtime",
+    "Schedule",
     "Settings",
+    "StartOptions",
     "Status",
     "Stopped",
     "StorageFull",
     "StreamEvent",
+    "Supervision",
     "Text",
     "ThreadBusy",
     "ToolContext",
     "ToolFailed",
     "ToolResult",
     "ToolUse",
+    "TopicId",
     "Trust",
     "Unavailable",
+    "UnreadMessage",
     "Unstorable",
     "Usage",
+    "Workflow",
     "connect",
     "enqueue",
     "run",
     "tool",
+    "workflow",
 ]

@@ -7,6 +7,7 @@ import sys
 from enum import Enum
 from pathlib import Path
 from types import ModuleType
+from typing import is_typeddict
 
 import pytest
 
@@ -16,7 +17,7 @@ KERNEL = Path(perdure.kernel.__file__).parent
 FILES = sorted(KERNEL.rglob("*.py"))
 
 # The parts of the standard library that cannot reach outside the process.
-PURE_MODULES = {"collections", "contextlib", "dataclasses", "datetime", "enum", "math", "typing"}
+PURE_MODULES = {"collections", "contextlib", "dataclasses", "datetime", "enum", "math", "typing", "uuid"}
 IMPURE_BUILTINS = {"open", "print", "input", "breakpoint", "eval", "exec", "__import__"}
 CLOCK_READINGS = {"now", "utcnow", "today"}
 # The checks that the dataclasses make of their fields.
@@ -49,7 +50,7 @@ def belongs(thing):
         return thing.__module__ == MAY_HOLD_FUNCTIONS
     if "__dataclass_params__" in vars(thing):
         return thing.__dataclass_params__.frozen
-    return getattr(thing, "_is_protocol", False) or issubclass(thing, Enum | Exception)
+    return getattr(thing, "_is_protocol", False) or is_typeddict(thing) or issubclass(thing, Enum | Exception)
 
 
 def strays(module):

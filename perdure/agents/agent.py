@@ -6,6 +6,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents.content import is_content
+from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.gate import visible
 from perdure.agents.loop import TurnContext, converse
 from perdure.agents.output import OutputFormat
@@ -13,7 +14,7 @@ from perdure.agents.signature import checked_identifier
 from perdure.agents.tool import as_tool
 from perdure.agents.values import resolved
 from perdure.kernel.agent.bounds import Budget, Retry
-from perdure.kernel.agent.protocol import Context, Profile
+from perdure.kernel.agent.protocol import AgentProtocol, Context, Profile
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import RunMeta
@@ -31,9 +32,10 @@ class Agent(Generic[Output]):
         name: Stored with each run, so keep it across deploys.
         model: An `LLMClient`, "provider:name", or a function of the `RunMeta` that returns one.
         instructions: The system prompt, or a function of the `RunMeta` that returns it.
-        tools: Tools, or plain functions, which get `@tool`'s defaults.
+        tools: Tools, plain functions, which get `@tool`'s defaults, agents and workflows.
         output: The type of the answer: anything that pydantic can validate.
         retries: How model calls are retried. Its pauses also space a tool's retries.
+        handoffs: The agents, or their names, to which the model may pass the conversation.
         concurrency: The most of its runs that execute at once, over all workers.
     """
 
@@ -48,6 +50,7 @@ class Agent(Generic[Output]):
         output: TypeForm[Output] = str,  # type: ignore[assignment]
         budget: Budget | None = None,
         retries: Retry = Retry(),  # noqa: B008
+        handoffs: Iterable["Agent[Any] | str"] = (),
         options: GenerationOptions | None = None,
         concurrency: int | None = None,
     ) -> None:
@@ -64,21 +67,27 @@ class Agent(Generic[Output]):
                 raise ConfigError(f"{what} has {option}={value!r}. Give a {kind.__name__}(...).")
         if not (isinstance(instructions, str) or callable(instructions)):
             raise ConfigError(f"{what} has instructions={instructions!r}. Give a string or a function.")
-        if callable(tools):
-            raise ConfigError(f"{what} has one function as tools=. Put it in a list.")
+        tools, handoffs = _listed(tools, what, "tools"), _listed(handoffs, what, "handoffs")
+        if odd := [each for each in handoffs if not isinstance(each, Agent | str)]:
+            raise ConfigError(
+                f"{what} has {odd[0]!r} in handoffs=. Give Agents or their names. A workflow goes in tools=."
+            )
         self.model, self.instructions, self.description = model, instructions, description
         self.retries, self.options = retries or Retry(), options or GenerationOptions()
         self.format = OutputFormat(output, what)
-        self.tools: dict[str, Tool] = {}
-        for tool in map(as_tool, tools):
+        self.tools: dict[str, Tool | AgentTool] = {}
+        for tool in [*map(_callable, tools), *map(Handoff, handoffs)]:
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(
                     f"{what} has two tools named {tool.spec.name}. Rename one with @tool(name=)."
                 )
         self.profile = Profile(
+            input=str,
             output=output,
+            description=description,
             budget=budget or Budget(),
             models=[model] if isinstance(model, str) else [],
+            reaches=[*(each for each in tools if isinstance(each, AgentProtocol)), *handoffs],
             concurrency=concurrency,
         )
 
@@ -94,9 +103,13 @@ class Agent(Generic[Output]):
         return input
 
     async def run(self, ctx: Context, input: Any) -> Output:
-        return cast(Output, await converse(self, cast(TurnContext, ctx)))
+        if not hasattr(ctx, "infer"):
+            raise InvalidInput(
+                f"Agent {self.name} needs a run of its own. Use `await ctx.call(agent, input)`."
+            )
+        return cast(Output, await converse(cast(TurnContext, ctx)))
 
-    def offered(self, meta: RunMeta) -> list[Tool]:
+    def offered(self, meta: RunMeta) -> list[Tool | AgentTool]:
         return [tool for tool in self.tools.values() if visible(tool, meta)]
 
     async def choose_model(self, meta: RunMeta) -> Model:
@@ -114,3 +127,13 @@ class Agent(Generic[Output]):
             output_schema=self.format.schema,
             options=self.options,
         )
+
+
+def _listed(items: Any, what: str, option: str) -> list[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise ConfigError(f"{what} has {items!r} as {option}=. Put it in a list.")
+    return list(items)
+
+
+def _callable(candidate: Any) -> Tool | AgentTool:
+    return AgentTool.for_model(candidate) if isinstance(candidate, AgentProtocol) else as_tool(candidate)

@@ -5,14 +5,14 @@ from typing import Any
 
 from perdure.kernel.core.errors import NotAllowed
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.tools.tool import Approval, Tool
+from perdure.kernel.tools.tool import Approval, Gated
 
 
-def visible(tool: Tool, meta: RunMeta) -> bool:
+def visible(tool: Gated, meta: RunMeta) -> bool:
     return meta.caller.trust.reaches(tool.rules.trust)
 
 
-async def judge(tool: Tool, arguments: Mapping[str, Any], meta: RunMeta) -> Approval | None:
+async def judge(tool: Gated, arguments: Mapping[str, Any], meta: RunMeta) -> Approval | None:
     """The approval that this call needs, if any. Raises `NotAllowed`."""
     if not visible(tool, meta):
         raise NotAllowed(

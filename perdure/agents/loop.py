@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
+from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.gate import visible
 from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed
@@ -23,6 +24,10 @@ _CUT_OFF = "The reply was cut off by the limit on output tokens."
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    agent: "Agent[Any]"
+    """The one that spoke, which is another after a handoff."""
+    heard: Sequence[ChatMessage]
+    """What the model was told just before: steering, or that its budget is nearly spent."""
     message: ChatMessage
     stop: StopReason
 
@@ -36,11 +41,11 @@ class TurnContext(Protocol):
     def opening(self) -> ChatMessage:
         """The run's input."""
 
-    def infer(self, step: int, agent: "Agent[Any]", messages: Sequence[ChatMessage]) -> Awaitable[Reply]:
+    def infer(self, step: int, messages: Sequence[ChatMessage]) -> Awaitable[Reply]:
         """Model call number `step`, on the thread's earlier messages and then these."""
 
     def act(
-        self, step: int, index: int, agent: "Agent[Any]", call: ToolUse, tool: Tool | ToolFailed
+        self, step: int, index: int, agent: "Agent[Any]", call: ToolUse, tool: Tool | AgentTool | ToolFailed
     ) -> Awaitable[ChatMessage]:
         """The result of one call. A failure in place of the tool is recorded, and nothing runs."""
 
@@ -50,21 +55,22 @@ class TurnContext(Protocol):
     def rejected(self, step: int) -> bool:
         """Whether the log says that this answer did not do, whatever today's code would say."""
 
+    def steered(self, step: int) -> bool:
+        """Whether the log has more input after this answer."""
+
     def forgiven(self, step: int) -> bool:
         """Whether the run was resumed after this step."""
 
 
-async def converse(agent: "Agent[Any]", ctx: TurnContext) -> Any:
+async def converse(ctx: TurnContext) -> Any:
     messages = [ctx.opening()]
     strikes = 0
     for step in count(1):
-        reply = await ctx.infer(step, agent, messages)
-        messages.append(reply.message)
+        reply = await ctx.infer(step, messages)
+        messages += [*reply.heard, reply.message]
 
-        calls = reply.message.calls
-        results = [
-            ctx.act(step, i, agent, call, _tool_for(call, reply, agent, ctx)) for i, call in enumerate(calls)
-        ]
+        agent, calls = reply.agent, reply.message.calls
+        results = [ctx.act(step, i, agent, call, _tool_for(call, reply, ctx)) for i, call in enumerate(calls)]
         messages += [await result for result in results]
 
         fault = _fault(reply)
@@ -74,7 +80,7 @@ async def converse(agent: "Agent[Any]", ctx: TurnContext) -> Any:
             except InvalidInput as error:
                 fault = Stopped(str(error), "invalid_output")
             else:
-                if not ctx.rejected(step):
+                if not (ctx.rejected(step) or ctx.steered(step)):
                     return output
 
         strikes = strikes + 1 if fault and not ctx.forgiven(step) else 0
@@ -93,7 +99,8 @@ def _fault(reply: Reply) -> Stopped | None:
     return None
 
 
-def _tool_for(call: ToolUse, reply: Reply, agent: "Agent[Any]", ctx: TurnContext) -> Tool | ToolFailed:
+def _tool_for(call: ToolUse, reply: Reply, ctx: TurnContext) -> Tool | AgentTool | ToolFailed:
+    agent = reply.agent
     if reply.stop is StopReason.LENGTH:
         return ToolFailed(call.name, "CutOff", f"{_CUT_OFF} This call was not run. Send a shorter one.")
     if reply.stop is not StopReason.END:
@@ -107,4 +114,8 @@ def _tool_for(call: ToolUse, reply: Reply, agent: "Agent[Any]", ctx: TurnContext
     if call.arguments is None:
         problem = f"The arguments were not a JSON object, so the call was not run: {call.raw[:200]}"
         return ToolFailed(call.name, "InvalidArguments", problem)
+    if isinstance(tool, Handoff):
+        first = next(each for each in reply.message.calls if isinstance(agent.tools.get(each.name), Handoff))
+        if first is not call:
+            return ToolFailed(call.name, "SecondHandoff", "Only the first handoff of a reply counts.")
     return tool

@@ -3,7 +3,7 @@
 import inspect
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.agents.values import explain
+from perdure.kernel.agent.protocol import Context
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.tools.tool import ToolContext
+from perdure.kernel.tools.tool import LEAF, ToolContext
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -50,6 +51,8 @@ class Signature:
         self.takes_context = bool(parameters) and _is_context(hints.get(parameters[0].name))
         if parameters and parameters[0].name == "ctx" and "ctx" not in hints:
             raise ConfigError(f"{what} would ask the model for `ctx`. Annotate it: `ctx: ToolContext`.")
+        if parameters and hints.get(parameters[0].name) is Context:
+            raise ConfigError(f"{what} takes a workflow's Context. {LEAF}")
         self.returns: Any = hints.get("return", Any)
         self.parameters = parameters[self.takes_context :]
         self.description, notes = _read_docstring(inspect.getdoc(getattr(fn, "func", fn)) or "")
@@ -93,6 +96,15 @@ class Signature:
             "Use JSON types, dataclasses or pydantic models, and pass services through ToolContext.deps."
         )
 
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of a plain call, by name, without those that are at their default."""
+        try:
+            bound = inspect.Signature(self.parameters).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidInput(f"{self._what} was called wrongly: {error}.") from None
+        defaults = {each.name: each.default for each in self.parameters}
+        return {name: value for name, value in bound.items() if not _same(value, defaults[name])}
+
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in arguments if name not in self.schema["properties"]]:
             raise InvalidInput(
@@ -103,6 +115,10 @@ class Signature:
         except ValidationError as error:
             raise InvalidInput(f"{self._what} got wrong arguments: {explain(error)}") from None
         return {each.name: getattr(checked, f"p{index}") for index, each in enumerate(self.parameters)}
+
+
+def _same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and (value == default) is True
 
 
 def _is_context(kind: Any) -> bool:

@@ -1,5 +1,6 @@
 """`@tool`: a function that a model or a workflow can call."""
 
+import asyncio
 import functools
 import inspect
 import math
@@ -8,7 +9,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.values import resolved
-from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
+from perdure.kernel.core.errors import ConfigError, OutcomeUnknown, Stopped
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds, whole
 from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
@@ -52,7 +53,7 @@ class FunctionTool(Generic[P, R]):
             trust=choice(Trust, trust, f"{what}'s trust", ConfigError),
             timeout=None if timeout is None else seconds(timeout, f"{what}'s timeout", ConfigError),
             retries=whole(retries, f"{what}'s retries", 0, 10**6, ConfigError),
-            blocking=not _is_async(fn),
+            blocking=not is_async(fn),
         )
         if self.rules.effect is Effect.TRANSACTION and (
             self.rules.blocking or not self.signature.takes_context
@@ -82,6 +83,12 @@ class FunctionTool(Generic[P, R]):
         return self.spec.name
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.rules.effect is not Effect.READ and getattr(asyncio._get_running_loop(), "replays", False):
+            raise Stopped(
+                f"A workflow's body called {self.name} itself, so every replay would run it again. "
+                f"Use `await ctx.call({self.name}, ...)`.",
+                "real_io",
+            )
         result: R = self.fn(*args, **kwargs)
         return result
 
@@ -110,12 +117,12 @@ class FunctionTool(Generic[P, R]):
         return await _call(self._reconcile, (ctx,), arguments)
 
 
-def _is_async(fn: Callable[..., Any]) -> bool:
+def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 async def _call(fn: Callable[..., Any], first: tuple[Any, ...], arguments: Mapping[str, Any]) -> Any:
-    if _is_async(fn):
+    if is_async(fn):
         return await fn(*first, **arguments)
     import anyio.to_thread
 

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import lru_cache
-from typing import Any
+from typing import Any, Never, NoReturn
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
@@ -30,12 +30,28 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def restore(value: Any, kind: Any, what: str) -> Any:
-    if kind is Any or type(value) is kind:
+    if kind in (Any, NoReturn, Never) or type(value) is kind:
         return value
     try:
         return adapter(kind).validate_python(value, strict=False, by_name=True)
     except ValidationError as error:
         raise InvalidInput(f"{what} is not a valid {type_name(kind)}: {explain(error)}") from None
+
+
+def restore_if_valid(value: Any, kind: Any) -> Any:
+    """For a result. What has happened must not turn into an error because an annotation is wrong."""
+    try:
+        return restore(value, kind, "The result")
+    except InvalidInput:
+        return value
+
+
+def schema_of(kind: Any) -> dict[str, Any]:
+    """The type's JSON Schema, or an empty one if it has none."""
+    try:
+        return adapter(kind).json_schema()
+    except PydanticUserError:
+        return {}
 
 
 def type_name(kind: Any) -> str:

@@ -6,16 +6,18 @@ so the same results in the same order always lead the body the same way.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
+from functools import wraps
 from itertools import count
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 from perdure.fabric.store import logger
 from perdure.kernel.core.errors import Stopped
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 MAX_CALLBACKS = 1_000_000
 """A body that runs this many callbacks without waiting for an effect is taken to be spinning."""
@@ -55,6 +57,37 @@ class Task(asyncio.Task[T]):
         return self._number
 
 
+class Call(Coroutine[Any, Any, T]):
+    """A coroutine that hashes by creation number, because `as_completed` puts its arguments in a set."""
+
+    def __init__(self, coro: Coroutine[Any, Any, T]) -> None:
+        loop = asyncio._get_running_loop()
+        self._coro, self._number = coro, next(loop.numbers) if isinstance(loop, BodyLoop) else 0
+
+    def __hash__(self) -> int:
+        return self._number
+
+    def send(self, value: Any) -> Any:
+        return self._coro.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coro.throw(*error)
+
+    def close(self) -> None:
+        self._coro.close()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._coro.__await__()
+
+
+def numbered(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Call[T]]:
+    return wraps(method)(lambda *args, **kwargs: Call(method(*args, **kwargs)))
+
+
+class Restart(BaseException):
+    """Unwinds a body that is to begin again with the input `args[0]`. `except Exception` lets it pass."""
+
+
 def _no_timer(delay: float) -> NoReturn:
     raise GeneratorExit
 
@@ -66,6 +99,9 @@ else:
 
 
 class BodyLoop(_Loop):  # type: ignore[misc]
+    replays = True
+    """Tells a tool that it is being called where it must not be."""
+
     def __init__(self, now: float, start_timer: Callable[[float], Future[Any]]) -> None:
         self.now = now
         """The time of the last result that the body was handed."""

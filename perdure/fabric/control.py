@@ -1,44 +1,83 @@
-"""What clients do to runs: cancel and resume them."""
+"""What clients do to runs: signal, cancel and resume them."""
+
+from collections.abc import Sequence, Set
+from typing import Any
 
 from perdure.fabric import ending
-from perdure.fabric.mailbox import CANCEL, FORCE
+from perdure.fabric.mailbox import CANCEL, FORCE, SIGNAL
 from perdure.fabric.requests import WITHDRAWN
 from perdure.fabric.runlog import LeaseLost, RunLog
 from perdure.fabric.services import Services
 from perdure.fabric.store import PATIENCE, Store
 from perdure.kernel.core.errors import Conflict, RunEnded
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Fence, Outcome, Settlement
 from perdure.kernel.runtime.records import FORMAT, RequestKind, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
 ALL = 100_000
+UNFINISHED = frozenset(status for status in Status if not status.ended)
+_ASKED = frozenset({RequestKind.APPROVAL, RequestKind.QUESTION})
+
+
+async def unfinished(store: Store, thread: AgentId) -> Sequence[RunRecord]:
+    return await store.ask(
+        lambda: store.backend.runs.find(
+            thread.tenant, statuses=UNFINISHED, agent=thread.name, thread=thread.key, limit=ALL
+        )
+    )
+
+
+async def signal(store: Store, tenant: str, run_id: str, name: str, value: Any, id: str | None) -> None:
+    subject = SIGNAL + checked_name(name, "A signal's name")
+    id = None if id is None else SIGNAL + checked_name(id, "The signal's id")
+    message = store.message(run_id, subject, {"value": value}, id, "The signal")
+    if not (await store.send(tenant, run_id, unfinished=True, deliver=(message,))).ok:
+        run = await store.run(tenant, run_id)
+        raise RunEnded(
+            f"Run {run_id} is {run.status}, so the signal {name} was not delivered. Start a new run."
+        )
 
 
 async def cancel(services: Services, tenant: str, run_id: str, reason: str, force: bool) -> None:
-    store = services.store
+    """The whole tree is told in one commit, so none of it has to wait for the run's own worker."""
+    store, beneath = services.store, list[RunRecord]()
     while not (run := await store.run(tenant, run_id)).status.ended:
-        if force and run.status is Status.RUNNING:
+        beneath = [*await store.ask(lambda: store.backend.runs.beneath(tenant, run.lineage, ALL))]
+        subject = FORCE if force else CANCEL
+        messages = [store.message(each.id, subject, {"reason": reason}, subject) for each in (run, *beneath)]
+        if not force and (run.status is not Status.QUEUED or run.seq > 1):
+            return await tell(store, run, messages, _ASKED)
+        if run.status is Status.RUNNING or beneath:
+            await tell(store, run, messages, _ASKED)
+        if run.status is Status.RUNNING:
             # Take it from its worker, whose commits would keep moving the fence. Should this process
             # die now, the run wakes again and a worker acts on the message.
-            await _tell(store, run, FORCE, reason)
             seized = ending.transition(Status.WAITING, "its cancel", at=store.clock.now() + PATIENCE)
             await store.send(tenant, run_id, unfinished=True, next=seized)
-        elif force or (run.status is Status.QUEUED and run.seq == 1):
-            if await _end_here(services, run, reason):
-                return
-        else:
-            await _tell(store, run, CANCEL, reason)
-            return
+        elif await _end_here(services, await store.run(tenant, run_id) if beneath else run, reason):
+            break
+    for each in beneath:
+        await cancel(services, tenant, each.id, reason, force)
+    return None
 
 
-async def _tell(store: Store, run: RunRecord, subject: str, reason: str) -> None:
-    """Send the cancel. It closes the run's approvals and questions now, so that none is granted after it."""
+async def cancel_ahead(services: Services, tenant: str, run_id: str) -> None:
+    """Cancel the runs that hold this one up, last first, so that none is let in meanwhile."""
+    run = await services.store.run(tenant, run_id)
+    ahead = [each for each in await unfinished(services.store, run.address) if 0 < each.turn < run.turn]
+    for each in sorted(ahead, key=lambda each: -each.turn):
+        await cancel(services, tenant, each.id, f"Run {run_id} interrupted it.", force=False)
+
+
+async def tell(store: Store, run: RunRecord, messages: Sequence[Message], withdraw: Set[RequestKind]) -> None:
+    """Deliver these, and close the tree's requests of those kinds now, so that none is granted afterwards."""
     requests = await store.ask(lambda: store.backend.requests.find(run.tenant, under=run.lineage, limit=ALL))
     withdrawals = [
-        store.message(run.id, each.id, WITHDRAWN)
-        for each in requests
-        if each.kind is not RequestKind.DOUBT and each.lineage == run.lineage
+        store.message(each.lineage[-1], each.id, WITHDRAWN) for each in requests if each.kind in withdraw
     ]
     await store.send(
         run.tenant,
@@ -46,15 +85,14 @@ async def _tell(store: Store, run: RunRecord, subject: str, reason: str) -> None
         run.lineage[0],
         unfinished=True,
         close=tuple(Settlement(each.subject, each.data) for each in withdrawals),
-        deliver=(
-            store.message(run.id, subject, {"reason": reason}, id=subject),
-            *withdrawals,
-        ),
+        deliver=(*messages, *withdrawals),
     )
 
 
 async def _end_here(services: Services, run: RunRecord, reason: str) -> bool:
     """End a run that no worker has, from this process. It fails if the run moves meanwhile."""
+    if run.status.ended or run.status is Status.RUNNING:
+        return False
     _check_format(run)
     log = RunLog(services.store, run, PATIENCE)
     try:
@@ -71,8 +109,13 @@ def _check_format(run: RunRecord) -> None:
         raise Conflict(f"Run {run.id} was started by a newer Perdure. Upgrade to change it.")
 
 
-async def resume(store: Store, tenant: str, run_id: str) -> None:
+async def resume(store: Store, tenant: str, run_id: str, by_parent: bool = False) -> None:
     while (run := await store.run(tenant, run_id)).status in (Status.BLOCKED, Status.FAILED):
+        if run.status is Status.FAILED and len(run.lineage) > 1 and not by_parent:
+            raise Conflict(
+                f"Run {run_id} is a child, and its parent has been told of the failure. "
+                f"If that failed too, resume the root, {run.lineage[0]}, which resumes this one."
+            )
         _check_format(run)
         event = Entry(run.seq + 1, Kind.RUN_RESUMED, store.clock.now(), store.codec.encode({}))
         verdict = await store.send(

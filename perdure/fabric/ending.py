@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from perdure.fabric import asking
-from perdure.fabric.attempt import result_event
+from perdure.fabric.effects import asking
+from perdure.fabric.effects.attempt import result_event
 from perdure.fabric.ledger import Trail
-from perdure.fabric.mailbox import CANCEL, FORCE
+from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.runlog import Changes, Draft, RunLog
 from perdure.fabric.services import Services
+from perdure.fabric.store import INLINE_BYTES
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Transition, Wakeup
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.tools.tool import Effect
@@ -33,12 +35,38 @@ def close_trail(log: RunLog, trail: Trail) -> None:
     if trail.closed:
         return
     asking.withdraw(log, trail)
-    if trail.tool:
+    if trail.child:
+        _close_child(log, trail)
+    elif trail.tool:
         _close_call(log, trail)
     elif trail.key.startswith("timer:"):
         log.record(Kind.TIMER_CANCELLED, key=trail.key, closed=True)
     elif trail.key.startswith("model:"):
         log.record(Kind.MODEL_INTERRUPTED, key=trail.key, text="", closed=True)
+    else:
+        log.record(Kind.WAIT_CANCELLED, key=trail.key, closed=True)
+
+
+def close_all(log: RunLog) -> None:
+    for trail in list(log.ledger.trails.values()):
+        close_trail(log, trail)
+    for child in sorted(log.ledger.children):
+        _cancel_child(log, child)
+
+
+def _cancel_child(log: RunLog, child: str) -> None:
+    if child in log.ledger.children and not log.mailbox.peek(CHILD + child):
+        log.send(child, CANCEL, {"reason": "Its parent no longer waits for it."}, CANCEL)
+    log.ledger.children.discard(child)
+
+
+def _close_child(log: RunLog, trail: Trail) -> None:
+    _cancel_child(log, trail.child)
+    spoken = {"call_id": trail.call_id} if trail.call_id else {}
+    why = {"type": "Interrupted", "message": "It was stopped part-way, and may have taken effect."}
+    log.record(
+        Kind.CHILD_FAILED, key=trail.key, tool=trail.tool, child=trail.child, closed=True, **why, **spoken
+    )
 
 
 def _close_call(log: RunLog, trail: Trail) -> None:
@@ -75,15 +103,26 @@ def cancelled(log: RunLog) -> Draft | None:
 async def end(services: Services, log: RunLog, last: Draft) -> Status | None:
     """End the run with this event, and give its status. None means that there is unseen mail."""
     asked = {key for key, trail in log.ledger.trails.items() if trail.request}
-    for trail in list(log.ledger.trails.values()):
-        close_trail(log, trail)
+    close_all(log)
     data = last.fact.data
     cancels = [mail.id for subject in (CANCEL, FORCE) if (mail := log.mailbox.peek(subject))]
     ending = transition(_STATUS[Kind(last.fact.kind)], data.get("message") or data.get("reason", ""))
-    verdict = await log.commit(Changes(events=[last], consume=cancels), ending)
+    verdict = await log.commit(
+        Changes(events=[last], consume=cancels, deliver=_outcome(log, last, ending.status)), ending
+    )
     if not verdict.ok:
         return None
     for key, trail in log.ledger.trails.items():
         if services.on_request and trail.request and key not in asked:
             await asking.announce(services, log, trail.request)
     return ending.status
+
+
+def _outcome(log: RunLog, last: Draft, status: Status) -> list[Message]:
+    """What tells the parent, if there is one."""
+    run = log.run
+    if len(run.lineage) == 1:
+        return []
+    data = last.fact.data if len(last.encoded) <= INLINE_BYTES else {"seq": log.end + 1}
+    outcome = {**data, "status": status, "usage": log.ledger.usage()}
+    return [log.store.message(run.lineage[-2], CHILD + run.id, outcome, f"{CHILD}{run.id}/{run.epoch}")]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from perdure.fabric.starting import AgentRef, Busy, StartOptions, agent_name, checked_start
+from perdure.fabric.starting import AgentRef, agent_name, checked_start
 from perdure.fabric.store import INLINE_BYTES, new_id
+from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -27,12 +28,12 @@ class Enqueued:
     ) -> None:
         if not isinstance(agent, str) and agent_name(agent):
             agent.admit(input)
-        options["delay"] = options.get("delay") or 0
-        self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
-        if self._asked.busy is not Busy.QUEUE:
+        if options.get("busy", Busy.QUEUE) != Busy.QUEUE:
             raise InvalidInput(
                 "enqueue always queues, as it cannot hold a thread while you commit. Leave busy= out."
             )
+        options["delay"] = options.get("delay") or 0
+        self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
         encoded = codec.encode(self._asked.data, "The input")
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
         first = Entry(

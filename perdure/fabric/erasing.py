@@ -25,6 +25,7 @@ async def delete(store: Store, thread: AgentId) -> int:
             f"Thread {thread.key} of {thread.name} has an unfinished run or an open doubt. "
             "Cancel or settle that, and delete it again."
         )
+    await store.ask(lambda: store.backend.follows.unfollow(thread, None))
     return erased
 
 

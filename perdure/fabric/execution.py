@@ -5,25 +5,27 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import copy_context
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
+from perdure.agents.agent import Agent
 from perdure.fabric import ending, history
-from perdure.fabric.attempt import settle_doubt
-from perdure.fabric.body import REAL_IO
+from perdure.fabric.budget import Allowance
+from perdure.fabric.conclusion import Conclusion
 from perdure.fabric.context import RunContext
-from perdure.fabric.effect import Abandoned, Effect
-from perdure.fabric.failures import first_leaf, place
+from perdure.fabric.effects import asking
+from perdure.fabric.effects.attempt import settle_doubt
+from perdure.fabric.effects.effect import Abandoned, Effect
+from perdure.fabric.effects.timer import Timer
 from perdure.fabric.hub import Bell
-from perdure.fabric.mailbox import CANCEL, FORCE
+from perdure.fabric.mailbox import CANCEL, FORCE, STEER
 from perdure.fabric.replay import Replay
 from perdure.fabric.runlog import Draft, LeaseLost, RunLog
 from perdure.fabric.services import Services
+from perdure.fabric.starting import check_trust
 from perdure.fabric.store import Data
-from perdure.fabric.timer import Timer
+from perdure.fabric.turn import Turn
 from perdure.fabric.waits import Wait, Waits
-from perdure.kernel.agent.bounds import DEFAULT_STEPS
-from perdure.kernel.core.content import ChatMessage
-from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed, Unstorable
+from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
 from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import Status
@@ -39,9 +41,10 @@ class Execution:
         self.meta = RunMeta(
             run.id, run.tenant, run.thread, Caller(caller["id"], caller["trust"]), start["metadata"]
         )
-        self.steps: int = start["budget"].get("steps") or self.agent.profile.budget.steps or DEFAULT_STEPS
-        timers = count(1)
-        self.replay = Replay(log.ledger, lambda delay: Timer(self, f"timer:{next(timers)}", delay))
+        self.allowance = Allowance(log, self.agent.profile.budget)
+        self._timers = count(1)
+        self.replay = Replay(log.ledger, lambda delay: Timer(self, self.timer_key(), delay))
+        self._marks: list[Draft] = []
         self.last_reply = 0
         """The place among the log's recorded events of the model's last reply."""
         self.protected: set[Effect] = set()
@@ -54,7 +57,7 @@ class Execution:
         self._leaving = False
         self._fatal: BaseException | None = None
         self._outcomes: deque[tuple[int, str, Data]] = deque()
-        self._earlier: list[ChatMessage] | None = None
+        self._earlier: history.Earlier | None = None
         self._deps: list[Any] = []
         self.on_progress: Callable[[], None] = _nothing
         log.on_news = self._bell.ring
@@ -93,10 +96,26 @@ class Execution:
             self._outcomes.popleft()
         self._outcomes.append((self.log.recorded + 1, doubt, outcome))
 
-    async def earlier(self) -> list[ChatMessage]:
+    async def earlier(self) -> history.Earlier:
         if self._earlier is None:
             self._earlier = await history.earlier(self.log.store, self.log.run.address, self.log.run.turn)
         return self._earlier
+
+    def agent_named(self, speaker: str | None) -> Agent[Any]:
+        """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
+        agent = self.services.agents.get(speaker or "")
+        return agent if isinstance(agent, Agent) else cast(Agent[Any], self.agent)
+
+    def timer_key(self) -> str:
+        return f"timer:{next(self._timers)}"
+
+    def mark(self, name: str, make: Callable[[], Any]) -> Any:
+        """A recorded value. A new one is logged once the body is idle, unless the replay diverges."""
+        marks = self.log.ledger.marks
+        if name not in marks:
+            self._marks.append(self.log.draft(Kind.VALUE_RECORDED, {"mark": name, "value": make()}))
+            marks[name] = self._marks[-1].fact.data["value"]
+        return marks[name]
 
     async def deps(self) -> Any:
         if not self._deps:
@@ -117,12 +136,15 @@ class Execution:
         self._bell.ring()
 
     async def catch_up(self) -> None:
-        """Raises `Diverged`."""
+        """Replay the log. This performs and writes nothing. Raises `Diverged`."""
         try:
             await self.replay.catch_up(self._body())
         except Stopped as error:
             self._fatal = error
         self.log.ledger.forget_facts()
+
+    def look_into_doubts(self) -> None:
+        """What an earlier worker left unsettled is taken up first, whether or not the body still wants it."""
         for effect in list(self.replay.fresh.values()):
             if effect.unsettled:
                 self.protected.add(effect)
@@ -151,11 +173,16 @@ class Execution:
     # The rest.
 
     async def _body(self) -> Any:
+        start, converses = self.log.ledger.start, isinstance(self.agent, Agent)
         try:
-            input = self.agent.admit(self.log.ledger.start["input"])
-        except InvalidInput as error:
-            raise Stopped(str(error), "invalid_input") from None
-        return await self.agent.run(RunContext(self), input)
+            check_trust(self.agent, self.meta.caller)
+            # A topic's payload may be any data, which a model is shown as JSON.
+            input = None if converses and "topic" in start else self.agent.admit(start["input"])
+        except (InvalidInput, NotAllowed) as error:
+            raise Stopped(
+                str(error), "denied" if isinstance(error, NotAllowed) else "invalid_input"
+            ) from None
+        return await self.agent.run((Turn if converses else RunContext)(self), input)
 
     async def _turn(self) -> Status | None:
         log, now = self.log, self.log.store.clock.now()
@@ -164,15 +191,14 @@ class Execution:
         if log.mailbox.behind:
             await log.mailbox.read()
         elif self._fatal or self.replay.finished or log.mailbox.peek(FORCE):
-            self._abandon_all()
-            if not self.protected:
-                return await self._end()
-            await self._bell.wait()
+            return await self._conclude()
         elif self.cancelling:
             await self._cancel()
         elif not self._leaving and (wait := self._waits.end_next(now)):
             self._active.add(self.replay.asked[wait.key])
             await asyncio.sleep(0)  # it takes its message before the next wait is looked at
+        elif log.mailbox.peek(STEER) and await asking.make_way(log):
+            log.mailbox.hear()
         elif not self._active:
             return await self._park(now)
         else:
@@ -207,6 +233,8 @@ class Execution:
     def _advance(self) -> None:
         """The body is idle: stop what it has given up, and start what it has asked for."""
         replay = self.replay
+        while self._marks:
+            self.log.append(self._marks.pop(0))
         while replay.abandoned:
             self._abandon(replay.abandoned.pop(0))
         going = not (self._fatal or replay.finished or self.holding)
@@ -250,10 +278,6 @@ class Execution:
             if effect not in self.protected:
                 self._close(effect)
 
-    def _abandon_all(self) -> None:
-        for effect in list(self.replay.asked.values()):
-            self._abandon(effect)
-
     def _close(self, effect: Effect) -> None:
         self._stop(effect)
         del self.replay.asked[effect.key]
@@ -280,27 +304,17 @@ class Execution:
             return None
         return to.status if (await self.log.commit(next=to)).ok else None
 
-    async def _end(self) -> Status | None:
-        main = self.replay.finished
-        error = self._fatal or (main.exception() if main and not main.cancelled() else None)
-        # A clean-up that fails must not pass for a finished cancel.
-        last = None if error and not self.cancelling else ending.cancelled(self.log)
-        return await ending.end(self.services, self.log, last or self._last_event(error))
-
-    def _last_event(self, error: BaseException | None) -> Draft:
-        if error is None:
-            assert self.replay.finished
-            try:
-                output = self.replay.finished.result()
-                return self.log.draft(Kind.RUN_COMPLETED, {"output": output}, "The run's output")
-            except (Unstorable, asyncio.CancelledError) as failure:
-                error = failure
-        leaf = first_leaf(error)
-        code, message = _failure(leaf)
-        data = {"code": code, "message": self.services.error_text(message), "type": type(leaf).__name__}
-        return self.log.draft(
-            Kind.RUN_FAILED, {**data, "at": place(leaf), "retry": self.replay.died_of(error)}
-        )
+    async def _conclude(self) -> Status | None:
+        conclusion = Conclusion(self, self._fatal)
+        for effect in list(self.replay.asked.values()):
+            if not conclusion.is_retried:
+                self._abandon(effect)
+            elif effect not in self.protected:  # the next try takes it up from its trail
+                self._stop(effect)
+        if not self.protected:
+            return await conclusion.commit()
+        await self._bell.wait()
+        return None
 
     async def _hand_in_late(self) -> None:
         """The run is no longer ours. Let its `once` tools finish, and send their outcomes as messages."""
@@ -318,19 +332,6 @@ class Execution:
             position, doubt, outcome = self._outcomes.popleft()
             if position > self.log.committed:
                 await settle_doubt(self.log.store, self.log.run, doubt, outcome)
-
-
-def _failure(error: BaseException) -> tuple[str, str]:
-    """The code and message with which a run fails."""
-    if isinstance(error, Stopped):
-        return error.code, str(error)
-    if isinstance(error, Unstorable):
-        return "unstorable", str(error)
-    if isinstance(error, ToolFailed):
-        return "tool_failed", str(error)
-    if isinstance(error, RuntimeError) and "a different" in str(error) and "loop" in str(error):
-        return "real_io", REAL_IO
-    return "error", f"{type(error).__name__}: {error}"
 
 
 def _nothing() -> None:

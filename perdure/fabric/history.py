@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
 from perdure.fabric.store import PATIENCE, Data, Store
@@ -13,66 +14,90 @@ from perdure.kernel.storage.codec import Codec
 
 PAGE = 200
 
+_RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
+_ALWAYS = frozenset(
+    {Kind.RUN_STARTED, Kind.RUN_STEERED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED}
+)
+
+
+class Said(NamedTuple):
+    """A message, with the event that it stands for."""
+
+    message: ChatMessage
+    kind: str
+    data: Data
+
 
 def is_spoken(kind: str, data: Data) -> bool:
-    if kind in (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED):
+    if kind in _RESULTS:
         return "call_id" in data
     if kind == Kind.MODEL_INTERRUPTED:
         return bool(data["text"])
-    return kind in (Kind.RUN_STARTED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED)
+    return kind in _ALWAYS
 
 
 def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
     """The message that a spoken event stands for."""
-    id = f"{run_id}/{data.get('key', 'input')}"
+    id = f"{run_id}/{data.get('label') or data.get('key', 'input')}"
     match kind:
         case Kind.MODEL_COMPLETED:
             return ChatMessage("assistant", tuple(data["blocks"]), id)
-        case Kind.TOOL_COMPLETED:
+        case Kind.TOOL_COMPLETED | Kind.CHILD_COMPLETED:
             content = result_parts(data["result"], codec)
             result = ToolResult(data["call_id"], data["tool"], content, note=data.get("note", ""))
             return ChatMessage("tool", (result,), id)
-        case Kind.TOOL_FAILED:
+        case Kind.TOOL_FAILED | Kind.CHILD_FAILED:
             error = Text(f"{data['type']}: {data['message']}")
             return ChatMessage(
                 "tool", (ToolResult(data["call_id"], data["tool"], (error,), True, data.get("note", "")),), id
             )
         case Kind.MODEL_INTERRUPTED:
             return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)
-        case Kind.OUTPUT_REJECTED:
+        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED:
             return ChatMessage("user", (Text(data["message"]),), id)
     return ChatMessage("user", input_parts(data["input"], codec), id)
 
 
 async def backwards(
     store: Store, thread: AgentId, before_turn: int | None, patience: float = PATIENCE
-) -> AsyncIterator[ChatMessage]:
+) -> AsyncIterator[Said]:
     """The messages of the runs before that turn, newest first."""
     position = None if before_turn is None else (before_turn, 0)
-    results: dict[str, ChatMessage] = {}
+    results: dict[str, Said] = {}
     while True:
         page = await store.ask(lambda: store.backend.history.read(thread, position, PAGE), patience)  # noqa: B023
         for item in page:
             data = await store.data(thread.tenant, item.run_id, item.entry, patience)
-            spoken = message(item.run_id, item.entry.kind, data, store.codec)
-            if spoken.role == "tool":
+            kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
+            said = Said(message(item.run_id, kind, data, store.codec), kind, data)
+            if said.message.role == "tool":
                 # Results are logged as they come, and shown in the order of the calls.
-                results.setdefault(data["call_id"], spoken)
+                results.setdefault(data["call_id"], said)
                 continue
-            for call in reversed(spoken.calls):
+            for call in reversed(said.message.calls):
                 if result := results.pop(call.id, None):
                     yield result
-            yield spoken
+            yield said
         if len(page) < PAGE:
             return
         position = page[-1].turn, page[-1].entry.seq
 
 
-async def earlier(store: Store, thread: AgentId, turn: int) -> list[ChatMessage]:
+class Earlier(NamedTuple):
+    messages: list[ChatMessage]
+    speaker: str | None
+    """The agent to which the thread was last handed."""
+
+
+async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
     """What was said before this turn, oldest first."""
-    if turn == 1:
-        return []
-    return [each async for each in backwards(store, thread, turn, math.inf)][::-1]
+    said = [each async for each in backwards(store, thread, turn, math.inf)] if turn > 1 else []
+    speakers = (
+        each.data.get("speaker")
+        for each in said
+        if "speaker" in each.data or each.kind == Kind.MODEL_COMPLETED
+    )
+    return Earlier([each.message for each in reversed(said)], next(speakers, None))
 
 
 async def page(store: Store, thread: AgentId, limit: int | None, before: str | None) -> list[ChatMessage]:
@@ -83,7 +108,7 @@ async def page(store: Store, thread: AgentId, limit: int | None, before: str | N
         turn = run.turn + 1 if run else 0
     messages: list[ChatMessage] = []
     reached = before is None
-    async for each in backwards(store, thread, turn):
+    async for each, _, _ in backwards(store, thread, turn):
         if reached:
             messages.append(each)
             if len(messages) == limit:

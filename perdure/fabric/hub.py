@@ -1,6 +1,7 @@
 """Passes hints to whoever in this process waits for them. Every wait also ends by itself, to poll."""
 
 import asyncio
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Set
@@ -45,7 +46,8 @@ class Watch:
     def __init__(self, hub: "Hub", kinds: Set[HintKind]) -> None:
         self._hub, self._kinds, self._bell = hub, kinds, Bell()
         self.deltas: deque[Hint] = deque(maxlen=DELTAS_KEPT)
-        self._changed = False
+        self._changed: set[str] = set()
+        self._polled = time.monotonic()
         self.last: Entry | None = None
         """The event with which this process has just ended the watched run."""
 
@@ -54,7 +56,7 @@ class Watch:
             if hint.delta:
                 self.deltas.append(hint)
             else:
-                self._changed = True
+                self._changed.add(hint.run_id)
             self._bell.ring()
 
     async def wait_for_ending(self, tenant: str, run_id: str) -> None:
@@ -63,11 +65,16 @@ class Watch:
         while not self.last and (tenant, run_id) in self._hub.executing:
             await self.wait()
 
-    async def wait(self) -> bool:
-        """Wait for a hint, or until it is time to poll. False means that only live text came."""
-        await self._bell.wait(self._hub.poll * (1 + self._hub.watchers // WATCHERS_PER_POLL))
-        changed, self._changed = self._changed, False
-        return changed or not self.deltas
+    async def wait(self) -> Set[str] | None:
+        """Wait for a hint, and give the runs that have changed. None means that it is time to poll all."""
+        every = self._hub.poll * (1 + self._hub.watchers // WATCHERS_PER_POLL)
+        await self._bell.wait(every)
+        changed, self._changed = self._changed, set()
+        # Hints about one run of a tree must not put off for ever the poll that finds another's changes.
+        if (changed or self.deltas) and time.monotonic() < self._polled + every * 4:
+            return changed
+        self._polled = time.monotonic()
+        return None
 
 
 class Hub:

@@ -3,15 +3,27 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure.fabric.store import Data
 from perdure.kernel.core.content import ToolUse
+from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RequestKind
 
 RESULTS = frozenset(
-    {Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.TIMER_FIRED}
+    {
+        *(
+            Kind.MODEL_COMPLETED,
+            Kind.OUTPUT_REJECTED,
+            Kind.TOOL_COMPLETED,
+            Kind.TOOL_FAILED,
+            Kind.TIMER_FIRED,
+        ),
+        *(Kind.CHILD_ACKNOWLEDGED, Kind.CHILD_SIGNALLED, Kind.CHILD_CANCELLING, Kind.CHILD_COMPLETED),
+        *(Kind.CHILD_FAILED, Kind.SIGNAL_RECEIVED, Kind.QUESTION_ANSWERED, Kind.WAIT_EXPIRED),
+        Kind.TOPIC_PUBLISHED,
+    }
 )
 """The events that end an effect and are handed to the body, unless they are marked `closed`."""
 
@@ -57,6 +69,10 @@ class Trail:
     """Its last request for approval, open or not."""
     approval: Data | None = None
     edited: bool = False
+    child: str = ""
+    """The run that it has started."""
+    voided: bool = False
+    """It failed, the run died of that, and it is to be tried again."""
     closed: bool = False
     """The body stopped waiting for it, and the log says so."""
 
@@ -69,6 +85,19 @@ class Ledger:
         self.replay: deque[Fact] = deque()
         """The stored results that the body has yet to be handed, in order."""
         self.rejected: set[str] = set()
+        self.marks: dict[str, Any] = {}
+        """Recorded values, such as clock readings."""
+        self.notes: dict[int, list[Fact]] = {}
+        """What the model is told before each step, besides its calls' results."""
+        self.children: set[str] = set()
+        """The attached children whose outcomes are not in the log."""
+        self.speaker: str | None = None
+        """The agent that has the conversation, once this run has an event that says so."""
+        self.usages: list[Data] = []
+        self.warned = False
+        self.restarts = 0
+        self.restart_at = 0.0
+        """The end of the pause before the last restart by supervision."""
         self.cancel: Data | None = None
         self.steps = 0
         self.forgiven = 0
@@ -85,16 +114,23 @@ class Ledger:
         self.just_resumed = facts[-1].kind == Kind.RUN_RESUMED
         for index, fact in enumerate(facts):
             if index in retried:
-                self.trails[fact.data["key"]] = Trail(fact.data["key"], attempt=fact.data.get("attempt", 0))
+                key, child = fact.data["key"], fact.data.get("child", "")
+                self.trails[key] = Trail(key, attempt=fact.data.get("attempt", 0), child=child, voided=True)
             elif self.fold(fact.kind, fact.data):
                 self.replay.append(fact)
 
     def describe(self, key: str) -> str:
         """A stored effect, for a message."""
         for fact in self._facts:
-            if fact.data.get("key") == key and fact.data.get("tool") and "arguments" in fact.data:
-                return describe_call(fact.data["tool"], fact.data["arguments"])
+            if fact.data.get("key") == key:
+                if fact.data.get("tool") and "arguments" in fact.data:
+                    return describe_call(fact.data["tool"], fact.data["arguments"])
+                if "call" in fact.data:
+                    return str(fact.data["call"])
         return key
+
+    def usage(self) -> Usage:
+        return sum((Usage(**each) for each in [self.start.get("usage", {}), *self.usages]), Usage())
 
     def forget_facts(self) -> None:
         self._facts = ()
@@ -105,6 +141,8 @@ class Ledger:
         if key is None:
             return self._fold_run(kind, data)
         self.blocked = ""
+        if kind in (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED):
+            self.children.discard(data.get("child", ""))
         if kind in RESULTS and not data.get("closed"):
             self._fold_result(key, kind, data)
             return True
@@ -125,6 +163,14 @@ class Ledger:
                 self.blocked = data["reason"]
             case Kind.RUN_RESUMED:
                 self.crashes, self.forgiven, self.blocked = 0, self.steps, ""
+            case Kind.RUN_RETRYING:
+                self.crashes, self.forgiven = 0, self.steps
+                self.restarts, self.restart_at = self.restarts + 1, data["until"]
+            case Kind.VALUE_RECORDED:
+                self.marks[data["mark"]] = data["value"]
+            case Kind.RUN_STEERED | Kind.BUDGET_WARNED:
+                self.notes.setdefault(data["step"], []).append(Fact(kind, 0, data))
+                self.warned = self.warned or kind == Kind.BUDGET_WARNED
             case Kind.RUN_CANCELLING:
                 self.cancel, self.crashes = data, 0
                 return True
@@ -133,6 +179,10 @@ class Ledger:
     def _fold_result(self, key: str, kind: str, data: Data) -> None:
         self.trails.pop(key, None)
         self.crashes = 0
+        if "usage" in data:
+            self.usages.append(data["usage"])
+        if "speaker" in data:
+            self.speaker = data["speaker"]
         if kind == Kind.OUTPUT_REJECTED:
             self.rejected.add(key)
         elif kind == Kind.MODEL_COMPLETED:
@@ -147,15 +197,19 @@ class Ledger:
             case Kind.TOOL_STARTED:
                 trail.tool, trail.arguments = data["tool"], data["arguments"]
                 trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
-                trail.epoch = data["epoch"]
+                trail.epoch, trail.voided = data["epoch"], False
             case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
                 trail.running, trail.until = None, data.get("until")
                 trail.failures += trail.until is not None
-            case Kind.TIMER_STARTED:
+            case Kind.TIMER_STARTED | Kind.SIGNAL_AWAITED:
                 trail.until = data["until"]
+            case Kind.CHILD_STARTED:
+                trail.tool, trail.child, trail.voided = data["tool"], data["child"], False
+                if not data.get("detached"):
+                    self.children.add(trail.child)
             case Kind.REQUEST_OPENED:
                 trail.request, trail.announced = data, False
-                trail.requests += 1
+                trail.requests, trail.voided = trail.requests + 1, False
                 if data["kind"] == RequestKind.APPROVAL:
                     trail.tool, trail.arguments, trail.asked = data["tool"], data["arguments"], data
             case Kind.REQUEST_ANNOUNCED:

@@ -9,6 +9,10 @@ from perdure.kernel.runtime.records import RunRecord
 
 CANCEL = "cancel"
 FORCE = "force"
+STEER = "steer"
+SIGNAL = "signal:"
+CHILD = "child:"
+"""The last two are followed by the signal's name, or the child's id."""
 
 PAGE = 500
 
@@ -58,6 +62,9 @@ class Mailbox:
             if len(page) < PAGE:
                 break
         self.seen = max(self.seen, known)
+
+    def subjects(self, prefix: str) -> list[str]:
+        return [subject for subject in self._mail if subject.startswith(prefix)]
 
     def peek(self, subject: str | None) -> Mail | None:
         return self._mail[subject][0] if subject in self._mail else None

@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 from perdure.fabric.body import BodyLoop, Future
-from perdure.fabric.effect import Effect
+from perdure.fabric.effects.effect import Effect
 from perdure.fabric.failures import chain
 from perdure.fabric.ledger import Fact, Ledger
 from perdure.fabric.runlog import EVENTS_PER_TURN
-from perdure.kernel.core.errors import InvalidInput, PerdureError
+from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.tools.tool import LEAF
 
 
 class Diverged(Exception):
@@ -33,6 +34,7 @@ class Replay:
         """Those of them that have not been started."""
         self.abandoned: list[Effect] = []
         """Those that the body has stopped waiting for since this was last looked at."""
+        self._unclaimed = set(ledger.trails)
         self._main: asyncio.Task[Any] | None = None
         self._asks = self._asks_when_idle = 0
         self._failures: dict[int, tuple[BaseException, str]] = {}
@@ -41,10 +43,14 @@ class Replay:
     def finished(self) -> asyncio.Task[Any] | None:
         return self._main if self._main and self._main.done() else None
 
+    @property
+    def behind(self) -> bool:
+        """Whether the log goes on beyond where the body is."""
+        return bool(self._ledger.replay or self._unclaimed)
+
     def ask(self, effect: Effect) -> Future[Any]:
         self.check_inside()
-        if effect.key in self.asked:
-            raise InvalidInput(f"Two effects have the key {effect.key}. Give each its own.")
+        self._unclaimed.discard(effect.key)
         effect.future = self.loop.create_future()
         effect.future.on_cancel = partial(self.abandoned.append, effect)
         self.asked[effect.key] = self.fresh[effect.key] = effect
@@ -55,10 +61,7 @@ class Replay:
         if self.loop.dropped and asyncio._get_running_loop() is self.loop:
             raise GeneratorExit
         if asyncio._get_running_loop() is not self.loop:
-            raise PerdureError(
-                "A workflow's context was used outside its body, such as in a tool. A tool cannot wait, ask "
-                "or call others: make it a @workflow, which an agent can be given as a tool."
-            )
+            raise PerdureError(f"A workflow's context was used outside its body, such as in a tool. {LEAF}")
 
     def hand(self, fact: Fact) -> None:
         """Give the body one result, or the cancel, and let it run until it is idle."""
@@ -80,7 +83,7 @@ class Replay:
             effect.future.set_result(effect.value(fact))
         except Exception as error:
             effect.future.set_exception(error)
-            if fact.kind == Kind.TOOL_FAILED and not fact.data.get("final"):
+            if fact.kind in (Kind.TOOL_FAILED, Kind.CHILD_FAILED) and not fact.data.get("final"):
                 self._failures[id(error)] = error, effect.key
 
     def _run(self) -> None:
@@ -106,8 +109,10 @@ class Replay:
             if (handed := handed + 1) % EVENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         for key, trail in self._ledger.trails.items():
-            if key not in self.asked and not trail.closed:
+            # A failure that is to be tried again may be mended by asking for something else.
+            if key not in self.asked and not (trail.closed or trail.voided):
                 raise self._diverged(key)
+        self._unclaimed.clear()
 
     def _diverged(self, key: str) -> Diverged:
         known = {*self._ledger.trails, *(fact.data.get("key") for fact in self._ledger.replay)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from perdure.agents.values import restore
 from perdure.fabric.store import PATIENCE, Data, Store, new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
 from perdure.kernel.core.identity import OWNER, Caller, Trust
@@ -17,6 +18,7 @@ COMMANDS = {
     RequestKind.QUESTION: "perdure answer {id} VALUE",
     RequestKind.DOUBT: "perdure resolve {id} done|retry|failed",
 }
+_JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 EXPIRED: Data = {"outcome": "expired"}
 WITHDRAWN: Data = {"outcome": "withdrawn"}
 
@@ -34,6 +36,8 @@ class Request:
     prompt: str
     to: str | None
     expires_at: datetime | None
+    schema: Mapping[str, Any] | None = None
+    """The JSON Schema of a question's answer."""
 
     @property
     def command(self) -> str:
@@ -59,6 +63,7 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
         data["prompt"],
         data["to"],
         expires_at,
+        data.get("schema"),
     )
 
 
@@ -79,6 +84,19 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
         command = settling_command(record.kind, request_id, tenant)
         raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {command}.")
     return record
+
+
+def checked_answer(value: Any, schema: Mapping[str, Any]) -> Any:
+    """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
+    if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
+        value = restore(value, kind, "The answer")
+    if "enum" in schema and value not in schema["enum"]:
+        raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, schema['enum']))}.")
+    if isinstance(value, dict) and (
+        missing := [each for each in schema.get("required", ()) if each not in value]
+    ):
+        raise InvalidInput(f"The answer lacks the field {missing[0]}.")
+    return value
 
 
 async def settle(

@@ -8,25 +8,29 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
-from perdure.agents.values import restore
+from perdure.agents.values import restore, restore_if_valid
 from perdure.fabric import control, requests, stream
+from perdure.fabric.effects.timer import moment
+from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.requests import Request
 from perdure.fabric.services import Services
-from perdure.fabric.timer import moment
 from perdure.kernel.core.errors import RunCancelled, RunFailed
+from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import whole
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import HintKind
+from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.records import RunRecord, Status
+from perdure.kernel.storage.codec import Codec
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
 MAX_LISTED = 10_000
 """The most that one listing gives."""
-
-UNFINISHED = frozenset(status for status in Status if not status.ended)
+_ROUTINE = (CHILD, CANCEL, FORCE)
+"""Such messages often cross an ending, and nothing is lost by that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,7 @@ class RunState:
     usage: Usage
     created_at: datetime
     updated_at: datetime
+    parent: str | None
 
     @property
     def paused(self) -> bool:
@@ -57,6 +62,12 @@ class UnreadMessage:
     subject: str
     at: datetime
     data: Mapping[str, Any]
+    number: int
+
+    @classmethod
+    def of(cls, message: Message, codec: Codec) -> "UnreadMessage":
+        at = datetime.fromtimestamp(message.at, UTC)
+        return cls(message.run_id, message.subject, at, codec.decode(message.data), message.number)
 
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
@@ -77,6 +88,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         run.spend.usage,
         created,
         updated,
+        run.lineage[-2] if len(run.lineage) > 1 else None,
     )
 
 
@@ -93,8 +105,9 @@ def _reason(run: RunRecord) -> str:
 
 
 class Run(Generic[Output]):
-    def __init__(self, services: Services, tenant: str, id: str, output: Any) -> None:
-        self.id = id
+    def __init__(self, services: Services, tenant: str, id: str, output: Any, by_agent: bool = True) -> None:
+        """`by_agent` says that `output` is the agent's own type, and not one that the client asked for."""
+        self.id, self._by_agent = id, by_agent
         self._services, self._store, self._tenant, self._output = services, services.store, tenant, output
 
     def __repr__(self) -> str:
@@ -124,12 +137,7 @@ class Run(Generic[Output]):
                 await watch.wait()
 
     async def _paused_holder(self, state: RunState) -> RunState | None:
-        runs = await self._store.ask(
-            lambda: self._store.backend.runs.find(
-                self._tenant, statuses=UNFINISHED, agent=state.agent, thread=state.thread, limit=MAX_LISTED
-            )
-        )
-        for run in runs:
+        for run in await control.unfinished(self._store, AgentId(self._tenant, state.agent, state.thread)):
             if run.admitted and (holder := await state_of(self._services, run)).paused:
                 return holder
         return None
@@ -156,7 +164,20 @@ class Run(Generic[Output]):
             raise RunFailed(self.id, data["code"], data["message"])
         if last.kind == Kind.RUN_CANCELLED:
             raise RunCancelled(self.id, data["reason"])
-        return cast(Output, restore(data["output"], self._output, f"The output of run {self.id}"))
+        output = self._output
+        if "speaker" in data and self._by_agent:  # it was handed to an agent with an output of its own
+            speaker = self._services.agents.get(data["speaker"])
+            output = speaker.profile.output if speaker else Any
+        restored = (
+            restore_if_valid(data["output"], output)
+            if self._by_agent
+            else restore(data["output"], output, f"The output of run {self.id}")
+        )
+        return cast(Output, restored)
+
+    async def signal(self, name: str, value: Any = None, *, id: str | None = None) -> None:
+        """Send a value to `ctx.receive(name)`. The same `id` again is dropped. Raises `RunEnded`."""
+        await control.signal(self._store, self._tenant, self.id, name, value, id)
 
     async def cancel(self, reason: str = "", *, force: bool = False) -> None:
         """Ask the run to stop. With `force` it ends now, running no code. An ended run is left as it is."""
@@ -180,8 +201,5 @@ class Run(Generic[Output]):
         store = self._store
         messages = await store.ask(lambda: store.backend.inbox.unread(self._tenant, self.id, 0, MAX_LISTED))
         return [
-            UnreadMessage(
-                self.id, each.subject, datetime.fromtimestamp(each.at, UTC), store.codec.decode(each.data)
-            )
-            for each in messages
+            UnreadMessage.of(each, store.codec) for each in messages if not each.subject.startswith(_ROUTINE)
         ]

@@ -13,6 +13,7 @@ from perdure.fabric.history import is_spoken
 from perdure.fabric.ledger import Fact, Ledger
 from perdure.fabric.mailbox import Mailbox
 from perdure.fabric.store import INLINE_BYTES, Data, Store, new_id
+from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Verdict
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Spend
@@ -43,6 +44,7 @@ class Changes:
     deliver: list[Message] = field(default_factory=list)
     start: list[NewRun] = field(default_factory=list)
     spend: list[Spend] = field(default_factory=list)
+    max_children: list[tuple[str, int]] = field(default_factory=list)
 
     def __add__(self, later: "Changes") -> "Changes":
         return Changes(*(getattr(self, each.name) + getattr(later, each.name) for each in fields(self)))
@@ -66,6 +68,10 @@ class RunLog:
         self.recorded = self.committed = 0
         """How many events were recorded here, and how many of those are committed."""
         self.held, self.lost = True, False
+        self.payers: tuple[str, ...] = ()
+        """The other runs that are charged with its spend."""
+        self.timed_since: float | None = None
+        """Set if a budget counts its seconds."""
         self.error: Exception | None = None
         self.on_news: Callable[[], None] = lambda: None
         """Called when a commit shows new mail or a lost lease."""
@@ -96,6 +102,8 @@ class RunLog:
         """Go on under a new lease. The log has not moved since the last one."""
         self.run, self.held = run, True
         self.mailbox.hear(run.mail)
+        if self.timed_since is not None:
+            self.timed_since = self.store.clock.now()
 
     def name(self, prefix: str, *parts: object) -> str:
         """An id that every worker derives alike, and that nothing else has."""
@@ -123,6 +131,10 @@ class RunLog:
             self.pending.consume.append(mail.id)
             return mail.data
         return None
+
+    def send(self, run_id: str, subject: str, data: Data, id: str) -> None:
+        """Deliver a message to another run, in the next commit."""
+        self.pending.deliver.append(self.store.message(run_id, subject, data, id))
 
     def nudge(self) -> None:
         """Commit now without waiting, even nothing, which shows whether the lease still holds."""
@@ -201,6 +213,9 @@ class RunLog:
     async def _send(self, job: _Job) -> Verdict:
         extra = job.extra
         self._stop_timer()
+        if self.timed_since is not None:
+            since, self.timed_since = self.timed_since, self.store.clock.now()
+            self.pending.spend.append(Spend(seconds=max(0, self.timed_since - since)))
         own, self.pending = self.pending, Changes()
         recorded, applied = self.recorded, False
         try:
@@ -226,11 +241,12 @@ class RunLog:
 
     async def _build(self, changes: Changes, job: _Job) -> Commit:
         run = self.run
-        events = []
+        events, base = [], None
         for seq, ((kind, at, data), encoded) in enumerate(changes.events, self.seq + 1):
             if len(encoded) > INLINE_BYTES:
                 encoded = await self.store.stow(run.tenant, run.id, encoded, self._patience)
             events.append(Entry(seq, kind, at, encoded, is_spoken(kind, data)))
+            base = seq if kind == Kind.RUN_RESTARTED else base
         return Commit(
             id=f"{self._writer_id}.{next(self._commits)}",
             tenant=run.tenant,
@@ -238,9 +254,12 @@ class RunLog:
             at=self.store.clock.now(),
             fence=Fence(run.epoch, self.seq),
             mail=job.mail,
+            max_children=tuple(changes.max_children),
             start=tuple(changes.start),
             events=tuple(events),
             spend=sum(changes.spend[1:], changes.spend[0]) if changes.spend else None,
+            base=base,
+            charge=self.payers if changes.spend else (),
             consume=tuple(changes.consume),
             open=tuple(changes.open),
             close=tuple(changes.close),

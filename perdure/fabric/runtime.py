@@ -6,18 +6,23 @@ from typing import Any, Literal, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
-from perdure.fabric import erasing, history, requests, starting
+from perdure.agents.agent import Agent
+from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
+from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
-from perdure.fabric.run import MAX_LISTED, Run, RunState, state_of
+from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
+from perdure.fabric.schedules import Overlap, Schedule
 from perdure.fabric.services import Services
 from perdure.fabric.signals import until_told_to_stop
-from perdure.fabric.starting import AgentRef, StartOptions, agent_name
-from perdure.fabric.store import Data
+from perdure.fabric.slips import Shelf
+from perdure.fabric.starting import AgentRef, Start, agent_name
+from perdure.fabric.store import Data, new_id
 from perdure.fabric.worker import Worker
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.core.identity import AgentId, Caller
+from perdure.kernel.core.identity import OWNER, AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, Status
 
@@ -45,15 +50,28 @@ class Runtime:
         return (await self._start(agent, input, options))[0]
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
-        name, known = self._agent(agent)
-        if known:
-            known.admit(input)
-        asked = starting.checked_start(name, input, self._store.clock.now(), **options)
+        asked, known = self._checked(agent, input, options)
         started = await starting.start(self._store, self._tenant, asked)
+        if asked.busy is Busy.INTERRUPT:
+            await control.cancel_ahead(self._services, self._tenant, started.id)
         self._attend(started.thread)
         return Run(
             self._services, self._tenant, started.id, known.profile.output if known else Any
         ), started.new
+
+    def _checked(
+        self, agent: AgentRef, input: Any, options: StartOptions
+    ) -> tuple[Start, AgentProtocol[Any] | None]:
+        name, known = self._agent(agent)
+        asked = starting.checked_start(name, input, self._store.clock.now(), **options)
+        if known:
+            known.admit(input)
+            starting.check_trust(known, asked.data["caller"])
+            if asked.busy is Busy.STEER and not isinstance(known, Agent):
+                raise InvalidInput(
+                    f"{name} is a workflow, which has no model to steer. Send its run a signal."
+                )
+        return asked, known
 
     def _attend(self, thread: str) -> None:
         if self._worker:
@@ -82,9 +100,9 @@ class Runtime:
         run = await self._store.run(self._tenant, id)
         agent = self._services.agents.get(run.agent)
         self._attend(run.thread)
-        return Run(
-            self._services, self._tenant, id, agent.profile.output if agent and output is Any else output
-        )
+        if agent and output is Any:
+            return Run(self._services, self._tenant, id, agent.profile.output)
+        return Run(self._services, self._tenant, id, output, by_agent=False)
 
     async def runs(
         self,
@@ -148,6 +166,17 @@ class Runtime:
         """Refuse the call. The model is told the reason."""
         await self._settle(id, RequestKind.APPROVAL, {"outcome": "denied", "reason": str(reason)}, by)
 
+    async def answer(self, id: str, value: Any, *, by: Caller | None = None) -> None:
+        """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
+        request, codec = (
+            await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION),
+            self._store.codec,
+        )
+        value = requests.checked_answer(
+            codec.decode(codec.encode(value, "The answer")), codec.decode(request.data)["schema"]
+        )
+        await requests.settle(self._store, self._tenant, request, {"outcome": "answered", "value": value}, by)
+
     async def resolve(
         self,
         id: str | Iterable[str],
@@ -184,15 +213,89 @@ class Runtime:
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
     ) -> list[ChatMessage]:
         """The thread's messages, oldest first: all, or the last `limit` before the message `before`."""
-        address = AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
+        address = self._address(agent, thread)
         limit = None if limit is None else whole(limit, "limit", 1, 2**31)
         return await history.page(self._store, address, limit, before)
 
+    def _address(self, agent: AgentRef, thread: str) -> AgentId:
+        return AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
+
+    async def fork(self, agent: AgentRef, thread: str, *, at: str, to: str) -> None:
+        """Begin the thread `to` with a copy of the messages up to the one with id `at`, and no effects."""
+        await forking.fork(self._store, self._address(agent, thread), at, checked_name(to, "to="))
+
+    async def follow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
+        """Have each publication start a run: on this thread, or without one on a new thread each time."""
+        self._agent(agent)
+        follower, topic = self._follower(agent, thread), checked_name(topic, "The topic")
+        await self._store.ask(lambda: self._store.backend.follows.follow(follower, topic))
+
+    async def unfollow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
+        follower, topic = self._follower(agent, thread), checked_name(topic, "The topic")
+        await self._store.ask(lambda: self._store.backend.follows.unfollow(follower, topic))
+
+    def _follower(self, agent: AgentRef, thread: str | None) -> AgentId:
+        return (
+            AgentId(self._tenant, agent_name(agent), "") if thread is None else self._address(agent, thread)
+        )
+
+    async def publish(
+        self, topic: str, payload: Any, *, id: str | None = None, caller: Caller | None = None
+    ) -> int:
+        """Start a run for each follower, and give their number. The same `id` again reaches none twice."""
+        if caller is not None and not isinstance(caller, Caller):
+            raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
+        id = new_id() if id is None else checked_name(id, "The publication's id")
+        where = TopicId(self._tenant, checked_name(topic, "The topic"))
+        return await topics.publish(self._store, where, payload, id, caller or OWNER)
+
+    async def dead_letters(
+        self, *, limit: int = 100, after: UnreadMessage | None = None
+    ) -> list[UnreadMessage]:
+        """The signals and steering that ended runs never read. `after` is the last of the page before."""
+        position, limit = (
+            (after.run_id, after.number) if after else ("", 0),
+            whole(limit, "limit", 1, MAX_LISTED),
+        )
+        inbox = self._store.backend.inbox
+        dead = await self._store.ask(lambda: inbox.dead(self._tenant, (SIGNAL, STEER), position, limit))
+        return [UnreadMessage.of(each, self._store.codec) for each in dead]
+
+    async def schedule(
+        self,
+        name: str,
+        agent: AgentRef,
+        input: Any = None,
+        *,
+        cron: str,
+        tz: str = "UTC",
+        overlap: Overlap | str = "skip",
+        catch_up: bool = False,
+        **options: Unpack[StartOptions],
+    ) -> None:
+        """Start a run at each time that `cron` names. The same name again replaces the schedule.
+
+        Missed times give one run, or with `catch_up` one each.
+        """
+        if options.get("id") is not None or options.get("delay") is not None:
+            raise InvalidInput("A schedule chooses its runs' ids and times itself. Leave id= and delay= out.")
+        asked, name = self._checked(agent, input, options)[0], checked_name(name, "The schedule's name")
+        rule = choice(Overlap, overlap, "overlap")
+        await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up))
+
+    async def schedules(self) -> list[Schedule]:
+        """By name."""
+        return await schedules.find(self._store, self._tenant)
+
+    async def unschedule(self, name: str) -> bool:
+        """Gives whether there was such a schedule. Its runs go on."""
+        return await Shelf(self._store, self._tenant, schedules.SHELF).remove(
+            checked_name(name, "The schedule's name")
+        )
+
     async def delete(self, agent: AgentRef, thread: str) -> int:
         """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""
-        return await erasing.delete(
-            self._store, AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
-        )
+        return await erasing.delete(self._store, self._address(agent, thread))
 
     async def prune(self, *, older_than: Duration) -> int:
         """Erase the threads that have been idle for this long, and give their number."""

@@ -22,6 +22,7 @@ class Services:
     store: Store
     agents: Mapping[str, AgentProtocol[Any]]
     resolve_model: Callable[[str], LLMClient]
+    max_depth: int
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
     redact: Callable[[str], str] | None = None

@@ -2,42 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from perdure.agents.signature import checked_identifier
-from perdure.fabric.store import Data, Store, new_id
-from perdure.kernel.agent.bounds import Budget
+from perdure.fabric import control
+from perdure.fabric.mailbox import STEER
+from perdure.fabric.store import PATIENCE, Data, Store, new_id
+from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
-from perdure.kernel.core.errors import Conflict, InvalidInput, ThreadBusy
-from perdure.kernel.core.identity import OWNER, Caller
+from perdure.kernel.agent.starting import Busy, StartOptions
+from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
+from perdure.kernel.core.identity import OWNER, AgentId, Caller, Trust
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Outcome
+from perdure.kernel.runtime.records import RequestKind
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry
 
 AgentRef = AgentProtocol[Any] | str
 
 MAX_PRIORITY = 10_000
-
-
-class Busy(StrEnum):
-    """What a start does when the thread has an unfinished run."""
-
-    QUEUE = "queue"
-    REJECT = "reject"
-
-
-class StartOptions(TypedDict, total=False):
-    id: str | None
-    thread: str | None
-    caller: Caller | None
-    metadata: Mapping[str, Any] | None
-    busy: Busy | str
-    priority: int
-    delay: Duration | None
-    budget: Budget | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +46,8 @@ class Start:
             first,
             self.priority,
             self.data.get("not_before"),
-            self.busy is Busy.REJECT,
+            self.busy in (Busy.REJECT, Busy.STEER),
+            fresh=self.thread is None,
         )
 
     def check_repeats(self, codec: Codec, agent: str | None, thread: str | None, first: Data | None) -> None:
@@ -96,6 +83,7 @@ def checked_start(
     priority: int = 0,
     delay: Duration | None = None,
     budget: Budget | None = None,
+    supervision: Supervision | None = None,
     **unknown: Any,
 ) -> Start:
     if unknown:
@@ -105,18 +93,26 @@ def checked_start(
         ("caller", caller, Caller),
         ("metadata", metadata, Mapping),
         ("budget", budget, Budget),
+        ("supervision", supervision, Supervision),
     ]:
         if value is not None and not isinstance(value, kind):
             raise InvalidInput(f"{name}= is a {type(value).__name__}. Give a {kind.__name__}.")
     data = {"input": input, "caller": caller or OWNER, "metadata": metadata or {}, "budget": budget or {}}
+    if supervision:
+        data["supervision"] = supervision
+    busy = choice(Busy, busy, "busy")
     if delay is not None:
+        if busy is not Busy.QUEUE:
+            raise InvalidInput(
+                f'A delayed run joins the queue when it is due, so busy="{busy}" does not apply.'
+            )
         data["not_before"] = now + seconds(delay, "delay")
     return Start(
         new_id("run_") if id is None else checked_name(id, "The run's id"),
         agent,
         None if thread is None else checked_name(thread, "The thread"),
         data,
-        choice(Busy, busy, "busy"),
+        busy,
         whole(priority, "priority", -MAX_PRIORITY, MAX_PRIORITY),
     )
 
@@ -127,16 +123,39 @@ def agent_name(agent: AgentRef) -> str:
     return checked_identifier(agent if isinstance(agent, str) else agent.name, "An agent")
 
 
+def check_trust(agent: AgentProtocol[Any], caller: Caller) -> None:
+    if not caller.trust.reaches(agent.profile.trust):
+        raise NotAllowed(
+            f"{agent.name} needs {agent.profile.trust} trust, and the caller has {caller.trust}."
+        )
+
+
+async def first_event(store: Store, tenant: str, asked: Start, patience: float = PATIENCE) -> Entry:
+    encoded = await store.stow(tenant, asked.id, store.codec.encode(asked.data, "The input"), patience)
+    return Entry(1, Kind.RUN_STARTED, store.clock.now(), encoded, spoken=True)
+
+
 async def start(store: Store, tenant: str, asked: Start) -> Started:
-    """Start the run, unless it has been started with the same input."""
-    encoded = await store.stow(tenant, asked.id, store.codec.encode(asked.data, "The input"))
-    new = asked.new_run(Entry(1, Kind.RUN_STARTED, store.clock.now(), encoded, spoken=True))
-    outcome = (await store.send(tenant, asked.id, start=(new,))).outcome
-    if outcome is Outcome.APPLIED:
-        return Started(asked.id, new.thread, new=True)
+    """Start the run, unless it has been started with the same input, or another is steered instead."""
+    while True:
+        if asked.busy is Busy.STEER and (steered := await steer(store, tenant, asked)):
+            return steered
+        new = asked.new_run(await first_event(store, tenant, asked))
+        outcome = (await store.send(tenant, asked.id, start=(new,))).outcome
+        if outcome is Outcome.APPLIED:
+            return Started(asked.id, new.thread, new=True)
+        try:
+            return await refused(store, tenant, asked, new, outcome)
+        except ThreadBusy:
+            if asked.busy is not Busy.STEER:
+                raise
+
+
+async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome: Outcome) -> Started:
+    """The run that this start repeats. Raises `ThreadBusy` or `Conflict`."""
     firsts = await store.ask(lambda: store.backend.events.read(tenant, asked.id, 0, 1))
-    if not firsts or firsts[0].data != encoded:
-        await store.discard(tenant, asked.id, encoded)
+    if not firsts or firsts[0].data != new.first.data:
+        await store.discard(tenant, asked.id, new.first.data)
     if outcome is Outcome.THREAD_BUSY:
         raise ThreadBusy(
             f'Thread {new.thread} of {new.agent} has an unfinished run. Wait for it, or use busy="queue".'
@@ -146,3 +165,26 @@ async def start(store: Store, tenant: str, asked: Start) -> Started:
     run = await store.run(tenant, asked.id)
     asked.check_repeats(store.codec, run.agent, run.thread, await store.data(tenant, asked.id, firsts[0]))
     return Started(run.id, run.thread, new=False)
+
+
+async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
+    """Give the input to the run that has the thread. None means that a run is to be started instead."""
+    existing = await store.ask(lambda: store.backend.runs.get(tenant, asked.id))
+    if existing or asked.thread is None:
+        return None
+    thread, id = AgentId(tenant, asked.agent, asked.thread), f"{STEER}/{asked.id}"
+    while not (steered := await store.ask(lambda: store.backend.inbox.recipient(thread, id))):
+        holders = [run for run in await control.unfinished(store, thread) if run.admitted]
+        if not holders:
+            return None
+        run, caller = holders[0], asked.data["caller"]
+        [first] = await store.ask(lambda: store.backend.events.read(tenant, run.id, 0, 1))  # noqa: B023
+        if not caller.trust.reaches(Trust((await store.data(tenant, run.id, first))["caller"]["trust"])):
+            raise NotAllowed(
+                f'{caller.id} has less trust than run {run.id}, and cannot steer it. Use busy="queue".'
+            )
+        data = store.codec.encode({"input": asked.data["input"], "caller": caller}, "The input")
+        await control.tell(
+            store, run, [Message(id, run.id, STEER, data, store.clock.now())], {RequestKind.APPROVAL}
+        )
+    return Started(steered, thread.key, new=False)

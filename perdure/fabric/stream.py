@@ -2,8 +2,8 @@
 
 import base64
 import json
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import AsyncIterator, Collection, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from perdure.fabric.hub import DELTAS_KEPT
@@ -87,7 +87,7 @@ class Place:
         self.seq = event.seq
         if event.kind in (Kind.MODEL_COMPLETED, Kind.MODEL_INTERRUPTED):
             self.take, self.shown = "", 0
-            self.step += event.kind is Kind.MODEL_COMPLETED
+            self.step = event.data["step"] + 1 if event.kind is Kind.MODEL_COMPLETED else self.step
 
     def _show(self, text: str) -> Iterator[tuple[Kind, Data]]:
         if text:
@@ -116,24 +116,34 @@ class Stream:
         raise InvalidInput(f"That is no cursor of run {self._run_id}. Give one from its stream, or None.")
 
     def _event(self, run_id: str, kind: Kind, data: Data) -> StreamEvent:
-        text = json.dumps({id: astuple(place) for id, place in self._places.items()}, separators=(",", ":"))
+        places = {id: (each.seq, each.step, each.take, each.shown) for id, each in self._places.items()}
+        text = json.dumps(places, separators=(",", ":"))
         return StreamEvent(base64.urlsafe_b64encode(text.encode()).decode(), run_id, kind, data)
 
     async def __aiter__(self) -> AsyncIterator[StreamEvent]:
         store, tenant, run_id = self._store, self._tenant, self._run_id
-        root = (await store.run(tenant, run_id)).lineage[0]
-        with store.hub.watch(tenant, root, HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
-            changed = True
+        lineage = (await store.run(tenant, run_id)).lineage
+        for each in list(self._places)[1:]:  # a cursor comes from outside, and must not open other runs
+            if (await store.run(tenant, each)).lineage[: len(lineage)] != lineage:
+                raise InvalidInput(f"That is no cursor of run {run_id}. Give one from its stream, or None.")
+        with store.hub.watch(tenant, lineage[0], HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
+            changed: Collection[str] | None = None
             early: list[Hint] = []
             while True:
                 deltas = [watch.deltas.popleft() for _ in range(len(watch.deltas))]
-                if changed or not all(map(self._is_due, deltas)):
-                    last = None
-                    async for last in self._read(run_id):
+                ahead = {hint.run_id for hint in deltas if not self._is_due(hint)}
+                stale = list(self._places) if changed is None else [*changed, *ahead]
+                last = None
+                for each in sorted(stale, key=lambda each: each == run_id):
+                    async for last in self._read(each):
                         yield last
-                    seq = self._places[run_id].seq
-                    if (last is None or last.kind in ENDINGS) and await _ended_at(store, tenant, run_id, seq):
-                        return
+                seq = self._places[run_id].seq
+                if (
+                    run_id in stale
+                    and (last is None or last.kind in ENDINGS)
+                    and await _ended_at(store, tenant, run_id, seq)
+                ):
+                    return
                 deltas, early = [*early, *deltas][-DELTAS_KEPT:], []
                 for hint in deltas:
                     if not self._is_due(hint):
@@ -149,9 +159,28 @@ class Stream:
         return not (place and hint.delta and hint.delta.after > place.seq)
 
     async def _read(self, run_id: str) -> AsyncIterator[StreamEvent]:
-        place = self._places[run_id]
+        """A child's events come after its start, and before its outcome. An ended child leaves the cursor."""
+        if not (place := self._places.get(run_id)):
+            return
         async for event in stored(self._store, self._tenant, run_id, place.seq):
+            child = event.data.get("child", "")
+            if event.kind in ENDINGS and run_id == self._run_id:
+                first = [each for each in self._places if each != run_id]
+            else:
+                first = [child] if event.kind in (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED) else []
+            for each in first:
+                async for inner in self._read(each):
+                    yield inner
             for kind, data in place.before(event):
                 yield self._event(run_id, kind, data)
             place.after(event)
+            if follows := event.kind is Kind.CHILD_STARTED and not event.data.get("detached"):
+                self._places.setdefault(child, Place(event.data.get("after", 0)))
+            if done := event.kind in ENDINGS and run_id != self._run_id:
+                del self._places[run_id]
             yield self._event(run_id, event.kind, event.data)
+            if done:
+                return
+            if follows:
+                async for inner in self._read(child):
+                    yield inner

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from perdure.fabric import ending
+from perdure.fabric import conclusion, ending
 from perdure.fabric.failures import place
 from perdure.fabric.mailbox import CANCEL, FORCE
 from perdure.fabric.runlog import RunLog
@@ -39,6 +39,8 @@ async def dispose(
         elif not run.turn:  # a message woke it during its delay
             delayed = ending.transition(Status.QUEUED, "", at=log.ledger.start["not_before"])
             done = (await log.commit(next=delayed)).ok
+        elif log.ledger.restart_at > log.store.clock.now() and not cancel:  # or during its pause
+            done = (await log.commit(next=conclusion.pause(log.ledger.restart_at))).ok
         elif divergence:
             advice = f"Deploy code that matches, or end it with: perdure cancel {run.id} --force"
             done = await _block(log, "diverged", f"diverged: {divergence}. {advice}", on_start=True)

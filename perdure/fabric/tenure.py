@@ -81,4 +81,5 @@ class Tenure:
         except Diverged as error:
             await takeup.dispose(services, log, divergence=services.error_text(error))
             return False
+        self.execution.look_into_doubts()
         return True

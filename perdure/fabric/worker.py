@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.fabric import ending
+from perdure.fabric.chores import Chores
 from perdure.fabric.execution import Execution
 from perdure.fabric.heartbeat import Heartbeat
 from perdure.fabric.hub import Bell
@@ -58,6 +59,9 @@ class Worker:
         self._quarantine: set[Tenure] = set()
         self._bell = Bell()
         self._loop: asyncio.Task[None] | None = None
+        self._chores = Chores(services)
+        self._chores_task: asyncio.Task[None] | None = None
+        self._claiming = asyncio.Lock()
         self._tenant = ""
         self._families: set[str] | None = set() if options.own_only else None
         self._full = self._leaving = False
@@ -69,6 +73,8 @@ class Worker:
         )
         self._store.hub.worker, self._store.hub.executing = self._hear, self._tenures
         self._loop = asyncio.create_task(self._claim_until_stopped())
+        if not self._options.own_only:
+            self._chores_task = asyncio.create_task(self._chores.every(UPKEEP))
 
     async def stop(self, *, patient: bool = True) -> None:
         """Stop claiming, let effects in flight finish, and hand the runs back.
@@ -78,6 +84,8 @@ class Worker:
         deadline = time.monotonic() + self._options.drain
         try:
             self._leaving = True
+            if self._chores_task and self._chores_task.cancel():
+                self._services.adopt(self._chores_task)
             self._bell.ring()
             for tenure in self._tenures.values():
                 tenure.leave(patient)
@@ -95,6 +103,18 @@ class Worker:
                 self._drop_kept(key)
             await self._services.close(0)
             await self._heartbeat.stop()
+
+    async def is_idle(self) -> bool:
+        """Take up whatever is due, and give whether neither this worker nor another has any run."""
+        chores = 0 if self._options.own_only else await self._chores.do_due()
+        async with self._claiming:
+            await self._claim()
+            if self._tasks:
+                return False
+        workers = await self._scheduler.workers()
+        return not (
+            chores or any([await self._scheduler.held(worker.id) for worker in workers]) or self._tasks
+        )
 
     def attend(self, tenant: str, thread: str) -> None:
         if self._families is not None:
@@ -114,7 +134,8 @@ class Worker:
                 if time.monotonic() >= upkeep_at:
                     await self._upkeep()
                     upkeep_at = time.monotonic() + UPKEEP
-                await self._claim()
+                async with self._claiming:
+                    await self._claim()
                 failing = False
             except Exception as error:
                 if not failing:

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Literal, TypeVar, Unpack
 
+from perdure.agents.registry import registered
 from perdure.fabric.enqueue import Enqueued
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
-from perdure.fabric.starting import AgentRef, StartOptions
+from perdure.fabric.starting import AgentRef
 from perdure.fabric.store import Store
 from perdure.fabric.worker import Worker, WorkerOptions
 from perdure.infrastructure import backends
@@ -19,6 +20,7 @@ from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.settings import Settings, load
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
@@ -82,7 +84,7 @@ async def connect(
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
     backend = url if isinstance(url, Backend) else None
     chosen = load(settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease)
-    registry = _registry(agents)
+    registry = registered(agents, complete=bool(worker))
     async with AsyncExitStack() as stack:
         resolve_model = _model_resolver(stack)
         for agent in registry.values() if worker else ():
@@ -95,6 +97,7 @@ async def connect(
             store=store,
             agents=registry,
             resolve_model=resolve_model,
+            max_depth=chosen.max_depth,
             deps=deps,
             on_request=on_request,
             redact=redact,
@@ -124,16 +127,6 @@ async def _working(services: Services, settings: Settings, own_only: bool) -> As
         await worker.stop(patient=patient)
 
 
-def _registry(agents: Iterable[AgentProtocol[Any]]) -> dict[str, AgentProtocol[Any]]:
-    registry: dict[str, AgentProtocol[Any]] = {}
-    for agent in [agents] if isinstance(agents, AgentProtocol | str) else agents:
-        if not isinstance(agent, AgentProtocol):
-            raise ConfigError(f"agents= holds {agent!r}, which is no agent. Give Agents or workflows.")
-        if registry.setdefault(agent.name, agent) is not agent:
-            raise ConfigError(f"Two agents are named {agent.name}. Rename one.")
-    return registry
-
-
 def _model_resolver(stack: AsyncExitStack) -> Callable[[str], LLMClient]:
     clients: dict[str, Any] = {}
 
@@ -154,13 +147,17 @@ def run(
     input: Any = None,
     url: str | None = None,
     *,
+    agents: Iterable[AgentProtocol[Any]] = (),
     deps: Any = None,
     **options: Unpack[StartOptions],
 ) -> T:
-    """Run an agent to its end, from a script. Raises `RunPaused` if a person is needed."""
+    """Run an agent to its end, from a script. Raises `RunPaused` if a person is needed.
+
+    `agents` are those that a workflow calls.
+    """
 
     async def main() -> T:
-        async with connect(url, agents=[agent], worker="own", deps=deps) as rt:
+        async with connect(url, agents=[agent, *agents], worker="own", deps=deps) as rt:
             started = await rt.start(agent, input, **options)
             state = await started.wait(ahead=True)
             if not state.paused:

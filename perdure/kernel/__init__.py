@@ -1,7 +1,8 @@
 """L0: Protocols, frozen dataclasses, enums and errors. Standard library only, and no I/O."""
 
-from perdure.kernel.agent.bounds import Budget, Retry
-from perdure.kernel.agent.protocol import AgentProtocol, Context, Profile
+from perdure.kernel.agent.bounds import Budget, Retry, Supervision
+from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
+from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -38,7 +39,7 @@ from perdure.kernel.core.errors import (
     Unavailable,
     Unstorable,
 )
-from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, Trust
+from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
@@ -69,10 +70,11 @@ from perdure.kernel.runtime.commit import (
     Wakeup,
 )
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
+from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
-from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
+from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
     "AgentId",
@@ -82,9 +84,11 @@ __all__ = [
     "Backend",
     "BlobStore",
     "Budget",
+    "Busy",
     "Caller",
     "CancellationToken",
     "ChatMessage",
+    "Child",
     "Claim",
     "Clock",
     "Codec",
@@ -101,6 +105,8 @@ __all__ = [
     "EventLog",
     "Fence",
     "File",
+    "FollowGraph",
+    "Gated",
     "GenerationOptions",
     "Hint",
     "HintKind",
@@ -127,6 +133,7 @@ __all__ = [
     "Profile",
     "ProviderPart",
     "Reasoning",
+    "Register",
     "RequestBook",
     "RequestKind",
     "RequestNotFound",
@@ -141,12 +148,15 @@ __all__ = [
     "RunRecord",
     "Scheduler",
     "Settlement",
+    "Slip",
     "Spend",
+    "StartOptions",
     "Status",
     "StopReason",
     "Stopped",
     "StorageFull",
     "StreamEvent",
+    "Supervision",
     "Supervisor",
     "Text",
     "TextDelta",
@@ -158,6 +168,7 @@ __all__ = [
     "ToolRules",
     "ToolSpec",
     "ToolUse",
+    "TopicId",
     "Transaction",
     "Transactional",
     "Transition",

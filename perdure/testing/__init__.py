@@ -4,9 +4,19 @@ import sys
 from typing import TYPE_CHECKING
 
 from perdure.testing.clock import ManualClock
+from perdure.testing.kit import check_replay, override, settle
 from perdure.testing.models import FunctionModel, ScriptedModel, call
 
-__all__ = ["BackendConformance", "FunctionModel", "ManualClock", "ScriptedModel", "call"]
+__all__ = [
+    "BackendConformance",
+    "FunctionModel",
+    "ManualClock",
+    "ScriptedModel",
+    "call",
+    "check_replay",
+    "override",
+    "settle",
+]
 
 if TYPE_CHECKING:
     from perdure.testing.conformance import BackendConformance

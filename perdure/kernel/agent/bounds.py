@@ -1,7 +1,7 @@
 """How much a run may spend, and how often it tries again."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import Duration, seconds, whole
@@ -11,13 +11,29 @@ DEFAULT_STEPS = 50
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """`steps` bounds one run's model calls. A field left out is inherited."""
+    """`steps` bounds one run's model calls, and the others its whole tree. A field left out is inherited.
+
+    `cost` is in US dollars, and `seconds` leaves out the time for which a run is parked.
+    """
 
     steps: int | None = None
+    tokens: int | None = None
+    cost: float | None = None
+    seconds: Duration | None = None
+    children: int | None = None
 
     def __post_init__(self) -> None:
-        if self.steps is not None:
-            whole(self.steps, "Budget(steps=)", 1, 10**9, ConfigError)
+        for name, low in (("steps", 1), ("tokens", 0), ("children", 0)):
+            if (value := getattr(self, name)) is not None:
+                whole(value, f"Budget({name}=)", low, 10**15, ConfigError)
+        if self.seconds is not None:
+            object.__setattr__(self, "seconds", seconds(self.seconds, "Budget(seconds=)", ConfigError))
+        if self.cost is not None:
+            if isinstance(self.cost, bool | str) or not (
+                hasattr(self.cost, "__float__") and 0 <= float(self.cost) < math.inf
+            ):
+                raise ConfigError(f"Budget(cost=) is {self.cost!r}. Give a number of US dollars.")
+            object.__setattr__(self, "cost", float(self.cost))
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +56,16 @@ class Retry:
         """The seconds to wait after that many failures."""
         growth = math.exp(min((failures - 1) * math.log(self.factor), 50))
         return round(min(seconds(self.initial, "initial") * growth, seconds(self.max, "max")), 6)
+
+
+@dataclass(frozen=True, slots=True)
+class Supervision:
+    """A failed run is resumed `restarts` times before anybody is told. `backoff` gives only the pauses."""
+
+    restarts: int = 0
+    backoff: Retry = field(default_factory=Retry)
+
+    def __post_init__(self) -> None:
+        whole(self.restarts, "Supervision(restarts=)", 0, 10**6, ConfigError)
+        if not isinstance(self.backoff, Retry):
+            raise ConfigError(f"Supervision(backoff=) is {self.backoff!r}. Give a Retry(...).")

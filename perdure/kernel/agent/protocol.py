@@ -1,39 +1,50 @@
 """What the runtime runs, and what it offers to the code that it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from datetime import datetime
+from typing import (
+    Any,
+    Concatenate,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    overload,
+    runtime_checkable,
+)
+from uuid import UUID
 
 from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.identity import Caller
-from perdure.kernel.core.options import whole
+from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.options import Duration, whole
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.tools.tool import ToolContext
 
 Output = TypeVar("Output", covariant=True)
+T = TypeVar("T")
+P = ParamSpec("P")
 
-
-class Context(Protocol):
-    """A run's only way to the world. It has the fields of `RunMeta`."""
-
-    @property
-    def run_id(self) -> str: ...
-    @property
-    def tenant(self) -> str: ...
-    @property
-    def thread(self) -> str: ...
-    @property
-    def caller(self) -> Caller: ...
-    @property
-    def metadata(self) -> Mapping[str, Any]: ...
+Later: TypeAlias = Coroutine[Any, Any, T]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Profile:
     """What the runtime must know of an agent before it runs it. `models` are names that must resolve."""
 
+    input: Any = Any
     output: Any = Any
+    description: str = ""
+    trust: Trust = Trust.PUBLIC
+    """The least that may start it."""
     budget: Budget = field(default_factory=Budget)
     models: Sequence[str] = ()
+    reaches: Sequence["AgentProtocol[Any] | str"] = ()
+    """The agents that must be registered with it."""
     concurrency: int | None = None
     """The most of its runs that execute at once, over all workers and tenants."""
 
@@ -53,5 +64,114 @@ class AgentProtocol(Protocol[Output]):
     def admit(self, input: Any) -> Any:
         """The input as `run` takes it. Raises `InvalidInput`."""
 
-    async def run(self, ctx: Context, input: Any) -> Output:
+    async def run(self, ctx: "Context", input: Any) -> Output:
         """The run's body. It is replayed, so it must do everything through `ctx`."""
+
+
+class Child(Protocol[Output]):
+    """A run that a workflow has started."""
+
+    @property
+    def id(self) -> str: ...
+
+    def result(self) -> Later[Output]:
+        """Raises `RunFailed` or `RunCancelled`. Giving up the wait leaves the child running."""
+
+    def signal(self, name: str, value: Any = None) -> Later[None]: ...
+
+    def cancel(self, reason: str = "") -> Later[None]: ...
+
+
+class Context(Protocol):
+    """A run's only way to the world. It has the fields of `RunMeta`."""
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def thread(self) -> str: ...
+    @property
+    def caller(self) -> Caller: ...
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+
+    @overload
+    def call(
+        self, agent: AgentProtocol[T], /, input: Any = None, **options: Unpack[StartOptions]
+    ) -> Later[T]: ...
+    @overload
+    def call(self, agent: str, /, input: Any = None, **options: Unpack[StartOptions]) -> Later[Any]: ...
+    @overload
+    def call(
+        self,
+        tool: Callable[Concatenate[ToolContext[Any], P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Later[T]: ...
+    @overload
+    def call(
+        self, tool: Callable[Concatenate[ToolContext[Any], P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Later[T]: ...
+    @overload
+    def call(self, tool: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]: ...
+    @overload
+    def call(self, tool: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]:
+        """Run a tool, which may raise `ToolFailed`, or a child, which may raise `RunFailed`."""
+
+    @overload
+    def start(
+        self,
+        agent: AgentProtocol[T],
+        input: Any = None,
+        *,
+        detach: bool = False,
+        **options: Unpack[StartOptions],
+    ) -> Later[Child[T]]: ...
+    @overload
+    def start(
+        self, agent: str, input: Any = None, *, detach: bool = False, **options: Unpack[StartOptions]
+    ) -> Later[Child[Any]]:
+        """Start a child. It is cancelled when this run ends, unless it is detached."""
+
+    def step(self, key: str) -> "Context":
+        """The same context, whose effect is known by this key whatever its name and arguments."""
+
+    def sleep(self, duration: Duration | datetime) -> Later[None]: ...
+
+    @overload
+    def receive(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Later[T]: ...
+    @overload
+    def receive(self, name: str, type: Any = ..., *, timeout: Duration | None = None) -> Later[Any]:
+        """The next signal of that name and type. Raises `TimeoutError`."""
+
+    @overload
+    def ask(self, question: str, *, to: str | None = None, timeout: Duration | None = None) -> Later[str]: ...
+    @overload
+    def ask(
+        self, question: str, type: type[T], *, to: str | None = None, timeout: Duration | None = None
+    ) -> Later[T]: ...
+    @overload
+    def ask(
+        self, question: str, type: Any, *, to: str | None = None, timeout: Duration | None = None
+    ) -> Later[Any]:
+        """A person's answer. Raises `TimeoutError`."""
+
+    def publish(self, topic: str, payload: Any) -> Later[int]:
+        """Start a run on every thread that follows the topic, and give their number."""
+
+    def now(self) -> datetime: ...
+
+    def random(self) -> float: ...
+
+    def uuid(self) -> UUID: ...
+
+    def usage(self) -> Usage:
+        """That of this run, and of the children whose results it has had."""
+
+    def patched(self, name: str) -> bool:
+        """False in a run that had passed this point before the call was added."""
+
+    def restart(self, input: Any = None) -> NoReturn:
+        """Begin again with the same id and inbox. Replay starts there."""

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds
 
 Deps = TypeVar("Deps", covariant=True)
+
+LEAF = "A tool cannot wait, ask or call others. Make it a @workflow, which an agent can be given as a tool."
 
 
 class Effect(StrEnum):
@@ -53,6 +55,12 @@ class ToolContext(RunMeta, Generic[Deps]):
     cancellation: CancellationToken
     connection: Any = None
 
+    if not TYPE_CHECKING:  # a type checker must still report these
+
+        def __getattr__(self, name):
+            waits = name in ("call", "start", "step", "sleep", "receive", "ask", "publish", "restart")
+            raise AttributeError(f"ToolContext has no {name}." + f" {LEAF}" * waits)
+
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
@@ -74,8 +82,8 @@ class ToolRules:
     blocking: bool = False
 
 
-class Tool(Protocol):
-    """The runtime checks, approves and records every call, so a tool does none of that itself."""
+class Gated(Protocol):
+    """What a model or a workflow can call: a tool, or an agent as a tool."""
 
     @property
     def spec(self) -> ToolSpec: ...
@@ -88,6 +96,10 @@ class Tool(Protocol):
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
         """The approval that this call needs, if any."""
+
+
+class Tool(Gated, Protocol):
+    """The runtime checks, approves and records every call, so a tool does none of that itself."""
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any: ...
 

@@ -4,16 +4,15 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from perdure.agents.agent import Agent
 from perdure.agents.loop import Reply
-from perdure.fabric import history
-from perdure.fabric.effect import Effect
+from perdure.fabric import budget, history, notes
+from perdure.fabric.effects.effect import Effect
+from perdure.fabric.effects.timer import moment
 from perdure.fabric.failures import leaves_outcome_unknown
 from perdure.fabric.ledger import Fact, call_key
 from perdure.fabric.runlog import Draft
-from perdure.fabric.timer import moment
 from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
 from perdure.kernel.core.usage import Usage
@@ -32,19 +31,18 @@ MAX_RETRY_AFTER = 86_400
 
 
 class ModelCall(Effect):
-    def __init__(
-        self, execution: "Execution", step: int, agent: Agent[Any], messages: Sequence[ChatMessage]
-    ) -> None:
+    def __init__(self, execution: "Execution", step: int, messages: Sequence[ChatMessage]) -> None:
         super().__init__(execution, f"model:{step}")
-        self._step, self._agent, self._messages = step, agent, messages
+        self._step, self._messages = step, messages
         self._take, self._text, self._offset = "", list[str](), 0
         self._after = 0
 
     async def perform(self) -> Draft:
         execution = self.execution
-        if self._step > execution.steps:
+        self._agent = execution.agent_named(self.log.ledger.speaker or (await execution.earlier()).speaker)
+        if self._step > execution.allowance.steps:
             raise Stopped(
-                f"Agent {self._agent.name} made {execution.steps} model calls without an answer. "
+                f"Agent {self._agent.name} made {execution.allowance.steps} model calls without an answer. "
                 "Raise Budget(steps=) if it needs more, and resume the run.",
                 "budget_exceeded",
             )
@@ -54,7 +52,11 @@ class ModelCall(Effect):
         while True:
             if until := self.trail.until:
                 await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
+            nearly_spent = await execution.allowance.check("tokens", "cost", "seconds")
             await self.proceed()
+            notes.steer(self.log, self._step)
+            if nearly_spent:
+                notes.warn(self.log, self._step, nearly_spent)
             model, request = await self._prepare()
             started = time.perf_counter()
             try:
@@ -71,7 +73,10 @@ class ModelCall(Effect):
             client = self.execution.services.resolve_model(model) if isinstance(model, str) else model
         except ConfigError as error:
             raise ModelError(str(error)) from None
-        return client, await self._agent.prompt(meta, [*await self.execution.earlier(), *self._messages])
+        earlier = (await self.execution.earlier()).messages
+        return client, await self._agent.prompt(
+            meta, [*earlier, *self._messages, *notes.heard(self.log, self._step)]
+        )
 
     async def _generate(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
         self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
@@ -113,6 +118,10 @@ class ModelCall(Effect):
 
     def _completed(self, response: LLMResponse, seconds: float) -> Draft:
         usage = _numbers(response.usage)
+        if usage.cost is None and self.execution.allowance.priced:
+            # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
+            self.log.pending.spend.append(Spend(replace(usage, cost=0)))
+            raise budget.unpriced(f"The model {response.model}".strip())
         self.log.pending.spend.append(Spend(usage))
         blocks, calls = list(response.blocks), 0
         for position, block in enumerate(blocks):
@@ -133,6 +142,8 @@ class ModelCall(Effect):
             "usage": usage,
             "seconds": round(seconds, 3),
         }
+        if self._agent is not self.execution.agent:
+            data["speaker"] = self._agent.name
         draft = self.log.draft(Kind.MODEL_COMPLETED, data, "The model's reply")
         self._text = []
         self.execution.last_reply = self.log.recorded + 1
@@ -145,7 +156,8 @@ class ModelCall(Effect):
 
     def value(self, fact: Fact) -> Reply:
         message = history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
-        return Reply(message, StopReason(fact.data["stop"]))
+        agent = self.execution.agent_named(fact.data.get("speaker"))
+        return Reply(agent, notes.heard(self.log, self._step), message, StopReason(fact.data["stop"]))
 
 
 def _numbers(usage: Usage) -> Usage:

@@ -4,7 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from perdure.fabric.effect import Effect
+from perdure.fabric.effects.effect import Effect
 from perdure.fabric.ledger import Fact
 from perdure.fabric.runlog import Draft
 from perdure.kernel.core.options import MAX_SECONDS
@@ -24,6 +24,9 @@ class Timer(Effect):
     ) -> None:
         super().__init__(execution, key)
         self._delay, self._until = min(delay, MAX_SECONDS), until
+
+    def __str__(self) -> str:
+        return f"a timer ({self.key})"
 
     async def perform(self) -> Draft:
         until = self.trail.until

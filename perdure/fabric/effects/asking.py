@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from perdure.agents.values import resolved
-from perdure.fabric.effect import Effect
+from perdure.fabric.effects.effect import Effect
 from perdure.fabric.ledger import Trail
 from perdure.fabric.requests import EXPIRED, WITHDRAWN, decide, request_from, settling_command
 from perdure.fabric.runlog import RunLog
@@ -139,6 +139,22 @@ def close(log: RunLog, trail: Trail, decision: Data) -> None:
     log.pending.close.append(Settlement(request["id"], log.store.codec.encode(said)))
     while log.mailbox.peek(request["id"]) and request["kind"] != RequestKind.DOUBT:
         log.take(request["id"])  # a withdrawal that came second
+
+
+async def make_way(log: RunLog) -> bool:
+    """Withdraw the approvals that keep new input from the model. Gives whether there were any."""
+    open = [
+        trail.request["id"]
+        for trail in log.ledger.trails.values()
+        if trail.call_id and trail.request and trail.request["kind"] == RequestKind.APPROVAL
+        if not log.mailbox.peek(trail.request["id"])
+    ]
+    for id in open:
+        await log.commit()
+        await decide(
+            log.store, log.run.tenant, log.run.lineage, id, WITHDRAWN, required=True, patience=math.inf
+        )
+    return bool(open)
 
 
 def withdraw(log: RunLog, trail: Trail) -> None:

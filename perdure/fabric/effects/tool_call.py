@@ -1,26 +1,25 @@
-"""One call of a tool: the gate, an approval, attempts behind the barrier, and doubts."""
+"""One call of a tool: attempts behind the barrier, and doubts."""
 
 import asyncio
 import time
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from perdure.agents import gate
-from perdure.fabric import asking, history
-from perdure.fabric.attempt import Attempt, Token, result_event, settle_doubt
-from perdure.fabric.effect import Effect
+from perdure.agents.delegation import Handoff
+from perdure.agents.tool import FunctionTool
+from perdure.agents.values import restore_if_valid
+from perdure.fabric.effects import asking
+from perdure.fabric.effects.attempt import Attempt, Token, result_event, settle_doubt
+from perdure.fabric.effects.gated import GatedCall
+from perdure.fabric.effects.timer import moment
+from perdure.fabric.effects.transaction import ROLLED_BACK, transact
 from perdure.fabric.ledger import Fact
 from perdure.fabric.runlog import Draft, LeaseLost
 from perdure.fabric.store import Data
-from perdure.fabric.timer import moment
-from perdure.fabric.transaction import ROLLED_BACK, transact
 from perdure.kernel.agent.bounds import Retry
-from perdure.kernel.core.errors import NotAllowed, ToolFailed
-from perdure.kernel.core.options import seconds
+from perdure.kernel.core.errors import ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.runtime.records import RequestKind
 from perdure.kernel.tools import tool as kernel
-from perdure.kernel.tools.tool import Approval, Tool, ToolContext
+from perdure.kernel.tools.tool import Tool, ToolContext
 
 if TYPE_CHECKING:
     from perdure.fabric.execution import Execution
@@ -31,16 +30,9 @@ RECONCILED_RETRIES = 3
 """How often a tool that keeps timing out is tried again on the word of `reconcile`, if `retries` is less."""
 
 _NOT_STARTED: Data = {"outcome": "retry", "type": "NotExecuted", "message": "Stopped before it began."}
-_REFUSALS = {
-    "denied": "A person denied this call.",
-    "expired": "Nobody approved this call in time.",
-    "withdrawn": "The request to approve this call was withdrawn.",
-}
 
 
-class ToolCall(Effect):
-    """`tool` is a failure instead if the call must not run. The loop's calls have a `call_id`."""
-
+class ToolCall(GatedCall[Tool]):
     def __init__(
         self,
         execution: "Execution",
@@ -50,15 +42,17 @@ class ToolCall(Effect):
         pauses: Retry,
         call_id: str = "",
     ) -> None:
-        super().__init__(execution, key)
-        self._tool, self._asked, self._pauses, self._call_id = tool, arguments, pauses, call_id
-        self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
+        super().__init__(execution, key, tool, arguments, call_id)
+        self._pauses = pauses
         self._token: Token | None = None
         self._last: Attempt | None = None
         self._began: float | None = None
 
-    def value(self, fact: Fact) -> Any:
-        return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
+    def _value(self, fact: Fact) -> Any:
+        if fact.kind == Kind.TOOL_FAILED:
+            raise ToolFailed(self.name, fact.data["type"], fact.data["message"])
+        returns = self._tool.signature.returns if isinstance(self._tool, FunctionTool) else Any
+        return restore_if_valid(fact.data["result"], returns)
 
     def interrupt(self) -> None:
         if self._token:
@@ -77,26 +71,20 @@ class ToolCall(Effect):
             trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
         )
 
-    @property
-    def _arguments(self) -> Data:
-        """What was approved or begun stands, whatever the code asks for now."""
-        recorded = self.trail.arguments
-        return self._asked if recorded is None else recorded
-
     async def perform(self) -> Draft:
         while True:
             try:
                 outcome = await (self._recover() if self._in_doubt else self._try())
             except ToolFailed as refusal:
-                asking.withdraw(self.log, self.trail)
-                message = self.execution.services.error_text(refusal.message)
-                outcome = {"outcome": "failed", "type": refusal.type, "message": message}
+                outcome = {"outcome": "failed", **self._refused(refusal)}
             if outcome and (result := self._conclude(outcome)):
                 return result
 
     async def _try(self) -> Data | None:
         if until := self.trail.until:
             await self.wait(f"a timer, to try {self.name} again at {moment(until)}", until=until)
+        if self.log.timed_since is not None:
+            await self.execution.allowance.check("seconds")
         tool = await self._authorize()
         attempt = await self._attempt(tool, self.trail.attempt + 1)
         await self.proceed()
@@ -175,63 +163,6 @@ class ToolCall(Effect):
             self.execution.services, tool, ctx, self._validated(tool, self._arguments), lambda: self.stopped
         )
 
-    def _validated(self, tool: Tool, arguments: Data) -> Data:
-        try:
-            return tool.validate({name: _copy(value) for name, value in arguments.items()})
-        except Exception as error:
-            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
-
-    async def _authorize(self) -> Tool:
-        """Pass the gate, again after any wait for a person. Raises `ToolFailed`."""
-        tool, problem = self._tool, ""
-        if isinstance(tool, ToolFailed):
-            raise tool
-        while True:
-            if self.trail.request:
-                problem = self._hear(tool, await asking.decision(self))
-            try:
-                needed = await gate.judge(tool, self._validated(tool, self._arguments), self.execution.meta)
-            except NotAllowed as error:
-                raise ToolFailed(self.name, "Denied", str(error)) from None
-            needed = needed or self._once_needed()
-            if not problem and (needed is None or _covers(self.trail.approval, needed)):
-                return tool
-            await self.proceed()
-            self._ask(needed or Approval(), problem)
-
-    def _once_needed(self) -> Approval | None:
-        """A call that has asked for approval needs it, even if a deploy has dropped the rule since."""
-        asked = self.trail.asked
-        return Approval(asked["to"], prompt=asked["prompt"]) if asked and not self.trail.approval else None
-
-    def _ask(self, approval: Approval, problem: str) -> None:
-        asking.open_request(
-            self.log,
-            self.key,
-            self.log.name("req_", self.key, self.log.seq, self.trail.requests),
-            RequestKind.APPROVAL,
-            prompt=f"{problem} {approval.prompt}".strip(),
-            tool=self.name,
-            arguments=self._arguments,
-            to=approval.to,
-            timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
-        )
-
-    def _hear(self, tool: Tool, decision: Data) -> str:
-        """Take a decision on an approval. Gives what is wrong with its edits, if it must be asked again."""
-        problem = ""
-        if "arguments" in decision:
-            try:
-                self._validated(tool, decision["arguments"])
-            except ToolFailed as error:
-                problem = f"The edited arguments were refused. {error.message}"
-        asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
-        if decision["outcome"] != "approved":
-            raise ToolFailed(
-                self.name, "Denied", f"{_REFUSALS[decision['outcome']]} {decision.get('reason', '')}".strip()
-            )
-        return problem
-
     async def _recover(self) -> Data:
         """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
         doubt = asking.outcome_subject(self.log, self.trail)
@@ -283,23 +214,9 @@ class ToolCall(Effect):
             )
             self.execution.unprotect(self)
             return None
-        more: dict[str, Any] = {"tool": self.name}
-        if self._call_id:
-            more["call_id"] = self._call_id
+        more = self._labels()
+        if isinstance(self._tool, Handoff) and outcome["outcome"] == "done":
+            more["speaker"] = self._tool.target
         if self._began is not None:
             more["seconds"] = round(time.perf_counter() - self._began, 3)
-        if trail.edited:
-            more["note"] = f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
         return result_event(self.log, trail, outcome, more)
-
-
-def _covers(given: Data | None, needed: Approval) -> bool:
-    """An edit can turn a call into one that somebody else must approve."""
-    if given is None:
-        return False
-    return "arguments" not in given or needed.to in (None, given["to"], given["by"])
-
-
-def _copy(value: Any) -> Any:
-    """What a tool does to its arguments must not reach the log's own."""
-    return value if type(value) in (str, int, float, bool) else deepcopy(value)

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from perdure.fabric import asking
-from perdure.fabric.attempt import Attempt
-from perdure.fabric.effect import Effect
+from perdure.fabric.effects import asking
+from perdure.fabric.effects.attempt import Attempt
+from perdure.fabric.effects.effect import Effect
 from perdure.fabric.store import Data, new_id
 from perdure.kernel.core.errors import ConfigError, ToolFailed, Unavailable
 from perdure.kernel.runtime.backend import Transactional

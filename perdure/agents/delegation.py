@@ -1,0 +1,69 @@
+"""The two ways in which one agent uses another: as a tool, or by handing the conversation over."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.agents.signature import Signature, checked_identifier
+from perdure.agents.tool import FunctionTool
+from perdure.agents.workflow import Workflow
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import Trust
+from perdure.kernel.tools.tool import Approval, Effect, ToolRules, ToolSpec
+
+
+class AgentTool:
+    """A call of it runs as a child. `agent` is None if only another worker has it."""
+
+    def __init__(self, name: str, agent: AgentProtocol[Any] | None) -> None:
+        self.agent = agent
+        self.spec = ToolSpec(name, agent.profile.description if agent else "", {})
+        self.rules = ToolRules(trust=agent.profile.trust if agent else Trust.PUBLIC)
+        self._signature: Signature | None = None
+
+    @classmethod
+    def for_model(cls, agent: AgentProtocol[Any]) -> "AgentTool":
+        def takes(input: Any) -> None: ...
+
+        def takes_nothing() -> None: ...
+
+        takes.__annotations__["input"] = agent.profile.input
+        if (
+            isinstance(agent, Workflow)
+            and agent.parameter
+            and agent.parameter.default is not agent.parameter.empty
+        ):
+            takes.__defaults__ = (agent.parameter.default,)
+        tool = cls(agent.name, agent)
+        tool._signature = Signature(
+            takes_nothing if agent.profile.input is None else takes, f"Agent {agent.name}"
+        )
+        tool.spec = ToolSpec(agent.name, agent.profile.description, tool._signature.schema)
+        return tool
+
+    def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._signature:
+            return self._signature.validate(arguments)
+        if arguments.keys() != {"input"}:
+            raise InvalidInput(f"Agent {self.spec.name} takes one argument, input.")
+        return {"input": self.agent.admit(arguments["input"])} if self.agent else arguments
+
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        return None
+
+
+class Handoff(FunctionTool[[], Any]):
+    """Once this has completed, `target` speaks in the run and on its thread."""
+
+    def __init__(self, target: AgentProtocol[Any] | str) -> None:
+        self.target = checked_identifier(target if isinstance(target, str) else target.name, "An agent")
+
+        async def transfer() -> str:
+            return f"The conversation is now with {self.target}."
+
+        about = "" if isinstance(target, str) else target.profile.description
+        transfer.__doc__ = f"Hand the conversation over to {self.target}. {about}".strip()
+        # The target's own tools are gated, so anybody may reach it.
+        super().__init__(
+            transfer, name=f"transfer_to_{self.target}"[:64], effect=Effect.READ, trust=Trust.PUBLIC
+        )

@@ -1,0 +1,103 @@
+"""`@workflow`: an async function that is as durable as an agent."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+from perdure.agents.signature import annotations, checked_identifier
+from perdure.agents.values import restore
+from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.agent.protocol import Context, Profile
+from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.identity import Trust
+from perdure.kernel.core.options import choice
+
+Output = TypeVar("Output", covariant=True)
+T = TypeVar("T")
+
+Body = Callable[[Context], Awaitable[T]] | Callable[[Context, Any], Awaitable[T]]
+
+
+class Workflow(Generic[Output]):
+    """What `@workflow` makes."""
+
+    def __init__(
+        self,
+        fn: Body[Output],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        budget: Budget | None = None,
+        trust: Trust | str = Trust.USER,
+        concurrency: int | None = None,
+    ) -> None:
+        if not inspect.iscoroutinefunction(fn):
+            raise ConfigError(
+                f"{fn!r} is no workflow. Give an `async def`; @workflow takes its options by keyword."
+            )
+        self.name = checked_identifier(name or getattr(fn, "__name__", repr(fn)), "A workflow")
+        what = f"Workflow {self.name}"
+        parameters = list(inspect.signature(fn).parameters.values())
+        if not 1 <= len(parameters) <= 2 or any(
+            each.kind > each.POSITIONAL_OR_KEYWORD for each in parameters
+        ):
+            raise ConfigError(
+                f"{what} must take (ctx) or (ctx, input). Put several inputs in one dataclass or model."
+            )
+        if budget is not None and not isinstance(budget, Budget):
+            raise ConfigError(f"{what} has budget={budget!r}. Give a Budget(...).")
+        hints = annotations(fn, what)
+        self.fn: Callable[..., Awaitable[Output]] = fn
+        self.parameter = parameters[1] if parameters[1:] else None
+        self.profile = Profile(
+            input=hints.get(self.parameter.name, Any) if self.parameter else None,
+            output=hints.get("return", Any),
+            description=inspect.getdoc(fn) or "" if description is None else description,
+            trust=choice(Trust, trust, f"{what}'s trust", ConfigError),
+            budget=budget or Budget(),
+            concurrency=concurrency,
+        )
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def admit(self, input: Any) -> Any:
+        if self.parameter is None:
+            if input is not None:
+                raise InvalidInput(f"Workflow {self.name} takes no input. Leave it out, or add a parameter.")
+            return None
+        if input is None and self.parameter.default is not self.parameter.empty:
+            return self.parameter.default
+        return restore(input, self.profile.input, f"The input of workflow {self.name}")
+
+    async def run(self, ctx: Context, input: Any) -> Output:
+        return await (self.fn(ctx, input) if self.parameter else self.fn(ctx))
+
+
+class _Decorator(Protocol):
+    def __call__(self, fn: Body[T], /) -> Workflow[T]: ...
+
+
+@overload
+def workflow(fn: Body[T], /) -> Workflow[T]: ...
+@overload
+def workflow(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    budget: Budget | None = None,
+    trust: Trust | str = "user",
+    concurrency: int | None = None,
+) -> _Decorator: ...
+def workflow(fn: Any = None, /, **options: Any) -> Any:
+    """Make `async def name(ctx, input)` a workflow. It is replayed, so it does everything through `ctx`.
+
+    Args:
+        name: Stored with each run, so keep it across deploys. By default, the function's name.
+        description: What a model is told of it as a tool. By default, the docstring.
+        budget: For each of its runs, with their children.
+        trust: The least trust that may start it.
+        concurrency: The most of its runs that execute at once, over all workers.
+    """
+    return functools.partial(Workflow, **options) if fn is None else Workflow(fn, **options)

@@ -1,0 +1,59 @@
+"""The instants that a cron line names in a time zone."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import takewhile
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from perdure.kernel.core.errors import InvalidInput
+
+_ALIASES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class Cron:
+    def __init__(self, line: str, tz: str) -> None:
+        try:
+            self._zone = ZoneInfo(tz)
+        except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+            raise InvalidInput(
+                f"tz= is {tz!r}. Give the name of a time zone, such as 'Europe/Paris' or 'UTC'."
+            ) from None
+        try:
+            self._line = _ALIASES.get(line.strip().lower(), line)
+            CronSim(self._line, datetime(2000, 1, 1))
+        except (CronSimError, ValueError, AttributeError) as error:
+            why = f" ({error})" if isinstance(error, CronSimError) else ""
+            raise InvalidInput(
+                f"cron= is {line!r}, which is no cron line{why}. Give minute, hour, day, month and weekday, "
+                "such as '30 9 * * MON-FRI'."
+            ) from None
+
+    def _after(self, start: float) -> Iterator[float]:
+        for moment in CronSim(self._line, datetime.fromtimestamp(start, self._zone)):
+            # Started in an hour that the clocks repeat, cronsim can give a time in the first of the two.
+            if moment.timestamp() > start:
+                yield (start := moment.timestamp())
+
+    def next(self, after: float) -> float | None:
+        return next(self._after(after), None)
+
+    def latest(self, count: int, first: float, now: float) -> list[float]:
+        """The last `count` instants from `first` to `now`. It looks no further back than it must."""
+        span = 60
+        while True:
+            start = max(first - 1, now - span)
+            found = deque(takewhile(lambda each: each <= now, self._after(start)), count)
+            if len(found) == count or start < first:
+                return list(found)
+            span *= 8

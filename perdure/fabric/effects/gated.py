@@ -1,0 +1,140 @@
+"""What calls of tools and of children share: the gate, and a person's approval."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from perdure.agents import gate
+from perdure.fabric import history
+from perdure.fabric.effects import asking
+from perdure.fabric.effects.effect import Effect
+from perdure.fabric.ledger import Fact, describe_call
+from perdure.fabric.store import Data
+from perdure.kernel.core.errors import NotAllowed, ToolFailed
+from perdure.kernel.core.options import seconds
+from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.tools.tool import Approval, Gated
+
+if TYPE_CHECKING:
+    from perdure.fabric.execution import Execution
+
+G = TypeVar("G", bound=Gated)
+
+_REFUSALS = {
+    "denied": "A person denied this call.",
+    "expired": "Nobody approved this call in time.",
+    "withdrawn": "The request to approve this call was withdrawn.",
+}
+
+
+class GatedCall(Effect, Generic[G]):
+    """`tool` is a failure instead if the call must not run. The loop's calls have a `call_id`."""
+
+    def __init__(
+        self, execution: "Execution", key: str, tool: G | ToolFailed, arguments: Data, call_id: str
+    ) -> None:
+        super().__init__(execution, key)
+        self._tool, self._asked, self._call_id = tool, arguments, call_id
+        self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
+
+    def __str__(self) -> str:
+        return describe_call(self.name, self._asked)
+
+    def value(self, fact: Fact) -> Any:
+        if self._call_id:
+            return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
+        return self._value(fact)
+
+    @abstractmethod
+    def _value(self, fact: Fact) -> Any:
+        """What a workflow gets."""
+
+    @property
+    def _arguments(self) -> Data:
+        """What was approved or begun stands, whatever the code asks for now."""
+        recorded = self.trail.arguments
+        return self._asked if recorded is None else recorded
+
+    def _labels(self) -> dict[str, Any]:
+        """What the event that ends the call says of it."""
+        labels = {"tool": self.name}
+        if self._call_id:
+            labels["call_id"] = self._call_id
+        if self.trail.edited:
+            labels["note"] = (
+                f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
+            )
+        return labels
+
+    def _refused(self, refusal: ToolFailed) -> Data:
+        asking.withdraw(self.log, self.trail)
+        return {"type": refusal.type, "message": self.execution.services.error_text(refusal.message)}
+
+    def _validated(self, tool: G, arguments: Data) -> Data:
+        try:
+            return tool.validate({name: _copy(value) for name, value in arguments.items()})
+        except Exception as error:
+            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+
+    async def _authorize(self) -> G:
+        """Pass the gate, again after any wait for a person. Raises `ToolFailed`."""
+        tool, problem = self._tool, ""
+        if isinstance(tool, ToolFailed):
+            raise tool
+        while True:
+            if self.trail.request:
+                problem = self._hear(tool, await asking.decision(self))
+            try:
+                needed = await gate.judge(tool, self._validated(tool, self._arguments), self.execution.meta)
+            except NotAllowed as error:
+                raise ToolFailed(self.name, "Denied", str(error)) from None
+            needed = needed or self._once_needed()
+            if not problem and (needed is None or _covers(self.trail.approval, needed)):
+                return tool
+            await self.proceed()
+            self._ask(needed or Approval(), problem)
+
+    def _once_needed(self) -> Approval | None:
+        """A call that has asked for approval needs it, even if a deploy has dropped the rule since."""
+        asked = self.trail.asked
+        return Approval(asked["to"], prompt=asked["prompt"]) if asked and not self.trail.approval else None
+
+    def _ask(self, approval: Approval, problem: str) -> None:
+        asking.open_request(
+            self.log,
+            self.key,
+            self.log.name("req_", self.key, self.log.seq, self.trail.requests),
+            RequestKind.APPROVAL,
+            prompt=f"{problem} {approval.prompt}".strip(),
+            tool=self.name,
+            arguments=self._arguments,
+            to=approval.to,
+            timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
+        )
+
+    def _hear(self, tool: G, decision: Data) -> str:
+        """Take a decision on an approval. Gives what is wrong with its edits, if it must be asked again."""
+        problem = ""
+        if "arguments" in decision:
+            try:
+                self._validated(tool, decision["arguments"])
+            except ToolFailed as error:
+                problem = f"The edited arguments were refused. {error.message}"
+        asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
+        if decision["outcome"] != "approved":
+            raise ToolFailed(
+                self.name, "Denied", f"{_REFUSALS[decision['outcome']]} {decision.get('reason', '')}".strip()
+            )
+        return problem
+
+
+def _covers(given: Data | None, needed: Approval) -> bool:
+    """An edit can turn a call into one that somebody else must approve."""
+    if given is None:
+        return False
+    return "arguments" not in given or needed.to in (None, given["to"], given["by"])
+
+
+def _copy(value: Any) -> Any:
+    """What a tool does to its arguments must not reach the log's own."""
+    return value if type(value) in (str, int, float, bool) else deepcopy(value)

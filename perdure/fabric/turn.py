@@ -1,0 +1,54 @@
+"""The context that the model loop is given."""
+
+from collections.abc import Awaitable, Sequence
+from typing import Any
+
+from perdure.agents.agent import Agent
+from perdure.agents.delegation import AgentTool
+from perdure.agents.loop import Reply
+from perdure.fabric import history
+from perdure.fabric.context import RunContext
+from perdure.fabric.effects.child import ChildCall
+from perdure.fabric.effects.model_call import ModelCall, Rejection
+from perdure.fabric.effects.tool_call import ToolCall
+from perdure.fabric.ledger import call_key
+from perdure.kernel.core.content import ChatMessage, ToolUse
+from perdure.kernel.core.errors import ToolFailed
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.tools.tool import Tool
+
+
+class Turn(RunContext):
+    """The loop's `TurnContext`."""
+
+    def opening(self) -> ChatMessage:
+        return history.message(self.run_id, Kind.RUN_STARTED, self._ledger.start, self._codec)
+
+    def infer(self, step: int, messages: Sequence[ChatMessage]) -> Awaitable[Reply]:
+        return self._ask(ModelCall(self._execution, step, messages))
+
+    def act(
+        self, step: int, index: int, agent: Agent[Any], call: ToolUse, tool: Tool | AgentTool | ToolFailed
+    ) -> Awaitable[ChatMessage]:
+        key, arguments = call_key(step, index), call.arguments or {}
+        # A deploy may have turned a tool into an agent, or the reverse. What has begun is seen through.
+        trail = self._ledger.trails.get(key)
+        if trail and trail.child:
+            tool = tool if isinstance(tool, AgentTool) else AgentTool(call.name, None)
+        elif trail and trail.attempt and isinstance(tool, AgentTool):
+            tool = ToolFailed(call.name, "UnknownTool", "This tool was replaced during the call.")
+        if isinstance(tool, AgentTool):
+            return self._ask(ChildCall(self._execution, key, tool, arguments, call.id))
+        return self._ask(ToolCall(self._execution, key, tool, arguments, agent.retries, call.id))
+
+    def reject(self, step: int, why: str) -> Awaitable[ChatMessage]:
+        return self._ask(Rejection(self._execution, f"reject:{step}", why))
+
+    def rejected(self, step: int) -> bool:
+        return f"reject:{step}" in self._ledger.rejected
+
+    def steered(self, step: int) -> bool:
+        return step + 1 in self._ledger.notes
+
+    def forgiven(self, step: int) -> bool:
+        return step <= self._ledger.forgiven
