@@ -46,10 +46,10 @@ def installed(extra: str) -> bool:
     return importlib.util.find_spec(EXTRAS[extra]) is not None
 
 
-def _need(extra: str) -> None:
+def _need(extra: str, server: str) -> None:
     if not installed(extra):
         raise ConfigError(
-            f"This URL needs the package {EXTRAS[extra]}. Install Perdure with its [{extra}] extra."
+            f"The {server} URL needs the package {EXTRAS[extra]}. Install Perdure with its [{extra}] extra."
         )
 
 
@@ -61,7 +61,7 @@ def _durable(settings: Settings) -> Any:
 
         return SqliteBackend(path, migrate=settings.migrate)
     if kind == "postgres":
-        _need("postgres")
+        _need("postgres", "PostgreSQL")
         from perdure.infrastructure.postgres.backend import PostgresBackend
 
         return PostgresBackend(
@@ -86,13 +86,20 @@ async def opened(settings: Settings) -> AsyncIterator[Backend]:
 
 
 def behind_redis(backend: Any, url: str) -> Any:
-    _need("redis")
+    _need("redis", "Redis")
     from perdure.infrastructure.redis import RedisBackend
 
     return RedisBackend(backend, url, backend.identity)
 
 
-async def pending_sql(settings: Settings) -> list[str]:
-    """The migrations that the database lacks. This changes nothing."""
+async def pending_sql(settings: Settings, *, check_role: bool = False) -> list[str]:
+    """The migrations that the database lacks. This changes nothing.
+
+    With `check_role`, a PostgreSQL role that could not work under these settings is a `ConfigError`.
+    """
     backend = _durable(settings)
+    if check_role and address(settings.url).kind == "postgres":
+        from perdure.infrastructure.postgres import schema
+
+        await schema.check_role(settings.url, migrates=settings.migrate)
     return await backend.pending_sql() if backend else []

@@ -5,6 +5,12 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from perdure.kernel.core.errors import ConfigError
 
+_MAY_HOLD_AT = {
+    *("user", "username", "password", "application_name", "client_name", "host", "options"),
+    *("passfile", "sslpassword", "sslcert", "sslkey", "sslrootcert"),
+}
+"""In any other option, a bare @ is taken for the end of a password that holds a question mark."""
+
 
 @dataclass(frozen=True)
 class ServerUrl:
@@ -24,7 +30,7 @@ class ServerUrl:
 def parse(url: str, server: str) -> ServerUrl:
     malformed = ConfigError(
         f"The {server} URL cannot be read. Write it as scheme://user:password@host:port/database, "
-        "and percent-encode any / ? # [ or ] in the password."
+        "and percent-encode any / ? # [ or ] in the password, and any @ in an option."
     )
     try:
         parts = urlsplit(url.strip())
@@ -35,6 +41,7 @@ def parse(url: str, server: str) -> ServerUrl:
     # An unescaped character can turn part of a password into a port, a path or an option.
     pairs = parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True)
     stray = parts.path + "".join(name for name, _ in pairs)
+    stray += "".join(each for each in parts.query.split("&") if each.partition("=")[0] not in _MAY_HOLD_AT)
     if (
         parts.fragment
         or "@" in stray

@@ -2,10 +2,11 @@
 
 import asyncio
 import random
+import ssl as tls
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 import asyncpg
 
@@ -35,6 +36,20 @@ _CONFLICTS = (asyncpg.DeadlockDetectedError, asyncpg.SerializationError, asyncpg
 # Connection, resources, operator intervention, system error, and a standby not yet promoted.
 _PASSING = ("08", "53", "57", "58", "25006", "25P03", "40")
 
+GRANTS = {
+    "connect": "CONNECT ON DATABASE {database}",
+    "create schema": "CREATE ON DATABASE {database}",
+    "create tables": "USAGE, CREATE ON SCHEMA perdure",
+    "schema": "USAGE ON SCHEMA perdure",
+    "tables": "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA perdure",
+    "functions": "EXECUTE ON ALL FUNCTIONS IN SCHEMA perdure",
+}
+_DENIED = {
+    "for schema perdure": ("schema", "tables"),
+    "for table": ("tables",),
+    "for function": ("functions",),
+}
+
 Connection = Any
 
 
@@ -43,11 +58,13 @@ def _dsn(url: urls.ServerUrl) -> str:
     if ssl := url.options.get("ssl"):
         options.setdefault("sslmode", _SSL.get(ssl.lower(), ssl))
     if options.get("sslrootcert") == "system":
-        import ssl as tls
-
         options.update(sslrootcert=tls.get_default_verify_paths().cafile or "", sslmode="verify-full")
     query = urlencode(options, quote_via=quote)
     return f"postgresql://{url.parts.netloc}{url.parts.path}" + (f"?{query}" if query else "")
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 async def _no_reset(connection: Connection) -> None:
@@ -59,6 +76,17 @@ class Database:
         self.url = urls.parse(url, "PostgreSQL")
         self.pooled = True
         """Whether a pooler such as PgBouncer may be in between, so that no connection state is safe."""
+        role = unquote(self.url.parts.username or "") or self.url.options.get("user")
+        name = unquote(self.url.parts.path[1:]) or self.url.options.get("dbname")
+        self.role, self.name = _quoted(role) if role else "<role>", _quoted(name) if name else "<database>"
+        """As SQL writes them. They are the URL's until the server has been asked."""
+
+    def grants(self, *needs: str) -> str:
+        statements = (f"GRANT {GRANTS[need].format(database=self.name)} TO {self.role};" for need in needs)
+        return f"As the owner or a superuser, run: {' '.join(statements)}"
+
+    def denied(self, error: Exception, advice: str) -> ConfigError:
+        return ConfigError(f"{self.url.label}: {self.url.scrub(error).splitlines()[0]}. {advice}")
 
     def _arguments(self) -> dict[str, Any]:
         settings = {} if "application_name" in self.url.options else {"application_name": "perdure"}
@@ -75,6 +103,11 @@ class Database:
         with self.translated():
             try:
                 return await asyncpg.connect(**self._arguments())
+            except tls.SSLError:  # a bad certificate is also a ValueError
+                raise
+            except asyncpg.InsufficientPrivilegeError as error:
+                advice = self.grants("connect") if "CONNECT" in str(error) else "Check the URL's options."
+                raise self.denied(error, advice) from None
             except (ValueError, asyncpg.UndefinedObjectError, asyncpg.InvalidParameterValueError) as error:
                 raise ConfigError(
                     f"The URL of {self.url.label} has a wrong option: {self.url.scrub(error)}."
@@ -91,11 +124,17 @@ class Database:
         label = self.url.label
         try:
             yield
-        except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
-            raise ConfigError(f"{label} refused the login: {self.url.scrub(error)}. Check the URL.") from None
+        except asyncpg.InvalidCatalogNameError as error:
+            raise self.denied(error, f"Check the URL, or create it: CREATE DATABASE {self.name};") from None
+        except asyncpg.InvalidAuthorizationSpecificationError as error:
+            advice = "Check the URL" + (" and its sslmode." if "encryption" in str(error) else ".")
+            raise ConfigError(f"{label} refused the login: {self.url.scrub(error)}. {advice}") from None
         except asyncpg.InsufficientPrivilegeError as error:
-            advice = "Grant this role the schema perdure, or run `perdure migrate` with one that has it."
-            raise ConfigError(f"{label}: {self.url.scrub(error)}. {advice}") from None
+            needs = next((needs for words, needs in _DENIED.items() if words in str(error)), None)
+            advice = self.grants(*needs) if needs else "`perdure doctor` checks this role's privileges."
+            raise self.denied(error, advice) from None
+        except tls.SSLCertVerificationError as error:
+            raise self.denied(error, "Check the URL's host, sslmode and sslrootcert.") from None
         except asyncpg.LockNotAvailableError:
             advice = "If it has enqueued a run with the same id, commit it or roll it back first."
             raise Contended(f"Another transaction in {label} holds a lock that is needed. {advice}") from None
@@ -108,6 +147,8 @@ class Database:
             if is_bug:
                 raise
             advice = "Check that the server is up, and the URL's host and port."
+            if "rejected SSL" in str(error):
+                advice = "Turn TLS on at the server, or on a network that you trust, use sslmode=disable."
             raise Unavailable(f"{label} cannot be reached: {self.url.scrub(error)}. {advice}") from None
 
 

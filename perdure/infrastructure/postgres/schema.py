@@ -1,5 +1,7 @@
 """Checking the server, and bringing the schema up to date."""
 
+import asyncpg
+
 from perdure.infrastructure import migrations
 from perdure.infrastructure.postgres.database import Connection, Database
 from perdure.kernel.core.errors import ConfigError
@@ -8,13 +10,29 @@ OLDEST_SERVER = 15
 _LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure migrations', 2))"
 _TABLES = """SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE nspname = 'perdure' AND relkind = 'r'"""
+_OURS = {"meta", "runs", "events"}
+# Each column is named for a grant, and is true if the role has it or there is nothing to have it on.
+_PRIVILEGES = """SELECT
+    n.oid IS NOT NULL OR has_database_privilege(current_database(), 'CREATE') AS "create schema",
+    n.oid IS NULL OR has_schema_privilege(n.oid, 'USAGE') AND has_schema_privilege(n.oid, 'CREATE')
+        AS "create tables",
+    n.oid IS NULL OR has_schema_privilege(n.oid, 'USAGE') AS schema,
+    NOT EXISTS (
+        SELECT FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
+        WHERE relnamespace = n.oid AND relkind = 'r' AND (relname <> 'meta' OR privilege = 'SELECT')
+          AND NOT has_table_privilege(c.oid, privilege)) AS tables,
+    NOT EXISTS (
+        SELECT FROM pg_proc p WHERE pronamespace = n.oid AND NOT has_function_privilege(p.oid, 'EXECUTE')
+    ) AS functions
+    FROM (SELECT) one LEFT JOIN pg_namespace n ON nspname = 'perdure'"""
 
 
 async def check_server(database: Database, connection: Connection) -> None:
     """Also finds out whether a pooler is in between: one makes up the process id that it tells clients."""
-    version, pid, encoding, isolation = await connection.fetchrow(
+    version, pid, encoding, isolation, database.role, database.name = await connection.fetchrow(
         """SELECT current_setting('server_version_num')::int / 10000, pg_backend_pid(),
-            current_setting('server_encoding'), current_setting('default_transaction_isolation')"""
+            current_setting('server_encoding'), current_setting('default_transaction_isolation'),
+            quote_ident(current_user), quote_ident(current_database())"""
     )
     label = database.url.label
     database.pooled = pid != connection.get_server_pid() or database.url.options.get("pgbouncer") == "true"
@@ -29,9 +47,33 @@ async def check_server(database: Database, connection: Connection) -> None:
         )
 
 
+async def _lacking(connection: Connection, *, migrates: bool) -> list[str]:
+    tables = {row[0] for row in await connection.fetch(_TABLES)}
+    held = await connection.fetchrow(_PRIVILEGES)
+    if tables >= _OURS:
+        return [need for need in ("schema", "tables", "functions") if not held[need]]
+    return [need for need in ("create schema", "create tables") if migrates and not tables and not held[need]]
+
+
+async def check_role(url: str, *, migrates: bool) -> None:
+    """Connecting only reads, so a role that may not write would otherwise fail at its first run."""
+    database = Database(url)
+    connection = await database.connect()
+    try:
+        with database.translated():
+            await check_server(database, connection)
+            needs = await _lacking(connection, migrates=migrates)
+    finally:
+        connection.terminate()
+    if needs:
+        raise ConfigError(
+            f"The role {database.role} lacks privileges in {database.url.label}. {database.grants(*needs)}"
+        )
+
+
 async def pending_sql(database: Database, connection: Connection) -> list[str]:
     tables = {row[0] for row in await connection.fetch(_TABLES)}
-    if tables and not {"meta", "runs", "events"} <= tables:
+    if tables and not tables >= _OURS:
         raise ConfigError(
             f"{database.url.label} has a schema named perdure that is not ours. "
             "Rename it, or use another database."
@@ -43,7 +85,13 @@ async def pending_sql(database: Database, connection: Connection) -> list[str]:
 
 async def migrate(database: Database, connection: Connection) -> None:
     """Of many processes that boot at once, one migrates, and the others then find nothing to do."""
-    async with connection.transaction(isolation="read_committed"):
-        await connection.execute(_LOCK)
-        for sql in await pending_sql(database, connection):
-            await connection.execute(sql)
+    try:
+        async with connection.transaction(isolation="read_committed"):
+            await connection.execute(_LOCK)
+            for sql in await pending_sql(database, connection):
+                await connection.execute(sql)
+    except asyncpg.InsufficientPrivilegeError as error:
+        advice = "Run `perdure migrate` as the role that owns the schema perdure."
+        if needs := await _lacking(connection, migrates=True):
+            advice = f"Run `perdure migrate` as another role, or let this one. {database.grants(*needs)}"
+        raise database.denied(error, advice) from None

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import typer
@@ -14,8 +15,7 @@ import typer
 from perdure.fabric.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.errors import PerdureError
-from perdure.kernel.runtime.records import FORMAT
-from perdure.serving.cli.database import Database
+from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.loading import FORMS, load_agents
 from perdure.serving.cli.options import Json, Url
@@ -43,7 +43,7 @@ def doctor(
     """Check settings, connections, the schema, extras and keys, and name runs that no worker can take."""
 
     async def examine() -> list[Finding]:
-        return [each async for each in _database(url)]
+        return [each async for each in _connections(url)]
 
     with redirect_stdout(sys.stderr):
         findings = [*asyncio.run(examine()), *_installation(), *_agents(names or [])]
@@ -54,37 +54,53 @@ def doctor(
     return Exit.FAILED if any(each.level == "problem" for each in findings) else Exit.OK
 
 
-async def _database(url: str | None) -> AsyncIterator[Finding]:
-    check = "settings"
+async def _connections(url: str | None) -> AsyncIterator[Finding]:
     try:
         settings = factory.load(url=url)
-        kind, path = factory.address(settings.url)
-        yield Finding("ok", check, f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
-        check = "database"
-        if not Database(url).durable or (path and not os.path.exists(path)):
-            yield Finding(
-                "note", check, f"{path} is made on first use" if path else "memory:// keeps nothing"
-            )
-            return
-        pending = await factory.pending_sql(settings)
-        yield Finding("ok", check, f"{path or kind} answers")
-        if pending:
-            advice = "connecting applies it, and so does" if settings.migrate else "run"
-            yield Finding(
-                "note" if settings.migrate else "problem",
-                "schema",
-                f"needs a migration; {advice}: perdure migrate",
-            )
-            return
-        yield Finding("ok", "schema", "up to date")
-        async with factory.open_backend(url) as backend:
-            for finding in _fleet(await survey(backend)):
-                yield finding
-            check = "redis"
-            if ping := getattr(backend, "ping", None):
-                yield Finding("ok", check, f"{await ping()} answers")
+        factory.address(settings.url)
     except PerdureError as error:
-        yield Finding("problem", check, str(error))
+        yield Finding("problem", "settings", str(error))
+        return
+    yield Finding("ok", "settings", f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
+    for check, findings in [("database", _database), ("redis", _redis)]:
+        try:
+            async for finding in findings(settings):
+                yield finding
+        except PerdureError as error:
+            yield Finding("problem", check, str(error))
+
+
+async def _database(settings: factory.Settings) -> AsyncIterator[Finding]:
+    kind, path = factory.address(settings.url)
+    if kind == "memory" or (path and not os.path.exists(path)):
+        yield Finding(
+            "note", "database", f"{path} is made on first use" if path else "memory:// keeps nothing"
+        )
+        return
+    pending = await factory.pending_sql(settings, check_role=True)
+    yield Finding("ok", "database", f"{path or kind} answers")
+    if pending:
+        advice = "connecting applies it, and so does" if settings.migrate else "run"
+        yield Finding(
+            "note" if settings.migrate else "problem",
+            "schema",
+            f"needs a migration; {advice}: perdure migrate",
+        )
+        return
+    yield Finding("ok", "schema", "up to date")
+    async with factory.open_backend(settings.url, redis="") as backend:
+        for finding in _fleet(await survey(backend)):
+            yield finding
+
+
+async def _redis(settings: factory.Settings) -> AsyncIterator[Finding]:
+    if not settings.redis:
+        return
+    # Redis opens in front of a database, and the real one may be absent, behind or down.
+    with TemporaryDirectory() as folder:
+        async with factory.open_backend(f"sqlite:///{folder}/empty.db", migrate=True) as backend:
+            if ping := getattr(backend, "ping", None):
+                yield Finding("ok", "redis", f"{await ping()} answers")
 
 
 def _fleet(fleet: Fleet) -> Iterator[Finding]:
@@ -92,19 +108,23 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
         yield Finding("ok", "worker", f"{worker.id} has {', '.join(worker.agents) or 'no agent'}")
     if not fleet.workers:
         yield Finding("note", "worker", "none is live")
-    groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    groups: dict[tuple[str, bool], list[RunRecord]] = defaultdict(list)
     for run in fleet.stranded:
-        groups[run.agent, run.format > FORMAT].append(
-            run.id + ("" if run.tenant == "default" else f" (tenant {run.tenant})")
-        )
-    for (agent, newer), ids in groups.items():
-        more = (
-            ""
-            if len(ids) <= 10
-            else f" and {len(ids) - 10}{' or more' * (len(fleet.stranded) == STRANDED)} others"
-        )
+        groups[run.agent, run.format > FORMAT].append(run)
+    cut = len(fleet.stranded) == STRANDED
+    for (agent, newer), runs in groups.items():
         advice = "Upgrade the workers" if newer else f"Start a worker that has the agent {agent}"
-        yield Finding("problem", "runs", f"No live worker can take {', '.join(ids[:10])}{more}. {advice}.")
+        if blocked := [run for run in runs if run.status is Status.BLOCKED]:
+            advice += (
+                f". A person must also settle the doubt or mend the fault that blocks {_named(blocked, cut)}"
+                ": `perdure show RUN` says which"
+            )
+        yield Finding("problem", "runs", f"No live worker can take {_named(runs, cut)}. {advice}.")
+
+
+def _named(runs: Sequence[RunRecord], cut: bool) -> str:
+    ids = [run.id + ("" if run.tenant == "default" else f" (tenant {run.tenant})") for run in runs[:10]]
+    return ", ".join(ids) + ("" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' * cut} others")
 
 
 def _installation() -> Iterator[Finding]:

@@ -9,6 +9,7 @@ import typer
 from perdure.fabric.run import RunState
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.messaging.events import Event
+from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import timeline, views, wording
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
@@ -46,10 +47,11 @@ async def show(
 def _summary(state: RunState, events: Sequence[Event]) -> dict[str, Part]:
     until = events[-1].at if state.status.ended else datetime.now(UTC)
     took = wording.duration((until - state.created_at).total_seconds())
+    lead = "waiting for " if state.status in (Status.QUEUED, Status.RUNNING) else ""
     return {
         "run": styled(state.id, "bold"),
         "agent": f"{state.agent}, on thread {state.thread}",
-        "status": joined(views.status(state), f": {state.reason}" if state.reason else ""),
+        "status": joined(views.status(state), f": {lead}{state.reason}" if state.reason else ""),
         "started": f"{wording.moment(state.created_at)}, "
         + (f"took {took}" if state.status.ended else f"{took} ago"),
         "usage": wording.usage(state.usage),
