@@ -93,6 +93,9 @@ def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
             return Outcome.THREAD_BUSY
     if any(each.required and not tables.is_open(commit.tenant, each.request_id) for each in commit.close):
         return Outcome.SETTLED
+    for run_id, most in commit.max_children:
+        if (payer := tables.run(commit.tenant, run_id)) and payer.spend.children >= most:
+            return Outcome.OVER_BUDGET
     return Outcome.APPLIED
 
 

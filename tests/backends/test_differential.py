@@ -9,12 +9,13 @@ from random import Random
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
-from perdure.kernel.core.identity import AgentId
+from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Wakeup
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 from perdure.testing.conformance.driver import ALL, alive
 from tests.conftest import fresh_backend
@@ -63,6 +64,7 @@ class Dice(Random):
             not_before=self.maybe(self.time(), 0.2),
             alone=self.chance(0.2),
             format=2 if self.chance(0.1) else 1,
+            fresh=self.chance(0.3),
         )
 
     def message(self, run_id):
@@ -122,6 +124,7 @@ class Dice(Random):
             "fence": fence,
             "mail": self.maybe(run.mail - self.chance(0.2), 0.5),
             "unfinished": self.chance(0.1),
+            "max_children": self.several(lambda: (self.choice(RUNS), self.randint(0, 2)), 0.15),
             "start": self.several(lambda: self.new_run(*run.lineage, self.choice(RUNS)), 0.15),
             "events": tuple(map(self.entry, seqs)),
             "base": self.maybe(self.randint(run.base, run.seq), 0.1),
@@ -210,6 +213,34 @@ class Pair:
             await self.ask("blobs.delete", *place)
         await self.ask("blobs.get", dice.tenant(), *place[1:])
 
+    async def follow(self, dice):
+        tenant, topic = dice.tenant(), dice.choice("kl")
+        follower, after = (
+            AgentId(tenant, dice.choice(AGENTS), dice.choice(["", *THREADS])) for _ in range(2)
+        )
+        if dice.chance(0.7):
+            await self.ask("follows.follow", follower, topic)
+        else:
+            await self.ask("follows.unfollow", follower, dice.maybe(topic, 0.6))
+        for name in "kl":
+            await self.ask(
+                "follows.followers", TopicId(tenant, name), dice.maybe(after), dice.randint(1, 4), shape=list
+            )
+
+    async def slip(self, dice):
+        place = dice.tenant(), dice.choice("kl"), dice.choice(RUNS[:2])
+        stored = await self.ask("register.get", *place)
+        stamp = stored.stamp if stored and dice.chance(0.6) else dice.maybe(dice.choice("123"))
+        if dice.chance(0.7):
+            slip = Slip(*place, dice.choice("123"), dice.choice(DATA), dice.maybe(dice.time(), 0.7))
+            await self.ask("register.put", slip, stamp)
+        else:
+            await self.ask("register.remove", *place, stamp)
+        await self.ask(
+            "register.find", *place[:2], dice.choice(["", *RUNS[:2]]), dice.randint(1, 2), shape=list
+        )
+        await self.ask("register.due", dice.time(), dice.randint(1, 4), shape=list)
+
     async def read(self, dice):
         tenant, run_id, after, limit = (
             dice.tenant(),
@@ -224,6 +255,10 @@ class Pair:
         await self.ask("events.read", tenant, run_id, after, limit, shape=list)
         await self.ask("events.last", tenant, run_id)
         await self.ask("inbox.unread", tenant, run_id, after, limit, shape=list)
+        await self.ask("inbox.recipient", AgentId(tenant, agent, thread), dice.choice(MESSAGES))
+        cursor = dice.choice(["", run_id]), after
+        await self.ask("inbox.dead", tenant, dice.subset(["", "s", "t", "S"]), cursor, limit, shape=list)
+        await self.ask("runs.beneath", tenant, run.lineage[:after] if run else (run_id,), limit, shape=list)
         before = dice.maybe((dice.randint(1, 3), dice.randint(0, 4)), 0.6)
         await self.ask("history.read", AgentId(tenant, agent, thread), before, limit, shape=list)
         await self.ask("scheduler.held", dice.choice(WORKERS), shape=Counter)
@@ -267,6 +302,8 @@ OPERATIONS = {
     Pair.started: 1,
     Pair.blob: 1,
     Pair.erase: 2,
+    Pair.follow: 2,
+    Pair.slip: 4,
 }
 # Each of these must have given something, or the comparison was of empty answers.
 ANSWERS = [
@@ -274,6 +311,8 @@ ANSWERS = [
     *("runs.get", "runs.find", "requests.get", "requests.find"),
     *("scheduler.claim", "scheduler.reap", "scheduler.held", "recovered"),
     *("erase", "runs.threads", "scheduler.stranded"),
+    *("inbox.recipient", "inbox.dead", "runs.beneath", "follows.followers"),
+    *("register.get", "register.find", "register.due", "register.put", "register.remove"),
 ]
 
 

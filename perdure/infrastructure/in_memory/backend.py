@@ -1,6 +1,7 @@
 """The backend's Protocols over `MemoryTables`. No method awaits, so each is a transaction."""
 
 import time
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,8 @@ from heapq import nlargest, nsmallest
 from itertools import islice
 
 from perdure.infrastructure import tables
-from perdure.infrastructure.in_memory.tables import MemoryTables
+from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.kernel.core.identity import AgentId
@@ -32,6 +34,8 @@ class InMemoryBackend:
         self.requests = InMemoryRequestBook(self._tables)
         self.scheduler = InMemoryScheduler(self._tables)
         self.blobs = InMemoryBlobStore(self._tables)
+        self.follows = InMemoryFollowGraph()
+        self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
@@ -58,8 +62,25 @@ class InMemoryInbox:
     _tables: MemoryTables
 
     async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
-        messages = self._tables.unread.get((tenant, run_id), {}).values()
-        return list(islice((message for message in messages if message.number > after), limit))
+        messages = self._tables.unread.get((tenant, run_id), [])
+        first = bisect_right(messages, after, key=NUMBER)
+        return messages[first : first + limit]
+
+    async def recipient(self, thread: AgentId, message_id: str) -> str | None:
+        place = self._tables.message_ids.get(thread, {}).get(message_id)
+        return place[0] if place else None
+
+    async def dead(
+        self, tenant: str, prefixes: Sequence[str], after: tuple[str, int], limit: int
+    ) -> Sequence[Message]:
+        messages = (
+            message
+            for key, unread in self._tables.unread.items()
+            if key[0] == tenant and self._tables.runs[key].status.ended
+            for message in unread
+            if (message.run_id, message.number) > after and message.subject.startswith(tuple(prefixes))
+        )
+        return nsmallest(limit, messages, key=lambda message: (message.run_id, message.number))
 
 
 @dataclass
@@ -107,6 +128,12 @@ class InMemorySupervisor:
             and (after is None or (last and (run.created_at, run.id) < (last.created_at, last.id)))
         )
         return nlargest(limit, runs, key=lambda run: (run.created_at, run.id))
+
+    async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
+        depth = len(lineage)
+        runs = (run for run in self._tables.runs.values() if run.tenant == tenant and not run.status.ended)
+        below = (run for run in runs if len(run.lineage) > depth and run.lineage[:depth] == lineage)
+        return nsmallest(limit, below, key=lambda run: (len(run.lineage), run.id))
 
     async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
         roots = (

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
+from operator import attrgetter
 from typing import Any
 
 from perdure.kernel.core.identity import AgentId
@@ -16,13 +17,16 @@ from perdure.kernel.storage.history import Entry
 Key = tuple[str, str]
 """A tenant and an id."""
 
+NUMBER = attrgetter("number")
+
 
 class MemoryTables:
     def __init__(self) -> None:
         self.runs: dict[Key, RunRecord] = {}
         self.logs: dict[Key, list[Entry]] = {}
-        self.unread: dict[Key, dict[str, Message]] = {}
-        self.message_ids: dict[AgentId, dict[str, str]] = {}
+        self.unread: dict[Key, list[Message]] = {}
+        self.message_ids: dict[AgentId, dict[str, tuple[str, int]]] = {}
+        """The run that got each message, and its number there."""
         self.tombstones: set[Key] = set()
         self.requests: dict[Key, RequestRecord] = {}
         self.open_requests: set[Key] = set()
@@ -95,12 +99,15 @@ class MemoryTables:
         return message_id in self.message_ids.get(run.address, ())
 
     def deliver(self, run: RunRecord, message: Message, number: int) -> None:
-        self.message_ids.setdefault(run.address, {})[message.id] = run.id
-        self.unread.setdefault((run.tenant, run.id), {})[message.id] = replace(message, number=number)
+        self.message_ids.setdefault(run.address, {})[message.id] = run.id, number
+        self.unread.setdefault((run.tenant, run.id), []).append(replace(message, number=number))
 
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
-        for message_id in message_ids:
-            self.unread.get((run.tenant, run.id), {}).pop(message_id, None)
+        known, unread = self.message_ids.get(run.address, {}), self.unread.get((run.tenant, run.id), [])
+        for message_id in filter(known.__contains__, message_ids):
+            index = bisect_left(unread, known[message_id][1], key=NUMBER)
+            if index < len(unread) and unread[index].id == message_id:
+                del unread[index]
 
     def is_open(self, tenant: str, request_id: str) -> bool:
         return (tenant, request_id) in self.open_requests
@@ -159,7 +166,7 @@ class MemoryTables:
             table.pop(key, None)
         for request in self._requests_of(run):
             del self.requests[request]
-        if others := {id: of for id, of in self.message_ids.pop(run.address, {}).items() if of != run.id}:
+        if others := {id: of for id, of in self.message_ids.pop(run.address, {}).items() if of[0] != run.id}:
             self.message_ids[run.address] = others
         self.tombstones.add(key)
 

@@ -11,6 +11,7 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.postgres import readers, schema, wire
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
+from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
@@ -62,6 +63,8 @@ class PostgresBackend:
         self.runs = readers.PostgresSupervisor(pool)
         self.requests = readers.PostgresRequestBook(pool)
         self.blobs = readers.PostgresBlobStore(pool)
+        self.follows = PostgresFollowGraph(pool)
+        self.register = PostgresRegister(pool)
         self.scheduler = PostgresScheduler(pool)
         self.notifier = Relay(NotifyBroadcast(pool), database.url.label)
         if self._notify:

@@ -65,6 +65,23 @@ class PostgresInbox:
             WHERE tenant = $1 AND run_id = $2 AND number > $3 AND data IS NOT NULL ORDER BY number LIMIT $4"""
         return [Message(*row) for row in await self._pool.rows(sql, tenant, run_id, after, limit)]
 
+    async def recipient(self, thread: AgentId, message_id: str) -> str | None:
+        sql = "SELECT run_id FROM perdure.inbox WHERE tenant = $1 AND agent = $2 AND thread = $3 AND id = $4"
+        rows = await self._pool.rows(sql, thread.tenant, thread.name, thread.key, message_id)
+        return rows[0][0] if rows else None
+
+    async def dead(
+        self, tenant: str, prefixes: Sequence[str], after: tuple[str, int], limit: int
+    ) -> Sequence[Message]:
+        # A subquery cannot become a join that starts from all of the tenant's runs.
+        sql = """SELECT id, run_id, subject, data, at, number FROM perdure.inbox m
+            WHERE tenant = $1 AND (run_id, number) > ($3, $4) AND data IS NOT NULL
+              AND subject ^@ ANY ($2::text[])
+              AND (SELECT status FROM perdure.runs r WHERE r.tenant = $1 AND r.id = m.run_id)
+                  IN ('completed', 'failed', 'cancelled')
+            ORDER BY run_id, number LIMIT $5"""
+        return [Message(*row) for row in await self._pool.rows(sql, tenant, list(prefixes), *after, limit)]
+
 
 @dataclass
 class PostgresHistoryProvider:
@@ -109,6 +126,16 @@ class PostgresSupervisor:
             where += f" AND status IN ({names or 'NULL'})"
         order = f"AND created_at > '-Infinity' ORDER BY created_at DESC, id DESC LIMIT ${len(values) + 1}"
         return await select_runs(self._pool, f"perdure.runs WHERE {where} {order}", *values, limit)
+
+    async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
+        runs = "perdure.runs WHERE tenant = $1 AND status IN ('queued', 'running', 'waiting', 'blocked')"
+        order = "ORDER BY cardinality(lineage), id LIMIT $2"
+        if not lineage:
+            return await select_runs(self._pool, f"{runs} {order}", tenant, limit)
+        below = """cardinality(lineage) > 1 AND lineage[1] = $3
+            AND cardinality(lineage) > $4 AND lineage[:$4] = $5::text[]"""
+        values = tenant, limit, lineage[0], len(lineage), lineage
+        return await select_runs(self._pool, f"{runs} AND {below} {order}", *values)
 
     async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
         sql = """SELECT DISTINCT tenant, agent, thread FROM perdure.runs

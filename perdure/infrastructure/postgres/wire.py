@@ -40,7 +40,8 @@ def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, list[str], lis
 
 
 def _touched(commit: Commit) -> tuple[str, ...]:
-    return commit.run_id, *commit.charge, *(message.run_id for message in commit.deliver)
+    capped = (run_id for run_id, _ in commit.max_children)
+    return commit.run_id, *commit.charge, *capped, *(message.run_id for message in commit.deliver)
 
 
 def verdict(row: Sequence[Any]) -> Verdict:
@@ -56,6 +57,8 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
         c["fence"] = commit.fence.epoch, commit.fence.seq
     if commit.unfinished:
         c["unfinished"] = True
+    if commit.max_children:
+        c["max_children"] = commit.max_children
     if commit.start:
         c["start"] = [_new_run(new, payloads) for new in commit.start]
     if commit.events:
@@ -109,4 +112,5 @@ def _new_run(new: NewRun, payloads: Payloads) -> dict[str, Any]:
         "alone": new.alone,
         "events": payloads.events([new.first]),
         **({} if new.not_before is None else {"not_before": new.not_before}),
+        **({"fresh": True} if new.fresh else {}),
     }

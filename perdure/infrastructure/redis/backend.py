@@ -45,6 +45,7 @@ class RedisBackend:
             cold.scheduler,
             cold.commit,
         )
+        self.follows, self.register = cold.follows, cold.register
         if isinstance(cold, Transactional):
             self.transaction = cold.transaction
         self.journal = RedisJournal(self._redis, prefix, cold.events)

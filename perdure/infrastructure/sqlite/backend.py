@@ -12,8 +12,9 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
+from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
-from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, span_of
+from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -37,6 +38,8 @@ class SqliteBackend:
         self.requests = SqliteRequestBook(self._reader)
         self.scheduler = SqliteScheduler(self._path, self._reader, self._writer)
         self.blobs = SqliteBlobStore(self._reader, self._writer)
+        self.follows = SqliteFollowGraph(self._reader, self._writer)
+        self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
 
     async def __aenter__(self) -> Self:
@@ -90,6 +93,24 @@ class SqliteInbox:
             WHERE tenant = ? AND run_id = ? AND number > ? AND data IS NOT NULL ORDER BY number LIMIT ?"""
         return [Message(*row) for row in await self._db.rows(sql, tenant, run_id, after, limit)]
 
+    async def recipient(self, thread: AgentId, message_id: str) -> str | None:
+        sql = "SELECT run_id FROM inbox WHERE tenant = ? AND agent = ? AND thread = ? AND id = ?"
+        rows = await self._db.rows(sql, thread.tenant, thread.name, thread.key, message_id)
+        return rows[0][0] if rows else None
+
+    async def dead(
+        self, tenant: str, prefixes: Sequence[str], after: tuple[str, int], limit: int
+    ) -> Sequence[Message]:
+        if not prefixes:
+            return []
+        sql = f"""SELECT m.id, run_id, subject, data, at, number
+            FROM inbox m INDEXED BY inbox_unread CROSS JOIN runs r ON r.tenant = m.tenant AND r.id = m.run_id
+            WHERE m.tenant = ? AND (run_id, number) > (?, ?) AND data IS NOT NULL
+              AND 1 IN ({", ".join(["instr(subject, ?)"] * len(prefixes))})
+              AND status IN ('completed', 'failed', 'cancelled')
+            ORDER BY run_id, number LIMIT ?"""
+        return [Message(*row) for row in await self._db.rows(sql, tenant, *after, *prefixes, limit)]
+
 
 @dataclass
 class SqliteHistoryProvider:
@@ -139,6 +160,19 @@ class SqliteSupervisor:
         )
         sql = f"{where} ORDER BY created_at DESC, id DESC LIMIT ?"
         return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
+
+    async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
+        depth = "length(lineage) - length(replace(lineage, char(10), ''))"
+        index, below = "runs_unfinished", ""
+        values: tuple[Any, ...] = ()
+        if lineage:
+            index = "runs_beneath"
+            below = f"""AND substr(lineage, 1, instr(lineage, char(10))) = ? AND {depth} > ?
+                AND lineage > ? AND lineage < ? AND lineage != id || char(10)"""
+            values = path_of(lineage[:1]), len(lineage), *span_of(lineage)
+        sql = f"""INDEXED BY {index} WHERE tenant = ? {below}
+            AND status IN ('queued', 'running', 'waiting', 'blocked') ORDER BY {depth}, id LIMIT ?"""
+        return await self._db.read(lambda db: SqliteTables(db).runs(sql, tenant, *values, limit))
 
     async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
         sql = """SELECT DISTINCT tenant, agent, thread FROM runs INDEXED BY runs_by_turn

@@ -2,17 +2,22 @@
 
 from perdure.testing.conformance.batches import BatchChecks
 from perdure.testing.conformance.blobs import BlobStoreChecks
+from perdure.testing.conformance.bulk import BulkChecks
 from perdure.testing.conformance.commits import CommitChecks
+from perdure.testing.conformance.follows import FollowGraphChecks
 from perdure.testing.conformance.history import HistoryChecks
 from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
+from perdure.testing.conformance.letters import LetterChecks
 from perdure.testing.conformance.log import LogChecks
 from perdure.testing.conformance.names import NameChecks
 from perdure.testing.conformance.races import RaceChecks
+from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
 from perdure.testing.conformance.threads import ThreadChecks
+from perdure.testing.conformance.trees import TreeChecks
 from perdure.testing.conformance.upkeep import UpkeepChecks
 
 
@@ -31,6 +36,11 @@ class BackendConformance(
     NameChecks,
     RaceChecks,
     UpkeepChecks,
+    FollowGraphChecks,
+    RegisterChecks,
+    TreeChecks,
+    LetterChecks,
+    BulkChecks,
 ):
     """Subclass this in pytest, with a fixture `backend` that gives an open and empty `Backend`.
 

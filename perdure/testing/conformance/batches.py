@@ -115,3 +115,52 @@ class BatchChecks:
         await db.apply(*endings, db.fenced(parent, spend=spend))
         assert (await db.get("parent")).spend == Spend(Usage(201))
         assert ids(await db.unread("parent")) == names
+
+    async def test_appends_to_several_runs_each_keep_their_own_fence_and_counter(
+        self, backend: Backend
+    ) -> None:
+        db = Driver(backend)
+        runs = [await db.running(run_id) for run_id in "abcde"]
+        await db.apply(db.delivering("m", "b"))
+        spend = Spend(Usage(1, 2, 3, 4, 0.5), 1.5, 1)
+        a, b, c, d, e = runs
+        resent = db.fenced(e, events=entries(2, 2), spend=spend)
+        await db.apply(resent)
+        batch = [
+            db.fenced(replace(c, epoch=0), events=entries(2, 2), spend=spend),
+            db.fenced(b, events=entries(2, 4), spend=spend, at=b.updated_at + 5),
+            db.fenced(replace(d, seq=2), events=entries(3, 3)),
+            db.fenced(a, events=entries(2, 2)),
+            resent,
+            Driver(backend, "stranger").fenced(a, events=entries(2, 2)),
+        ]
+        assert list(await backend.commit(batch)) == [
+            Verdict(Outcome.STALE),
+            Verdict(Outcome.APPLIED, 1),
+            Verdict(Outcome.STALE),
+            Verdict(Outcome.APPLIED),
+            Verdict(Outcome.REPEATED),
+            Verdict(Outcome.NO_RUN),
+        ]
+        assert [await db.log(run.id, after=1) for run in runs] == [
+            entries(2, last) for last in (2, 4, 1, 1, 2)
+        ]
+        assert await db.get("b") == replace(
+            b, seq=4, mail=1, spend=spend, last_commit=batch[1].id, updated_at=b.updated_at + 5
+        )
+        assert [(await db.get(run_id)).spend for run_id in "acde"] == [a.spend, c.spend, d.spend, spend]
+
+    async def test_an_append_keeps_an_unknown_cost_unknown(self, backend: Backend) -> None:
+        db = Driver(backend)
+        await db.running("run")
+        for seq, cost in enumerate((0.5, None, 0.5), 2):
+            run = await db.write("run", events=entries(seq, seq), spend=Spend(Usage(1, 0, 0, 0, cost)))
+        assert run.spend == Spend(Usage(3, 0, 0, 0, None))
+
+    async def test_an_append_keeps_its_place_among_the_commits_that_touch_its_run(
+        self, backend: Backend
+    ) -> None:
+        db = Driver(backend)
+        run, _ = await db.running("run"), await db.start("other")
+        batch = [db.commit("other", deliver=(message("m", "run"),)), db.fenced(run, events=entries(2, 2))]
+        assert list(await backend.commit(batch)) == [Verdict(Outcome.APPLIED), Verdict(Outcome.APPLIED, 1)]

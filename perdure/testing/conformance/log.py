@@ -1,7 +1,7 @@
 """`EventLog` and `Journal`."""
 
 from perdure.kernel.runtime.backend import Backend
-from perdure.testing.conformance.driver import Driver, entries, entry
+from perdure.testing.conformance.driver import REQUEUE, Driver, entries, entry
 
 
 class LogChecks:
@@ -58,3 +58,12 @@ class LogChecks:
         await db.running("run")
         run = await db.write("run", events=entries(2, 2500), base=2)
         assert tuple(await backend.journal.load(run)) == entries(2, 2500)
+
+    async def test_a_lease_has_the_last_event_if_replay_needs_no_other(self, backend: Backend) -> None:
+        db = Driver(backend)
+        await db.start("run")
+        assert [lease.only for lease in await db.claim()] == list(await db.log("run"))
+        await db.write("run", events=entries(2, 2), next=REQUEUE)
+        assert [lease.only for lease in await db.claim()] == [None]
+        await db.write("run", events=entries(3, 3), base=3, next=REQUEUE)
+        assert [lease.only for lease in await db.claim()] == list(entries(3, 3))

@@ -52,6 +52,9 @@ CREATE INDEX runs_by_turn ON perdure.runs (tenant, agent, thread, turn) WHERE tu
 CREATE INDEX runs_by_tree ON perdure.runs (tenant, (lineage[1])) WHERE cardinality(lineage) > 1;
 CREATE INDEX runs_unfinished ON perdure.runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');
+-- A whole lineage could outgrow an index entry, so this holds only its root and its depth.
+CREATE INDEX runs_beneath ON perdure.runs (tenant, (lineage[1]), cardinality(lineage), id)
+    WHERE cardinality(lineage) > 1 AND status IN ('queued', 'running', 'waiting', 'blocked');
 CREATE INDEX runs_ready ON perdure.runs (agent, tenant, rank, id) WHERE rank IS NOT NULL;
 CREATE INDEX runs_timed ON perdure.runs (wake_at, tenant, id) WHERE wake_at IS NOT NULL;
 CREATE INDEX runs_leased ON perdure.runs (worker, agent) WHERE status = 'running';
@@ -113,6 +116,27 @@ CREATE TABLE perdure.tombstones (
     run_id text COLLATE "C" NOT NULL,
     PRIMARY KEY (tenant, run_id)
 );
+
+CREATE TABLE perdure.follows (
+    tenant text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    agent text COLLATE "C" NOT NULL,
+    thread text COLLATE "C" NOT NULL,
+    PRIMARY KEY (tenant, topic, agent, thread)
+);
+-- Its condition is always true. It keeps a page of one topic's followers from walking those of every topic.
+CREATE INDEX follows_by_follower ON perdure.follows (tenant, agent, thread) WHERE length(topic) >= 0;
+
+CREATE TABLE perdure.slips (
+    tenant text COLLATE "C" NOT NULL,
+    shelf text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    stamp text NOT NULL,
+    data bytea NOT NULL,
+    due float8,
+    PRIMARY KEY (tenant, shelf, key)
+);
+CREATE INDEX slips_due ON perdure.slips (due, tenant, shelf, key) WHERE due IS NOT NULL;
 
 CREATE TABLE perdure.workers (
     id text COLLATE "C" PRIMARY KEY,

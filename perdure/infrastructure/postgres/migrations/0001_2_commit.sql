@@ -51,8 +51,6 @@ END $$;
 CREATE FUNCTION perdure.judge(c jsonb, run perdure.runs) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _tenant text := c->>'tenant';
-    new jsonb;
-    ids text[] := '{}';
 BEGIN
     IF run.id IS NULL THEN
         IF c ? 'fence' OR NOT coalesce(c->'start' @> jsonb_build_array(jsonb_build_object('id', c->'run_id')), false)
@@ -73,10 +71,10 @@ BEGIN
             AND perdure.last_turn(_tenant, run.agent, run.thread) <> run.turn THEN RETURN 'thread_busy'; END IF;
     END IF;
     IF c ? 'start' THEN
-        FOR new IN SELECT jsonb_array_elements(c->'start') LOOP
-            IF new->>'id' = ANY (ids) OR perdure.id_used(_tenant, new->>'id') THEN RETURN 'id_used'; END IF;
-            ids := ids || (new->>'id');
-        END LOOP;
+        PERFORM FROM (
+            SELECT n->>'id' AS id, count(*) AS times FROM jsonb_array_elements(c->'start') n GROUP BY 1
+        ) named WHERE times > 1 OR perdure.id_used(_tenant, id);
+        IF FOUND THEN RETURN 'id_used'; END IF;
         PERFORM FROM jsonb_array_elements(c->'start') n
         WHERE (n->'alone')::boolean AND perdure.first_unfinished(_tenant, n->>'agent', n->>'thread') IS NOT NULL;
         IF FOUND THEN RETURN 'thread_busy'; END IF;
@@ -85,6 +83,12 @@ BEGIN
         PERFORM FROM jsonb_array_elements(c->'close') s WHERE (s->'required')::boolean
             AND (SELECT outcome IS NULL FROM perdure.requests WHERE tenant = _tenant AND id = s->>'id') IS NOT TRUE;
         IF FOUND THEN RETURN 'settled'; END IF;
+    END IF;
+    IF c ? 'max_children' THEN
+        -- The batch has locked these rows already, unless one was started since.
+        PERFORM FROM jsonb_array_elements(c->'max_children') cap WHERE (cap->1)::bigint
+            <= (SELECT children FROM perdure.runs WHERE tenant = _tenant AND id = cap->>0 FOR UPDATE);
+        IF FOUND THEN RETURN 'over_budget'; END IF;
     END IF;
     RETURN 'applied';
 END $$;
@@ -156,21 +160,39 @@ LANGUAGE plpgsql AS $$ BEGIN
     RETURN run;
 END $$;
 
-CREATE FUNCTION perdure.deliver(_tenant text, message jsonb, _at float8, bytes bytea) RETURNS boolean
+-- Each update of a row steps over the versions that the transaction has already made of it. So messages
+-- are counted on the side, and each run is updated once.
+CREATE FUNCTION perdure.deliver(_tenant text, messages jsonb, _at float8, bytes bytea) RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE run perdure.runs;
+DECLARE
+    added int[] := array_fill(0, ARRAY[jsonb_array_length(messages)]);
+    -- The place of a message to each run. An array of ids would be walked from its start at each read.
+    places int[] := added;
+    target text;
+    m record;
+    parked boolean;
+    woke boolean := false;
 BEGIN
-    SELECT * INTO run FROM perdure.runs WHERE tenant = _tenant AND id = message->>'run_id' FOR UPDATE;
-    IF NOT FOUND THEN RETURN false; END IF;
-    INSERT INTO perdure.inbox VALUES (
-        _tenant, run.agent, run.thread, message->>'id', run.id, message->>'subject',
-        perdure.slice(bytes, message->'data'), (message->'at')::float8, run.mail + 1
-    ) ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN RETURN false; END IF;
-    UPDATE perdure.runs SET mail = mail + 1 WHERE tenant = _tenant AND id = run.id;
-    IF run.status NOT IN ('waiting', 'blocked') AND run.wake_at IS NULL THEN RETURN false; END IF;
-    PERFORM perdure.wake(_tenant, run.id, _at);
-    RETURN true;
+    FOR m IN SELECT message, place, slot, run.* FROM (
+        SELECT message, place, dense_rank() OVER (ORDER BY message->>'run_id' COLLATE "C")::int AS slot
+        FROM jsonb_array_elements(messages) WITH ORDINALITY sent(message, place)
+    ) numbered, LATERAL (
+        SELECT id, agent, thread, mail FROM perdure.runs WHERE tenant = _tenant AND id = message->>'run_id' FOR UPDATE
+    ) run ORDER BY place LOOP
+        INSERT INTO perdure.inbox VALUES (
+            _tenant, m.agent, m.thread, m.message->>'id', m.id, m.message->>'subject',
+            perdure.slice(bytes, m.message->'data'), (m.message->'at')::float8, m.mail + added[m.slot] + 1
+        ) ON CONFLICT DO NOTHING;
+        IF FOUND THEN added[m.slot] := added[m.slot] + 1; places[m.slot] := m.place; END IF;
+    END LOOP;
+    FOR i IN 1 .. cardinality(added) LOOP
+        CONTINUE WHEN added[i] = 0;
+        target := messages->(places[i] - 1)->>'run_id';
+        UPDATE perdure.runs SET mail = mail + added[i] WHERE tenant = _tenant AND id = target
+        RETURNING status IN ('waiting', 'blocked') OR wake_at IS NOT NULL INTO parked;
+        IF parked THEN PERFORM perdure.wake(_tenant, target, _at); woke := true; END IF;
+    END LOOP;
+    RETURN woke;
 END $$;
 
 -- Consume messages, and open and close requests.
@@ -236,9 +258,7 @@ BEGIN
             OR run.rank IS NOT NULL OR woke;
     END IF;
     IF c ? 'deliver' THEN
-        FOR item IN SELECT jsonb_array_elements(c->'deliver') LOOP
-            woke := perdure.deliver(_tenant, item, _at, bytes) OR woke;
-        END LOOP;
+        woke := perdure.deliver(_tenant, c->'deliver', _at, bytes) OR woke;
         SELECT mail INTO counter FROM perdure.runs WHERE tenant = _tenant AND id = _id;
     END IF;
 END $$;
@@ -291,9 +311,10 @@ DECLARE
 BEGIN
     PERFORM perdure.sync();
     -- Threads and then runs, each in one order, so that two batches do not deadlock.
+    -- Fresh threads are left out, because the server's table of locks holds only a few thousand.
     PERFORM pg_advisory_xact_lock(key) FROM (
         SELECT perdure.thread_lock(k->>'tenant', n->>'agent', n->>'thread') AS key
-        FROM jsonb_array_elements(commits) k, jsonb_array_elements(k->'start') n WHERE NOT n ? 'not_before'
+        FROM jsonb_array_elements(commits) k, jsonb_array_elements(k->'start') n WHERE NOT n ?| '{not_before,fresh}'
         UNION
         SELECT (SELECT perdure.thread_lock(tenant, agent, thread) FROM perdure.runs
                 WHERE tenant = k->>'tenant' AND id = k->>'run_id')

@@ -36,6 +36,10 @@ CREATE INDEX runs_by_turn ON runs (tenant, agent, thread, turn);
 CREATE INDEX runs_by_tree ON runs (tenant, lineage) WHERE lineage != id || char(10);
 CREATE INDEX runs_unfinished ON runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');
+-- By root, depth and id. A query must spell these expressions the same way.
+CREATE INDEX runs_beneath ON runs (
+    tenant, substr(lineage, 1, instr(lineage, char(10))), length(lineage) - length(replace(lineage, char(10), '')), id
+) WHERE lineage != id || char(10) AND status IN ('queued', 'running', 'waiting', 'blocked');
 CREATE INDEX runs_ready ON runs (agent, tenant, rank, id) WHERE rank IS NOT NULL;
 CREATE INDEX runs_timed ON runs (wake_at, tenant, id) WHERE wake_at IS NOT NULL;
 CREATE INDEX runs_leased ON runs (worker, agent) WHERE status = 'running';
@@ -95,6 +99,26 @@ CREATE TABLE tombstones (
     run_id TEXT NOT NULL,
     PRIMARY KEY (tenant, run_id)
 ) WITHOUT ROWID;
+
+CREATE TABLE follows (
+    tenant TEXT NOT NULL,
+    topic TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    PRIMARY KEY (tenant, topic, agent, thread)
+) WITHOUT ROWID;
+CREATE INDEX follows_by_follower ON follows (tenant, agent, thread);
+
+CREATE TABLE slips (
+    tenant TEXT NOT NULL,
+    shelf TEXT NOT NULL,
+    key TEXT NOT NULL,
+    stamp TEXT NOT NULL,
+    data BLOB NOT NULL,
+    due REAL,
+    PRIMARY KEY (tenant, shelf, key)
+);
+CREATE INDEX slips_due ON slips (due, tenant, shelf, key) WHERE due IS NOT NULL;
 
 CREATE TABLE workers (
     id TEXT PRIMARY KEY,

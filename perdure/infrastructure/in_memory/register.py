@@ -1,0 +1,79 @@
+"""Followers and slips in dicts. No method awaits, so each is a transaction."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Sequence
+from heapq import nsmallest
+from itertools import islice, takewhile
+
+from perdure.kernel.core.identity import AgentId, TopicId
+from perdure.kernel.runtime.register import Slip
+
+
+class InMemoryFollowGraph:
+    def __init__(self) -> None:
+        self._topics: dict[AgentId, set[str]] = {}
+        self._followers: dict[TopicId, list[AgentId]] = {}
+
+    async def follow(self, follower: AgentId, topic: str) -> None:
+        topics = self._topics.setdefault(follower, set())
+        if topic not in topics:
+            topics.add(topic)
+            insort(self._followers.setdefault(TopicId(follower.tenant, topic), []), follower)
+
+    async def unfollow(self, follower: AgentId, topic: str | None) -> None:
+        topics = self._topics.pop(follower, set())
+        left = topics if topic is None else topics & {topic}
+        for name in left:
+            key = TopicId(follower.tenant, name)
+            del self._followers[key][bisect_left(self._followers[key], follower)]
+            if not self._followers[key]:
+                del self._followers[key]
+        if kept := topics - left:
+            self._topics[follower] = kept
+
+    async def followers(self, topic: TopicId, after: AgentId | None, limit: int) -> Sequence[AgentId]:
+        followers = self._followers.get(topic, [])
+        first = bisect_right(followers, AgentId(topic.tenant, after.name, after.key)) if after else 0
+        return followers[first : first + limit]
+
+
+class InMemoryRegister:
+    def __init__(self) -> None:
+        self._shelves: dict[tuple[str, str], dict[str, Slip]] = {}
+        # Workers ask what is due at every poll, which must not cost a look at each slip.
+        self._timers: list[tuple[float, str, str, str]] = []
+
+    async def get(self, tenant: str, shelf: str, key: str) -> Slip | None:
+        return self._shelves.get((tenant, shelf), {}).get(key)
+
+    async def find(self, tenant: str, shelf: str, after: str, limit: int) -> Sequence[Slip]:
+        slips = self._shelves.get((tenant, shelf), {})
+        return [slips[key] for key in nsmallest(limit, (key for key in slips if key > after))]
+
+    async def due(self, now: float, limit: int) -> Sequence[Slip]:
+        timers = takewhile(lambda timer: timer[0] <= now, self._timers)
+        return [self._shelves[tenant, shelf][key] for _, tenant, shelf, key in islice(timers, limit)]
+
+    async def put(self, slip: Slip, replacing: str | None) -> bool:
+        stored = self._shelves.get((slip.tenant, slip.shelf), {}).get(slip.key)
+        stamp = stored.stamp if stored else None
+        if stamp != replacing:
+            return stamp == slip.stamp
+        if stored:
+            self._drop(stored)
+        self._shelves.setdefault((slip.tenant, slip.shelf), {})[slip.key] = slip
+        if slip.due is not None:
+            insort(self._timers, (slip.due, slip.tenant, slip.shelf, slip.key))
+        return True
+
+    async def remove(self, tenant: str, shelf: str, key: str, stamp: str | None) -> bool:
+        stored = self._shelves.get((tenant, shelf), {}).get(key)
+        if stored is None or stamp not in (None, stored.stamp):
+            return False
+        self._drop(stored)
+        return True
+
+    def _drop(self, slip: Slip) -> None:
+        del self._shelves[slip.tenant, slip.shelf][slip.key]
+        if slip.due is not None:
+            del self._timers[bisect_left(self._timers, (slip.due, slip.tenant, slip.shelf, slip.key))]
