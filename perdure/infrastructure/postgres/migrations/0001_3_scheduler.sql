@@ -91,7 +91,10 @@ DECLARE
     reaped int := 0;
 BEGIN
     DELETE FROM perdure.workers WHERE id IN (
-        SELECT id FROM perdure.workers WHERE expires_at < clock_timestamp() AND id <> _worker FOR UPDATE SKIP LOCKED
+        -- Nobody could renew while the server was down, so each has one lease from its start.
+        SELECT id FROM perdure.workers WHERE id <> _worker
+          AND greatest(expires_at, pg_postmaster_start_time() + make_interval(secs => lease)) < clock_timestamp()
+        FOR UPDATE SKIP LOCKED
     );
     FOR run IN SELECT tenant, id, created_at FROM perdure.runs
         WHERE status = 'running' AND worker <> _worker AND worker <> ALL (ARRAY(SELECT id FROM perdure.workers))
