@@ -1,6 +1,8 @@
 """Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
 
 from perdure.agents.agent import Agent
+from perdure.agents.gate import block_tools, cap_calls
+from perdure.agents.router import Router, Score
 from perdure.agents.tool import tool
 from perdure.agents.workflow import Workflow, workflow
 from perdure.fabric.requests import Request
@@ -8,7 +10,8 @@ from perdure.fabric.run import Run, RunState, UnreadMessage
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.schedules import Overlap, Schedule
 from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
-from perdure.kernel.agent.bounds import Budget, Retry, Supervision
+from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
+from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
 from perdure.kernel.agent.protocol import Child, Context
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage, File, Image, Reasoning, Text, ToolResult, ToolUse
@@ -37,16 +40,21 @@ from perdure.kernel.core.errors import (
 )
 from perdure.kernel.core.identity import AgentId, Caller, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
-from perdure.kernel.llm.client import GenerationOptions, LLMClient
+from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
 from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
+from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Effect, ToolContext
 
 __all__ = [
+    "Action",
     "Agent",
     "AgentId",
+    "Allow",
     "AlreadySettled",
     "Approval",
+    "Augment",
     "Budget",
     "Busy",
     "Caller",
@@ -55,25 +63,36 @@ __all__ = [
     "ConfigError",
     "Conflict",
     "Context",
+    "ContextBlock",
+    "ContextLimits",
+    "Deny",
     "Effect",
     "Event",
     "EventKind",
     "File",
     "GenerationOptions",
+    "Health",
+    "HostedTool",
     "Image",
     "InvalidInput",
     "LLMClient",
+    "LLMRequest",
+    "LLMResponse",
+    "Middleware",
     "ModelError",
     "NotAllowed",
     "NotExecuted",
     "OutcomeUnknown",
     "Overlap",
     "PerdureError",
+    "Policy",
+    "ProviderDefinedTool",
     "Reasoning",
     "Request",
     "RequestKind",
     "RequestNotFound",
     "Retry",
+    "Router",
     "Run",
     "RunCancelled",
     "RunEnded",
@@ -84,6 +103,7 @@ __all__ = [
     "RunState",
     "Runtime",
     "Schedule",
+    "Score",
     "Settings",
     "StartOptions",
     "Status",
@@ -104,6 +124,8 @@ __all__ = [
     "Unstorable",
     "Usage",
     "Workflow",
+    "block_tools",
+    "cap_calls",
     "connect",
     "enqueue",
     "run",

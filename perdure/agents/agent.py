@@ -1,29 +1,30 @@
 """`Agent`: a model, its instructions and its tools."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, cast
 
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents.content import is_content
 from perdure.agents.delegation import AgentTool, Handoff
-from perdure.agents.gate import visible
-from perdure.agents.loop import TurnContext, converse
+from perdure.agents.extensions import collect, listed
+from perdure.agents.loop import Callee, TurnContext, converse
 from perdure.agents.output import OutputFormat
+from perdure.agents.prompt import Part, Prompt, Words
+from perdure.agents.router import Model, is_model, names_in
 from perdure.agents.signature import checked_identifier
 from perdure.agents.tool import as_tool
 from perdure.agents.values import resolved
-from perdure.kernel.agent.bounds import Budget, Retry
+from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry
+from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import AgentProtocol, Context, Profile
-from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest
-from perdure.kernel.tools.tool import Tool
+from perdure.kernel.llm.client import GenerationOptions
+from perdure.kernel.tools.native import HostedTool
+from perdure.kernel.tools.policy import Policy
 
 Output = TypeVar("Output", default=str, covariant=True)
-
-Model = LLMClient | str
 
 
 class Agent(Generic[Output]):
@@ -31,11 +32,16 @@ class Agent(Generic[Output]):
     Args:
         name: Stored with each run, so keep it across deploys.
         model: An `LLMClient`, "provider:name", or a function of the `RunMeta` that returns one.
-        instructions: The system prompt, or a function of the `RunMeta` that returns it.
+        instructions: What it is to do. This, `persona` and `memory` may be functions of the `RunMeta`.
+        description: What it is for, as it and other agents are told.
         tools: Tools, plain functions, which get `@tool`'s defaults, agents and workflows.
         output: The type of the answer: anything that pydantic can validate.
         retries: How model calls are retried. Its pauses also space a tool's retries.
+        policy: Functions of an `Action`. They judge its calls, and those of its children.
         handoffs: The agents, or their names, to which the model may pass the conversation.
+        persona: How it is to speak.
+        memory: What it is to know. This is read when a thread begins, and again at each summary.
+        omit: Parts to leave out of the prompt: identity, persona, instructions, guidance, memory, context.
         concurrency: The most of its runs that execute at once, over all workers.
     """
 
@@ -44,55 +50,85 @@ class Agent(Generic[Output]):
         name: str,
         *,
         model: Model | Callable[[RunMeta], Model | Awaitable[Model]],
-        instructions: str | Callable[[RunMeta], str | Awaitable[str]] = "",
+        instructions: Words = "",
         description: str = "",
         tools: Iterable[Any] = (),
         output: TypeForm[Output] = str,  # type: ignore[assignment]
         budget: Budget | None = None,
         retries: Retry = Retry(),  # noqa: B008
+        policy: Policy | Iterable[Policy] = (),
+        middleware: Iterable[Middleware] = (),
+        augments: Iterable[Augment] = (),
         handoffs: Iterable["Agent[Any] | str"] = (),
         options: GenerationOptions | None = None,
+        persona: Words = "",
+        memory: Words = "",
+        omit: Iterable[str] = (),
+        context: ContextLimits | None = None,
         concurrency: int | None = None,
     ) -> None:
         self.name = checked_identifier(name, "An agent")
         what = f"Agent {name}"
-        if not ((isinstance(model, str) and ":" in model) or callable(model) or hasattr(model, "generate")):
+        if not (is_model(model) or callable(model)):
             raise ConfigError(f'{what} has model={model!r}. Give "provider:name" or an LLMClient.')
         for option, value, kind in [
             ("budget", budget, Budget),
             ("retries", retries, Retry),
             ("options", options, GenerationOptions),
+            ("context", context, ContextLimits),
         ]:
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"{what} has {option}={value!r}. Give a {kind.__name__}(...).")
-        if not (isinstance(instructions, str) or callable(instructions)):
-            raise ConfigError(f"{what} has instructions={instructions!r}. Give a string or a function.")
-        tools, handoffs = _listed(tools, what, "tools"), _listed(handoffs, what, "handoffs")
+        tools, handoffs = listed(tools, what, "tools"), listed(handoffs, what, "handoffs")
         if odd := [each for each in handoffs if not isinstance(each, Agent | str)]:
             raise ConfigError(
                 f"{what} has {odd[0]!r} in handoffs=. Give Agents or their names. A workflow goes in tools=."
             )
-        self.model, self.instructions, self.description = model, instructions, description
+        extensions = collect(what, policy, middleware, augments)
+        self.model, self.description = model, description
         self.retries, self.options = retries or Retry(), options or GenerationOptions()
-        self.format = OutputFormat(output, what)
-        self.tools: dict[str, Tool | AgentTool] = {}
-        for tool in [*map(_callable, tools), *map(Handoff, handoffs)]:
-            if self.tools.setdefault(tool.spec.name, tool) is not tool:
-                raise ConfigError(
-                    f"{what} has two tools named {tool.spec.name}. Rename one with @tool(name=)."
-                )
+        self.format, self.limits = OutputFormat(output, what), context or ContextLimits()
+        words = {
+            Part.IDENTITY: f"You are {name}. {description}".strip(),
+            Part.PERSONA: persona,
+            Part.INSTRUCTIONS: instructions,
+            Part.MEMORY: memory,
+        }
+        self.prompt = Prompt(what, words, extensions.augments, listed(omit, what, "omit"))
+        self._own = [*map(_callee, tools), *map(Handoff, handoffs)]
+        self._augments, self.tools_version = extensions.augments, 0
+        self._index()
+        callees = [each.agent for each in self.tools.values() if isinstance(each, AgentTool) and each.agent]
         self.profile = Profile(
             input=str,
             output=output,
             description=description,
             budget=budget or Budget(),
-            models=[model] if isinstance(model, str) else [],
-            reaches=[*(each for each in tools if isinstance(each, AgentProtocol)), *handoffs],
+            extensions=extensions,
+            models=names_in(model),
+            reaches=[*callees, *handoffs],
             concurrency=concurrency,
         )
 
     def __repr__(self) -> str:
         return f"<agent {self.name}>"
+
+    @property
+    def tools(self) -> dict[str, Callee]:
+        """Its own, and those that its augments have now."""
+        if self._augments and self._added != [list(each.tools) for each in self._augments]:
+            self._index()
+        return self._tools
+
+    def _index(self) -> None:
+        added, tools = [list(each.tools) for each in self._augments], dict[str, Callee]()
+        for tool in [*self._own, *(_callee(each) for some in added for each in some)]:
+            if tools.setdefault(tool.spec.name, tool) is not tool:
+                raise ConfigError(
+                    f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=)."
+                )
+        self._added, self._tools = added, tools
+        self.tools_version += 1
 
     def admit(self, input: Any) -> Any:
         if input is not None and not is_content(input):
@@ -109,31 +145,13 @@ class Agent(Generic[Output]):
             )
         return cast(Output, await converse(cast(TurnContext, ctx)))
 
-    def offered(self, meta: RunMeta) -> list[Tool | AgentTool]:
-        return [tool for tool in self.tools.values() if visible(tool, meta)]
-
     async def choose_model(self, meta: RunMeta) -> Model:
         if callable(self.model) and not hasattr(self.model, "generate"):
             return cast(Model, await resolved(self.model(meta)))
         return cast(Model, self.model)
 
-    async def prompt(self, meta: RunMeta, messages: Sequence[ChatMessage]) -> LLMRequest:
-        instructions = self.instructions
-        system = instructions if isinstance(instructions, str) else await resolved(instructions(meta))
-        return LLMRequest(
-            system="\n\n".join(filter(None, [system, self.format.instructions])),
-            messages=messages,
-            tools=[tool.spec for tool in self.offered(meta)],
-            output_schema=self.format.schema,
-            options=self.options,
-        )
 
-
-def _listed(items: Any, what: str, option: str) -> list[Any]:
-    if isinstance(items, str) or not isinstance(items, Iterable):
-        raise ConfigError(f"{what} has {items!r} as {option}=. Put it in a list.")
-    return list(items)
-
-
-def _callable(candidate: Any) -> Tool | AgentTool:
+def _callee(candidate: Any) -> Callee:
+    if isinstance(candidate, HostedTool):
+        return candidate
     return AgentTool.for_model(candidate) if isinstance(candidate, AgentProtocol) else as_tool(candidate)

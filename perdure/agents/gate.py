@@ -1,24 +1,101 @@
-"""The one check that every tool call passes. It denies by default."""
+"""The one check that every call passes. It denies by default, and the strictest rule wins."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from perdure.kernel.core.errors import NotAllowed
+from perdure.agents.values import resolved
+from perdure.kernel.core.errors import ConfigError, NotAllowed
 from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.core.options import seconds, whole
+from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Gated
 
 
-def visible(tool: Gated, meta: RunMeta) -> bool:
-    return meta.caller.trust.reaches(tool.rules.trust)
+class Ruling(NamedTuple):
+    approvals: list[Approval]
+    """One for each person who must agree."""
+    reason: str
 
 
-async def judge(tool: Gated, arguments: Mapping[str, Any], meta: RunMeta) -> Approval | None:
-    """The approval that this call needs, if any. Raises `NotAllowed`."""
-    if not visible(tool, meta):
-        raise NotAllowed(
-            f"{tool.spec.name} needs {tool.rules.trust} trust, and the caller has {meta.caller.trust}."
-        )
+def why_hidden(tool: Gated, meta: RunMeta, policies: Sequence[Policy] = ()) -> str | None:
+    """Why a model is not even shown this tool."""
+    if not meta.caller.trust.reaches(tool.rules.trust):
+        return f"{tool.spec.name} needs {tool.rules.trust} trust, and the caller has {meta.caller.trust}."
+    for policy in policies:
+        if isinstance(policy, _Blocked) and tool.spec.name in policy.names:
+            return f"{tool.spec.name} is blocked."
+    return None
+
+
+async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruling:
+    """Raises `NotAllowed`."""
+    if hidden := why_hidden(tool, action.meta):
+        raise NotAllowed(hidden)
     try:
-        return await tool.approval(arguments)
+        own = await tool.approval(action.arguments)
     except Exception as error:
-        raise NotAllowed(f"The approval rule of {tool.spec.name} raised {error!r}, which denies.") from error
+        raise NotAllowed(f"The approval rule of {action.tool} raised {error!r}, which denies.") from error
+    approvals, reasons = ([own], ["the tool asks for approval"]) if own else ([], [])
+    for policy in policies:
+        name = getattr(policy, "__name__", type(policy).__name__)
+        try:
+            verdict = await resolved(policy(action))
+        except Exception as error:
+            raise NotAllowed(f"The policy {name} raised {error!r}, which denies.") from error
+        match verdict:
+            case Allow():
+                reasons += [str(verdict.reason)] if verdict.reason else []
+            case Approval():
+                approvals.append(verdict)
+                reasons.append(f"the policy {name} asks for approval")
+            case Deny():
+                raise NotAllowed(str(verdict.reason) or f"The policy {name} denies this call.")
+            case _:
+                raise NotAllowed(f"The policy {name} returned no Allow, Deny or Approval, which denies.")
+    return Ruling(_merged(approvals) if approvals else [], "; ".join(reasons) or "no rule objects")
+
+
+def _merged(approvals: list[Approval]) -> list[Approval]:
+    """One for each addressee. Whoever is named also does for a rule that names nobody."""
+    merged = []
+    for to in dict.fromkeys(each.to for each in approvals if each.to) or [None]:
+        rules = [each for each in approvals if each.to in (to, None)]
+        timeouts = [seconds(each.timeout, "timeout") for each in rules if each.timeout is not None]
+        prompt = " ".join(dict.fromkeys(each.prompt for each in rules if each.prompt))
+        merged.append(Approval(to, min(timeouts, default=None), prompt))
+    return merged
+
+
+@dataclass(frozen=True)
+class _Blocked:
+    names: frozenset[str]
+
+    def __call__(self, action: Action) -> Allow | Deny:
+        return Deny(f"{action.tool} is blocked.") if action.tool in self.names else Allow()
+
+
+def block_tools(*names: str) -> Policy:
+    """A policy that denies these tools, and hides them from the model."""
+    return _Blocked(_names(names))
+
+
+def cap_calls(limit: int, *names: str) -> Policy:
+    """A policy that lets one run call each of these tools `limit` times. With none, all tools together."""
+    whole(limit, "The cap on calls", 0, 10**9, ConfigError)
+    capped = _names(names)
+
+    def cap_calls(action: Action) -> Allow | Deny:
+        if action.tool in capped and action.calls >= limit:
+            return Deny(f"One run may call {action.tool} at most {limit} times.")
+        if not capped and action.all_calls >= limit:
+            return Deny(f"One run may make at most {limit} calls.")
+        return Allow()
+
+    return cap_calls
+
+
+def _names(names: Sequence[str]) -> frozenset[str]:
+    if odd := [each for each in names if not isinstance(each, str)]:
+        raise ConfigError(f"{odd[0]!r} is not a tool's name. Give each name as a string.")
+    return frozenset(names)

@@ -6,11 +6,10 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.agents.delegation import AgentTool, Handoff
-from perdure.agents.gate import visible
 from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed
-from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import StopReason
+from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 REPAIRS = 2
 """How many times in a row a model is asked to mend a cut-off or invalid reply."""
+
+Callee = Tool | AgentTool | HostedTool
 
 _CUT_OFF = "The reply was cut off by the limit on output tokens."
 
@@ -35,9 +36,6 @@ class Reply:
 class TurnContext(Protocol):
     """The loop's own effects. They are keyed by position, so a changed agent cannot disturb a run."""
 
-    @property
-    def meta(self) -> RunMeta: ...
-
     def opening(self) -> ChatMessage:
         """The run's input."""
 
@@ -48,6 +46,9 @@ class TurnContext(Protocol):
         self, step: int, index: int, agent: "Agent[Any]", call: ToolUse, tool: Tool | AgentTool | ToolFailed
     ) -> Awaitable[ChatMessage]:
         """The result of one call. A failure in place of the tool is recorded, and nothing runs."""
+
+    def tool(self, agent: "Agent[Any]", name: str) -> Tool | AgentTool | ToolFailed:
+        """The tool of that name, if the model may know of it."""
 
     def reject(self, step: int, why: str) -> Awaitable[ChatMessage]:
         """Tell the model that its answer will not do."""
@@ -105,12 +106,9 @@ def _tool_for(call: ToolUse, reply: Reply, ctx: TurnContext) -> Tool | AgentTool
         return ToolFailed(call.name, "CutOff", f"{_CUT_OFF} This call was not run. Send a shorter one.")
     if reply.stop is not StopReason.END:
         return ToolFailed(call.name, "CutOff", "The reply was not finished, so this call was not run.")
-    tool = agent.tools.get(call.name)
-    if tool is None or not visible(tool, ctx.meta):
-        offered = ", ".join(each.spec.name for each in agent.offered(ctx.meta)) or "none"
-        return ToolFailed(
-            call.name, "UnknownTool", f"There is no tool {call.name[:100]!r}. Tools: {offered}."
-        )
+    tool = ctx.tool(agent, call.name)
+    if isinstance(tool, ToolFailed):
+        return tool
     if call.arguments is None:
         problem = f"The arguments were not a JSON object, so the call was not run: {call.raw[:200]}"
         return ToolFailed(call.name, "InvalidArguments", problem)

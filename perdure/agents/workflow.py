@@ -2,16 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar, overload
 
+from perdure.agents.extensions import collect
 from perdure.agents.signature import annotations, checked_identifier
 from perdure.agents.values import restore
 from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import Context, Profile
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import choice
+from perdure.kernel.tools.policy import Policy
 
 Output = TypeVar("Output", covariant=True)
 T = TypeVar("T")
@@ -30,6 +33,9 @@ class Workflow(Generic[Output]):
         description: str | None = None,
         budget: Budget | None = None,
         trust: Trust | str = Trust.USER,
+        policy: Policy | Iterable[Policy] = (),
+        middleware: Iterable[Middleware] = (),
+        augments: Iterable[Augment] = (),
         concurrency: int | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
@@ -56,6 +62,7 @@ class Workflow(Generic[Output]):
             description=inspect.getdoc(fn) or "" if description is None else description,
             trust=choice(Trust, trust, f"{what}'s trust", ConfigError),
             budget=budget or Budget(),
+            extensions=collect(what, policy, middleware, augments),
             concurrency=concurrency,
         )
 
@@ -88,6 +95,9 @@ def workflow(
     description: str | None = None,
     budget: Budget | None = None,
     trust: Trust | str = "user",
+    policy: Policy | Iterable[Policy] = (),
+    middleware: Iterable[Middleware] = (),
+    augments: Iterable[Augment] = (),
     concurrency: int | None = None,
 ) -> _Decorator: ...
 def workflow(fn: Any = None, /, **options: Any) -> Any:
@@ -98,6 +108,8 @@ def workflow(fn: Any = None, /, **options: Any) -> Any:
         description: What a model is told of it as a tool. By default, the docstring.
         budget: For each of its runs, with their children.
         trust: The least trust that may start it.
+        policy: Functions of an `Action`. They judge its calls, and those of its children.
+        augments: They are started for it, and their policies and middleware apply.
         concurrency: The most of its runs that execute at once, over all workers.
     """
     return functools.partial(Workflow, **options) if fn is None else Workflow(fn, **options)

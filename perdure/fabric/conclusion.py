@@ -41,7 +41,9 @@ class Conclusion:
         last = None if self._error and not execution.cancelling else ending.cancelled(log)
         if not last and (again := self._again()):
             return Status.QUEUED if (await log.commit(Changes(events=again[0]), again[1])).ok else None
-        return await ending.end(execution.services, log, last or self._last_event())
+        last = last or self._last_event()
+        await execution.governance.close(last)
+        return await ending.end(execution.services, log, last)
 
     def _again(self) -> tuple[list[Draft], Transition] | None:
         log, ledger = self._log, self._log.ledger

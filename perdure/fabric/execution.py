@@ -8,14 +8,16 @@ from itertools import count
 from typing import Any, cast
 
 from perdure.agents.agent import Agent
-from perdure.fabric import ending, history
+from perdure.fabric import ending
 from perdure.fabric.budget import Allowance
 from perdure.fabric.conclusion import Conclusion
 from perdure.fabric.context import RunContext
+from perdure.fabric.conversation import Conversation
 from perdure.fabric.effects import asking
 from perdure.fabric.effects.attempt import settle_doubt
 from perdure.fabric.effects.effect import Abandoned, Effect
 from perdure.fabric.effects.timer import Timer
+from perdure.fabric.governance import Governance
 from perdure.fabric.hub import Bell
 from perdure.fabric.mailbox import CANCEL, FORCE, STEER
 from perdure.fabric.replay import Replay
@@ -42,6 +44,8 @@ class Execution:
             run.id, run.tenant, run.thread, Caller(caller["id"], caller["trust"]), start["metadata"]
         )
         self.allowance = Allowance(log, self.agent.profile.budget)
+        self.governance = Governance(services, log, self.meta)
+        self.conversation = Conversation(services, log, self.meta, self.governance)
         self._timers = count(1)
         self.replay = Replay(log.ledger, lambda delay: Timer(self, self.timer_key(), delay))
         self._marks: list[Draft] = []
@@ -57,7 +61,6 @@ class Execution:
         self._leaving = False
         self._fatal: BaseException | None = None
         self._outcomes: deque[tuple[int, str, Data]] = deque()
-        self._earlier: history.Earlier | None = None
         self._deps: list[Any] = []
         self.on_progress: Callable[[], None] = _nothing
         log.on_news = self._bell.ring
@@ -95,11 +98,6 @@ class Execution:
         while self._outcomes and self._outcomes[0][0] <= self.log.committed:
             self._outcomes.popleft()
         self._outcomes.append((self.log.recorded + 1, doubt, outcome))
-
-    async def earlier(self) -> history.Earlier:
-        if self._earlier is None:
-            self._earlier = await history.earlier(self.log.store, self.log.run.address, self.log.run.turn)
-        return self._earlier
 
     def agent_named(self, speaker: str | None) -> Agent[Any]:
         """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
@@ -153,6 +151,7 @@ class Execution:
     async def drive(self) -> Status | None:
         """Work until the run parks or ends, and give its status, or None if the lease was lost."""
         try:
+            await self._open()
             self._advance()
             while (status := await self._turn()) is None:
                 pass
@@ -183,6 +182,14 @@ class Execution:
                 str(error), "denied" if isinstance(error, NotAllowed) else "invalid_input"
             ) from None
         return await self.agent.run((Turn if converses else RunContext)(self), input)
+
+    async def _open(self) -> None:
+        try:
+            await self.governance.open()
+        except LeaseLost:
+            raise
+        except Exception as error:
+            self._fatal = error
 
     async def _turn(self) -> Status | None:
         log, now = self.log, self.log.store.clock.now()

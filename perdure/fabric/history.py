@@ -1,7 +1,9 @@
 """A thread's messages, as a view of its runs' events."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
@@ -12,7 +14,7 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.storage.codec import Codec
 
-PAGE = 200
+PAGE = 100
 
 _RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
 _ALWAYS = frozenset(
@@ -33,7 +35,9 @@ def is_spoken(kind: str, data: Data) -> bool:
         return "call_id" in data
     if kind == Kind.MODEL_INTERRUPTED:
         return bool(data["text"])
-    return kind in _ALWAYS
+    if kind == Kind.CONTEXT_INJECTED:
+        return bool(data["message"]) or "memory" in data
+    return kind in _ALWAYS or kind == Kind.CONTEXT_SUMMARIZED
 
 
 def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
@@ -53,20 +57,23 @@ def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
             )
         case Kind.MODEL_INTERRUPTED:
             return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)
-        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED:
+        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED | Kind.CONTEXT_INJECTED | Kind.CONTEXT_SUMMARIZED:
             return ChatMessage("user", (Text(data["message"]),), id)
     return ChatMessage("user", input_parts(data["input"], codec), id)
 
 
 async def backwards(
-    store: Store, thread: AgentId, before_turn: int | None, patience: float = PATIENCE
-) -> AsyncIterator[Said]:
-    """The messages of the runs before that turn, newest first."""
+    store: Store, thread: AgentId, before_turn: int | None, patience: float = PATIENCE, *, whole: bool = False
+) -> AsyncGenerator[Said, None]:
+    """The messages of the runs before that turn, newest first. If `whole`, also context and summaries."""
     position = None if before_turn is None else (before_turn, 0)
     results: dict[str, Said] = {}
+    context: list[Said] = []
     while True:
         page = await store.ask(lambda: store.backend.history.read(thread, position, PAGE), patience)  # noqa: B023
         for item in page:
+            if not whole and item.entry.kind in (Kind.CONTEXT_INJECTED, Kind.CONTEXT_SUMMARIZED):
+                continue
             data = await store.data(thread.tenant, item.run_id, item.entry, patience)
             kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
             said = Said(message(item.run_id, kind, data, store.codec), kind, data)
@@ -74,30 +81,48 @@ async def backwards(
                 # Results are logged as they come, and shown in the order of the calls.
                 results.setdefault(data["call_id"], said)
                 continue
+            if kind == Kind.CONTEXT_INJECTED:  # it is logged after the run's input, and shown before it
+                context.append(said)
+                continue
             for call in reversed(said.message.calls):
                 if result := results.pop(call.id, None):
                     yield result
             yield said
+            if context and kind == Kind.RUN_STARTED:
+                yield context.pop()
         if len(page) < PAGE:
             return
         position = page[-1].turn, page[-1].entry.seq
 
 
-class Earlier(NamedTuple):
-    messages: list[ChatMessage]
-    speaker: str | None
-    """The agent to which the thread was last handed."""
+@dataclass
+class Earlier:
+    """A thread before one of its turns, from its last summary on."""
+
+    messages: list[ChatMessage] = field(default_factory=list)
+    summary: Data | None = None
+    speaker: str | None = None
+    """The agent to which it was last handed."""
+    memory: Data = field(default_factory=dict)
 
 
 async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
-    """What was said before this turn, oldest first."""
-    said = [each async for each in backwards(store, thread, turn, math.inf)] if turn > 1 else []
-    speakers = (
-        each.data.get("speaker")
-        for each in said
-        if "speaker" in each.data or each.kind == Kind.MODEL_COMPLETED
-    )
-    return Earlier([each.message for each in reversed(said)], next(speakers, None))
+    found, speaker_known = Earlier(), False
+    if turn == 1:
+        return found
+    async with aclosing(backwards(store, thread, turn, math.inf, whole=True)) as said:
+        async for each, kind, data in said:
+            if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
+                found.speaker, speaker_known = data.get("speaker"), True
+            found.memory = found.memory or data.get("memory", {})
+            if found.summary and each.id == found.summary["through"]:
+                break
+            if kind == Kind.CONTEXT_SUMMARIZED:
+                found.summary = found.summary or data
+            elif kind != Kind.CONTEXT_INJECTED or data["message"]:
+                found.messages.append(each)
+    found.messages.reverse()
+    return found
 
 
 async def page(store: Store, thread: AgentId, limit: int | None, before: str | None) -> list[ChatMessage]:

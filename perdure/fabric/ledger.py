@@ -67,7 +67,8 @@ class Trail:
     announced: bool = False
     asked: Data | None = None
     """Its last request for approval, open or not."""
-    approval: Data | None = None
+    approvals: tuple[Data, ...] = ()
+    """Those given for its arguments as they now are."""
     edited: bool = False
     child: str = ""
     """The run that it has started."""
@@ -75,6 +76,23 @@ class Trail:
     """It failed, the run died of that, and it is to be tried again."""
     closed: bool = False
     """The body stopped waiting for it, and the log says so."""
+
+
+class Passed:
+    """The calls that have passed the gate. Each keeps its place, however often it is judged."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[int, int]] = {}
+        self._counts: dict[str, int] = {}
+
+    def before(self, tool: str, key: str | None) -> tuple[int, int]:
+        """How many came before this call: of its tool, and of all."""
+        return self._places.get(key or "") or (self._counts.get(tool, 0), len(self._places))
+
+    def add(self, tool: str, key: str) -> None:
+        if key not in self._places:
+            self._places[key] = self.before(tool, None)
+            self._counts[tool] = self._counts.get(tool, 0) + 1
 
 
 class Ledger:
@@ -94,6 +112,12 @@ class Ledger:
         self.speaker: str | None = None
         """The agent that has the conversation, once this run has an event that says so."""
         self.usages: list[Data] = []
+        self.passed = Passed()
+        self.context: Data | None = None
+        """Its injected context."""
+        self.summary: Data | None = None
+        self.route: Data | None = None
+        self.begun = False
         self.warned = False
         self.restarts = 0
         self.restart_at = 0.0
@@ -111,6 +135,7 @@ class Ledger:
     def load(self, facts: Sequence[Fact]) -> None:
         retried = _retried(facts)
         self.start, self.started_at, self._facts = facts[0].data, facts[0].at, facts
+        self.begun = facts[0].kind == Kind.RUN_RESTARTED
         self.just_resumed = facts[-1].kind == Kind.RUN_RESUMED
         for index, fact in enumerate(facts):
             if index in retried:
@@ -140,7 +165,7 @@ class Ledger:
         key = data.get("key")
         if key is None:
             return self._fold_run(kind, data)
-        self.blocked = ""
+        self.blocked, self.begun = "", True
         if kind in (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED):
             self.children.discard(data.get("child", ""))
         if kind in RESULTS and not data.get("closed"):
@@ -166,6 +191,13 @@ class Ledger:
             case Kind.RUN_RETRYING:
                 self.crashes, self.forgiven = 0, self.steps
                 self.restarts, self.restart_at = self.restarts + 1, data["until"]
+            case Kind.RUN_OPENED:
+                self.begun = True
+            case Kind.CONTEXT_INJECTED:
+                self.context = data
+            case Kind.CONTEXT_SUMMARIZED:
+                self.summary, self.crashes = data, 0
+                self.usages.append(data["usage"])
             case Kind.VALUE_RECORDED:
                 self.marks[data["mark"]] = data["value"]
             case Kind.RUN_STEERED | Kind.BUDGET_WARNED:
@@ -182,17 +214,21 @@ class Ledger:
         if "usage" in data:
             self.usages.append(data["usage"])
         if "speaker" in data:
-            self.speaker = data["speaker"]
+            self.speaker, self.route = data["speaker"], None
         if kind == Kind.OUTPUT_REJECTED:
             self.rejected.add(key)
         elif kind == Kind.MODEL_COMPLETED:
-            self.steps = data["step"]
+            self.steps, self.route = data["step"], data.get("route")
+            for index, name in enumerate(data.get("hosted", ())):
+                self.passed.add(name, f"{key}.{index}")
             # From here on each call must get a result, even if it never starts.
             for index, call in enumerate(block for block in data["blocks"] if isinstance(block, ToolUse)):
                 key = call_key(self.steps, index)
                 self.trails[key] = Trail(key, tool=call.name, call_id=call.id)
 
     def _fold_trail(self, trail: Trail, kind: str, data: Data) -> None:
+        if "verdict" in data:
+            self.passed.add(data["tool"], trail.key)
         match kind:
             case Kind.TOOL_STARTED:
                 trail.tool, trail.arguments = data["tool"], data["arguments"]
@@ -217,7 +253,8 @@ class Ledger:
             case Kind.REQUEST_CLOSED:
                 trail.request, self.crashes = None, 0
                 if data["outcome"] == "approved" and "invalid" not in data:
-                    trail.approval, trail.arguments = data, data.get("arguments", trail.arguments)
+                    trail.approvals = (data,) if "arguments" in data else (*trail.approvals, data)
+                    trail.arguments = data.get("arguments", trail.arguments)
                     trail.edited = trail.edited or "arguments" in data
 
 

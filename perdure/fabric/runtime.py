@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
+from perdure.agents import extensions
 from perdure.agents.agent import Agent
 from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
 from perdure.fabric.mailbox import SIGNAL, STEER
@@ -18,6 +19,7 @@ from perdure.fabric.slips import Shelf
 from perdure.fabric.starting import AgentRef, Start, agent_name
 from perdure.fabric.store import Data, new_id
 from perdure.fabric.worker import Worker
+from perdure.kernel.agent.extensions import Health
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
@@ -301,6 +303,12 @@ class Runtime:
         """Erase the threads that have been idle for this long, and give their number."""
         return await erasing.prune(
             self._store, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
+        )
+
+    async def health(self) -> dict[str, Health]:
+        """What each augment of this runtime's worker says of itself."""
+        return await extensions.health(
+            self._services.augments if self._worker else (), self._services.error_text
         )
 
     async def serve(self) -> None:

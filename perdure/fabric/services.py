@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure.agents.values import resolved
 from perdure.fabric.store import Store
+from perdure.kernel.agent.extensions import Augment, Extensions
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMClient
@@ -23,12 +24,19 @@ class Services:
     agents: Mapping[str, AgentProtocol[Any]]
     resolve_model: Callable[[str], LLMClient]
     max_depth: int
+    extensions: Extensions
+    """Those that apply to every agent."""
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
     redact: Callable[[str], str] | None = None
     leases_held_since: Callable[[float], bool] = lambda then: False
     """Whether this worker's leases have surely held since that monotonic time."""
     _background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def augments(self) -> list[Augment]:
+        every = [self.extensions, *(agent.profile.extensions for agent in self.agents.values())]
+        return list({id(each): each for extensions in every for each in extensions.augments}.values())
 
     async def deps_for(self, meta: RunMeta) -> Any:
         if inspect.isroutine(self.deps) or isinstance(self.deps, partial):

@@ -4,17 +4,21 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.allocator import READ_ON
 from perdure.agents.delegation import AgentTool
+from perdure.agents.gate import why_hidden
 from perdure.agents.loop import Reply
 from perdure.fabric import history
 from perdure.fabric.context import RunContext
 from perdure.fabric.effects.child import ChildCall
+from perdure.fabric.effects.gated import GatedCall
 from perdure.fabric.effects.model_call import ModelCall, Rejection
 from perdure.fabric.effects.tool_call import ToolCall
 from perdure.fabric.ledger import call_key
 from perdure.kernel.core.content import ChatMessage, ToolUse
-from perdure.kernel.core.errors import ToolFailed
+from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.tool import Tool
 
 
@@ -37,9 +41,27 @@ class Turn(RunContext):
             tool = tool if isinstance(tool, AgentTool) else AgentTool(call.name, None)
         elif trail and trail.attempt and isinstance(tool, AgentTool):
             tool = ToolFailed(call.name, "UnknownTool", "This tool was replaced during the call.")
+        effect: GatedCall[Any]
         if isinstance(tool, AgentTool):
-            return self._ask(ChildCall(self._execution, key, tool, arguments, call.id))
-        return self._ask(ToolCall(self._execution, key, tool, arguments, agent.retries, call.id))
+            effect = ChildCall(self._execution, key, tool, arguments, call.id)
+        else:
+            effect = ToolCall(self._execution, key, tool, arguments, agent.retries, call.id)
+        effect.agent = agent
+        return self._ask(effect)
+
+    def tool(self, agent: Agent[Any], name: str) -> Tool | AgentTool | ToolFailed:
+        tools, policies = agent.tools, self._execution.governance.policies(agent)
+        tool = tools.get(name) or (self._execution.conversation.reader if name == READ_ON else None)
+        hidden = tool and why_hidden(tool, self.meta, policies)
+        if tool and not (hidden or isinstance(tool, HostedTool)):
+            return tool
+        offered = ", ".join(name for name, each in tools.items() if not why_hidden(each, self.meta, policies))
+        failure = ToolFailed(
+            name, "UnknownTool", f"There is no tool {name[:100]!r}. Tools: {offered or 'none'}."
+        )
+        # The log gets the true reason, and the model does not learn that the tool exists.
+        failure.__cause__ = NotAllowed(hidden) if hidden else None
+        return failure
 
     def reject(self, step: int, why: str) -> Awaitable[ChatMessage]:
         return self._ask(Rejection(self._execution, f"reject:{step}", why))

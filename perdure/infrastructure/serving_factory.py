@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Literal, TypeVar, Unpack
 
+from perdure.agents import extensions
 from perdure.agents.registry import registered
 from perdure.fabric.enqueue import Enqueued
 from perdure.fabric.requests import Request
@@ -19,12 +20,14 @@ from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.settings import Settings, load
+from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.runtime.backend import Backend, Clock
+from perdure.kernel.tools.policy import Policy
 
 __all__ = [
     "EXTRAS",
@@ -65,6 +68,9 @@ async def connect(
     on_request: Callable[[Request], Any] | None = None,
     redact: Callable[[str], str] | None = None,
     settings: Settings | Mapping[str, Any] | None = None,
+    policy: Policy | Iterable[Policy] = (),
+    middleware: Iterable[Middleware] = (),
+    augments: Iterable[Augment] = (),
 ) -> AsyncIterator[Runtime]:
     """Open a database, and work on its runs in the background until the block is left.
 
@@ -79,6 +85,8 @@ async def connect(
         lease: How long this worker keeps its runs if it goes silent. 8 s unless a setting says otherwise.
         on_request: Told of each new request, at least once.
         redact: Rewrites the text of errors before it is stored or shown to a model.
+        policy: Policies for every agent on this worker. `middleware` applies to all of them too.
+        augments: Started with the worker. Their policies and middleware apply to every agent.
     """
     if isinstance(url, Backend) and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
@@ -98,10 +106,15 @@ async def connect(
             agents=registry,
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
+            extensions=extensions.collect("The runtime", policy, middleware, augments),
             deps=deps,
             on_request=on_request,
             redact=redact,
         )
+        if worker:
+            await stack.enter_async_context(extensions.running(services.augments, services.error_text))
+            for agent in registry.values():
+                getattr(agent, "tools", None)  # an augment's start may have added a name that clashes
         yield Runtime(
             services,
             await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,

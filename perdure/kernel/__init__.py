@@ -1,6 +1,7 @@
 """L0: Protocols, frozen dataclasses, enums and errors. Standard library only, and no I/O."""
 
-from perdure.kernel.agent.bounds import Budget, Retry, Supervision
+from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
+from perdure.kernel.agent.extensions import Augment, ContextBlock, Extensions, Health, Middleware
 from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
@@ -74,13 +75,18 @@ from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
+from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
+from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
+    "Action",
     "AgentId",
     "AgentProtocol",
+    "Allow",
     "AlreadySettled",
     "Approval",
+    "Augment",
     "Backend",
     "BlobStore",
     "Budget",
@@ -98,20 +104,26 @@ __all__ = [
     "Contended",
     "ContentBlock",
     "Context",
+    "ContextBlock",
+    "ContextLimits",
+    "Deny",
     "Effect",
     "Entry",
     "Event",
     "EventKind",
     "EventLog",
+    "Extensions",
     "Fence",
     "File",
     "FollowGraph",
     "Gated",
     "GenerationOptions",
+    "Health",
     "Hint",
     "HintKind",
     "HistoryEntry",
     "HistoryProvider",
+    "HostedTool",
     "Image",
     "Inbox",
     "InvalidInput",
@@ -121,6 +133,7 @@ __all__ = [
     "LLMResponse",
     "Lease",
     "Message",
+    "Middleware",
     "ModelError",
     "NewRun",
     "NotAllowed",
@@ -130,7 +143,9 @@ __all__ = [
     "Outcome",
     "OutcomeUnknown",
     "PerdureError",
+    "Policy",
     "Profile",
+    "ProviderDefinedTool",
     "ProviderPart",
     "Reasoning",
     "Register",

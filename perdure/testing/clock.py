@@ -32,8 +32,7 @@ class ManualClock:
     async def advance(self, duration: Duration) -> None:
         """Jump forward. Timers that are due then fire in order."""
         self._now += seconds(duration, "The duration")
-        for key, (when, callback) in list(self._alarms.items()):
-            if when <= self._now:
-                del self._alarms[key]
+        for key, (when, callback) in sorted(self._alarms.items(), key=lambda alarm: alarm[1][0]):
+            if when <= self._now and self._alarms.pop(key, None):
                 callback()
         await asyncio.sleep(0)

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from perdure.agents.agent import Agent, Model
+from perdure.agents.agent import Agent
 from perdure.agents.registry import registered
+from perdure.agents.router import Model, names_in
 from perdure.agents.tool import FunctionTool, is_async
 from perdure.agents.workflow import Workflow
 from perdure.fabric.control import UNFINISHED
@@ -51,7 +52,7 @@ def override(
     if isinstance(target, Agent) and model is not None and fn is None:
         changes = {
             "model": model,
-            "profile": replace(target.profile, models=[model] if isinstance(model, str) else []),
+            "profile": replace(target.profile, models=names_in(model)),
         }
     elif isinstance(target, FunctionTool) and fn is not None and model is None:
         changes = {"fn": fn, "rules": replace(target.rules, blocking=not is_async(fn))}

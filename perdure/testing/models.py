@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
+from perdure.agents.allocator import message_tokens, text_tokens, tool_tokens
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
 from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
@@ -25,15 +27,22 @@ class FunctionModel:
     """Replies with what a function, sync or async, makes of the thread's messages.
 
     Each call is free and counts one token a message and one a word of its reply, unless `usage` is given.
+    With a `context_window` it refuses longer requests. It writes summaries itself, without `fn`.
     """
 
     def __init__(
-        self, fn: Callable[[Sequence[ChatMessage]], Reply | Awaitable[Reply]], *, usage: Usage | None = None
+        self,
+        fn: Callable[[Sequence[ChatMessage]], Reply | Awaitable[Reply]],
+        *,
+        usage: Usage | None = None,
+        context_window: int | None = None,
     ) -> None:
-        self._fn, self._usage = fn, usage
+        self._fn, self._usage, self.context_window = fn, usage, context_window
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
-        reply = self._fn(request.messages)
+        if self.context_window and _tokens(request) > self.context_window:
+            raise ModelError(f"The request is over {self.context_window:,} tokens.", "context_overflow")
+        reply = _summary(request.messages[-1].text) if request.summarizing else self._fn(request.messages)
         if inspect.isawaitable(reply):
             reply = await reply
         blocks = reply.blocks if isinstance(reply, LLMResponse) else _blocks(reply)
@@ -50,18 +59,36 @@ class FunctionModel:
 class ScriptedModel(FunctionModel):
     """Gives reply N when it is shown N assistant messages, so it keeps its place across processes."""
 
-    def __init__(self, replies: Sequence[Reply], *, usage: Usage | None = None) -> None:
-        super().__init__(self._next, usage=usage)
+    def __init__(
+        self, replies: Sequence[Reply], *, usage: Usage | None = None, context_window: int | None = None
+    ) -> None:
+        super().__init__(self._next, usage=usage, context_window=context_window)
         self._replies = [replies] if isinstance(replies, str) else list(replies)
 
     def _next(self, messages: Sequence[ChatMessage]) -> Reply:
-        given = sum(message.role == "assistant" for message in messages)
+        given = sum(message.role == "assistant" for message in messages) + _summarized(messages[0].text)
         if given >= len(self._replies):
             raise ModelError(
                 f"The thread needs reply number {given + 1}, and the script has only {len(self._replies)}. "
                 "Add one, or use a new thread."
             )
         return self._replies[given]
+
+
+def _tokens(request: LLMRequest) -> int:
+    fixed = text_tokens(request.system) + sum(map(tool_tokens, request.tools))
+    return fixed + sum(map(message_tokens, request.messages))
+
+
+def _summary(transcript: str) -> str:
+    """It says how many replies it stands for, so that a script keeps its place."""
+    replies = len(re.findall("^assistant:", transcript, re.MULTILINE))
+    return f"({_summarized(transcript) + replies} scripted replies)"
+
+
+def _summarized(text: str) -> int:
+    found = re.search(r"\((\d+) scripted replies\)", text[:100])
+    return int(found[1]) if found else 0
 
 
 def _blocks(reply: Any) -> tuple[ContentBlock, ...]:

@@ -252,7 +252,7 @@ async def test_model_instructions_and_deps_can_depend_on_the_run(connect):
     async with connect(agent, deps=lambda meta: f"db of {meta.tenant}") as rt:
         options = {"thread": "t", "caller": Caller("u1"), "metadata": {"plan": "paid"}}
         assert await rt.tenant("acme").run(agent, "go", **options) == "paid"
-    assert models["paid"].requests[0].system == "Serve u1."
+    assert models["paid"].requests[0].system == "You are a.\n\nServe u1."
     assert seen == [("db of acme", "acme", "t", Caller("u1"), {"plan": "paid"}, 1)]
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from perdure.agents.middleware import Withheld
 from perdure.fabric.failures import leaves_outcome_unknown, place
 from perdure.fabric.ledger import Trail
 from perdure.fabric.requests import decide
@@ -90,6 +91,8 @@ class Attempt:
         except BaseException as error:
             self._pass_on(error)
             failure = self.failure(error)
+            if isinstance(error, Withheld):
+                return {"outcome": "failed", "final": True, **failure}
             safe = self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted)
             if not safe and leaves_outcome_unknown(error):
                 self.cause = f"It raised {failure['type']} ({failure['message']})"

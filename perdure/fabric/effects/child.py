@@ -72,6 +72,8 @@ class ChildCall(GatedCall[AgentTool]):
             self._options,
             self._detach,
         )
+        if governors := self.execution.governance.governors(self.agent):
+            asked = replace(asked, data={**asked.data, "governors": governors})
         await self.proceed()
         if asked.busy is not Busy.STEER:
             return await self._commit_start(asked)
@@ -85,7 +87,14 @@ class ChildCall(GatedCall[AgentTool]):
         return None
 
     def _started(self, child: str, thread: str) -> Draft:
-        data = {"key": self.key, "tool": self.name, "call": str(self), "child": child, "thread": thread}
+        data = {
+            "key": self.key,
+            "tool": self.name,
+            "call": str(self),
+            "child": child,
+            "thread": thread,
+            **self._verdict,
+        }
         return self.log.draft(Kind.CHILD_STARTED, {**data, "detached": True} if self._detach else data)
 
     async def _commit_start(self, asked: Start) -> None:

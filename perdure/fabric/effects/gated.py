@@ -4,7 +4,6 @@ from abc import abstractmethod
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from perdure.agents import gate
 from perdure.fabric import history
 from perdure.fabric.effects import asking
 from perdure.fabric.effects.effect import Effect
@@ -35,6 +34,9 @@ class GatedCall(Effect, Generic[G]):
     ) -> None:
         super().__init__(execution, key)
         self._tool, self._asked, self._call_id = tool, arguments, call_id
+        self.agent = execution.agent
+        """The one that asks, which after a handoff is not the thread's own."""
+        self._verdict: Data = {}
         self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
 
     def __str__(self) -> str:
@@ -68,7 +70,11 @@ class GatedCall(Effect, Generic[G]):
 
     def _refused(self, refusal: ToolFailed) -> Data:
         asking.withdraw(self.log, self.trail)
-        return {"type": refusal.type, "message": self.execution.services.error_text(refusal.message)}
+        text = self.execution.services.error_text
+        failure = {"type": refusal.type, "message": text(refusal.message)}
+        if refusal.type == "Denied" or isinstance(refusal.__cause__, NotAllowed):
+            return {**failure, "verdict": "denied", "reason": text(refusal.__cause__ or refusal.message)}
+        return failure
 
     def _validated(self, tool: G, arguments: Data) -> Data:
         try:
@@ -85,21 +91,32 @@ class GatedCall(Effect, Generic[G]):
             if self.trail.request:
                 problem = self._hear(tool, await asking.decision(self))
             try:
-                needed = await gate.judge(tool, self._validated(tool, self._arguments), self.execution.meta)
+                ruling = await self.execution.governance.judge(
+                    self.agent, tool, self._validated(tool, self._arguments), self.key
+                )
             except NotAllowed as error:
                 raise ToolFailed(self.name, "Denied", str(error)) from None
-            needed = needed or self._once_needed()
-            if not problem and (needed is None or _covers(self.trail.approval, needed)):
+            needed = self._still_needed(ruling.approvals)
+            if not (problem or needed):
+                self._verdict = {
+                    "verdict": "approved" if self.trail.approvals else "allowed",
+                    "reason": ruling.reason,
+                }
                 return tool
             await self.proceed()
-            self._ask(needed or Approval(), problem)
+            self._ask(needed or Approval(), problem, ruling.reason)
 
-    def _once_needed(self) -> Approval | None:
-        """A call that has asked for approval needs it, even if a deploy has dropped the rule since."""
-        asked = self.trail.asked
-        return Approval(asked["to"], prompt=asked["prompt"]) if asked and not self.trail.approval else None
+    def _still_needed(self, approvals: list[Approval]) -> Approval | None:
+        trail = self.trail
+        if trail.asked and not trail.approvals and not approvals:
+            # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
+            return Approval(trail.asked["to"], prompt=trail.asked["prompt"])
+        for needed in approvals:
+            if not any(needed.to in (None, given["to"], given["by"]) for given in trail.approvals):
+                return needed
+        return None
 
-    def _ask(self, approval: Approval, problem: str) -> None:
+    def _ask(self, approval: Approval, problem: str, reason: str) -> None:
         asking.open_request(
             self.log,
             self.key,
@@ -110,6 +127,8 @@ class GatedCall(Effect, Generic[G]):
             arguments=self._arguments,
             to=approval.to,
             timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
+            verdict="asked",
+            reason=reason,
         )
 
     def _hear(self, tool: G, decision: Data) -> str:
@@ -126,13 +145,6 @@ class GatedCall(Effect, Generic[G]):
                 self.name, "Denied", f"{_REFUSALS[decision['outcome']]} {decision.get('reason', '')}".strip()
             )
         return problem
-
-
-def _covers(given: Data | None, needed: Approval) -> bool:
-    """An edit can turn a call into one that somebody else must approve."""
-    if given is None:
-        return False
-    return "arguments" not in given or needed.to in (None, given["to"], given["by"])
 
 
 def _copy(value: Any) -> Any:

@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from perdure.agents.loop import Reply
+from perdure.agents.middleware import through_model
+from perdure.agents.router import client_of
 from perdure.fabric import budget, history, notes
 from perdure.fabric.effects.effect import Effect
 from perdure.fabric.effects.timer import moment
 from perdure.fabric.failures import leaves_outcome_unknown
 from perdure.fabric.ledger import Fact, call_key
 from perdure.fabric.runlog import Draft
-from perdure.kernel.core.content import ChatMessage, ToolUse
+from perdure.kernel.core.content import ChatMessage, Text, ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
@@ -39,7 +42,9 @@ class ModelCall(Effect):
 
     async def perform(self) -> Draft:
         execution = self.execution
-        self._agent = execution.agent_named(self.log.ledger.speaker or (await execution.earlier()).speaker)
+        self._agent = execution.agent_named(
+            self.log.ledger.speaker or (await execution.conversation.earlier()).speaker
+        )
         if self._step > execution.allowance.steps:
             raise Stopped(
                 f"Agent {self._agent.name} made {execution.allowance.steps} model calls without an answer. "
@@ -57,32 +62,44 @@ class ModelCall(Effect):
             notes.steer(self.log, self._step)
             if nearly_spent:
                 notes.warn(self.log, self._step, nearly_spent)
-            model, request = await self._prepare()
-            started = time.perf_counter()
             try:
-                response = await self._generate(model, request)
+                return await self._infer(await self._model())
             except ModelError as error:
-                self._retry_later(error)
-            else:
-                return self._completed(response, time.perf_counter() - started)
+                if error.code == "context_overflow":
+                    execution.conversation.refused(error)
+                else:
+                    self._retry_later(error)
 
-    async def _prepare(self) -> tuple[LLMClient, LLMRequest]:
-        meta = self.execution.meta
-        model = await self._agent.choose_model(meta)
+    async def _model(self) -> LLMClient:
+        model = await self._agent.choose_model(self.execution.meta)
         try:
-            client = self.execution.services.resolve_model(model) if isinstance(model, str) else model
+            return client_of(model, self.execution.services.resolve_model)
         except ConfigError as error:
             raise ModelError(str(error)) from None
-        earlier = (await self.execution.earlier()).messages
-        return client, await self._agent.prompt(
-            meta, [*earlier, *self._messages, *notes.heard(self.log, self._step)]
+
+    async def _infer(self, model: LLMClient) -> Draft:
+        messages = [*self._messages, *notes.heard(self.log, self._step)]
+        request = await self.execution.conversation.request(
+            self._agent, model, messages, partial(self._call, model)
+        )
+        self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
+        self._after, started = self.log.end, time.perf_counter()
+        return self._completed(await self._call(model, request), time.perf_counter() - started)
+
+    async def _call(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
+        """Through the middleware. What the model used is charged, whatever middleware makes of the reply."""
+        layers = self.execution.governance.layers(self._agent, "model")
+        live = not request.summarizing and all(each.live_text for each in layers)
+        generate = partial(self._generate, model, self._on_text if live else lambda text: None)
+        return await (
+            through_model(layers, self.execution.meta, request, generate) if layers else generate(request)
         )
 
-    async def _generate(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
-        self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
-        self._after = self.log.end
+    async def _generate(
+        self, model: LLMClient, on_text: Callable[[str], None], request: LLMRequest
+    ) -> LLMResponse:
         try:
-            response = await model.generate(request, self._on_text)
+            response = await model.generate(request, on_text)
         except ModelError:
             raise
         except Exception as error:
@@ -91,7 +108,13 @@ class ModelCall(Effect):
             raise ModelError(
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage
             ) from error
-        return response
+        usage = _numbers(response.usage)
+        if usage.cost is None and self.execution.allowance.priced:
+            # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
+            self.log.pending.spend.append(Spend(replace(usage, cost=0)))
+            raise budget.unpriced(f"The model {response.model}".strip())
+        self.log.pending.spend.append(Spend(usage))
+        return replace(response, usage=usage) if request.summarizing else response
 
     def _on_text(self, text: str) -> None:
         if text and not self.abandoned:
@@ -117,12 +140,6 @@ class ModelCall(Effect):
         )
 
     def _completed(self, response: LLMResponse, seconds: float) -> Draft:
-        usage = _numbers(response.usage)
-        if usage.cost is None and self.execution.allowance.priced:
-            # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
-            self.log.pending.spend.append(Spend(replace(usage, cost=0)))
-            raise budget.unpriced(f"The model {response.model}".strip())
-        self.log.pending.spend.append(Spend(usage))
         blocks, calls = list(response.blocks), 0
         for position, block in enumerate(blocks):
             if isinstance(block, ToolUse):
@@ -132,6 +149,10 @@ class ModelCall(Effect):
             raise ModelError(
                 f"The model made {calls:,} tool calls in one reply, and the limit is {MAX_CALLS:,}."
             )
+        if self._text and not "".join(each.text for each in blocks if isinstance(each, Text)).startswith(
+            "".join(self._text)
+        ):
+            self._take += "'"  # middleware or a fallback gave other text than readers have seen
         data = {
             "key": self.key,
             "step": self._step,
@@ -139,9 +160,14 @@ class ModelCall(Effect):
             "blocks": blocks,
             "stop": str(response.stop),
             "model": response.model,
-            "usage": usage,
+            "usage": _numbers(response.usage),
+            "context": self.execution.conversation.evidence(),
             "seconds": round(seconds, 3),
         }
+        if response.route:
+            data["route"] = response.route
+        if response.hosted:
+            data["hosted"] = list(response.hosted)
         if self._agent is not self.execution.agent:
             data["speaker"] = self._agent.name
         draft = self.log.draft(Kind.MODEL_COMPLETED, data, "The model's reply")

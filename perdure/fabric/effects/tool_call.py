@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from perdure.agents.delegation import Handoff
+from perdure.agents.middleware import WrappedTool
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import restore_if_valid
 from perdure.fabric.effects import asking
@@ -96,7 +97,7 @@ class ToolCall(GatedCall[Tool]):
             effect=str(tool.rules.effect),
             attempt=self.trail.attempt + 1,
             epoch=self.log.run.epoch,
-            verdict="approved" if self.trail.approval else "allowed",
+            **self._verdict,
         )
         if tool.rules.effect is ONCE:
             return await self._once(attempt, tool)
@@ -152,6 +153,8 @@ class ToolCall(GatedCall[Tool]):
 
     async def _attempt(self, tool: Tool, number: int) -> Attempt:
         meta, self._token = self.execution.meta, Token()
+        if layers := self.execution.governance.layers(self.agent, "tool"):
+            tool = WrappedTool(tool, layers, approved=bool(self.trail.approvals))
         ctx = ToolContext(
             *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
             idempotency_key=self.log.name("idem_", self.key),

@@ -69,3 +69,18 @@ class Supervision:
         whole(self.restarts, "Supervision(restarts=)", 0, 10**6, ConfigError)
         if not isinstance(self.backoff, Retry):
             raise ConfigError(f"Supervision(backoff=) is {self.backoff!r}. Give a Retry(...).")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContextLimits:
+    """In tokens. `window` overrides the model's own. A small window lowers the other two."""
+
+    window: int | None = None
+    result: int = 30_000
+    """What is shown of one tool result."""
+    blocks: int = 8000
+    """A run's injected context."""
+
+    def __post_init__(self) -> None:
+        for name in ("result", "blocks") if self.window is None else ("window", "result", "blocks"):
+            whole(getattr(self, name), f"ContextLimits({name}=)", 100, 10**9, ConfigError)

@@ -18,6 +18,7 @@ from typing import (
 from uuid import UUID
 
 from perdure.kernel.agent.bounds import Budget
+from perdure.kernel.agent.extensions import Extensions
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Caller, Trust
@@ -42,6 +43,7 @@ class Profile:
     trust: Trust = Trust.PUBLIC
     """The least that may start it."""
     budget: Budget = field(default_factory=Budget)
+    extensions: Extensions = field(default_factory=Extensions)
     models: Sequence[str] = ()
     reaches: Sequence["AgentProtocol[Any] | str"] = ()
     """The agents that must be registered with it."""

@@ -30,6 +30,10 @@ class LLMRequest:
     tools: Sequence[ToolSpec] = ()
     output_schema: Mapping[str, Any] | None = None
     options: GenerationOptions = field(default_factory=GenerationOptions)
+    summarizing: bool = False
+    """It asks for a summary of the thread, not for the agent's reply."""
+    route: Mapping[str, Any] | None = None
+    """That of the agent's last reply in this run."""
 
 
 class StopReason(StrEnum):
@@ -48,9 +52,15 @@ class LLMResponse:
     stop: StopReason = StopReason.END
     usage: Usage = field(default_factory=Usage)
     model: str = ""
+    route: Mapping[str, Any] | None = None
+    """How a router chose the model. It is recorded."""
+    hosted: tuple[str, ...] = ()
+    """The name of a hosted tool for each call that the provider ran."""
 
 
 class LLMClient(Protocol):
+    """It may also have a `context_window`: the tokens that a request and its reply can take."""
+
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         """Make one attempt, and pass the reply's text to `on_text` as it arrives.
 

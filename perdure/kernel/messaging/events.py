@@ -9,6 +9,7 @@ from typing import Any
 
 class EventKind(StrEnum):
     RUN_STARTED = "run.started"
+    RUN_OPENED = "run.opened"
     RUN_RECOVERED = "run.recovered"
     RUN_BLOCKED = "run.blocked"
     RUN_RESUMED = "run.resumed"
@@ -48,6 +49,8 @@ class EventKind(StrEnum):
     TOPIC_PUBLISHED = "topic.published"
     VALUE_RECORDED = "value.recorded"
     BUDGET_WARNED = "budget.warned"
+    CONTEXT_INJECTED = "context.injected"
+    CONTEXT_SUMMARIZED = "context.summarized"
     MESSAGE_COPIED = "message.copied"
     TEXT_DELTA = "text.delta"
     TEXT_RESET = "text.reset"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds
@@ -69,6 +70,10 @@ class ToolSpec:
     name: str
     description: str
     schema: Mapping[str, Any]
+    native: Origin | None = None
+    """The provider that defines it, and its definition there."""
+    hosted: bool = False
+    """That provider also runs it, and no other can."""
 
 
 @dataclass(frozen=True, slots=True)

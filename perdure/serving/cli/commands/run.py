@@ -73,7 +73,10 @@ def _choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]
     if name is not None:
         return load_agent(name), [name]
     # An agent's name is stored with its runs, so each model needs one of its own.
-    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model), ["--model", model]
+    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model, omit=["identity"]), [
+        "--model",
+        model,
+    ]
 
 
 def _is_no_request(record: logging.LogRecord) -> bool:

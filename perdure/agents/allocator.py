@@ -1,0 +1,157 @@
+"""Fitting tools, context blocks and history into a model's window. Nothing here does I/O."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import TypeVar, cast
+
+from perdure.kernel.agent.extensions import ContextBlock
+from perdure.kernel.core.content import (
+    ChatMessage,
+    ContentBlock,
+    File,
+    Image,
+    Reasoning,
+    Text,
+    ToolResult,
+    ToolUse,
+)
+from perdure.kernel.tools.tool import ToolSpec
+
+T = TypeVar("T")
+
+BYTES_PER_TOKEN = 3
+"""Prose takes about 4, and JSON and most other scripts about 3. A provider's refusal corrects the rest."""
+
+IMAGE_TOKENS = 1600
+FRAMING_TOKENS = 4
+SHORTEST_CUT = 80
+READ_ON = "read_result"
+
+
+def text_tokens(text: str) -> int:
+    return -(-(len(text) if text.isascii() else len(text.encode("utf-8", "replace"))) // BYTES_PER_TOKEN)
+
+
+def _block_tokens(block: ContentBlock) -> int:
+    if isinstance(block, Text | Reasoning):
+        return text_tokens(block.text)
+    if isinstance(block, ToolUse):
+        return text_tokens(f"{block.name}{block.arguments}{block.raw}")
+    if isinstance(block, ToolResult):
+        return sum(map(_block_tokens, block.shown))
+    if isinstance(block, File):
+        return (
+            len(block.data) // BYTES_PER_TOKEN
+            if block.media_type.startswith("text/")
+            else max(IMAGE_TOKENS, len(block.data) // 200)
+        )
+    return IMAGE_TOKENS if isinstance(block, Image) else text_tokens(str(block.origin.data)) // 4
+
+
+def message_tokens(message: ChatMessage) -> int:
+    return FRAMING_TOKENS + sum(map(_block_tokens, message.blocks))
+
+
+def tool_tokens(spec: ToolSpec) -> int:
+    return text_tokens(spec.name + spec.description + json.dumps(spec.schema, default=str))
+
+
+def head(text: str, tokens: float) -> str:
+    """As much of its beginning as fits."""
+    size = max(0, int(tokens * BYTES_PER_TOKEN))
+    return text[: len(text[:size].encode("utf-8", "replace")[:size].decode("utf-8", "ignore"))]
+
+
+def reply_reserve(window: int, max_tokens: int | None) -> int:
+    return min(max_tokens, window // 2) if max_tokens else min(16_000, window // 5)
+
+
+def _fit(items: Sequence[T], sizes: Sequence[int], room: float) -> tuple[list[T], list[T]]:
+    kept: list[T] = []
+    dropped: list[T] = []
+    for item, size in zip(items, sizes, strict=True):
+        (kept if size <= room else dropped).append(item)
+        room -= size if size <= room else 0
+    return kept, dropped
+
+
+def fit_tools(specs: Sequence[ToolSpec], room: float) -> tuple[list[ToolSpec], list[ToolSpec]]:
+    """Those that fit, and those that do not. The first listed are served first."""
+    return _fit(specs, [tool_tokens(each) for each in specs], room)
+
+
+def fit_blocks(blocks: Sequence[ContextBlock], room: float) -> tuple[list[ContextBlock], list[ContextBlock]]:
+    ranked = sorted(blocks, key=lambda block: -block.priority)
+    return _fit(ranked, [text_tokens(each.name + each.text) + 10 for each in ranked], room)
+
+
+class History:
+    """The last summary and the messages since, as a model is shown them.
+
+    How a message is shown depends only on those before it, so each request begins with the last one.
+    """
+
+    def __init__(self, room: float, result_limit: int, summary: ChatMessage | None) -> None:
+        self.room, self._result_limit = room, result_limit
+        self.messages: list[ChatMessage] = []
+        self.tokens = 0
+        self.cut: list[str] = []
+        """The ids of the calls whose results are shown in part."""
+        self._sizes: list[int] = []
+        self._share = self.share(1)
+        self._first = int(summary is not None)
+        if summary:
+            self.add(summary)
+
+    def share(self, calls: int) -> float:
+        """What may be shown of each result, when one reply has this many calls."""
+        return max(SHORTEST_CUT, min(self._result_limit, self.room / 2 / calls))
+
+    def add(self, message: ChatMessage) -> None:
+        size = message_tokens(message)
+        if message.role == "assistant" and self.room < math.inf:
+            self._share = self.share(len(message.calls) or 1)
+        elif size > self._share and message.role == "tool" and text_tokens(message.text) > self._share:
+            result = cast(ToolResult, message.blocks[0])
+            message = replace(message, blocks=(_cut(result, self._share),))
+            size = message_tokens(message)
+            self.cut.append(result.call_id)
+        self.messages.append(message)
+        self._sizes.append(size)
+        self.tokens += size
+
+    def to_summarize(self) -> list[ChatMessage]:
+        """The oldest messages, with the last summary. Empty if no summary could get further than that one.
+
+        It never parts a call from its results, never takes a last message from the user, and leaves about a
+        third of the room filled, so that the next summary is some way off.
+        """
+        count, before = len(self.messages), [0, *accumulate(self._sizes)]
+        ends = [end for end in range(self._first + 1, count) if self.messages[end].role != "tool"]
+        too_long = not ends or self.tokens - before[ends[-1]] > self.room * 3 / 4
+        if count > self._first and self.messages[-1].role != "user" and too_long:
+            ends.append(count)
+        if not ends:
+            return []
+        enough = next((end for end in ends if self.tokens - before[end] <= self.room / 3), ends[-1])
+        # The model that summarizes has the same window, so a long backlog takes several summaries.
+        end = max((end for end in ends if end <= enough and before[end] <= self.room), default=ends[0])
+        return self.messages[:end]
+
+
+def excerpt(result: ToolResult, offset: int, tokens: float) -> str:
+    """As much from there as fits, and how to read on."""
+    text = result.text
+    shown = head(text[offset:], tokens - 50)
+    if (end := offset + len(shown)) >= len(text):
+        return shown
+    more = f'{READ_ON}(id="{result.call_id}", offset={end})'
+    return f"{shown}\n[Cut at character {end} of {len(text)}. For more: {more}]"
+
+
+def _cut(result: ToolResult, tokens: float) -> ToolResult:
+    others = (part for part in result.content if not isinstance(part, Text))
+    return replace(result, content=(Text(excerpt(result, 0, tokens)), *others))

@@ -1,0 +1,87 @@
+"""Policies, middleware and augments: checking them, and the augments' lives."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from perdure.agents.values import resolved
+from perdure.kernel.agent.extensions import Augment, Extensions, Health, Middleware
+from perdure.kernel.core.errors import ConfigError
+
+HEALTH_TIMEOUT = 5
+STOP_TIMEOUT = 30
+
+logger = logging.getLogger("perdure")
+
+
+def listed(items: Any, what: str, option: str) -> list[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise ConfigError(f"{what} has {items!r} as {option}=. Put it in a list.")
+    return list(items)
+
+
+def collect(what: str, policy: Any, middleware: Any, augments: Any) -> Extensions:
+    augments = [_checked(each, Augment, what) for each in listed(augments, what, "augments")]
+    policies = [policy] if callable(policy) else listed(policy, what, "policy")
+    policies += [each for augment in augments for each in augment.policies]
+    if odd := [each for each in policies if not callable(each)]:
+        raise ConfigError(f"{what} has {odd[0]!r} as a policy. Give a function of an Action.")
+    layers = [*listed(middleware, what, "middleware"), *(each for one in augments for each in one.middleware)]
+    return Extensions(policies, [_checked(each, Middleware, what) for each in layers], augments)
+
+
+def _checked(given: Any, kind: Any, what: str) -> Any:
+    if kind not in type(given).__mro__:
+        raise ConfigError(
+            f"{what} was given {given!r}. Give an instance of a subclass of perdure.{kind.__name__}."
+        )
+    return given
+
+
+def having(member: str, base: Any, candidates: Iterable[Any]) -> list[Any]:
+    """Those that have a `member` of their own, so that the rest cost nothing."""
+    default = getattr(base, member)
+    return [each for each in candidates if getattr(getattr(each, member), "__func__", None) is not default]
+
+
+@asynccontextmanager
+async def running(augments: Sequence[Augment], text: Callable[[BaseException], str]) -> AsyncIterator[None]:
+    """Start them in order, and stop in reverse those that have started. `text` redacts an error."""
+
+    async def stop(augment: Augment) -> None:
+        try:
+            async with asyncio.timeout(STOP_TIMEOUT):
+                await resolved(augment.stop())
+        except Exception as error:
+            logger.error(
+                "The augment %s failed to stop: %s: %s", augment.name, type(error).__name__, text(error)
+            )
+
+    async with AsyncExitStack() as stack:
+        for augment in augments:
+            try:
+                await resolved(augment.start())
+            except Exception as error:
+                kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
+                raise ConfigError(
+                    f"The augment {augment.name} failed to start. {kind}{text(error)}"
+                ) from error
+            stack.push_async_callback(stop, augment)
+        yield
+
+
+async def health(augments: Sequence[Augment], text: Callable[[BaseException], str]) -> dict[str, Health]:
+    async def ask(augment: Augment) -> Health:
+        try:
+            async with asyncio.timeout(HEALTH_TIMEOUT):
+                answer = await resolved(augment.health())
+        except Exception as error:
+            return Health(False, f"{type(error).__name__}: {text(error)}")
+        return answer if isinstance(answer, Health) else Health(answer is not False)
+
+    report: dict[str, Health] = {}
+    for augment, answer in zip(augments, await asyncio.gather(*map(ask, augments)), strict=True):
+        report[f"{augment.name} {len(report) + 1}" if augment.name in report else augment.name] = answer
+    return report

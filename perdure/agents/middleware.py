@@ -1,0 +1,104 @@
+"""Calls as they go through middleware, the first of which is outermost."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from perdure.kernel.agent.extensions import Middleware
+from perdure.kernel.core.errors import NotAllowed, NotExecuted, PerdureError, Stopped
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMRequest, LLMResponse
+from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
+
+
+async def through_model(
+    layers: Sequence[Middleware],
+    meta: RunMeta,
+    request: LLMRequest,
+    call: Callable[[LLMRequest], Awaitable[LLMResponse]],
+) -> LLMResponse:
+    for layer in reversed(layers):
+        call = partial(_model_layer, layer, meta, call)
+    return await call(request)
+
+
+async def _model_layer(layer: Middleware, meta: RunMeta, inner: Any, request: LLMRequest) -> LLMResponse:
+    response = await layer.model(meta, request, inner)
+    if not isinstance(response, LLMResponse):
+        raise Stopped(
+            f"{type(layer).__name__}.model must return an LLMResponse, such as `await call(request)`.",
+            "error",
+        )
+    return response
+
+
+class Withheld(PerdureError):
+    """Middleware raised after the tool had taken effect."""
+
+
+@dataclass(frozen=True)
+class WrappedTool:
+    """Middleware can do to a call only what keeps the guarantees."""
+
+    tool: Tool
+    layers: Sequence[Middleware]
+    approved: bool
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self.tool.spec
+
+    @property
+    def rules(self) -> ToolRules:
+        return self.tool.rules
+
+    def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.tool.validate(arguments)
+
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        return await self.tool.approval(arguments)
+
+    async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        return await self.tool.reconcile(ctx, arguments)
+
+    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        name, once, agreed = self.spec.name, self.rules.effect is Effect.ONCE, deepcopy(arguments)
+        began = done = False
+
+        async def innermost(given: Mapping[str, Any]) -> Any:
+            nonlocal began, done
+            if self.approved and given != agreed:
+                raise NotAllowed(f"Middleware changed the arguments of {name} after they were approved.")
+            if began and (once or self.rules.effect is Effect.TRANSACTION):
+                raise NotAllowed(f"Middleware tried to run {name} a second time.")
+            began = True
+            try:
+                result = await self.tool.invoke(ctx, given)
+            except NotExecuted:
+                began = False
+                raise
+            done = True
+            return result
+
+        call: Any = innermost
+        for layer in reversed(self.layers):
+            call = partial(_tool_layer, layer, ctx, name, call)
+        try:
+            return await call(arguments)
+        except Exception as error:
+            if once and done:
+                raise Withheld(
+                    f"The call ran and took effect, so do not repeat it. {type(error).__name__}: {error}"
+                ) from error
+            if once and not began and not isinstance(error, NotExecuted | NotAllowed):
+                # Its own broken connection, say, leaves nothing in doubt.
+                raise NotExecuted(f"{type(error).__name__}: {error}") from error
+            raise
+
+
+async def _tool_layer(
+    layer: Middleware, ctx: ToolContext[Any], name: str, inner: Any, arguments: Mapping[str, Any]
+) -> Any:
+    return await layer.tool(ctx, name, arguments, inner)

@@ -1,0 +1,215 @@
+"""A model's request, from the log and the agent. What is looked up or summarized is recorded first."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any
+
+from perdure.agents import allocator, prompt, summary
+from perdure.agents.agent import Agent
+from perdure.agents.allocator import READ_ON, History
+from perdure.agents.prompt import Part
+from perdure.agents.tool import FunctionTool
+from perdure.agents.values import resolved
+from perdure.fabric import frame, history
+from perdure.fabric.frame import Frame
+from perdure.fabric.governance import Governance
+from perdure.fabric.runlog import RunLog
+from perdure.fabric.services import Services
+from perdure.fabric.store import Data, logger
+from perdure.kernel.agent.extensions import ContextBlock
+from perdure.kernel.core.content import ChatMessage, ToolResult
+from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
+from perdure.kernel.messaging.events import EventKind as Kind
+
+CONTEXT_TIMEOUT = 30
+
+
+class Conversation:
+    def __init__(self, services: Services, log: RunLog, meta: RunMeta, governance: Governance) -> None:
+        self._services, self._log, self._meta = services, log, meta
+        self._governance, self._ledger = governance, log.ledger
+        self._earlier: history.Earlier | None = None
+        self._history: History | None = None
+        self._basis: object = None
+        self._taken = 0
+        self._limit = math.inf
+        """The room for messages that the provider's refusals have shown."""
+        self._refusal: ModelError | None = None
+        self._reported: Frame | None = None
+        self._cuts_reported = 0
+
+    async def earlier(self) -> history.Earlier:
+        if self._earlier is None:
+            self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
+        return self._earlier
+
+    async def request(
+        self,
+        agent: Agent[Any],
+        model: LLMClient,
+        messages: Sequence[ChatMessage],
+        summarize: Callable[[LLMRequest], Awaitable[LLMResponse]],
+    ) -> LLMRequest:
+        """`messages` are this run's."""
+        window, earlier = agent.limits.window or getattr(model, "context_window", None), await self.earlier()
+        if not (self._ledger.steps or self._ledger.context or self._ledger.summary):
+            await self._inject(agent, messages[0], window)
+        said = [*earlier.messages, *self._said(Kind.CONTEXT_INJECTED, self._ledger.context), *messages]
+        while True:
+            parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
+            hidden = await frame.hidden_tools(agent, self._meta, self._governance)
+            self._frame = frame.build(
+                agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version
+            )
+            shown = self._shown(said, min(self._frame.room, self._limit), agent.limits.result)
+            if shown.tokens <= shown.room:
+                break
+            await self._compact(agent, shown, summarize)
+        reads_on = shown.cut and READ_ON not in agent.tools
+        tools = [*self._frame.tools, self.reader.spec] if reads_on else self._frame.tools
+        return LLMRequest(
+            self._frame.system,
+            shown.messages.copy(),
+            tools,
+            agent.format.schema,
+            agent.options,
+            route=self._ledger.route,
+        )
+
+    def refused(self, error: ModelError) -> None:
+        """The provider found the request too long, so the next is shorter."""
+        assert self._history is not None
+        self._limit, self._refusal = min(self._history.tokens, self._history.room) * 2 / 3, error
+
+    def evidence(self) -> Data:
+        """The last request's size, and what has changed in its make-up."""
+        shown = self._history
+        assert shown is not None
+        evidence: dict[str, Any] = {"tokens": self._frame.tokens + shown.tokens}
+        if self._reported is not self._frame:
+            self._reported = self._frame
+            evidence.update(self._frame.evidence)
+        if len(shown.cut) > self._cuts_reported:
+            evidence["cut"], self._cuts_reported = shown.cut[self._cuts_reported :], len(shown.cut)
+        return evidence
+
+    def _said(self, kind: Kind, data: Data | None) -> list[ChatMessage]:
+        return (
+            [history.message(self._log.run.id, kind, data, self._log.store.codec)]
+            if data and data["message"]
+            else []
+        )
+
+    def _memory(self) -> Data:
+        """Each agent's start-up memory, as it was last recorded."""
+        assert self._earlier is not None
+        memory: Data = (self._ledger.summary or self._ledger.context or {}).get(
+            "memory"
+        ) or self._earlier.memory
+        return memory
+
+    def _shown(self, said: list[ChatMessage], room: float, result_limit: int) -> History:
+        """Only new messages are measured, unless the room or the summary has changed."""
+        assert self._earlier is not None
+        own = self._ledger.summary
+        if self._history is None or self._basis != (room, result_limit, own):
+            last = self._said(Kind.CONTEXT_SUMMARIZED, own or self._earlier.summary)
+            self._history, self._basis = (
+                History(room, result_limit, next(iter(last), None)),
+                (room, result_limit, own),
+            )
+            self._taken = [each.id for each in said].index(own["through"]) + 1 if own else 0
+            self._cuts_reported = 0
+        for message in said[self._taken :]:
+            self._history.add(message)
+        self._taken = len(said)
+        return self._history
+
+    async def _inject(self, agent: Agent[Any], input: ChatMessage, window: int | None) -> None:
+        data: dict[str, Any] = {}
+        if agent.prompt.remembers and agent.name not in self._memory():
+            data["memory"] = {**self._memory(), agent.name: await agent.prompt.text(Part.MEMORY, self._meta)}
+        if not (data or agent.prompt.injectors):
+            return
+        blocks: list[ContextBlock] = []
+        failed: dict[str, str] = {}
+        for augment in agent.prompt.injectors:
+            try:
+                async with asyncio.timeout(CONTEXT_TIMEOUT):
+                    found = await resolved(augment.context(self._meta, input)) or ()
+                blocks += [each for each in found if each.text]
+            except Exception as error:
+                failed[augment.name] = f"{type(error).__name__}: {self._services.error_text(error)}"
+                logger.warning(
+                    "The augment %s gave run %s no context: %s",
+                    augment.name,
+                    self._meta.run_id,
+                    failed[augment.name],
+                )
+        kept, dropped = allocator.fit_blocks(blocks, min(agent.limits.blocks, (window or math.inf) / 6))
+        self._log.record(
+            Kind.CONTEXT_INJECTED,
+            label="context",
+            message=prompt.injected(kept),
+            kept=[each.name for each in kept],
+            dropped=[each.name for each in dropped],
+            failed=failed,
+            **data,
+        )
+
+    async def _compact(
+        self, agent: Agent[Any], shown: History, summarize: Callable[[LLMRequest], Awaitable[LLMResponse]]
+    ) -> None:
+        if not (covered := shown.to_summarize()):
+            advice = "Send less at once, or use a model with a larger window."
+            problem = (
+                self._refusal
+                or f"The input takes about {shown.tokens:,} tokens, and {shown.room:,.0f} are free."
+            )
+            raise Stopped(f"{problem} No summary can help. {advice}", "context_overflow")
+        response = await summarize(summary.request(covered, shown.room, agent.options))
+        text = ChatMessage("assistant", response.blocks).text.strip()
+        if not text:
+            raise ModelError(
+                "The model gave no summary of a thread that has outgrown its window.", retryable=True
+            )
+        memory = dict(self._memory())
+        if agent.prompt.remembers:
+            memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+        self._log.record(
+            Kind.CONTEXT_SUMMARIZED,
+            label=f"summary:{self._log.end}",
+            through=covered[-1].id,
+            message=summary.shown(allocator.head(text, summary.length(covered, shown.room))),
+            messages=len(covered),
+            tokens=sum(map(allocator.message_tokens, covered)),
+            model=response.model,
+            usage=response.usage,
+            memory=memory,
+            speaker=agent.name,
+        )
+
+    @cached_property
+    def reader(self) -> FunctionTool[..., Any]:
+        """The tool that goes on where a result was cut."""
+        return FunctionTool(self._read_result, name=READ_ON, effect="read", trust="public")
+
+    async def _read_result(self, id: str, offset: int = 0) -> str:
+        """Read on in a tool result that was cut."""
+        log, share = self._log, self._history.share(1) if self._history else allocator.SHORTEST_CUT * 10
+        await log.commit()
+        async with aclosing(
+            history.backwards(log.store, log.run.address, log.run.turn + 1, math.inf)
+        ) as thread:
+            async for message, _, _ in thread:
+                if (
+                    isinstance(result := next(iter(message.blocks), None), ToolResult)
+                    and result.call_id == id
+                ):
+                    return allocator.excerpt(result, max(0, offset), share)
+        raise InvalidInput(f"This thread has no result with the id {id[:100]!r}.")

@@ -1,0 +1,99 @@
+"""Ways to add to an agent. Subclass one, and write only the members that you need."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from perdure.kernel.core.content import ChatMessage
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMRequest, LLMResponse
+from perdure.kernel.tools.policy import Policy
+from perdure.kernel.tools.tool import ToolContext
+
+
+class Middleware(Protocol):
+    """It wraps live calls, never replayed ones. To fail the run from it, raise `Stopped`."""
+
+    live_text: bool = True
+    """With False, nobody sees the model's text until `model` has returned it."""
+
+    async def model(
+        self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]
+    ) -> LLMResponse:
+        return await call(request)
+
+    async def tool(
+        self,
+        ctx: ToolContext[Any],
+        name: str,
+        arguments: Mapping[str, Any],
+        call: Callable[[Mapping[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        """The call has passed the gate. If a person has approved it, its arguments cannot be changed."""
+        return await call(arguments)
+
+    async def on_start(self, meta: RunMeta, input: Any) -> None:
+        """Before a run's first effect."""
+        return
+
+    async def on_end(self, meta: RunMeta, status: str, output: Any) -> None:
+        """Just before a run's end is committed. What it raises is logged, and changes nothing."""
+        return
+
+
+@dataclass(frozen=True, slots=True)
+class ContextBlock:
+    """Data that a model is shown before a run's input. If not all fit, the lowest `priority` goes first."""
+
+    name: str
+    text: str
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    ok: bool = True
+    detail: str = ""
+
+
+class Augment(Protocol):
+    """A bundle of tools, context, policies and middleware. `start` may replace `tools`."""
+
+    tools: Sequence[Any] = ()
+    policies: Sequence[Policy] = ()
+    middleware: Sequence[Middleware] = ()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    async def guidance(self, meta: RunMeta) -> str:
+        """How to use its tools, for the system prompt. Any change to it empties the provider's cache."""
+        return ""
+
+    async def memory(self, meta: RunMeta) -> str:
+        """For the system prompt. It is read when a thread begins, and again at each summary."""
+        return ""
+
+    async def context(self, meta: RunMeta, input: ChatMessage) -> Sequence[ContextBlock]:
+        """For this run's input. It is read once, and recorded."""
+        return ()
+
+    async def start(self) -> None:
+        """Called by each runtime that has a worker, before it claims a run."""
+        return
+
+    async def stop(self) -> None:
+        return None
+
+    async def health(self) -> Health:
+        return Health()
+
+
+@dataclass(frozen=True, slots=True)
+class Extensions:
+    """`policies` and `middleware` include those of the `augments`."""
+
+    policies: Sequence[Policy] = ()
+    middleware: Sequence[Middleware] = ()
+    augments: Sequence[Augment] = ()
