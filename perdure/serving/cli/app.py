@@ -14,6 +14,7 @@ from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.listing import requests, runs
+from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.settle import approve, deny, resolve
 from perdure.serving.cli.commands.show import show
@@ -23,8 +24,8 @@ from perdure.serving.cli.commands.worker import worker
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker),
     *(runs, show, requests),
-    *(approve, deny, resolve),
-    *(resume, cancel),
+    *(approve, deny, resolve, answer),
+    *(signal, resume, cancel),
     *(migrate, prune, doctor),
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+from collections.abc import Collection
 from typing import Any
 
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.runtime.records import Status
+from perdure.serving.cli import tree
 from perdure.serving.cli.interview import Interview
 from perdure.serving.cli.narrator import Narrator
 from perdure.serving.cli.signals import unless_signalled
@@ -16,8 +18,11 @@ LOOK_AGAIN = 0.05
 
 
 class Attendant:
-    def __init__(self, rt: Runtime, run: Run[Any], *, live: bool, interactive: bool) -> None:
-        self._run = run
+    def __init__(
+        self, rt: Runtime, run: Run[Any], agents: Collection[str], *, live: bool, interactive: bool
+    ) -> None:
+        """`agents` are those that this process can execute."""
+        self._rt, self._run, self._agents = rt, run, agents
         self._interview = Interview(rt) if interactive else None
         self.narrator = Narrator(run, live)
         self.signal: signal.Signals | None = None
@@ -69,6 +74,35 @@ class Attendant:
 
     async def _at_rest(self) -> RunState:
         """A request does not stop the calls beside it. They get to finish, or to open their own."""
-        while (state := await self._run.wait(ahead=True)).status in (Status.QUEUED, Status.RUNNING):
+        read: dict[str, int] = {}
+        before = None
+        while not (state := await self._run.wait(ahead=True)).status.ended:
+            read.setdefault(state.id, 0)
+            # The runs are read one by one, and one may wake another meanwhile, so two looks must agree.
+            now = await self._unfinished(read)
+            if now == before and state in now and not any(map(self._is_busy, now)):
+                break
+            before = now
             await asyncio.sleep(LOOK_AGAIN)
         return state
+
+    async def _unfinished(self, read: dict[str, int]) -> list[RunState]:
+        """`read` has each unfinished run that is known, and how far its log was searched for children."""
+        states, ids = [], list(read)
+        for id in ids:
+            run = await self._rt.get(id)
+            if (state := await run.state()).status.ended:
+                del read[id]
+                continue
+            states.append(state)
+            if events := [event async for event in run.events(read[id], follow=False)]:
+                read[id] = events[-1].seq
+            new = [each for each, detached in tree.started(events).items() if not (detached or each in read)]
+            read |= dict.fromkeys(new, 0)
+            ids += new
+        return states
+
+    def _is_busy(self, state: RunState) -> bool:
+        if state.status is Status.QUEUED:
+            return state.agent in self._agents and state.reason.startswith("a worker")
+        return state.status is Status.RUNNING

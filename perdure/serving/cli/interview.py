@@ -7,7 +7,7 @@ from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
 from perdure.kernel.runtime.records import RequestKind
-from perdure.serving.cli import options, views
+from perdure.serving.cli import answers, options, views
 from perdure.serving.cli.keyboard import Keyboard
 from perdure.serving.cli.terminal import err
 
@@ -18,12 +18,14 @@ LOOK_AGAIN = 0.25
 class Interview:
     def __init__(self, rt: Runtime) -> None:
         self._rt, self._keyboard = rt, Keyboard()
-        self._questions = {RequestKind.APPROVAL: self._approval, RequestKind.DOUBT: self._doubt}
+        self._questions = {
+            RequestKind.APPROVAL: self._approval,
+            RequestKind.DOUBT: self._doubt,
+            RequestKind.QUESTION: self._question,
+        }
 
     async def settle(self, request: Request) -> bool:
         """Gives False if the request is left open for later."""
-        if request.kind not in self._questions:
-            return False
         views.describe_request(err, request)
         asking = asyncio.create_task(self._ask(request))
         try:
@@ -74,6 +76,11 @@ class Interview:
                 await self._rt.resolve(request.id, "retry")
             case "failed":
                 await self._rt.resolve(request.id, "failed")
+
+    async def _question(self, request: Request) -> None:
+        while not (typed := await self._keyboard.ask("Your answer (Ctrl-D for later):")):
+            pass
+        await self._rt.answer(request.id, answers.read(typed, request.schema))
 
     async def _choose(self, question: str, *choices: str) -> str:
         """There is no default, so that a stray Enter decides nothing. "later" is the same as Ctrl-D."""

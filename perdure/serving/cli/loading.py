@@ -43,6 +43,15 @@ def load_agent(name: str) -> AgentProtocol[Any]:
     return first
 
 
+def load_neighbours(name: str) -> list[AgentProtocol[Any]]:
+    """Every agent at the top of the named agent's file, alone or in a list or dict."""
+    found: dict[int, AgentProtocol[Any]] = {}
+    for value in vars(_import(_split(name)[0])).values():
+        held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        found |= {id(each): each for each in held if _is_agent(each)}
+    return list(found.values())
+
+
 def _split(name: str) -> tuple[str, str]:
     source, _, attribute = name.rpartition(":")
     return (source, attribute) if source and attribute.isidentifier() else (name, "")

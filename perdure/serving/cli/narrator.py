@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from perdure.fabric.requests import Request
@@ -18,8 +18,25 @@ _TOLD = {
     Kind.MODEL_RETRYING: "The model ",
     Kind.OUTPUT_REJECTED: "The answer was rejected: ",
     **dict.fromkeys([Kind.TOOL_STARTED, Kind.TOOL_RETRYING, Kind.TOOL_COMPLETED, Kind.TOOL_FAILED], ""),
+    **dict.fromkeys([Kind.CHILD_STARTED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED], ""),
+    **dict.fromkeys(
+        [
+            Kind.RUN_RETRYING,
+            Kind.SIGNAL_AWAITED,
+            Kind.SIGNAL_RECEIVED,
+            Kind.SIGNAL_SKIPPED,
+            Kind.TOPIC_PUBLISHED,
+        ],
+        "The run ",
+    ),
+    Kind.RUN_RESTARTED: "The run begins again: ",
+    Kind.TIMER_STARTED: "The run sleeps ",
+    Kind.WAIT_EXPIRED: "",
 }
 """The events that get a line, and what it begins with."""
+
+CATCH_UP = 5
+"""The most seconds for which a question is held back, while what led up to it is told."""
 
 
 class Narrator:
@@ -27,6 +44,7 @@ class Narrator:
         self._run, self._live = run, live
         self._floor = asyncio.Condition()
         self._reached: set[str] = set()
+        self._agents: dict[str, str] = {}
         self._mid_line = False
         self.answered = False
         """Whether the run's last reply was printed, so that its output need not be."""
@@ -43,9 +61,11 @@ class Narrator:
 
     @asynccontextmanager
     async def silent(self, requests: Sequence[Request] = ()) -> AsyncIterator[None]:
-        """Tell what led up to these requests of the run, and then nothing until the block is left."""
+        """Tell what led up to these requests of the tree, and then nothing until the block is left."""
         async with self._floor:
-            await self._floor.wait_for(lambda: all(each.id in self._reached for each in requests))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CATCH_UP):
+                    await self._floor.wait_for(lambda: all(each.id in self._reached for each in requests))
             self.end_line()
             yield
 
@@ -55,11 +75,17 @@ class Narrator:
             out.write("\n")
 
     def _tell(self, event: StreamEvent) -> None:
+        if event.kind is Kind.CHILD_STARTED:
+            self._agents[event.data["child"]] = event.data["tool"]
+        own = event.run_id == self._run.id
+        who = "" if own else f"[{self._agents.get(event.run_id, event.run_id)}] "
         if event.kind is Kind.REQUEST_OPENED:
             self._reached.add(event.data["id"])
         elif event.kind in _TOLD:
-            self._aside(_TOLD[event.kind] + timeline.describe(event.kind, event.data))
-        if self._live and event.run_id == self._run.id:
+            self._aside(who + _TOLD[event.kind] + timeline.describe(event.kind, event.data))
+        elif event.kind is Kind.RUN_BLOCKED and not own:
+            self._aside(f"{who}Run {event.run_id} is blocked: {event.data['reason']}")
+        if self._live and own:
             self._relay(event)
 
     def _relay(self, event: StreamEvent) -> None:

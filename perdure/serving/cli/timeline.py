@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from perdure.fabric.mailbox import SIGNAL
 from perdure.fabric.run import UnreadMessage
 from perdure.kernel.core.content import File, Image, Text, ToolUse
 from perdure.kernel.core.usage import Usage
@@ -15,37 +16,53 @@ from perdure.serving.cli.terminal import Part, joined, styled
 Data = Mapping[str, Any]
 
 _COLOURS = {
-    **dict.fromkeys([Kind.RUN_COMPLETED, Kind.TOOL_COMPLETED], "green"),
-    **dict.fromkeys([Kind.RUN_FAILED, Kind.RUN_BLOCKED, Kind.TOOL_FAILED], "red"),
-    **dict.fromkeys([Kind.REQUEST_OPENED, Kind.REQUEST_CLOSED], "yellow"),
-    **dict.fromkeys([Kind.RUN_RECOVERED, Kind.MODEL_RETRYING, Kind.TOOL_RETRYING], "magenta"),
+    **dict.fromkeys([Kind.RUN_COMPLETED, Kind.TOOL_COMPLETED, Kind.CHILD_COMPLETED], "green"),
+    **dict.fromkeys([Kind.RUN_FAILED, Kind.RUN_BLOCKED, Kind.TOOL_FAILED, Kind.CHILD_FAILED], "red"),
+    **dict.fromkeys(
+        [Kind.REQUEST_OPENED, Kind.REQUEST_CLOSED, Kind.SIGNAL_SKIPPED, Kind.BUDGET_WARNED], "yellow"
+    ),
+    **dict.fromkeys(
+        [Kind.RUN_RECOVERED, Kind.RUN_RETRYING, Kind.MODEL_RETRYING, Kind.TOOL_RETRYING], "magenta"
+    ),
 }
 _BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id"})
+_HIDDEN = frozenset(
+    {Kind.REQUEST_ANNOUNCED, Kind.CHILD_ACKNOWLEDGED, Kind.VALUE_RECORDED, Kind.QUESTION_ANSWERED}
+)
+"""Replay needs these. They tell a reader nothing, or repeat the row before."""
+
+LONGEST, HEAD, TAIL = 200, 20, 80
+"""A timeline of more rows than the first keeps only its head and its tail."""
 
 
 def rows(events: Sequence[Event], *, full: bool = False) -> list[list[Part]]:
     """The time since the start, the kind, and what happened."""
-    opened: dict[str, datetime] = {}
-    table: list[list[Part]] = []
-    for event in events:
-        notes = _notes(event.data) if event.kind in _DESCRIPTIONS else []
-        if event.kind is Kind.REQUEST_OPENED:
-            opened[event.data["id"]] = event.at
-        elif event.kind is Kind.REQUEST_CLOSED and (since := opened.get(event.data["id"])):
-            notes.append(f"after {wording.duration((event.at - since).total_seconds())}")
-        said = describe(event.kind, event.data)
-        elapsed = wording.duration((event.at - events[0].at).total_seconds())
-        table.append(
-            [
-                styled(f"+{elapsed}", "dim"),
-                styled(event.kind, _COLOURS.get(event.kind, "")),
-                joined(
-                    said if full else wording.brief(said),
-                    styled(f"  [{', '.join(notes)}]" if notes else "", "dim"),
-                ),
-            ]
-        )
-    return table
+    opened = {each.data["id"]: each.at for each in events if each.kind is Kind.REQUEST_OPENED}
+    shown = [each for each in events if full or each.kind not in _HIDDEN]
+
+    def drawn(part: Sequence[Event]) -> list[list[Part]]:
+        return [_row(each, events[0].at, opened, full) for each in part]
+
+    if full or len(shown) <= LONGEST:
+        return drawn(shown)
+    gap = f"{len(shown) - HEAD - TAIL:,} more events; --full lists them"
+    return [*drawn(shown[:HEAD]), ["", "...", styled(gap, "dim")], *drawn(shown[-TAIL:])]
+
+
+def _row(event: Event, start: datetime, opened: Mapping[str, datetime], full: bool) -> list[Part]:
+    # A restart carries the usage so far, which would read as its own.
+    noted = event.kind in _DESCRIPTIONS and event.kind is not Kind.RUN_RESTARTED
+    notes = _notes(event.data) if noted else []
+    if event.kind is Kind.REQUEST_CLOSED and (since := opened.get(event.data["id"])):
+        notes.append(f"after {wording.duration((event.at - since).total_seconds())}")
+    said = describe(event.kind, event.data)
+    return [
+        styled(f"+{wording.duration((event.at - start).total_seconds())}", "dim"),
+        styled(event.kind, _COLOURS.get(event.kind, "")),
+        joined(
+            said if full else wording.brief(said), styled(f"  [{', '.join(notes)}]" if notes else "", "dim")
+        ),
+    ]
 
 
 def unread_rows(messages: Sequence[UnreadMessage], *, full: bool = False) -> list[list[Part]]:
@@ -126,13 +143,37 @@ def _decision(data: Data) -> str:
     details = [
         "arguments" in data and f"edited to {wording.pairs(data['arguments'])}",
         data.get("result") is not None and _content(data["result"]),
+        "value" in data and wording.literal(data["value"]),
         *(data.get(name) for name in ("reason", "message", "invalid")),
     ]
     return ": ".join([data["outcome"] + who, *(str(each) for each in details if each)])
 
 
+def _input(data: Data) -> str:
+    return "" if data["input"] is None else _content(data["input"])
+
+
+def _child(data: Data) -> str:
+    """A child that was refused has no id."""
+    return " ".join(filter(None, [data.get("tool"), data.get("child")]))
+
+
+def _child_started(data: Data) -> str:
+    how = "resumed" if "after" in data else "detached" if data.get("detached") else "started"
+    return f"{_child(data)} {how}" + (f": {data['call']}" if "call" in data else "")
+
+
+def _awaited(data: Data) -> str:
+    until = "" if data["until"] is None else f", until {wording.moment(data['until'])}"
+    return f"waits for the signal {data['name']}{until}"
+
+
 _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
-    Kind.RUN_STARTED: lambda data: "" if data["input"] is None else _content(data["input"]),
+    Kind.RUN_STARTED: _input,
+    Kind.RUN_RESTARTED: _input,
+    Kind.RUN_STEERED: _input,
+    Kind.RUN_RETRYING: _retry,
+    Kind.RUN_RESUMED: lambda data: "it goes on from where it stopped",
     Kind.RUN_RECOVERED: lambda data: "its worker was lost, and another took over",
     Kind.RUN_BLOCKED: lambda data: data["reason"],
     Kind.RUN_CANCELLING: lambda data: data["reason"],
@@ -150,4 +191,27 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.REQUEST_OPENED: _request,
     Kind.REQUEST_CLOSED: lambda data: f"{data['kind']} {data['id']}: {_decision(data)}",
     Kind.TIMER_STARTED: lambda data: f"until {wording.moment(max(data['until'], 0))}",
+    Kind.TIMER_FIRED: lambda data: "the time has come",
+    Kind.TIMER_CANCELLED: lambda data: "the timer is no longer needed",
+    Kind.REQUEST_ANNOUNCED: lambda data: f"on_request was told of {data['id']}",
+    Kind.CHILD_STARTED: _child_started,
+    Kind.CHILD_ACKNOWLEDGED: lambda data: f"the workflow has a handle on {data['child']}",
+    Kind.CHILD_SIGNALLED: lambda data: (
+        f"{data['child']} is sent the signal {data['subject'].removeprefix(SIGNAL)}"
+    ),
+    Kind.CHILD_CANCELLING: lambda data: f"{data['child']} is told to stop",
+    Kind.CHILD_COMPLETED: lambda data: f"{_child(data)} -> {_content(data['result'])}",
+    Kind.CHILD_FAILED: lambda data: f"{_child(data)} -> {_failure(data)}",
+    Kind.SIGNAL_AWAITED: _awaited,
+    Kind.SIGNAL_RECEIVED: lambda data: f"got the signal {data['name']}: {wording.literal(data['value'])}",
+    Kind.SIGNAL_SKIPPED: lambda data: f"skipped a signal {data['name']}. {data['message']}",
+    Kind.QUESTION_ANSWERED: lambda data: wording.literal(data["value"]),
+    Kind.WAIT_EXPIRED: lambda data: data["message"],
+    Kind.WAIT_CANCELLED: lambda data: "the wait is no longer needed",
+    Kind.TOPIC_PUBLISHED: lambda data: (
+        f"published {data['topic']} to {wording.count(data['followers'], 'follower')}"
+    ),
+    Kind.VALUE_RECORDED: lambda data: f"{data['mark']} = {wording.literal(data['value'])}",
+    Kind.BUDGET_WARNED: lambda data: f"the model is told that the {data['budget']} budget is nearly spent",
+    Kind.MESSAGE_COPIED: lambda data: f"a copy of a {data['copy_of']} from the thread that was forked",
 }

@@ -7,7 +7,7 @@ from rich.text import Text
 from perdure.fabric.requests import COMMANDS, Request
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import wording
+from perdure.serving.cli import answers, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.terminal import Output, Part, styled
 
@@ -31,7 +31,8 @@ def describe_request(output: Output, request: Request, commands: Sequence[str] =
     )
     fields: dict[str, Part | None] = {
         "call": request.tool and styled(wording.call(request.tool, request.arguments), "bold"),
-        "note": request.prompt,
+        "note" if request.tool else "asks": request.prompt,
+        "expects": None if request.schema is None else answers.expected(request.schema),
         "for": request.to,
         "expires": wording.moment(request.expires_at) if request.expires_at else None,
     }

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import redirect_stdout
@@ -12,14 +13,25 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from perdure.fabric import schedules
 from perdure.fabric.fleet import STRANDED, Fleet, survey
+from perdure.fabric.mailbox import SIGNAL, STEER
+from perdure.fabric.run import MAX_LISTED
 from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.errors import PerdureError
+from perdure.kernel.core.options import checked_name
+from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
+from perdure.serving.cli import wording
+from perdure.serving.cli.database import DEFAULT_TENANT
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.loading import FORMS, load_agents
 from perdure.serving.cli.options import Json, Url
 from perdure.serving.cli.terminal import out, styled
+
+OVERDUE = 60
+"""The seconds after its time at which a schedule counts as overdue."""
+LISTED = 20
 
 _KEYS = ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_COMPATIBLE_API_KEY"]
 _STYLES = {"ok": "green", "note": "dim", "problem": "bold red"}
@@ -38,12 +50,16 @@ def doctor(
         typer.Argument(metavar="[AGENT]...", help=f"Also check these agents' models: {FORMS}."),
     ] = None,
     url: Url = None,
+    tenant: Annotated[
+        str, typer.Option(metavar="NAME", help="Whose dead letters to count.")
+    ] = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> Exit:
     """Check settings, connections, the schema, extras and keys, and name runs that no worker can take."""
+    checked_name(tenant, "The tenant")
 
     async def examine() -> list[Finding]:
-        return [each async for each in _connections(url)]
+        return [each async for each in _connections(url, tenant)]
 
     with redirect_stdout(sys.stderr):
         findings = [*asyncio.run(examine()), *_installation(), *_agents(names or [])]
@@ -54,7 +70,7 @@ def doctor(
     return Exit.FAILED if any(each.level == "problem" for each in findings) else Exit.OK
 
 
-async def _connections(url: str | None) -> AsyncIterator[Finding]:
+async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
     try:
         settings = factory.load(url=url)
         factory.address(settings.url)
@@ -62,15 +78,15 @@ async def _connections(url: str | None) -> AsyncIterator[Finding]:
         yield Finding("problem", "settings", str(error))
         return
     yield Finding("ok", "settings", f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
-    for check, findings in [("database", _database), ("redis", _redis)]:
+    for check, findings in [("database", _database(settings, tenant)), ("redis", _redis(settings))]:
         try:
-            async for finding in findings(settings):
+            async for finding in findings:
                 yield finding
         except PerdureError as error:
             yield Finding("problem", check, str(error))
 
 
-async def _database(settings: factory.Settings) -> AsyncIterator[Finding]:
+async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Finding]:
     kind, path = factory.address(settings.url)
     if kind == "memory" or (path and not os.path.exists(path)):
         yield Finding(
@@ -91,6 +107,33 @@ async def _database(settings: factory.Settings) -> AsyncIterator[Finding]:
     async with factory.open_backend(settings.url, redis="") as backend:
         for finding in _fleet(await survey(backend)):
             yield finding
+        for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:
+            yield finding
+
+
+async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
+    dead = await backend.inbox.dead(tenant, (SIGNAL, STEER), ("", 0), MAX_LISTED)
+    if not dead:
+        return []
+    number = wording.count(len(dead), "dead letter") + " or more" * (len(dead) == MAX_LISTED)
+    advice = f"`perdure show {dead[0].run_id}` has one, and rt.dead_letters() lists all"
+    return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
+
+
+async def _overdue(backend: Backend) -> list[Finding]:
+    due = await backend.register.due(time.time() - OVERDUE, MAX_LISTED)
+    late = [slip for slip in due if slip.shelf == schedules.SHELF]
+    details = [
+        f"{_of_tenant(slip.key, slip.tenant)} was due at {wording.moment(slip.due or 0)}. Start a worker."
+        for slip in late[:LISTED]
+    ]
+    if late[LISTED:]:
+        details.append(f"At least {len(late) - LISTED:,} more are overdue.")
+    return [Finding("problem", "schedule", detail) for detail in details]
+
+
+def _of_tenant(name: str, tenant: str) -> str:
+    return name if tenant == DEFAULT_TENANT else f"{name} (tenant {tenant})"
 
 
 async def _redis(settings: factory.Settings) -> AsyncIterator[Finding]:
@@ -123,7 +166,7 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
 
 
 def _named(runs: Sequence[RunRecord], cut: bool) -> str:
-    ids = [run.id + ("" if run.tenant == "default" else f" (tenant {run.tenant})") for run in runs[:10]]
+    ids = [_of_tenant(run.id, run.tenant) for run in runs[:10]]
     return ", ".join(ids) + ("" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' * cut} others")
 
 

@@ -30,7 +30,9 @@ async def runs(
     if as_json:
         out.json(found)
     elif found:
-        out.columns([_row(state) for state in found], ["RUN", "AGENT", "STATUS", "STARTED", "TOKENS", "COST"])
+        header = ["RUN", "AGENT", "STATUS", "STARTED", "TOKENS", "COST"]
+        header += ["CHILD OF"] if any(state.parent for state in found) else []
+        out.columns([_row(state)[: len(header)] for state in found], header)
     _footnote(found, limit, "runs")
 
 
@@ -64,6 +66,7 @@ def _row(state: RunState) -> list[Part]:
         started,
         f"{usage.tokens:,}",
         wording.cost(usage.cost),
+        state.parent or "",
     ]
 
 

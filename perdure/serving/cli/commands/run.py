@@ -4,24 +4,26 @@ import asyncio
 import logging
 import re
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
 from perdure.agents.agent import Agent
+from perdure.agents.registry import registered
+from perdure.agents.workflow import Workflow
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import plain
+from perdure.infrastructure.serving_factory import plain, resolve
 from perdure.kernel.agent.protocol import AgentProtocol
-from perdure.kernel.core.errors import Conflict, InvalidInput
+from perdure.kernel.core.errors import ConfigError, Conflict, InvalidInput, RunNotFound
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import keyboard, terminal, views, wording
+from perdure.serving.cli import keyboard, options, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, load_agent
+from perdure.serving.cli.loading import FORMS, load_agent, load_neighbours
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
 
@@ -30,7 +32,9 @@ _USAGE = 'Write: perdure run app.py "your prompt", or: perdure run --model provi
 
 def run(
     name: Annotated[str | None, typer.Argument(metavar="AGENT", help=f"{FORMS}.")] = None,
-    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="With -, read from stdin.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Or a workflow's input. With -, read from stdin.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="PROVIDER:NAME", help="Try this model, in place of AGENT.")
     ] = None,
@@ -47,25 +51,24 @@ def run(
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> Exit:
-    """Run an agent on a prompt, and print its answer.
+    """Run an agent on a prompt, or a workflow on its input, and print its answer.
 
-    On a terminal it asks for approvals and doubts. Elsewhere it prints them and exits with 3.
+    On a terminal it asks for approvals, doubts and answers. Elsewhere it prints them and exits with 3.
     Ctrl-C cancels the run.
     """
     if model is not None:
         if prompt is not None:
             raise InvalidInput(f"--model takes the place of an agent, so it goes with one prompt. {_USAGE}")
         name, prompt = None, name
-    if (name is None and model is None) or (prompt is None and run_id is None):
+    if name is None and model is None:
         raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
     prompt = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt
-    if prompt is not None and not prompt.strip():
-        raise InvalidInput(f"The prompt is empty. {_USAGE}")
     live = not as_json and (out.is_terminal if stream is None else stream)
     terminal.log.addFilter(_is_no_request)
     # What the agent's own code prints must not be taken for its answer.
     with redirect_stdout(sys.stderr):
-        job = _Job(*_choose(name, model or ""), Database(url, tenant), as_json)
+        agent, named = _choose(name, model or "")
+        job = _Job(agent, named, _team(agent, name), Database(url, tenant), as_json)
         return asyncio.run(job.perform(prompt, run_id, thread, live))
 
 
@@ -74,6 +77,53 @@ def _choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]
         return load_agent(name), [name]
     # An agent's name is stored with its runs, so each model needs one of its own.
     return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model), ["--model", model]
+
+
+def _team(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
+    """The agent, and all that it may call. Only a workflow, or a handoff by name, hides whom it calls."""
+    team = registered([agent], complete=False)
+    reached = [other for each in team.values() for other in (each, *each.profile.reaches)]
+    if name is None or all(isinstance(each, Agent) for each in reached):
+        return team
+    for other in load_neighbours(name):
+        try:
+            for each in registered([other], complete=False).values():
+                for model in each.profile.models:
+                    resolve(model)
+            team = registered([*team.values(), other], complete=False)
+        except ConfigError as error:
+            if team.get(other.name) is not other:
+                err.say(f"The agent {other.name} is left out, so it cannot be called. {error}")
+    return team
+
+
+def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
+    if not isinstance(agent, Workflow):
+        if typed is None:
+            raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
+        if not typed.strip():
+            raise InvalidInput(f"The prompt is empty. {_USAGE}")
+        return typed
+    if typed is None:
+        if _needs_input(agent):
+            raise InvalidInput(f"Workflow {agent.name} needs an input. Give it after the workflow's name.")
+        return None
+    value = typed if agent.profile.input is str else options.value(typed)
+    try:
+        agent.admit(value)
+    except InvalidInput as error:
+        with suppress(InvalidInput):  # text that only looks like JSON, for a type such as `str | None`
+            agent.admit(typed)
+            return typed
+        hint = " It was read as text, as it is not JSON." if agent.parameter and value is typed else ""
+        raise InvalidInput(f"{error}{hint}") from None
+    return value
+
+
+def _needs_input(agent: AgentProtocol[Any]) -> bool:
+    if not isinstance(agent, Workflow):
+        return True
+    return agent.parameter is not None and agent.parameter.default is agent.parameter.empty
 
 
 def _is_no_request(record: logging.LogRecord) -> bool:
@@ -86,18 +136,20 @@ class _Job:
     agent: AgentProtocol[Any]
     named: list[str]
     """The words that named the agent."""
+    team: dict[str, AgentProtocol[Any]]
     database: Database
     as_json: bool
 
     async def perform(self, prompt: str | None, run_id: str | None, thread: str | None, live: bool) -> Exit:
-        if prompt is None:
+        continues = prompt is None and run_id is not None
+        if continues and _needs_input(self.agent):
             self.database.check_exists()
-        async with self.database.worker([self.agent], worker="own") as rt:
-            if prompt is None:
-                run = await self._existing(rt, run_id or "")
-            else:
-                run = await rt.start(self.agent, prompt, id=run_id, thread=thread)
-            attendant = Attendant(rt, run, live=live, interactive=keyboard.present() and not self.as_json)
+        input = None if continues else _input(self.agent, prompt)
+        async with self.database.worker(list(self.team.values()), worker="own") as rt:
+            run = await self._existing(rt, run_id or "") if continues else None
+            run = run or await rt.start(self.agent, input, id=run_id, thread=thread)
+            interactive = keyboard.present() and not self.as_json
+            attendant = Attendant(rt, run, self.team, live=live, interactive=interactive)
             state = await attendant.attend()
             if self.as_json:
                 out.json(await _document(run, state))
@@ -114,14 +166,19 @@ class _Job:
                     )
                 )
             output = await run.result()
-        if not (self.as_json or attendant.narrator.answered):
+        if not (self.as_json or attendant.narrator.answered or output is None):
             out.write(wording.text(output).removesuffix("\n") + "\n")
         if err.is_terminal:
             err.say(styled(f"Run {run.id}: {wording.usage(state.usage)}", "dim"))
         return Exit.OK
 
-    async def _existing(self, rt: Runtime, run_id: str) -> Run[Any]:
-        run = await rt.get(run_id)
+    async def _existing(self, rt: Runtime, run_id: str) -> Run[Any] | None:
+        try:
+            run = await rt.get(run_id)
+        except RunNotFound:
+            if _needs_input(self.agent):
+                raise
+            return None
         if (owner := (await run.state()).agent) != self.agent.name:
             raise Conflict(f"Run {run_id} is of the agent {owner}, not {self.agent.name}. Name that agent.")
         return run

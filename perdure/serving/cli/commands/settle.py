@@ -34,7 +34,7 @@ async def approve(
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
         await rt.approve(request_id, arguments=edits, by=options.caller(by))
-    _confirm([request_id], "approved", as_json)
+    confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
 
@@ -50,7 +50,7 @@ async def deny(
     """Refuse a call."""
     async with Database(url, tenant).client() as rt:
         await rt.deny(request_id, reason, by=options.caller(by))
-    _confirm([request_id], "denied", as_json)
+    confirm([request_id], "denied", as_json)
 
 
 async def resolve(
@@ -91,7 +91,7 @@ async def resolve(
         errors = await asyncio.gather(*settling, return_exceptions=True)
     if not ids:
         err.say("No open doubts.")
-    _confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
+    confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
     codes = [exits.report(error) for error in errors if error]
     return codes[0] if codes else Exit.OK
 
@@ -105,7 +105,7 @@ async def _open_doubts(rt: Runtime, run: str | None, tool: str | None) -> list[s
     return ids
 
 
-def _confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
+def confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
     if as_json:
         out.json({"settled": ids, "outcome": outcome})
     else:

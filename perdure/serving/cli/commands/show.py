@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from perdure.fabric.run import RunState
-from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.messaging.events import Event
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import timeline, views, wording
+from perdure.serving.cli import timeline, tree, views, wording
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import Part, joined, out, styled
@@ -18,23 +17,29 @@ from perdure.serving.cli.terminal import Part, joined, out, styled
 
 async def show(
     run_id: RunId,
-    full: Annotated[bool, typer.Option("--full", help="Do not shorten long values.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Every event and child, with nothing shortened.")
+    ] = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
-    """Print a run's timeline, with durations, tokens and cost."""
+    """Print a run's tree of runs and its timeline, with durations, tokens and cost."""
     database = Database(url, tenant)
     async with database.client() as rt:
         run = await rt.get(run_id)
         state = await run.state()
         events = [event async for event in run.events(follow=False)]
         unread = await run.unread()
+        root = await tree.read(rt, state, events)
     if as_json:
-        out.json({**plain(state), "events": events, "unread": unread})
+        out.json({**root.document(), "events": events, "unread": unread})
         return
     out.columns([(styled(name, "dim"), value) for name, value in _summary(state, events).items()])
     out.say()
+    if root.children or root.restarts:
+        out.columns(list(tree.rows(root, full=full)), tree.HEADER)
+        out.say()
     out.columns(timeline.rows(events, full=full))
     if unread:
         out.say("\n", styled("Messages that the run has not used, such as late results", "bold"))

@@ -1,0 +1,46 @@
+"""What a question expects, in words, and how a typed answer is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.serving.cli import options, wording
+
+Schema = Mapping[str, Any]
+
+DEEPEST = 4
+"""The levels of a type that are spelled out. A type may contain itself."""
+
+_WORDS = {"string": "text", "boolean": "true or false"}
+
+
+def read(typed: str, schema: Schema | None) -> Any:
+    kinds = {str(each.get("type")) for each in (schema or {}).get("anyOf", [schema or {}])}
+    if kinds == {"string"} or (kinds == {"string", "null"} and typed != "null"):
+        return typed
+    return options.value(typed)
+
+
+def expected(schema: Schema) -> str:
+    return _words(schema, schema.get("$defs", {}), DEEPEST)
+
+
+def _words(schema: Any, named: Schema, depth: int) -> str:
+    if not depth or not isinstance(schema, Mapping):
+        return "..."
+    if "$ref" in schema:
+        schema = named.get(schema["$ref"].rpartition("/")[2], {})
+    if values := schema.get("enum") or ("const" in schema and [schema["const"]]):
+        return " or ".join(map(wording.literal, values))
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return " or ".join(_words(each, named, depth - 1) for each in choices)
+    if fields := schema.get("properties"):
+        pairs = (
+            f"{wording.literal(name)}: {_words(each, named, depth - 1)}"
+            + ("" if name in schema.get("required", ()) else " (optional)")
+            for name, each in fields.items()
+        )
+        return "{" + ", ".join(pairs) + "}"
+    if schema.get("items"):
+        return f"[{_words(schema['items'], named, depth - 1)}, ...]"
+    kind = str(schema.get("format") or schema.get("type") or "any JSON or text")
+    return _WORDS.get(kind, kind)
