@@ -102,7 +102,7 @@ def rows(
 
 
 def _split(children: Sequence[Node], most: int) -> tuple[list[Node], list[Node]]:
-    """Those to draw, in their order, and the rest. Trouble goes before success, and the new before the old."""
+    """Those to draw, in their order, and the rest. Trouble is chosen first, and then the newest."""
 
     def urgency(place: int) -> tuple[bool, int, int]:
         state = children[place].state

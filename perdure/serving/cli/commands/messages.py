@@ -54,7 +54,7 @@ async def answer(
     async with Database(url, tenant).client() as rt:
         question = await _open_question(rt, request_id)
         try:
-            await rt.answer(request_id, answers.read(value, question and question.schema), by=caller)
+            await rt.answer(request_id, answers.read(value, question.schema if question else None), by=caller)
         except InvalidInput:
             if question:
                 raise
