@@ -84,7 +84,7 @@ async def test_arguments_that_do_not_fit_together_are_explained(shell):
     await shell.refused(
         2,
         {
-            "run shop.py": "a prompt are needed",
+            "run shop.py:echo": "a prompt are needed",
             "run shop.py:echo ' '": "The prompt is empty",
             "run shop.py hi --model a:b": "takes the place of an agent",
             "approve req_1 --arguments cents=5": "not a JSON object",
