@@ -1,8 +1,9 @@
 """The instants that a cron line names in a time zone."""
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from itertools import takewhile
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -40,13 +41,33 @@ class Cron:
             ) from None
 
     def _after(self, start: float) -> Iterator[float]:
-        for moment in CronSim(self._line, datetime.fromtimestamp(start, self._zone)):
-            # Started in an hour that the clocks repeat, cronsim can give a time in the first of the two.
-            if moment.timestamp() > start:
-                yield (start := moment.timestamp())
+        while (moment := self.next(start)) is not None:
+            yield (start := moment)
 
     def next(self, after: float) -> float | None:
-        return next(self._after(after), None)
+        moments = CronSim(self._line, datetime.fromtimestamp(after, self._zone))
+        if not moments.fixup_tz:  # its minute or hour begins with a star
+            return self._next_reading(int(after))
+        # Started in an hour that the clocks repeat, cronsim can give a time in the first of the two.
+        return next((each.timestamp() for each in moments if each.timestamp() > after), None)
+
+    def _next_reading(self, after: int) -> float | None:
+        """When the clocks next show a matching time.
+
+        cronsim steps over some where they change by half an hour, so it is given one offset at a time.
+        """
+        while True:
+            offset = self._offset(after + 1)
+            moment = next(CronSim(self._line, datetime.fromtimestamp(after, timezone(offset))), None)
+            if moment is None:
+                return None
+            found = int(moment.timestamp())
+            if self._offset(found) == offset:
+                return found
+            after += bisect(range(after + 1, found), False, key=lambda each: self._offset(each) != offset)
+
+    def _offset(self, at: int) -> timedelta:
+        return datetime.fromtimestamp(at, self._zone).utcoffset() or timedelta()
 
     def latest(self, count: int, first: float, now: float) -> list[float]:
         """The last `count` instants from `first` to `now`. It looks no further back than it must."""

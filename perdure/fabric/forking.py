@@ -1,12 +1,13 @@
 """A new thread that begins with a copy of another's messages."""
 
 from perdure.fabric import ending, history
+from perdure.fabric.control import ALL
 from perdure.fabric.history import Said
 from perdure.fabric.store import Data, Store
 from perdure.kernel.core.errors import Conflict, InvalidInput
 from perdure.kernel.core.identity import OWNER, AgentId
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.runtime.commit import NewRun, Outcome
+from perdure.kernel.runtime.commit import NewRun
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.storage.history import Entry
 
@@ -18,41 +19,44 @@ _SPOKEN = (
 
 
 async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
-    """The copies are the log of one completed run, which is written whole or not at all."""
+    """The copies are the log of one completed run, which is written whole or not at all.
+
+    Its id is made from `to` alone, so of two forks to one thread only one is stored.
+    """
     said = _up_to(at, [each async for each in history.backwards(store, source, None)][::-1], source)
-    origin = {"thread": source.key, "at": at}
-    run_id = f"fork_{store.codec.digest([source.name, origin, to])[:20]}"
-    runs = await store.ask(
-        lambda: store.backend.runs.find(source.tenant, agent=source.name, thread=to, limit=1)
-    )
-    if not runs:
-        events: list[tuple[Kind, Data]] = [
-            (
-                Kind.RUN_STARTED,
-                {"input": None, "caller": OWNER, "metadata": {}, "budget": {}, "fork": origin},
-            ),
-            *((Kind.MESSAGE_COPIED, _copy(number, each)) for number, each in enumerate(said, 1)),
-            (Kind.RUN_COMPLETED, {"output": None}),
-        ]
-        now = store.clock.now()
-        first, *rest = [
-            Entry(
-                seq,
-                kind,
-                now,
-                await store.stow(source.tenant, run_id, store.codec.encode(data)),
-                kind is Kind.MESSAGE_COPIED,
-            )
-            for seq, (kind, data) in enumerate(events, 1)
-        ]
-        new = NewRun((run_id,), source.name, to, first, alone=True)
-        done = ending.transition(Status.COMPLETED, "")
-        if (
-            await store.send(source.tenant, run_id, start=(new,), events=tuple(rest), next=done)
-        ).outcome is Outcome.APPLIED:
+    tenant, origin = source.tenant, {"thread": source.key, "at": at}
+    stem, find = f"fork_{store.codec.digest([source.name, to])[:20]}", store.backend.runs.find
+    erased = 0  # the id of a fork that has been deleted stays used
+    while not (runs := await store.ask(lambda: find(tenant, agent=source.name, thread=to, limit=ALL))):
+        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", origin, said):
             return
-    if not await store.ask(lambda: store.backend.runs.get(source.tenant, run_id)):
-        raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
+        erased += 1
+    if made := next((run.id for run in runs if run.id.startswith(stem)), None):
+        for first in await store.ask(lambda: store.backend.events.read(tenant, made, 0, 1)):
+            if (await store.data(tenant, made, first)).get("fork") == origin:
+                return
+    raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
+
+
+async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said: list[Said]) -> bool:
+    events: list[tuple[Kind, Data]] = [
+        (Kind.RUN_STARTED, {"input": None, "caller": OWNER, "metadata": {}, "budget": {}, "fork": origin}),
+        *((Kind.MESSAGE_COPIED, _copy(number, each)) for number, each in enumerate(said, 1)),
+        (Kind.RUN_COMPLETED, {"output": None}),
+    ]
+    tenant, now, entries = thread.tenant, store.clock.now(), list[Entry]()
+    for seq, (kind, data) in enumerate(events, 1):
+        stowed = await store.stow(tenant, run_id, store.codec.encode(data))
+        entries.append(Entry(seq, kind, now, stowed, kind is Kind.MESSAGE_COPIED))
+    new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True)
+    done = ending.transition(Status.COMPLETED, "")
+    if (await store.send(tenant, run_id, start=(new,), events=tuple(entries[1:]), next=done)).ok:
+        return True
+    # After a lost reply the stored run is this very one, and needs its blobs.
+    stored = await store.ask(lambda: store.backend.events.read(tenant, run_id, 0, len(entries)))
+    for unused in {each.data for each in entries} - {each.data for each in stored}:
+        await store.discard(tenant, run_id, unused)
+    return False
 
 
 def _up_to(at: str, said: list[Said], source: AgentId) -> list[Said]:

@@ -3,15 +3,29 @@
 from typing import Any
 
 from perdure.fabric import history
+from perdure.fabric.control import ALL
 from perdure.fabric.mailbox import STEER
 from perdure.fabric.runlog import RunLog
+from perdure.fabric.store import Data, Store
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.messaging.events import EventKind as Kind
 
 
 def steer(log: RunLog, step: int) -> None:
     while mail := log.take(STEER):
-        _note(log, Kind.RUN_STEERED, step, input=mail["input"], caller=mail["caller"])
+        _note(log, Kind.RUN_STEERED, step, **mail)
+
+
+async def steering(store: Store, tenant: str, run_id: str, id: str) -> Data | None:
+    """The steering with this id that the run has had. It moves from the inbox to the log, never back."""
+    inbox, events = store.backend.inbox, store.backend.events
+    for message in await store.ask(lambda: inbox.unread(tenant, run_id, 0, ALL)):
+        if message.subject == STEER and (data := store.codec.decode(message.data))["id"] == id:
+            return dict(data)
+    for entry in await store.ask(lambda: events.read(tenant, run_id, 0, ALL)):
+        if entry.kind == Kind.RUN_STEERED and (data := await store.data(tenant, run_id, entry))["id"] == id:
+            return dict(data)
+    return None
 
 
 def warn(log: RunLog, step: int, spent: str) -> None:

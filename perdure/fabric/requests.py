@@ -86,14 +86,18 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
     return record
 
 
-def checked_answer(value: Any, schema: Mapping[str, Any]) -> Any:
+def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
     """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
+    schema = store.codec.decode(request.data)["schema"]
+    value = store.codec.decode(store.codec.encode(answer, "The answer"))
     if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
         value = restore(value, kind, "The answer")
-    if "enum" in schema and value not in schema["enum"]:
-        raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, schema['enum']))}.")
-    if isinstance(value, dict) and (
-        missing := [each for each in schema.get("required", ()) if each not in value]
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices and value not in choices:
+        raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, choices))}.")
+    # A model is stored by its fields' names, and the schema has their aliases.
+    if isinstance(answer, dict) and (
+        missing := [each for each in schema.get("required", ()) if each not in answer]
     ):
         raise InvalidInput(f"The answer lacks the field {missing[0]}.")
     return value

@@ -168,13 +168,8 @@ class Runtime:
 
     async def answer(self, id: str, value: Any, *, by: Caller | None = None) -> None:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
-        request, codec = (
-            await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION),
-            self._store.codec,
-        )
-        value = requests.checked_answer(
-            codec.decode(codec.encode(value, "The answer")), codec.decode(request.data)["schema"]
-        )
+        request = await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION)
+        value = requests.checked_answer(self._store, request, value)
         await requests.settle(self._store, self._tenant, request, {"outcome": "answered", "value": value}, by)
 
     async def resolve(

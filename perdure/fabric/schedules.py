@@ -1,6 +1,5 @@
 """Recurring runs. One worker wins the write that decides a due time, and that time is in the run's id."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -96,9 +95,13 @@ async def fire(services: Services, slip: Slip) -> None:
         data = await _decide(store, slip, data)
     mine = await shelf.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])
     if mine and data["pending"]:
+        run, last = data["run"], data["last"]
+        if data["overlap"] == Overlap.SKIP and data["pending"][1:] and not run["thread"]:
+            # Runs that make up for missed times must not overlap either.
+            run = {**run, "thread": f"schedule:{data['pending'][0]}", "busy": Busy.QUEUE}
         for id in data["pending"]:
-            await _start(services, slip.tenant, id, data["run"])
-        await shelf.put(name, {**data, "pending": []}, mine, data["next"])
+            last = await _start(services, slip.tenant, id, run) or last
+        await shelf.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
 
 
 async def _decide(store: Store, slip: Slip, data: Data) -> Data:
@@ -110,13 +113,20 @@ async def _decide(store: Store, slip: Slip, data: Data) -> Data:
             logger.warning("Schedule %s skips a time, because run %s is unfinished.", slip.key, last.id)
             times = []
     ids = [f"{slip.key}@{datetime.fromtimestamp(each, UTC):%Y-%m-%dT%H:%M:%SZ}" for each in times]
-    return {**data, "pending": ids, "last": ids[-1] if ids else data["last"], "next": cron.next(now)}
+    return {**data, "pending": ids, "next": cron.next(now)}
 
 
-async def _start(services: Services, tenant: str, id: str, run: Data) -> None:
+async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:
+    """Gives the run that has the input, unless `busy` refuses it."""
     data = {**run["data"], "caller": Caller(**run["data"]["caller"])}
     asked = Start(id, run["agent"], run["thread"], data, Busy(run["busy"]), run["priority"])
-    with suppress(Conflict, ThreadBusy, NotAllowed):  # that time has had its run, or `busy` refuses it
-        await starting.start(services.store, tenant, asked)
-        if asked.busy is Busy.INTERRUPT:
-            await control.cancel_ahead(services, tenant, id)
+    try:
+        started = await starting.start(services.store, tenant, asked)
+    except Conflict:  # that time has had its run, from the schedule as it was before
+        return id
+    except (ThreadBusy, NotAllowed) as error:
+        logger.warning("The scheduled run %s is skipped: %s", id, error)
+        return None
+    if asked.busy is Busy.INTERRUPT:
+        await control.cancel_ahead(services, tenant, id)
+    return started.id

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from perdure.agents.signature import checked_identifier
-from perdure.fabric import control
+from perdure.fabric import control, notes
 from perdure.fabric.mailbox import STEER
 from perdure.fabric.store import PATIENCE, Data, Store, new_id
 from perdure.kernel.agent.bounds import Budget, Supervision
@@ -173,7 +173,10 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
     if existing or asked.thread is None:
         return None
     thread, id = AgentId(tenant, asked.agent, asked.thread), f"{STEER}/{asked.id}"
-    while not (steered := await store.ask(lambda: store.backend.inbox.recipient(thread, id))):
+    steered = await store.ask(lambda: store.backend.inbox.recipient(thread, id))
+    if steered and (before := await notes.steering(store, tenant, steered, asked.id)):
+        asked.check_repeats(store.codec, asked.agent, asked.thread, before)
+    while not steered:
         holders = [run for run in await control.unfinished(store, thread) if run.admitted]
         if not holders:
             return None
@@ -183,8 +186,11 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
             raise NotAllowed(
                 f'{caller.id} has less trust than run {run.id}, and cannot steer it. Use busy="queue".'
             )
-        data = store.codec.encode({"input": asked.data["input"], "caller": caller}, "The input")
+        data = store.codec.encode(
+            {"id": asked.id, "input": asked.data["input"], "caller": caller}, "The input"
+        )
         await control.tell(
             store, run, [Message(id, run.id, STEER, data, store.clock.now())], {RequestKind.APPROVAL}
         )
+        steered = await store.ask(lambda: store.backend.inbox.recipient(thread, id))
     return Started(steered, thread.key, new=False)

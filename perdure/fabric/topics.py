@@ -23,7 +23,9 @@ PAGE = 200
 async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: Caller) -> int:
     """Gives the number of followers."""
     data = {"topic": topic.name, "id": id, "payload": payload, "caller": caller, "after": None}
-    store.codec.encode(data, "The payload")
+    # A payload that fits the slip and not a run would be tried for ever.
+    for each in (data, _start_for(store, AgentId(topic.tenant, "", ""), data, caller).data):
+        store.codec.encode(each, "The payload")
     slip = await Shelf(store, topic.tenant, SHELF).put(new_id(), data, None, store.clock.now() + GRACE)
     assert slip is not None
     return await _spread(store, slip)
@@ -50,16 +52,19 @@ async def _spread(store: Store, slip: Slip) -> int:
 
 
 async def _deliver(store: Store, follower: AgentId, data: Data) -> None:
+    asked = _start_for(store, follower, data, Caller(**data["caller"]))
+    with suppress(Conflict):  # it has had a publication with this id
+        await starting.start(store, follower.tenant, asked)
+
+
+def _start_for(store: Store, follower: AgentId, data: Data, caller: Caller) -> starting.Start:
     asked = starting.checked_start(
         follower.name,
         data["payload"],
         store.clock.now(),
         id=f"run_{store.codec.digest([data['topic'], data['id'], follower.name, follower.key])[:20]}",
         thread=follower.key or None,
-        caller=Caller(**data["caller"]),
+        caller=caller,
         metadata={"topic": data["topic"]},
     )
-    with suppress(Conflict):  # it has had a publication with this id
-        await starting.start(
-            store, follower.tenant, replace(asked, data={**asked.data, "topic": data["topic"]})
-        )
+    return replace(asked, data={**asked.data, "topic": data["topic"]})
