@@ -26,10 +26,9 @@ async def test_early_signals_wait_in_order_without_repeats_or_wrong_types(connec
         assert [each.data["value"] for each in await logged(run, "signal.skipped")] == ["many"]
 
 
+@pytest.mark.parametrize("mode", [("memory", "kept"), ("sqlite", "replayed")], ids="-".join)
 @pytest.mark.parametrize("sent_at, result", [(59, [1]), (61, ["late"])])
-async def test_a_timeout_goes_by_when_the_signal_was_sent(connect, clock, mode, sent_at, result):
-    if mode[0] == "postgres":
-        pytest.skip("PostgreSQL keeps its own time.")
+async def test_a_timeout_goes_by_when_the_signal_was_sent(connect, clock, sent_at, result):
     async with connect(collect, clock=clock) as rt:
         await (await rt.start(collect, 1, id="r")).signal("go")
         await settle(rt)

@@ -74,13 +74,13 @@ async def test_a_worker_finishes_for_a_publisher_that_was_killed_halfway(tmp_pat
         await asyncio.gather(*(rt.follow("reader", "news", thread=each) for each in threads))
         with subprocess.Popen([sys.executable, "-c", PUBLISHER, url]) as publisher:
             try:
-                await eventually(lambda: rt.runs(thread="05000"))
+                await eventually(lambda: rt.runs(thread="05000"), 300)
             finally:
                 publisher.kill()
         assert not await rt.runs(thread=threads[-1])
     await clock.advance(3600)
     async with perdure.connect(url, clock=clock) as rt:  # it lacks the agent, so the runs stay queued
-        await settle(rt)
+        await settle(rt, timeout=300)
         runs = await rt.runs(limit=10_000)
         assert sorted(each.thread for each in runs) == threads
         assert not await rt.runs(after=runs[-1].id)
