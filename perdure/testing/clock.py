@@ -33,6 +33,7 @@ class ManualClock:
         """Jump forward. Timers that are due then fire in order."""
         self._now += seconds(duration, "The duration")
         for key, (when, callback) in sorted(self._alarms.items(), key=lambda alarm: alarm[1][0]):
-            if when <= self._now and self._alarms.pop(key, None):
+            if when <= self._now and key in self._alarms:
+                del self._alarms[key]
                 callback()
         await asyncio.sleep(0)

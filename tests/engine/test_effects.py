@@ -261,7 +261,8 @@ async def test_a_large_result_goes_by_reference_and_comes_back_whole(backend):
 
     agent, _ = payer("x" * 5_000_000)
     async with perdure.connect(backend, agents=[agent]) as rt:
-        assert len(await rt.run(agent, "go", id="r")) == 5_000_000
+        await rt.run(agent, "go", id="r", thread="t")
+        assert len((await rt.history(agent, "t"))[2].text) == 5_000_000
     assert sum(len(entry.data) for entry in await backend.events.read("default", "r", 0, 100)) < 2000
 
 
