@@ -33,14 +33,14 @@ def start_servers(request, kind):
 
 
 @asynccontextmanager
-async def fresh_database(kind, folder):
+async def fresh_database(kind, folder, *, brand_new=False):
     """The settings that name an empty database."""
-    from tests.support.services import new_database
+    from tests.support.services import emptied_database, new_database
 
     if kind in ("memory", "sqlite"):
         yield {"url": "memory://" if kind == "memory" else f"sqlite:///{folder}/{uuid.uuid4().hex}.db"}
     else:
-        async with new_database(SERVERS["postgres"]) as url:
+        async with (new_database if brand_new else emptied_database)(SERVERS["postgres"]) as url:
             yield {"url": url, **({"redis": SERVERS["redis"]} if kind == "redis" else {})}
 
 
@@ -85,7 +85,7 @@ def durable_kind(request):
 @pytest.fixture
 async def database(durable_kind, tmp_path):
     """The settings of a database that several processes can share."""
-    async with fresh_database(durable_kind, tmp_path) as database:
+    async with fresh_database(durable_kind, tmp_path, brand_new=True) as database:
         yield database
 
 

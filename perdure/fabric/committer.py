@@ -69,7 +69,10 @@ class Committer:
                 queued.verdict.set_result(verdict)
             if verdict.ok:
                 self.announce(queued.commit, queued.root)
-        if any(verdict.woke for verdict in verdicts):
+        # A claim steps over a queued run whose row is locked, as a parent's is by its children's commits.
+        if any(verdict.woke for verdict in verdicts) or any(
+            each.commit.deliver or each.commit.charge for each in batch
+        ):
             self._hub.emit(Hint(HintKind.WORK))
 
     def announce(self, commit: Commit, root: str) -> None:

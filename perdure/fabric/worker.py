@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.fabric import ending
@@ -29,6 +28,8 @@ KEPT = 1000
 
 UPKEEP = 0.5
 """The seconds between looks for dead workers, lost leases and unannounced mail."""
+
+PUNCTUAL = 60
 
 Key = tuple[str, str]
 
@@ -55,7 +56,7 @@ class Worker:
         services.leases_held_since = self._heartbeat.unbroken_since
         self._tenures: dict[Key, Tenure] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._kept: dict[Key, tuple[Execution, list[Callable[[], None]]]] = {}
+        self._kept: dict[Key, tuple[Execution, asyncio.TimerHandle]] = {}
         self._quarantine: set[Tenure] = set()
         self._bell = Bell()
         self._loop: asyncio.Task[None] | None = None
@@ -213,19 +214,22 @@ class Worker:
 
     def _keep(self, key: Key, parked: Execution) -> None:
         """Keep a parked body for a while. Replaying a run at each of its waits would be quadratic."""
-        timers = [
-            asyncio.get_running_loop().call_later(self._options.keep_parked, self._drop_kept, key).cancel
-        ]
+        timer = asyncio.get_running_loop().call_later(self._options.keep_parked, self._drop_kept, key)
         if parked.wake_at is not None:
-            timers.append(self._store.clock.call_at(parked.wake_at, self._bell.ring))
-        self._kept[key] = parked, timers
+            self._ring_at(parked.wake_at)
+        self._kept[key] = parked, timer
         if not self._options.keep_parked or len(self._kept) > KEPT:
             self._drop_kept(next(iter(self._kept)))
 
+    def _ring_at(self, when: float) -> None:
+        """Claim on time for a timer that is due soon. For a later one, the delay of a poll is nothing."""
+        if when < self._store.clock.now() + PUNCTUAL:
+            self._store.clock.call_at(when, self._bell.ring)
+
     def _take_kept(self, key: Key) -> Execution | None:
-        parked, timers = self._kept.pop(key, (None, []))
-        for cancel in timers:
-            cancel()
+        parked, timer = self._kept.pop(key, (None, None))
+        if timer:
+            timer.cancel()
         return parked
 
     def _drop_kept(self, key: Key) -> None:

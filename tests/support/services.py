@@ -4,6 +4,7 @@ Each comes from the first source that can give it: PERDURE_TEST_POSTGRES_URL or 
 a Docker engine, conda-forge. `python -m tests.support.services` serves both by hand.
 """
 
+import asyncio
 import os
 import secrets
 import signal
@@ -24,6 +25,8 @@ def postgres_url():
     """A server that tests share, as a role that may create databases."""
     with postgres_service() as url:
         yield url
+        for spare in _SPARE.pop(url, ()):
+            asyncio.run(_drop(url, spare))
 
 
 @pytest.fixture(scope="session")
@@ -36,14 +39,46 @@ def redis_url():
 @asynccontextmanager
 async def new_database(postgres_url):
     """The URL of an empty database, which is dropped afterwards even if clients are still connected."""
+    url = await _create(postgres_url)
+    try:
+        yield url
+    finally:
+        await _drop(postgres_url, url)
+
+
+_SPARE = {}
+"""For each server, the databases that this process has used and emptied."""
+
+_EMPTY = """DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'perdure' LOOP
+        EXECUTE CASE name WHEN 'meta' THEN 'UPDATE perdure.meta SET identity = gen_random_uuid()'
+            ELSE format('DELETE FROM perdure.%I', name) END;
+    END LOOP;
+END $$"""
+
+
+@asynccontextmanager
+async def emptied_database(postgres_url):
+    """The URL of a database with no rows, which may have our schema. That is far quicker than a new one."""
+    spare = _SPARE.setdefault(postgres_url, [])
+    url = spare.pop() if spare else await _create(postgres_url)
+    try:
+        yield url
+    finally:
+        spare.append(url)
+        await _execute(url, _EMPTY)
+
+
+async def _create(postgres_url):
     name = f"perdure_test_{secrets.token_hex(8)}"
     await _execute(postgres_url, f"CREATE DATABASE {name} TEMPLATE template0")
-    try:
-        parts = urlsplit(postgres_url)
-        # Not geturl(), which drops the slashes of a URL without a host.
-        yield f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
-    finally:
-        await _execute(postgres_url, f"DROP DATABASE {name} WITH (FORCE)")
+    parts = urlsplit(postgres_url)
+    # Not geturl(), which drops the slashes of a URL without a host.
+    return f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
+
+
+async def _drop(postgres_url, url):
+    await _execute(postgres_url, f"DROP DATABASE {urlsplit(url).path[1:]} WITH (FORCE)")
 
 
 async def _execute(url, statement):
