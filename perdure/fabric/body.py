@@ -121,7 +121,8 @@ class BodyLoop(_Loop):  # type: ignore[misc]
                     return
                 handle = self._ready.popleft()
                 if not handle.cancelled():
-                    handle._run()
+                    with suppress(SystemExit):  # it is its task's outcome, and must not end the worker
+                        handle._run()
         raise Stopped("The body spins without waiting for anything. Await an effect or a sleep.", "spinning")
 
     def drop(self) -> None:

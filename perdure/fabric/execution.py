@@ -140,6 +140,8 @@ class Execution:
         try:
             await self.replay.catch_up(self._body())
         except Stopped as error:
+            if self.replay.behind:
+                raise self.replay.stuck(error) from None
             self._fatal = error
         self.log.ledger.forget_facts()
 

@@ -124,6 +124,12 @@ class Replay:
             instead = f"asks for {others[0]} instead" if others else "does not ask for it"
         return Diverged(f"the log has {self._ledger.describe(key)}, and the code now {instead}")
 
+    def stuck(self, error: Exception) -> Diverged:
+        """The body cannot get as far as the log goes."""
+        keys = [fact.data["key"] for fact in self._ledger.replay if "key" in fact.data]
+        ahead = next((self._ledger.describe(key) for key in [*keys, *sorted(self._unclaimed)]), "a cancel")
+        return Diverged(f"the log has {ahead}, and the code now stops before that ({error})")
+
     def drop(self) -> None:
         if self.finished and not self.finished.cancelled():
             self.finished.exception()

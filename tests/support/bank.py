@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import perdure
-from perdure import Agent, NotExecuted, ToolContext, tool
+from perdure import Agent, Context, NotExecuted, ToolContext, tool, workflow
 from perdure.testing import FunctionModel, call
 
 FOLDER = Path(os.environ.get("BANK", "."))
@@ -75,7 +75,19 @@ def teller(name, approval=at_the_gate, **options):
     return Agent(name, model=FunctionModel(think), tools=[tool(approval=approval, **options)(pay)])
 
 
+@workflow
+async def payroll(ctx: Context, names: list[str]) -> list[str]:
+    two = asyncio.Semaphore(2)
+
+    async def pay_one(name):
+        async with two:
+            return await ctx.call("reconciled", name)
+
+    return await asyncio.gather(*map(pay_one, names))
+
+
 AGENTS = [
+    payroll,
     teller("read", effect="read"),
     teller("idempotent", effect="idempotent"),
     teller("once"),

@@ -1,13 +1,25 @@
 """A workflow's body is plain asyncio."""
 
 import asyncio
+import sys
 import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+import httpx2
 import pytest
 
-from perdure import Context, RunCancelled, RunFailed, Supervision, ToolFailed, tool, workflow
+from perdure import (
+    Context,
+    InvalidInput,
+    RunCancelled,
+    RunFailed,
+    Supervision,
+    ToolContext,
+    ToolFailed,
+    tool,
+    workflow,
+)
 from perdure.testing import settle
 from tests.support.waiting import kinds, reaches
 
@@ -148,3 +160,73 @@ async def test_a_failed_tool_can_be_caught_or_tried_again_by_supervision(connect
         await run.resume()
         assert await run.result() == "ValueError not yet x"
     assert calls == ["fine", "caught x", "x", "x", "x"]
+
+
+async def test_an_input_of_the_wrong_type_is_refused_where_it_is_given(connect):
+    @workflow
+    async def pay(ctx: Context, order: Order) -> None:
+        with pytest.raises(InvalidInput, match="cents"):
+            await ctx.call("pay", {"id": "b", "cents": "many"})
+        with pytest.raises(InvalidInput, match="input of workflow pay"):
+            ctx.restart(7)
+
+    async with connect(pay) as rt:
+        with pytest.raises(InvalidInput, match="input of workflow pay"):
+            await rt.start(pay, "a")
+        await rt.run(pay, Order("a"))
+        assert len(await rt.runs()) == 1
+
+
+@pytest.mark.parametrize("mistake", ["thread", "socket", "httpx", "future", "tool", "exit"])
+async def test_a_mistake_in_a_body_fails_only_its_run_and_says_what_to_do(connect, mistake):
+    reached, outside = [], asyncio.get_running_loop().create_future()
+    server = await asyncio.start_server(lambda *streams: reached.append(streams), "127.0.0.1", 0)
+    host, port = server.sockets[0].getsockname()
+
+    @tool
+    async def send() -> None:
+        reached.append("tool")
+
+    async def leave():
+        sys.exit(3)
+
+    act, advice = {
+        "thread": (lambda: asyncio.to_thread(reached.append, "thread"), "Move it into a tool"),
+        "socket": (lambda: asyncio.open_connection(host, port), "Move it into a tool"),
+        "httpx": (lambda: httpx2.AsyncClient(trust_env=False).get(f"http://{host}:{port}"), "Move it into"),
+        "future": (lambda: outside, "Move it into a tool"),
+        "tool": (send, r"ctx\.call"),
+        "exit": (leave, "SystemExit: 3"),
+    }[mistake]
+
+    @workflow
+    async def careless(ctx: Context, wrong: bool) -> str:
+        await ctx.receive("go")
+        return await act() if wrong else "fine"
+
+    async with server, connect(careless) as rt:
+        bad, good = await rt.start(careless, True), await rt.start(careless, False)
+        await bad.signal("go")
+        with pytest.raises(RunFailed, match=advice):
+            await asyncio.wait_for(bad.result(), 20)
+        await good.signal("go")
+        assert await good.result() == "fine"
+    assert reached == []
+
+
+async def test_a_wait_inside_a_plain_tool_says_to_use_a_workflow(connect):
+    @workflow
+    async def outer(ctx: Context) -> str:
+        async def borrowed() -> None:
+            await ctx.sleep(1)
+
+        async def own(ctx: ToolContext) -> None:
+            await ctx.receive("go")
+
+        for waits in (borrowed, own):
+            with pytest.raises(ToolFailed, match="workflow"):
+                await ctx.call(waits)
+        return "unharmed"
+
+    async with connect(outer) as rt:
+        assert await rt.run(outer) == "unharmed"

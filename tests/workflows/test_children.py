@@ -4,8 +4,23 @@ import asyncio
 
 import pytest
 
-from perdure import Agent, Budget, Context, RunCancelled, RunFailed, Usage, tool, workflow
+from perdure import (
+    Agent,
+    Budget,
+    Caller,
+    Context,
+    NotAllowed,
+    RunCancelled,
+    RunFailed,
+    Supervision,
+    ToolFailed,
+    Usage,
+    tool,
+    workflow,
+)
+from perdure.fabric.store import Store
 from perdure.testing import FunctionModel, ScriptedModel, call, settle
+from tests.support.waiting import eventually, logged
 
 PRICE = Usage(10, 0, cost=0.01)
 
@@ -160,3 +175,162 @@ async def test_a_handoff_goes_on_in_the_same_run_and_keeps_the_thread(connect):
         assert len(await rt.runs()) == 5
         await rt.fork(triage, "t", at=(await rt.history(triage, "t"))[3].id, to="u")
         assert await rt.run(triage, "more", thread="u") == "billing here"
+
+
+async def test_a_supervised_child_keeps_its_effects_and_its_parent_hears_only_the_end(connect, clock):
+    calls = []
+
+    async def work(name: str) -> None:
+        calls.append(name)
+        assert name == "first"
+
+    @workflow
+    async def child(ctx: Context) -> None:
+        await ctx.call(work, "first")
+        await ctx.call(work, "second")
+
+    @workflow
+    async def parent(ctx: Context) -> str:
+        with pytest.raises(RunFailed) as failure:
+            await ctx.call(child, supervision=Supervision(restarts=2))
+        return failure.value.code
+
+    async with connect(parent, child, clock=clock) as rt:
+        run = await rt.start(parent)
+        for tries in (1, 2):
+            await settle(rt)
+            assert calls.count("second") == tries and (await run.state()).status == "waiting"
+            await clock.advance(60)
+        assert await run.result() == "tool_failed"
+    assert calls == ["first", "second", "second", "second"]
+
+
+async def test_a_supervised_parent_keeps_the_siblings_of_the_child_that_failed(connect, clock):
+    calls = []
+
+    async def work(name: str) -> str:
+        calls.append(name)
+        assert calls.count("flaky") != 1 or name != "flaky"
+        return name
+
+    @workflow
+    async def child(ctx: Context, name: str) -> str:
+        await ctx.call(work, name)
+        await ctx.sleep(30)
+        return name
+
+    @workflow
+    async def parent(ctx: Context) -> list:
+        return await asyncio.gather(ctx.call(child, "slow"), ctx.call(child, "flaky"))
+
+    async with connect(parent, child, clock=clock) as rt:
+        run = await rt.start(parent, supervision=Supervision(restarts=1))
+        for _ in range(2):
+            await settle(rt)
+            await clock.advance(60)
+        assert await run.result() == ["slow", "flaky"]
+    assert sorted(calls) == ["flaky", "flaky", "slow"]
+
+
+async def test_trust_never_rises_down_the_tree(connect):
+    @workflow(trust="owner")
+    async def guarded(ctx: Context) -> str:
+        return "in"
+
+    @workflow
+    async def who(ctx: Context) -> str:
+        return f"{ctx.caller.id} {ctx.caller.trust}"
+
+    @workflow
+    async def climb(ctx: Context) -> str:
+        for detach in (False, True):
+            with pytest.raises(NotAllowed, match="cannot have owner"):
+                await ctx.start(who, caller=Caller("visitor", "owner"), detach=detach)
+            with pytest.raises(ToolFailed, match="owner"):
+                await ctx.start(guarded, detach=detach)
+        return await ctx.call(who)
+
+    async with connect(climb, who, guarded) as rt:
+        assert await rt.run(climb, caller=Caller("visitor", "user")) == "visitor user"
+        assert await rt.runs(agent=guarded) == []
+
+
+async def test_named_child_threads_belong_to_their_parent_s_and_are_deleted_with_it(connect):
+    counter = Agent("counter", model=FunctionModel(lambda messages: str(len(messages))))
+
+    @workflow
+    async def chat(ctx: Context) -> list:
+        return [await ctx.call(counter, "hi", thread=thread) for thread in ("notes", "notes", None)]
+
+    async with connect(chat, counter) as rt:
+        assert await rt.run(counter, "hi", thread="notes") == "1"
+        assert await rt.run(chat, thread="a") == ["1", "3", "1"]
+        assert await rt.run(chat, thread="a") == ["5", "7", "1"]
+        assert await rt.run(chat, thread="b") == ["1", "3", "1"]
+        assert await rt.delete(chat, "a") == 8
+        assert len(await rt.runs()) == 5
+        assert await rt.run(chat, thread="a") == ["1", "3", "1"]
+
+
+async def test_large_values_pass_down_and_up_and_through_signals(connect):
+    @workflow
+    async def child(ctx: Context, text: str) -> str:
+        return text + await ctx.receive("more", str)
+
+    @workflow
+    async def parent(ctx: Context, text: str) -> str:
+        handle = await ctx.start(child, text)
+        await handle.signal("more", text)
+        return await handle.result()
+
+    async with connect(parent, child) as rt:
+        assert await rt.run(parent, "é" * 200_000) == "é" * 400_000
+
+
+async def test_a_large_output_that_is_being_fetched_survives_a_shutdown(connect, monkeypatch):
+    fetching, data = asyncio.Event(), Store.data
+
+    async def stuck(self, tenant, run_id, entry, *more):
+        if entry.kind == "run.completed" and not fetching.is_set():
+            fetching.set()
+            await asyncio.Future()
+        return await data(self, tenant, run_id, entry, *more)
+
+    @tool(effect="idempotent")
+    async def meanwhile() -> None:
+        await fetching.wait()
+
+    @workflow
+    async def child(ctx: Context) -> str:
+        return "x" * 100_000
+
+    @workflow
+    async def parent(ctx: Context) -> int:
+        return len((await asyncio.gather(ctx.call(child), ctx.call(meanwhile)))[0])
+
+    monkeypatch.setattr(Store, "data", stuck)
+    async with connect(parent, child, settings={"drain": 0}) as rt:
+        run = await rt.start(parent)
+        await eventually(lambda: logged(run, "tool.completed"))
+    async with connect(parent, child) as rt:
+        assert await asyncio.wait_for((await rt.get(run.id)).result(), 20) == 100_000
+
+
+async def test_a_resumed_run_does_not_start_again_a_child_that_its_failure_cancelled(connect):
+    @workflow
+    async def child(ctx: Context, fails: bool) -> None:
+        assert not fails
+        await ctx.receive("never")
+
+    @workflow
+    async def parent(ctx: Context) -> None:
+        await asyncio.gather(ctx.call(child, False), ctx.call(child, True))
+
+    async with connect(parent, child) as rt:
+        run = await rt.start(parent)
+        await settle(rt)
+        await run.resume()
+        with pytest.raises(RunFailed, match="child_cancelled"):
+            await asyncio.wait_for(run.result(), 20)
+        await settle(rt)
+        assert [each.status.ended for each in await rt.runs()] == [True] * 3

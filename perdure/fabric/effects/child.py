@@ -162,10 +162,13 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     assert mail is not None
     data = mail
     if "seq" in mail:  # too large to be sent along
+        # A commit meanwhile must not use the message up, as its result is not recorded yet.
+        taken = log.pending.consume.pop()
         [last] = await store.ask(
             lambda: store.backend.events.read(tenant, child, mail["seq"] - 1, 1), math.inf
         )
         data = await store.data(tenant, child, last, math.inf)
+        log.pending.consume.append(taken)
     about["usage"] = mail["usage"]
     if mail["status"] == Status.CANCELLED:
         why = {
