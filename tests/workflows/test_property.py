@@ -5,6 +5,7 @@ import os
 import random
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import count
 
 import pytest
@@ -187,7 +188,7 @@ class World:
     """What outlives the crashes."""
 
     def __init__(self, seed):
-        self.rng, self.clock = random.Random(seed), ManualClock()
+        self.rng, self.clock = random.Random(seed), ManualClock(datetime(2030, 1, 1, tzinfo=UTC))
         self.plan = ["gather", 0, 0, [plan(self.rng, self.rng.randint(1, 3), count(1))]]
         self.fuses = [
             self.rng.randint(1, self.rng.choice([6, 20, 60])) for _ in range(self.rng.randint(1, 4))
