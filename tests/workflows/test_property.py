@@ -26,7 +26,7 @@ from perdure.fabric.store import INLINE_BYTES
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ManualClock, check_replay, settle
 
-SEEDS = range(*map(int, os.environ.get("PERDURE_TEST_SEEDS", "0:200").split(":")))
+SEEDS = range(*map(int, os.environ.get("PERDURE_TEST_SEEDS", "0:300").split(":")))
 LEAVES = ["once", "once", "equal", "read", "idempotent", "fail", "sleep", "value"]
 BRANCHES = ["sequence", "gather", "group", "wait", "race", "completed", "semaphore", "lock", "queue"]
 BRANCHES += ["timeout", "finally", "child", "large", "supervised", "handle", "dropped"]
