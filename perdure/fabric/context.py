@@ -19,7 +19,7 @@ from perdure.fabric.effects.timer import Timer
 from perdure.fabric.effects.tool_call import ToolCall
 from perdure.fabric.effects.waiting import Question, Receive
 from perdure.fabric.mailbox import CANCEL, SIGNAL
-from perdure.fabric.starting import AgentRef, agent_name
+from perdure.fabric.starting import AgentRef, agent_name, check_steerable
 from perdure.fabric.store import Data
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ConfigError, InvalidInput
@@ -113,6 +113,7 @@ class RunContext:
     ) -> asyncio.Future[Any]:
         name = tool.spec.name
         lineage.check_options(self.caller, name, options, detach)
+        check_steerable(tool.agent, options.get("busy"))
         arguments = self._stored({"input": input}, f"The input of {name}")
         where = {option: options[option] for option in ("id", "thread") if options.get(option)}
         key = self._key("detach" if detach else "start" if handle else "child", name, [input, where])

@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack, overload
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
-from perdure.agents.agent import Agent
 from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
 from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
@@ -69,10 +68,7 @@ class Runtime:
         if known:
             known.admit(input)
             starting.check_trust(known, asked.data["caller"])
-            if asked.busy is Busy.STEER and not isinstance(known, Agent):
-                raise InvalidInput(
-                    f"{name} is a workflow, which has no model to steer. Send its run a signal."
-                )
+            starting.check_steerable(known, asked.busy)
         return asked, known
 
     def _attend(self, thread: str) -> None:

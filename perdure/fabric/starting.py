@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
 from perdure.fabric import control, notes
 from perdure.fabric.mailbox import STEER
@@ -128,6 +129,11 @@ def check_trust(agent: AgentProtocol[Any], caller: Caller) -> None:
         raise NotAllowed(
             f"{agent.name} needs {agent.profile.trust} trust, and the caller has {caller.trust}."
         )
+
+
+def check_steerable(agent: AgentProtocol[Any] | None, busy: object) -> None:
+    if agent and busy == Busy.STEER and not isinstance(agent, Agent):
+        raise InvalidInput(f"{agent.name} is a workflow, which has no model to steer. Send its run a signal.")
 
 
 async def first_event(store: Store, tenant: str, asked: Start, patience: float = PATIENCE) -> Entry:

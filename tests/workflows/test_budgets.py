@@ -111,3 +111,27 @@ async def test_a_restart_does_not_refill_the_budget(connect):
         with pytest.raises(RunFailed, match="budget_exceeded"):
             await rt.run(monitor)
     assert len(calls) == 3
+
+
+async def test_a_workflow_that_meets_its_cap_on_children_can_still_clean_up(connect):
+    undone = []
+
+    async def undo() -> None:
+        undone.append(True)
+
+    @workflow
+    async def kid(ctx: Context) -> None:
+        pass
+
+    @workflow(budget=Budget(children=1))
+    async def greedy(ctx: Context) -> None:
+        try:
+            await ctx.call(kid)
+            await ctx.call(kid)
+        finally:
+            await ctx.call(undo)
+
+    async with connect(greedy, kid) as rt:
+        with pytest.raises(RunFailed, match="budget_exceeded"):
+            await rt.run(greedy)
+    assert undone == [True]

@@ -15,7 +15,15 @@ from perdure.fabric.runlog import Changes, Draft
 from perdure.fabric.starting import Start
 from perdure.fabric.store import Data, retrying
 from perdure.kernel.agent.starting import Busy
-from perdure.kernel.core.errors import Conflict, RunCancelled, RunFailed, ThreadBusy, ToolFailed, Unstorable
+from perdure.kernel.core.errors import (
+    Conflict,
+    RunCancelled,
+    RunFailed,
+    Stopped,
+    ThreadBusy,
+    ToolFailed,
+    Unstorable,
+)
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Outcome
 from perdure.kernel.runtime.records import Spend, Status
@@ -50,6 +58,11 @@ class ChildCall(GatedCall[AgentTool]):
             return self._failed(self._refused(refusal))
         except (Conflict, ThreadBusy) as error:
             return self._failed({"type": type(error).__name__, "message": str(error)})
+        except Stopped as error:
+            if self._call_id:
+                raise
+            # A workflow gets it as an error, so that its `finally` can undo what it has done.
+            return self._failed({"type": "Stopped", "code": error.code, "message": str(error)})
         child, log = self.trail.child, self.log
         if not self._handle:
             return await _outcome(self, child, self._labels())
@@ -127,7 +140,7 @@ class ChildCall(GatedCall[AgentTool]):
     def _value(self, fact: Fact) -> Any:
         if fact.kind == Kind.CHILD_ACKNOWLEDGED:
             return fact.data["child"]
-        return _result(fact, self._tool)
+        return _result(self, fact, self._tool)
 
 
 class ChildResult(Effect):
@@ -141,7 +154,7 @@ class ChildResult(Effect):
         return await _outcome(self, self._child, {"tool": self._tool.spec.name})
 
     def value(self, fact: Fact) -> Any:
-        return _result(fact, self._tool)
+        return _result(self, fact, self._tool)
 
 
 class ChildMessage(Effect):
@@ -189,6 +202,8 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     elif mail["status"] == Status.FAILED:
         why = {"type": "RunFailed", "message": data["message"], "code": data["code"]}
     else:
+        if "speaker" in data:  # it was handed to an agent with an output of its own
+            about["output_of"] = data["speaker"]
         try:
             return log.draft(Kind.CHILD_COMPLETED, {**about, "result": data["output"]}, "The child's output")
         except Unstorable as error:
@@ -215,16 +230,19 @@ async def _resume(effect: Effect, child: str, about: Data) -> Draft | None:
     return None
 
 
-def _result(fact: Fact, tool: AgentTool | ToolFailed) -> Any:
+def _result(effect: Effect, fact: Fact, tool: AgentTool | ToolFailed) -> Any:
     data = fact.data
     if fact.kind == Kind.CHILD_COMPLETED:
         agent = tool.agent if isinstance(tool, AgentTool) else None
+        agent = effect.execution.services.agents.get(data["output_of"]) if "output_of" in data else agent
         return restore_if_valid(data["result"], agent.profile.output if agent else Any)
     match data["type"]:
         case "RunFailed":
             raise RunFailed(data["child"], data["code"], data["message"])
         case "RunCancelled":
             raise RunCancelled(data["child"], data["reason"])
+        case "Stopped":
+            raise Stopped(data["message"], data["code"])
         case "Conflict":
             raise Conflict(data["message"])
         case "ThreadBusy":
