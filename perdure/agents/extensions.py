@@ -9,6 +9,7 @@ from typing import Any
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment, Extensions, Health, Middleware
 from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.host import Host
 
 HEALTH_TIMEOUT = 5
 STOP_TIMEOUT = 30
@@ -47,7 +48,9 @@ def having(member: str, base: Any, candidates: Iterable[Any]) -> list[Any]:
 
 
 @asynccontextmanager
-async def running(augments: Sequence[Augment], text: Callable[[BaseException], str]) -> AsyncIterator[None]:
+async def running(
+    augments: Sequence[Augment], host: Host, text: Callable[[BaseException], str]
+) -> AsyncIterator[None]:
     """Start them in order, and stop in reverse those that have started. `text` redacts an error."""
 
     async def stop(augment: Augment) -> None:
@@ -63,12 +66,13 @@ async def running(augments: Sequence[Augment], text: Callable[[BaseException], s
         for augment in augments:
             try:
                 await resolved(augment.start())
+                stack.push_async_callback(stop, augment)
+                await resolved(augment.prepare(host))
             except Exception as error:
                 kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
                 raise ConfigError(
                     f"The augment {augment.name} failed to start. {kind}{text(error)}"
                 ) from error
-            stack.push_async_callback(stop, augment)
         yield
 
 

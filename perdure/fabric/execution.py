@@ -41,7 +41,13 @@ class Execution:
         caller = start["caller"]
         self.agent = services.agents[run.agent]
         self.meta = RunMeta(
-            run.id, run.tenant, run.thread, Caller(caller["id"], caller["trust"]), start["metadata"]
+            run.id,
+            run.tenant,
+            run.thread,
+            Caller(caller["id"], caller["trust"]),
+            start["metadata"],
+            agent=run.agent,
+            host=services.host,
         )
         self.allowance = Allowance(log, self.agent.profile.budget)
         self.governance = Governance(services, log, self.meta)

@@ -11,6 +11,7 @@ from perdure.agents.values import resolved
 from perdure.fabric.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMClient
 
@@ -23,6 +24,7 @@ class Services:
     store: Store
     agents: Mapping[str, AgentProtocol[Any]]
     resolve_model: Callable[[str], LLMClient]
+    host: Host
     max_depth: int
     extensions: Extensions
     """Those that apply to every agent."""

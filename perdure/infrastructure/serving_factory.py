@@ -18,6 +18,7 @@ from perdure.infrastructure import backends
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
+from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.settings import Settings, load
 from perdure.kernel.agent.extensions import Augment, Middleware
@@ -101,7 +102,9 @@ async def connect(
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll)
         stack.push_async_callback(store.close)
+        host = LazyHost(backend)
         services = Services(
+            host=host,
             store=store,
             agents=registry,
             resolve_model=resolve_model,
@@ -112,7 +115,7 @@ async def connect(
             redact=redact,
         )
         if worker:
-            await stack.enter_async_context(extensions.running(services.augments, services.error_text))
+            await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
             for agent in registry.values():
                 getattr(agent, "tools", None)  # an augment's start may have added a name that clashes
         yield Runtime(

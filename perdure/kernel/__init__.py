@@ -40,6 +40,7 @@ from perdure.kernel.core.errors import (
     Unavailable,
     Unstorable,
 )
+from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
@@ -56,6 +57,7 @@ from perdure.kernel.runtime.backend import (
     Lease,
     RequestBook,
     Scheduler,
+    Stocked,
     Supervisor,
     Transaction,
     Transactional,
@@ -123,6 +125,7 @@ __all__ = [
     "HintKind",
     "HistoryEntry",
     "HistoryProvider",
+    "Host",
     "HostedTool",
     "Image",
     "Inbox",
@@ -167,6 +170,7 @@ __all__ = [
     "Spend",
     "StartOptions",
     "Status",
+    "Stocked",
     "StopReason",
     "Stopped",
     "StorageFull",

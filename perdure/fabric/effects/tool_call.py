@@ -157,6 +157,8 @@ class ToolCall(GatedCall[Tool]):
             tool = WrappedTool(tool, layers, approved=bool(self.trail.approvals))
         ctx = ToolContext(
             *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
+            agent=meta.agent,
+            host=meta.host,
             idempotency_key=self.log.name("idem_", self.key),
             attempt=number,
             deps=await self.execution.deps(),

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
 from itertools import islice
+from typing import Any
 
 from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
@@ -37,6 +38,7 @@ class InMemoryBackend:
         self.follows = InMemoryFollowGraph()
         self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
+        self.stores: dict[Any, Callable[[], Any]] = {}
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]

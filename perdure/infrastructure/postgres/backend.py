@@ -1,10 +1,10 @@
 """The backend's Protocols over PostgreSQL. The rules are in `migrations/`, as functions."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from perdure.infrastructure import migrations
 from perdure.infrastructure.journal import LogJournal
@@ -66,6 +66,7 @@ class PostgresBackend:
         self.follows = PostgresFollowGraph(pool)
         self.register = PostgresRegister(pool)
         self.scheduler = PostgresScheduler(pool)
+        self.stores: dict[Any, Callable[[], Any]] = {}
         self.notifier = Relay(NotifyBroadcast(pool), database.url.label)
         if self._notify:
             self.notifier.start()

@@ -14,7 +14,7 @@ from perdure.infrastructure.redis.journal import RedisJournal
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
-from perdure.kernel.runtime.backend import Backend, Transactional
+from perdure.kernel.runtime.backend import Backend, Stocked, Transactional
 
 TIMEOUT = 1
 PING = 5
@@ -46,6 +46,7 @@ class RedisBackend:
             cold.commit,
         )
         self.follows, self.register = cold.follows, cold.register
+        self.stores = cold.stores if isinstance(cold, Stocked) else {}
         if isinstance(cold, Transactional):
             self.transaction = cold.transaction
         self.journal = RedisJournal(self._redis, prefix, cold.events)

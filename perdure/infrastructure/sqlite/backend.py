@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -41,6 +41,7 @@ class SqliteBackend:
         self.follows = SqliteFollowGraph(self._reader, self._writer)
         self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
+        self.stores: dict[Any, Callable[[], Any]] = {}
 
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from perdure.kernel.core.content import ChatMessage
+from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.tools.policy import Policy
@@ -81,6 +82,10 @@ class Augment(Protocol):
 
     async def start(self) -> None:
         """Called by each runtime that has a worker, before it claims a run."""
+        return
+
+    async def prepare(self, host: Host) -> None:
+        """Called after `start`, for work that needs the runtime's stores. Others may share this augment."""
         return
 
     async def stop(self) -> None:

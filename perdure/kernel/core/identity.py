@@ -1,10 +1,11 @@
 """Who is asking, and on whose behalf a run goes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+from perdure.kernel.core.host import Host
 from perdure.kernel.core.options import checked_name, choice
 
 
@@ -53,6 +54,9 @@ class RunMeta:
     thread: str
     caller: Caller
     metadata: Mapping[str, Any]
+    agent: str = field(default="", kw_only=True)
+    """The agent whose thread it is."""
+    host: Host = field(default=cast(Host, None), kw_only=True, repr=False, compare=False)
 
 
 class CancellationToken(Protocol):

@@ -207,6 +207,15 @@ class Backend(Protocol):
         """
 
 
+@runtime_checkable
+class Stocked(Protocol):
+    """A backend that can also hold what augments keep."""
+
+    @property
+    def stores(self) -> Mapping[Any, Callable[[], Any]]:
+        """For each Protocol that it has, a function, sync or async, that opens it."""
+
+
 class Transaction(Protocol):
     @property
     def connection(self) -> Any:

@@ -1,0 +1,1 @@
+"""L2: augments that give an agent memory, knowledge, files, a shell and more."""
