@@ -2,7 +2,7 @@
 
 import inspect
 from functools import lru_cache
-from typing import Any, Never, NoReturn
+from typing import Any, Never, NoReturn, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
@@ -52,6 +52,12 @@ def schema_of(kind: Any) -> dict[str, Any]:
         return adapter(kind).json_schema()
     except PydanticUserError:
         return {}
+
+
+def is_type(kind: Any) -> bool:
+    """Pydantic takes anything else for a type too, and then lets every value pass."""
+    special = type(kind).__module__ in ("typing", "typing_extensions")
+    return kind is None or isinstance(kind, type) or get_origin(kind) is not None or special
 
 
 def type_name(kind: Any) -> str:

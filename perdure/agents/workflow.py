@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from perdure.agents.extensions import collect
 from perdure.agents.signature import annotations, checked_identifier
-from perdure.agents.values import restore
+from perdure.agents.values import restore, type_name
 from perdure.kernel.agent.bounds import Budget
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import Context, Profile
@@ -54,6 +54,11 @@ class Workflow(Generic[Output]):
         if budget is not None and not isinstance(budget, Budget):
             raise ConfigError(f"{what} has budget={budget!r}. Give a Budget(...).")
         hints = annotations(fn, what)
+        if (first := hints.get(parameters[0].name, Context)) is not Context:
+            raise ConfigError(
+                f"{what} would get its context as `{parameters[0].name}: {type_name(first)}`. "
+                "Make `ctx: Context` its first parameter, and the input its second."
+            )
         self.fn: Callable[..., Awaitable[Output]] = fn
         self.parameter = parameters[1] if parameters[1:] else None
         self.profile = Profile(
@@ -79,7 +84,13 @@ class Workflow(Generic[Output]):
         return restore(input, self.profile.input, f"The input of workflow {self.name}")
 
     async def run(self, ctx: Context, input: Any) -> Output:
-        return await (self.fn(ctx, input) if self.parameter else self.fn(ctx))
+        output = await (self.fn(ctx, input) if self.parameter else self.fn(ctx))
+        if isinstance(output, Coroutine):
+            output.close()
+            raise InvalidInput(
+                f"Workflow {self.name} returned a call that it did not await. Write `return await ...`."
+            )
+        return output
 
 
 class _Decorator(Protocol):

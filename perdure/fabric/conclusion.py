@@ -1,6 +1,7 @@
 """What becomes of a run whose body has stopped: it ends, or it goes round again."""
 
 import asyncio
+import re
 from typing import TYPE_CHECKING
 
 from perdure.agents.agent import Agent
@@ -82,7 +83,7 @@ class Conclusion:
             "code": code,
             "message": self._execution.services.error_text(message),
             "type": type(leaf).__name__,
-            "at": place(leaf),
+            "at": place(leaf, in_users_code=True),
             "retry": self._execution.replay.died_of(error),
         }
 
@@ -107,4 +108,7 @@ def _code_and_message(error: BaseException) -> tuple[str, str]:
             return code, str(error)
     if isinstance(error, RuntimeError) and "a different" in str(error) and "loop" in str(error):
         return "real_io", REAL_IO
+    # A `__call__` that said so would let an agent pass wherever a function is expected.
+    if isinstance(error, TypeError) and re.fullmatch("'(Agent|Workflow)' object is not callable", str(error)):
+        return "error", f"TypeError: {error}. In a workflow, use `await ctx.call(it, input)`."
     return "error", f"{type(error).__name__}: {error}"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from perdure.agents.delegation import AgentTool
 from perdure.agents.tool import FunctionTool, as_tool
+from perdure.agents.values import is_type
 from perdure.fabric import lineage
 from perdure.fabric.body import Call, Restart, numbered
 from perdure.fabric.effects.child import ChildCall, ChildMessage, ChildResult
@@ -86,17 +87,19 @@ class RunContext:
         return await self._ask(ToolCall(self._execution, key, tool, arguments, _PAUSES))
 
     @numbered
-    async def _call_agent(self, agent: AgentRef, input: Any = None, **options: Any) -> Any:
-        return await self._child(self._callee(agent, input), input, options)
+    async def _call_agent(self, agent: AgentRef, input: Any = None, *more: Any, **options: Any) -> Any:
+        return await self._child(self._callee(agent, input, more, options), input, options)
 
     @numbered
     async def start(
-        self, agent: AgentRef, input: Any = None, *, detach: bool = False, **options: Any
+        self, agent: AgentRef, input: Any = None, *more: Any, detach: bool = False, **options: Any
     ) -> "Handle":
-        tool = self._callee(agent, input)
+        tool = self._callee(agent, input, more, options, detach)
         return Handle(self, await self._child(tool, input, options, handle=True, detach=detach), tool, detach)
 
-    def _callee(self, agent: AgentRef, input: Any) -> AgentTool:
+    def _callee(
+        self, agent: AgentRef, input: Any, more: Sequence[Any], options: Data, detach: bool = False
+    ) -> AgentTool:
         name = agent_name(agent)
         known = self._execution.services.agents.get(name)
         if known is None and not isinstance(agent, str):
@@ -104,6 +107,12 @@ class RunContext:
                 f"This runtime has no agent {name}. Add it to connect(agents=...), "
                 f"or give its name, {name!r}, to leave it to another worker."
             )
+        if more:
+            raise InvalidInput(
+                f"{name} takes one input, and was given {1 + len(more)}. Put them in one value, "
+                "and give options such as thread= by name."
+            )
+        lineage.check_options(self.caller, name, options, detach)
         if known:
             known.admit(input)
         return AgentTool(name, known)
@@ -112,7 +121,6 @@ class RunContext:
         self, tool: AgentTool, input: Any, options: Data, handle: bool = False, detach: bool = False
     ) -> asyncio.Future[Any]:
         name = tool.spec.name
-        lineage.check_options(self.caller, name, options, detach)
         check_steerable(tool.agent, options.get("busy"))
         arguments = self._stored({"input": input}, f"The input of {name}")
         where = {option: options[option] for option in ("id", "thread") if options.get(option)}
@@ -135,6 +143,7 @@ class RunContext:
 
     @numbered
     async def receive(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any:
+        _check_type(type, "ctx.receive")
         limit = None if timeout is None else _seconds(timeout, "timeout")
         key = self._key("signal", checked_name(name, "A signal's name"))
         return await self._ask(Receive(self._execution, key, name, type, limit))
@@ -145,6 +154,7 @@ class RunContext:
     ) -> Any:
         if not isinstance(question, str):
             raise InvalidInput(f"The question is {question!r}. Give a string.")
+        _check_type(type, "ctx.ask")
         limit = None if timeout is None else _seconds(timeout, "timeout")
         to = None if to is None else checked_name(to, "to=")
         key = self._key("question", "ask", question)
@@ -213,6 +223,14 @@ class Handle:
     async def _send(self, kind: Kind, subject: str, data: Data) -> None:
         key = self._ctx._counted(f"message:{self.id}:{subject}")
         await self._ctx._ask(ChildMessage(self._ctx._execution, key, kind, self.id, subject, data))
+
+
+def _check_type(kind: Any, method: str) -> None:
+    if not is_type(kind):
+        raise InvalidInput(
+            f"The second argument of {method} is the type to expect, and it got a value of type "
+            f'{type(kind).__name__}. For choices, give Literal["a", "b"]. For a time limit, give timeout=.'
+        )
 
 
 def _seconds(duration: Duration, what: str) -> float:

@@ -23,6 +23,7 @@ _UNKNOWN_OUTCOME = frozenset(
     }
 )
 _NETWORK_ERRNOS = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTUNREACH})
+_PACKAGE = Path(__file__).parents[1]
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
@@ -55,9 +56,13 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def place(error: BaseException) -> str:
+def place(error: BaseException, in_users_code: bool = False) -> str:
     """Where it was raised. A whole traceback could quote secrets."""
     frames = list(traceback.walk_tb(error.__traceback__))
+    if in_users_code:
+        frames = [
+            each for each in frames if _PACKAGE not in Path(each[0].f_code.co_filename).parents
+        ] or frames
     if not frames:
         return ""
     frame, line = frames[-1]

@@ -9,7 +9,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore, restore_if_valid
-from perdure.fabric import control, requests, stream
+from perdure.fabric import control, holdups, requests, stream
 from perdure.fabric.effects.timer import moment
 from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.requests import Request
@@ -47,11 +47,14 @@ class RunState:
     created_at: datetime
     updated_at: datetime
     parent: str | None
+    blocked_child: str | None = None
 
     @property
     def paused(self) -> bool:
         """Whether it needs a person."""
-        return not self.status.ended and (self.status is Status.BLOCKED or bool(self.requests))
+        return not self.status.ended and (
+            self.status is Status.BLOCKED or bool(self.requests or self.blocked_child)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,10 @@ class UnreadMessage:
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
     open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
-    reason = _reason(run)
+    blocked, holdup = (None, "") if open else await holdups.find(services, run)
+    if blocked:  # perhaps by a doubt that was opened between the two reads
+        open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    reason = _reason(run) + holdup
     if run.status is Status.RUNNING:
         live = await services.store.ask(services.store.backend.scheduler.workers)
         if all(worker.id != run.worker for worker in live):
@@ -89,6 +95,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         created,
         updated,
         run.lineage[-2] if len(run.lineage) > 1 else None,
+        blocked,
     )
 
 
@@ -123,7 +130,7 @@ class Run(Generic[Output]):
                 return state
 
     async def wait(self, *, ahead: bool = False) -> RunState:
-        """The state once the run has ended, is blocked, or has an open request in its tree.
+        """The state once the run has ended, or its tree has a blocked run or an open request.
 
         With `ahead`, it also gives the state of the run that holds the thread, if that one needs a person.
         """

@@ -219,7 +219,7 @@ class Runtime:
 
     async def follow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
         """Have each publication start a run: on this thread, or without one on a new thread each time."""
-        self._agent(agent)
+        starting.check_follower(self._agent(agent)[1])
         follower, topic = self._follower(agent, thread), checked_name(topic, "The topic")
         await self._store.ask(lambda: self._store.backend.follows.follow(follower, topic))
 

@@ -89,7 +89,10 @@ def checked_start(
 ) -> Start:
     if unknown:
         known = ", ".join(StartOptions.__annotations__)
-        raise InvalidInput(f"A run has no option {next(iter(unknown))}. The options are: {known}.")
+        raise InvalidInput(
+            f"A run has no option {next(iter(unknown))}. The options are: {known}. "
+            "Its input is one value, given after the agent."
+        )
     for name, value, kind in [
         ("caller", caller, Caller),
         ("metadata", metadata, Mapping),
@@ -128,6 +131,13 @@ def check_trust(agent: AgentProtocol[Any], caller: Caller) -> None:
     if not caller.trust.reaches(agent.profile.trust):
         raise NotAllowed(
             f"{agent.name} needs {agent.profile.trust} trust, and the caller has {caller.trust}."
+        )
+
+
+def check_follower(agent: AgentProtocol[Any] | None) -> None:
+    if agent and agent.profile.input is None:
+        raise InvalidInput(
+            f"{agent.name} takes no input, so it cannot follow a topic. Add a parameter for the payload."
         )
 
 

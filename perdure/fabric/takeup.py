@@ -42,7 +42,11 @@ async def dispose(
         elif log.ledger.restart_at > log.store.clock.now() and not cancel:  # or during its pause
             done = (await log.commit(next=conclusion.pause(log.ledger.restart_at))).ok
         elif divergence:
-            advice = f"Deploy code that matches, or end it with: perdure cancel {run.id} --force"
+            advice = (
+                "It goes on by itself when a worker starts with code that matches: put the change behind "
+                "ctx.patched(name), or undo it. ctx.step(key), used from the start, lets a call's arguments "
+                f"change. Or end it with: perdure cancel {run.id} --force"
+            )
             done = await _block(log, "diverged", f"diverged: {divergence}. {advice}", on_start=True)
         elif log.ledger.crashes >= MAX_CRASHES + bool(cancel):
             reason = f"it crashed its worker {log.ledger.crashes} times in a row"
@@ -93,5 +97,5 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
 def _warn(run_id: str, code: str) -> None:
     # The reason can quote arguments, which stay out of the log.
     logger.warning(
-        "Run %s is blocked (%s). See: perdure show %s. Then: perdure resume %s", run_id, code, run_id, run_id
+        "Run %s is blocked (%s). For the cause and the way out: perdure show %s", run_id, code, run_id
     )

@@ -183,7 +183,8 @@ def run(
         again = f"Then run it again with id={started.id!r}, or start a worker."
         if address(load(url=url).url).kind == "memory":
             again = "It was in memory://, so it is lost now. A sqlite:// URL would have kept it."
-        raise RunPaused(f"{behind}Run {state.id} needs a person: {needs}. {again}", state.id, state.requests)
+        news = "needs a person" if state.requests else "is held up"
+        raise RunPaused(f"{behind}Run {state.id} {news}: {needs}. {again}", state.id, state.requests)
 
     try:
         asyncio.get_running_loop()

@@ -11,6 +11,7 @@ from perdure.agents.values import schema_of
 from perdure.kernel.messaging.events import EventKind
 from perdure.serving.cli import answers, timeline
 from tests.cli import team
+from tests.support.waiting import reaches
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +91,40 @@ def test_every_kind_of_stored_event_has_words():
 
 def test_a_structured_answer_is_spelled_out():
     assert answers.expected(schema_of(list[team.Order])) == '[{"item": text, "count": integer}, ...]'
+
+
+FLOWS = """from perdure import Context, workflow
+@workflow
+async def wrong(ctx: Context): await ctx.sleep("1d")
+@workflow
+async def orphan(ctx: Context): await ctx.call("scuot")
+@workflow
+async def child(ctx: Context): return await ctx.ask("Which?")
+@workflow
+async def parent(ctx: Context): return await ctx.call(child)
+"""
+
+
+async def test_run_says_where_the_code_raised_and_which_agent_it_lacks(shell):
+    (shell.folder / "flows.py").write_text(FLOWS)
+    assert "failed at flows.py:3 in wrong" in (await shell("run", "flows.py:wrong", code=1)).err
+    await shell.start("run", "flows.py:orphan").says("has no agent scuot")
+
+
+async def test_run_stops_at_a_diverged_child_and_goes_on_with_matching_code(shell):
+    file, command = shell.folder / "flows.py", ("run", "flows.py:parent", "--id", "r")
+    file.write_text(FLOWS)
+    await shell(*(await shell(*command, code=3)).suggested("answer")[:2], "this")
+    file.write_text(FLOWS.replace("Which?", "Which one?"))
+    said = (await shell(*command, code=3)).err
+    assert "(child) is blocked" in said and "needs a person" not in said and "perdure resume" not in said
+    file.write_text(FLOWS)
+    assert (await shell(*command)).out == "this\n"
+
+
+async def test_a_signal_that_is_not_awaited_is_told_what_is(shell):
+    async with shell.connect(team.listener) as rt:
+        await reaches(await rt.start("listener", id="r"), "waiting", "news")
+        assert "waiting for the signal news" in (await shell("signal", "r", "new")).out
+        await reaches(await rt.get("r"), "waiting", "news")
+        assert "waiting for" not in (await shell("signal", "r", "news")).out

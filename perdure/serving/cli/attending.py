@@ -24,7 +24,7 @@ class Attendant:
         """`agents` are those that this process can execute."""
         self._rt, self._run, self._agents = rt, run, agents
         self._interview = Interview(rt) if interactive else None
-        self.narrator = Narrator(run, live)
+        self.narrator = Narrator(run, live, agents)
         self.signal: signal.Signals | None = None
 
     async def attend(self) -> RunState:

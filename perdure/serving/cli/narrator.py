@@ -1,7 +1,7 @@
 """A run's stream as it happens: the model's text on stdout, and the rest on stderr."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -40,8 +40,8 @@ CATCH_UP = 5
 
 
 class Narrator:
-    def __init__(self, run: Run[Any], live: bool) -> None:
-        self._run, self._live = run, live
+    def __init__(self, run: Run[Any], live: bool, team: Collection[str]) -> None:
+        self._run, self._live, self._team = run, live, team
         self._floor = asyncio.Condition()
         self._reached: set[str] = set()
         self._agents: dict[str, str] = {}
@@ -85,6 +85,10 @@ class Narrator:
             self._aside(who + _TOLD[event.kind] + timeline.describe(event.kind, event.data))
         elif event.kind is Kind.RUN_BLOCKED and not own:
             self._aside(f"{who}Run {event.run_id} is blocked: {event.data['reason']}")
+        elif event.kind is Kind.RUN_FAILED and event.data["code"] == "error" and event.data.get("at"):
+            self._aside(f"{who}The run failed at {event.data['at']}")
+        if event.kind is Kind.CHILD_STARTED and (agent := event.data["tool"]) not in self._team:
+            self._aside(f"{who}This command has no agent {agent}, so that child needs a worker that has it.")
         if self._live and own:
             self._relay(event)
 

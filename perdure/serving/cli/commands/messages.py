@@ -1,5 +1,6 @@
 """`perdure signal` and `perdure answer`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -8,7 +9,7 @@ from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import answers, options
 from perdure.serving.cli.commands.settle import confirm
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
@@ -32,11 +33,16 @@ async def signal(
     """Send a signal to a run. It is kept until the run asks for it."""
     async with Database(url, tenant).client() as rt:
         run = await rt.get(run_id)
+        # Read first: the signal wakes the run, which then has no reason until it waits again.
+        before = await run.state()
         await run.signal(name, None if value is None else options.value(value), id=signal_id)
     if as_json:
         out.json({"run_id": run_id, "signal": name})
     else:
         out.say(f"Run {run_id} has been sent the signal {name}.")
+        awaited = re.match(rf"the signal {re.escape(name)}($|, until | \(and |; )", before.reason)
+        if before.status is Status.WAITING and not awaited:
+            out.say(f"It was waiting for {before.reason}")
 
 
 async def answer(

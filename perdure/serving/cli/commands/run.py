@@ -199,7 +199,8 @@ class _Job:
         if not state.requests:
             err.say(f"Run {state.id} is {state.status}: {state.reason}")
         views.list_requests(err, state.requests, self.database)
-        self._say_how_to_continue(run, f"Run {state.id} needs a person.")
+        news = "needs a person" if state.requests else "is held up until that is mended"
+        self._say_how_to_continue(run, f"Run {state.id} {news}.")
 
     def _say_how_to_continue(self, run: Run[Any], news: str) -> None:
         if self.database.durable:
