@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers import anthropic_hosted, schemas, sendable
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.failures import unavailable
-from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
+from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, json_object, origin, tool_use
 from perdure.infrastructure.providers.transcript import kept
@@ -59,7 +59,10 @@ class AnthropicModel(StreamingModel):
     _variables = Variables(
         "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "https://api.anthropic.com"
     )
-    _parts_refused = re.compile(r"bound to a different conversation|`(redacted_)?thinking` block")
+    _parts_refused = re.compile(
+        r"bound to a different conversation|`(redacted_)?thinking` block"
+        r"|srvtoolu_|server_tool_use|encrypted_(content|index)|[Cc]ontainer.*(expired|not found)"
+    )
     _parts_suit_every_model = True
 
     def _client(self, sdk: Any, **settings: Any) -> Any:
@@ -75,10 +78,11 @@ class AnthropicModel(StreamingModel):
             schemas.warn_once(f"The model {self.name} ignores temperature, which Anthropic's API refuses.")
         system = [{"type": "text", "text": prompt.system}] if prompt.system else []
         tools = [
-            present(name=tool.name, description=tool.description, input_schema=tool.schema)
+            definition(tool)
+            or present(name=tool.name, description=tool.description, input_schema=tool.schema)
             for tool in prompt.tools
         ]
-        messages = _messages(prompt.transcript.messages)
+        messages = _messages(anthropic_hosted.paired(prompt.transcript.messages))
         if options.cache:
             _mark_breakpoints([*tools, *system], messages)
         output = {"type": "json_schema", "schema": prompt.schema} if prompt.schema else None
@@ -86,6 +90,7 @@ class AnthropicModel(StreamingModel):
             "max_tokens": options.max_tokens or DEFAULT_MAX_TOKENS,
             "cache_control": BREAKPOINT if options.cache else None,
             "output_config": present(effort=options.effort, format=output),
+            "container": anthropic_hosted.container(prompt.transcript.messages),
             "tools": tools,
             "system": system,
             "messages": messages,
@@ -106,7 +111,7 @@ def _mark_breakpoints(head: Sequence[dict[str, Any]], messages: Sequence[dict[st
             previous[-1]["cache_control"] = BREAKPOINT
 
 
-def _messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
+def _messages(messages: Iterable[ChatMessage]) -> list[dict[str, Any]]:
     """A reply's results, and whatever the user says next, all go in the one message that follows it."""
     wire: list[dict[str, Any]] = []
     for message in messages:
@@ -175,7 +180,8 @@ class _Reader:
         blocks = [self._finished(index, runnable=reason == "tool_use") for index in sorted(self._blocks)]
         if reason == "refusal" and (why := self._message.get("stop_details", {}).get("explanation")):
             blocks.append(Text(f"\n\n{why}" if any(isinstance(block, Text) for block in blocks) else why))
-        return Reply(blocks, STOPS[reason], self._bill(), self._message.get("model", ""))
+        hosted = anthropic_hosted.uses(self._blocks.values())
+        return Reply(blocks, STOPS[reason], self._bill(), self._message.get("model", ""), hosted)
 
     def _update(self, message: dict[str, Any], usage: dict[str, Any] | None) -> None:
         # Counts are totals so far, and a null one has not changed.
@@ -210,7 +216,8 @@ class _Reader:
                 return tool_use(block["name"], raw or block.get("input") or "", whole=runnable, origin=source)
         if raw:
             block["input"] = json_object(raw)
-        return ProviderPart(origin(bound=None if raw and block["input"] is None else block))
+        bound = None if raw and block["input"] is None else block
+        return ProviderPart(origin(bound=bound, container=self._message.get("container", {}).get("id")))
 
     def _bill(self) -> Bill | None:
         counts = self._usage

@@ -6,18 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from perdure.infrastructure.providers import schemas, sendable
 from perdure.infrastructure.providers.connection import Connection
 from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
 from perdure.infrastructure.providers.failures import unavailable
-from perdure.infrastructure.providers.pricing import Price, listed_cost
+from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
 from perdure.infrastructure.providers.reply import Reader, Reply
 from perdure.infrastructure.providers.transcript import Transcript
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError
-from perdure.kernel.core.options import Duration, seconds
+from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolSpec
@@ -58,6 +59,7 @@ class StreamingModel(ABC):
         api_key: str | None = None,
         base_url: str | None = None,
         price: Price | None = None,
+        context_window: int | None = None,
         timeout: Duration = 600,
         headers: Mapping[str, str] | None = None,
     ) -> None:
@@ -66,6 +68,9 @@ class StreamingModel(ABC):
             raise ConfigError(f"The name of a model is {name!r}. Give the name that its provider uses.")
         if price is not None and not isinstance(price, Price):
             raise ConfigError(f"The price of the model {name} is {price!r}. Give a Price(input, output).")
+        if context_window is not None:
+            whole(context_window, f"The context window of the model {name}", 1, 10**9, ConfigError)
+            self.context_window = context_window
         self.name, self.price = name, price
         self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
         self._connection = Connection(name, self._package, self._open)
@@ -73,6 +78,16 @@ class StreamingModel(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.url!r})"
+
+    @cached_property
+    def context_window(self) -> int | None:
+        """The tokens that a request and its reply can take, or None if that is neither given nor listed."""
+        return listed_window(self.name, self._seller())
+
+    @property
+    def priced(self) -> bool:
+        """Whether a price is known before any call."""
+        return bool(self.price) or listed_cost(Bill(Usage()), self.name, self._seller()) is not None
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         try:
@@ -140,7 +155,7 @@ class StreamingModel(ABC):
         while True:
             try:
                 reply = await self._stream(body, self._reader(request.options), speak)
-                return self._response(reply, request, prompt.transcript)
+                return self._response(reply, request, prompt)
             except ModelError as error:
                 if spoke or error.retryable or error.code != "model_error":
                     raise
@@ -152,13 +167,16 @@ class StreamingModel(ABC):
                     raise
 
     def _prompt(self, request: LLMRequest, *, afresh: bool, enforce: bool) -> Prompt:
-        tools = list(schemas.offered(request.tools, follows_references=self._follows_references))
+        tools = list(
+            schemas.offered(request.tools, self._provider, follows_references=self._follows_references)
+        )
         system, schema = sendable.text(request.system) if request.system.strip() else "", None
         # The loop states the schema in the instructions too, so one that is not enforced is still asked for.
         if enforce and request.output_schema is not None:
             schema = self._enforceable(request.output_schema, with_tools=bool(tools))
         model = "" if self._parts_suit_every_model else self.name
-        head = [model, system, schema, [[tool.name, tool.description, tool.schema] for tool in tools]]
+        entries = [definition(tool) or [tool.name, tool.description, tool.schema] for tool in tools]
+        head = [model, system, schema, entries]
         # Two servers that speak one format are two providers.
         provider = f"{self._provider}@{self._endpoint.host}"
         transcript = Transcript(request.messages, provider, head, self._label, afresh=afresh)
@@ -181,14 +199,21 @@ class StreamingModel(ABC):
         with _reading():
             return reader.finish()
 
-    def _response(self, reply: Reply, request: LLMRequest, transcript: Transcript) -> LLMResponse:
+    def _response(self, reply: Reply, request: LLMRequest, prompt: Prompt) -> LLMResponse:
         names = {sendable.name(tool.name): tool.name for tool in request.tools}
         blocks = (
             replace(block, name=names.get(block.name, block.name)) if isinstance(block, ToolUse) else block
             for block in reply.blocks
         )
         usage = replace(reply.bill.usage if reply.bill else Usage(), cost=self._cost(reply))
-        return LLMResponse(tuple(map(transcript.stamp, blocks)), reply.stop, usage, reply.model or self.name)
+        offered = {definition(tool)["type"]: tool.name for tool in prompt.tools if tool.hosted}
+        used = (
+            next((offered[full] for full in offered if full.startswith(kind)), "") for kind in reply.hosted
+        )
+        stamped = tuple(map(prompt.transcript.stamp, blocks))
+        return LLMResponse(
+            stamped, reply.stop, usage, reply.model or self.name, hosted=tuple(filter(None, used))
+        )
 
     def _cost(self, reply: Reply) -> float | None:
         if reply.bill is None:
@@ -198,6 +223,11 @@ class StreamingModel(ABC):
         # The reply names the model behind an alias, though sometimes by a date too new to be listed.
         costs = (listed_cost(reply.bill, name, self._seller()) for name in (reply.model, self.name) if name)
         return next((cost for cost in costs if cost is not None), None)
+
+
+def definition(tool: ToolSpec) -> dict[str, Any]:
+    """A copy of the provider's own entry for an offered tool. An ordinary tool has an empty one."""
+    return dict(sendable.data(tool.native.data)) if tool.native else {}
 
 
 def present(**fields: Any) -> dict[str, Any]:

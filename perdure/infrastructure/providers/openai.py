@@ -2,18 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers import openai_native, schemas, sendable
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.failures import rejected, unavailable
-from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
+from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, origin, tool_use
 from perdure.infrastructure.providers.transcript import kept
 from perdure.kernel.core.content import (
-    ChatMessage,
     ContentBlock,
     File,
     Image,
@@ -36,7 +35,8 @@ class OpenAIModel(StreamingModel):
     _path = "/responses"
     _variables = Variables("OPENAI_BASE_URL", ("OPENAI_API_KEY",), "https://api.openai.com/v1")
     _parts_refused = re.compile(
-        r"encrypted.content|provided without its required|Item with id", re.IGNORECASE
+        r"encrypted.content|provided without its required|Item with id|container.*(expired|not found)",
+        re.IGNORECASE,
     )
 
     def _client(self, sdk: Any, **settings: Any) -> Any:
@@ -55,7 +55,8 @@ class OpenAIModel(StreamingModel):
             "text": {"format": output} if prompt.schema else None,
             # Left unsaid, strict is attempted, and it makes every optional argument required.
             "tools": [
-                present(
+                definition(tool)
+                or present(
                     type="function",
                     name=tool.name,
                     description=tool.description,
@@ -64,8 +65,9 @@ class OpenAIModel(StreamingModel):
                 )
                 for tool in prompt.tools
             ],
+            "include": openai_native.includes(definition(tool).get("type") for tool in prompt.tools),
             "instructions": prompt.system,
-            "input": [item for message in prompt.transcript.messages for item in _items(message)],
+            "input": list(_items(prompt)),
         }
 
     def _reader(self, options: GenerationOptions) -> "_Reader":
@@ -81,33 +83,48 @@ def result_text(result: ToolResult) -> str:
     return f"Error: {result.text}" if result.is_error else result.text
 
 
-def _items(message: ChatMessage) -> list[dict[str, Any]]:
-    if message.role == "user":
-        return [{"role": "user", "content": [_part(block) for block in message.blocks]}]
-    return [_item(block) for block in message.blocks]
+def _items(prompt: Prompt) -> Iterator[dict[str, Any]]:
+    native = {tool.name for tool in prompt.tools if tool.native and not tool.hosted}
+    calls: dict[str, dict[str, Any]] = {}
+    for message in prompt.transcript.messages:
+        if message.role == "user":
+            yield {"role": "user", "content": [_part(block) for block in message.blocks]}
+            continue
+        for block in message.blocks:
+            if isinstance(block, ToolUse):
+                calls[block.id] = _call(block, native=block.name in native)
+                yield calls[block.id]
+            elif isinstance(block, ToolResult):
+                yield _output(calls.get(block.call_id, {"type": "function_call"}), block)
+            else:
+                yield _item(block)
+
+
+def _call(call: ToolUse, *, native: bool) -> dict[str, Any]:
+    """One that another provider made, that was cut off or whose tool is gone goes back as a function's."""
+    kind, bound = kept(call, "item"), kept(call) or {}
+    if kind and native and call.arguments:
+        return openai_native.call_item(kind, call) | bound
+    item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments_text(call)}
+    return item if kind else item | bound
+
+
+def _output(call: Mapping[str, Any], result: ToolResult) -> dict[str, Any]:
+    text = result_text(result)
+    media = [_part(part) for part in result.content if not isinstance(part, Text)]
+    output = ([_part(Text(text))] if text else []) + media if media else text
+    item = {"type": f"{call['type']}_output", "call_id": result.call_id, "output": output}
+    return item | present(caller=call.get("caller")) | openai_native.output_fields(call, result)
 
 
 def _item(block: ContentBlock) -> dict[str, Any]:
     bound: dict[str, Any] = kept(block) or {}
-    match block:
-        case Text():
-            message = present(type="message", role="assistant", phase=kept(block, "phase"))
-            if not bound:
-                return message | {"content": block.text}
-            return (
-                message
-                | bound
-                | {"content": [{"type": "output_text", "text": block.text, "annotations": []}]}
-            )
-        case ToolUse():
-            call = {"type": "function_call", "call_id": block.id, "name": block.name}
-            return call | {"arguments": arguments_text(block)} | bound
-        case ToolResult():
-            text = result_text(block)
-            media = [_part(part) for part in block.content if not isinstance(part, Text)]
-            output = ([_part(Text(text))] if text else []) + media if media else text
-            return {"type": "function_call_output", "call_id": block.call_id, "output": output}
-    return bound
+    if not isinstance(block, Text):
+        return bound
+    message = present(type="message", role="assistant", phase=kept(block, "phase"))
+    if not bound:
+        return message | {"content": block.text}
+    return message | bound | {"content": [{"type": "output_text", "text": block.text, "annotations": []}]}
 
 
 def _part(block: ContentBlock) -> dict[str, Any]:
@@ -156,8 +173,20 @@ class _Reader:
         stop = self._stop(response, items)
         # An item's id is refused without the reasoning that came before it, so all go back or none do.
         replayable = all(_replayable(item) for item in items if item["type"] == "reasoning")
-        blocks = [_block(item, whole=stop is StopReason.END, replayable=replayable) for item in items]
-        return Reply(blocks, stop, _bill(response), response.get("model") or "")
+        whole, ours = stop is StopReason.END, [openai_native.is_ours(item, items) for item in items]
+        replayable = replayable and (whole or not any(ours))
+        blocks = [
+            _block(item, whole=whole, replayable=replayable, ours=own)
+            for item, own in zip(items, ours, strict=True)
+        ]
+        hosted = [
+            item["type"].removesuffix("_call")
+            for item, block in zip(items, blocks, strict=True)
+            if isinstance(block, ProviderPart) and item["type"].endswith("_call")
+        ]
+        return Reply(
+            blocks, stop, _bill(response, hosted.count("web_search")), response.get("model") or "", hosted
+        )
 
     def _stop(self, response: dict[str, Any], items: list[dict[str, Any]]) -> StopReason:
         parts = [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
@@ -176,17 +205,24 @@ def _replayable(reasoning: dict[str, Any]) -> bool:
     return bool(has_body) and reasoning.get("status") != "incomplete"
 
 
-def _block(item: dict[str, Any], *, whole: bool, replayable: bool) -> ContentBlock:
+def _block(item: dict[str, Any], *, whole: bool, replayable: bool, ours: bool) -> ContentBlock:
     def bound(*without: str) -> dict[str, Any] | None:
         return {k: v for k, v in item.items() if k not in without and v is not None} if replayable else None
 
     def joined(field: str, separator: str = "") -> str:
         return separator.join(part.get("text") or part.get("refusal") or "" for part in item.get(field) or ())
 
+    if ours:
+        rest = bound("type", "call_id", "name", "status", "created_by", openai_native.CALLS[item["type"]])
+        source = origin(id=item.get("call_id"), item=item["type"], bound=rest)
+        # Such a call is "in_progress" until the client has run it.
+        whole = whole and item.get("status") != "incomplete"
+        return tool_use(*openai_native.read_call(item), whole=whole, origin=source)
     match item["type"]:
         case "message":
             rest = bound("type", "role", "content", "phase")
-            return Text(joined("content"), origin(phase=item.get("phase"), bound=rest))
+            cited = [each for part in item.get("content") or () for each in part.get("annotations") or ()]
+            return Text(joined("content"), origin(phase=item.get("phase"), citations=cited, bound=rest))
         case "reasoning":
             return Reasoning(joined("summary", "\n\n") or joined("content"), origin(bound=bound()))
         case "function_call":
@@ -195,10 +231,12 @@ def _block(item: dict[str, Any], *, whole: bool, replayable: bool) -> ContentBlo
             )
             whole = whole and item.get("status") in (None, "completed")
             return tool_use(item.get("name"), item.get("arguments"), whole=whole, origin=source)
-    return ProviderPart(origin(bound=bound()))
+    # Nulls stay, since some are required, such as a code interpreter's `outputs`.
+    part = {key: value for key, value in item.items() if key != "created_by"}
+    return ProviderPart(origin(bound=part if replayable else None))
 
 
-def _bill(response: dict[str, Any]) -> Bill | None:
+def _bill(response: dict[str, Any], searches: int) -> Bill | None:
     if not (counts := response.get("usage")):
         return None
     cache = counts.get("input_tokens_details") or {}
@@ -209,4 +247,4 @@ def _bill(response: dict[str, Any]) -> Bill | None:
         cache.get("cache_write_tokens"),
     )
     usage = Usage(*(int(count or 0) for count in tokens))
-    return Bill(usage, context={"service_tier": response.get("service_tier")})
+    return Bill(usage, {"web_searches": searches}, {"service_tier": response.get("service_tier")})

@@ -71,6 +71,15 @@ def listed_cost(bill: Bill, model: str, seller: Mapping[str, str]) -> float | No
     return None
 
 
+def listed_window(model: str, seller: Mapping[str, str]) -> int | None:
+    from genai_prices.data_snapshot import get_snapshot
+
+    with suppress(LookupError):
+        where = seller.get("provider_id"), seller.get("provider_api_url")
+        return get_snapshot().find_provider_model(model, None, *where)[1].context_window
+    return None
+
+
 def load_prices() -> None:
     """The first look-up reads the whole list, which is too slow for an event loop."""
     listed_cost(Bill(Usage()), "", {"provider_id": "openai"})

@@ -1,6 +1,7 @@
 """A streamed reply, read to its end."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,12 +14,16 @@ ENDED_EARLY = "ended its stream before the reply was whole"
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`bill` is None if the server reported no usage."""
+    """`bill` is None if the server reported no usage.
+
+    `hosted` has an entry for each call that the provider ran: how the `type` of that tool begins.
+    """
 
     blocks: list[ContentBlock]
     stop: StopReason
     bill: Bill | None
     model: str
+    hosted: Sequence[str] = ()
 
 
 class Reader(Protocol):

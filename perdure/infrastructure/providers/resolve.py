@@ -12,6 +12,8 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.llm.client import LLMClient
 
 OLLAMA_PORT = 11434
+# Ollama cuts a longer prompt without a word, so its smallest default is the only safe guess.
+OLLAMA_WINDOW = 4096
 
 
 def resolve(model: str) -> LLMClient:
@@ -28,8 +30,17 @@ def resolve(model: str) -> LLMClient:
 
 
 def _ollama(name: str) -> LLMClient:
+    window = os.environ.get("OLLAMA_CONTEXT_LENGTH", "").strip() or "0"
+    if not window.isdecimal():
+        raise ConfigError(f"OLLAMA_CONTEXT_LENGTH is {window!r}. Set it to a number of tokens.")
     # The empty key keeps OPENAI_COMPATIBLE_API_KEY, which is for another server, from being sent.
-    return OpenAICompatibleModel(name, base_url=_ollama_url(), api_key="", price=Price(0, 0))
+    return OpenAICompatibleModel(
+        name,
+        base_url=_ollama_url(),
+        api_key="",
+        price=Price(0, 0),
+        context_window=int(window) or OLLAMA_WINDOW,
+    )
 
 
 def _ollama_url() -> str:

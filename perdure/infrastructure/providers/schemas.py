@@ -40,9 +40,14 @@ STRICT_KEYWORDS = (
 )
 
 
-def offered(tools: Sequence[ToolSpec], *, follows_references: bool) -> Iterator[ToolSpec]:
+def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: bool) -> Iterator[ToolSpec]:
     """The tools with sendable names and schemas. One that cannot be offered does not take the rest down."""
     for tool in tools:
+        if tool.native and tool.native.provider == provider:
+            yield tool
+            continue
+        if tool.hosted:
+            continue
         original = sendable.data(tool.schema)
         inliner = _Inliner(original)
         schema = inliner.expand(original)

@@ -3,6 +3,8 @@
 The `Origin.data` of a block has these keys, each of them optional:
 
 - `id`: the provider's label for a call. `phase`: OpenAI's label for a message.
+- `item`: the type of OpenAI's item for a call of a tool that it defines.
+- `container`: Anthropic's sandbox. `citations`: the sources that OpenAI names for a text.
 - `bound`: the fields that hold only under the prefix that they were made with, such as a signature.
 - `prefix`: the digest of that prefix.
 - `afresh`: the provider refused the bound fields of earlier replies, and made this one without them.
@@ -61,7 +63,7 @@ class Transcript:
         self.was_refused = afresh or first_bound > 0
         for position, message in enumerate(messages):
             self._add(message, may_bind=position >= first_bound and not message.interrupted)
-        if messages and messages[-1].interrupted:
+        if messages and (messages[-1].interrupted or self._pause_is_lost()):
             # As the last message it would be a prefill, which newer models refuse.
             self._add(ChatMessage("user", (Text("Continue."),)), may_bind=False)
 
@@ -78,6 +80,13 @@ class Transcript:
         if not data and not isinstance(block, ProviderPart):
             return replace(block, origin=None)
         return replace(block, origin=Origin(self._provider, data))
+
+    def _pause_is_lost(self) -> bool:
+        """A paused reply can be taken up only with the provider's own parts in it."""
+        last = self.messages[-1] if self.messages else None
+        if not last or last.role != "assistant":
+            return False
+        return not any(isinstance(block, ProviderPart) for block in last.blocks)
 
     def _prefix(self) -> str:
         return self._digest.hexdigest()[:32]

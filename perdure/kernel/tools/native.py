@@ -1,5 +1,6 @@
 """Tools that a provider defines. `definition` is the tool's entry in that provider's requests."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,40 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import choice
 from perdure.kernel.tools.tool import Approval, Tool, ToolContext, ToolRules, ToolSpec
+
+# A list of what is allowed: a provider that ran a ProviderDefinedTool itself would go round the gate.
+RUN_HERE = {
+    "anthropic": re.compile(r"(bash|text_editor|memory|computer)_\d{8}"),
+    "openai": re.compile(r"shell|apply_patch|custom"),
+}
+UNANSWERED = {
+    "anthropic": re.compile(r"custom|(browser_toolset|computer_toolset|wait)_\d{8}"),
+    "openai": re.compile(r"function|namespace|local_shell|computer(_use_preview)?"),
+}
+
+
+def _check(provider: str, definition: Mapping[str, Any], *, hosted: bool) -> None:
+    if not isinstance(definition, Mapping) or not isinstance(kind := definition.get("type"), str):
+        raise ConfigError('A provider\'s tool needs its definition, such as {"type": "web_search"}.')
+    if provider not in RUN_HERE:
+        return
+    if UNANSWERED[provider].fullmatch(kind) or definition.get("execution") == "client":
+        raise ConfigError(f"Perdure cannot answer the calls of {provider}'s {kind}. Use an ordinary @tool.")
+    environment = definition.get("environment") or {"type": "local"}
+    local = isinstance(environment, Mapping) and environment.get("type") == "local"
+    run_here = local and RUN_HERE[provider].fullmatch(kind)
+    if hosted and run_here:
+        raise ConfigError(f"{provider} does not run {kind}. Use ProviderDefinedTool, with a tool to run it.")
+    if not hosted and not run_here:
+        raise ConfigError(
+            f"{provider} may run this {kind} itself, with no check of each call. Use HostedTool."
+        )
+    if kind == "mcp" and definition.get("require_approval") != "never":
+        raise ConfigError('A hosted tool cannot wait for approval. Give "require_approval": "never".')
+
+
+def _name(definition: Mapping[str, Any]) -> str:
+    return str(definition.get("name") or definition["type"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +55,12 @@ class HostedTool:
     trust: Trust | str = Trust.USER
 
     def __post_init__(self) -> None:
-        if not isinstance(self.definition, Mapping) or not isinstance(self.definition.get("type"), str):
-            raise ConfigError('A provider\'s tool needs its definition, such as {"type": "web_search"}.')
+        _check(self.provider, self.definition, hosted=True)
         choice(Trust, self.trust, "A hosted tool's trust", ConfigError)
 
     @property
     def spec(self) -> ToolSpec:
-        name = self.definition.get("name") or self.definition["type"]
-        return ToolSpec(name, "", {}, Origin(self.provider, self.definition), hosted=True)
+        return ToolSpec(_name(self.definition), "", {}, Origin(self.provider, self.definition), hosted=True)
 
     @property
     def rules(self) -> ToolRules:
@@ -49,14 +82,15 @@ class ProviderDefinedTool:
     tool: Tool
 
     def __post_init__(self) -> None:
-        HostedTool(self.provider, self.definition)
+        _check(self.provider, self.definition, hosted=False)
         if not hasattr(self.tool, "invoke"):
             raise ConfigError(f"{self.tool!r} is no tool. Put @tool on the function.")
 
     @property
     def spec(self) -> ToolSpec:
-        native = HostedTool(self.provider, self.definition).spec
-        return replace(self.tool.spec, name=native.name, native=native.native)
+        return replace(
+            self.tool.spec, name=_name(self.definition), native=Origin(self.provider, self.definition)
+        )
 
     @property
     def rules(self) -> ToolRules:

@@ -1,0 +1,56 @@
+"""The blocks of the tools that Anthropic runs. A call's result may come in a later reply."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from perdure.infrastructure.providers.transcript import kept
+from perdure.kernel.core.content import ChatMessage, ContentBlock, ProviderPart
+
+CALLS = ("server_tool_use", "mcp_tool_use")
+
+
+def uses(blocks: Iterable[dict[str, Any]]) -> list[str]:
+    """For each call, how its tool's type begins. Code execution goes by several names."""
+    names = (
+        "mcp" if each["type"] == "mcp_tool_use" else each["name"] for each in blocks if each["type"] in CALLS
+    )
+    return ["code_execution" if name.endswith("code_execution") else name for name in names]
+
+
+def container(messages: Sequence[ChatMessage]) -> str | None:
+    """The sandbox of this turn. That of an earlier turn may have expired."""
+    parts = (
+        block for message in _turn(messages) for block in message.blocks if isinstance(block, ProviderPart)
+    )
+    return next(filter(None, (kept(part, "container") for part in parts)), None)
+
+
+def paired(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    """Without the calls that will never get a result, or the results that have lost their call."""
+    parts = [_fields(block) for message in messages for block in message.blocks]
+    latest = next((each.blocks for each in _turn(messages) if each.role == "assistant"), ())
+    running = {_fields(block).get("id") for block in latest}
+    # Code in the sandbox can call the agent's tools, and runs on over several replies.
+    running |= {((kept(block) or {}).get("caller") or {}).get("tool_id") for block in latest}
+    answered = {part.get("tool_use_id") for part in parts}
+    lost = {part["id"] for part in parts if part.get("type") in CALLS} - answered - running
+    lost |= answered - {part.get("id") for part in parts} - {None}
+    for message in messages:
+        blocks = tuple(
+            block
+            for block in message.blocks
+            if _fields(block).get("tool_use_id", _fields(block).get("id")) not in lost
+        )
+        if blocks:
+            yield replace(message, blocks=blocks)
+
+
+def _turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    """What came after the user last spoke, newest first."""
+    return takewhile(lambda message: message.role != "user", reversed(messages))
+
+
+def _fields(block: ContentBlock) -> dict[str, Any]:
+    return kept(block) if isinstance(block, ProviderPart) else {}
