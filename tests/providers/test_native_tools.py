@@ -100,7 +100,7 @@ async def test_a_client_run_call_waits_for_approval_across_a_restart(server, url
 async def test_a_cap_stops_a_client_run_call(server, url, name):
     (wire, entry, call), ran = CLIENT_RUN[name], []
     native = ProviderDefinedTool(wire.provider, entry, runner(ran))
-    agent = Agent("a", model=model_for(wire, server), tools=[native], policies=[cap_calls(1, name)])
+    agent = Agent("a", model=model_for(wire, server), tools=[native], policy=[cap_calls(1, name)])
     server.answer(call, call, wire.reply("Done"))
     async with perdure.connect(url, agents=[agent]) as rt:
         assert await rt.run(agent, "List") == "Done"
@@ -143,7 +143,7 @@ async def test_a_paused_search_gets_its_result_in_a_later_reply_and_keeps_its_sa
 
 async def test_a_capped_hosted_tool_is_withdrawn_and_its_pause_is_not_a_prefill(server, url):
     tools, policies = [HostedTool("anthropic", CODE)], [cap_calls(1, "code_execution")]
-    agent = Agent("a", model=model_for(MESSAGES, server), tools=tools, policies=policies)
+    agent = Agent("a", model=model_for(MESSAGES, server), tools=tools, policy=policies)
     server.answer(says(LOOKING, USE | {"name": "bash_code_execution"}, stop="pause_turn"), says(LOOKING))
     async with perdure.connect(url, agents=[agent]) as rt:
         await rt.run(agent, "Count")
