@@ -5,6 +5,7 @@ from perdure.agents.gate import block_tools, cap_calls
 from perdure.agents.router import Router, Score
 from perdure.agents.tool import tool
 from perdure.agents.workflow import Workflow, workflow
+from perdure.fabric.audit import Finding, Verification
 from perdure.fabric.requests import Request
 from perdure.fabric.run import Run, RunState, UnreadMessage
 from perdure.fabric.runtime import Runtime
@@ -70,6 +71,7 @@ __all__ = [
     "Event",
     "EventKind",
     "File",
+    "Finding",
     "GenerationOptions",
     "Health",
     "HostedTool",
@@ -123,6 +125,7 @@ __all__ = [
     "UnreadMessage",
     "Unstorable",
     "Usage",
+    "Verification",
     "Workflow",
     "block_tools",
     "cap_calls",

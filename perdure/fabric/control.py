@@ -16,7 +16,6 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Fence, Outcome, Settlement
 from perdure.kernel.runtime.records import FORMAT, RequestKind, RunRecord, Status
-from perdure.kernel.storage.history import Entry
 
 ALL = 100_000
 UNFINISHED = frozenset(status for status in Status if not status.ended)
@@ -117,7 +116,7 @@ async def resume(store: Store, tenant: str, run_id: str, by_parent: bool = False
                 f"If that failed too, resume the root, {run.lineage[0]}, which resumes this one."
             )
         _check_format(run)
-        event = Entry(run.seq + 1, Kind.RUN_RESUMED, store.clock.now(), store.codec.encode({}))
+        event = await store.next_entry(run, Kind.RUN_RESUMED, {})
         verdict = await store.send(
             tenant,
             run_id,

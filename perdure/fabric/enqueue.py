@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from perdure.fabric.chain import Chain, blob_reference
 from perdure.fabric.starting import AgentRef, agent_name, checked_start
 from perdure.fabric.store import INLINE_BYTES, new_id
 from perdure.kernel.agent.starting import Busy, StartOptions
@@ -11,7 +12,6 @@ from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Commit
 from perdure.kernel.storage.codec import Codec
-from perdure.kernel.storage.history import Entry
 
 
 class Enqueued:
@@ -20,6 +20,7 @@ class Enqueued:
     def __init__(
         self,
         codec: Codec,
+        chain: Chain,
         now: float,
         tenant: str,
         agent: AgentRef,
@@ -36,10 +37,9 @@ class Enqueued:
         self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
         encoded = codec.encode(self._asked.data, "The input")
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
-        first = Entry(
-            1, Kind.RUN_STARTED, now, codec.encode({"blob": self.blob[0]}) if self.blob else encoded, True
-        )
+        stowed = codec.encode(blob_reference(*self.blob)) if self.blob else encoded
         tenant = checked_name(tenant, "The tenant")
+        first = chain.sealer(tenant, self._asked.id)(b"", 1, Kind.RUN_STARTED, now, stowed, True)
         self.commit = Commit(
             id=new_id(), tenant=tenant, run_id=self._asked.id, at=now, start=(self._asked.new_run(first),)
         )

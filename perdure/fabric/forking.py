@@ -45,9 +45,11 @@ async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said:
         (Kind.RUN_COMPLETED, {"output": None}),
     ]
     tenant, now, entries = thread.tenant, store.clock.now(), list[Entry]()
+    seal = store.chain.sealer(tenant, run_id)
     for seq, (kind, data) in enumerate(events, 1):
         stowed = await store.stow(tenant, run_id, store.codec.encode(data))
-        entries.append(Entry(seq, kind, now, stowed, kind is Kind.MESSAGE_COPIED))
+        before = entries[-1].link if entries else b""
+        entries.append(seal(before, seq, kind, now, stowed, kind is Kind.MESSAGE_COPIED))
     new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True)
     done = ending.transition(Status.COMPLETED, "")
     if (await store.send(tenant, run_id, start=(new,), events=tuple(entries[1:]), next=done)).ok:

@@ -9,7 +9,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore, restore_if_valid
-from perdure.fabric import control, requests, stream
+from perdure.fabric import control, evidence, requests, stream
 from perdure.fabric.effects.timer import moment
 from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.requests import Request
@@ -195,6 +195,10 @@ class Run(Generic[Output]):
     def stream(self, after: str | None = None) -> AsyncIterator[StreamEvent]:
         """The events with live text, until the run ends. `after` is an event's cursor."""
         return aiter(stream.Stream(self._store, self._tenant, self.id, after))
+
+    async def evidence(self) -> list[dict[str, Any]]:
+        """What the log shows of this run and then of each run beneath it, as JSON data."""
+        return await evidence.of_tree(self._store, self._tenant, self.id)
 
     async def unread(self) -> list[UnreadMessage]:
         """The messages that the run has not used. Once it has ended, these are its dead letters."""

@@ -78,6 +78,7 @@ class RunLog:
         self._seed = f"{run.tenant}\0{run.id}\0{run.created_at}\0{run.base}"
         self._writer_id, self._commits = new_id(), count()
         self._patience = patience
+        self._seal, self._link = store.chain.sealer(run.tenant, run.id), b""
         self._jobs: deque[_Job] = deque()
         self._writer: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -92,6 +93,7 @@ class RunLog:
             facts.append(
                 Fact(entry.kind, entry.at, await store.data(run.tenant, run.id, entry, self._patience))
             )
+            self._link = entry.link
             if len(facts) % EVENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.ledger.load(facts)
@@ -227,6 +229,7 @@ class RunLog:
                 self.pending = own + self.pending
         if applied:
             self.seq += len(commit.events)
+            self._link = commit.events[-1].link if commit.events else self._link
             self.committed, self.held = recorded, job.next is None
             for draft in extra.events if extra else ():
                 self.ledger.fold(draft.fact.kind, draft.fact.data)
@@ -241,11 +244,12 @@ class RunLog:
 
     async def _build(self, changes: Changes, job: _Job) -> Commit:
         run = self.run
-        events, base = [], None
+        events, base, link = [], None, self._link
         for seq, ((kind, at, data), encoded) in enumerate(changes.events, self.seq + 1):
             if len(encoded) > INLINE_BYTES:
                 encoded = await self.store.stow(run.tenant, run.id, encoded, self._patience)
-            events.append(Entry(seq, kind, at, encoded, is_spoken(kind, data)))
+            events.append(self._seal(link, seq, kind, at, encoded, is_spoken(kind, data)))
+            link = events[-1].link
             base = seq if kind == Kind.RUN_RESTARTED else base
         return Commit(
             id=f"{self._writer_id}.{next(self._commits)}",

@@ -8,7 +8,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
 from perdure.agents.agent import Agent
-from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
+from perdure.fabric import audit, control, erasing, forking, history, requests, schedules, starting, topics
 from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
@@ -299,6 +299,13 @@ class Runtime:
         return await erasing.prune(
             self._store, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
         )
+
+    async def verify(self, run_id: str | None = None, *, allow_unkeyed: bool = False) -> audit.Verification:
+        """Check the chains of a run and its children, or of all the tenant's runs.
+
+        With an `audit_key`, an event that was written without one is a finding, unless `allow_unkeyed`.
+        """
+        return await audit.verify(self._store, self._tenant, run_id, allow_unkeyed)
 
     async def health(self) -> dict[str, Health]:
         """What each augment of this runtime's worker says of itself."""

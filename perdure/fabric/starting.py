@@ -132,7 +132,7 @@ def check_trust(agent: AgentProtocol[Any], caller: Caller) -> None:
 
 async def first_event(store: Store, tenant: str, asked: Start, patience: float = PATIENCE) -> Entry:
     encoded = await store.stow(tenant, asked.id, store.codec.encode(asked.data, "The input"), patience)
-    return Entry(1, Kind.RUN_STARTED, store.clock.now(), encoded, spoken=True)
+    return store.chain.sealer(tenant, asked.id)(b"", 1, Kind.RUN_STARTED, store.clock.now(), encoded, True)
 
 
 async def start(store: Store, tenant: str, asked: Start) -> Started:

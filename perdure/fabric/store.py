@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
+from perdure.fabric.chain import Chain, blob_reference
 from perdure.fabric.committer import Committer
 from perdure.fabric.hub import Hub
 from perdure.kernel.core.errors import PerdureError, RunNotFound, StorageFull, Unavailable
@@ -51,8 +52,8 @@ async def retrying(call: Callable[[], Awaitable[T]], patience: float = math.inf)
 
 
 class Store:
-    def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float) -> None:
-        self.backend, self.codec, self.clock = backend, codec, clock
+    def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float, chain: Chain) -> None:
+        self.backend, self.codec, self.clock, self.chain = backend, codec, clock, chain
         self.hub = Hub(backend.notifier, poll)
         self._committer = Committer(backend, self.hub)
         self._closed = False
@@ -94,13 +95,19 @@ class Store:
             )
         return run
 
+    async def next_entry(self, run: RunRecord, kind: str, data: Data) -> Entry:
+        """An event to follow the run's last, for a writer that has no log. Commit it with a fence."""
+        last = await self.ask(lambda: self.backend.events.last(run.tenant, run.id))
+        seal = self.chain.sealer(run.tenant, run.id)
+        return seal(last.link if last else b"", run.seq + 1, kind, self.clock.now(), self.codec.encode(data))
+
     async def stow(self, tenant: str, run_id: str, data: bytes, patience: float = PATIENCE) -> bytes:
         """What the log holds for this event."""
         if len(data) <= INLINE_BYTES:
             return data
         key = new_id()
         await self.ask(lambda: self.backend.blobs.put(tenant, run_id, key, data), patience)
-        return self.codec.encode({"blob": key})
+        return self.codec.encode(blob_reference(key, data))
 
     async def discard(self, tenant: str, run_id: str, stowed: bytes) -> None:
         """Undo `stow`, for an event that was refused."""

@@ -11,7 +11,6 @@ from perdure.fabric.store import logger
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Fence
 from perdure.kernel.runtime.records import RunRecord, Status
-from perdure.kernel.storage.history import Entry
 
 MAX_CRASHES = 5
 """A run is blocked when this many workers in a row have died with it, and it has got no further."""
@@ -70,12 +69,7 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
     run = await store.run(leased.tenant, leased.id)
     problem = f"{type(error).__name__} at {place(error)}: {services.error_text(error)}"
     reason = f"the worker failed on it with {problem}. Mend the cause, then: perdure resume {run.id}"
-    event = Entry(
-        run.seq + 1,
-        Kind.RUN_BLOCKED,
-        store.clock.now(),
-        store.codec.encode({"code": "error", "reason": reason}),
-    )
+    event = await store.next_entry(run, Kind.RUN_BLOCKED, {"code": "error", "reason": reason})
     blocked = ending.transition(Status.BLOCKED, reason, on_start=True)
     if (
         await store.send(

@@ -49,5 +49,5 @@ def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
 
 
 def entry(row: Sequence[Any]) -> Entry:
-    """From a row that begins with seq, kind, at, data and spoken."""
-    return Entry(row[0], row[1], row[2], row[3], bool(row[4]))
+    """From a row that begins with seq, kind, at, data, spoken and link."""
+    return Entry(row[0], row[1], row[2], row[3], bool(row[4]), row[5])

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.registry import registered
+from perdure.fabric.chain import Chain
 from perdure.fabric.enqueue import Enqueued
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
@@ -93,13 +94,14 @@ async def connect(
     backend = url if isinstance(url, Backend) else None
     chosen = load(settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease)
     registry = registered(agents, complete=bool(worker))
+    chain = _chain(chosen)
     async with AsyncExitStack() as stack:
         resolve_model = _model_resolver(stack)
         for agent in registry.values() if worker else ():
             for model in agent.profile.models:
                 resolve_model(model)
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
-        store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll)
+        store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll, chain)
         stack.push_async_callback(store.close)
         services = Services(
             store=store,
@@ -119,6 +121,10 @@ async def connect(
             services,
             await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,
         )
+
+
+def _chain(settings: Settings) -> Chain:
+    return Chain(None if settings.audit_key is None else settings.audit_key.get_secret_value())
 
 
 @asynccontextmanager
@@ -208,7 +214,9 @@ def enqueue(
     from perdure.infrastructure.postgres import enqueue as driver
 
     is_async = driver.is_async(connection)
-    new = Enqueued(JsonCodec(load().max_value_bytes), SystemClock().now(), tenant, agent, input, **options)
+    chosen = load()
+    codec = JsonCodec(chosen.max_value_bytes)
+    new = Enqueued(codec, _chain(chosen), SystemClock().now(), tenant, agent, input, **options)
     if not is_async:
         return new.run_id(driver.write(connection, new.commit, new.blob))
 

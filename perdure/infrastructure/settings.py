@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from perdure.kernel.core.errors import ConfigError
 
@@ -49,6 +49,8 @@ class Settings(BaseModel):
     """How many levels of children a run may have beneath it."""
     max_value_bytes: int = Field(32 * 2**20, ge=2**16, le=2**29)
     """The largest input, result or reply, once encoded."""
+    audit_key: SecretStr | None = None
+    """The secret that keys the chain of events. Earlier ones follow it, after commas."""
 
 
 def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:

@@ -52,7 +52,9 @@ class Dice(Random):
         return 1000.0 + 30 * self.randint(0, 6)
 
     def entry(self, seq):
-        return Entry(seq, self.choice("kl"), self.time(), self.choice(DATA), self.chance(0.5))
+        return Entry(
+            seq, self.choice("kl"), self.time(), self.choice(DATA), self.chance(0.5), self.choice(DATA)
+        )
 
     def new_run(self, *lineage):
         return NewRun(

@@ -12,7 +12,7 @@ PARKED = """
         n, n, 'waiting', 1, true, CASE WHEN n % 2 = 0 THEN 4e9 END
     FROM generate_series(1, 100000) n;
     INSERT INTO perdure.events
-    SELECT 'default', n::text, 1, 'run.started', 0, '{}', true FROM generate_series(1, 100000) n;
+    SELECT 'default', n::text, 1, 'run.started', 0, '{}', true, '' FROM generate_series(1, 100000) n;
 """
 COUNTS = """SELECT relname, pg_stat_get_xact_numscans(oid), pg_stat_get_xact_tuples_returned(oid)
     FROM pg_class WHERE relnamespace = 'perdure'::regnamespace"""

@@ -50,6 +50,7 @@ class InMemoryEventLog:
     _tables: MemoryTables
 
     async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
+        after = max(after, 0)
         return self._tables.logs.get((tenant, run_id), [])[after : after + limit]
 
     async def last(self, tenant: str, run_id: str) -> Entry | None:

@@ -21,7 +21,7 @@ HISTORY = """SELECT e.*, r.id, r.turn FROM (
         WHERE tenant = $1 AND agent = $2 AND thread = $3 AND turn >= 0 AND turn <= $4 AND admitted
         ORDER BY turn DESC
     ) r, LATERAL (
-        SELECT seq, kind, at, data, spoken FROM perdure.events
+        SELECT seq, kind, at, data, spoken, link FROM perdure.events
         WHERE tenant = $1 AND run_id = r.id AND spoken
           AND seq <= CASE r.turn WHEN $4 THEN $5::bigint - 1 ELSE r.seq END
         ORDER BY seq DESC LIMIT $6
@@ -45,7 +45,7 @@ def _where(tenant: str, conditions: dict[str, Any]) -> tuple[str, list[Any]]:
 @dataclass
 class PostgresEventLog:
     _pool: Pool
-    _SELECT = "SELECT seq, kind, at, data, spoken FROM perdure.events WHERE tenant = $1 AND run_id = $2"
+    _SELECT = "SELECT seq, kind, at, data, spoken, link FROM perdure.events WHERE tenant = $1 AND run_id = $2"
 
     async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
         sql = f"{self._SELECT} AND seq > $3 ORDER BY seq LIMIT $4"
@@ -92,7 +92,7 @@ class PostgresHistoryProvider:
     ) -> Sequence[HistoryEntry]:
         turn, seq = before or (2**62, 0)
         rows = await self._pool.rows(HISTORY, thread.tenant, thread.name, thread.key, turn, seq, limit)
-        return [HistoryEntry(row[5], row[6], entry(row)) for row in rows]
+        return [HistoryEntry(row[6], row[7], entry(row)) for row in rows]
 
 
 @dataclass

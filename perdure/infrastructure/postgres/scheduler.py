@@ -18,12 +18,12 @@ _BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp()
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
 
 _CLAIM = f"""SELECT {RUN}, e.* FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY r
-    LEFT JOIN LATERAL perdure.only_event(tenant, id, base, seq) e(number, kind, at, data, spoken) ON true
+    LEFT JOIN LATERAL perdure.only_event(tenant, id, base, seq) e(number, kind, at, data, spoken, link) ON true
     ORDER BY ordinality"""
 
 
 def _lease(row: Sequence[Any], worker: str) -> Lease:
-    run, only = run_record(row, tuple(row[4])), None if row[-1] is None else entry(row[-5:])
+    run, only = run_record(row, tuple(row[4])), None if row[-1] is None else entry(row[-6:])
     return Lease(replace(run, status=Status.RUNNING, rank=None, worker=worker), run.worker is not None, only)
 
 

@@ -25,7 +25,7 @@ class Payloads:
         return len(self.bytes) - len(data), len(data)
 
     def events(self, entries: Sequence[Entry]) -> list[Any]:
-        return [(each.seq, each.kind, each.at, self.span(each.data), each.spoken) for each in entries]
+        return [(e.seq, e.kind, e.at, self.span(e.data), e.spoken, self.span(e.link)) for e in entries]
 
 
 def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, list[str], list[str]]:

@@ -19,7 +19,7 @@ SHORTEST = 4
 REST_SECONDS = 5
 """How long Redis is left alone after it has failed."""
 
-_HEAD = struct.Struct("<Qd?HI")
+_HEAD = struct.Struct("<Qd?HHI")
 
 
 class RedisJournal:
@@ -75,13 +75,16 @@ def _assembled(pages: dict[bytes, bytes], run: RunRecord) -> list[Entry]:
 
 def _packed(entry: Entry) -> bytes:
     kind = entry.kind.encode()
-    return _HEAD.pack(entry.seq, entry.at, entry.spoken, len(kind), len(entry.data)) + kind + entry.data
+    head = _HEAD.pack(entry.seq, entry.at, entry.spoken, len(kind), len(entry.link), len(entry.data))
+    return head + kind + entry.link + entry.data
 
 
 def _unpacked(page: bytes) -> Iterator[Entry]:
     position = 0
     while position < len(page):
-        seq, at, spoken, kind_size, data_size = _HEAD.unpack_from(page, position)
-        data_at = position + _HEAD.size + kind_size
+        seq, at, spoken, kind_size, link_size, data_size = _HEAD.unpack_from(page, position)
+        link_at = position + _HEAD.size + kind_size
+        data_at = link_at + link_size
         position = data_at + data_size
-        yield Entry(seq, page[data_at - kind_size : data_at].decode(), at, page[data_at:position], spoken)
+        kind = page[link_at - kind_size : link_at].decode()
+        yield Entry(seq, kind, at, page[data_at:position], spoken, page[link_at:data_at])

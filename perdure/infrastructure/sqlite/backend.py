@@ -73,7 +73,7 @@ def _where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
 @dataclass
 class SqliteEventLog:
     _db: Connection
-    _SELECT = "SELECT seq, kind, at, data, spoken FROM events WHERE tenant = ? AND run_id = ?"
+    _SELECT = "SELECT seq, kind, at, data, spoken, link FROM events WHERE tenant = ? AND run_id = ?"
 
     async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
         sql = f"{self._SELECT} AND seq > ? ORDER BY seq LIMIT ?"
@@ -120,13 +120,13 @@ class SqliteHistoryProvider:
         self, thread: AgentId, before: tuple[int, int] | None, limit: int
     ) -> Sequence[HistoryEntry]:
         turn, seq = before or (2**62, 0)
-        sql = """SELECT e.seq, e.kind, e.at, e.data, e.spoken, r.id, r.turn
+        sql = """SELECT e.seq, e.kind, e.at, e.data, e.spoken, e.link, r.id, r.turn
             FROM runs r CROSS JOIN events e ON e.tenant = r.tenant AND e.run_id = r.id
             WHERE r.tenant = ? AND r.agent = ? AND r.thread = ? AND r.turn <= ? AND r.admitted
               AND e.spoken AND e.seq <= CASE r.turn WHEN ? THEN ? - 1 ELSE r.seq END
             ORDER BY r.turn DESC, e.seq DESC LIMIT ?"""
         rows = await self._db.rows(sql, thread.tenant, thread.name, thread.key, turn, turn, seq, limit)
-        return [HistoryEntry(row[5], row[6], entry(row)) for row in rows]
+        return [HistoryEntry(row[6], row[7], entry(row)) for row in rows]
 
 
 @dataclass

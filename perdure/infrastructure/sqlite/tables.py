@@ -68,12 +68,13 @@ class SqliteTables:
 
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
         self._db.executemany(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [(run.tenant, run.id, e.seq, e.kind, e.at, e.data, e.spoken) for e in entries],
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            [(run.tenant, run.id, e.seq, e.kind, e.at, e.data, e.spoken, e.link) for e in entries],
         )
 
     def event(self, run: RunRecord, seq: int) -> Entry:
-        sql = "SELECT seq, kind, at, data, spoken FROM events WHERE tenant = ? AND run_id = ? AND seq = ?"
+        sql = """SELECT seq, kind, at, data, spoken, link FROM events
+            WHERE tenant = ? AND run_id = ? AND seq = ?"""
         return entry(self._db.execute(sql, (run.tenant, run.id, seq)).fetchall()[0])
 
     def last_turn(self, thread: AgentId) -> int:

@@ -16,6 +16,8 @@ class Entry:
     at: float
     data: bytes
     spoken: bool = False
+    link: bytes = b""
+    """What chains it to the event before. A backend keeps it as it is."""
 
 
 @dataclass(frozen=True, slots=True)

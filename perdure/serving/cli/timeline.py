@@ -93,11 +93,33 @@ def _notes(data: Data) -> list[str]:
         notes.append(f"settled by {data['by']}")
     if data.get("model"):
         notes.append(data["model"])
+    if route := data.get("route"):
+        notes.append(_route(route))
+    if data.get("verdict") and (data["verdict"] != "allowed" or data.get("reason")):
+        notes.append(": ".join(filter(None, [data["verdict"], wording.brief(data.get("reason") or "")])))
     if "seconds" in data:
         notes.append(wording.duration(data["seconds"]))
     if (usage := Usage(**data.get("usage", {}))) != Usage():
         notes.append(wording.usage(usage))
     return notes
+
+
+def _route(route: Data) -> str:
+    """Any model may report a route, so no field is certain."""
+    return "route " + wording.brief(wording.pairs({name: each for name, each in route.items() if each}))
+
+
+def _injected(data: Data) -> str:
+    parts = [f"{what} {', '.join(data[what])}" for what in ("kept", "dropped") if data[what]]
+    parts += [f"{name} failed with {error}" for name, error in data["failed"].items()]
+    if data.get("memory"):
+        parts.append("start-up memory was read")
+    return "; ".join(parts) or "there was nothing to add"
+
+
+def _summarized(data: Data) -> str:
+    covered = f"{wording.count(data['messages'], 'message')} of {wording.count(data['tokens'], 'token')}"
+    return f"a summary stands for {covered}: {data['message']}"
 
 
 def _fields(data: Data) -> str:
@@ -170,6 +192,9 @@ def _awaited(data: Data) -> str:
 
 _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.RUN_STARTED: _input,
+    Kind.RUN_OPENED: lambda data: "the hooks for the start of its turn have run",
+    Kind.CONTEXT_INJECTED: _injected,
+    Kind.CONTEXT_SUMMARIZED: _summarized,
     Kind.RUN_RESTARTED: _input,
     Kind.RUN_STEERED: _input,
     Kind.RUN_RETRYING: _retry,

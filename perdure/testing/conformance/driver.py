@@ -30,7 +30,7 @@ REQUEUE = Transition(Status.QUEUED)
 
 
 def entry(seq: int, *, spoken: bool = False) -> Entry:
-    return Entry(seq, "kind", NOW + seq, b"event %d" % seq, spoken)
+    return Entry(seq, "kind", NOW + seq, b"event %d" % seq, spoken, b"\0\xfflink %d" % seq)
 
 
 def entries(first: int, last: int) -> tuple[Entry, ...]:

@@ -19,6 +19,7 @@ class LogChecks:
         assert await db.log("run", after=2, limit=3) == entries(3, 5)
         assert await db.log("run", after=5, limit=3) == entries(6, 6)
         assert await db.log("run", after=6) == ()
+        assert await db.log("run", after=-(2**63), limit=1) == (entry(1, spoken=True),)
         assert await db.log("run", after=99) == ()
 
     async def test_the_last_event_follows_the_log(self, backend: Backend) -> None:

@@ -69,6 +69,7 @@ CREATE TABLE perdure.events (
     at float8 NOT NULL,
     data bytea NOT NULL,
     spoken boolean NOT NULL,
+    link bytea NOT NULL,
     PRIMARY KEY (tenant, run_id, seq)
 );
 

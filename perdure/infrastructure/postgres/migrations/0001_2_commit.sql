@@ -93,11 +93,12 @@ BEGIN
     RETURN 'applied';
 END $$;
 
--- An event is [seq, kind, at, data, spoken].
+-- An event is [seq, kind, at, data, spoken, link].
 CREATE FUNCTION perdure.append(_tenant text, _id text, events jsonb, bytes bytea) RETURNS void
 LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO perdure.events
-    SELECT _tenant, _id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean
+    SELECT _tenant, _id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean,
+        perdure.slice(bytes, e->5)
     FROM jsonb_array_elements(events) e;
 END $$;
 
@@ -286,7 +287,8 @@ BEGIN
         RETURNING place, r.tenant, r.id, r.mail, c.events
     ), logged AS (
         INSERT INTO perdure.events
-        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean
+        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean,
+            perdure.slice(bytes, e->5)
         FROM moved, jsonb_array_elements(events) e
     )
     SELECT jsonb_object_agg(place, mail) INTO counters FROM moved;

@@ -78,9 +78,9 @@ END $$;
 
 -- It is volatile, so it sees a run that was committed after the claim's statement began.
 CREATE FUNCTION perdure.only_event(_tenant text, _id text, _base bigint, _seq bigint)
-RETURNS TABLE (seq bigint, kind text, at float8, data bytea, spoken boolean) LANGUAGE plpgsql
+RETURNS TABLE (seq bigint, kind text, at float8, data bytea, spoken boolean, link bytea) LANGUAGE plpgsql
 SET enable_seqscan = off AS $$ BEGIN
-    RETURN QUERY SELECT e.seq, e.kind, e.at, e.data, e.spoken FROM perdure.events e
+    RETURN QUERY SELECT e.seq, e.kind, e.at, e.data, e.spoken, e.link FROM perdure.events e
     WHERE _base = _seq AND e.tenant = _tenant AND e.run_id = _id AND e.seq = _seq;
 END $$;
 

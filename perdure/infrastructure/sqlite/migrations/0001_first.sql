@@ -53,6 +53,7 @@ CREATE TABLE events (
     at REAL NOT NULL,
     data BLOB NOT NULL,
     spoken INTEGER NOT NULL,
+    link BLOB NOT NULL,
     PRIMARY KEY (tenant, run_id, seq)
 );
 

@@ -32,9 +32,10 @@ async def show(
         events = [event async for event in run.events(follow=False)]
         unread = await run.unread()
         root = await tree.read(rt, state, events)
-    if as_json:
-        out.json({**root.document(), "events": events, "unread": unread})
-        return
+        if as_json:
+            evidence = await run.evidence()
+            out.json({**root.document(), "events": events, "unread": unread, "evidence": evidence})
+            return
     out.columns([(styled(name, "dim"), value) for name, value in _summary(state, events).items()])
     out.say()
     if root.children or root.restarts:
