@@ -94,7 +94,7 @@ class _Evidence:
         # A handle's result has a key of its own, so a child goes by its id.
         name = data.get("child") or data["key"]
         if name not in self._open:
-            if state == "failed" and "attempt" not in data and "child" not in data:
+            if state == "failed" and "child" not in data:
                 return  # it was refused before it began
             self._open[name] = {"seq": entry.seq, "started_at": _moment(entry.at)}
             self._effects.append(self._open[name])
