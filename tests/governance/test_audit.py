@@ -260,7 +260,9 @@ async def test_the_commands_export_evidence_and_exit_with_1_on_a_finding(shell):
     assert child["usage"]["input_tokens"] == sum(e["usage"]["input_tokens"] for e in child["inferences"])
 
     await edit(url, remove("r", 2))
-    timeline, broken = await asyncio.gather(shell("show", child["run_id"]), shell("verify", "r", "--json"))
+    timeline, broken = await asyncio.gather(
+        shell("show", child["run_id"]), shell("verify", "r", "--json", code=1)
+    )
     assert f"denied: {child['verdicts'][1]['reason']}"[:40] in timeline.out
     assert "route tier=" in timeline.out
     assert (broken.code, broken.json["ok"], broken.json["findings"][0]["problem"]) == (1, False, "removed")
