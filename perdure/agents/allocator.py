@@ -92,10 +92,11 @@ class History:
     """The last summary and the messages since, as a model is shown them.
 
     How a message is shown depends only on those before it, so each request begins with the last one.
+    `cut_for` is the room for which results are cut.
     """
 
-    def __init__(self, room: float, result_limit: int, summary: ChatMessage | None) -> None:
-        self.room, self._result_limit = room, result_limit
+    def __init__(self, room: float, result_limit: int, summary: ChatMessage | None, cut_for: float) -> None:
+        self.room, self._result_limit, self.cut_for = room, result_limit, cut_for
         self.messages: list[ChatMessage] = []
         self.tokens = 0
         self.cut: list[str] = []
@@ -108,11 +109,11 @@ class History:
 
     def share(self, calls: int) -> float:
         """What may be shown of each result, when one reply has this many calls."""
-        return max(SHORTEST_CUT, min(self._result_limit, self.room / 2 / calls))
+        return max(SHORTEST_CUT, min(self._result_limit, self.cut_for / 2 / calls))
 
     def add(self, message: ChatMessage) -> None:
         size = message_tokens(message)
-        if message.role == "assistant" and self.room < math.inf:
+        if message.role == "assistant" and self.cut_for < math.inf:
             self._share = self.share(len(message.calls) or 1)
         elif size > self._share and message.role == "tool" and text_tokens(message.text) > self._share:
             result = cast(ToolResult, message.blocks[0])
@@ -123,11 +124,16 @@ class History:
         self._sizes.append(size)
         self.tokens += size
 
-    def to_summarize(self) -> list[ChatMessage]:
+    @property
+    def least(self) -> int:
+        """The tokens that no summary can take away."""
+        return self._sizes[-1] if self.messages[-1].role == "user" else 0
+
+    def to_summarize(self, most: float) -> list[ChatMessage]:
         """The oldest messages, with the last summary. Empty if no summary could get further than that one.
 
         It never parts a call from its results, never takes a last message from the user, and leaves about a
-        third of the room filled, so that the next summary is some way off.
+        third of the room filled, so that the next summary is some way off. One summary can read `most` tokens.
         """
         count, before = len(self.messages), [0, *accumulate(self._sizes)]
         ends = [end for end in range(self._first + 1, count) if self.messages[end].role != "tool"]
@@ -138,7 +144,9 @@ class History:
             return []
         enough = next((end for end in ends if self.tokens - before[end] <= self.room / 3), ends[-1])
         # The model that summarizes has the same window, so a long backlog takes several summaries.
-        end = max((end for end in ends if end <= enough and before[end] <= self.room), default=ends[0])
+        end = max((end for end in ends if end <= enough and before[end] <= most), default=ends[0])
+        if end < enough and before[end] < most / 3:  # too little to be worth a call of its own
+            end = ends[ends.index(end) + 1]
         return self.messages[:end]
 
 

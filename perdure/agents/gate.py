@@ -1,15 +1,18 @@
 """The one check that every call passes. It denies by default, and the strictest rule wins."""
 
+import asyncio
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from perdure.agents.values import resolved
 from perdure.kernel.core.errors import ConfigError, NotAllowed
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.core.options import seconds, whole
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Gated
+
+POLICY_TIMEOUT = 60
 
 
 class Ruling(NamedTuple):
@@ -40,7 +43,9 @@ async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruli
     for policy in policies:
         name = getattr(policy, "__name__", type(policy).__name__)
         try:
-            verdict = await resolved(policy(action))
+            verdict = policy(action)
+            if inspect.isawaitable(verdict):
+                verdict = await asyncio.wait_for(verdict, POLICY_TIMEOUT)
         except Exception as error:
             raise NotAllowed(f"The policy {name} raised {error!r}, which denies.") from error
         match verdict:

@@ -9,6 +9,8 @@ from perdure.kernel.llm.client import GenerationOptions, LLMRequest
 
 LONGEST = 4000
 
+_HEADING = "[A summary of the conversation so far]"
+
 _INSTRUCTIONS = (
     "Summarize this transcript for an assistant that must go on with the work and will see nothing else of "
     "it. Keep the user's open requests, decisions, names, ids and figures, and every action already taken "
@@ -22,17 +24,32 @@ def length(covered: Sequence[ChatMessage], room: float) -> float:
     return max(20, min(LONGEST, room / 6, sum(map(message_tokens, covered)) / 2))
 
 
+def readable(room: float) -> float:
+    """The tokens of transcript that one request can hold."""
+    return max(room / 2, room - text_tokens(_INSTRUCTIONS))
+
+
 def request(covered: Sequence[ChatMessage], room: float, options: GenerationOptions) -> LLMRequest:
     """The messages go as one text, which is valid for any provider whatever calls and parts they hold."""
-    lines = [_line(each) for each in covered]
-    if sum(map(text_tokens, lines)) > room:
-        lines = [head(line, room / len(lines)) for line in lines]
+    lines, free = [_line(each) for each in covered], readable(room)
+    # The last summary stands for all that came before, so it is served first.
+    first = [head(lines.pop(0), free / 2)] if covered[0].text.startswith(_HEADING) else []
+    lines = [*first, *_within(lines, free - sum(map(text_tokens, first)))]
     return LLMRequest(
         _INSTRUCTIONS.format(words=int(length(covered, room) / 2)),
         [ChatMessage("user", (Text("\n".join(lines)),))],
         options=replace(options, cache=False),
         summarizing=True,
     )
+
+
+def _within(lines: list[str], room: float) -> list[str]:
+    """Only the longest are cut, so that one huge message does not cost the others their words."""
+    for done, size in enumerate(sorted(text_tokens(each) + 1 for each in lines)):
+        if size > (share := room / (len(lines) - done)):
+            return [head(line, share - 1) for line in lines]
+        room -= size
+    return lines
 
 
 def _line(message: ChatMessage) -> str:
@@ -51,4 +68,4 @@ def _line(message: ChatMessage) -> str:
 
 
 def shown(text: str) -> str:
-    return f"[A summary of the conversation so far]\n{text}"
+    return f"{_HEADING}\n{text}"

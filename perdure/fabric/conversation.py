@@ -10,6 +10,7 @@ from typing import Any
 from perdure.agents import allocator, prompt, summary
 from perdure.agents.agent import Agent
 from perdure.agents.allocator import READ_ON, History
+from perdure.agents.gate import why_hidden
 from perdure.agents.prompt import Part
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import resolved
@@ -23,10 +24,13 @@ from perdure.kernel.agent.extensions import ContextBlock
 from perdure.kernel.core.content import ChatMessage, ToolResult
 from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.messaging.events import EventKind as Kind
 
 CONTEXT_TIMEOUT = 30
+
+MAX_REFUSALS = 12
+"""How often in a row a provider may say "too long". Each time takes a third off the room."""
 
 
 class Conversation:
@@ -38,8 +42,14 @@ class Conversation:
         self._basis: object = None
         self._taken = 0
         self._limit = math.inf
-        """The room for messages that the provider's refusals have shown."""
-        self._refusal: ModelError | None = None
+        """A guess at the room for messages, from the provider's refusals."""
+        self._refusals: list[tuple[int, ModelError]] = []
+        """Those since the last reply, each with the tokens that the messages took."""
+        self._last: Data | None = None
+        """What this run's last reply says of its request."""
+        self._joined: dict[str, str] = {}
+        """The start-up memory of agents to which this run was handed."""
+        self._unrecorded = False
         self._reported: Frame | None = None
         self._cuts_reported = 0
 
@@ -60,6 +70,9 @@ class Conversation:
         if not (self._ledger.steps or self._ledger.context or self._ledger.summary):
             await self._inject(agent, messages[0], window)
         said = [*earlier.messages, *self._said(Kind.CONTEXT_INJECTED, self._ledger.context), *messages]
+        if agent.prompt.remembers and agent.name not in self._memory():
+            self._joined[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+            self._unrecorded = True
         while True:
             parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
             hidden = await frame.hidden_tools(agent, self._meta, self._governance)
@@ -67,10 +80,14 @@ class Conversation:
                 agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version
             )
             shown = self._shown(said, min(self._frame.room, self._limit), agent.limits.result)
-            if shown.tokens <= shown.room:
+            if shown.tokens <= shown.room or not (covered := self._to_summarize(shown)):
                 break
-            await self._compact(agent, shown, summarize)
-        reads_on = shown.cut and READ_ON not in agent.tools
+            await self._compact(agent, covered, shown.room, summarize)
+        reads_on = (
+            shown.cut
+            and READ_ON not in agent.tools
+            and not why_hidden(self.reader, self._meta, self._governance.policies(agent))
+        )
         tools = [*self._frame.tools, self.reader.spec] if reads_on else self._frame.tools
         return LLMRequest(
             self._frame.system,
@@ -84,7 +101,19 @@ class Conversation:
     def refused(self, error: ModelError) -> None:
         """The provider found the request too long, so the next is shorter."""
         assert self._history is not None
-        self._limit, self._refusal = min(self._history.tokens, self._history.room) * 2 / 3, error
+        self._limit = min(self._history.tokens, self._history.room) * 2 // 3
+        self._refusals.append((self._history.tokens, error))
+        if len(self._refusals) >= MAX_REFUSALS:
+            raise _overflow(str(error))
+
+    def replied(self, data: Data) -> None:
+        """Take in a reply's event, live or on replay."""
+        self._last, self._refusals, self._unrecorded = data.get("context", {}), [], False
+        self._joined.update(data.get("memory", {}))
+
+    def unrecorded(self) -> Data:
+        """What the reply's event must keep, for later requests to begin as this one did."""
+        return {"memory": self._memory()} if self._unrecorded else {}
 
     def evidence(self) -> Data:
         """The last request's size, and what has changed in its make-up."""
@@ -94,6 +123,8 @@ class Conversation:
         if self._reported is not self._frame:
             self._reported = self._frame
             evidence.update(self._frame.evidence)
+        if shown.cut_for < self._frame.room:
+            evidence["cut_for"] = shown.cut_for
         if len(shown.cut) > self._cuts_reported:
             evidence["cut"], self._cuts_reported = shown.cut[self._cuts_reported :], len(shown.cut)
         return evidence
@@ -108,21 +139,23 @@ class Conversation:
     def _memory(self) -> Data:
         """Each agent's start-up memory, as it was last recorded."""
         assert self._earlier is not None
-        memory: Data = (self._ledger.summary or self._ledger.context or {}).get(
-            "memory"
-        ) or self._earlier.memory
-        return memory
+        own = self._ledger.summary or self._ledger.context or {}
+        return {**self._joined, **(own.get("memory") or self._earlier.memory)}
+
+    def _cut_for(self, room: float) -> float:
+        """Results that were cut after a refusal stay so in later turns, or the prefix would change back."""
+        assert self._earlier is not None
+        last = self._earlier.context if self._last is None else self._last
+        return min(room, (last or {}).get("cut_for", room)) if self._limit == math.inf else room
 
     def _shown(self, said: list[ChatMessage], room: float, result_limit: int) -> History:
         """Only new messages are measured, unless the room or the summary has changed."""
         assert self._earlier is not None
-        own = self._ledger.summary
-        if self._history is None or self._basis != (room, result_limit, own):
+        own, cut_for = self._ledger.summary, self._cut_for(room)
+        if self._history is None or self._basis != (room, result_limit, own, cut_for):
             last = self._said(Kind.CONTEXT_SUMMARIZED, own or self._earlier.summary)
-            self._history, self._basis = (
-                History(room, result_limit, next(iter(last), None)),
-                (room, result_limit, own),
-            )
+            self._history = History(room, result_limit, next(iter(last), None), cut_for)
+            self._basis = room, result_limit, own, cut_for
             self._taken = [each.id for each in said].index(own["through"]) + 1 if own else 0
             self._cuts_reported = 0
         for message in said[self._taken :]:
@@ -162,19 +195,28 @@ class Conversation:
             **data,
         )
 
+    def _to_summarize(self, shown: History) -> list[ChatMessage]:
+        """Nothing if the request is as short as it can be, and only a guess says that it is too long."""
+        free = self._frame.room
+        if shown.least <= free and (covered := shown.to_summarize(summary.readable(shown.room))):
+            return covered
+        if shown.tokens > free:
+            needed = shown.least if shown.least > free else shown.tokens
+            raise _overflow(f"The input takes about {needed:,} tokens, and {free:,.0f} are free.")
+        if self._refusals and shown.tokens >= self._refusals[-1][0]:
+            raise _overflow(str(self._refusals[-1][1]))
+        return []
+
     async def _compact(
-        self, agent: Agent[Any], shown: History, summarize: Callable[[LLMRequest], Awaitable[LLMResponse]]
+        self,
+        agent: Agent[Any],
+        covered: Sequence[ChatMessage],
+        room: float,
+        summarize: Callable[[LLMRequest], Awaitable[LLMResponse]],
     ) -> None:
-        if not (covered := shown.to_summarize()):
-            advice = "Send less at once, or use a model with a larger window."
-            problem = (
-                self._refusal
-                or f"The input takes about {shown.tokens:,} tokens, and {shown.room:,.0f} are free."
-            )
-            raise Stopped(f"{problem} No summary can help. {advice}", "context_overflow")
-        response = await summarize(summary.request(covered, shown.room, agent.options))
+        response = await summarize(summary.request(covered, room, agent.options))
         text = ChatMessage("assistant", response.blocks).text.strip()
-        if not text:
+        if not text or response.stop is StopReason.REFUSAL:
             raise ModelError(
                 "The model gave no summary of a thread that has outgrown its window.", retryable=True
             )
@@ -183,9 +225,8 @@ class Conversation:
             memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
         self._log.record(
             Kind.CONTEXT_SUMMARIZED,
-            label=f"summary:{self._log.end}",
             through=covered[-1].id,
-            message=summary.shown(allocator.head(text, summary.length(covered, shown.room))),
+            message=summary.shown(allocator.head(text, summary.length(covered, room))),
             messages=len(covered),
             tokens=sum(map(allocator.message_tokens, covered)),
             model=response.model,
@@ -193,6 +234,7 @@ class Conversation:
             memory=memory,
             speaker=agent.name,
         )
+        self._last = {}  # the prefix has changed, so an old refusal need not shorten results any longer
 
     @cached_property
     def reader(self) -> FunctionTool[..., Any]:
@@ -213,3 +255,10 @@ class Conversation:
                 ):
                     return allocator.excerpt(result, max(0, offset), share)
         raise InvalidInput(f"This thread has no result with the id {id[:100]!r}.")
+
+
+def _overflow(problem: str) -> Stopped:
+    return Stopped(
+        f"{problem} No summary can help. Send less at once, or use a model with a larger window.",
+        "context_overflow",
+    )

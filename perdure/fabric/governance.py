@@ -8,6 +8,7 @@ from typing import Any
 from perdure.agents import gate
 from perdure.agents.extensions import having
 from perdure.agents.gate import Ruling
+from perdure.agents.values import resolved
 from perdure.fabric.runlog import Draft, RunLog
 from perdure.fabric.services import Services
 from perdure.fabric.store import Data, logger
@@ -73,7 +74,7 @@ class Governance:
         if not self._log.ledger.begun and (hooks := self.layers(self._own, "on_start")):
             for each in hooks:
                 async with asyncio.timeout(HOOK_TIMEOUT):
-                    await each.on_start(self._meta, self._log.ledger.start["input"])
+                    await resolved(each.on_start(self._meta, self._log.ledger.start["input"]))
             self._log.record(Kind.RUN_OPENED)
             await self._log.commit()
 
@@ -82,9 +83,8 @@ class Governance:
         for each in () if ended else reversed(self.layers(self._own, "on_end")):
             try:
                 async with asyncio.timeout(HOOK_TIMEOUT):
-                    await each.on_end(
-                        self._meta, last.fact.kind.removeprefix("run."), last.fact.data.get("output")
-                    )
+                    status = last.fact.kind.removeprefix("run.")
+                    await resolved(each.on_end(self._meta, status, last.fact.data.get("output")))
             except Exception as error:
                 logger.error("%s.on_end failed: %s", type(each).__name__, self._services.error_text(error))
 

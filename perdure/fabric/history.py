@@ -57,7 +57,9 @@ def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
             )
         case Kind.MODEL_INTERRUPTED:
             return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)
-        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED | Kind.CONTEXT_INJECTED | Kind.CONTEXT_SUMMARIZED:
+        case Kind.CONTEXT_SUMMARIZED:  # later runs show it too, under the same id
+            return ChatMessage("user", (Text(data["message"]),), f"{data['through']}+summary")
+        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED | Kind.CONTEXT_INJECTED:
             return ChatMessage("user", (Text(data["message"]),), id)
     return ChatMessage("user", input_parts(data["input"], codec), id)
 
@@ -104,6 +106,8 @@ class Earlier:
     speaker: str | None = None
     """The agent to which it was last handed."""
     memory: Data = field(default_factory=dict)
+    context: Data | None = None
+    """What its last reply says of its request."""
 
 
 async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
@@ -115,6 +119,8 @@ async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
                 found.speaker, speaker_known = data.get("speaker"), True
             found.memory = found.memory or data.get("memory", {})
+            if kind == Kind.MODEL_COMPLETED and found.context is None:
+                found.context = data.get("context", {})
             if found.summary and each.id == found.summary["through"]:
                 break
             if kind == Kind.CONTEXT_SUMMARIZED:

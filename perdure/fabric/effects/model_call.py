@@ -164,6 +164,7 @@ class ModelCall(Effect):
             "context": self.execution.conversation.evidence(),
             "seconds": round(seconds, 3),
         }
+        data.update(self.execution.conversation.unrecorded())
         if response.route:
             data["route"] = response.route
         if response.hosted:
@@ -181,6 +182,7 @@ class ModelCall(Effect):
             self.log.record(Kind.MODEL_INTERRUPTED, key=self.key, take=self._take, text=text, closed=True)
 
     def value(self, fact: Fact) -> Reply:
+        self.execution.conversation.replied(fact.data)
         message = history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
         agent = self.execution.agent_named(fact.data.get("speaker"))
         return Reply(agent, notes.heard(self.log, self._step), message, StopReason(fact.data["stop"]))

@@ -12,7 +12,7 @@ from perdure.kernel.tools.tool import ToolContext
 
 
 class Middleware(Protocol):
-    """It wraps live calls, never replayed ones. To fail the run from it, raise `Stopped`."""
+    """It wraps live calls, never replayed ones. `Stopped` from `model` or `on_start` fails the run."""
 
     live_text: bool = True
     """With False, nobody sees the model's text until `model` has returned it."""
