@@ -133,7 +133,7 @@ class History:
         """The oldest messages, with the last summary. Empty if no summary could get further than that one.
 
         It never parts a call from its results, never takes a last message from the user, and leaves about a
-        third of the room filled, so that the next summary is some way off. One summary can read `most` tokens.
+        third of the room filled, so that the next summary is some way off. A summary can read `most` tokens.
         """
         count, before = len(self.messages), [0, *accumulate(self._sizes)]
         ends = [end for end in range(self._first + 1, count) if self.messages[end].role != "tool"]
