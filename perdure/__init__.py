@@ -9,6 +9,7 @@ from perdure.fabric.requests import Request
 from perdure.fabric.run import Run, RunState, UnreadMessage
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.schedules import Overlap, Schedule
+from perdure.fabric.stats import Stats
 from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
 from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
 from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
@@ -106,6 +107,7 @@ __all__ = [
     "Score",
     "Settings",
     "StartOptions",
+    "Stats",
     "Status",
     "Stopped",
     "StorageFull",

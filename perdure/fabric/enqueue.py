@@ -24,6 +24,8 @@ class Enqueued:
         tenant: str,
         agent: AgentRef,
         input: Any,
+        traceparent: str,
+        /,
         **options: Unpack[StartOptions],
     ) -> None:
         if not isinstance(agent, str) and agent_name(agent):
@@ -34,6 +36,7 @@ class Enqueued:
             )
         options["delay"] = options.get("delay") or 0
         self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
+        self._asked = self._asked.beneath(traceparent)
         encoded = codec.encode(self._asked.data, "The input")
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
         first = Entry(

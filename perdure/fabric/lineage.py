@@ -41,6 +41,7 @@ def child_start(parent: "Execution", id: str, agent: str, input: Any, options: D
     }
     given = {name: value for name, value in options.items() if value is not None}
     asked = checked_start(agent, input, parent.log.store.clock.now(), **{**inherited, **given})
+    asked = asked.beneath(parent.log.observer.traceparent if parent.log.observer else "")
     return replace(asked, data={**asked.data, "parent": run.id, "limits": parent.allowance.limits})
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from perdure.fabric.history import is_spoken
 from perdure.fabric.ledger import Fact, Ledger
 from perdure.fabric.mailbox import Mailbox
+from perdure.fabric.observer import Observer
 from perdure.fabric.store import INLINE_BYTES, Data, Store, new_id
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
@@ -63,6 +64,7 @@ class RunLog:
         self.store, self.run = store, run
         self.ledger = Ledger()
         self.mailbox = Mailbox(store, run)
+        self.observer: Observer | None = None
         self.pending = Changes()
         self.seq = run.seq
         self.recorded = self.committed = 0
@@ -95,6 +97,8 @@ class RunLog:
             if len(facts) % EVENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.ledger.load(facts)
+        if store.telemetry:
+            self.observer = Observer(store.telemetry, store.codec, run, facts)
         if self.mailbox.behind:
             await self.mailbox.read(self._patience)
 
@@ -230,6 +234,8 @@ class RunLog:
             self.committed, self.held = recorded, job.next is None
             for draft in extra.events if extra else ():
                 self.ledger.fold(draft.fact.kind, draft.fact.data)
+            if self.observer:
+                self.observer.committed(draft.fact for draft in own.events + (extra.events if extra else []))
         elif verdict.outcome in (Outcome.STALE, Outcome.NO_RUN):
             self.held, self.lost = False, True
         elif self.pending.events and self._timer is None:

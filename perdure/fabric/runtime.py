@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any, Literal, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
-from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
+from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, stats, topics
 from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
@@ -16,6 +17,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.signals import until_told_to_stop
 from perdure.fabric.slips import Shelf
 from perdure.fabric.starting import AgentRef, Start, agent_name
+from perdure.fabric.stats import Stats
 from perdure.fabric.store import Data, new_id
 from perdure.fabric.worker import Worker
 from perdure.kernel.agent.extensions import Health
@@ -52,6 +54,7 @@ class Runtime:
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         asked, known = self._checked(agent, input, options)
+        asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
         started = await starting.start(self._store, self._tenant, asked)
         if asked.busy is Busy.INTERRUPT:
             await control.cancel_ahead(self._services, self._tenant, started.id)
@@ -294,6 +297,12 @@ class Runtime:
         """Erase the threads that have been idle for this long, and give their number."""
         return await erasing.prune(
             self._store, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
+        )
+
+    async def stats(self, *, since: datetime | Duration = 86_400, agent: AgentRef | None = None) -> Stats:
+        """The figures of the runs that started since a time, or within a duration: by default a day."""
+        return await stats.read(
+            self._store, self._tenant, since, None if agent is None else agent_name(agent)
         )
 
     async def health(self) -> dict[str, Health]:

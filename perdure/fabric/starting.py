@@ -1,7 +1,7 @@
 """Starting a run: its options, and what a second start with the same id means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from perdure.agents.agent import Agent
@@ -37,6 +37,10 @@ class Start:
     data: Data
     busy: Busy
     priority: int
+
+    def beneath(self, traceparent: str) -> "Start":
+        """The same start, with the span that its run's span is to be a child of."""
+        return replace(self, data={**self.data, "trace": traceparent}) if traceparent else self
 
     def new_run(self, first: Entry) -> NewRun:
         thread = self.thread or new_id("thr_")

@@ -16,6 +16,7 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.runtime.telemetry import Telemetry
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry
 
@@ -51,6 +52,8 @@ async def retrying(call: Callable[[], Awaitable[T]], patience: float = math.inf)
 
 
 class Store:
+    telemetry: Telemetry | None = None
+
     def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float) -> None:
         self.backend, self.codec, self.clock = backend, codec, clock
         self.hub = Hub(backend.notifier, poll)

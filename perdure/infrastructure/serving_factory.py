@@ -14,7 +14,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.starting import AgentRef
 from perdure.fabric.store import Store
 from perdure.fabric.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends
+from perdure.infrastructure import backends, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
@@ -99,8 +99,10 @@ async def connect(
         for agent in registry.values() if worker else ():
             for model in agent.profile.models:
                 resolve_model(model)
+        observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll)
+        store.telemetry = observing
         stack.push_async_callback(store.close)
         host = LazyHost(backend)
         services = Services(
@@ -211,7 +213,15 @@ def enqueue(
     from perdure.infrastructure.postgres import enqueue as driver
 
     is_async = driver.is_async(connection)
-    new = Enqueued(JsonCodec(load().max_value_bytes), SystemClock().now(), tenant, agent, input, **options)
+    new = Enqueued(
+        JsonCodec(load().max_value_bytes),
+        SystemClock().now(),
+        tenant,
+        agent,
+        input,
+        telemetry.current(),
+        **options,
+    )
     if not is_async:
         return new.run_id(driver.write(connection, new.commit, new.blob))
 

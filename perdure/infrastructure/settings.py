@@ -45,6 +45,8 @@ class Settings(BaseModel):
     """How long a parked run stays in memory. With 0, every wait ends in a replay."""
     stuck_after: Seconds = Field(60, gt=0)
     """A worker whose event loop is stuck for this long stops renewing its leases."""
+    trace_content: bool = False
+    """Whether spans hold messages, and tools' arguments and results."""
     max_depth: int = Field(20, ge=0, le=1000)
     """How many levels of children a run may have beneath it."""
     max_value_bytes: int = Field(32 * 2**20, ge=2**16, le=2**29)

@@ -99,7 +99,9 @@ class ModelCall(Effect):
         self, model: LLMClient, on_text: Callable[[str], None], request: LLMRequest
     ) -> LLMResponse:
         try:
-            response = await model.generate(request, on_text)
+            call, observer = model.generate(request, on_text), self.log.observer
+            text = self.execution.services.error_text
+            response = await (observer.chat(call, model, request, text) if observer else call)
         except ModelError:
             raise
         except Exception as error:

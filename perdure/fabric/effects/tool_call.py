@@ -130,7 +130,8 @@ class ToolCall(GatedCall[Tool]):
 
     async def _invoke(self, attempt: Attempt, tool: Tool) -> Data | None:
         self._began = time.perf_counter()
-        outcome = await attempt.invoke(retry=self.trail.failures < tool.rules.retries)
+        call = attempt.invoke(retry=self.trail.failures < tool.rules.retries)
+        outcome = await (self.log.observer.tool(call, self.trail) if self.log.observer else call)
         if not outcome or outcome["outcome"] != "done":
             self.interrupt()  # a thread that went past its timeout can still see this
         return outcome

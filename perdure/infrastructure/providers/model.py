@@ -71,6 +71,10 @@ class StreamingModel(ABC):
         self._connection = Connection(name, self._package, self._open)
         self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
 
+    @property
+    def provider(self) -> str:
+        return self._provider
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.url!r})"
 

@@ -18,12 +18,13 @@ from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.settle import approve, deny, resolve
 from perdure.serving.cli.commands.show import show
+from perdure.serving.cli.commands.stats import stats
 from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.worker import worker
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker),
-    *(runs, show, requests),
+    *(runs, show, requests, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
     *(migrate, prune, doctor),

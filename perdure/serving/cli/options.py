@@ -1,6 +1,7 @@
 """Options that several commands share, and how their values are read."""
 
 import json
+import re
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -31,6 +32,15 @@ After = Annotated[str | None, typer.Option("--after", metavar="ID", help="The la
 OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only those of this run.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="An id from `perdure runs`.")]
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `perdure requests`.")]
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def age(typed: str, option: str) -> float:
+    """In seconds."""
+    if not (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", typed.strip())):
+        raise InvalidInput(f"{option} is {typed!r}. Give a number and one of s, m, h, d or w, such as 30d.")
+    return float(found[1]) * _UNITS[found[2]]
 
 
 def caller(name: str | None) -> Caller | None:

@@ -1,19 +1,15 @@
 """`perdure migrate` and `perdure prune`."""
 
-import re
 from typing import Annotated
 
 import typer
 
 from perdure.infrastructure.serving_factory import load, open_backend, pending_sql
-from perdure.kernel.core.errors import InvalidInput
-from perdure.serving.cli import wording
+from perdure.serving.cli import options, wording
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 async def migrate(
@@ -52,13 +48,9 @@ async def prune(
     as_json: Json = False,
 ) -> None:
     """Erase the threads that have been idle for so long, with their runs and children."""
-    age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", older_than.strip())
-    if not age:
-        raise InvalidInput(
-            f"--older-than is {older_than!r}. Give a number and one of s, m, h, d or w, such as 30d."
-        )
+    age = options.age(older_than, "--older-than")
     async with Database(url, tenant).client() as rt:
-        pruned = await rt.prune(older_than=float(age[1]) * _UNITS[age[2]])
+        pruned = await rt.prune(older_than=age)
     if as_json:
         out.json({"threads": pruned})
     else:
