@@ -60,6 +60,8 @@ class Execution:
         self.protected: set[Effect] = set()
         """Effects that must not be interrupted: a `once` tool is running, or being reconciled."""
         self.wake_at: float | None = None
+        self.wake_on_start = False
+        """Whether a worker that starts may have the settings that let this run go on."""
         self._active: set[Effect] = set()
         self._waits = Waits(log.mailbox)
         self._bell = Bell()
@@ -313,7 +315,7 @@ class Execution:
         if self.replay.fresh or (self.wake_at is not None and self.wake_at <= now):
             to = ending.transition(Status.QUEUED, "")
         elif self._waits:
-            to = ending.transition(*self._waits.status(), at=self.wake_at)
+            to = ending.transition(*self._waits.status(), at=self.wake_at, on_start=self.wake_on_start)
         else:
             self._fatal = Stopped("Every task of the body waits for another, so none can go on.", "deadlock")
             return None

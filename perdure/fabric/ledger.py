@@ -61,6 +61,8 @@ class Trail:
     failures: int = 0
     until: float | None = None
     """When its timer ends, or its pause before the next attempt."""
+    capped_until: float | None = None
+    """The end of the period whose spending cap it last met."""
     request: Data | None = None
     """Its open request."""
     requests: int = 0
@@ -237,6 +239,8 @@ class Ledger:
             case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
                 trail.running, trail.until = None, data.get("until")
                 trail.failures += trail.until is not None
+            case Kind.TIMER_STARTED if "limit" in data:
+                trail.capped_until = data["until"]
             case Kind.TIMER_STARTED | Kind.SIGNAL_AWAITED:
                 trail.until = data["until"]
             case Kind.CHILD_STARTED:

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from perdure.agents.values import restore, restore_if_valid
 from perdure.fabric import control, requests, stream
+from perdure.fabric.admission import Door
 from perdure.fabric.effects.timer import moment
 from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.requests import Request
@@ -105,10 +106,15 @@ def _reason(run: RunRecord) -> str:
 
 
 class Run(Generic[Output]):
-    def __init__(self, services: Services, tenant: str, id: str, output: Any, by_agent: bool = True) -> None:
+    def __init__(self, services: Services, door: Door, id: str, output: Any, by_agent: bool = True) -> None:
         """`by_agent` says that `output` is the agent's own type, and not one that the client asked for."""
-        self.id, self._by_agent = id, by_agent
-        self._services, self._store, self._tenant, self._output = services, services.store, tenant, output
+        self.id, self._by_agent, self._door = id, by_agent, door
+        self._services, self._store, self._tenant, self._output = (
+            services,
+            services.store,
+            door.tenant,
+            output,
+        )
 
     def __repr__(self) -> str:
         return f"<run {self.id}>"
@@ -177,7 +183,7 @@ class Run(Generic[Output]):
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None) -> None:
         """Send a value to `ctx.receive(name)`. The same `id` again is dropped. Raises `RunEnded`."""
-        await control.signal(self._store, self._tenant, self.id, name, value, id)
+        await self._door.signal(self.id, name, value, id)
 
     async def cancel(self, reason: str = "", *, force: bool = False) -> None:
         """Ask the run to stop. With `force` it ends now, running no code. An ended run is left as it is."""

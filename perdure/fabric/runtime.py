@@ -8,6 +8,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
 from perdure.fabric import control, erasing, forking, history, requests, schedules, starting, topics
+from perdure.fabric.admission import Door
 from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
@@ -33,12 +34,19 @@ T = TypeVar("T", default=Any)
 class Runtime:
     """Get one from `perdure.connect`."""
 
-    def __init__(self, services: Services, worker: Worker | None, tenant: str = "default") -> None:
+    def __init__(
+        self, services: Services, worker: Worker | None, tenant: str = "default", transport: str | None = None
+    ) -> None:
         self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
+        self._door = Door(services.quotas, tenant, transport)
 
     def tenant(self, name: str) -> "Runtime":
         """The same runtime, as one tenant sees it."""
-        return Runtime(self._services, self._worker, checked_name(name, "The tenant"))
+        return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._door.transport)
+
+    def via(self, transport: str) -> "Runtime":
+        """The same runtime for callers from a network, such as "http". It has rate and queue limits."""
+        return Runtime(self._services, self._worker, self._tenant, checked_name(transport, "The transport"))
 
     @overload
     async def start(
@@ -52,12 +60,12 @@ class Runtime:
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         asked, known = self._checked(agent, input, options)
-        started = await starting.start(self._store, self._tenant, asked)
+        started = await self._door.start(asked)
         if asked.busy is Busy.INTERRUPT:
             await control.cancel_ahead(self._services, self._tenant, started.id)
         self._attend(started.thread)
         return Run(
-            self._services, self._tenant, started.id, known.profile.output if known else Any
+            self._services, self._door, started.id, known.profile.output if known else Any
         ), started.new
 
     def _checked(
@@ -99,8 +107,8 @@ class Runtime:
         agent = self._services.agents.get(run.agent)
         self._attend(run.thread)
         if agent and output is Any:
-            return Run(self._services, self._tenant, id, agent.profile.output)
-        return Run(self._services, self._tenant, id, output, by_agent=False)
+            return Run(self._services, self._door, id, agent.profile.output)
+        return Run(self._services, self._door, id, output, by_agent=False)
 
     async def runs(
         self,
@@ -240,7 +248,8 @@ class Runtime:
             raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
         id = new_id() if id is None else checked_name(id, "The publication's id")
         where = TopicId(self._tenant, checked_name(topic, "The topic"))
-        return await topics.publish(self._store, where, payload, id, caller or OWNER)
+        by = caller or OWNER
+        return await self._door.publish(by, lambda: topics.publish(self._store, where, payload, id, by))
 
     async def dead_letters(
         self, *, limit: int = 100, after: UnreadMessage | None = None

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from perdure.agents.values import resolved
+from perdure.fabric.quotas import Quotas
 from perdure.fabric.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -22,6 +23,7 @@ MAX_ERROR = 8000
 @dataclass(kw_only=True)
 class Services:
     store: Store
+    quotas: Quotas
     agents: Mapping[str, AgentProtocol[Any]]
     resolve_model: Callable[[str], LLMClient]
     host: Host

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, Unpack
 from perdure.agents import extensions
 from perdure.agents.registry import registered
 from perdure.fabric.enqueue import Enqueued
+from perdure.fabric.quotas import Quotas
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
@@ -106,6 +107,7 @@ async def connect(
         services = Services(
             host=host,
             store=store,
+            quotas=Quotas(store, chosen.limits),
             agents=registry,
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,

@@ -1,6 +1,7 @@
 """Settings, from the first of: arguments, the environment, `perdure.toml`."""
 
 import difflib
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from perdure.fabric.limits import Limits, TenantLimits, Traffic
 from perdure.kernel.core.errors import ConfigError
 
 FILE = "perdure.toml"
@@ -49,6 +51,10 @@ class Settings(BaseModel):
     """How many levels of children a run may have beneath it."""
     max_value_bytes: int = Field(32 * 2**20, ge=2**16, le=2**29)
     """The largest input, result or reply, once encoded."""
+    limits: Annotated[
+        Limits, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+    ] = Limits()
+    """Rates, queues and spending caps. The environment gives them as JSON."""
 
 
 def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:
@@ -67,15 +73,22 @@ def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) ->
         return Settings(**values)
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        where = [label for label, source in sources if name in source][-1].format(name)
+        path = [str(part) for part in problem["loc"]]
+        where = [label for label, source in sources if path[0] in source][-1].format(".".join(path))
         if problem["type"] != "extra_forbidden":
             raise ConfigError(f"The setting {where} is wrong: {problem['msg']}.") from None
-        near = difflib.get_close_matches(name.lower(), Settings.model_fields, 1)
-        advice = (
-            f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(Settings.model_fields)}."
-        )
+        known = _table_at(path[:-1]).model_fields
+        near = difflib.get_close_matches(path[-1].lower(), known, 1)
+        advice = f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(known)}."
         raise ConfigError(f"There is no setting {where}. {advice}") from None
+
+
+def _table_at(path: list[str]) -> type[BaseModel]:
+    if not path:
+        return Settings
+    if path[1:2] == ["tenants"]:
+        return Traffic if path[3:] else TenantLimits
+    return Traffic if path[1:] else Limits
 
 
 def _read_file(path: Path) -> dict[str, Any]:

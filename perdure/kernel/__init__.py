@@ -27,6 +27,7 @@ from perdure.kernel.core.errors import (
     NotExecuted,
     OutcomeUnknown,
     PerdureError,
+    Refused,
     RequestNotFound,
     RunCancelled,
     RunEnded,
@@ -72,6 +73,7 @@ from perdure.kernel.runtime.commit import (
     Verdict,
     Wakeup,
 )
+from perdure.kernel.runtime.meter import Backlog, Charge, Excess, Meter
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
@@ -90,11 +92,13 @@ __all__ = [
     "Approval",
     "Augment",
     "Backend",
+    "Backlog",
     "BlobStore",
     "Budget",
     "Busy",
     "Caller",
     "CancellationToken",
+    "Charge",
     "ChatMessage",
     "Child",
     "Claim",
@@ -114,6 +118,7 @@ __all__ = [
     "Event",
     "EventKind",
     "EventLog",
+    "Excess",
     "Extensions",
     "Fence",
     "File",
@@ -136,6 +141,7 @@ __all__ = [
     "LLMResponse",
     "Lease",
     "Message",
+    "Meter",
     "Middleware",
     "ModelError",
     "NewRun",
@@ -151,6 +157,7 @@ __all__ = [
     "ProviderDefinedTool",
     "ProviderPart",
     "Reasoning",
+    "Refused",
     "Register",
     "RequestBook",
     "RequestKind",

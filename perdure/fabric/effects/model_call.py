@@ -1,5 +1,6 @@
 """One model call of the loop, with the only retry layer that it has."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +33,9 @@ MAX_CALLS = 1000
 
 MAX_RETRY_AFTER = 86_400
 
+RECHECK = 900
+"""How often a run looks at a spent cap again. In a rolling deploy, an old worker may have looked last."""
+
 
 class ModelCall(Effect):
     def __init__(self, execution: "Execution", step: int, messages: Sequence[ChatMessage]) -> None:
@@ -39,6 +43,9 @@ class ModelCall(Effect):
         self._step, self._messages = step, messages
         self._take, self._text, self._offset = "", list[str](), 0
         self._after = 0
+        self._spending = execution.services.quotas.spending(self.log.run.tenant)
+        self._cleared = False
+        """Whether the tenant's caps have been checked since the last call."""
 
     async def perform(self) -> Draft:
         execution = self.execution
@@ -57,6 +64,7 @@ class ModelCall(Effect):
         while True:
             if until := self.trail.until:
                 await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
+            await self._wait_for_caps()
             nearly_spent = await execution.allowance.check("tokens", "cost", "seconds")
             await self.proceed()
             notes.steer(self.log, self._step)
@@ -69,6 +77,17 @@ class ModelCall(Effect):
                     execution.conversation.refused(error)
                 else:
                     self._retry_later(error)
+
+    async def _wait_for_caps(self) -> None:
+        while spent := await self._spending.spent(math.inf):
+            if self.trail.capped_until != spent.until:
+                self.log.record(Kind.TIMER_STARTED, key=self.key, until=spent.until, limit=spent.name)
+            self.execution.wake_on_start = True
+            await self.wait(
+                f"a timer, until {moment(spent.until)}, as its tenant has spent the limit {spent}",
+                until=min(spent.until, self.now() + RECHECK),
+            )
+        self.execution.wake_on_start, self._cleared = False, True
 
     async def _model(self) -> LLMClient:
         model = await self._agent.choose_model(self.execution.meta)
@@ -88,6 +107,9 @@ class ModelCall(Effect):
 
     async def _call(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
         """Through the middleware. What the model used is charged, whatever middleware makes of the reply."""
+        if not self._cleared:  # a summary came first
+            await self._wait_for_caps()
+        self._cleared = False
         layers = self.execution.governance.layers(self._agent, "model")
         live = not request.summarizing and all(each.live_text for each in layers)
         generate = partial(self._generate, model, self._on_text if live else lambda text: None)
@@ -109,12 +131,20 @@ class ModelCall(Effect):
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage
             ) from error
         usage = _numbers(response.usage)
-        if usage.cost is None and self.execution.allowance.priced:
-            # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
-            self.log.pending.spend.append(Spend(replace(usage, cost=0)))
-            raise budget.unpriced(f"The model {response.model}".strip())
-        self.log.pending.spend.append(Spend(usage))
+        await self._charge(f"The model {response.model}".strip(), usage)
         return replace(response, usage=usage) if request.summarizing else response
+
+    async def _charge(self, model: str, usage: Usage) -> None:
+        unpriced = usage.cost is None and self.execution.allowance.priced
+        # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
+        self.log.pending.spend.append(Spend(replace(usage, cost=0) if unpriced else usage))
+        if self._spending.caps:
+            charging = asyncio.create_task(self._spending.charge(usage))
+            self.execution.services.adopt(charging)
+            await asyncio.shield(charging)  # a cancel must not make the call free
+            self._spending.check_priced(model, usage)
+        if unpriced:
+            raise budget.unpriced(model)
 
     def _on_text(self, text: str) -> None:
         if text and not self.abandoned:

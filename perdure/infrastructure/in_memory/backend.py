@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from perdure.infrastructure import tables
+from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.journal import LogJournal
@@ -36,6 +37,7 @@ class InMemoryBackend:
         self.scheduler = InMemoryScheduler(self._tables)
         self.blobs = InMemoryBlobStore(self._tables)
         self.follows = InMemoryFollowGraph()
+        self.meter = InMemoryMeter(self._tables)
         self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}

@@ -34,6 +34,8 @@ class MemoryTables:
         # Indexes of `runs`.
         self.turns: dict[AgentId, list[tuple[int, str]]] = {}
         self.leased: dict[Key, RunRecord] = {}
+        self.backlogs: dict[str | AgentId, list[str]] = {}
+        """The unfinished runs of each tenant and thread, delayed ones included."""
         self._unfinished: dict[AgentId, list[tuple[int, str]]] = {}
         self._ready: dict[str, list[tuple[str, float, str]]] = {}
 
@@ -61,6 +63,8 @@ class MemoryTables:
             lists.append((self.turns, run.address, (run.turn, run.id)))
             if not run.status.ended:
                 lists.append((self._unfinished, run.address, (run.turn, run.id)))
+        if not run.status.ended:
+            lists += [(self.backlogs, run.tenant, run.id), (self.backlogs, run.address, run.id)]
         if run.rank is not None:
             lists.append((self._ready, run.agent, (run.tenant, run.rank, run.id)))
         return lists

@@ -11,6 +11,7 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.postgres import readers, schema, wire
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
+from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.relay import Relay
@@ -64,6 +65,7 @@ class PostgresBackend:
         self.requests = readers.PostgresRequestBook(pool)
         self.blobs = readers.PostgresBlobStore(pool)
         self.follows = PostgresFollowGraph(pool)
+        self.meter = PostgresMeter(pool)
         self.register = PostgresRegister(pool)
         self.scheduler = PostgresScheduler(pool)
         self.stores: dict[Any, Callable[[], Any]] = {}

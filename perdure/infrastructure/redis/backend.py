@@ -45,7 +45,7 @@ class RedisBackend:
             cold.scheduler,
             cold.commit,
         )
-        self.follows, self.register = cold.follows, cold.register
+        self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
         self.stores = cold.stores if isinstance(cold, Stocked) else {}
         if isinstance(cold, Transactional):
             self.transaction = cold.transaction

@@ -12,6 +12,7 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
+from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
@@ -39,6 +40,7 @@ class SqliteBackend:
         self.scheduler = SqliteScheduler(self._path, self._reader, self._writer)
         self.blobs = SqliteBlobStore(self._reader, self._writer)
         self.follows = SqliteFollowGraph(self._reader, self._writer)
+        self.meter = SqliteMeter(self._reader, self._writer)
         self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}

@@ -60,6 +60,17 @@ class NotAllowed(PerdureError):
     """The caller may not do this."""
 
 
+class Refused(PerdureError):
+    """A limit kept the call out, and nothing was stored. Try again in `retry_after` seconds.
+
+    `limit` is the name of that limit in the settings.
+    """
+
+    def __init__(self, message: str, limit: str = "", retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.limit, self.retry_after = limit, retry_after
+
+
 class RunFailed(PerdureError):
     """The run ended without an output. `code` is for programs, `message` for people."""
 

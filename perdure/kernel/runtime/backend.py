@@ -12,6 +12,7 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.hints import Notifier
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.meter import Meter
 from perdure.kernel.runtime.records import (
     BENEATH,
     FORMAT,
@@ -187,6 +188,8 @@ class Backend(Protocol):
     def follows(self) -> FollowGraph: ...
     @property
     def register(self) -> Register: ...
+    @property
+    def meter(self) -> Meter: ...
     @property
     def notifier(self) -> Notifier: ...
 

@@ -35,6 +35,7 @@ _CODES: dict[type[BaseException], Exit] = {
     errors.AlreadySettled: Exit.REFUSED,
     errors.Conflict: Exit.REFUSED,
     errors.NotAllowed: Exit.REFUSED,
+    errors.Refused: Exit.REFUSED,
     errors.RunEnded: Exit.REFUSED,
     errors.ThreadBusy: Exit.REFUSED,
     errors.Unavailable: Exit.UNAVAILABLE,

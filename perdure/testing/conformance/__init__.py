@@ -10,6 +10,7 @@ from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
 from perdure.testing.conformance.letters import LetterChecks
 from perdure.testing.conformance.log import LogChecks
+from perdure.testing.conformance.meter import MeterChecks
 from perdure.testing.conformance.names import NameChecks
 from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
@@ -38,6 +39,7 @@ class BackendConformance(
     UpkeepChecks,
     FollowGraphChecks,
     RegisterChecks,
+    MeterChecks,
     TreeChecks,
     LetterChecks,
     BulkChecks,

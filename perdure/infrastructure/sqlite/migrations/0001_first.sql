@@ -120,6 +120,15 @@ CREATE TABLE slips (
 );
 CREATE INDEX slips_due ON slips (due, tenant, shelf, key) WHERE due IS NOT NULL;
 
+CREATE TABLE counters (
+    tenant TEXT NOT NULL,
+    key TEXT NOT NULL,
+    total REAL NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (tenant, key)
+) WITHOUT ROWID;
+CREATE INDEX counters_by_end ON counters (expires);
+
 CREATE TABLE workers (
     id TEXT PRIMARY KEY,
     agents TEXT NOT NULL,
