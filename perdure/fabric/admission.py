@@ -121,7 +121,8 @@ class Door:
         if ticket.spends and (spent := await self._spending.spent()):
             raise self._refusal(f"Tenant {self.tenant}", spent.name, spent.cap, spent.until)
         queues, estimate = dict(ticket.queues), None
-        if limits.get(name := "runs_per_tenant", 0) > SHORT and queues.pop(name, None):
+        if limits.get(name := "runs_per_tenant", 0) > SHORT and name in queues:
+            del queues[name]
             estimate = await self._quotas.estimate(self.tenant)
             if estimate.length >= limits[name]:
                 raise self._refusal(f"Tenant {self.tenant}", name, limits[name], estimate.at + RECOUNT)

@@ -32,7 +32,7 @@ long = Agent("long", model=ScriptedModel([call("look"), call("look"), "done"], u
 
 @perdure.workflow
 async def parent(ctx, _: str) -> list[str]:
-    return [await ctx.run(brief, "one"), await ctx.run(brief, "two")]
+    return [await ctx.call(brief, "one"), await ctx.call(brief, "two")]
 
 
 @pytest.fixture
