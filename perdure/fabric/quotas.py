@@ -3,14 +3,22 @@
 import asyncio
 import math
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from perdure.fabric.limits import Limits
 from perdure.fabric.spending import Spending
 from perdure.fabric.store import Store
 from perdure.kernel.runtime.meter import Backlog
 
 RECOUNT = 5
 """The seconds for which the count of a long queue is trusted, and the advice when any queue is full."""
+
+
+class Limits(Protocol):
+    """Each gives the limits that are on, by name."""
+
+    def traffic(self, tenant: str, transport: str | None) -> dict[str, float]: ...
+
+    def caps(self, tenant: str) -> dict[str, float]: ...
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from perdure.fabric.limits import Limits, TenantLimits, Traffic
+from perdure.infrastructure.limits import Limits, TenantLimits, Traffic
 from perdure.kernel.core.errors import ConfigError
 
 FILE = "perdure.toml"
