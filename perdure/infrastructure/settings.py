@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from perdure.infrastructure.limits import Limits, TenantLimits, Traffic
 from perdure.kernel.core.errors import ConfigError
@@ -55,6 +55,8 @@ class Settings(BaseModel):
         Limits, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
     ] = Limits()
     """Rates, queues and spending caps. The environment gives them as JSON."""
+    audit_key: SecretStr | None = None
+    """The secret that keys the chain of events. Earlier ones follow it, after commas."""
 
 
 def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:

@@ -8,6 +8,7 @@ import pytest
 
 import perdure
 from perdure import Agent, InvalidInput, RequestNotFound, Run, RunNotFound, Runtime
+from perdure.fabric.audit import Verification
 from perdure.testing import ScriptedModel, call
 from tests.support.waiting import logged, reaches
 
@@ -54,6 +55,7 @@ RUNTIME = {
     "delete": (lambda rt, its: rt.delete(chat, "t"), 0),
     "prune": (lambda rt, its: rt.prune(older_than=0), 0),
     "health": (lambda rt, its: rt.health(), {}),
+    "verify": (lambda rt, its: rt.verify(), Verification(0, 0, ())),
     "via": (lambda rt, its: rt.via("http").runs(), []),
     # The script has one reply, so this works only on a thread that is empty.
     "run": (lambda rt, its: rt.run(chat, "mine", id=its.done.id, thread="t"), "secret"),
@@ -71,6 +73,7 @@ RUN = {
     "events": (lambda run: run.events(), RunNotFound),
     "stream": (lambda run: run.stream(), RunNotFound),
     "unread": (lambda run: run.unread(), []),
+    "evidence": (lambda run: run.evidence(), RunNotFound),
 }
 
 
