@@ -45,6 +45,7 @@ from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier, TextDelta
 from perdure.kernel.messaging.message import Message
@@ -79,6 +80,7 @@ from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
+from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
@@ -114,6 +116,8 @@ __all__ = [
     "ContextLimits",
     "Deny",
     "Effect",
+    "Embedders",
+    "EmbeddingClient",
     "Entry",
     "Event",
     "EventKind",
@@ -140,10 +144,13 @@ __all__ = [
     "LLMRequest",
     "LLMResponse",
     "Lease",
+    "Match",
+    "Memory",
     "Message",
     "Meter",
     "Middleware",
     "ModelError",
+    "Namespace",
     "NewRun",
     "NotAllowed",
     "NotExecuted",
@@ -151,6 +158,7 @@ __all__ = [
     "Origin",
     "Outcome",
     "OutcomeUnknown",
+    "Passage",
     "PerdureError",
     "Policy",
     "Profile",
@@ -202,6 +210,8 @@ __all__ = [
     "Unavailable",
     "Unstorable",
     "Usage",
+    "Vector",
+    "VectorStore",
     "Verdict",
     "Wakeup",
     "WorkerRecord",

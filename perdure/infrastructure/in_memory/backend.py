@@ -12,6 +12,7 @@ from typing import Any
 from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.search import InMemoryMemory, InMemoryVectorStore
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
@@ -21,6 +22,7 @@ from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.search import Memory, VectorStore
 
 
 class InMemoryBackend:
@@ -41,6 +43,7 @@ class InMemoryBackend:
         self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self.stores |= {Memory: InMemoryMemory, VectorStore: InMemoryVectorStore}
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]

@@ -1,0 +1,199 @@
+"""Keyword, vector and hybrid search over passages, for memories and documents alike."""
+
+import asyncio
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from perdure.capabilities.words import query_terms, weighted
+from perdure.kernel.core.errors import ConfigError, ModelError
+from perdure.kernel.core.host import Host
+from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
+from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
+
+log = logging.getLogger("perdure.search")
+
+Mode = Literal["keyword", "vector", "hybrid"]
+
+MAX_QUERY = 4000
+_BATCH = 64
+_CATCH_UP = 256
+"""The most passages that one search waits to have embedded."""
+_CANDIDATES = 40
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class Hit(NamedTuple):
+    passage: Passage
+    score: float
+    """From 0 to 1. It orders the hits of one search, and means nothing outside it."""
+
+
+def storable(text: str) -> str:
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def check_embedder(embedder: object) -> None:
+    if not (embedder is None or isinstance(embedder, str) or hasattr(embedder, "embed")):
+        raise ConfigError(f'embedder= takes a name such as "local", or an EmbeddingClient, not {embedder!r}.')
+
+
+@dataclass(frozen=True)
+class Index:
+    """Passages are the truth, and vectors follow them. So an embedder that is down or new loses nothing."""
+
+    memory: Memory
+    vectors: VectorStore | None = None
+    embedder: EmbeddingClient | None = None
+
+    @classmethod
+    async def open(
+        cls,
+        host: Host,
+        embedder: str | EmbeddingClient | None = None,
+        memory: Memory | None = None,
+        vectors: VectorStore | None = None,
+    ) -> "Index":
+        """Cheap enough for each call. Stores that are not given are the runtime's."""
+        memory = memory or await host.store(Memory)
+        if embedder is None:
+            return cls(memory, vectors)
+        if isinstance(embedder, str):
+            embedder = await (await host.store(Embedders)).named(embedder)
+        return cls(memory, vectors or await host.store(VectorStore), embedder)
+
+    async def put(self, space: Namespace, passages: Sequence[Passage]) -> None:
+        ready = await asyncio.to_thread(_prepared, passages)
+        await self.memory.put(space, ready)
+        await self._embed_or_leave(space, ready)
+
+    async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
+        """These become the passages of `source`. With none, the source is deleted."""
+        ready = await asyncio.to_thread(_prepared, [replace(each, source=source) for each in passages])
+        if self.vectors:
+            await self.vectors.delete(space, await self.memory.ids(space, source))
+        await self.memory.replace(space, source, ready)
+        await self._embed_or_leave(space, ready)
+
+    async def delete(self, space: Namespace, ids: Sequence[str]) -> None:
+        if self.vectors:
+            await self.vectors.delete(space, ids)
+        await self.memory.delete(space, ids)
+
+    async def sources(self, space: Namespace) -> Mapping[str, str]:
+        """Each source, with the `version` of its passages."""
+        return await self.memory.sources(space)
+
+    async def search(
+        self,
+        space: Namespace,
+        query: str,
+        limit: int = 5,
+        *,
+        where: Mapping[str, str] | None = None,
+        mode: Mode = "hybrid",
+        min_similarity: float = 0.0,
+    ) -> list[Hit]:
+        """Best first. A hybrid search goes by keywords alone if there is no embedder, or it fails."""
+        query, wanted, where = storable(query[:MAX_QUERY]), max(limit, _CANDIDATES), where or {}
+        rankings: list[Sequence[Match]] = []
+        if mode != "vector" and (terms := query_terms(query)):
+            rankings.append(await self.memory.search(space, terms, wanted, where))
+        if mode != "keyword" and query.strip():
+            try:
+                near = await self._nearest(space, query, wanted, where)
+                rankings.append([match for match in near if match.score > min_similarity])
+            except ModelError as error:
+                if mode == "vector":
+                    raise
+                log.warning("The embedder failed, so this search goes by keywords alone: %s", error)
+        scores = _fused(rankings)
+        # A vector can outlive its passage, so the cut to `limit` comes after the reading.
+        hits = [Hit(passage, scores[passage.id]) for passage in await self.memory.get(space, list(scores))]
+        return sorted(hits, key=lambda hit: (-hit.score, hit.passage.id))[:limit]
+
+    async def catch_up(self, space: Namespace) -> int:
+        """Embed every passage that today's model has not, and give their number. Raises `ModelError`."""
+        if not self.embedder:
+            return 0
+        model, _ = await self._embed(["a"])
+        done = 0
+        while behind := await self.memory.unembedded(space, model, _CATCH_UP):
+            await self._store_vectors(space, behind, model)
+            done += len(behind)
+        return done
+
+    async def _nearest(
+        self, space: Namespace, query: str, limit: int, where: Mapping[str, str]
+    ) -> Sequence[Match]:
+        if not (self.embedder and self.vectors):
+            return []
+        model, [values] = await self._embed([query])
+        if behind := await self.memory.unembedded(space, model, _CATCH_UP):
+            log.warning(
+                "%s passages have no vector from %s, as the embedder is new or was down. Embedding %s now.",
+                "Some" if len(behind) == _CATCH_UP else len(behind),
+                model,
+                len(behind),
+            )
+            await self._embed_or_leave(space, behind)
+        return await self.vectors.search(space, model, values, limit, where)
+
+    async def _embed_or_leave(self, space: Namespace, passages: Sequence[Passage]) -> None:
+        try:
+            await self._store_vectors(space, passages)
+        except ModelError as error:
+            log.warning("The embedder failed. The text is stored, and a later search embeds it: %s", error)
+
+    async def _store_vectors(self, space: Namespace, passages: Sequence[Passage], expected: str = "") -> None:
+        if not (self.embedder and self.vectors):
+            return
+        for start in range(0, len(passages), _BATCH):
+            batch = passages[start : start + _BATCH]
+            model, made = await self._embed([passage.text for passage in batch])
+            if expected and model != expected:
+                raise ModelError(f"The embedder changed from {expected} to {model} while it was in use.")
+            vectors = [Vector(p.id, values, p.metadata) for p, values in zip(batch, made, strict=True)]
+            await self.vectors.put(space, model, vectors)
+            await self.memory.mark(space, batch, model)
+
+    async def _embed(self, texts: Sequence[str]) -> tuple[str, Sequence[Sequence[float]]]:
+        """The model's label has the vectors' length in it, as a server can swap models under one name."""
+        assert self.embedder
+        made = await self.embedder.embed(texts)
+        lengths = {len(values) for values in made}
+        if len(made) != len(texts) or len(lengths) != 1 or not all(map(_usable, made)):
+            raise ModelError(
+                f"{self.embedder.model} did not give one finite, non-zero vector of one length for each text."
+            )
+        return f"{self.embedder.model}/{lengths.pop()}", made
+
+
+def _usable(values: Sequence[float]) -> bool:
+    return 0 < math.hypot(*values) < math.inf
+
+
+def _prepared(passages: Sequence[Passage]) -> list[Passage]:
+    return [
+        replace(
+            passage,
+            text=storable(passage.text),
+            metadata={storable(key): storable(value) for key, value in passage.metadata.items()},
+            terms=passage.terms or weighted(passage.text),
+        )
+        for passage in {passage.id: passage for passage in passages}.values()
+    ]
+
+
+def _fused(rankings: Sequence[Sequence[Match]]) -> dict[str, float]:
+    """The mean of each score as a share of its ranking's best. Ranks alone would hide how far ahead it is."""
+    filled = [ranking for ranking in rankings if ranking]
+    scores: defaultdict[str, float] = defaultdict(float)
+    for ranking in filled:
+        for id, score in ranking:
+            scores[id] += score / (ranking[0].score or 1) / len(filled)
+    return scores

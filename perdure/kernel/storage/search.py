@@ -1,0 +1,88 @@
+"""Text that is found again by its words or by its meaning: memories, and the chunks of documents."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+
+class Namespace(NamedTuple):
+    """What one search covers. Nothing in one namespace shows in another, or changes its ranking."""
+
+    tenant: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    id: str
+    text: str
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    source: str = ""
+    """What it is replaced with, such as its file."""
+    version: str = ""
+    """Of its source, such as the file's digest."""
+    terms: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    """The words that find it, each with a weight. A store need not give them back."""
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    id: str
+    values: Sequence[float]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+class Match(NamedTuple):
+    id: str
+    score: float
+
+
+class Memory(Protocol):
+    """Passages, with keyword search. Each write is whole or absent, and ids in one write differ."""
+
+    async def put(self, space: Namespace, passages: Sequence[Passage]) -> None:
+        """Each takes the place of any with its id, and counts as not embedded."""
+
+    async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
+        """Delete the passages of that source, and put these."""
+
+    async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
+
+    async def get(self, space: Namespace, ids: Sequence[str]) -> Sequence[Passage]:
+        """Those that exist, in any order."""
+
+    async def ids(self, space: Namespace, source: str) -> Sequence[str]:
+        """Those of one source, in any order."""
+
+    async def sources(self, space: Namespace) -> Mapping[str, str]:
+        """Each source that has a passage, with its greatest version."""
+
+    async def search(
+        self, space: Namespace, terms: Sequence[str], limit: int, where: Mapping[str, str]
+    ) -> Sequence[Match]:
+        """Those with any of the terms and all of `where` in their metadata, by falling score and then id.
+
+        A term that `n` of the namespace's `N` passages have is worth its weight times `ln(1 + N / n)`.
+        The score is the worth of the terms that match, times their number.
+        """
+
+    async def unembedded(self, space: Namespace, model: str, limit: int) -> Sequence[Passage]:
+        """Those that are not marked with this model."""
+
+    async def mark(self, space: Namespace, passages: Sequence[Passage], model: str) -> None:
+        """Note that they are embedded. One that is gone, or whose text has changed, is left as it is."""
+
+
+class VectorStore(Protocol):
+    async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
+        """Each takes the place of any with its id, of whichever model. All have one length."""
+
+    async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
+
+    async def search(
+        self, space: Namespace, model: str, values: Sequence[float], limit: int, where: Mapping[str, str]
+    ) -> Sequence[Match]:
+        """The nearest of that model and length with all of `where` in their metadata, by falling cosine.
+
+        It may be approximate.
+        """
