@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from perdure.capabilities.words import query_terms, weighted
-from perdure.kernel.core.errors import ConfigError, ModelError
+from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
 from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
@@ -20,6 +20,8 @@ log = logging.getLogger("perdure.search")
 Mode = Literal["keyword", "vector", "hybrid"]
 
 MAX_QUERY = 4000
+MAX_KEY_BYTES = 1000
+"""Of an id or a source, so that it fits in a PostgreSQL index."""
 _BATCH = 64
 _CATCH_UP = 256
 """The most passages that one search waits to have embedded."""
@@ -178,6 +180,11 @@ def _usable(values: Sequence[float]) -> bool:
 
 
 def _prepared(passages: Sequence[Passage]) -> list[Passage]:
+    for key in (key for passage in passages for key in (passage.id, passage.source)):
+        if key != storable(key) or len(key.encode()) > MAX_KEY_BYTES:
+            raise InvalidInput(
+                f"The name {key[:80]!r} is not text of up to {MAX_KEY_BYTES} bytes. Change it."
+            )
     return [
         replace(
             passage,

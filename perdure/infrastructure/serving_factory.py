@@ -21,6 +21,7 @@ from perdure.infrastructure.backends import EXTRAS, address, installed, pending_
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.host import LazyHost
+from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.settings import Settings, load
 from perdure.kernel.agent.extensions import Augment, Middleware
@@ -29,6 +30,7 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.tools.policy import Policy
 
@@ -108,6 +110,9 @@ async def connect(
         store.telemetry = observing
         stack.push_async_callback(store.close)
         host = LazyHost(backend)
+        embedders = NamedEmbedders()
+        stack.push_async_callback(embedders.aclose)
+        host.openers |= {Embedders: lambda: embedders, Clock: lambda: store.clock}
         services = Services(
             host=host,
             store=store,

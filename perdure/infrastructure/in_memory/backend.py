@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
@@ -43,7 +44,7 @@ class InMemoryBackend:
         self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
-        self.stores |= {Memory: InMemoryMemory, VectorStore: InMemoryVectorStore}
+        self.stores |= {Memory: cache(InMemoryMemory), VectorStore: cache(InMemoryVectorStore)}
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]

@@ -14,10 +14,13 @@ from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connecti
 from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
+from perdure.infrastructure.postgres.search import PostgresMemory
+from perdure.infrastructure.postgres.vectors import PgVectorStore
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
+from perdure.kernel.storage.search import Memory, VectorStore
 
 _ENDED = (
     "The tool ended the transaction itself, so its writes may stand. Leave COMMIT and ROLLBACK to Perdure."
@@ -69,6 +72,8 @@ class PostgresBackend:
         self.register = PostgresRegister(pool)
         self.scheduler = PostgresScheduler(pool)
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self.stores[Memory] = lambda: PostgresMemory(pool)
+        self.stores[VectorStore] = lambda: PgVectorStore.open(pool)
         self.notifier = Relay(NotifyBroadcast(pool), database.url.label)
         if self._notify:
             self.notifier.start()

@@ -4,7 +4,8 @@ import asyncio
 import importlib
 import importlib.util
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,15 +44,7 @@ class Connection:
         self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
     ) -> AsyncGenerator[Any, None]:
         """Post `body`, and yield each event as plain JSON. `options` gets the SDK. Raises `ModelError`."""
-        try:
-            client = await self._client()
-        except Exception as error:
-            raise ModelError(
-                f"could not be set up: {_describe(error)}. Check the proxy and certificate settings, "
-                f"and install Perdure's [{self._package}] extra again."
-            ) from None
-        sdk = importlib.import_module(self._package)
-        try:
+        async with self._asking() as (sdk, client):
             # The typed methods would fill in and drop fields, and provider parts must stay as they came.
             stream = await client.post(
                 path,
@@ -64,6 +57,24 @@ class Connection:
             async with stream:
                 async for event in stream:
                     yield event
+
+    async def post(self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]) -> Any:
+        """As `events`, for a reply that comes whole."""
+        async with self._asking() as (sdk, client):
+            return await client.post(path, content=body, options=options(sdk), cast_to=object)
+
+    @asynccontextmanager
+    async def _asking(self) -> AsyncIterator[tuple[Any, Any]]:
+        try:
+            client = await self._client()
+        except Exception as error:
+            raise ModelError(
+                f"could not be set up: {_describe(error)}. Check the proxy and certificate settings, "
+                f"and install Perdure's [{self._package}] extra again."
+            ) from None
+        sdk = importlib.import_module(self._package)
+        try:
+            yield sdk, client
         except sdk.APIStatusError as error:
             raise rejected(error.body, error.status_code, error.response.headers) from None
         except Exception as error:

@@ -3,11 +3,11 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from perdure.infrastructure.providers import schemas, sendable
 from perdure.infrastructure.providers.connection import Connection
@@ -24,6 +24,8 @@ from perdure.kernel.llm.client import GenerationOptions, LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolSpec
 
 CONNECT_SECONDS = 10.0
+T = TypeVar("T")
+
 MAX_ERROR_CHARS = 1_000
 SCHEMA_REFUSED = re.compile(r"schema|grammar|(response_|output_config\.|output |text\.)format", re.IGNORECASE)
 
@@ -94,8 +96,17 @@ class StreamingModel(ABC):
         return bool(self.price) or listed_cost(Bill(Usage()), self.name, self._seller()) is not None
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        return await self._explained(self._negotiate(request, on_text))
+
+    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        """Another request to the same server, such as for embeddings. Raises `ModelError`."""
+        return await self._explained(
+            self._connection.post(path, json.dumps(body).encode(), self._request_options)
+        )
+
+    async def _explained(self, call: Awaitable[T]) -> T:
         try:
-            return await self._negotiate(request, on_text)
+            return await call
         except ModelError as error:
             said = sendable.text(self._endpoint.hide_secrets(str(error)))
             if len(said) > MAX_ERROR_CHARS:

@@ -15,12 +15,14 @@ from perdure.infrastructure.sqlite.database import Connection, pending_sql, prep
 from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
+from perdure.infrastructure.sqlite.search import SqliteMemory, SqliteVectorStore
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.search import Memory, VectorStore
 
 
 class SqliteBackend:
@@ -44,6 +46,9 @@ class SqliteBackend:
         self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self._searcher = Connection(self._path)  # a long search must not hold up the reads of runs
+        self.stores[Memory] = lambda: SqliteMemory(self._searcher, self._writer)
+        self.stores[VectorStore] = lambda: SqliteVectorStore(self._searcher, self._writer)
 
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():
@@ -56,6 +61,7 @@ class SqliteBackend:
         return await asyncio.to_thread(pending_sql, self._path)
 
     async def __aexit__(self, *error: object) -> None:
+        await self._searcher.close()
         await self._reader.close()
         await self._writer.close()
 

@@ -16,6 +16,7 @@ from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
+from perdure.testing.conformance.search import SearchChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
 from perdure.testing.conformance.threads import ThreadChecks
 from perdure.testing.conformance.trees import TreeChecks
@@ -39,6 +40,7 @@ class BackendConformance(
     UpkeepChecks,
     FollowGraphChecks,
     RegisterChecks,
+    SearchChecks,
     MeterChecks,
     TreeChecks,
     LetterChecks,

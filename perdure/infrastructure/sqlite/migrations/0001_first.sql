@@ -121,6 +121,42 @@ CREATE TABLE slips (
 );
 CREATE INDEX slips_due ON slips (due, tenant, shelf, key) WHERE due IS NOT NULL;
 
+CREATE TABLE passages (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    id TEXT NOT NULL,
+    source TEXT NOT NULL,
+    version TEXT NOT NULL,
+    model TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (tenant, space, id)
+);
+CREATE INDEX passages_by_source ON passages (tenant, space, source, version);
+CREATE INDEX passages_by_model ON passages (tenant, space, model);
+
+-- Not FTS5, whose ranking would depend on the words of other tenants.
+CREATE TABLE postings (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    term TEXT NOT NULL,
+    id TEXT NOT NULL,
+    weight REAL NOT NULL,
+    PRIMARY KEY (tenant, space, term, id)
+) WITHOUT ROWID;
+CREATE INDEX postings_by_passage ON postings (id, tenant, space);
+
+CREATE TABLE vectors (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    id TEXT NOT NULL,
+    model TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    embedding BLOB NOT NULL,
+    PRIMARY KEY (tenant, space, id)
+);
+CREATE INDEX vectors_by_model ON vectors (tenant, space, model);
+
 CREATE TABLE counters (
     tenant TEXT NOT NULL,
     key TEXT NOT NULL,
