@@ -16,7 +16,7 @@ except ImportError:
 def packed(values: Sequence[float]) -> bytes:
     """Scaled to length 1, so that a dot product is the cosine."""
     vector = np.asarray(values, "<f4")
-    return (vector / (np.linalg.norm(vector) or 1)).astype("<f4").tobytes()
+    return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4").tobytes()
 
 
 def nearest(query: bytes, rows: Sequence[tuple[str, bytes]], limit: int) -> list[Match]:

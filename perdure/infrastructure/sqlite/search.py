@@ -5,6 +5,7 @@ import math
 import sqlite3
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from perdure.infrastructure.sqlite.database import Connection
 from perdure.kernel.storage.search import Match, Namespace, Passage, Vector
@@ -16,7 +17,7 @@ _FITS = """NOT EXISTS (
 _VECTORS_AT_ONCE = 2048
 
 
-def _passages(rows: Sequence[tuple[str, str, str, str, str]]) -> list[Passage]:
+def _passages(rows: Sequence[Any]) -> list[Passage]:
     return [Passage(id, text, json.loads(metadata), *rest) for id, text, metadata, *rest in rows]
 
 
