@@ -5,6 +5,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeForm, TypeVar
 
+from perdure.agents import native
 from perdure.agents.content import is_content
 from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.extensions import collect, listed
@@ -123,6 +124,7 @@ class Agent(Generic[Output]):
     def _index(self) -> None:
         added, tools = [list(each.tools) for each in self._augments], dict[str, Callee]()
         for tool in [*self._own, *(_callee(each) for some in added for each in some)]:
+            native.check(tool.spec)
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(
                     f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=)."

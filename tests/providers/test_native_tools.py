@@ -219,7 +219,7 @@ async def test_a_shell_call_is_an_ordinary_one_on_another_provider(server, url):
 )
 def test_a_tool_that_the_provider_runs_cannot_pose_as_one_that_waits_for_approval(provider, entry):
     with pytest.raises(ConfigError, match="Use HostedTool"):
-        ProviderDefinedTool(provider, entry, runner([], approval=True))
+        Agent("a", model="a:b", tools=[ProviderDefinedTool(provider, entry, runner([], approval=True))])
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_a_tool_that_the_provider_runs_cannot_pose_as_one_that_waits_for_approva
 )
 def test_a_hosted_tool_whose_calls_would_go_unanswered_is_refused(kind, advice):
     with pytest.raises(ConfigError, match=advice):
-        HostedTool("openai", {"type": kind})
+        Agent("a", model="a:b", tools=[HostedTool("openai", {"type": kind})])
 
 
 async def test_the_window_is_given_or_listed_or_unknown(wire, server, url):

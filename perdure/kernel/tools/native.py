@@ -1,6 +1,5 @@
 """Tools that a provider defines. `definition` is the tool's entry in that provider's requests."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,56 +10,34 @@ from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import choice
 from perdure.kernel.tools.tool import Approval, Tool, ToolContext, ToolRules, ToolSpec
 
-# A list of what is allowed: a provider that ran a ProviderDefinedTool itself would go round the gate.
-RUN_HERE = {
-    "anthropic": re.compile(r"(bash|text_editor|memory|computer)_\d{8}"),
-    "openai": re.compile(r"shell|apply_patch|custom"),
-}
-UNANSWERED = {
-    "anthropic": re.compile(r"custom|(browser_toolset|computer_toolset|wait)_\d{8}"),
-    "openai": re.compile(r"function|namespace|local_shell|computer(_use_preview)?"),
-}
 
+@dataclass(frozen=True, slots=True)
+class _Defined:
+    provider: str
+    definition: Mapping[str, Any]
 
-def _check(provider: str, definition: Mapping[str, Any], *, hosted: bool) -> None:
-    if not isinstance(definition, Mapping) or not isinstance(kind := definition.get("type"), str):
-        raise ConfigError('A provider\'s tool needs its definition, such as {"type": "web_search"}.')
-    if provider not in RUN_HERE:
-        return
-    if UNANSWERED[provider].fullmatch(kind) or definition.get("execution") == "client":
-        raise ConfigError(f"Perdure cannot answer the calls of {provider}'s {kind}. Use an ordinary @tool.")
-    environment = definition.get("environment") or {"type": "local"}
-    local = isinstance(environment, Mapping) and environment.get("type") == "local"
-    run_here = local and RUN_HERE[provider].fullmatch(kind)
-    if hosted and run_here:
-        raise ConfigError(f"{provider} does not run {kind}. Use ProviderDefinedTool, with a tool to run it.")
-    if not hosted and not run_here:
-        raise ConfigError(
-            f"{provider} may run this {kind} itself, with no check of each call. Use HostedTool."
-        )
-    if kind == "mcp" and definition.get("require_approval") != "never":
-        raise ConfigError('A hosted tool cannot wait for approval. Give "require_approval": "never".')
+    def __post_init__(self) -> None:
+        if not isinstance(self.definition, Mapping) or not isinstance(self.definition.get("type"), str):
+            raise ConfigError('A provider\'s tool needs its definition, such as {"type": "web_search"}.')
 
-
-def _name(definition: Mapping[str, Any]) -> str:
-    return str(definition.get("name") or definition["type"])
+    @property
+    def _name(self) -> str:
+        return str(self.definition.get("name") or self.definition["type"])
 
 
 @dataclass(frozen=True, slots=True)
-class HostedTool:
+class HostedTool(_Defined):
     """The provider also runs it, inside a model call. So the gate decides whether it is offered at all."""
 
-    provider: str
-    definition: Mapping[str, Any]
     trust: Trust | str = Trust.USER
 
     def __post_init__(self) -> None:
-        _check(self.provider, self.definition, hosted=True)
+        _Defined.__post_init__(self)
         choice(Trust, self.trust, "A hosted tool's trust", ConfigError)
 
     @property
     def spec(self) -> ToolSpec:
-        return ToolSpec(_name(self.definition), "", {}, Origin(self.provider, self.definition), hosted=True)
+        return ToolSpec(self._name, "", {}, Origin(self.provider, self.definition), hosted=True)
 
     @property
     def rules(self) -> ToolRules:
@@ -74,23 +51,19 @@ class HostedTool:
 
 
 @dataclass(frozen=True, slots=True)
-class ProviderDefinedTool:
+class ProviderDefinedTool(_Defined):
     """`tool` runs it, under its own rules. Another provider is offered `tool` as an ordinary one."""
 
-    provider: str
-    definition: Mapping[str, Any]
     tool: Tool
 
     def __post_init__(self) -> None:
-        _check(self.provider, self.definition, hosted=False)
+        _Defined.__post_init__(self)
         if not hasattr(self.tool, "invoke"):
             raise ConfigError(f"{self.tool!r} is no tool. Put @tool on the function.")
 
     @property
     def spec(self) -> ToolSpec:
-        return replace(
-            self.tool.spec, name=_name(self.definition), native=Origin(self.provider, self.definition)
-        )
+        return replace(self.tool.spec, name=self._name, native=Origin(self.provider, self.definition))
 
     @property
     def rules(self) -> ToolRules:
