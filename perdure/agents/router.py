@@ -132,11 +132,16 @@ def is_model(model: Any) -> bool:
     return (isinstance(model, str) and ":" in model) or hasattr(model, "generate")
 
 
+def members(model: Any) -> list[Any]:
+    """The models that may answer for this one: itself, or all that a router leads to."""
+    if isinstance(model, Router):
+        return [member for each in model._members for member in members(each)]
+    return [model]
+
+
 def names_in(model: Any) -> list[str]:
     """The model names that must resolve for this one to work."""
-    if isinstance(model, Router):
-        return [name for each in model._members for name in names_in(each)]
-    return [model] if isinstance(model, str) else []
+    return [each for each in members(model) if isinstance(each, str)]
 
 
 def client_of(model: Model, resolve: Callable[[str], LLMClient]) -> LLMClient:

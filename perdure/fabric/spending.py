@@ -36,6 +36,7 @@ def _key(name: str, now: float) -> str:
 class Spending:
     def __init__(self, store: Store, tenant: str, caps: dict[str, float]) -> None:
         self._store, self._tenant, self.caps = store, tenant, caps
+        self.priced = any(name.startswith("cost") for name in caps)
 
     async def spent(self, patience: float = PATIENCE) -> Spent | None:
         """Of the caps that are used up, the one that stays so for longest."""
@@ -60,10 +61,9 @@ class Spending:
             charges.append(Charge(_key(name, now), amount, _period_end(name, now)))
         await store.ask(lambda: store.backend.meter.add(self._tenant, charges, now), math.inf)
 
-    def check_priced(self, model: str, usage: Usage) -> None:
-        if usage.cost is None and any(name.startswith("cost") for name in self.caps):
-            raise Stopped(
-                f"{model} has no known price, so the cost cap of tenant {self._tenant} cannot be kept. "
-                "Give the model price=Price(...), or cap tokens instead.",
-                "unpriced",
-            )
+    def unpriced(self, model: str) -> Stopped:
+        return Stopped(
+            f"{model} has no known price, so the cost cap of tenant {self._tenant} cannot be kept. "
+            "Give the model price=Price(...), or cap tokens instead.",
+            "unpriced",
+        )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from perdure.agents.loop import Reply
 from perdure.agents.middleware import through_model
-from perdure.agents.router import client_of
+from perdure.agents.router import client_of, members
 from perdure.fabric import budget, history, notes
 from perdure.fabric.effects.effect import Effect
 from perdure.fabric.effects.timer import moment
@@ -92,9 +92,13 @@ class ModelCall(Effect):
     async def _model(self) -> LLMClient:
         model = await self._agent.choose_model(self.execution.meta)
         try:
-            return client_of(model, self.execution.services.resolve_model)
+            client = client_of(model, self.execution.services.resolve_model)
         except ConfigError as error:
             raise ModelError(str(error)) from None
+        for each in members(client):
+            if hasattr(each, "prepare"):
+                await each.prepare()
+        return client
 
     async def _infer(self, model: LLMClient) -> Draft:
         messages = [*self._messages, *notes.heard(self.log, self._step)]
@@ -120,8 +124,9 @@ class ModelCall(Effect):
     async def _generate(
         self, model: LLMClient, on_text: Callable[[str], None], request: LLMRequest
     ) -> LLMResponse:
-        if self.execution.allowance.priced and not getattr(model, "priced", True):
-            raise budget.unpriced(f"The model {getattr(model, 'name', '')}".strip())
+        for each in members(model):
+            if self._needs_price and not getattr(each, "priced", True):
+                raise self._unpriced(getattr(each, "name", ""))
         try:
             call, observer = model.generate(request, on_text), self.log.observer
             text = self.execution.services.error_text
@@ -135,7 +140,7 @@ class ModelCall(Effect):
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage
             ) from error
         usage = _numbers(response.usage)
-        await self._charge(f"The model {response.model}".strip(), usage)
+        await self._charge(response.model, usage)
         return replace(response, usage=usage) if request.summarizing else response
 
     async def _charge(self, model: str, usage: Usage) -> None:
@@ -146,9 +151,16 @@ class ModelCall(Effect):
             charging = asyncio.create_task(self._spending.charge(usage))
             self.execution.services.adopt(charging)
             await asyncio.shield(charging)  # a cancel must not make the call free
-            self._spending.check_priced(model, usage)
-        if unpriced:
-            raise budget.unpriced(model)
+        if usage.cost is None and self._needs_price:
+            raise self._unpriced(model)
+
+    @property
+    def _needs_price(self) -> bool:
+        return self.execution.allowance.priced or self._spending.priced
+
+    def _unpriced(self, name: str) -> Stopped:
+        model = f"The model {name}".strip()
+        return self._spending.unpriced(model) if self._spending.priced else budget.unpriced(model)
 
     def _on_text(self, text: str) -> None:
         if text and not self.abandoned:

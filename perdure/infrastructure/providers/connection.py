@@ -14,6 +14,7 @@ from perdure.kernel.core.errors import ConfigError, ModelError
 
 # The SDKs share modules, and two threads that import those at once can each see the other's half done.
 _IMPORTING = threading.Lock()
+_PRICES_LOADED = threading.Event()
 
 
 @dataclass(slots=True)
@@ -76,12 +77,21 @@ class Connection:
         if slot and slot.holder:
             await slot.holder.aclose()
 
-    async def _client(self) -> Any:
+    async def load_prices(self) -> None:
+        if not _PRICES_LOADED.is_set():
+            async with self._slot().opening:  # or a burst of first calls would take every thread
+                if not _PRICES_LOADED.is_set():
+                    await asyncio.to_thread(_load_prices)
+
+    def _slot(self) -> _Slot:
         loop = asyncio.get_running_loop()
         if loop not in self._slots:
             for ended in [other for other in list(self._slots) if other.is_closed()]:
                 self._slots.pop(ended, None)
-        slot = self._slots.setdefault(loop, _Slot())
+        return self._slots.setdefault(loop, _Slot())
+
+    async def _client(self) -> Any:
+        slot = self._slot()
         async with slot.opening:
             if slot.holder is None:
                 # Importing an SDK takes seconds, in which the loop has other runs to serve.
@@ -91,9 +101,15 @@ class Connection:
         return slot.client
 
     def _open(self) -> Any:
+        _load_prices()
         with _IMPORTING:
-            load_prices()
             return self._make(importlib.import_module(self._package))
+
+
+def _load_prices() -> None:
+    with _IMPORTING:
+        load_prices()
+    _PRICES_LOADED.set()
 
 
 async def _hold(client: Any) -> AsyncGenerator[None, None]:

@@ -93,6 +93,10 @@ class StreamingModel(ABC):
         """Whether a price is known before any call."""
         return bool(self.price) or listed_cost(Bill(Usage()), self.name, self._seller()) is not None
 
+    async def prepare(self) -> None:
+        """Load the price list, so that reading `context_window` or `priced` does not hold up the loop."""
+        await self._connection.load_prices()
+
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         try:
             return await self._negotiate(request, on_text)

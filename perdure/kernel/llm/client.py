@@ -59,7 +59,11 @@ class LLMResponse:
 
 
 class LLMClient(Protocol):
-    """It may also have a `context_window`: the tokens that a request and its reply can take."""
+    """It may also have a `context_window`: the tokens that a request and its reply can take.
+
+    If it has `priced` and that is false, it is never called under a limit on cost. If it has a coroutine
+    `prepare()`, that is awaited at each step before either is read.
+    """
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         """Make one attempt, and pass the reply's text to `on_text` as it arrives.
