@@ -13,10 +13,10 @@ from perdure import Agent, Caller, ConfigError, Refused, RunFailed, ThreadBusy, 
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.kernel import Unavailable
 from perdure.testing import FunctionModel, ManualClock, ScriptedModel, call
+from tests.governance import logic
 from tests.support.fleet import ROOT
 from tests.support.waiting import eventually, logged, reaches
 
-logic = pytest.mark.parametrize("kind", ["memory"], indirect=True)
 USED = Usage(60, 40, cost=0.1)
 
 

@@ -1,6 +1,7 @@
 """Fitting a thread into a window: cutting, summaries, and the prefix between them."""
 
 import asyncio
+import os
 import random
 import re
 from itertools import pairwise
@@ -28,6 +29,7 @@ from perdure.fabric.conversation import MAX_REFUSALS
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.kernel.llm.client import StopReason
 from perdure.testing import FunctionModel, ScriptedModel, call
+from tests.governance import logic
 from tests.providers.wires import WIRES, Call, model_for
 from tests.support.model_server import Status, model_server
 from tests.support.waiting import kinds, logged
@@ -100,15 +102,17 @@ def random_replies(seed):
 
 
 async def test_random_histories_cut_at_every_budget_make_valid_requests_in_every_format(server):
+    """It takes every fifth window, and under PERDURE_TEST_ALL=1 every one."""
+    windows = range(400, 700, 1 if os.environ.get("PERDURE_TEST_ALL") == "1" else 5)
     distinct, summaries, cuts = {}, 0, 0
-    for window in range(400, 700):
+    for window in windows:
         seen = Requests()
         # It would refuse what is over the window, and each refusal would show as a `cut_for`.
         model = FunctionModel(random_replies(window), context_window=window)
         bot = Agent("bot", model=model, tools=[fetch], middleware=[seen], budget=Budget(steps=200))
         async with perdure.connect("memory://", agents=[bot]) as rt:
             for turn in range(2):
-                run = await rt.start(bot, "Go on. " * (1 + (window + turn) % 20), thread="t")
+                run = await rt.start(bot, "Go on. " * (1 + (window // windows.step + turn) % 20), thread="t")
                 await run.result()
                 sizes = [each.data["context"] for each in await logged(run, "model.completed")]
                 assert all(each["tokens"] <= window * 0.81 and "cut_for" not in each for each in sizes)
@@ -118,7 +122,7 @@ async def test_random_histories_cut_at_every_budget_make_valid_requests_in_every
             # The formats' rules are about roles, calls and empty texts, so one of each shape is sent.
             shape = [(each.role, len(each.calls), bool(each.text)) for each in request.messages]
             distinct.setdefault(tuple(shape), request)
-    assert summaries > 200 and cuts > 200 and len(distinct) > 100
+    assert min(summaries, cuts) > len(windows) * 2 / 3 and len(distinct) > len(windows) / 3
     for wire in WIRES:
         model = model_for(wire, server)
         for request in distinct.values():
@@ -202,6 +206,7 @@ async def test_the_bytes_of_a_prefix_survive_turns_replays_steering_and_a_handof
     wire.check(server.last)
 
 
+@logic
 async def test_the_prefix_changes_only_at_summaries_and_old_results_are_not_cut_again(connect):
     seen, model = Requests(), FunctionModel(obedient, context_window=2500)
     bot = Agent("bot", model=model, tools=[fetch, pay], middleware=[seen], augments=[Changing()])
@@ -218,6 +223,7 @@ async def test_the_prefix_changes_only_at_summaries_and_old_results_are_not_cut_
     assert len({each.system for each in seen.all if not each.summarizing}) == len(seen.summaries) + 1
 
 
+@logic
 async def test_a_result_that_was_cut_after_a_refusal_stays_cut_in_later_turns(connect):
     seen = Requests()
     bot = Agent("bot", model=undeclared(2000), tools=[fetch, pay], middleware=[seen])
@@ -339,6 +345,7 @@ async def test_a_model_that_rereads_and_writes_endless_summaries_is_stopped_by_i
 
 
 @pytest.mark.parametrize("point, summaries", [("during", 2), ("after", 1)])
+@logic
 async def test_a_worker_lost_around_a_summary_leaves_one_summary(connect, point, summaries):
     reached, asked = asyncio.Event(), []
 

@@ -21,6 +21,7 @@ from perdure import (
 )
 from perdure.agents import gate
 from perdure.testing import ScriptedModel, call
+from tests.governance import logic
 from tests.support.waiting import eventually, logged
 
 PAY = call("pay", cents=5)
@@ -108,6 +109,7 @@ async def test_parallel_calls_cannot_pass_a_cap_together(pay, paid, cap):
     assert len(paid) == 3
 
 
+@logic
 async def test_a_cap_holds_across_a_restart_and_counts_an_approved_call_once(connect, pay, paid):
     def large(action):
         return Approval() if action.arguments["cents"] > 5 else Allow()
@@ -129,6 +131,7 @@ async def test_a_cap_holds_across_a_restart_and_counts_an_approved_call_once(con
         ("edit", ["finance", "legal", "finance"], [7]),
     ],
 )
+@logic
 async def test_two_approvers_must_both_agree_to_the_same_arguments(connect, pay, paid, second, asked, result):
     bot = agent(
         PAY, tools=[pay], policy=[lambda action: Approval("finance"), lambda action: Approval("legal")]

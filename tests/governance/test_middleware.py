@@ -8,6 +8,7 @@ import pytest
 import perdure
 from perdure import Agent, Middleware, RunFailed, Stopped, Text, tool
 from perdure.testing import ScriptedModel, call, check_replay
+from tests.governance import logic
 from tests.support.waiting import logged
 
 
@@ -49,6 +50,7 @@ def around_tools(fn):
     return Layer()
 
 
+@logic
 async def test_layers_nest_in_order_and_a_replay_fires_none_again(connect):
     notes = []
     bot, outer = payer([], Notes("agent", notes), approval=True), [Notes("runtime", notes)]

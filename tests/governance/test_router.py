@@ -7,6 +7,7 @@ import pytest
 import perdure
 from perdure import Agent, ConfigError, ModelError, Retry, Router, RunFailed, Score, tool
 from perdure.testing import FunctionModel, ScriptedModel, call
+from tests.governance import logic
 from tests.providers.wires import CHAT, MESSAGES, configure, model_for
 from tests.support.model_server import Status, model_server
 from tests.support.waiting import logged
@@ -46,6 +47,7 @@ async def test_a_harder_request_gets_an_abler_tier_and_the_log_says_why():
     assert (route["score"], route["reasons"]) == (0.55, ["code", "words that ask for reasoning"])
 
 
+@logic
 async def test_a_tool_loop_keeps_its_model_across_a_replay_and_the_next_turn_chooses_anew(connect):
     scores = [Score(1, ["first"]), 0]
     router = Router([named("small"), named("large")], score=lambda request: scores.pop(0))

@@ -56,6 +56,7 @@ RUNTIME = {
     "prune": (lambda rt, its: rt.prune(older_than=0), 0),
     "health": (lambda rt, its: rt.health(), {}),
     "verify": (lambda rt, its: rt.verify(), Verification(0, 0, ())),
+    "stats": (lambda rt, its: counted(rt), (0, 0, 0)),
     "via": (lambda rt, its: rt.via("http").runs(), []),
     # The script has one reply, so this works only on a thread that is empty.
     "run": (lambda rt, its: rt.run(chat, "mine", id=its.done.id, thread="t"), "secret"),
@@ -80,6 +81,11 @@ RUN = {
 async def interrupt(rt, its):
     run = await rt.start(payer, "mine", id=its.paying.id, thread="t", busy="interrupt")
     return (await logged(run))[0].data["input"]
+
+
+async def counted(rt):
+    found = await rt.stats()
+    return found.runs, found.steps_per_run.count, found.context_size.count
 
 
 def public(cls):
@@ -124,6 +130,7 @@ async def everything(rt):
         "history": await rt.history(chat, "t"),
         "dead letters": await rt.dead_letters(),
         "schedules": await rt.schedules(),
+        "stats": all(await counted(rt)),
     }
 
 
