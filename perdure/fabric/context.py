@@ -68,7 +68,7 @@ class RunContext:
 
     def _stored(self, value: Any, what: str) -> Any:
         """As it is now, and as a replay would see it."""
-        return self._codec.decode(self._codec.encode(value, what))
+        return self._codec.round_trip(value, what)[1]
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Call[Any]:
         if isinstance(target, str) or hasattr(target, "profile"):

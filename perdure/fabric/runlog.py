@@ -118,8 +118,8 @@ class RunLog:
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:
         """An event with its data as replay will see it. Raises `Unstorable`."""
-        encoded = self.store.codec.encode(data, what)
-        return Draft(Fact(kind, self.store.clock.now(), self.store.codec.decode(encoded)), encoded)
+        encoded, stored = self.store.codec.round_trip(data, what)
+        return Draft(Fact(kind, self.store.clock.now(), stored), encoded)
 
     def record(self, kind: str, /, **data: Any) -> None:
         self.append(self.draft(kind, data))

@@ -23,7 +23,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from perdure.kernel.core.content import File, Image, Origin, ProviderPart, Reasoning, Text, ToolUse
 from perdure.kernel.core.errors import Unstorable
@@ -31,6 +31,7 @@ from perdure.kernel.core.errors import Unstorable
 MAX_DEPTH = 100
 # Python refuses to read or write a longer integer in decimal.
 _LONGEST_INT = 10**4000
+_LOWEST_INT = -_LONGEST_INT
 
 _BLOCKS: dict[type[Any], str] = {
     Text: "text",
@@ -57,8 +58,18 @@ class JsonCodec:
         self._max_bytes = max_bytes
 
     def encode(self, value: Any, what: str = "The value") -> bytes:
-        # Escaping surrogates instead would merge a lone pair into one character.
-        data = _dumps(_packed(value, what, canonical=False)).encode("utf-8", "surrogatepass")
+        return self._written(_packed(value, what, canonical=False), what)
+
+    def round_trip(self, value: Any, what: str = "The value") -> tuple[bytes, Any]:
+        data = self._written(packed := _packed(value, what, canonical=False), what)
+        return data, self.decode(data) if b'"$' in data else packed
+
+    def _written(self, packed: Any, what: str) -> bytes:
+        try:
+            data = to_json(packed)
+        except ValueError:  # the same JSON, more slowly, for lone surrogates and the deepest values
+            # Escaping surrogates instead would merge a lone pair into one character.
+            data = _dumps(packed).encode("utf-8", "surrogatepass")
         if len(data) > self._max_bytes:
             raise Unstorable(
                 f"{what} takes {len(data):,} bytes, and the limit is {self._max_bytes:,}. "
@@ -94,7 +105,7 @@ def _pack(value: Any, depth: int, canonical: bool) -> Any:
     if kind is str or value is None or kind is bool:
         return value
     if kind is int:
-        return value if -_LONGEST_INT < value < _LONGEST_INT else {"$int": hex(value)}
+        return value if _LOWEST_INT < value < _LONGEST_INT else {"$int": hex(value)}
     if kind is float:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if not depth:
@@ -120,12 +131,14 @@ def _pack_items(items: Iterable[Any], depth: int, canonical: bool) -> list[Any]:
 
 
 def _pack_dict(value: Mapping[Any, Any], depth: int, canonical: bool) -> Any:
-    packed, is_object = {}, True
+    packed, is_object, alone = {}, True, len(value) == 1
     for key, item in value.items():
-        if type(key) is not str or (len(value) == 1 and key.startswith("$")):
+        if type(key) is not str or (alone and key.startswith("$")):
             is_object = False
         try:
-            packed[key] = item if type(item) is str else _pack(item, depth, canonical)
+            kind = type(item)
+            plain = kind is str or (kind is int and _LOWEST_INT < item < _LONGEST_INT)
+            packed[key] = item if plain else _pack(item, depth, canonical)
         except _Refused as refusal:
             refusal.path = f"[{key!r}]{refusal.path}"
             raise
@@ -258,7 +271,7 @@ def _plain(value: Any) -> Any:
         case None | bool() | str():
             return value
         case int():
-            return value if -_LONGEST_INT < value < _LONGEST_INT else hex(value)
+            return value if _LOWEST_INT < value < _LONGEST_INT else hex(value)
         case float():
             return value if math.isfinite(value) else repr(value)
         case bytes() | bytearray():

@@ -1,9 +1,10 @@
 """Commits in the shape that the function `perdure.commit` reads. What a commit lacks is left out."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import to_json
 
 from perdure.infrastructure.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
@@ -13,7 +14,9 @@ COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3, $4)"
 
 _APPEND = {"id", "tenant", "run_id", "at", "fence", "events"}
 
-dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+def dumps(value: Any) -> str:
+    return to_json(value).decode()
 
 
 class Payloads:

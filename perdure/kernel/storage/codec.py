@@ -10,6 +10,9 @@ class Codec(Protocol):
     def decode(self, data: bytes) -> Any:
         """What was encoded, with models and dataclasses as dicts. It never imports or runs anything."""
 
+    def round_trip(self, value: Any, what: str = "The value") -> tuple[bytes, Any]:
+        """What `encode` gives, and what `decode` makes of that."""
+
     def digest(self, value: Any) -> str:
         """A SHA-256 that ignores the order of keys, and the fields that are at their default."""
 
