@@ -14,6 +14,8 @@ from perdure.kernel.core.host import Host
 HEALTH_TIMEOUT = 5
 STOP_TIMEOUT = 30
 
+_HOOKS = ("model", "tool", "on_start", "on_end")
+
 logger = logging.getLogger("perdure")
 
 
@@ -37,6 +39,13 @@ def _checked(given: Any, kind: Any, what: str) -> Any:
     if kind not in type(given).__mro__:
         raise ConfigError(
             f"{what} was given {given!r}. Give an instance of a subclass of perdure.{kind.__name__}."
+        )
+    # A guard that is misnamed would silently guard nothing.
+    if kind is Augment and hasattr(given, "policy") and not given.policies:
+        raise ConfigError(f"The augment {given.name} has `policy`. Name it `policies`, and give a list.")
+    if kind is Middleware and not any(having(hook, Middleware, [given]) for hook in _HOOKS):
+        raise ConfigError(
+            f"The middleware {type(given).__name__} does nothing. Give it one of: {', '.join(_HOOKS)}."
         )
     return given
 

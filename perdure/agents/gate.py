@@ -1,8 +1,9 @@
 """The one check that every call passes. It denies by default, and the strictest rule wins."""
 
 import asyncio
+import difflib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +81,19 @@ class _Blocked:
         return Deny(f"{action.tool} is blocked.") if action.tool in self.names else Allow()
 
 
+@dataclass(frozen=True)
+class _Capped:
+    names: frozenset[str]
+    limit: int
+
+    def __call__(self, action: Action) -> Allow | Deny:
+        if action.tool in self.names and action.calls >= self.limit:
+            return Deny(f"One run may call {action.tool} at most {self.limit} times.")
+        if not self.names and action.all_calls >= self.limit:
+            return Deny(f"One run may make at most {self.limit} calls.")
+        return Allow()
+
+
 def block_tools(*names: str) -> Policy:
     """A policy that denies these tools, and hides them from the model."""
     return _Blocked(_names(names))
@@ -88,16 +102,15 @@ def block_tools(*names: str) -> Policy:
 def cap_calls(limit: int, *names: str) -> Policy:
     """A policy that lets one run call each of these tools `limit` times. With none, all tools together."""
     whole(limit, "The cap on calls", 0, 10**9, ConfigError)
-    capped = _names(names)
+    return _Capped(_names(names), limit)
 
-    def cap_calls(action: Action) -> Allow | Deny:
-        if action.tool in capped and action.calls >= limit:
-            return Deny(f"One run may call {action.tool} at most {limit} times.")
-        if not capped and action.all_calls >= limit:
-            return Deny(f"One run may make at most {limit} calls.")
-        return Allow()
 
-    return cap_calls
+def misspelt(policies: Iterable[Policy], tools: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each name in a policy that is no tool's but is close to one. A workflow's tools are not known."""
+    for policy in policies:
+        for name in sorted(policy.names) if isinstance(policy, _Blocked | _Capped) else ():
+            if name not in tools:
+                yield from ((name, near) for near in difflib.get_close_matches(name, tools, 1, 0.8))
 
 
 def _names(names: Sequence[str]) -> frozenset[str]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Middleware
-from perdure.kernel.core.errors import NotAllowed, NotExecuted, PerdureError, Stopped
+from perdure.kernel.core.errors import ConfigError, NotAllowed, NotExecuted, PerdureError, Stopped
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
@@ -101,4 +102,12 @@ class WrappedTool:
 async def _tool_layer(
     layer: Middleware, ctx: ToolContext[Any], name: str, inner: Any, arguments: Mapping[str, Any]
 ) -> Any:
-    return await layer.tool(ctx, name, arguments, inner)
+    def call(*given: Any) -> Any:
+        if len(given) != 1 or not isinstance(given[0], Mapping):
+            raise ConfigError(
+                f"{type(layer).__name__}.tool must pass the arguments on: `await call(arguments)`."
+            )
+        return inner(*given)
+
+    result = await layer.tool(ctx, name, arguments, call)
+    return await resolved(result)  # it may have returned `call(arguments)` without awaiting that

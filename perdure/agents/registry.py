@@ -1,11 +1,14 @@
 """The agents that a runtime has, by name."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.gate import misspelt
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.tools.policy import Policy
 
 
 def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[str, AgentProtocol[Any]]:
@@ -28,3 +31,13 @@ def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[
                     "Add it to connect(agents=...)."
                 )
     return registry
+
+
+def check_tools(agents: Collection[AgentProtocol[Any]], policies: Iterable[Policy]) -> None:
+    """Once the augments have started. One may have added a name that clashes, which raises `ConfigError`."""
+    tools = {name for agent in agents if isinstance(agent, Agent) for name in agent.tools}
+    every = [*policies, *(each for agent in agents for each in agent.profile.extensions.policies)]
+    for name, near in dict.fromkeys(misspelt(every, tools)):
+        logging.getLogger("perdure").warning(
+            "A policy names the tool %s, which no agent has. Did you mean %s?", name, near
+        )

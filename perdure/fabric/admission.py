@@ -15,8 +15,8 @@ from perdure.fabric.quotas import RECOUNT, Quotas
 from perdure.fabric.starting import Start, Started
 from perdure.fabric.store import new_id
 from perdure.kernel.agent.starting import Busy
-from perdure.kernel.core.errors import Refused, Unavailable
-from perdure.kernel.core.identity import AgentId, Caller
+from perdure.kernel.core.errors import InvalidInput, Refused, Unavailable
+from perdure.kernel.core.identity import OWNER, AgentId, Caller
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.meter import Backlog, Charge
 
@@ -69,6 +69,14 @@ class Door:
         # A signal may be what lets a run end, so a spent cap does not keep it out.
         async with self._entering(_Ticket(self._rates(None), _unread(run_id), spends=False), repeats):
             return await control.signal(store, tenant, run_id, name, value, id)
+
+    def identify(self, caller: Caller | None, option: str) -> Caller:
+        """Only in process does no caller mean the owner."""
+        if caller is None and self.transport:
+            raise InvalidInput(
+                f"A call through via({self.transport!r}) must say who makes it. Give {option}=Caller(...)."
+            )
+        return OWNER if caller is None else caller
 
     async def publish(self, caller: Caller, publish: Callable[[], Awaitable[int]]) -> int:
         async with self._entering(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):

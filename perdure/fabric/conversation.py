@@ -175,6 +175,8 @@ class Conversation:
             try:
                 async with asyncio.timeout(CONTEXT_TIMEOUT):
                     found = await resolved(augment.context(self._meta, input)) or ()
+                if isinstance(found, str) or not all(isinstance(each, ContextBlock) for each in found):
+                    raise TypeError("context() must return a list of ContextBlock(name, text).")
                 blocks += [each for each in found if each.text]
             except Exception as error:
                 failed[augment.name] = f"{type(error).__name__}: {self._services.error_text(error)}"

@@ -138,7 +138,9 @@ class Observer:
         model: LLMClient,
         request: LLMRequest,
         error_text: Callable[[BaseException], str],
+        withheld: bool,
     ) -> LLMResponse:
+        """`withheld` says that middleware has yet to see the reply, and nobody else may."""
         name = str(getattr(model, "name", ""))
         span = self._new("chat", name, self.traceparent)
         span.remote = True
@@ -156,7 +158,7 @@ class Observer:
                 raise
             span.name = f"chat {name or response.model}".strip()
             span.attributes |= _reply(response)
-            if self._telemetry.content:
+            if self._telemetry.content and not withheld:
                 span.attributes |= transcribing.exchange(self._codec, request, response)
             return response
 

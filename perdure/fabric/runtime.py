@@ -37,7 +37,7 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.core.identity import OWNER, AgentId, Caller, TopicId
+from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, Status
 
@@ -86,6 +86,7 @@ class Runtime:
         self, agent: AgentRef, input: Any, options: StartOptions
     ) -> tuple[Start, AgentProtocol[Any] | None]:
         name, known = self._agent(agent)
+        self._door.identify(options.get("caller"), "caller")
         asked = starting.checked_start(name, input, self._store.clock.now(), **options)
         if known:
             known.admit(input)
@@ -180,7 +181,7 @@ class Runtime:
                 # Where the tool is not known, its worker checks the edit, and asks again if it is wrong.
                 if tool := getattr(self._services.agents.get(run.agent), "tools", {}).get(asked["tool"]):
                     tool.validate(edited)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -190,7 +191,13 @@ class Runtime:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
         request = await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION)
         value = requests.checked_answer(self._store, request, value)
-        await requests.settle(self._store, self._tenant, request, {"outcome": "answered", "value": value}, by)
+        await requests.settle(
+            self._store,
+            self._tenant,
+            request,
+            {"outcome": "answered", "value": value},
+            self._door.identify(by, "by"),
+        )
 
     async def resolve(
         self,
@@ -222,7 +229,7 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request = await requests.fetch(self._store, self._tenant, id, kind)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
 
     async def history(
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
@@ -262,7 +269,7 @@ class Runtime:
             raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
         id = new_id() if id is None else checked_name(id, "The publication's id")
         where = TopicId(self._tenant, checked_name(topic, "The topic"))
-        by = caller or OWNER
+        by = self._door.identify(caller, "caller")
         return await self._door.publish(by, lambda: topics.publish(self._store, where, payload, id, by))
 
     async def dead_letters(

@@ -6,12 +6,13 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from perdure.fabric.chain import Chain, blob_reference
 from perdure.fabric.committer import Committer
 from perdure.fabric.hub import Hub
-from perdure.kernel.core.errors import PerdureError, RunNotFound, StorageFull, Unavailable
+from perdure.kernel.core.errors import Conflict, PerdureError, RunNotFound, StorageFull, Unavailable
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Backend, Clock
@@ -118,10 +119,16 @@ class Store:
             await self.ask(lambda: self.backend.blobs.delete(tenant, run_id, key))
 
     async def data(self, tenant: str, run_id: str, entry: Entry, patience: float = PATIENCE) -> Data:
-        data: Data = self.codec.decode(entry.data)
+        data = self._readable(run_id, entry, entry.data)
         if key := data.get("blob"):
             blob = await self.ask(lambda: self.backend.blobs.get(tenant, run_id, key), patience)
             if blob is None:
                 raise RunNotFound(f"Event {entry.seq} of run {run_id} has been erased.")
-            data = self.codec.decode(blob)
+            data = self._readable(run_id, entry, blob)
         return data
+
+    def _readable(self, run_id: str, entry: Entry, encoded: bytes) -> Data:
+        with suppress(ValueError, TypeError, AttributeError):
+            if isinstance(data := self.codec.decode(encoded), dict):
+                return data
+        raise Conflict(f"Event {entry.seq} of run {run_id} is damaged. See: perdure verify {run_id}")

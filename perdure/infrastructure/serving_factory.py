@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
-from perdure.agents.registry import registered
+from perdure.agents.registry import check_tools, registered
 from perdure.fabric.chain import Chain
 from perdure.fabric.enqueue import Enqueued
 from perdure.fabric.quotas import Quotas
@@ -122,8 +122,7 @@ async def connect(
         )
         if worker:
             await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
-            for agent in registry.values():
-                getattr(agent, "tools", None)  # an augment's start may have added a name that clashes
+            check_tools(registry.values(), services.extensions.policies)
         yield Runtime(
             services,
             await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,

@@ -19,6 +19,8 @@ from tests.support.waiting import eventually, logged, reaches
 logic = pytest.mark.parametrize("kind", ["memory"], indirect=True)
 USED = Usage(60, 40, cost=0.1)
 
+USER = Caller("user")
+
 
 @perdure.tool(effect="read")
 def look() -> str:
@@ -63,9 +65,9 @@ async def admitted(attempts):
 @logic
 async def test_default_limits_hold_only_for_network_callers(limited):
     async with limited() as rt:
-        assert await admitted(rt.via("http").start("a", thread="t") for _ in range(110)) == 100
+        assert await admitted(rt.via("http").start("a", thread="t", caller=USER) for _ in range(110)) == 100
         assert await admitted(rt.start("a", thread="t") for _ in range(10)) == 10
-        await refused(rt.via("http").start("a", thread="t"), "runs_per_thread")
+        await refused(rt.via("http").start("a", thread="t", caller=USER), "runs_per_thread")
 
 
 async def test_without_limits_a_run_in_process_never_uses_the_meter():
@@ -112,7 +114,10 @@ async def test_a_tenant_and_a_transport_override_only_what_they_name(limited):
         tenants={"big": {"network": {"caller_per_minute": math.inf}}},
     ) as rt:
         for tenant, transport, count in [("a", "http", 1), ("b", "telegram", 2), ("big", "http", 4)]:
-            assert await admitted(rt.tenant(tenant).via(transport).start("a") for _ in range(6)) == count
+            assert (
+                await admitted(rt.tenant(tenant).via(transport).start("a", caller=USER) for _ in range(6))
+                == count
+            )
 
 
 async def test_a_full_queue_has_room_again_when_a_run_ends(limited):
@@ -131,22 +136,22 @@ async def test_a_long_queue_is_bounded_by_a_recent_count(limited, clock):
     async with limited(network={"runs_per_tenant": 1002}) as rt:
         runs = [await rt.start("a") for _ in range(1000)]
         for _ in range(2):
-            await rt.via("http").start("a")
-        wait = await refused(rt.via("http").start("a"), "runs_per_tenant")
+            await rt.via("http").start("a", caller=USER)
+        wait = await refused(rt.via("http").start("a", caller=USER), "runs_per_tenant")
         await runs[0].cancel()
         await clock.advance(wait)
-        await rt.via("http").start("a")
+        await rt.via("http").start("a", caller=USER)
 
 
 async def test_unread_signals_and_steering_share_a_bound_that_spares_repeats_and_cancels(limited):
     async with limited(network={"unread_per_run": 2}) as rt:
         http = rt.via("http")
-        run = await http.start("a", "go", thread="t")
+        run = await http.start("a", "go", thread="t", caller=USER)
         for _ in range(2):
             await run.signal("s", id="one")
-            await http.start("a", "left", thread="t", busy="steer", id="two")
+            await http.start("a", "left", thread="t", busy="steer", id="two", caller=USER)
         await refused((await http.get(run.id)).signal("s"), "unread_per_run")
-        await refused(http.start("a", "right", thread="t", busy="steer"), "unread_per_run")
+        await refused(http.start("a", "right", thread="t", busy="steer", caller=USER), "unread_per_run")
         assert len(await run.unread()) == 2
         await run.cancel()
         await reaches(run, "cancelled")
@@ -261,7 +266,9 @@ async def compete(database):
         print("ready", flush=True)
         await asyncio.to_thread(input)
         for tenant in ("rate", "queue"):
-            await admitted(client.tenant(tenant).via("http").start("a", thread="t") for _ in range(10))
+            await admitted(
+                client.tenant(tenant).via("http").start("a", thread="t", caller=USER) for _ in range(10)
+            )
         for _ in range(2):
             await rt.tenant("cap").run(brief, "go")
 
@@ -286,7 +293,7 @@ async def test_limits_hold_across_processes(database):
         # A start that is being stored counts twice for a moment, so the burst may leave places free.
         queue = rt.tenant("queue").via("http")
         for _ in range(7):
-            await admitted([queue.start("a", thread="t")])
+            await admitted([queue.start("a", thread="t", caller=USER)])
         assert len(await queue.runs()) == 7
         await refused(rt.tenant("cap").start(brief, "go"), "tokens_per_month")
 

@@ -111,7 +111,8 @@ class ModelCall(Effect):
             await self._wait_for_caps()
         self._cleared = False
         layers = self.execution.governance.layers(self._agent, "model")
-        live = not request.summarizing and all(each.live_text for each in layers)
+        self._withheld = not all(each.live_text for each in layers)
+        live = not (request.summarizing or self._withheld)
         generate = partial(self._generate, model, self._on_text if live else lambda text: None)
         return await (
             through_model(layers, self.execution.meta, request, generate) if layers else generate(request)
@@ -125,7 +126,7 @@ class ModelCall(Effect):
         try:
             call, observer = model.generate(request, on_text), self.log.observer
             text = self.execution.services.error_text
-            response = await (observer.chat(call, model, request, text) if observer else call)
+            response = await (observer.chat(call, model, request, text, self._withheld) if observer else call)
         except ModelError:
             raise
         except Exception as error:
