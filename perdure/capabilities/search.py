@@ -201,6 +201,6 @@ def _fused(rankings: Sequence[Sequence[Match]]) -> dict[str, float]:
     filled = [ranking for ranking in rankings if ranking]
     scores: defaultdict[str, float] = defaultdict(float)
     for ranking in filled:
-        for id, score in ranking:
-            scores[id] += score / (ranking[0].score or 1) / len(filled)
+        for match in ranking:
+            scores[match.id] += match.score / (ranking[0].score or 1) / len(filled)
     return scores

@@ -219,5 +219,6 @@ async def test_hnsw_serves_a_large_tenant_and_does_not_crowd_out_a_filter(postgr
         assert await scanned()
         for length in (3072, 4096):  # half floats, and more than an index holds
             await vectors.put(space, "m", [Vector("wide", [1] * length)])
-            assert await vectors.search(space, "m", [1] * length, 1, {}) == [("wide", pytest.approx(1, 0.01))]
+            [match] = await vectors.search(space, "m", [1] * length, 1, {})
+            assert (match.id, match.score) == ("wide", pytest.approx(1, 0.01))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

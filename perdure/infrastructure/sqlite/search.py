@@ -44,7 +44,7 @@ def _ids(db: sqlite3.Connection, space: Namespace, source: str) -> list[str]:
 
 
 def _rarities(db: sqlite3.Connection, space: Namespace, terms: Sequence[str]) -> dict[str, float]:
-    [(total,)] = db.execute(f"SELECT count(*) FROM passages WHERE {_SPACE}", space)
+    [(total,)] = db.execute(f"SELECT count(*) FROM passages WHERE {_SPACE}", (*space,))
     sql = f"SELECT count(*) FROM postings WHERE {_SPACE} AND term = ?"
     counts = {term: db.execute(sql, (*space, term)).fetchall()[0][0] for term in terms}
     return {term: math.log(1 + total / count) for term, count in counts.items() if count}

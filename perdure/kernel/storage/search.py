@@ -1,15 +1,19 @@
 """Text that is found again by its words or by its meaning: memories, and the chunks of documents."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 
-class Namespace(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Namespace:
     """What one search covers. Nothing in one namespace shows in another, or changes its ranking."""
 
     tenant: str
     name: str
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((self.tenant, self.name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +36,8 @@ class Vector:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Match:
     id: str
     score: float
 
