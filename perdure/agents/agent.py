@@ -131,6 +131,8 @@ class Agent(Generic[Output]):
                 )
         self._added, self._tools = added, tools
         self.tools_version += 1
+        self.is_constant = self.prompt.is_constant and not any(each.spec.hosted for each in tools.values())
+        """Whether its system prompt and the tools that it offers stay the same throughout a run."""
 
     def admit(self, input: Any) -> Any:
         if input is not None and not is_content(input):

@@ -68,7 +68,7 @@ def _merged(approvals: list[Approval]) -> list[Approval]:
     for to in dict.fromkeys(each.to for each in approvals if each.to) or [None]:
         rules = [each for each in approvals if each.to in (to, None)]
         timeouts = [seconds(each.timeout, "timeout") for each in rules if each.timeout is not None]
-        prompt = " ".join(dict.fromkeys(each.prompt for each in rules if each.prompt))
+        prompt = "\n".join(dict.fromkeys(each.prompt for each in rules if each.prompt))
         merged.append(Approval(to, min(timeouts, default=None), prompt))
     return merged
 

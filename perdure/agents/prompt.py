@@ -38,6 +38,10 @@ class Prompt:
         sources[Part.GUIDANCE] += [each.guidance for each in having("guidance", Augment, augments)]
         sources[Part.MEMORY] += [each.memory for each in having("memory", Augment, augments)]
         self._sources = {part: each for part, each in sources.items() if each and part not in omitted}
+        each_step = [
+            each for part in self._sources if part is not Part.MEMORY for each in self._sources[part]
+        ]
+        self.is_constant = all(isinstance(each, str) for each in each_step)
         self.remembers = Part.MEMORY in self._sources
         self.injectors: list[Augment] = (
             [] if Part.CONTEXT in omitted else having("context", Augment, augments)

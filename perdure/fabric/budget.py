@@ -25,16 +25,17 @@ class Allowance:
         """Each budget that covers this run, by the run that has it. Its children are given them all."""
         if own := {name: value for name, value in given.items() if value is not None}:
             self.limits[log.run.id] = own
-        self.steps = int(min(self._caps("steps").values(), default=DEFAULT_STEPS))
-        self.priced = bool(self._caps("cost"))
-        self.children = [(run_id, int(cap)) for run_id, cap in self._caps("children").items()]
-        self._counted = {run_id for name in _FIELDS if name != "steps" for run_id in self._caps(name)}
+        self._caps: dict[str, dict[str, float]] = {}
+        for run_id, limit in self.limits.items():
+            for name, cap in limit.items():
+                self._caps.setdefault(name, {})[run_id] = cap
+        self.steps = int(min(self._caps.pop("steps", {}).values(), default=DEFAULT_STEPS))
+        self.priced, self.counts = "cost" in self._caps, bool(self._caps)
+        self.children = [(run_id, int(cap)) for run_id, cap in self._caps.get("children", {}).items()]
+        self._counted = {run_id for caps in self._caps.values() for run_id in caps}
         log.payers = tuple(sorted({*log.run.lineage, *self._counted} - {log.run.id}))
-        if self._caps("seconds"):
+        if "seconds" in self._caps:
             log.timed_since = log.store.clock.now()
-
-    def _caps(self, name: str) -> dict[str, float]:
-        return {run_id: limit[name] for run_id, limit in self.limits.items() if name in limit}
 
     async def check(self, *names: str) -> str | None:
         """Raise `Stopped` if one of these is spent. Gives one that nearly is."""

@@ -40,6 +40,7 @@ class Conversation:
         self._earlier: history.Earlier | None = None
         self._history: History | None = None
         self._basis: object = None
+        self._framed_for: object = None
         self._taken = 0
         self._limit = math.inf
         """A guess at the room for messages, from the provider's refusals."""
@@ -66,7 +67,8 @@ class Conversation:
         summarize: Callable[[LLMRequest], Awaitable[LLMResponse]],
     ) -> LLMRequest:
         """`messages` are this run's."""
-        window, earlier = agent.limits.window or getattr(model, "context_window", None), await self.earlier()
+        window = agent.limits.window or getattr(model, "context_window", None)
+        earlier = self._earlier or await self.earlier()
         if not (self._ledger.steps or self._ledger.context or self._ledger.summary):
             await self._inject(agent, messages[0], window)
         said = [*earlier.messages, *self._said(Kind.CONTEXT_INJECTED, self._ledger.context), *messages]
@@ -74,11 +76,10 @@ class Conversation:
             self._joined[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
             self._unrecorded = True
         while True:
-            parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
-            hidden = await frame.hidden_tools(agent, self._meta, self._governance)
-            self._frame = frame.build(
-                agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version
-            )
+            basis = agent, window, self._ledger.summary, agent.tools and agent.tools_version
+            if basis != self._framed_for:
+                await self._build_frame(agent, window)
+                self._framed_for = basis if agent.is_constant else None
             shown = self._shown(said, min(self._frame.room, self._limit), agent.limits.result)
             if shown.tokens <= shown.room or not (covered := self._to_summarize(shown)):
                 break
@@ -97,6 +98,11 @@ class Conversation:
             agent.options,
             route=self._ledger.route,
         )
+
+    async def _build_frame(self, agent: Agent[Any], window: int | None) -> None:
+        parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
+        hidden = await frame.hidden_tools(agent, self._meta, self._governance)
+        self._frame = frame.build(agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version)
 
     def refused(self, error: ModelError) -> None:
         """The provider found the request too long, so the next is shorter."""

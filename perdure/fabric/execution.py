@@ -78,8 +78,7 @@ class Execution:
     @property
     def cancelling(self) -> bool:
         """A cancel has come, and the body has not had it yet."""
-        mailbox = self.log.mailbox
-        return bool(mailbox.peek(CANCEL) or mailbox.peek(FORCE))
+        return self.log.mailbox.has_cancel
 
     @property
     def cancelled(self) -> bool:

@@ -50,8 +50,10 @@ class Governance:
         return self._policies[agent.name]
 
     def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
+        given = (self._services.extensions, self._own.profile.extensions, agent.profile.extensions)
+        if not (given[0].middleware or given[1].middleware or given[2].middleware):
+            return ()
         if (agent.name, member) not in self._layers:
-            given = (self._services.extensions, self._own.profile.extensions, agent.profile.extensions)
             distinct = {id(each): each for extensions in given for each in extensions.middleware}
             self._layers[agent.name, member] = having(member, Middleware, distinct.values())
         return self._layers[agent.name, member]

@@ -38,6 +38,10 @@ class Mailbox:
     def behind(self) -> bool:
         return self._hinted or self._known > self.seen
 
+    @property
+    def has_cancel(self) -> bool:
+        return CANCEL in self._mail or FORCE in self._mail
+
     def hear(self, counter: int | None = None) -> None:
         """The counter has reached this value, or may have moved."""
         if counter is None:

@@ -23,6 +23,7 @@ class Effect(ABC):
 
     future: Future[Any]
     task: asyncio.Task[None] | None = None
+    _no_trail: Trail | None = None
     abandoned = False
     stopped = False
     """The engine has cancelled its task."""
@@ -46,7 +47,10 @@ class Effect(ABC):
 
     @property
     def trail(self) -> Trail:
-        return self.log.ledger.trails.get(self.key) or Trail(self.key)
+        if trail := self.log.ledger.trails.get(self.key):
+            return trail
+        self._no_trail = self._no_trail or Trail(self.key)
+        return self._no_trail
 
     @property
     def unsettled(self) -> bool:

@@ -64,8 +64,11 @@ class ModelCall(Effect):
         while True:
             if until := self.trail.until:
                 await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
-            await self._wait_for_caps()
-            nearly_spent = await execution.allowance.check("tokens", "cost", "seconds")
+            if self._spending.caps:
+                await self._wait_for_caps()
+            nearly_spent = execution.allowance.counts and await execution.allowance.check(
+                "tokens", "cost", "seconds"
+            )
             await self.proceed()
             notes.steer(self.log, self._step)
             if nearly_spent:
@@ -111,22 +114,24 @@ class ModelCall(Effect):
 
     async def _call(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
         """Through the middleware. What the model used is charged, whatever middleware makes of the reply."""
-        if not self._cleared:  # a summary came first
+        if self._spending.caps and not self._cleared:  # a summary came first
             await self._wait_for_caps()
         self._cleared = False
         layers = self.execution.governance.layers(self._agent, "model")
-        self._withheld = not all(each.live_text for each in layers)
-        live = not (request.summarizing or self._withheld)
-        generate = partial(self._generate, model, self._on_text if live else lambda text: None)
-        return await (
-            through_model(layers, self.execution.meta, request, generate) if layers else generate(request)
+        self._withheld = bool(layers) and not all(each.live_text for each in layers)
+        on_text = _unheard if request.summarizing or self._withheld else self._on_text
+        if not layers:
+            return await self._generate(model, on_text, request)
+        response = await through_model(
+            layers, self.execution.meta, request, partial(self._generate, model, on_text)
         )
+        return replace(response, usage=_numbers(response.usage))
 
     async def _generate(
         self, model: LLMClient, on_text: Callable[[str], None], request: LLMRequest
     ) -> LLMResponse:
-        for each in members(model):
-            if self._needs_price and not getattr(each, "priced", True):
+        for each in members(model) if self._needs_price else ():
+            if not getattr(each, "priced", True):
                 raise self._unpriced(getattr(each, "name", ""))
         try:
             call, observer = model.generate(request, on_text), self.log.observer
@@ -142,7 +147,7 @@ class ModelCall(Effect):
             ) from error
         usage = _numbers(response.usage)
         await self._charge(response.model, usage)
-        return replace(response, usage=usage) if request.summarizing else response
+        return response if usage is response.usage else replace(response, usage=usage)
 
     async def _charge(self, model: str, usage: Usage) -> None:
         unpriced = usage.cost is None and self.execution.allowance.priced
@@ -190,7 +195,8 @@ class ModelCall(Effect):
         blocks, calls = list(response.blocks), 0
         for position, block in enumerate(blocks):
             if isinstance(block, ToolUse):
-                blocks[position] = replace(block, id=self.log.name("call_", call_key(self._step, calls)))
+                id = self.log.name("call_", call_key(self._step, calls))
+                blocks[position] = ToolUse(block.name, block.arguments, id, block.raw, block.origin)
                 calls += 1
         if calls > MAX_CALLS:
             raise ModelError(
@@ -207,7 +213,7 @@ class ModelCall(Effect):
             "blocks": blocks,
             "stop": str(response.stop),
             "model": response.model,
-            "usage": _numbers(response.usage),
+            "usage": response.usage,
             "context": self.execution.conversation.evidence(),
             "seconds": round(seconds, 3),
         }
@@ -235,8 +241,17 @@ class ModelCall(Effect):
         return Reply(agent, notes.heard(self.log, self._step), message, StopReason(fact.data["stop"]))
 
 
+def _unheard(text: str) -> None:
+    pass
+
+
 def _numbers(usage: Usage) -> Usage:
     """A custom model may report a `Decimal` or a None, which no backend can add up."""
+    kinds = map(
+        type, (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+    )
+    if {*kinds} == {int} and type(usage.cost) is float and math.isfinite(usage.cost):
+        return usage
     return Usage(
         int(usage.input_tokens or 0),
         int(usage.output_tokens or 0),

@@ -50,7 +50,7 @@ class MemoryTables:
         self._index(run)
 
     def update(self, run: RunRecord, **changes: Any) -> RunRecord:
-        changed = self.runs[run.tenant, run.id] = replace(run, **changes)
+        changed = self.runs[run.tenant, run.id] = run.changed(**changes)
         if "rank" in changes:
             self._unindex(run)
             self._index(changed)

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
@@ -25,7 +25,7 @@ _CLAIM = f"""SELECT {RUN}, e.* FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8
 
 def _lease(row: Sequence[Any], worker: str) -> Lease:
     run, only = run_record(row, tuple(row[4])), None if row[-1] is None else entry(row[-6:])
-    return Lease(replace(run, status=Status.RUNNING, rank=None, worker=worker), run.worker is not None, only)
+    return Lease(run.changed(status=Status.RUNNING, rank=None, worker=worker), run.worker is not None, only)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from perdure.infrastructure.rows import SPEND_COLUMNS, entry, run_record, spend_values
@@ -64,7 +64,7 @@ class SqliteTables:
             f"UPDATE runs SET {' = ?, '.join(columns)} = ? WHERE tenant = ? AND id = ?",
             [*columns.values(), run.tenant, run.id],
         )
-        return replace(run, **changes)
+        return run.changed(**changes)
 
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
         self._db.executemany(

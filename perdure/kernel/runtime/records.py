@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.usage import Usage
@@ -52,7 +53,7 @@ class Spend:
         return Spend(self.usage + other.usage, self.seconds + other.seconds, self.children + other.children)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RunRecord:
     tenant: str
     id: str
@@ -86,6 +87,12 @@ class RunRecord:
     """Who holds it. On a run that is not running, this is the worker that died."""
     last_commit: str = ""
     spend: Spend = field(default_factory=Spend)
+
+    def changed(self, **changes: Any) -> "RunRecord":
+        """As `dataclasses.replace`, which is ten times slower for so many fields."""
+        record = object.__new__(RunRecord)
+        vars(record).update(vars(self), **changes)
+        return record
 
     @property
     def address(self) -> AgentId:
