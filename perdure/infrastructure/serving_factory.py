@@ -22,6 +22,8 @@ from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.resolve import resolve
+from perdure.infrastructure.sandbox.bubblewrap import Bubblewrap
+from perdure.infrastructure.sandbox.process import Unconfined
 from perdure.infrastructure.settings import Settings, load
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -31,6 +33,7 @@ from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.tools.policy import Policy
+from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
 
 __all__ = [
     "EXTRAS",
@@ -108,6 +111,7 @@ async def connect(
         store.telemetry = observing
         stack.push_async_callback(store.close)
         host = LazyHost(backend)
+        host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
         services = Services(
             host=host,
             store=store,

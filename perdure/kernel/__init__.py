@@ -81,6 +81,7 @@ from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
+from perdure.kernel.tools.sandbox import CommandResult, Confinement, Sandbox
 from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
@@ -104,8 +105,10 @@ __all__ = [
     "Claim",
     "Clock",
     "Codec",
+    "CommandResult",
     "Commit",
     "ConfigError",
+    "Confinement",
     "Conflict",
     "Contended",
     "ContentBlock",
@@ -171,6 +174,7 @@ __all__ = [
     "RunNotFound",
     "RunPaused",
     "RunRecord",
+    "Sandbox",
     "Scheduler",
     "Settlement",
     "Slip",

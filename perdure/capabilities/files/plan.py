@@ -1,0 +1,103 @@
+"""What a model proposes, and the bytes that it comes to.
+
+Each change names the version of its file. So one set of arguments gives one diff and one result, or is
+refused, whenever and on whichever worker it is worked out.
+"""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from perdure.capabilities.files import text
+from perdure.capabilities.files.tree import MAX_FILE, Stored, Tree, version_of
+from perdure.kernel.core.errors import InvalidInput
+
+MAX_CHANGES = 200
+MAX_EDITS = 200
+MAX_DIFF = 1_000_000
+
+
+class Edit(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    old: str = Field(min_length=1, description="Text that is in the file exactly once.")
+    new: str
+
+
+class Change(BaseModel):
+    """A change to one file. Give one of edits, content and delete."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    path: str
+    version: str | None = Field(default=None, description="From read_file. Leave it out for a new file.")
+    edits: list[Edit] = Field(default=[], max_length=MAX_EDITS, description="Replacements, made in order.")
+    content: str | None = Field(default=None, description="The whole text of the file.")
+    delete: bool = False
+
+
+class Step(NamedTuple):
+    """None stands for no file."""
+
+    path: str
+    before: Stored | None
+    after: bytes | None
+    diff: str
+
+
+def planned(tree: Tree, changes: Sequence[Change]) -> list[Step]:
+    if not 1 <= len(changes) <= MAX_CHANGES:
+        raise InvalidInput(f"A plan changes 1 to {MAX_CHANGES} files, and this has {len(changes):,}.")
+    steps: list[Step] = []
+    for change in changes:
+        step = _step(tree, change)
+        for other in steps:
+            one, two = PurePosixPath(step.path), PurePosixPath(other.path)
+            if one.is_relative_to(two) or two.is_relative_to(one):
+                raise InvalidInput(
+                    f"{one} clashes with {two}. Give each file one change, with all its edits."
+                )
+        steps.append(step)
+        if sum(len(each.diff) for each in steps) > MAX_DIFF:
+            raise InvalidInput(f"The diff is over {MAX_DIFF:,} characters. Split the plan.")
+    return steps
+
+
+def _step(tree: Tree, change: Change) -> Step:
+    path = tree.locate(change.path, follow=False)
+    if bool(change.edits) + (change.content is not None) + change.delete != 1:
+        raise InvalidInput(f"The change to {path} must have exactly one of edits, content and delete.")
+    before = tree.read(path)
+    if change.version and change.version != (before and version_of(before.data)):
+        raise InvalidInput(f"{path} has changed since version {change.version}. Read it, and propose again.")
+    if before and not change.version:
+        raise InvalidInput(f"{path} exists. Read it, and give its version with the change.")
+    if before is None:
+        if change.content is None:
+            raise InvalidInput(f"There is no file {path}. To create it, give its content.")
+        old, new, after = None, change.content, change.content.encode()
+    else:
+        old = text.readable(path, before.data)
+        if change.delete:
+            return Step(path, before, None, text.unified(path, old, None))
+        new = _edited(path, old, change)
+        after = text.rewritten(path, before.data, new)
+    if len(after) > MAX_FILE:
+        raise InvalidInput(f"{path} would be too large: the limit is {MAX_FILE:,} bytes.")
+    return Step(path, before, after, text.unified(path, old, new))
+
+
+def _edited(path: str, original: str, change: Change) -> str:
+    result = original if change.content is None else text.with_line_feeds(change.content)
+    for number, edit in enumerate(change.edits, 1):
+        old = text.with_line_feeds(edit.old)
+        if old not in result:
+            raise InvalidInput(f"The old text of edit {number} is not in {path}. Copy it exactly.")
+        if result.find(old) != result.rfind(old):
+            raise InvalidInput(f"The old text of edit {number} is in {path} more than once. Give more of it.")
+        result = result.replace(old, text.with_line_feeds(edit.new))
+    if result == original:
+        raise InvalidInput(f"The change leaves {path} as it is. Leave it out.")
+    return result

@@ -1,0 +1,115 @@
+"""`Shell`: commands in a sandbox."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from perdure.agents.extensions import listed
+from perdure.agents.tool import ApprovalRule, FunctionTool
+from perdure.capabilities.folders import Folder, FolderSource, PathLike
+from perdure.kernel.agent.extensions import Augment
+from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.host import Host
+from perdure.kernel.core.identity import RunMeta, Trust
+from perdure.kernel.core.options import Duration, seconds, whole
+from perdure.kernel.tools.sandbox import Confinement, NoSandbox, Sandbox
+from perdure.kernel.tools.tool import ToolContext
+
+MAX_COMMAND = 100_000
+"""In bytes. Linux takes no argument over 128 KiB."""
+
+_OPT_OUT = "To run commands with all of this process's access instead, give Shell sandbox=False."
+
+
+class Shell(Augment):
+    """Lets an agent run commands in `root`, with no network and nothing else of the host's but its programs.
+
+    Args:
+        writable: With False, commands cannot change the root either.
+        readable: More folders that commands may read, such as a toolchain.
+        env: Variables for commands. The worker's own are never passed on.
+        memory: The bytes that a command's processes may use together.
+        output: The bytes of output that are kept, from its start and its end.
+        sandbox: A `Sandbox` in place of bubblewrap, or False for none at all.
+    """
+
+    def __init__(
+        self,
+        root: FolderSource,
+        *,
+        writable: bool = True,
+        readable: Sequence[PathLike] = (),
+        env: Mapping[str, str] | None = None,
+        timeout: Duration = 120,
+        memory: int = 2 * 2**30,
+        processes: int = 256,
+        output: int = 30_000,
+        approval: ApprovalRule = False,
+        trust: Trust | str = Trust.USER,
+        sandbox: Sandbox | Literal[False] | None = None,
+    ) -> None:
+        if not (sandbox is None or sandbox is False or hasattr(sandbox, "run")):
+            raise ConfigError(f"Shell has sandbox={sandbox!r}. Leave it out, or give a Sandbox or False.")
+        if sandbox is False and not writable:
+            raise ConfigError("Shell cannot keep to writable=False with no sandbox. Leave one of them out.")
+        for name, value in (env or {}).items():
+            if not (str(name).isidentifier() and isinstance(value, str) and "\0" not in value):
+                raise ConfigError(f"Shell cannot set the variable {name!r}. Give a plain name and a string.")
+        self._root, self._given = Folder(root, "Shell"), sandbox
+        self._within = Confinement(
+            writable=writable,
+            readable=[Path(each).expanduser().absolute() for each in listed(readable, "Shell", "readable")],
+            env=dict(env or {}),
+            seconds=seconds(timeout, "Shell(timeout=)", ConfigError),
+            memory=whole(memory, "Shell(memory=), in bytes,", 2**24, 2**50, ConfigError),
+            processes=whole(processes, "Shell(processes=)", 8, 10**6, ConfigError),
+            output=whole(output, "Shell(output=)", 100, 10**6, ConfigError),
+        )
+        effect = "once" if writable else "read"
+        self.tools = [FunctionTool(self._shell, name="shell", effect=effect, approval=approval, trust=trust)]
+
+    async def start(self) -> None:
+        self._root.check()
+        if absent := [each for each in self._within.readable if not each.exists()]:
+            raise ConfigError(f"Shell has {absent[0]} in readable=, and it is not there.")
+
+    async def prepare(self, host: Host) -> None:
+        """A sandbox can be installed and still be denied its namespaces, so this tries it."""
+        try:
+            sandbox = await self._sandbox(host)
+        except ConfigError as error:
+            raise ConfigError(f"{error} {_OPT_OUT}") from None
+        with TemporaryDirectory() as folder:
+            tried = await sandbox.run("true", Path(folder).resolve(), replace(self._within, seconds=30))
+        if tried.code:
+            raise ConfigError(
+                f"The sandbox does not work here: {tried.stopped or tried.output.strip()}. "
+                f"Bubblewrap must be 0.8 or later, and allowed to make user namespaces. {_OPT_OUT}"
+            )
+
+    async def guidance(self, meta: RunMeta) -> str:
+        rules = [
+            f"Each shell command starts afresh in the workspace, and has {self._within.seconds:g} s.",
+            "Nothing stays running after it.",
+            "" if self._given is False else "It has no network, and its /tmp is emptied afterwards.",
+            "" if self._within.writable else "It cannot write to the workspace.",
+        ]
+        return " ".join(filter(None, rules))
+
+    async def _sandbox(self, host: Host) -> Sandbox:
+        if self._given is False:
+            return await host.store(NoSandbox)
+        return await host.store(Sandbox) if self._given is None else self._given
+
+    async def _shell(self, ctx: ToolContext[Any], command: str) -> str:
+        """Run a shell command in the workspace. Gives its output, then its exit code unless that is 0."""
+        if "\0" in command or len(command.encode()) > MAX_COMMAND:
+            raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes, and no NUL. Split it up.")
+        sandbox = await self._sandbox(ctx.host)
+        result = await sandbox.run(command, await self._root.of(ctx), self._within)
+        if not (result.stopped or result.code):
+            return result.output or "[no output]"
+        ending = f"[stopped: {result.stopped}]" if result.stopped else f"[exit code {result.code}]"
+        return f"{result.output.rstrip()}\n{ending}".lstrip("\n")

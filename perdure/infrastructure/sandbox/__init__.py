@@ -1,0 +1,1 @@
+"""Adapters that run shell commands."""

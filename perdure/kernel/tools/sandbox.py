@@ -1,0 +1,43 @@
+"""Where a model's shell commands run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+PRIVATE = ".perdure"
+"""The folder in a root that holds the default database and change plans, and that no agent may see."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Confinement:
+    """What a command may reach and use. `memory` and `output` are in bytes."""
+
+    writable: bool
+    readable: Sequence[Path]
+    env: Mapping[str, str]
+    seconds: float
+    memory: int
+    processes: int
+    output: int
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    """`output` has both streams. If a limit ended the command, `stopped` says which."""
+
+    code: int
+    output: str
+    stopped: str = ""
+
+
+class Sandbox(Protocol):
+    async def run(self, command: str, root: Path, within: Confinement) -> CommandResult:
+        """Run it in `root`, with no network, and none of the host's environment or users' files.
+
+        None of its processes outlives the call, even a cancelled one.
+        """
+
+
+class NoSandbox(Sandbox, Protocol):
+    """It keeps to the limits and passes on no environment, but the command can reach all that we can."""
