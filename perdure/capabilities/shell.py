@@ -1,5 +1,6 @@
 """`Shell`: commands in a sandbox."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -108,7 +109,18 @@ class Shell(Augment):
         if "\0" in command or len(command.encode()) > MAX_COMMAND:
             raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes, and no NUL. Split it up.")
         sandbox = await self._sandbox(ctx.host)
-        result = await sandbox.run(command, await self._root.of(ctx), self._within)
+        running = asyncio.create_task(sandbox.run(command, await self._root.of(ctx), self._within))
+        # The runtime never interrupts a `once` tool, so this one has to stop itself.
+        cancelled = asyncio.create_task(ctx.cancellation.wait())
+        try:
+            await asyncio.wait([running, cancelled], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            running.cancel()
+            cancelled.cancel()
+            await asyncio.wait([running])
+        if running.cancelled():
+            return "[stopped: it was cancelled, and may have done part of its work]"
+        result = running.result()
         if not (result.stopped or result.code):
             return result.output or "[no output]"
         ending = f"[stopped: {result.stopped}]" if result.stopped else f"[exit code {result.code}]"

@@ -2,6 +2,7 @@ import asyncio
 import codecs
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -122,6 +123,13 @@ async def test_a_killed_plan_is_undone_if_a_file_changes_before_it_is_finished(r
     (root / "a.txt").write_bytes(b"mine")
     assert "not applied" in await recovered(root, url)
     assert contents(root) == {**BEFORE, "a.txt": b"mine"} and not (root / "new").exists()
+
+
+async def test_a_plan_that_came_with_a_copied_folder_is_not_applied(root, tmp_path):
+    await killed_in_the_plan(root, f"sqlite:///{tmp_path}/db", 1)
+    copy = shutil.copytree(root, tmp_path / "copy")
+    assert "copied from elsewhere" in await use(Files(copy), "list_files")
+    assert contents(copy) == BEFORE
 
 
 async def test_a_plan_is_undone_if_one_file_cannot_be_written(root, monkeypatch):

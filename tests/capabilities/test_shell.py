@@ -112,12 +112,13 @@ async def test_no_process_outlives_its_command(bubblewrap, root):
     await eventually(lambda: released(root))
 
 
-async def test_a_forced_cancel_ends_the_command(bubblewrap, root):
+@pytest.mark.parametrize("force", [False, True])
+async def test_a_cancel_ends_the_command(bubblewrap, root, force):
     async with connect(Shell(root)) as rt:
         run = await rt.start("a", f"{HOLD}; sleep 600")
         await eventually((root / "began").exists)
         assert not released(root)
-        await run.cancel(force=True)
+        await run.cancel(force=force)
         await eventually(lambda: released(root), 20)
 
 

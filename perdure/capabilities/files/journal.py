@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from perdure.capabilities.files.plan import Step
 from perdure.capabilities.files.tree import Tree, version_of
-from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
 KEEP_RECEIPTS = 30 * 86_400
@@ -93,12 +93,23 @@ class Journal:
             versions = before and version_of(before.data), None if after is None else version_of(after)
             entries.append(Entry(path, *versions, absent))
         tree.write(f"{self._manifest}.part", json.dumps(entries).encode())
+        tree.write(self._seal(f"{self._manifest}.part"), b"")
         tree.move(f"{self._manifest}.part", self._manifest)
+
+    def _seal(self, manifest: str) -> str:
+        """A name that no copy keeps. Without it, a cloned repository could bring a plan that nobody saw."""
+        status = os.lstat(self._tree.root / manifest)
+        return f"{self._folder}/seal-{status.st_ino}-{status.st_mtime_ns}"
 
     def settle(self) -> str:
         """Finish the plan, or undo it and say why."""
         problem = ""
         if entries := self._entries(self._manifest):
+            if not self._has(self._seal(self._manifest)):
+                raise ConfigError(
+                    f"{self._folder} holds an unfinished plan that was copied from elsewhere. "
+                    "Check the files that its manifest names, then delete that folder."
+                )
             problem = "It was being undone." if self._has(self._undoing) else self._forward(entries)
             if problem:
                 with suppress(FileExistsError):
