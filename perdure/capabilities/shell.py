@@ -1,9 +1,9 @@
 """`Shell`: commands in a sandbox."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
@@ -61,7 +61,9 @@ class Shell(Augment):
         self._root, self._given = Folder(root, "Shell"), sandbox
         self._within = Confinement(
             writable=writable,
-            readable=[Path(each).expanduser().absolute() for each in listed(readable, "Shell", "readable")],
+            readable=[
+                os.path.abspath(os.path.expanduser(each)) for each in listed(readable, "Shell", "readable")
+            ],
             env=dict(env or {}),
             seconds=seconds(timeout, "Shell(timeout=)", ConfigError),
             memory=whole(memory, "Shell(memory=), in bytes,", 2**24, 2**50, ConfigError),
@@ -73,7 +75,7 @@ class Shell(Augment):
 
     async def start(self) -> None:
         self._root.check()
-        if absent := [each for each in self._within.readable if not each.exists()]:
+        if absent := [each for each in self._within.readable if not os.path.exists(each)]:
             raise ConfigError(f"Shell has {absent[0]} in readable=, and it is not there.")
 
     async def prepare(self, host: Host) -> None:
@@ -83,7 +85,7 @@ class Shell(Augment):
         except ConfigError as error:
             raise ConfigError(f"{error} {_OPT_OUT}") from None
         with TemporaryDirectory() as folder:
-            tried = await sandbox.run("true", Path(folder).resolve(), replace(self._within, seconds=30))
+            tried = await sandbox.run("true", os.path.realpath(folder), replace(self._within, seconds=30))
         if tried.code:
             raise ConfigError(
                 f"The sandbox does not work here: {tried.stopped or tried.output.strip()}. "
@@ -109,7 +111,7 @@ class Shell(Augment):
         if "\0" in command or len(command.encode()) > MAX_COMMAND:
             raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes, and no NUL. Split it up.")
         sandbox = await self._sandbox(ctx.host)
-        running = asyncio.create_task(sandbox.run(command, await self._root.of(ctx), self._within))
+        running = asyncio.create_task(sandbox.run(command, str(await self._root.of(ctx)), self._within))
         # The runtime never interrupts a `once` tool, so this one has to stop itself.
         cancelled = asyncio.create_task(ctx.cancellation.wait())
         try:

@@ -24,27 +24,27 @@ class Bubblewrap:
             raise ConfigError("There is no sandbox: install bubblewrap 0.8 or later, which needs Linux.")
         self._program = os.path.abspath(program)
 
-    async def run(self, command: str, root: Path, within: Confinement) -> CommandResult:
+    async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
         argv = [
             *(self._program, "--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent"),
-            *("--cap-drop", "ALL", "--hostname", "sandbox", "--chdir", str(root)),
+            *("--cap-drop", "ALL", "--hostname", "sandbox", "--chdir", root),
             *(word for mount in _mounts(root, within) for word in mount),
             *("--", *shell(command, within)),
         ]
         return await supervised(argv, root, within)
 
 
-def _mounts(root: Path, within: Confinement) -> Iterator[tuple[str, ...]]:
+def _mounts(root: str, within: Confinement) -> Iterator[tuple[str, ...]]:
     """In order: a later one covers an earlier one."""
     for path in _PROGRAMS + _SETTINGS:
         yield "--ro-bind-try", path, path
     yield "--proc", "/proc", "--dev", "/dev"
     for path in ("/tmp", "/dev/shm"):
         yield "--size", str(SCRATCH), "--tmpfs", path
-    for path in map(str, within.readable):
+    for path in within.readable:
         yield "--ro-bind", path, path
-    yield "--bind" if within.writable else "--ro-bind", str(root), str(root)
-    private = root / PRIVATE
+    yield "--bind" if within.writable else "--ro-bind", root, root
+    private = Path(root, PRIVATE)
     if private.is_symlink():
         raise ConfigError(f"{private} is a link, so it cannot be hidden from commands. Make it a folder.")
     with suppress(OSError):  # where we cannot make it, neither can the command

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from perdure.kernel.tools.sandbox import CommandResult, Confinement
 
@@ -28,7 +27,7 @@ def shell(command: str, within: Confinement) -> list[str]:
 
 
 class Unconfined:
-    async def run(self, command: str, root: Path, within: Confinement) -> CommandResult:
+    async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
         return await supervised(shell(command, within), root, within)
 
 
@@ -57,7 +56,7 @@ class _Output(asyncio.SubprocessProtocol):
         return whole.decode(errors="replace").replace("\0", "\ufffd")
 
 
-async def supervised(argv: Sequence[str], root: Path, within: Confinement) -> CommandResult:
+async def supervised(argv: Sequence[str], root: str, within: Confinement) -> CommandResult:
     process, output = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Output(within.output),
         *argv,

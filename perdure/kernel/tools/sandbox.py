@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 PRIVATE = ".perdure"
@@ -11,10 +10,10 @@ PRIVATE = ".perdure"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Confinement:
-    """What a command may reach and use. `memory` and `output` are in bytes."""
+    """What a command may reach and use. Paths are absolute, and `memory` and `output` are in bytes."""
 
     writable: bool
-    readable: Sequence[Path]
+    readable: Sequence[str]
     env: Mapping[str, str]
     seconds: float
     memory: int
@@ -32,7 +31,7 @@ class CommandResult:
 
 
 class Sandbox(Protocol):
-    async def run(self, command: str, root: Path, within: Confinement) -> CommandResult:
+    async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
         """Run it in `root`, with no network, and none of the host's environment or users' files.
 
         None of its processes outlives the call, even a cancelled one.
