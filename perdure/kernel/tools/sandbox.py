@@ -1,0 +1,42 @@
+"""Where a model's shell commands run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+PRIVATE = ".perdure"
+"""The folder in a root that holds the default database and change plans, and that no agent may see."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Confinement:
+    """What a command may reach and use. Paths are absolute, and `memory` and `output` are in bytes."""
+
+    writable: bool
+    readable: Sequence[str]
+    env: Mapping[str, str]
+    seconds: float
+    memory: int
+    processes: int
+    output: int
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    """`output` has both streams. If a limit ended the command, `stopped` says which."""
+
+    code: int
+    output: str
+    stopped: str = ""
+
+
+class Sandbox(Protocol):
+    async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
+        """Run it in `root`, with no network, and none of the host's environment or users' files.
+
+        None of its processes outlives the call, even a cancelled one.
+        """
+
+
+class NoSandbox(Sandbox, Protocol):
+    """It keeps to the limits and passes on no environment, but the command can reach all that we can."""
