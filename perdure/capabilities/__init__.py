@@ -1,1 +1,11 @@
 """L2: augments that give an agent memory, knowledge, files, a shell and more."""
+
+from perdure.capabilities.cron import Cron
+from perdure.capabilities.graph import Graph
+from perdure.capabilities.tasks import Tasks
+
+__all__ = [
+    "Cron",
+    "Graph",
+    "Tasks",
+]

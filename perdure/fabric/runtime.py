@@ -40,6 +40,7 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.kernel.storage.tasks import Task, TaskStore
 
 T = TypeVar("T", default=Any)
 
@@ -239,6 +240,11 @@ class Runtime:
         limit = None if limit is None else whole(limit, "limit", 1, 2**31)
         return await history.page(self._store, address, limit, before)
 
+    async def tasks(self, agent: AgentRef, thread: str) -> list[Task]:
+        """The thread's to-do board, which the `Tasks` augment keeps."""
+        address, boards = self._address(agent, thread), await self._services.host.store(TaskStore)
+        return list(await self._store.ask(lambda: boards.board(address)))
+
     def _address(self, agent: AgentRef, thread: str) -> AgentId:
         return AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
 
@@ -318,12 +324,12 @@ class Runtime:
 
     async def delete(self, agent: AgentRef, thread: str) -> int:
         """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""
-        return await erasing.delete(self._store, self._address(agent, thread))
+        return await erasing.delete(self._services, self._address(agent, thread))
 
     async def prune(self, *, older_than: Duration) -> int:
         """Erase the threads that have been idle for this long, and give their number."""
         return await erasing.prune(
-            self._store, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
+            self._services, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
         )
 
     async def verify(self, run_id: str | None = None, *, allow_unkeyed: bool = False) -> audit.Verification:

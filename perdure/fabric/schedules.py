@@ -1,5 +1,6 @@
 """Recurring runs. One worker wins the write that decides a due time, and that time is in the run's id."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -13,11 +14,14 @@ from perdure.fabric.starting import Start
 from perdure.fabric.store import Data, Store, logger
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
-from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.identity import AgentId, Caller
 from perdure.kernel.runtime.register import Slip
 
 SHELF = "schedule"
 MAX_NAME_BYTES = 300
+
+OWN = "~thread/"
+"""How the names begin of the schedules that agents make for their own threads."""
 
 CATCH_UP = 1000
 """The most missed times that are made up for."""
@@ -38,7 +42,8 @@ class Schedule:
     agent: str
     input: Any
     thread: str | None
-    cron: str
+    cron: str | None
+    """None if an agent has scheduled a single run."""
     tz: str
     overlap: Overlap
     catch_up: bool
@@ -46,14 +51,33 @@ class Schedule:
     last_run_id: str | None
 
 
+def prefix(thread: AgentId) -> str:
+    digest = hashlib.sha256(f"{thread.name}\n{thread.key}".encode()).hexdigest()
+    return f"{OWN}{digest[:32]}/"
+
+
+async def clear(store: Store, thread: AgentId) -> None:
+    """Remove the schedules that the thread made for itself."""
+    shelf = Shelf(store, thread.tenant, SHELF)
+    async for slip in shelf.all(prefix(thread)):
+        await shelf.remove(slip.key)
+
+
+def first_time(cron: str, tz: str, now: float) -> float:
+    first = Cron(cron, tz).next(now)
+    if first is None:
+        raise InvalidInput(f"cron= is {cron!r}, which never comes due. Check its day and month.")
+    return first
+
+
 async def upsert(
     store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool
 ) -> None:
     if len(name.encode()) > MAX_NAME_BYTES:
         raise InvalidInput(f"The schedule's name is over {MAX_NAME_BYTES} bytes. Shorten it.")
-    shelf, following = Shelf(store, tenant, SHELF), Cron(cron, tz).next(store.clock.now())
-    if following is None:
-        raise InvalidInput(f"cron= is {cron!r}, which never comes due. Check its day and month.")
+    if name.startswith(OWN):
+        raise InvalidInput(f"Names that begin with {OWN} are for agents' own schedules. Choose another.")
+    shelf, following = Shelf(store, tenant, SHELF), first_time(cron, tz, store.clock.now())
     thread = asked.thread or (f"schedule:{name}" if overlap is Overlap.QUEUE else None)
     run = {
         "agent": asked.agent,
@@ -101,10 +125,15 @@ async def fire(services: Services, slip: Slip) -> None:
             run = {**run, "thread": f"schedule:{data['pending'][0]}", "busy": Busy.QUEUE}
         for id in data["pending"]:
             last = await _start(services, slip.tenant, id, run) or last
-        await shelf.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
+        if data["cron"] is None and data["next"] is None:
+            await store.ask(lambda: store.backend.register.remove(slip.tenant, SHELF, name, mine.stamp))
+        else:
+            await shelf.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
 
 
 async def _decide(store: Store, slip: Slip, data: Data) -> Data:
+    if data["cron"] is None:
+        return {**data, "pending": [data["once_id"]], "next": None}
     now, cron = store.clock.now(), Cron(data["cron"], data["tz"])
     times = cron.latest(CATCH_UP if data["catch_up"] else 1, data["next"], now)
     if data["overlap"] == Overlap.SKIP and data["last"]:
@@ -113,7 +142,8 @@ async def _decide(store: Store, slip: Slip, data: Data) -> Data:
             logger.warning("Schedule %s skips a time, because run %s is unfinished.", slip.key, last.id)
             times = []
     ids = [f"{slip.key}@{datetime.fromtimestamp(each, UTC):%Y-%m-%dT%H:%M:%SZ}" for each in times]
-    return {**data, "pending": ids, "next": cron.next(now)}
+    rested = times[-1] + data.get("interval", 0) - 1 if times else now
+    return {**data, "pending": ids, "next": cron.next(max(now, rested))}
 
 
 async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from perdure.agents.values import resolved
+from perdure.fabric.artifacts import Artifacts
 from perdure.fabric.quotas import Quotas
 from perdure.fabric.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
@@ -30,6 +31,8 @@ class Services:
     max_depth: int
     extensions: Extensions
     """Those that apply to every agent."""
+    artifacts: Artifacts | None = None
+    """Set if tools' blobs are kept outside the database."""
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
     redact: Callable[[str], str] | None = None

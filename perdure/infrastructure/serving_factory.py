@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_tools, registered
+from perdure.fabric.artifacts import Artifacts
 from perdure.fabric.chain import Chain
 from perdure.fabric.enqueue import Enqueued
+from perdure.fabric.planner import ThreadPlanner
 from perdure.fabric.quotas import Quotas
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
@@ -20,16 +22,19 @@ from perdure.infrastructure import backends, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
+from perdure.infrastructure.folder_blobs import FolderBlobStore
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.settings import Settings, load
 from perdure.kernel.agent.extensions import Augment, Middleware
+from perdure.kernel.agent.planning import Planner
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.runtime.backend import Backend, Clock
+from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
 
 __all__ = [
@@ -116,10 +121,13 @@ async def connect(
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
             extensions=extensions.collect("The runtime", policy, middleware, augments),
+            artifacts=Artifacts(store, FolderBlobStore(chosen.artifacts)) if chosen.artifacts else None,
             deps=deps,
             on_request=on_request,
             redact=redact,
         )
+        host.openers[Planner] = lambda: ThreadPlanner(services)
+        host.openers[BlobStore] = lambda: services.artifacts or store.backend.blobs
         if worker:
             await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
             check_tools(registry.values(), services.extensions.policies)

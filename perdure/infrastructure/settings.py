@@ -57,6 +57,8 @@ class Settings(BaseModel):
         Limits, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
     ] = Limits()
     """Rates, queues and spending caps. The environment gives them as JSON."""
+    artifacts: Path | None = None
+    """A folder for the blobs that tools keep. Without one they go in the database."""
     audit_key: SecretStr | None = None
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
 

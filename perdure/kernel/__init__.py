@@ -2,6 +2,7 @@
 
 from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
 from perdure.kernel.agent.extensions import Augment, ContextBlock, Extensions, Health, Middleware
+from perdure.kernel.agent.planning import Plan, Planner
 from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
@@ -78,7 +79,9 @@ from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
+from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
@@ -113,6 +116,7 @@ __all__ = [
     "ContextBlock",
     "ContextLimits",
     "Deny",
+    "Edge",
     "Effect",
     "Entry",
     "Event",
@@ -125,6 +129,7 @@ __all__ = [
     "FollowGraph",
     "Gated",
     "GenerationOptions",
+    "GraphStore",
     "Health",
     "Hint",
     "HintKind",
@@ -152,6 +157,8 @@ __all__ = [
     "Outcome",
     "OutcomeUnknown",
     "PerdureError",
+    "Plan",
+    "Planner",
     "Policy",
     "Profile",
     "ProviderDefinedTool",
@@ -184,6 +191,9 @@ __all__ = [
     "StreamEvent",
     "Supervision",
     "Supervisor",
+    "Task",
+    "TaskStatus",
+    "TaskStore",
     "Text",
     "TextDelta",
     "ThreadBusy",

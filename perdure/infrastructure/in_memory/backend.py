@@ -10,9 +10,11 @@ from itertools import islice
 from typing import Any
 
 from perdure.infrastructure import tables
+from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
+from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.kernel.core.identity import AgentId
@@ -20,7 +22,9 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
+from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.tasks import TaskStore
 
 
 class InMemoryBackend:
@@ -41,12 +45,17 @@ class InMemoryBackend:
         self.register = InMemoryRegister()
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self._graph, self._tasks = InMemoryGraphStore(), InMemoryTaskStore()
+        self.stores[GraphStore] = lambda: self._graph
+        self.stores[TaskStore] = lambda: self._tasks
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
-        return tables.erase(self._tables, thread, before, limit)
+        erased = tables.erase(self._tables, thread, before, limit)
+        self._tasks.erase(thread.tenant, erased or ())
+        return erased
 
 
 @dataclass

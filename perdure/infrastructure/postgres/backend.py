@@ -11,13 +11,17 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.postgres import readers, schema, wire
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
+from perdure.infrastructure.postgres.graph import PostgresGraphStore
 from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
+from perdure.infrastructure.postgres.tasks import PostgresTaskStore
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
+from perdure.kernel.storage.graph import GraphStore
+from perdure.kernel.storage.tasks import TaskStore
 
 _ENDED = (
     "The tool ended the transaction itself, so its writes may stand. Leave COMMIT and ROLLBACK to Perdure."
@@ -69,6 +73,8 @@ class PostgresBackend:
         self.register = PostgresRegister(pool)
         self.scheduler = PostgresScheduler(pool)
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self.stores[GraphStore] = lambda: PostgresGraphStore(pool)
+        self.stores[TaskStore] = lambda: PostgresTaskStore(pool)
         self.notifier = Relay(NotifyBroadcast(pool), database.url.label)
         if self._notify:
             self.notifier.start()

@@ -12,15 +12,19 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
+from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
+from perdure.infrastructure.sqlite.tasks import SqliteTaskStore
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status
+from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.tasks import TaskStore
 
 
 class SqliteBackend:
@@ -44,6 +48,8 @@ class SqliteBackend:
         self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self.stores[GraphStore] = lambda: SqliteGraphStore(self._reader, self._writer)
+        self.stores[TaskStore] = lambda: SqliteTaskStore(self._reader, self._writer)
 
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():

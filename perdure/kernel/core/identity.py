@@ -58,6 +58,10 @@ class RunMeta:
     """The agent whose thread it is."""
     host: Host = field(default=cast(Host, None), kw_only=True, repr=False, compare=False)
 
+    @property
+    def address(self) -> AgentId:
+        return AgentId(self.tenant, self.agent, self.thread)
+
 
 class CancellationToken(Protocol):
     """Tells a tool that its result is no longer wanted. It can be read from any thread."""

@@ -12,3 +12,10 @@ class BlobStore(Protocol):
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None: ...
 
     async def delete(self, tenant: str, run_id: str, key: str) -> None: ...
+
+
+class OutsideBlobStore(BlobStore, Protocol):
+    """One that is not in the backend's database, so the runtime must tell it what has been erased."""
+
+    async def erase(self, tenant: str, run_id: str) -> None:
+        """Delete all of the run's blobs, if it has any."""

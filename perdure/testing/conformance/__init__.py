@@ -5,6 +5,7 @@ from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.bulk import BulkChecks
 from perdure.testing.conformance.commits import CommitChecks
 from perdure.testing.conformance.follows import FollowGraphChecks
+from perdure.testing.conformance.graph import GraphStoreChecks
 from perdure.testing.conformance.history import HistoryChecks
 from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
@@ -17,6 +18,7 @@ from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
+from perdure.testing.conformance.tasks import TaskStoreChecks
 from perdure.testing.conformance.threads import ThreadChecks
 from perdure.testing.conformance.trees import TreeChecks
 from perdure.testing.conformance.upkeep import UpkeepChecks
@@ -39,6 +41,8 @@ class BackendConformance(
     UpkeepChecks,
     FollowGraphChecks,
     RegisterChecks,
+    GraphStoreChecks,
+    TaskStoreChecks,
     MeterChecks,
     TreeChecks,
     LetterChecks,

@@ -130,6 +130,32 @@ CREATE TABLE counters (
 ) WITHOUT ROWID;
 CREATE INDEX counters_by_end ON counters (expires);
 
+CREATE TABLE edges (
+    tenant TEXT NOT NULL,
+    scope TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    relation TEXT NOT NULL,
+    object TEXT NOT NULL,
+    PRIMARY KEY (tenant, scope, subject, relation, object)
+) WITHOUT ROWID;
+CREATE INDEX edges_by_object ON edges (tenant, scope, object);
+
+CREATE TABLE tasks (
+    tenant TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    id INTEGER NOT NULL,
+    run_id TEXT NOT NULL,
+    key TEXT NOT NULL,
+    title TEXT NOT NULL,
+    status TEXT NOT NULL,
+    PRIMARY KEY (tenant, agent, thread, id)
+) WITHOUT ROWID;
+CREATE INDEX tasks_by_run ON tasks (run_id, tenant);
+CREATE TRIGGER erase_tasks AFTER DELETE ON runs BEGIN
+    DELETE FROM tasks WHERE tenant = OLD.tenant AND run_id = OLD.id;
+END;
+
 CREATE TABLE workers (
     id TEXT PRIMARY KEY,
     agents TEXT NOT NULL,

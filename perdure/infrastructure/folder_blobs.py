@@ -1,0 +1,73 @@
+"""Blobs as files. Names are hashed, so that none can leave the folder or clash on a file system."""
+
+import asyncio
+import errno
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from perdure.kernel.core.errors import ConfigError, StorageFull
+
+T = TypeVar("T")
+
+
+class FolderBlobStore:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._root = Path(folder).expanduser().absolute()
+
+    def _path(self, *names: str) -> Path:
+        hashed = (hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32] for name in names)
+        return self._root.joinpath(*hashed)
+
+    async def _do(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(work)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StorageFull(f"The disk that holds {self._root} is full. Free some space.") from None
+            raise ConfigError(
+                f"{self._root} cannot hold artifacts ({error.strerror}). Name a folder that you can write to."
+            ) from None
+
+    async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        await self._do(lambda: self._write(self._path(tenant, run_id, key), data))
+
+    def _write(self, path: Path, data: bytes) -> None:
+        folders = path.parents[:3]
+        for folder in reversed(folders):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(handle, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        for folder in folders if os.name == "posix" else ():
+            handle = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(handle)
+            finally:
+                os.close(handle)
+
+    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
+        return await self._do(lambda: _if_there(self._path(tenant, run_id, key).read_bytes))
+
+    async def delete(self, tenant: str, run_id: str, key: str) -> None:
+        await self._do(lambda: _if_there(self._path(tenant, run_id, key).unlink))
+
+    async def erase(self, tenant: str, run_id: str) -> None:
+        await self._do(lambda: _if_there(lambda: shutil.rmtree(self._path(tenant, run_id))))
+
+
+def _if_there(work: Callable[[], T]) -> T | None:
+    with suppress(FileNotFoundError):
+        return work()
+    return None

@@ -1,0 +1,25 @@
+"""Facts as edges between names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Edge:
+    subject: str
+    relation: str
+    object: str
+
+
+class GraphStore(Protocol):
+    """A set of edges for each `scope` of each tenant. Names are compared exactly."""
+
+    async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        """Store all of them or none. Adding one twice is adding it once."""
+
+    async def remove(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        """Remove those that are there."""
+
+    async def touching(self, tenant: str, scope: str, names: Sequence[str], limit: int) -> Sequence[Edge]:
+        """Up to `limit` different edges that have one of the names at either end, in any order."""
