@@ -64,15 +64,15 @@ class ThreadPlanner:
     async def _run(self, meta: RunMeta, input: str) -> Data:
         store = self._store
         run = await store.run(meta.tenant, meta.run_id)
-        if len(run.lineage) > 1:
+        [first] = await store.ask(lambda: store.backend.events.read(run.tenant, run.id, 0, 1))
+        start = await store.data(run.tenant, run.id, first)
+        if len(run.lineage) > 1 or start.get("limits"):
             raise NotAllowed(
                 "A child run cannot schedule, because that work would outlive its parent and its budget. "
                 "Leave it to the agent at the top."
             )
         self._agents[run.agent].admit(input)
-        [first] = await store.ask(lambda: store.backend.events.read(run.tenant, run.id, 0, 1))
-        budget = (await store.data(run.tenant, run.id, first))["budget"]
-        data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": budget}
+        data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": start["budget"]}
         return {
             "agent": run.agent,
             "thread": run.thread,

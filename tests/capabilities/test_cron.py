@@ -154,3 +154,12 @@ async def test_a_distant_time_that_follows_another_too_soon_is_skipped(agent):
         await rt.run(agent, add(cron="0,10,20,30,40,59 0-22/2,23 * * *"))
         await wait(rt, clock, 23 * 3600 - 60)
         assert [f"{each.next_at:%H:%M}" for each in await rt.schedules()] == ["23:10"]
+
+
+async def test_a_detached_run_cannot_schedule_its_way_out_of_a_budget(agent):
+    @workflow(budget=Budget(tokens=100_000))
+    async def lead(ctx: Context) -> str:
+        return (await ctx.start(agent, add(cron="@daily"), detach=True)).id
+
+    async with perdure.connect("memory://", agents=[agent, lead]) as rt:
+        assert "child run cannot" in await (await rt.get(await rt.run(lead))).result()
