@@ -1,6 +1,15 @@
 """L2: augments that give an agent memory, knowledge, files, a shell and more."""
 
+from perdure.capabilities.cron import Cron
 from perdure.capabilities.files.augment import Files
+from perdure.capabilities.graph import Graph
 from perdure.capabilities.shell import Shell
+from perdure.capabilities.tasks import Tasks
 
-__all__ = ["Files", "Shell"]
+__all__ = [
+    "Cron",
+    "Files",
+    "Graph",
+    "Shell",
+    "Tasks",
+]
