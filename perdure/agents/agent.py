@@ -7,6 +7,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents.content import is_content
 from perdure.agents.delegation import AgentTool, Handoff
+from perdure.agents.deputy import Deputy
 from perdure.agents.extensions import collect, listed
 from perdure.agents.loop import Callee, TurnContext, converse
 from perdure.agents.output import OutputFormat
@@ -95,7 +96,7 @@ class Agent(Generic[Output]):
             Part.MEMORY: memory,
         }
         self.prompt = Prompt(what, words, extensions.augments, listed(omit, what, "omit"))
-        self._own = [*map(_callee, tools), *map(Handoff, handoffs)]
+        self._own = [*(_callee(each, name) for each in tools), *map(Handoff, handoffs)]
         self._augments, self.tools_version = extensions.augments, 0
         self._index()
         callees = [each.agent for each in self.tools.values() if isinstance(each, AgentTool) and each.agent]
@@ -122,10 +123,11 @@ class Agent(Generic[Output]):
 
     def _index(self) -> None:
         added, tools = [list(each.tools) for each in self._augments], dict[str, Callee]()
-        for tool in [*self._own, *(_callee(each) for some in added for each in some)]:
+        for tool in [*self._own, *(_callee(each, self.name) for some in added for each in some)]:
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(
-                    f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=)."
+                    f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=), "
+                    "or give an MCP server a prefix=."
                 )
         self._added, self._tools = added, tools
         self.tools_version += 1
@@ -151,7 +153,9 @@ class Agent(Generic[Output]):
         return cast(Model, self.model)
 
 
-def _callee(candidate: Any) -> Callee:
+def _callee(candidate: Any, agent: str) -> Callee:
+    if isinstance(candidate, Deputy):
+        return AgentTool.for_deputy(candidate, agent)
     if isinstance(candidate, HostedTool):
         return candidate
     return AgentTool.for_model(candidate) if isinstance(candidate, AgentProtocol) else as_tool(candidate)

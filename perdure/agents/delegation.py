@@ -1,8 +1,10 @@
 """The two ways in which one agent uses another: as a tool, or by handing the conversation over."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from perdure.agents.deputy import Deputy
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.tool import FunctionTool
 from perdure.agents.workflow import Workflow
@@ -20,6 +22,8 @@ class AgentTool:
         self.spec = ToolSpec(name, agent.profile.description if agent else "", {})
         self.rules = ToolRules(trust=agent.profile.trust if agent else Trust.PUBLIC)
         self._signature: Signature | None = None
+        self.argument = "input"
+        """The one that becomes the child's input."""
 
     @classmethod
     def for_model(cls, agent: AgentProtocol[Any]) -> "AgentTool":
@@ -39,6 +43,15 @@ class AgentTool:
             takes_nothing if agent.profile.input is None else takes, f"Agent {agent.name}"
         )
         tool.spec = ToolSpec(agent.name, agent.profile.description, tool._signature.schema)
+        return tool
+
+    @classmethod
+    def for_deputy(cls, deputy: Deputy, principal: str) -> "AgentTool":
+        assert deputy.parameter
+        tool = cls(deputy.name, deputy.serving(principal))
+        tool.argument = deputy.parameter.name
+        tool._signature = Signature(partial(deputy.fn, None), f"Workflow {deputy.name}")
+        tool.spec = ToolSpec(deputy.name, deputy.profile.description, tool._signature.schema)
         return tool
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:

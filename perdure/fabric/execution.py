@@ -8,11 +8,13 @@ from itertools import count
 from typing import Any, cast
 
 from perdure.agents.agent import Agent
+from perdure.agents.deputy import Deputy
 from perdure.fabric import ending
 from perdure.fabric.budget import Allowance
 from perdure.fabric.conclusion import Conclusion
 from perdure.fabric.context import RunContext
 from perdure.fabric.conversation import Conversation
+from perdure.fabric.deputy import DeputyTurn
 from perdure.fabric.effects import asking
 from perdure.fabric.effects.attempt import settle_doubt
 from perdure.fabric.effects.effect import Abandoned, Effect
@@ -40,13 +42,15 @@ class Execution:
         run, start = log.run, log.ledger.start
         caller = start["caller"]
         self.agent = services.agents[run.agent]
+        # A deputy's tools must find what they keep for the conversation that it serves.
+        home = start.get("acts_for") or {"agent": run.agent, "thread": run.thread}
         self.meta = RunMeta(
             run.id,
             run.tenant,
-            run.thread,
+            home["thread"],
             Caller(caller["id"], caller["trust"]),
             start["metadata"],
-            agent=run.agent,
+            agent=home["agent"],
             host=services.host,
         )
         self.allowance = Allowance(log, self.agent.profile.budget)
@@ -189,7 +193,8 @@ class Execution:
             raise Stopped(
                 str(error), "denied" if isinstance(error, NotAllowed) else "invalid_input"
             ) from None
-        return await self.agent.run((Turn if converses else RunContext)(self), input)
+        context = DeputyTurn if isinstance(self.agent, Deputy) else Turn if converses else RunContext
+        return await self.agent.run(context(self), input)
 
     async def _open(self) -> None:
         try:

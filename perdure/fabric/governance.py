@@ -51,7 +51,9 @@ class Governance:
 
     def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
         if (agent.name, member) not in self._layers:
-            given = (self._services.extensions, self._own.profile.extensions, agent.profile.extensions)
+            # In a deputy's run, tools pass the middleware of the thread that it serves.
+            own = self._services.agents[self._meta.agent] if member == "tool" else self._own
+            given = (self._services.extensions, own.profile.extensions, agent.profile.extensions)
             distinct = {id(each): each for extensions in given for each in extensions.middleware}
             self._layers[agent.name, member] = having(member, Middleware, distinct.values())
         return self._layers[agent.name, member]

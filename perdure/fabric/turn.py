@@ -15,6 +15,7 @@ from perdure.fabric.effects.gated import GatedCall
 from perdure.fabric.effects.model_call import ModelCall, Rejection
 from perdure.fabric.effects.tool_call import ToolCall
 from perdure.fabric.ledger import call_key
+from perdure.fabric.store import Data
 from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -34,18 +35,22 @@ class Turn(RunContext):
     def act(
         self, step: int, index: int, agent: Agent[Any], call: ToolUse, tool: Tool | AgentTool | ToolFailed
     ) -> Awaitable[ChatMessage]:
-        key, arguments = call_key(step, index), call.arguments or {}
+        return self._perform(call_key(step, index), agent, call.name, call.arguments or {}, tool, call.id)
+
+    def _perform(
+        self, key: str, agent: Agent[Any], name: str, arguments: Data, tool: Tool | AgentTool | ToolFailed, call_id: str = ""
+    ) -> Awaitable[Any]:
         # A deploy may have turned a tool into an agent, or the reverse. What has begun is seen through.
         trail = self._ledger.trails.get(key)
         if trail and trail.child:
-            tool = tool if isinstance(tool, AgentTool) else AgentTool(call.name, None)
+            tool = tool if isinstance(tool, AgentTool) else AgentTool(name, None)
         elif trail and trail.attempt and isinstance(tool, AgentTool):
-            tool = ToolFailed(call.name, "UnknownTool", "This tool was replaced during the call.")
+            tool = ToolFailed(name, "UnknownTool", "This tool was replaced during the call.")
         effect: GatedCall[Any]
         if isinstance(tool, AgentTool):
-            effect = ChildCall(self._execution, key, tool, arguments, call.id)
+            effect = ChildCall(self._execution, key, tool, arguments, call_id)
         else:
-            effect = ToolCall(self._execution, key, tool, arguments, agent.retries, call.id)
+            effect = ToolCall(self._execution, key, tool, arguments, agent.retries, call_id)
         effect.agent = agent
         return self._ask(effect)
 

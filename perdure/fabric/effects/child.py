@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from perdure.agents.delegation import AgentTool
+from perdure.agents.deputy import Deputy
 from perdure.agents.values import restore_if_valid
 from perdure.fabric import budget, control, lineage, starting
 from perdure.fabric.effects.effect import Effect
@@ -76,17 +77,19 @@ class ChildCall(GatedCall[AgentTool]):
     async def _start(self) -> None:
         log, store, run = self.log, self.log.store, self.log.run
         await self.execution.allowance.check("seconds")
-        await self._authorize()
+        tool = await self._authorize()
         asked = lineage.child_start(
             self.execution,
             log.name("run_", self.key),
-            self.name,
-            self._arguments.get("input"),
+            tool.agent.name if tool.agent else self.name,
+            self._arguments.get(tool.argument),
             self._options,
             self._detach,
         )
         if governors := self.execution.governance.governors(self.agent):
             asked = replace(asked, data={**asked.data, "governors": governors})
+        if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
+            asked = replace(asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}})
         await self.proceed()
         if asked.busy is not Busy.STEER:
             return await self._commit_start(asked)

@@ -1,0 +1,172 @@
+"""The connection to one MCP server, and what its failures say about a call."""
+
+import asyncio
+import re
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TextIO, cast
+
+from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown, PerdureError
+
+CONNECT_TIMEOUT = 60
+PROBE_TIMEOUT = 10
+MAX_PAGES = 1000
+MAX_EVENT = 32 * 2**20
+SHORTEST_SECRET = 6
+
+_SECRET_NAME = re.compile("key|token|secret|passw|auth|cookie|credential", re.IGNORECASE)
+_UNREADABLE = -32700
+_HTTP_ERROR = "Server returned an error response"
+"""The SDK's words for a bare HTTP error, which a gateway may give while the server goes on working."""
+
+
+class MCPToolError(PerdureError):
+    """The server said that the call failed."""
+
+
+@dataclass(frozen=True, repr=False)
+class Server:
+    command: Sequence[str]
+    env: Mapping[str, str]
+    cwd: str | None
+    url: str
+    headers: Mapping[str, str]
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[Any]:
+        import httpx2
+        import mcp
+        from mcp.client.stdio import stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        # A call that has taken effect must not be reported as failed for the shape of its result.
+        options: dict[str, Any] = {"cache": None, "validate_tool_results": False}
+        if self.command:
+            program = mcp.StdioServerParameters(
+                command=self.command[0], args=list(self.command[1:]), env=dict(self.env), cwd=self.cwd
+            )
+            async with mcp.Client(stdio_client(program, cast(TextIO, sys.__stderr__)), **options) as client:
+                yield client
+            return
+        timeout = httpx2.Timeout(None, connect=PROBE_TIMEOUT)
+        async with httpx2.AsyncClient(headers=dict(self.headers), timeout=timeout) as http:
+            transport = streamable_http_client(
+                self.url, http_client=http, max_sse_event_size=MAX_EVENT, keep_open_on_network_error=True
+            )
+            async with mcp.Client(transport, **options) as client:
+                yield client
+
+    def masked(self, text: str, *, every: bool = False) -> str:
+        """Without the values of headers and variables that are named like secrets, or of `every` one."""
+        given = [*self.env.items(), *self.headers.items()]
+        values = [value for name, value in given if every or _SECRET_NAME.search(name)]
+        values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"
+        for value in sorted([*values, self.url * every], key=len, reverse=True):
+            text = text.replace(value, "[secret]") if len(value) >= SHORTEST_SECRET else text
+        return text
+
+    def explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        return self.masked(f"{type(error).__name__}: {error}".removesuffix(": "), every=True)
+
+
+class Link:
+    """It belongs to one event loop. One task opens and closes each connection, as the SDK requires."""
+
+    def __init__(self, server: Server, label: str) -> None:
+        self._server, self._label = server, label
+        self._lock, self._closing = asyncio.Lock(), asyncio.Event()
+        self._owner: asyncio.Task[None] | None = None
+        self._client: Any = None
+        self._calls = 0
+        self.users = 0
+
+    async def _own(self, opened: asyncio.Future[Any], closing: asyncio.Event) -> None:
+        try:
+            async with self._server.client() as client:
+                opened.set_result(client)
+                await closing.wait()
+        except Exception as error:
+            if not opened.done():
+                opened.set_result(error)
+
+    async def close(self) -> None:
+        owner, opened, self._owner, self._client = self._owner, self._client, None, None
+        self._closing.set()
+        if owner:
+            if not opened:
+                owner.cancel()
+            await asyncio.wait([owner])
+
+    async def _reopen(self) -> None:
+        await self.close()
+        opened, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
+        self._owner = asyncio.create_task(self._own(opened, self._closing))
+        await asyncio.wait([opened], timeout=CONNECT_TIMEOUT)
+        outcome = opened.result() if opened.done() else TimeoutError(f"no answer in {CONNECT_TIMEOUT} s")
+        if isinstance(outcome, Exception):
+            await self.close()
+            raise NotExecuted(
+                f"{self._label} cannot be reached ({self._server.explain(outcome)}). "
+                "Check that it runs, and its address and credentials."
+            )
+        self._client = outcome
+
+    async def _answers(self) -> bool:
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT):
+                await self._client.list_tools()
+        except Exception:
+            return False
+        return True
+
+    @asynccontextmanager
+    async def connected(self, lost: Any = None) -> AsyncIterator[Any]:
+        """An idle connection is tried first, or a server that died long ago would put a call in doubt."""
+        async with self._lock:
+            if not self._client or self._client is lost or not (self._calls or await self._answers()):
+                await self._reopen()
+            self._calls += 1
+        try:
+            yield self._client
+        finally:
+            self._calls -= 1
+
+    async def list_tools(self) -> list[Any]:
+        tools, cursor = [], None
+        async with self.connected() as client:
+            for _ in range(MAX_PAGES):
+                try:
+                    async with asyncio.timeout(CONNECT_TIMEOUT):
+                        page = await client.list_tools(cursor=cursor)
+                except Exception as error:
+                    raise ConfigError(f"It did not list its tools. {self._server.explain(error)}") from None
+                tools += page.tools
+                if not (cursor := page.next_cursor):
+                    return tools
+        raise ConfigError(f"Its list of tools has more than {MAX_PAGES} pages. Mend the server's paging.")
+
+    async def call(self, name: str, arguments: Mapping[str, Any], timeout: float, repeatable: bool) -> Any:
+        """It is sent a second time only if the first was refused unexecuted, or is `repeatable`."""
+        from mcp.shared import exceptions as sdk
+
+        lost = None
+        for last in (False, True):
+            async with self.connected(lost) as client:
+                try:
+                    async with asyncio.timeout(timeout):
+                        return await client.call_tool(name, dict(arguments))
+                except Exception as error:
+                    problem, why = error, self._server.explain(error)
+            if isinstance(problem, TimeoutError):
+                raise TimeoutError(f"{self._label} gave no answer in {timeout:g} s")
+            if isinstance(problem, sdk.SessionNotFoundError):
+                lost = client
+            elif type(problem) is sdk.MCPError and problem.code != _UNREADABLE and _HTTP_ERROR not in why:
+                raise MCPToolError(why)
+            elif last or not repeatable:
+                raise OutcomeUnknown(f"{self._label} was lost during the call: {why}")
+        raise NotExecuted(f"{self._label} refused the call: {why}")
