@@ -20,6 +20,7 @@ from perdure.fabric import (
     stats,
     topics,
 )
+from perdure.fabric.admission import Door
 from perdure.fabric.mailbox import SIGNAL, STEER
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
@@ -36,7 +37,7 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.core.identity import OWNER, AgentId, Caller, TopicId
+from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, Status
 
@@ -46,12 +47,19 @@ T = TypeVar("T", default=Any)
 class Runtime:
     """Get one from `perdure.connect`."""
 
-    def __init__(self, services: Services, worker: Worker | None, tenant: str = "default") -> None:
+    def __init__(
+        self, services: Services, worker: Worker | None, tenant: str = "default", transport: str | None = None
+    ) -> None:
         self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
+        self._door = Door(services.quotas, tenant, transport)
 
     def tenant(self, name: str) -> "Runtime":
         """The same runtime, as one tenant sees it."""
-        return Runtime(self._services, self._worker, checked_name(name, "The tenant"))
+        return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._door.transport)
+
+    def via(self, transport: str) -> "Runtime":
+        """The same runtime for callers from a network, such as "http". It has rate and queue limits."""
+        return Runtime(self._services, self._worker, self._tenant, checked_name(transport, "The transport"))
 
     @overload
     async def start(
@@ -66,18 +74,19 @@ class Runtime:
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         asked, known = self._checked(agent, input, options)
         asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
-        started = await starting.start(self._store, self._tenant, asked)
+        started = await self._door.start(asked)
         if asked.busy is Busy.INTERRUPT:
             await control.cancel_ahead(self._services, self._tenant, started.id)
         self._attend(started.thread)
         return Run(
-            self._services, self._tenant, started.id, known.profile.output if known else Any
+            self._services, self._door, started.id, known.profile.output if known else Any
         ), started.new
 
     def _checked(
         self, agent: AgentRef, input: Any, options: StartOptions
     ) -> tuple[Start, AgentProtocol[Any] | None]:
         name, known = self._agent(agent)
+        self._door.identify(options.get("caller"), "caller")
         asked = starting.checked_start(name, input, self._store.clock.now(), **options)
         if known:
             known.admit(input)
@@ -113,8 +122,8 @@ class Runtime:
         agent = self._services.agents.get(run.agent)
         self._attend(run.thread)
         if agent and output is Any:
-            return Run(self._services, self._tenant, id, agent.profile.output)
-        return Run(self._services, self._tenant, id, output, by_agent=False)
+            return Run(self._services, self._door, id, agent.profile.output)
+        return Run(self._services, self._door, id, output, by_agent=False)
 
     async def runs(
         self,
@@ -172,7 +181,7 @@ class Runtime:
                 # Where the tool is not known, its worker checks the edit, and asks again if it is wrong.
                 if tool := getattr(self._services.agents.get(run.agent), "tools", {}).get(asked["tool"]):
                     tool.validate(edited)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -182,7 +191,13 @@ class Runtime:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
         request = await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION)
         value = requests.checked_answer(self._store, request, value)
-        await requests.settle(self._store, self._tenant, request, {"outcome": "answered", "value": value}, by)
+        await requests.settle(
+            self._store,
+            self._tenant,
+            request,
+            {"outcome": "answered", "value": value},
+            self._door.identify(by, "by"),
+        )
 
     async def resolve(
         self,
@@ -214,7 +229,7 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request = await requests.fetch(self._store, self._tenant, id, kind)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
 
     async def history(
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
@@ -254,7 +269,8 @@ class Runtime:
             raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
         id = new_id() if id is None else checked_name(id, "The publication's id")
         where = TopicId(self._tenant, checked_name(topic, "The topic"))
-        return await topics.publish(self._store, where, payload, id, caller or OWNER)
+        by = self._door.identify(caller, "caller")
+        return await self._door.publish(by, lambda: topics.publish(self._store, where, payload, id, by))
 
     async def dead_letters(
         self, *, limit: int = 100, after: UnreadMessage | None = None

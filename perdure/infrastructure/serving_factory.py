@@ -6,9 +6,10 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
-from perdure.agents.registry import registered
+from perdure.agents.registry import check_tools, registered
 from perdure.fabric.chain import Chain
 from perdure.fabric.enqueue import Enqueued
+from perdure.fabric.quotas import Quotas
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
@@ -110,6 +111,7 @@ async def connect(
         services = Services(
             host=host,
             store=store,
+            quotas=Quotas(store, chosen.limits),
             agents=registry,
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
@@ -120,8 +122,7 @@ async def connect(
         )
         if worker:
             await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
-            for agent in registry.values():
-                getattr(agent, "tools", None)  # an augment's start may have added a name that clashes
+            check_tools(registry.values(), services.extensions.policies)
         yield Runtime(
             services,
             await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,
