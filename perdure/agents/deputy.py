@@ -5,6 +5,7 @@ from copy import copy
 from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
+from perdure.agents.signature import portable
 from perdure.agents.workflow import Workflow
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ class Deputy(Workflow[Any]):
     def serving(self, agent: str) -> "Deputy":
         """A copy with a name of its own, so that only a worker that has the agent claims its runs."""
         bound = copy(self)
-        bound.name, bound.principal = f"{agent}.{self.name}", agent
+        bound.name, bound.principal = portable(f"{agent}-{self.name}"), agent
         return bound
 
 

@@ -1,5 +1,6 @@
 """A function's signature and docstring as a JSON Schema, and as a check on arguments."""
 
+import hashlib
 import inspect
 import re
 import typing
@@ -23,6 +24,14 @@ def checked_identifier(name: str, what: str) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(f"{what} is named {name!r}. Give it a name= of 1 to 64 letters, digits, _ or -.")
     return name
+
+
+def portable(name: str) -> str:
+    """A name that every provider accepts. A changed one gets a digest, so that two never become one."""
+    if _NAME.fullmatch(name):
+        return name
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return f"{plain[:57]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
 def annotations(fn: Callable[..., Any], what: str) -> dict[str, Any]:

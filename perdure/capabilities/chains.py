@@ -98,7 +98,10 @@ class _Script:
         lines = [step["error"][-MAX_TRACEBACK:]]
         for label, calls in [
             ("These calls completed, and are not undone", self._completed),
-            ("These calls were under way, and may have taken effect", self._begun - self._completed - self._failed),
+            (
+                "These calls were under way, and may have taken effect",
+                self._begun - self._completed - self._failed,
+            ),
         ]:
             if calls:
                 lines.append(f"{label}: {', '.join(f'{name} ({n})' for name, n in calls.items())}.")

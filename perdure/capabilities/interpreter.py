@@ -51,7 +51,9 @@ class Interpreter:
         clock: Any = "cpu" if sys.platform == "linux" else "wall"
         try:
             async with (
-                monty.AsyncMonty(max_processes=1, execution_clock=clock, request_timeout=10 * seconds + 60) as pool,
+                monty.AsyncMonty(
+                    max_processes=1, execution_clock=clock, request_timeout=10 * seconds + 60
+                ) as pool,
                 pool.checkout(script_name="script.py", limits=limits, os_policy=self._policy) as session,
             ):
                 at: Any = None

@@ -118,7 +118,9 @@ class MCP(Augment):
                 )
             except Exception as error:
                 why = self._server.explain(error)[:200]
-                logger.warning("%s: the tool %r is left out, as its schema is unusable: %r", self.name, name, why)
+                logger.warning(
+                    "%s: the tool %r is left out, as its schema is unusable: %r", self.name, name, why
+                )
         return tools
 
     def _effect(self, tool: Any) -> Effect:

@@ -1,28 +1,19 @@
 """One tool of an MCP server: its name, its schema and its results."""
 
 import base64
-import hashlib
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from perdure.agents.signature import portable
 from perdure.capabilities.mcp_link import Link, MCPToolError, Server
 from perdure.kernel.core.content import File, Image, Text
 from perdure.kernel.core.errors import InvalidInput, OutcomeUnknown
 from perdure.kernel.tools.tool import Approval, Effect, ToolContext, ToolRules, ToolSpec
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-
-
-def portable(name: str) -> str:
-    """A name that every provider accepts. A changed one gets a digest, so that two never become one."""
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if plain == name and 0 < len(name) <= 64:
-        return name
-    return f"{plain[:57]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
 def validator(schema: Mapping[str, Any]) -> Any:

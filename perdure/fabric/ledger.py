@@ -23,6 +23,7 @@ RESULTS = frozenset(
         *(Kind.CHILD_ACKNOWLEDGED, Kind.CHILD_SIGNALLED, Kind.CHILD_CANCELLING, Kind.CHILD_COMPLETED),
         *(Kind.CHILD_FAILED, Kind.SIGNAL_RECEIVED, Kind.QUESTION_ANSWERED, Kind.WAIT_EXPIRED),
         Kind.TOPIC_PUBLISHED,
+        Kind.VALUE_COMPUTED,
     }
 )
 """The events that end an effect and are handed to the body, unless they are marked `closed`."""

@@ -38,7 +38,13 @@ class Turn(RunContext):
         return self._perform(call_key(step, index), agent, call.name, call.arguments or {}, tool, call.id)
 
     def _perform(
-        self, key: str, agent: Agent[Any], name: str, arguments: Data, tool: Tool | AgentTool | ToolFailed, call_id: str = ""
+        self,
+        key: str,
+        agent: Agent[Any],
+        name: str,
+        arguments: Data,
+        tool: Tool | AgentTool | ToolFailed,
+        call_id: str = "",
     ) -> Awaitable[Any]:
         # A deploy may have turned a tool into an agent, or the reverse. What has begun is seen through.
         trail = self._ledger.trails.get(key)

@@ -10,7 +10,14 @@ from perdure.infrastructure.settings import Settings
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 
-EXTRAS = {"anthropic": "anthropic", "openai": "openai", "postgres": "asyncpg", "redis": "redis"}
+EXTRAS = {
+    "anthropic": "anthropic",
+    "openai": "openai",
+    "postgres": "asyncpg",
+    "redis": "redis",
+    "chains": "pydantic_monty",
+    "mcp": "mcp",
+}
 """Each extra, with the module that shows that it is installed."""
 
 _URLS = (

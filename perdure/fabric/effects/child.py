@@ -89,7 +89,9 @@ class ChildCall(GatedCall[AgentTool]):
         if governors := self.execution.governance.governors(self.agent):
             asked = replace(asked, data={**asked.data, "governors": governors})
         if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
-            asked = replace(asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}})
+            asked = replace(
+                asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}}
+            )
         await self.proceed()
         if asked.busy is not Busy.STEER:
             return await self._commit_start(asked)

@@ -48,6 +48,7 @@ class EventKind(StrEnum):
     WAIT_CANCELLED = "wait.cancelled"
     TOPIC_PUBLISHED = "topic.published"
     VALUE_RECORDED = "value.recorded"
+    VALUE_COMPUTED = "value.computed"
     BUDGET_WARNED = "budget.warned"
     CONTEXT_INJECTED = "context.injected"
     CONTEXT_SUMMARIZED = "context.summarized"

@@ -27,7 +27,13 @@ _COLOURS = {
 }
 _BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id"})
 _HIDDEN = frozenset(
-    {Kind.REQUEST_ANNOUNCED, Kind.CHILD_ACKNOWLEDGED, Kind.VALUE_RECORDED, Kind.QUESTION_ANSWERED}
+    {
+        Kind.REQUEST_ANNOUNCED,
+        Kind.CHILD_ACKNOWLEDGED,
+        Kind.VALUE_RECORDED,
+        Kind.VALUE_COMPUTED,
+        Kind.QUESTION_ANSWERED,
+    }
 )
 """Replay needs these. They tell a reader nothing, or repeat the row before."""
 
@@ -236,6 +242,7 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.TOPIC_PUBLISHED: lambda data: (
         f"published {data['topic']} to {wording.count(data['followers'], 'follower')}"
     ),
+    Kind.VALUE_COMPUTED: lambda data: wording.literal(data["value"]),
     Kind.VALUE_RECORDED: lambda data: f"{data['mark']} = {wording.literal(data['value'])}",
     Kind.BUDGET_WARNED: lambda data: f"the model is told that the {data['budget']} budget is nearly spent",
     Kind.MESSAGE_COPIED: lambda data: f"a copy of a {data['copy_of']} from the thread that was forked",
