@@ -42,6 +42,8 @@ async def call_tool(ctx, params):
         await asyncio.Event().wait()
     if params.name == "refuse":
         raise MCPError(-32602, f"{TOKEN} may not do that")
+    if (sys.argv[3] == "sessions") != ("mcp-session-id" in ctx.request.headers):
+        raise MCPError(-32602, "The client speaks the protocol of another era.")
     return types.CallToolResult(content=[types.TextContent(type="text", text=f"did {params.name}")])
 
 
