@@ -1,1 +1,5 @@
 """L2: augments that give an agent memory, knowledge, files, a shell and more."""
+
+from perdure.capabilities.skills import Skills
+
+__all__ = ["Skills"]

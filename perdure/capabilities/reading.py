@@ -1,0 +1,49 @@
+"""Reading a file that must lie inside a folder. These functions block."""
+
+import os
+import stat
+from pathlib import Path
+
+from perdure.capabilities.decoding import text_of
+
+
+class Unreadable(Exception):
+    """Its text completes a sentence that begins with the file's name."""
+
+
+def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
+    """`root` has its links resolved."""
+    try:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(root):
+            raise Unreadable("leads out of the folder")
+        if not stat.S_ISREG(real.stat().st_mode):
+            raise Unreadable("is not a file")
+        with open(real, "rb") as file:
+            # A link may have been put in its way between the check and the opening.
+            if real != real.resolve() or not os.path.samestat(os.fstat(file.fileno()), real.lstat()):
+                raise Unreadable("was replaced while it was read")
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise Unreadable(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > limit:
+        raise Unreadable(f"is over {limit // 2**20} MB")
+    return data
+
+
+def decoded(data: bytes) -> str:
+    text = text_of(data)
+    if text is None:
+        raise Unreadable("is not text")
+    return text.lstrip("\ufeff").replace("\0", "")
+
+
+def shown(path: Path, root: Path) -> str:
+    """A name that can be stored and logged, whatever bytes the file's has."""
+    name = path.relative_to(root).as_posix()
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+
+
+def visible(name: str) -> bool:
+    """Leaves out hidden files, Office's lock files and what tools generate."""
+    return not name.startswith((".", "~$")) and name not in ("node_modules", "__pycache__", "__MACOSX")

@@ -1,0 +1,209 @@
+"""Agent Skills: folders of instructions that a model loads when it needs them."""
+
+import asyncio
+import functools
+import logging
+import os
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from perdure.agents.tool import FunctionTool
+from perdure.capabilities.folders import Folder, FolderSource
+from perdure.capabilities.front_matter import front_matter
+from perdure.capabilities.reading import Unreadable, bytes_inside, decoded, shown, visible
+from perdure.kernel.agent.extensions import Augment, Health
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import RunMeta, Trust
+from perdure.kernel.tools.tool import ToolContext
+
+MAX_SKILLS = 500
+MAX_FOLDERS = 5000
+MAX_DEPTH = 4
+MAX_BYTES = 4 * 2**20
+MAX_NAME = 64
+MAX_DESCRIPTION = 2048
+MAX_LISTED = 200
+
+logger = logging.getLogger("perdure")
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    file: Path
+
+
+class Skills(Augment):
+    """Names and descriptions are in the prompt. A skill's body and files are read on demand.
+
+    Args:
+        path: A folder of skills, one skill's folder, or a function of the `RunMeta` that gives either.
+        trust: The least trust that is shown the skills and may load them.
+    """
+
+    def __init__(self, path: FolderSource, *, trust: Trust | str = Trust.USER) -> None:
+        self._folder = Folder(path, "Skills")
+        self.tools = [
+            FunctionTool(each, effect="read", trust=trust) for each in (self.load_skill, self.read_skill_file)
+        ]
+        self._trust = Trust(trust)
+        # The folder is read for every prompt, and a fault is worth one line of the log.
+        self._warn = functools.lru_cache(1024)(logger.warning)
+
+    async def start(self) -> None:
+        self._folder.check()
+        if self._folder.fixed:
+            await self._scan(self._folder.fixed)
+
+    async def health(self) -> Health:
+        if not self._folder.fixed:
+            return Health()
+        self._folder.check()
+        skills, faults = await self._scan(self._folder.fixed)
+        return Health(detail=" ".join([f"Skills: {len(skills)}.", *faults[:10]]))
+
+    async def guidance(self, meta: RunMeta) -> str:
+        if not meta.caller.trust.reaches(self._trust):
+            return ""
+        skills, _ = await self._scan(await self._folder.of(meta))
+        listed = "".join(
+            f"- {name}: {escape(each.description, quote=False)}\n" for name, each in sorted(skills.items())
+        )
+        return listed and (
+            "When a task fits one of these skills, call load_skill first and follow what it says.\n"
+            f"<skills>\n{listed}</skills>"
+        )
+
+    async def load_skill(self, ctx: ToolContext[Any], name: str) -> str:
+        """Get a skill's instructions, and the list of its files.
+
+        Args:
+            name: The skill's name.
+        """
+        return await asyncio.to_thread(_instructions, await self._skill(ctx, name))
+
+    async def read_skill_file(self, ctx: ToolContext[Any], name: str, path: str) -> str:
+        """Read a text file that comes with a skill.
+
+        Args:
+            name: The skill's name.
+            path: The file's path within the skill, such as references/forms.md.
+        """
+        return await asyncio.to_thread(_text, await self._skill(ctx, name), path)
+
+    async def _skill(self, meta: RunMeta, name: str) -> Skill:
+        skills, _ = await self._scan(await self._folder.of(meta))
+        if skill := skills.get(_name(name)):
+            return skill
+        raise InvalidInput(f"There is no skill {name!r}. The skills are: {', '.join(skills) or 'none'}.")
+
+    async def _scan(self, root: Path) -> tuple[dict[str, Skill], list[str]]:
+        # People link skills into their own folder. A link in one tenant's could lead to another's.
+        skills, faults = await asyncio.to_thread(_scan, root, follow_links=bool(self._folder.fixed))
+        for fault in faults:
+            self._warn("Skills in %s: %s", root, fault)
+        return skills, faults
+
+
+def _scan(root: Path, follow_links: bool) -> tuple[dict[str, Skill], list[str]]:
+    skills: dict[str, Skill] = {}
+    faults: list[str] = []
+    root = root.resolve()
+    for file in _skill_files(root, follow_links, faults):
+        if len(skills) == MAX_SKILLS:
+            faults.append(f"Only the first {MAX_SKILLS} skills were loaded.")
+            break
+        try:
+            found = file.stat()
+            skill = _parsed(
+                file.parent.resolve() / file.name, found.st_ctime_ns, found.st_mtime_ns, found.st_size
+            )
+            if skill and (first := skills.setdefault(skill.name, skill)).file != skill.file:
+                raise Unreadable(f"has the name {first.name}, which another skill has")
+        except Unreadable as error:
+            faults.append(f"{shown(file, root)} {error}, so it was skipped.")
+        except OSError as error:
+            faults.append(f"{shown(file, root)} cannot be read: {error.strerror}, so it was skipped.")
+    return skills, faults
+
+
+def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[Path]:
+    """The shallowest first."""
+    folders = deque([(root, 0)])
+    for _ in range(MAX_FOLDERS):
+        folder, depth = folders.popleft()
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError as error:
+            faults.append(f"{shown(folder, root)} cannot be read: {error.strerror}, so it was skipped.")
+            names = []
+        if own := [name for name in names if name.lower() == "skill.md"]:
+            yield folder / own[0]
+        elif depth < MAX_DEPTH:
+            for inner in filter(os.path.isdir, (folder / name for name in names if visible(name))):
+                if follow_links or inner.resolve().is_relative_to(root):
+                    folders.append((inner, depth + 1))
+                else:
+                    faults.append(f"{shown(inner, root)} leads out of the folder, so it was skipped.")
+        if not folders:
+            return
+    faults.append(f"Only the first {MAX_FOLDERS:,} folders were searched.")
+
+
+@functools.lru_cache(4096)
+def _parsed(file: Path, *version: int) -> Skill | None:
+    """None for a skill that its author keeps from models."""
+    fields, body = front_matter(decoded(bytes_inside(file.parent, file, MAX_BYTES)))
+    if fields.get("disable-model-invocation", "").lower().startswith(("true", "yes")):
+        return None
+    paragraphs = (re.sub(r"(?m)^#+ .*", "", each) for each in re.split(r"\n\s*\n", body))
+    description = fields.get("description") or " ".join(next(filter(str.strip, paragraphs), "").split())
+    if not description:
+        raise Unreadable("has neither a description nor instructions")
+    name = _name(fields.get("name", "").partition(" #")[0]) or _name(file.parent.name) or "skill"
+    return Skill(name, description[:MAX_DESCRIPTION], file)
+
+
+def _name(given: str) -> str:
+    words = "".join(
+        each if unicodedata.category(each)[0] in "LMN" else " "
+        for each in unicodedata.normalize("NFKC", given)
+    )
+    return "-".join(words.lower().split())[:MAX_NAME].rstrip("-")
+
+
+def _instructions(skill: Skill) -> str:
+    _, body = front_matter(_text(skill, skill.file.name))
+    files = list(islice(_bundled(skill), MAX_LISTED + 1))
+    files[MAX_LISTED:] = ["(and more)"] * (len(files) > MAX_LISTED)
+    listing = ["", "This skill's files, for read_skill_file:", *files] if files else []
+    return "\n".join([body.strip() or skill.description, *listing])
+
+
+def _bundled(skill: Skill) -> Iterator[str]:
+    root = skill.file.parent
+    for folder, folders, names in os.walk(root):
+        folders[:] = sorted(filter(visible, folders))
+        for path in (Path(folder, name) for name in sorted(filter(visible, names))):
+            if path != skill.file and Path(os.path.realpath(path)).is_relative_to(root):
+                yield shown(path, root)
+
+
+def _text(skill: Skill, path: str) -> str:
+    root, within = skill.file.parent, Path(path.strip().replace("\\", "/"))
+    try:
+        if any(part.startswith(".") and part != ".." for part in within.parts):
+            raise Unreadable("is hidden")
+        return decoded(bytes_inside(root, root / within, MAX_BYTES))
+    except Unreadable as error:
+        raise InvalidInput(
+            f"In the skill {skill.name}, {path!r} {error}. load_skill lists its files."
+        ) from None
