@@ -9,6 +9,7 @@ from perdure.agents import extensions
 from perdure.agents.registry import registered
 from perdure.fabric.chain import Chain
 from perdure.fabric.enqueue import Enqueued
+from perdure.fabric.quotas import Quotas
 from perdure.fabric.requests import Request
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
@@ -110,6 +111,7 @@ async def connect(
         services = Services(
             host=host,
             store=store,
+            quotas=Quotas(store, chosen.limits),
             agents=registry,
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
