@@ -1,5 +1,6 @@
 """L2: augments that give an agent memory, knowledge, files, a shell and more."""
 
+from perdure.capabilities.knowledge.augment import Knowledge
 from perdure.capabilities.skills import Skills
 
-__all__ = ["Skills"]
+__all__ = ["Knowledge", "Skills"]

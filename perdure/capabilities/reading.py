@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from pathlib import Path
 
 from perdure.capabilities.decoding import text_of
@@ -47,3 +48,15 @@ def shown(path: Path, root: Path) -> str:
 def visible(name: str) -> bool:
     """Leaves out hidden files, Office's lock files and what tools generate."""
     return not name.startswith((".", "~$")) and name not in ("node_modules", "__pycache__", "__MACOSX")
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """While it stays the same, so does what `bytes_inside` gives."""
+    try:
+        found = path.stat()
+    except OSError:
+        return (time.time_ns(),)
+    # File times are coarse, so a file that has just been written can change again and keep them.
+    if abs(time.time() - found.st_ctime) < 2:
+        return (time.time_ns(),)
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

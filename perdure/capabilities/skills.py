@@ -17,7 +17,7 @@ from typing import Any
 from perdure.agents.tool import FunctionTool
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.front_matter import front_matter
-from perdure.capabilities.reading import Unreadable, bytes_inside, decoded, shown, visible
+from perdure.capabilities.reading import Unreadable, bytes_inside, decoded, shown, stamp, visible
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import RunMeta, Trust
@@ -122,16 +122,11 @@ def _scan(root: Path, follow_links: bool) -> tuple[dict[str, Skill], list[str]]:
             faults.append(f"Only the first {MAX_SKILLS} skills were loaded.")
             break
         try:
-            found = file.stat()
-            skill = _parsed(
-                file.parent.resolve() / file.name, found.st_ctime_ns, found.st_mtime_ns, found.st_size
-            )
+            skill = _parsed(file.parent.resolve() / file.name, stamp(file))
             if skill and (first := skills.setdefault(skill.name, skill)).file != skill.file:
                 raise Unreadable(f"has the name {first.name}, which another skill has")
         except Unreadable as error:
             faults.append(f"{shown(file, root)} {error}, so it was skipped.")
-        except OSError as error:
-            faults.append(f"{shown(file, root)} cannot be read: {error.strerror}, so it was skipped.")
     return skills, faults
 
 
@@ -159,7 +154,7 @@ def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[
 
 
 @functools.lru_cache(4096)
-def _parsed(file: Path, *version: int) -> Skill | None:
+def _parsed(file: Path, version: tuple[int, ...]) -> Skill | None:
     """None for a skill that its author keeps from models."""
     fields, body = front_matter(decoded(bytes_inside(file.parent, file, MAX_BYTES)))
     if fields.get("disable-model-invocation", "").lower().startswith(("true", "yes")):

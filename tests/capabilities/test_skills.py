@@ -30,13 +30,13 @@ def write(path, content=TIDY):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-async def use(skills, reply="Hello", **options):
+async def use(skills, reply="Hello", tenant="default", **options):
     """The system prompt, and the result of the call."""
     model = Model()
     model.reply = reply
     agent = Agent("bot", model=model, augments=[skills])
     async with perdure.connect("memory://", agents=[agent]) as rt:
-        result = await rt.run(agent, "Go", **options)
+        result = await rt.tenant(tenant).run(agent, "Go", **options)
     return model.system, result
 
 

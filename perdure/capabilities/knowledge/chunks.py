@@ -1,4 +1,4 @@
-"""Cutting a document into passages that can be searched and cited."""
+"""Cutting a document into chunks that can be searched and cited."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ MAX_HEADING = 120
 
 
 @dataclass(frozen=True, slots=True)
-class Passage:
+class Chunk:
     text: str
     place: str
     """Such as "lines 3-9" or "page 2"."""
@@ -19,7 +19,7 @@ class Passage:
     """The headings that it is under, from the outermost."""
 
 
-def passages(lines: Iterable[Line]) -> Iterator[Passage]:
+def chunks(lines: Iterable[Line]) -> Iterator[Chunk]:
     """None spans two sections or two pages. A long section is cut between paragraphs where it can be."""
     for heading, section in _sections(lines):
         held: list[Line] = []
@@ -28,12 +28,12 @@ def passages(lines: Iterable[Line]) -> Iterator[Passage]:
             while held and size + len(line.text) > SIZE:
                 gaps = [at for at, each in enumerate(held) if not each.text and at > len(held) / 3]
                 cut = gaps[-1] if gaps else len(held)
-                yield from _passage(held[:cut], heading)
+                yield from _chunk(held[:cut], heading)
                 held = held[cut + 1 :]
                 size = sum(len(each.text) + 1 for each in held)
             held.append(line)
             size += len(line.text) + 1
-        yield from _passage(held, heading)
+        yield from _chunk(held, heading)
 
 
 def _sections(lines: Iterable[Line]) -> Iterator[tuple[str, list[Line]]]:
@@ -72,8 +72,8 @@ def _pieces(line: Line) -> Iterator[Line]:
     )
 
 
-def _passage(lines: list[Line], heading: str) -> Iterator[Passage]:
+def _chunk(lines: list[Line], heading: str) -> Iterator[Chunk]:
     if filled := [each for each in lines if each.text]:
         first, last, unit = filled[0].number, filled[-1].number, filled[0].unit
         place = f"{unit} {first}" if first == last else f"{unit}s {first}-{last}"
-        yield Passage("\n".join(each.text for each in lines).strip("\n"), place, heading)
+        yield Chunk("\n".join(each.text for each in lines).strip("\n"), place, heading)
