@@ -1,11 +1,14 @@
 """Reading a file that must lie inside a folder. These functions block."""
 
 import os
+import re
 import stat
 import time
 from pathlib import Path
 
-from perdure.capabilities.decoding import text_of
+from perdure.capabilities.decoding import encoding_of, text_of
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 class Unreadable(Exception):
@@ -33,10 +36,14 @@ def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
 
 
 def decoded(data: bytes) -> str:
+    """Without the stray zeros and colour codes that come with text pasted from a terminal."""
     text = text_of(data)
+    if text is None and data.count(0) <= len(data) / 20:
+        rest = data.replace(b"\0", b"")
+        text = text_of(rest) if encoding_of(rest) == "utf-8" else None
     if text is None:
         raise Unreadable("is not text")
-    return text.lstrip("\ufeff").replace("\0", "")
+    return _COLOURS.sub("", text.lstrip("\ufeff").replace("\0", ""))
 
 
 def shown(path: Path, root: Path) -> str:

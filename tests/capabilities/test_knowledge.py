@@ -170,6 +170,11 @@ async def test_files_read_the_same_however_they_were_saved(docs, encoding):
     assert await found(docs, "receipt") == [REFUNDS]
 
 
+async def test_colour_codes_and_a_stray_zero_hide_no_word(docs):
+    (docs / "policy.md").write_bytes(POLICY.replace("receipt", "\x1b[32mreceipt\x1b[0m\0").encode())
+    assert await found(docs, "receipt") == [REFUNDS]
+
+
 async def test_markdown_headings_are_told_from_code_and_front_matter(docs):
     (docs / "a.md").write_text("---\ntitle: x\n---\nSetup\n=====\n```sh\n# comment\nmake\n```\n# Lonely C#\n")
     [code], [lonely] = await found(docs, "make"), await found(docs, "lonely")
