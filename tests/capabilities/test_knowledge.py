@@ -24,6 +24,9 @@ REFUNDS = {
 }
 
 
+lasting = pytest.mark.parametrize("kind", ["sqlite", "postgres"], indirect=True)
+
+
 def librarian(path, **options):
     def reply(messages):
         last = messages[-1]
@@ -92,6 +95,7 @@ async def test_results_cite_their_place_and_follow_the_files(connect, docs):
         assert await files(rt, "voucher") == []
 
 
+@lasting
 async def test_a_restart_indexes_only_what_changed(connect, docs, parsed):
     for name in "abc":
         (docs / f"{name}.txt").write_text(f"Parcel {name}")
@@ -103,6 +107,7 @@ async def test_a_restart_indexes_only_what_changed(connect, docs, parsed):
         assert await files(rt, "parcel") == ["a.txt", "b.txt", "c.txt"] and parsed[3:] == [b"Parcel z"]
 
 
+@lasting
 async def test_indexing_that_is_cut_short_goes_on_where_it_stopped(connect, docs, parsed):
     class Stuck:
         model = "stuck"
@@ -125,6 +130,7 @@ async def test_indexing_that_is_cut_short_goes_on_where_it_stopped(connect, docs
         assert await files(rt, "parcel") == ["a.txt", "b.txt", "c.txt"] and len(parsed) == 3
 
 
+@lasting
 async def test_workers_that_index_at_once_store_each_passage_once(connect, docs):
     names = [f"{number:02}.txt" for number in range(20)]
     for name in names:
@@ -151,6 +157,7 @@ async def test_a_tenant_searches_only_its_own_folder(connect, docs, tmp_path, ca
     assert "file.md leads out" in caplog.text and "folder leads out" in caplog.text
 
 
+@lasting
 async def test_an_embedder_added_later_finds_by_meaning(connect, docs):
     class Meanings:
         model = "meanings"
