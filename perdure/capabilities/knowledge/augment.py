@@ -103,7 +103,7 @@ class Knowledge(Augment):
     def _mirror(self, host: Host, tenant: str, folder: Path) -> Mirror:
         space = Namespace(tenant, f"knowledge:{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}")
         recent = self._mirrors.setdefault(host, {})
-        recent[space] = recent.pop(space, None) or Mirror(space)
+        recent[space] = recent.pop(space) if space in recent else Mirror(space)
         if len(recent) > _MIRRORS:
             del recent[next(iter(recent))]
         return recent[space]
