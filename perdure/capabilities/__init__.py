@@ -4,8 +4,11 @@ from perdure.capabilities.chains import Chains
 from perdure.capabilities.cron import Cron
 from perdure.capabilities.files.augment import Files
 from perdure.capabilities.graph import Graph
+from perdure.capabilities.knowledge.augment import Knowledge
 from perdure.capabilities.mcp import MCP
+from perdure.capabilities.memories import Memories
 from perdure.capabilities.shell import Shell
+from perdure.capabilities.skills import Skills
 from perdure.capabilities.tasks import Tasks
 
 __all__ = [
@@ -14,6 +17,9 @@ __all__ = [
     "Cron",
     "Files",
     "Graph",
+    "Knowledge",
+    "Memories",
     "Shell",
+    "Skills",
     "Tasks",
 ]

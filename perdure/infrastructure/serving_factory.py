@@ -24,6 +24,7 @@ from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.folder_blobs import FolderBlobStore
 from perdure.infrastructure.host import LazyHost
+from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.sandbox.bubblewrap import Bubblewrap
 from perdure.infrastructure.sandbox.process import Unconfined
@@ -35,6 +36,7 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
@@ -117,6 +119,9 @@ async def connect(
         stack.push_async_callback(store.close)
         host = LazyHost(backend)
         host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
+        embedders = NamedEmbedders()
+        stack.push_async_callback(embedders.aclose)
+        host.openers |= {Embedders: lambda: embedders, Clock: lambda: store.clock}
         services = Services(
             host=host,
             store=store,

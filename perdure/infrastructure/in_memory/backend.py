@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.search import InMemoryMemory, InMemoryVectorStore
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
 from perdure.infrastructure.journal import LogJournal
@@ -24,6 +26,7 @@ from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
 from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.search import Memory, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 
 
@@ -48,6 +51,7 @@ class InMemoryBackend:
         self._graph, self._tasks = InMemoryGraphStore(), InMemoryTaskStore()
         self.stores[GraphStore] = lambda: self._graph
         self.stores[TaskStore] = lambda: self._tasks
+        self.stores |= {Memory: cache(InMemoryMemory), VectorStore: cache(InMemoryVectorStore)}
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]

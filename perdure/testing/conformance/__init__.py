@@ -17,6 +17,7 @@ from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
+from perdure.testing.conformance.search import SearchChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
 from perdure.testing.conformance.tasks import TaskStoreChecks
 from perdure.testing.conformance.threads import ThreadChecks
@@ -43,6 +44,7 @@ class BackendConformance(
     RegisterChecks,
     GraphStoreChecks,
     TaskStoreChecks,
+    SearchChecks,
     MeterChecks,
     TreeChecks,
     LetterChecks,
