@@ -2,6 +2,7 @@
 
 from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
 from perdure.kernel.agent.extensions import Augment, ContextBlock, Extensions, Health, Middleware
+from perdure.kernel.agent.planning import Plan, Planner
 from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
@@ -79,10 +80,13 @@ from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
+from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
+from perdure.kernel.tools.sandbox import CommandResult, Confinement, Sandbox
 from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
@@ -106,8 +110,10 @@ __all__ = [
     "Claim",
     "Clock",
     "Codec",
+    "CommandResult",
     "Commit",
     "ConfigError",
+    "Confinement",
     "Conflict",
     "Contended",
     "ContentBlock",
@@ -115,6 +121,7 @@ __all__ = [
     "ContextBlock",
     "ContextLimits",
     "Deny",
+    "Edge",
     "Effect",
     "Embedders",
     "EmbeddingClient",
@@ -129,6 +136,7 @@ __all__ = [
     "FollowGraph",
     "Gated",
     "GenerationOptions",
+    "GraphStore",
     "Health",
     "Hint",
     "HintKind",
@@ -160,6 +168,8 @@ __all__ = [
     "OutcomeUnknown",
     "Passage",
     "PerdureError",
+    "Plan",
+    "Planner",
     "Policy",
     "Profile",
     "ProviderDefinedTool",
@@ -179,6 +189,7 @@ __all__ = [
     "RunNotFound",
     "RunPaused",
     "RunRecord",
+    "Sandbox",
     "Scheduler",
     "Settlement",
     "Slip",
@@ -192,6 +203,9 @@ __all__ = [
     "StreamEvent",
     "Supervision",
     "Supervisor",
+    "Task",
+    "TaskStatus",
+    "TaskStore",
     "Text",
     "TextDelta",
     "ThreadBusy",

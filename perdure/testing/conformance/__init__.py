@@ -5,6 +5,7 @@ from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.bulk import BulkChecks
 from perdure.testing.conformance.commits import CommitChecks
 from perdure.testing.conformance.follows import FollowGraphChecks
+from perdure.testing.conformance.graph import GraphStoreChecks
 from perdure.testing.conformance.history import HistoryChecks
 from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
@@ -18,6 +19,7 @@ from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
 from perdure.testing.conformance.search import SearchChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
+from perdure.testing.conformance.tasks import TaskStoreChecks
 from perdure.testing.conformance.threads import ThreadChecks
 from perdure.testing.conformance.trees import TreeChecks
 from perdure.testing.conformance.upkeep import UpkeepChecks
@@ -40,6 +42,8 @@ class BackendConformance(
     UpkeepChecks,
     FollowGraphChecks,
     RegisterChecks,
+    GraphStoreChecks,
+    TaskStoreChecks,
     SearchChecks,
     MeterChecks,
     TreeChecks,
