@@ -1,7 +1,9 @@
 """Text files as people save them."""
 
 import codecs
+import re
 
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -9,6 +11,10 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+
+
+def storable(text: str) -> str:
+    return _UNSTORABLE.sub("\ufffd", text)
 
 
 def encoding_of(data: bytes) -> str | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from perdure.agents.tool import tool
+from perdure.capabilities.callers import scope_of
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import RunMeta
@@ -43,7 +44,7 @@ class Graph(Augment):
         return await meta.host.store(GraphStore) if self._given is None else self._given
 
     def _place(self, meta: RunMeta) -> tuple[str, str]:
-        return meta.tenant, f"shared:{self._shared}" if self._shared else f"caller:{meta.caller.id}"
+        return meta.tenant, f"shared:{self._shared}" if self._shared else scope_of(meta.caller, "caller")
 
     async def guidance(self, meta: RunMeta) -> str:
         return (

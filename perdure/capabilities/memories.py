@@ -7,12 +7,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure.agents.tool import tool
-from perdure.capabilities.search import Hit, Index, check_embedder, storable
+from perdure.capabilities.callers import scope_of
+from perdure.capabilities.decoding import storable
+from perdure.capabilities.search import Hit, Index, check_embedder
 from perdure.kernel.agent.extensions import Augment, ContextBlock
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
-from perdure.kernel.core.identity import OWNER, RunMeta, Trust
+from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.embedding import EmbeddingClient
 from perdure.kernel.runtime.backend import Clock
@@ -139,8 +141,7 @@ class Memories(Augment):
 
 
 def _space(meta: RunMeta) -> Namespace:
-    """A user whose id happens to be "owner" is not the owner."""
-    return Namespace(meta.tenant, "memories" if meta.caller == OWNER else f"memories/{meta.caller.id}")
+    return Namespace(meta.tenant, scope_of(meta.caller, "memories"))
 
 
 def _id(text: str) -> str:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from perdure.capabilities.decoding import encoding_of, text_of
+from perdure.kernel.tools.sandbox import PRIVATE
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
 
@@ -15,12 +16,28 @@ class Unreadable(Exception):
     """Its text completes a sentence that begins with the file's name."""
 
 
-def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
-    """`root` has its links resolved."""
+def confined(root: Path, path: Path) -> Path:
+    """Where `path` leads, if an agent that is given `root` may go there. `root` has its links resolved."""
+    real = Path(os.path.realpath(path))
+    if not real.is_relative_to(root):
+        raise Unreadable("leads out of the folder")
+    if PRIVATE in map(str.casefold, real.relative_to(root).parts):
+        raise Unreadable(f"is in {PRIVATE}, which is closed to agents")
+    return real
+
+
+def barred(root: Path, path: Path) -> str:
+    """Why `confined` refuses it, or nothing."""
     try:
-        real = Path(os.path.realpath(path))
-        if not real.is_relative_to(root):
-            raise Unreadable("leads out of the folder")
+        confined(root, path)
+    except Unreadable as error:
+        return str(error)
+    return ""
+
+
+def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
+    try:
+        real = confined(root, path)
         if not stat.S_ISREG(real.stat().st_mode):
             raise Unreadable("is not a file")
         with open(real, "rb") as file:

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from perdure.capabilities.decoding import storable
 from perdure.capabilities.words import query_terms, weighted
 from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
@@ -26,17 +26,12 @@ _BATCH = 64
 _CATCH_UP = 256
 """The most passages that one search waits to have embedded."""
 _CANDIDATES = 40
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Hit(NamedTuple):
     passage: Passage
     score: float
     """From 0 to 1. It orders the hits of one search, and means nothing outside it."""
-
-
-def storable(text: str) -> str:
-    return _UNSTORABLE.sub("\ufffd", text)
 
 
 def check_embedder(embedder: object) -> None:

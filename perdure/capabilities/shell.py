@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from perdure.agents.extensions import listed
 from perdure.agents.tool import ApprovalRule, FunctionTool
+from perdure.capabilities.decoding import storable
 from perdure.capabilities.folders import Folder, FolderSource, PathLike
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput
@@ -22,6 +23,18 @@ MAX_COMMAND = 100_000
 """In bytes. Linux takes no argument over 128 KiB."""
 
 _OPT_OUT = "To run commands with all of this process's access instead, give Shell sandbox=False."
+_TRIAL = Confinement(writable=True, readable=(), env={}, seconds=30, memory=2**30, processes=8, output=1000)
+
+
+async def check_sandbox(sandbox: Sandbox, within: Confinement = _TRIAL) -> None:
+    """A sandbox can be installed and still be denied its namespaces, so this tries it."""
+    with TemporaryDirectory() as folder:
+        tried = await sandbox.run("true", os.path.realpath(folder), within)
+    if tried.code:
+        raise ConfigError(
+            f"The sandbox does not work here: {tried.stopped or tried.output.strip()}. "
+            "Bubblewrap must be 0.8 or later, and allowed to make user namespaces."
+        )
 
 
 class Shell(Augment):
@@ -79,18 +92,10 @@ class Shell(Augment):
             raise ConfigError(f"Shell has {absent[0]} in readable=, and it is not there.")
 
     async def prepare(self, host: Host) -> None:
-        """A sandbox can be installed and still be denied its namespaces, so this tries it."""
         try:
-            sandbox = await self._sandbox(host)
+            await check_sandbox(await self._sandbox(host), replace(self._within, seconds=_TRIAL.seconds))
         except ConfigError as error:
             raise ConfigError(f"{error} {_OPT_OUT}") from None
-        with TemporaryDirectory() as folder:
-            tried = await sandbox.run("true", os.path.realpath(folder), replace(self._within, seconds=30))
-        if tried.code:
-            raise ConfigError(
-                f"The sandbox does not work here: {tried.stopped or tried.output.strip()}. "
-                f"Bubblewrap must be 0.8 or later, and allowed to make user namespaces. {_OPT_OUT}"
-            )
 
     async def guidance(self, meta: RunMeta) -> str:
         rules = [
@@ -108,8 +113,10 @@ class Shell(Augment):
 
     async def _shell(self, ctx: ToolContext[Any], command: str) -> str:
         """Run a shell command in the workspace. Gives its output, then its exit code unless that is 0."""
-        if "\0" in command or len(command.encode()) > MAX_COMMAND:
-            raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes, and no NUL. Split it up.")
+        if command != storable(command):
+            raise InvalidInput("The command has a NUL or a lone surrogate. Remove it.")
+        if len(command.encode()) > MAX_COMMAND:
+            raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes. Split it up.")
         sandbox = await self._sandbox(ctx.host)
         running = asyncio.create_task(sandbox.run(command, str(await self._root.of(ctx)), self._within))
         # The runtime never interrupts a `once` tool, so this one has to stop itself.

@@ -17,7 +17,7 @@ from typing import Any
 from perdure.agents.tool import FunctionTool
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.front_matter import front_matter
-from perdure.capabilities.reading import Unreadable, bytes_inside, decoded, shown, stamp, visible
+from perdure.capabilities.reading import Unreadable, barred, bytes_inside, decoded, shown, stamp, visible
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import RunMeta, Trust
@@ -144,10 +144,10 @@ def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[
             yield folder / own[0]
         elif depth < MAX_DEPTH:
             for inner in filter(os.path.isdir, (folder / name for name in names if visible(name))):
-                if follow_links or inner.resolve().is_relative_to(root):
+                if follow_links or not (why := barred(root, inner)):
                     folders.append((inner, depth + 1))
                 else:
-                    faults.append(f"{shown(inner, root)} leads out of the folder, so it was skipped.")
+                    faults.append(f"{shown(inner, root)} {why}, so it was skipped.")
         if not folders:
             return
     faults.append(f"Only the first {MAX_FOLDERS:,} folders were searched.")
@@ -188,7 +188,7 @@ def _bundled(skill: Skill) -> Iterator[str]:
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(filter(visible, folders))
         for path in (Path(folder, name) for name in sorted(filter(visible, names))):
-            if path != skill.file and Path(os.path.realpath(path)).is_relative_to(root):
+            if path != skill.file and not barred(root, path):
                 yield shown(path, root)
 
 

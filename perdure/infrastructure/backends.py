@@ -17,6 +17,10 @@ EXTRAS = {
     "redis": "redis",
     "chains": "pydantic_monty",
     "mcp": "mcp",
+    "embeddings": "onnxruntime",
+    "otel": "opentelemetry.sdk",
+    "pdf": "pypdf",
+    "vectors": "numpy",
 }
 """Each extra, with the module that shows that it is installed."""
 
@@ -50,7 +54,10 @@ def address(url: str) -> Address:
 
 
 def installed(extra: str) -> bool:
-    return importlib.util.find_spec(EXTRAS[extra]) is not None
+    try:
+        return importlib.util.find_spec(EXTRAS[extra]) is not None
+    except ModuleNotFoundError:  # the package above a dotted name
+        return False
 
 
 def _need(extra: str, server: str) -> None:

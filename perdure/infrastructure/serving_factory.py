@@ -44,6 +44,7 @@ from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
 
 __all__ = [
     "EXTRAS",
+    "Bubblewrap",
     "Settings",
     "address",
     "connect",

@@ -200,7 +200,7 @@ async def test_no_path_leads_out_of_the_root(root, tmp_path, path):
         await use(files, "list_files", path=f"{path}/.."),
         await use(files, "propose_changes", changes=[change]),
     ]:
-        assert "outside the workspace" in said or "closed to agents" in said
+        assert "leads out of the folder" in said or "closed to agents" in said
     assert (out / "key").exists() and (root / ".perdure/key").exists()
 
 
@@ -247,3 +247,9 @@ async def test_a_childs_plan_is_judged_against_its_own_root(root, tmp_path):
 async def test_a_missing_root_is_named_at_the_start(tmp_path):
     with pytest.raises(ConfigError, match="no folder at"):
         await use(Files(tmp_path / "absent"), "list_files")
+
+
+@pytest.mark.parametrize("content", ["a\0b", "a\ud800b"], ids=["nul", "surrogate"])
+async def test_a_plan_cannot_make_a_file_that_it_could_not_read_or_delete(root, content):
+    said = await use(Files(root), "propose_changes", changes=[{"path": "new.txt", "content": content}])
+    assert "Remove it" in said and contents(root) == BEFORE

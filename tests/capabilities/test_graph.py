@@ -69,6 +69,7 @@ class TestAGE(GraphStoreChecks):
     async def backend(self, age_url):
         async with AGEGraphStore(age_url, graph=f"graph_{secrets.token_hex(4)}", pool_size=1) as store:
             yield SimpleNamespace(stores={GraphStore: lambda: store})
+            store._pool._pool.terminate()  # PGlite does not answer a goodbye, so closing would wait it out
 
     async def test_an_agent_keeps_its_facts_there(self, age_url):
         store = AGEGraphStore(age_url, pool_size=1)

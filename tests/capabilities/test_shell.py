@@ -141,3 +141,7 @@ def test_the_coding_agent_mends_its_project(bubblewrap, tmp_path):
     )
     assert "-    return cents - percent\n+    return cents * (100 - percent) // 100\n" in said
     assert said.endswith("The check passes now.\n")
+
+
+async def test_a_command_that_is_not_text_is_refused_with_the_reason(root):
+    assert "lone surrogate. Remove it" in await sh(root, "echo \ud800", sandbox=False)

@@ -148,6 +148,14 @@ async def test_the_monitor_pages_once_for_each_change_and_goes_on(connect, effec
     ]
 
 
+async def test_the_assistant_plans_from_its_memory_and_notes_and_reminds(connect, clock, effects, tmp_path):
+    personal = example("personal_assistant")
+    async with connect(personal.assistant(tmp_path), clock=clock) as rt:
+        await personal.two_conversations(rt, clock)
+    task = "Book Green Table (restaurants.md, line 5)"
+    assert effects()[2:] == [f"[todo] {task}", f"Reminder: {task}"]
+
+
 @pytest.mark.parametrize(
     ("name", "ending"),
     [
@@ -155,6 +163,7 @@ async def test_the_monitor_pages_once_for_each_change_and_goes_on(connect, effec
         ("order_saga", "'remote': 'failed: no carrier goes there'}"),
         ("support_triage", "Your router has been restarted."),
         ("monitor", "until 2030-01-01T10:05:00+00:00"),
+        ("personal_assistant", "Reminder: Book Green Table (restaurants.md, line 5)"),
     ],
 )
 def test_an_example_runs_by_itself(name, ending, tmp_path):

@@ -2,11 +2,8 @@
 
 import json
 import shutil
-import subprocess
 
-from filelock import FileLock
-
-from tests.support.missing import missing
+from tests.support import npm
 from tests.support.servers import CACHE, _Server
 
 PACKAGES = [f"@electric-sql/{name}" for name in ("pglite@0.6.3", "pglite-socket@0.3.4", "pglite-age@0.1.3")]
@@ -30,18 +27,8 @@ class AGE(_Server):
         return f"postgresql://postgres@127.0.0.1:{self.port}/postgres?sslmode=disable"
 
     def _find(self):
-        node, npm = shutil.which("node"), shutil.which("npm")
-        if not (node and npm):
-            missing("Apache AGE runs in PGlite, which needs node and npm.")
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{FOLDER}.lock"):
-            if not (FOLDER / "installed").exists():
-                command = [npm, "install", "--ignore-scripts", "--no-audit", "--prefix", FOLDER, *PACKAGES]
-                done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
-                if done.returncode:
-                    missing(f"Could not install PGlite:\n{done.stderr[-1000:]}")
-                (FOLDER / "installed").touch()
-        return node
+        npm.installed(FOLDER, *PACKAGES)
+        return shutil.which("node")
 
     def _arguments(self):
         return [self._keeper.write("serve.cjs", SCRIPT % (json.dumps(f"{FOLDER}/"), self.port))]

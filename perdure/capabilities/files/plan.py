@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from perdure.capabilities.decoding import storable
 from perdure.capabilities.files import text
 from perdure.capabilities.files.tree import MAX_FILE, Stored, Tree, version_of
 from perdure.kernel.core.errors import InvalidInput
@@ -69,6 +70,8 @@ def _step(tree: Tree, change: Change) -> Step:
     path = tree.locate(change.path, follow=False)
     if bool(change.edits) + (change.content is not None) + change.delete != 1:
         raise InvalidInput(f"The change to {path} must have exactly one of edits, content and delete.")
+    if any(each != storable(each) for each in [change.content or "", *(edit.new for edit in change.edits)]):
+        raise InvalidInput(f"The new text of {path} has a NUL or a lone surrogate. Remove it.")
     before = tree.read(path)
     if change.version and change.version != (before and version_of(before.data)):
         raise InvalidInput(f"{path} has changed since version {change.version}. Read it, and propose again.")

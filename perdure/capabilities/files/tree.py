@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from perdure.capabilities.reading import Unreadable, confined
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
@@ -35,12 +36,11 @@ class Tree:
         """The path from the root, with no links in it."""
         if len(path) > MAX_PATH or not path.isprintable():
             raise InvalidInput(f"A path has at most {MAX_PATH:,} characters, all of them printable.")
-        real = Path(os.path.realpath(self.root / path))
-        if not real.is_relative_to(self.root):
-            raise InvalidInput(f"{path} is outside the workspace. Give a path inside it.")
+        try:
+            real = confined(self.root, self.root / path)
+        except Unreadable as error:
+            raise InvalidInput(f"{path} {error}. Give a path in the workspace.") from None
         inside = real.relative_to(self.root)
-        if PRIVATE in map(str.casefold, inside.parts):
-            raise InvalidInput(f"{path} is in {PRIVATE}, which is closed to agents.")
         if not follow and real != Path(os.path.normpath(self.root / path)):
             raise InvalidInput(f"{path} is a link to {inside}. To change that file, give its own path.")
         return inside.as_posix()

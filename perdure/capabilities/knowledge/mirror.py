@@ -15,7 +15,7 @@ from pathlib import Path
 
 from perdure.capabilities.knowledge.chunks import chunks
 from perdure.capabilities.knowledge.documents import READERS
-from perdure.capabilities.reading import Unreadable, bytes_inside, shown, stamp, visible
+from perdure.capabilities.reading import Unreadable, barred, bytes_inside, shown, stamp, visible
 from perdure.capabilities.search import Index
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.search import Namespace, Passage
@@ -102,8 +102,8 @@ def _walk(root: Path) -> Iterator[File]:
     for folder, folders, names in os.walk(root, onerror=errors.append):
         folders[:] = sorted(filter(visible, folders))
         for path in (Path(folder, name) for name in folders):
-            if path.is_symlink() and not path.resolve().is_relative_to(root):
-                yield File(path, fault="leads out of the folder")
+            if path.is_symlink() and (why := barred(root, path)):
+                yield File(path, fault=why)
         for path in (Path(folder, name) for name in sorted(filter(visible, names))):
             if path.suffix.lower() in READERS:
                 yield File(path, stamp(path))

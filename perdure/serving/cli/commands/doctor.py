@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from perdure.capabilities.shell import check_sandbox
 from perdure.fabric import schedules
 from perdure.fabric.fleet import STRANDED, Fleet, survey
 from perdure.fabric.mailbox import SIGNAL, STEER
@@ -55,11 +56,11 @@ def doctor(
     ] = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> Exit:
-    """Check settings, connections, the schema, extras and keys, and name runs that no worker can take."""
+    """Check settings, connections, the schema, extras, keys and the sandbox, and name stranded runs."""
     checked_name(tenant, "The tenant")
 
     async def examine() -> list[Finding]:
-        return [each async for each in _connections(url, tenant)]
+        return [*[each async for each in _connections(url, tenant)], await _sandbox()]
 
     with redirect_stdout(sys.stderr):
         findings = [*asyncio.run(examine()), *_installation(), *_agents(names or [])]
@@ -168,6 +169,14 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
 def _named(runs: Sequence[RunRecord], cut: bool) -> str:
     ids = [_of_tenant(run.id, run.tenant) for run in runs[:10]]
     return ", ".join(ids) + ("" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' * cut} others")
+
+
+async def _sandbox() -> Finding:
+    try:
+        await check_sandbox(factory.Bubblewrap())
+    except (PerdureError, OSError) as error:
+        return Finding("note", "sandbox", f"{error} Only Shell needs it.")
+    return Finding("ok", "sandbox", "bubblewrap runs commands")
 
 
 def _installation() -> Iterator[Finding]:

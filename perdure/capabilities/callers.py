@@ -1,0 +1,8 @@
+"""Keeping one caller's data from another's."""
+
+from perdure.kernel.core.identity import OWNER, Caller
+
+
+def scope_of(caller: Caller, kind: str) -> str:
+    """A user whose id happens to be "owner" is not the owner."""
+    return kind if caller == OWNER else f"{kind}/{caller.id}"

@@ -1,0 +1,26 @@
+import re
+import tomllib
+from pathlib import Path
+
+from tests.capabilities.test_shell import bubblewrap  # noqa: F401
+
+
+async def checks(shell):
+    return {each["check"]: each for each in (await shell("doctor", "--json")).json}
+
+
+async def test_doctor_knows_every_extra_and_tries_the_sandbox(shell, bubblewrap):  # noqa: F811
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    found = await checks(shell)
+    assert set(project["optional-dependencies"]) - set(re.findall(r"[\w-]+", found["extras"]["detail"])) == {
+        "all"
+    }
+    assert found["sandbox"]["level"] == "ok"
+
+
+async def test_doctor_notes_a_sandbox_that_is_absent_or_is_denied_its_namespaces(shell, tmp_path):
+    shell.env["PATH"] = str(tmp_path)
+    assert "install bubblewrap" in (await checks(shell))["sandbox"]["detail"]
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permission; exit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    assert "does not work here: No permission" in (await checks(shell))["sandbox"]["detail"]
