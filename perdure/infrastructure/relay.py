@@ -67,7 +67,7 @@ class Relay:
         key: object = hint.kind, hint.tenant, hint.run_id
         if delta := hint.delta:
             key = hint.tenant, hint.run_id, delta.step, delta.take
-            if (earlier := self._unsent.get(key)) and earlier.delta:
+            if delta.offset and (earlier := self._unsent.get(key)) and earlier.delta:
                 hint = replace(hint, delta=replace(earlier.delta, text=earlier.delta.text + delta.text))
         self._unsent[key] = hint
         self._wanted.set()

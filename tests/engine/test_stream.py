@@ -75,3 +75,27 @@ async def test_a_reader_that_comes_back_in_the_middle_of_a_reply_gets_the_rest(c
             model.words.put_nowait(word)
         rest = [event async for event in (await other.get(run.id)).stream(seen.cursor)]
     assert text_of(rest) == ["two three"]
+
+
+async def test_a_reader_who_joins_in_the_middle_of_a_reply_gets_its_text_before_it_ends(connect):
+    begun, seen = asyncio.Event(), asyncio.Event()
+
+    class Talker:
+        async def generate(self, request, on_text):
+            words = []
+            while not seen.is_set():
+                words.append(f"{len(words)} ")
+                on_text(words[-1])
+                begun.set()
+                await asyncio.sleep(0.01)
+            return LLMResponse((Text("".join(words)),))
+
+    agent, text = Agent("talker", model=Talker()), ""
+    async with connect(agent) as rt:
+        run = await rt.start(agent, "go")
+        await begun.wait()
+        async for event in run.stream():
+            if event.kind == "text.delta":
+                text += event.data["text"]
+                seen.set()
+        assert text == await run.result()

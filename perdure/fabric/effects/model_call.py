@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 MAX_CALLS = 1000
 """The most tool calls that one reply may hold."""
 
+RECAP = 0.5
+
 MAX_RETRY_AFTER = 86_400
 
 RECHECK = 900
@@ -42,7 +44,7 @@ class ModelCall(Effect):
         super().__init__(execution, f"model:{step}")
         self._step, self._messages = step, messages
         self._take, self._text, self._offset = "", list[str](), 0
-        self._after = 0
+        self._after, self._recap_at = 0, 0.0
         self._spending = execution.services.quotas.spending(self.log.run.tenant)
         self._cleared = False
         """Whether the tenant's caps have been checked since the last call."""
@@ -170,9 +172,13 @@ class ModelCall(Effect):
 
     def _on_text(self, text: str) -> None:
         if text and not self.abandoned:
-            run, delta = self.log.run, TextDelta(self._step, self._take, self._offset, text, self._after)
+            run, offset, now = self.log.run, self._offset, time.monotonic()
             self._text.append(text)
             self._offset += len(text)
+            if not offset or now >= self._recap_at:
+                # All of it again, for readers who have joined since. Longer texts are repeated less often.
+                text, offset, self._recap_at = "".join(self._text), 0, now + RECAP * (1 + self._offset / 5000)
+            delta = TextDelta(self._step, self._take, offset, text, self._after)
             self.log.store.hub.emit(Hint(HintKind.TEXT, run.tenant, run.id, run.lineage[0], delta))
 
     def _retry_later(self, error: ModelError) -> None:
