@@ -129,7 +129,7 @@ class Agent(Generic[Output]):
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(
                     f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=), "
-                    "or give an MCP server a prefix=."
+                    "or give Knowledge a name= or an MCP server a prefix=."
                 )
         self._added, self._tools = added, tools
         self.tools_version += 1

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.values import resolved
+from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, OutcomeUnknown, Stopped
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds, whole
@@ -137,6 +138,8 @@ def as_tool(candidate: Any) -> Tool:
     if hasattr(candidate, "spec") and hasattr(candidate, "invoke"):
         found: Tool = candidate
         return found
+    if Augment in (kind := candidate if isinstance(candidate, type) else type(candidate)).__mro__:
+        raise ConfigError(f"{kind.__name__} is an augment, not a tool. Give it in augments=[...].")
     return FunctionTool(candidate)
 
 

@@ -19,7 +19,8 @@ MAX_TRACEBACK = 4000
 
 _DESCRIPTION = """Run a Python script that calls your other tools, to loop over them or combine their results.
 Write `await tool_name(arg=value)`, with arguments by name, or `await call_tool("tool-name", arg=value)`.
-`asyncio.gather` makes calls at once. Results are JSON data, and a failed call raises RuntimeError.
+After `import asyncio`, `asyncio.gather` makes calls at once.
+Results are JSON data, and a failed call raises RuntimeError.
 You get back only the last expression and what is printed. There are no files, network, sleep or packages,
 and nothing is kept between scripts. One script may make {calls} calls and compute for {seconds:g} seconds."""
 

@@ -4,6 +4,9 @@ import codecs
 import re
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_FOREIGN_RUN = re.compile(rb"(?:[\x80-\xff][\x40-\x7e]?){5,}")
+_ASCII = bytes(range(128))
+MISREAD = "was read as Windows-1252, but seems to be in another encoding (save it as UTF-8)"
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -33,6 +36,16 @@ def encoding_of(data: bytes) -> str | None:
     except UnicodeDecodeError:
         return "cp1252"
     return "utf-8"
+
+
+def seems_misread(data: bytes) -> bool:
+    """Western text has its accents far apart. Other scripts have whole words of bytes above ASCII."""
+    if encoding_of(data) != "cp1252":
+        return False
+    sample = data[: 2**20]
+    runs = (run.translate(None, _ASCII) for run in _FOREIGN_RUN.findall(sample))
+    # A row of dashes or dots is no word.
+    return 3 * sum(len(run) for run in runs if len(set(run)) > 2) > len(sample.translate(None, _ASCII))
 
 
 def text_of(data: bytes) -> str | None:

@@ -102,7 +102,10 @@ class Interpreter:
         if name == "call_tool" and args and isinstance(args[0], str):
             name, args = args[0], args[1:]
         if args:
-            problem = f"{name} is no builtin, and a tool takes its arguments by name: await {name}(arg=...)"
+            problem = (
+                f"Name each argument of a tool: await {name}(arg=value). "
+                f"If {name} is not one of your tools, it is not defined here."
+            )
             return {"exception": TypeError(problem)}
         self._unstarted[at.call_id] = [at.call_id, name, at.kwargs]
         return {"future": ...}

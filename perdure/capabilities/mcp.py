@@ -19,6 +19,9 @@ from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds
 from perdure.kernel.tools.tool import Approval, Effect, ToolRules
 
+_LAUNCHER = re.compile(r"(python[\d.]*|py|node|deno|bunx?|npx|uvx?|pipx|ruby|(ba)?sh)(\.exe|\.cmd)?")
+_LAUNCHER_WORDS = ("run", "-m", "-u", "-y", "--yes")
+
 logger = logging.getLogger("perdure")
 
 
@@ -39,8 +42,8 @@ class MCP(Augment):
 
     def __init__(
         self,
-        *,
         command: Sequence[str | os.PathLike[str]] | None = None,
+        *,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         url: str | None = None,
@@ -55,8 +58,8 @@ class MCP(Augment):
     ) -> None:
         self._server = server = _checked_server(command, env, cwd, url, headers)
         # Arguments, and a URL's path and query, may hold secrets.
-        where = os.path.basename(server.command[0]) if command else urlsplit(server.url).netloc
-        self._label = f"MCP {prefix.strip('_-') or where.rpartition('@')[2]}"
+        where = _program(server.command) if command else urlsplit(server.url).netloc.rpartition("@")[2]
+        self._label = f"MCP {prefix.strip('_-') or where}"
         self._prefix = prefix and checked_identifier(prefix, "An MCP prefix")
         self._allow = None if allow is None else listed(allow, "MCP", "allow")
         self._effects = {
@@ -132,6 +135,16 @@ class MCP(Augment):
         return Effect.IDEMPOTENT if hints.idempotent_hint else Effect.ONCE
 
 
+def _program(command: Sequence[str]) -> str:
+    """What an interpreter runs. Past an unknown option or in a URL, a word could be a secret."""
+    name = os.path.basename(command[0])
+    for word in (each for each in command[1:] if each not in _LAUNCHER_WORDS):
+        if not _LAUNCHER.fullmatch(name) or word.startswith("-") or "://" in word:
+            break
+        name = os.path.basename(word) or name
+    return name
+
+
 def _checked_server(command: Any, env: Any, cwd: Any, url: Any, headers: Any) -> Server:
     """No message quotes a value, since any of them may be a secret."""
     if bool(command) == bool(url):
@@ -139,7 +152,7 @@ def _checked_server(command: Any, env: Any, cwd: Any, url: Any, headers: Any) ->
     if (url and (env or cwd)) or (command and headers):
         raise ConfigError("MCP takes env= and cwd= with command=, and headers= with url=.")
     if command and not isinstance(command, list | tuple):
-        raise ConfigError('MCP takes command= as a list, such as ["program", "argument"].')
+        raise ConfigError('MCP takes command= as a list, such as ["program", "argument"], or else url=.')
     if url and not (isinstance(url, str) and re.match(r"https?://[^/\s]", url)):
         raise ConfigError("The url= of an MCP server must begin with http:// or https://.")
     for name, value in {**(env or {}), **(headers or {})}.items():

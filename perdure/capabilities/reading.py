@@ -16,6 +16,22 @@ class Unreadable(Exception):
     """Its text completes a sentence that begins with the file's name."""
 
 
+def application_paths() -> list[Path]:
+    """Where the running application keeps its database and its secrets, with links resolved."""
+    # A folder named .env is a virtual environment.
+    names = [PRIVATE] if os.path.isdir(".env") else [PRIVATE, ".env"]
+    try:
+        return [Path(os.path.realpath(name)) for name in names]
+    except FileNotFoundError:  # the working folder has been deleted
+        return []
+
+
+def is_applications(real: Path) -> bool:
+    """Some file systems ignore case."""
+    folded = Path(str(real).casefold())
+    return any(folded.is_relative_to(str(each).casefold()) for each in application_paths())
+
+
 def confined(root: Path, path: Path) -> Path:
     """Where `path` leads, if an agent that is given `root` may go there. `root` has its links resolved."""
     real = Path(os.path.realpath(path))

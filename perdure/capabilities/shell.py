@@ -11,6 +11,7 @@ from perdure.agents.extensions import listed
 from perdure.agents.tool import ApprovalRule, FunctionTool
 from perdure.capabilities.decoding import storable
 from perdure.capabilities.folders import Folder, FolderSource, PathLike
+from perdure.capabilities.reading import application_paths
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
@@ -118,7 +119,9 @@ class Shell(Augment):
         if len(command.encode()) > MAX_COMMAND:
             raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes. Split it up.")
         sandbox = await self._sandbox(ctx.host)
-        running = asyncio.create_task(sandbox.run(command, str(await self._root.of(ctx)), self._within))
+        root = await self._root.of(ctx)
+        hidden = [str(each) for each in application_paths() if root in each.parents]
+        running = asyncio.create_task(sandbox.run(command, str(root), replace(self._within, hidden=hidden)))
         # The runtime never interrupts a `once` tool, so this one has to stop itself.
         cancelled = asyncio.create_task(ctx.cancellation.wait())
         try:

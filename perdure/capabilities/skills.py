@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agents.tool import FunctionTool
+from perdure.capabilities.decoding import MISREAD, seems_misread
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.front_matter import front_matter
 from perdure.capabilities.reading import Unreadable, barred, bytes_inside, decoded, shown, stamp, visible
@@ -30,6 +31,7 @@ MAX_BYTES = 4 * 2**20
 MAX_NAME = 64
 MAX_DESCRIPTION = 2048
 MAX_LISTED = 200
+_PAPERWORK = re.compile(r"readme|licen[cs]e|changelog|contributing")
 
 logger = logging.getLogger("perdure")
 
@@ -39,6 +41,7 @@ class Skill:
     name: str
     description: str
     file: Path
+    misread: bool
 
 
 class Skills(Augment):
@@ -73,7 +76,7 @@ class Skills(Augment):
     async def guidance(self, meta: RunMeta) -> str:
         if not meta.caller.trust.reaches(self._trust):
             return ""
-        skills, _ = await self._scan(await self._folder.of(meta))
+        skills = await self._skills(meta)
         listed = "".join(
             f"- {name}: {escape(each.description, quote=False)}\n" for name, each in sorted(skills.items())
         )
@@ -100,10 +103,16 @@ class Skills(Augment):
         return await asyncio.to_thread(_text, await self._skill(ctx, name), path)
 
     async def _skill(self, meta: RunMeta, name: str) -> Skill:
-        skills, _ = await self._scan(await self._folder.of(meta))
+        skills = await self._skills(meta)
         if skill := skills.get(_name(name)):
             return skill
         raise InvalidInput(f"There is no skill {name!r}. The skills are: {', '.join(skills) or 'none'}.")
+
+    async def _skills(self, meta: RunMeta) -> dict[str, Skill]:
+        root = await self._folder.named_for(meta)
+        if not (self._folder.fixed or root.exists()):
+            return {}
+        return (await self._scan(root))[0]
 
     async def _scan(self, root: Path) -> tuple[dict[str, Skill], list[str]]:
         # People link skills into their own folder. A link in one tenant's could lead to another's.
@@ -125,6 +134,8 @@ def _scan(root: Path, follow_links: bool) -> tuple[dict[str, Skill], list[str]]:
             skill = _parsed(file.parent.resolve() / file.name, stamp(file))
             if skill and (first := skills.setdefault(skill.name, skill)).file != skill.file:
                 raise Unreadable(f"has the name {first.name}, which another skill has")
+            if skill and skill.misread:
+                faults.append(f"{shown(file, root)} {MISREAD}.")
         except Unreadable as error:
             faults.append(f"{shown(file, root)} {error}, so it was skipped.")
     return skills, faults
@@ -142,7 +153,13 @@ def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[
             names = []
         if own := [name for name in names if name.lower() == "skill.md"]:
             yield folder / own[0]
-        elif depth < MAX_DEPTH:
+        else:
+            faults.extend(
+                f"{shown(folder / name, root)} was skipped: a skill is a folder with a file named SKILL.md."
+                for name in names
+                if _meant_as_skill(folder / name, depth)
+            )
+        if not own and depth < MAX_DEPTH:
             for inner in filter(os.path.isdir, (folder / name for name in names if visible(name))):
                 if follow_links or not (why := barred(root, inner)):
                     folders.append((inner, depth + 1))
@@ -153,10 +170,17 @@ def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[
     faults.append(f"Only the first {MAX_FOLDERS:,} folders were searched.")
 
 
+def _meant_as_skill(path: Path, depth: int) -> bool:
+    name = path.name.lower()
+    flat = not depth and name.endswith(".md") and not _PAPERWORK.match(name)
+    return visible(name) and (flat or name.startswith(("skill.", "skills.md"))) and os.path.isfile(path)
+
+
 @functools.lru_cache(4096)
 def _parsed(file: Path, version: tuple[int, ...]) -> Skill | None:
     """None for a skill that its author keeps from models."""
-    fields, body = front_matter(decoded(bytes_inside(file.parent, file, MAX_BYTES)))
+    data = bytes_inside(file.parent, file, MAX_BYTES)
+    fields, body = front_matter(decoded(data))
     if fields.get("disable-model-invocation", "").lower().startswith(("true", "yes")):
         return None
     paragraphs = (re.sub(r"(?m)^#+ .*", "", each) for each in re.split(r"\n\s*\n", body))
@@ -164,7 +188,7 @@ def _parsed(file: Path, version: tuple[int, ...]) -> Skill | None:
     if not description:
         raise Unreadable("has neither a description nor instructions")
     name = _name(fields.get("name", "").partition(" #")[0]) or _name(file.parent.name) or "skill"
-    return Skill(name, description[:MAX_DESCRIPTION], file)
+    return Skill(name, description[:MAX_DESCRIPTION], file, seems_misread(data))
 
 
 def _name(given: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from perdure.agents.tool import FunctionTool
+from perdure.capabilities.decoding import MISREAD, seems_misread
 from perdure.capabilities.files import text
 from perdure.capabilities.files.journal import Entry, Journal, settled
 from perdure.capabilities.files.plan import Change, planned
@@ -102,7 +103,9 @@ class Files(Augment):
             raise InvalidInput(f"There is no file {path}. Use list_files to see what there is.")
         whole = text.readable(path, stored.data)
         more = _more(offset, PAGE, len(whole), "characters")
-        return f"[version {version_of(stored.data)}{more and '; '}{more}]\n{whole[offset : offset + PAGE]}"
+        doubt = f"it {MISREAD}" if seems_misread(stored.data) else ""
+        notes = "; ".join(filter(None, [f"version {version_of(stored.data)}", more, doubt]))
+        return f"[{notes}]\n{whole[offset : offset + PAGE]}"
 
     async def _list(self, ctx: ToolContext[Any], path: str = ".", offset: int = 0) -> str:
         """List a folder in the workspace. The names of folders end in a slash.

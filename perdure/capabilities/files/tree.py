@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from perdure.capabilities.reading import Unreadable, confined
+from perdure.capabilities.reading import Unreadable, application_paths, confined, is_applications
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
@@ -40,6 +40,8 @@ class Tree:
             real = confined(self.root, self.root / path)
         except Unreadable as error:
             raise InvalidInput(f"{path} {error}. Give a path in the workspace.") from None
+        if is_applications(real) and not is_applications(self.root):
+            raise InvalidInput(f"{path} is the application's own, and is closed to agents.")
         inside = real.relative_to(self.root)
         if not follow and real != Path(os.path.normpath(self.root / path)):
             raise InvalidInput(f"{path} is a link to {inside}. To change that file, give its own path.")
@@ -91,12 +93,13 @@ class Tree:
 
     def names(self, path: str) -> list[str]:
         """In order. A folder's ends in a slash."""
+        hidden = {PRIVATE, *(each.name for each in application_paths() if each.parent == self.root / path)}
         try:
             with self.folder(path) as folder, os.scandir(folder) as entries:
                 return sorted(
                     os.fsencode(each.name).decode(errors="replace") + "/" * each.is_dir(follow_symlinks=False)
                     for each in entries
-                    if each.name != PRIVATE
+                    if each.name not in hidden
                 )
         except OSError as error:
             raise InvalidInput(f"{path} cannot be listed: {error.strerror}.") from None

@@ -2,14 +2,18 @@
 
 import codecs
 import io
+import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html.parser import HTMLParser
 
-from perdure.capabilities.decoding import encoding_of
+from perdure.capabilities.decoding import encoding_of, seems_misread
 from perdure.capabilities.front_matter import front_matter
 from perdure.capabilities.reading import Unreadable, decoded
+
+# With no handler, Python prints pypdf's complaints bare, and they name no file.
+logging.getLogger("pypdf").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +32,12 @@ def plain(data: bytes) -> Iterator[Line]:
 
 def markdown(data: bytes) -> Iterator[Line]:
     text = decoded(data)
-    lines = text.split("\n")
-    header = len(lines) - len(front_matter(text)[1].split("\n"))
+    lines = front_matter(text)[1].split("\n")
+    first = text.count("\n") - len(lines) + 2
     fence, underline = "", False
-    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True), 1):
+    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True), first):
         if underline:
             underline = False
-        elif number <= header:
-            yield Line(line, number)
         elif fence:
             fence = "" if line.strip().startswith(fence) and not line.strip().strip(fence[0]) else fence
             yield Line(line, number)
@@ -160,3 +162,13 @@ READERS: dict[str, Callable[[bytes], Iterator[Line]]] = {
     **dict.fromkeys([".html", ".htm", ".xhtml"], html),
     ".pdf": pdf,
 }
+
+
+def keywords(suffix: str, data: bytes) -> str:
+    """The values in a document's front matter, on one line."""
+    return " ".join(front_matter(decoded(data))[0].values()) if READERS[suffix] is markdown else ""
+
+
+def misread(suffix: str, data: bytes) -> bool:
+    reader = READERS[suffix]
+    return reader is not pdf and seems_misread(_as_declared(data) if reader is html else data)

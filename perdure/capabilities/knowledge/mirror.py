@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from perdure.capabilities.knowledge.chunks import chunks
-from perdure.capabilities.knowledge.documents import READERS
+from perdure.capabilities.decoding import MISREAD
+from perdure.capabilities.knowledge.chunks import SIZE, chunks
+from perdure.capabilities.knowledge.documents import READERS, keywords, misread
 from perdure.capabilities.reading import Unreadable, barred, bytes_inside, shown, stamp, visible
 from perdure.capabilities.search import Index
 from perdure.kernel.core.errors import ConfigError
@@ -24,8 +25,9 @@ MAX_FILES = 50_000
 MAX_BYTES = 64 * 2**20
 MAX_PASSAGES = 20_000
 MAX_PATH = 1000
-_FORMAT = b"1"
+_FORMAT = b"2"
 """Raise it when readers or chunks change, and every file is indexed again."""
+NOTHING = f"There is nothing to search. It reads files that end in {', '.join(READERS)}."
 _OFFICE = (".doc", ".docx", ".odt", ".rtf", ".ppt", ".pptx", ".xls", ".xlsx")
 
 logger = logging.getLogger("perdure")
@@ -38,6 +40,9 @@ class File:
     version: str | None = None
     """None if it has nothing to index."""
     fault: str = ""
+    misread: bool = False
+    digest: str = ""
+    """Of its bytes, even if they could not be parsed."""
 
 
 class Mirror:
@@ -46,6 +51,7 @@ class Mirror:
     def __init__(self, space: Namespace) -> None:
         self.space = space
         self.files: dict[str, File] = {}
+        self.empty = False
         self._lock = asyncio.Lock()
         self._begun = self._finished = 0
 
@@ -69,7 +75,12 @@ class Mirror:
             for name, file in files.items():
                 if file.fault and (name not in self.files or self.files[name].fault != file.fault):
                     logger.warning("Knowledge in %s: %s %s, so it was skipped.", root, name, file.fault)
-            self.files, self._finished = files, self._begun
+                if file.misread and not (name in self.files and self.files[name].misread):
+                    logger.warning("Knowledge in %s: %s %s.", root, name, MISREAD)
+            empty = not any(file.version for file in files.values())
+            if empty and not self.empty:
+                logger.warning("Knowledge in %s: %s", root, NOTHING)
+            self.files, self.empty, self._finished = files, empty, self._begun
 
     def is_current(self, passage: Passage) -> bool:
         """A slower worker may have written what the file said before."""
@@ -79,7 +90,7 @@ class Mirror:
 def _survey(root: Path, known: dict[str, File]) -> dict[str, File]:
     found = list(islice(_walk(root), MAX_FILES + 1))
     if len(found) > MAX_FILES:
-        raise ConfigError(f"{root} has over {MAX_FILES:,} documents. Give Knowledge a smaller folder.")
+        raise ConfigError(f"The folder has over {MAX_FILES:,} documents. Give Knowledge a smaller one.")
     files = {}
     for file in found:
         name = shown(file.path, root)
@@ -91,10 +102,17 @@ def _survey(root: Path, known: dict[str, File]) -> dict[str, File]:
             files[name] = known[name]
         else:
             try:
-                files[name] = replace(file, version=_digest(bytes_inside(root, file.path, MAX_BYTES)))
+                files[name] = _examined(file, bytes_inside(root, file.path, MAX_BYTES), known.get(name))
             except Unreadable as error:
                 files[name] = File(file.path, fault=str(error))
     return files
+
+
+def _examined(file: File, data: bytes, before: File | None) -> File:
+    digest = _digest(data)
+    if before and (before.path, before.digest) == (file.path, digest):
+        return replace(before, stamp=file.stamp)
+    return replace(file, version=digest, digest=digest, misread=misread(file.path.suffix.lower(), data))
 
 
 def _walk(root: Path) -> Iterator[File]:
@@ -121,20 +139,22 @@ def _read(root: Path, name: str, file: File) -> tuple[File, list[Passage]]:
     except Unreadable as error:
         # With no stamp it is tried again, as the cause may pass while the file stays the same.
         return File(file.path, fault=str(error)), []
+    version, suffix = _digest(data), file.path.suffix.lower()
+    file = replace(file, digest=version)
     try:
-        parts = list(islice(chunks(READERS[file.path.suffix.lower()](data)), MAX_PASSAGES + 1))
+        about = keywords(suffix, data)[: SIZE // 4]
+        parts = list(islice(chunks(READERS[suffix](data)), MAX_PASSAGES + 1))
         if len(parts) > MAX_PASSAGES:
             raise Unreadable(f"has over {MAX_PASSAGES:,} passages (split it)")
     except Exception as error:  # a parser can raise anything at a damaged file
         fault = str(error) if isinstance(error, Unreadable) else f"is damaged ({repr(error)[:200]})"
         return replace(file, version=None, fault=fault), []
-    version = _digest(data)
     prefix, title = _digest(f"{version}{name}".encode()), Path(name).stem
     passages = [
-        # The first line lets a passage be found by its file's name and its headings.
+        # The first line lets a passage be found by its file's name, its headings and the front matter.
         Passage(
             f"{prefix}-{number:05}",
-            f"{title} {part.heading}\n{part.text}",
+            f"{title} {part.heading}{f' {about}' if about and not number else ''}\n{part.text}",
             {"place": part.place, "heading": part.heading},
             version=version,
         )

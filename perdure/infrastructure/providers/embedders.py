@@ -69,6 +69,8 @@ class NamedEmbedders:
                 f'The embedder {name!r} is not known. Write "local", or "provider:name", '
                 f"where the provider is one of local, {', '.join(SERVED)}."
             )
+        if not model.strip():
+            raise ConfigError(f'The embedder {name!r} has no name of a model. Write "{provider}:NAME".')
         server = resolve(name)
         assert isinstance(server, StreamingModel)
         self._servers.append(server)

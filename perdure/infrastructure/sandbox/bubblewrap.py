@@ -43,13 +43,20 @@ def _mounts(root: str, within: Confinement) -> Iterator[tuple[str, ...]]:
         yield "--size", str(SCRATCH), "--tmpfs", path
     for path in within.readable:
         yield "--ro-bind", path, path
-    yield "--bind" if within.writable else "--ro-bind", root, root
+    hidden = [path for path in map(Path, within.hidden) if path.exists()]
+    # A mount point cannot be renamed, so no command can move a hidden path into the next one's sight.
+    above = {str(each) for path in hidden for each in path.parents if each.is_relative_to(root)}
+    for path in sorted({root, *above}):
+        yield "--bind" if within.writable else "--ro-bind", path, path
     private = Path(root, PRIVATE)
     if private.is_symlink():
         raise ConfigError(f"{private} is a link, so it cannot be hidden from commands. Make it a folder.")
     with suppress(OSError):  # where we cannot make it, neither can the command
         private.mkdir()
-    if private.is_dir():
-        yield "--tmpfs", str(private), "--remount-ro", str(private)
+    for each in sorted({private, *hidden}, reverse=True):
+        if each.is_dir():
+            yield "--tmpfs", str(each), "--remount-ro", str(each)
+        elif each.exists():
+            yield "--ro-bind", os.devnull, str(each)
     for path in ("/proc", "/dev", "/"):
         yield "--remount-ro", path

@@ -19,6 +19,8 @@ class Confinement:
     memory: int
     processes: int
     output: int
+    hidden: Sequence[str] = ()
+    """Files and folders under the root that it may not see. They need not exist."""
 
 
 @dataclass(frozen=True, slots=True)
