@@ -103,7 +103,7 @@ class Interpreter:
             name, args = args[0], args[1:]
         if args:
             problem = (
-                f"Name each argument of a tool: await {name}(arg=value). "
+                f"A tool takes its arguments by name: await {name}(arg=value). "
                 f"If {name} is not one of your tools, it is not defined here."
             )
             return {"exception": TypeError(problem)}

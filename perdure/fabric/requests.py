@@ -15,9 +15,9 @@ from perdure.kernel.runtime.commit import Commit, Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
 
 COMMANDS = {
-    RequestKind.APPROVAL: "perdure approve {id}{tenant}, or perdure deny {id}{tenant}",
-    RequestKind.QUESTION: "perdure answer {id} VALUE{tenant}",
-    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed{tenant}",
+    RequestKind.APPROVAL: "perdure approve {id}, or perdure deny {id}",
+    RequestKind.QUESTION: "perdure answer {id} VALUE",
+    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed",
 }
 _JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 EXPIRED: Data = {"outcome": "expired"}
@@ -48,7 +48,7 @@ class Request:
 
 def settling_command(kind: str, request_id: str, tenant: str) -> str:
     option = "" if tenant == "default" else f" --tenant {shlex.quote(tenant)}"
-    return COMMANDS[RequestKind(kind)].format(id=request_id, tenant=option)
+    return COMMANDS[RequestKind(kind)].format(id=request_id + option)
 
 
 def request_from(tenant: str, run_id: str, data: Data) -> Request:

@@ -52,8 +52,8 @@ async def test_a_wrong_setup_names_the_way_out(make, advice):
 
 async def test_a_requests_command_has_its_tenant_quoted():
     agent = obedient(tools=[perdure.tool(name="pay", approval=True)(lambda: "paid")])
-    async with perdure.connect("memory://", agents=[agent], tenant="Al's {shop}") as rt:
-        (request,) = (await (await rt.start(agent, order("pay"))).wait()).requests
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        (request,) = (await (await rt.tenant("Al's {shop}").start(agent, order("pay"))).wait()).requests
     assert [shlex.split(each) for each in request.command.split(", or ")] == [
         ["perdure", verb, request.id, "--tenant", "Al's {shop}"] for verb in ("approve", "deny")
     ]
@@ -118,7 +118,7 @@ def test_an_mcp_server_is_named_after_its_script_and_never_an_options_value():
 
 async def test_a_script_is_told_to_name_its_arguments():
     async with serving(Chains()) as rt:
-        assert "Name each argument" in await use(rt, "run_script", code="await add(1, 2)")
+        assert "not one of your tools" in await use(rt, "run_script", code="await add(1, 2)")
 
 
 async def test_files_keeps_the_applications_env_file_closed(tmp_path, monkeypatch):
