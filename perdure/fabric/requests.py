@@ -1,5 +1,6 @@
 """Requests as people see and settle them."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -46,9 +47,8 @@ class Request:
 
 
 def settling_command(kind: str, request_id: str, tenant: str) -> str:
-    return COMMANDS[RequestKind(kind)].format(id=request_id) + (
-        "" if tenant == "default" else ", with --tenant"
-    )
+    option = "" if tenant == "default" else f" --tenant {shlex.quote(tenant)}"
+    return COMMANDS[RequestKind(kind)].format(id=request_id + option)
 
 
 def request_from(tenant: str, run_id: str, data: Data) -> Request:
