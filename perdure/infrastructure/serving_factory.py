@@ -22,6 +22,7 @@ from perdure.infrastructure import backends, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
+from perdure.infrastructure.config_file import PROFILE, ConfigFile, KeyPath, merged, nearest
 from perdure.infrastructure.folder_blobs import FolderBlobStore
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders
@@ -44,12 +45,17 @@ from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
 
 __all__ = [
     "EXTRAS",
+    "PROFILE",
+    "ConfigFile",
+    "KeyPath",
     "Settings",
     "address",
     "connect",
     "enqueue",
     "installed",
     "load",
+    "merged",
+    "nearest",
     "open_backend",
     "pending_sql",
     "plain",

@@ -1,21 +1,14 @@
-"""Settings, from the first of: arguments, the environment, `perdure.toml`."""
+"""Settings, from the first of: arguments, the environment, `.env`, a profile, `perdure.toml`."""
 
-import difflib
 import json
-import os
-import tomllib
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from perdure.infrastructure.limits import Limits, TenantLimits, Traffic
-from perdure.kernel.core.errors import ConfigError
-
-FILE = "perdure.toml"
-PREFIX = "PERDURE_"
+from perdure.infrastructure.limits import Limits
 
 Seconds = Annotated[
     float,
@@ -65,47 +58,10 @@ class Settings(BaseModel):
 
 def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:
     """An argument that is None was not given."""
+    # pydantic-settings is slow to import, and a process that only defines agents never needs it.
+    from perdure.infrastructure.settings_sources import resolved
+
     if isinstance(given, Settings):
         given = given.model_dump(exclude_unset=True)
-    environment = {name: os.environ.get(PREFIX + name.upper(), "").strip() for name in Settings.model_fields}
-    sources: list[tuple[str, Mapping[str, Any]]] = [
-        (f"{{}} in {FILE}", _read_file(Path(FILE))),
-        ("{} from the environment", {name: value for name, value in environment.items() if value}),
-        ("{}", given or {}),
-        ("{}", {name: value for name, value in arguments.items() if value is not None}),
-    ]
-    values = {name: value for _, source in sources for name, value in source.items()}
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        path = [str(part) for part in problem["loc"]]
-        where = [label for label, source in sources if path[0] in source][-1].format(".".join(path))
-        if problem["type"] != "extra_forbidden":
-            raise ConfigError(f"The setting {where} is wrong: {problem['msg']}.") from None
-        known = _table_at(path[:-1]).model_fields
-        near = difflib.get_close_matches(path[-1].lower(), known, 1)
-        advice = f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(known)}."
-        raise ConfigError(f"There is no setting {where}. {advice}") from None
-
-
-def _table_at(path: list[str]) -> type[BaseModel]:
-    if not path:
-        return Settings
-    if path[1:2] == ["tenants"]:
-        return Traffic if path[3:] else TenantLimits
-    return Traffic if path[1:] else Limits
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        # Windows editors and PowerShell save with a byte order mark, or as UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except FileNotFoundError:
-        return {}
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        raise ConfigError(f"{path} cannot be read: {error}. Mend or remove it.") from None
+    passed = {name: value for name, value in arguments.items() if value is not None}
+    return resolved(Settings, {**(given or {}), **passed})

@@ -163,7 +163,7 @@ def test_the_url_comes_from_the_argument_the_environment_the_file_or_the_default
 def test_a_wrong_setting_is_traced_to_its_source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PERDURE_LEASE", "soon")
-    with pytest.raises(ConfigError, match="lease from the environment is wrong"):
+    with pytest.raises(ConfigError, match="lease from PERDURE_LEASE is wrong"):
         perdure.run(parrot, "hi")
     (tmp_path / "perdure.toml").write_text("url = ")
     with pytest.raises(ConfigError, match=r"perdure\.toml cannot be read"):

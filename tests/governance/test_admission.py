@@ -238,7 +238,7 @@ async def test_a_charge_whose_reply_is_lost_counts_once(clock):
         ('{"tenants": {"a": {"local": {"run_per_thread": 1}}}}', "Did you mean runs_per_thread"),
         ('{"network": {"caller_per_minute": 1.5}}', "limits.network.caller_per_minute .*whole number"),
         ('{"cost_per_day": NaN}', "limits.cost_per_day"),
-        ("ten", "limits from the environment is wrong"),
+        ("ten", "PERDURE_LIMITS is wrong"),
     ],
 )
 async def test_a_wrong_limit_is_named(monkeypatch, limits, words):

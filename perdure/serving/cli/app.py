@@ -13,6 +13,7 @@ from perdure.serving.cli import exits, terminal
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
+from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
@@ -22,6 +23,7 @@ from perdure.serving.cli.commands.stats import stats
 from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
+from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker),
@@ -29,6 +31,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
     *(migrate, prune, doctor),
+    init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""
 
@@ -52,6 +55,7 @@ def _perdure(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    profile: Profile = None,
 ) -> None:
     """Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
     terminal.prepare()
@@ -59,7 +63,7 @@ def _perdure(
 
 def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(command)
-    def invoke(**options: Any) -> None:
+    def invoke(profile: str | None = None, **options: Any) -> None:
         try:
             code = command(**options)
             if inspect.iscoroutine(code):
@@ -68,6 +72,9 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
             code = exits.report(error)
         raise typer.Exit(int(code or exits.Exit.OK))
 
+    signature = inspect.signature(command)
+    profile = inspect.Parameter("profile", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Profile)
+    invoke.__dict__["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), profile])
     return invoke
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import address, connect, load
+from perdure.infrastructure.serving_factory import PROFILE, address, connect, load
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 
@@ -57,6 +57,8 @@ class Database:
     def words(self, *words: str) -> str:
         """These words of a command for a shell, and then the options that lead it to the same runs."""
         options = [] if self.tenant == DEFAULT_TENANT else ["--tenant", self.tenant]
+        if profile := os.environ.get(PROFILE):
+            options += ["--profile", profile]
         if self.url is not None and self.durable:
             # The URL of a server may hold a password.
             options += ["--url", self.url if self.url.startswith("sqlite") else "URL"]

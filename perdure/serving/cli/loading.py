@@ -1,23 +1,64 @@
-"""From `file.py`, `file.py:attribute` or `module:attribute` to agents."""
+"""From a declared name, `file.py`, `file.py:attribute` or `module:attribute` to agents."""
 
+import difflib
+import functools
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from perdure.infrastructure.serving_factory import ConfigFile, load, nearest
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 
-FORMS = "file.py, file.py:attribute or module:attribute"
+if TYPE_CHECKING:
+    from perdure.serving.declared.team import Team
+
+FORMS = "file.py, file.py:attribute, module:attribute or a name from perdure.toml"
+
+
+def declared_names() -> list[str]:
+    load()  # a misspelt [agents] is an unknown setting
+    file = ConfigFile()
+    if not isinstance(agents := file.values.get("agents", {}), dict):
+        raise ConfigError(f"{file.place(('agents',))} is wrong. Give each agent a table: [agents.NAME].")
+    return list(agents)
+
+
+def default_name() -> str:
+    """The agent that is meant where none is named."""
+    if not (names := declared_names()):
+        raise ConfigError(
+            "No agent is named, and perdure.toml declares none. Name one as file.py, or run `perdure init`."
+        )
+    return names[0]
+
+
+def is_prompt(word: str) -> bool:
+    """Whether a lone argument is for the default agent, rather than an agent's name or a slip for one."""
+    names = declared_names()
+    is_code = re.fullmatch(r"\S+\.py|[\w./\\-]+:[A-Za-z_]\w*", word)
+    return bool(names) and not is_code and not difflib.get_close_matches(word, names, 1, 0.85)
+
+
+def load_all(names: Sequence[str] | None) -> list[AgentProtocol[Any]]:
+    """The agents that these name, or without any, all that are declared."""
+    if names:
+        return [agent for name in names for agent in load_agents(name)]
+    default_name()
+    return list(_team().everyone())
 
 
 def load_agents(name: str) -> list[AgentProtocol[Any]]:
     """The agent or list that the attribute holds, or without one, every agent at the top of the file."""
+    if name in declared_names():
+        return list(_team().around(name))
     source, attribute = _split(name)
     module = _import(source)
     found = _agents_in(module)
@@ -36,7 +77,7 @@ def load_agents(name: str) -> list[AgentProtocol[Any]]:
 
 def load_agent(name: str) -> AgentProtocol[Any]:
     first, *others = load_agents(name)
-    if others:
+    if others and name not in declared_names():
         source = _split(name)[0]
         choices = ", ".join(f"{source}:{attribute}" for attribute in _agents_in(_import(source)))
         raise ConfigError(f"{name} has {len(others) + 1} agents. Name one: {choices or 'file.py:attribute'}.")
@@ -45,11 +86,31 @@ def load_agent(name: str) -> AgentProtocol[Any]:
 
 def load_neighbours(name: str) -> list[AgentProtocol[Any]]:
     """Every agent at the top of the named agent's file, alone or in a list or dict."""
+    if name in declared_names():
+        return load_agents(name)
     found: dict[int, AgentProtocol[Any]] = {}
     for value in vars(_import(_split(name)[0])).values():
         held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         found |= {id(each): each for each in held if _is_agent(each)}
     return list(found.values())
+
+
+@functools.cache
+def _team() -> "Team":
+    # Commands that load no declared agent start sooner without the capabilities.
+    from perdure.serving.declared.team import Team
+
+    return Team(ConfigFile(), _load_tools)
+
+
+def _load_tools(name: str) -> list[Any]:
+    source, attribute = _split(name)
+    names = vars(_import(source))
+    if attribute not in names:
+        public = [each for each, value in names.items() if callable(value) and not each.startswith("_")]
+        raise ConfigError(f"{source} has no {attribute}. {nearest(attribute, public, 'functions')}")
+    value = names[attribute]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -103,6 +164,9 @@ def _explained(source: str, load: Callable[[], ModuleType]) -> ModuleType:
         return load()
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            if names := declared_names():
+                advice = nearest(source, names, "declared agents")
+                raise ConfigError(f"There is no agent or module {source}. {advice}") from None
             raise ConfigError(f"There is no module {source}. Name an agent as {FORMS}.") from None
         problem = f"{type(error).__name__}: {error}"
         raise ConfigError(f"{source} could not be imported{_place(error)}. {problem}") from None

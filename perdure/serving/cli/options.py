@@ -1,11 +1,13 @@
 """Options that several commands share, and how their values are read."""
 
 import json
+import os
 import re
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from perdure.infrastructure.serving_factory import PROFILE
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Caller
 
@@ -15,6 +17,23 @@ Url = Annotated[
         "--url",
         metavar="URL",
         help="The database. By default PERDURE_URL, then perdure.toml, then sqlite:///.perdure/perdure.db.",
+    ),
+]
+
+
+def _choose_profile(name: str | None) -> None:
+    # As a variable it reaches every place that loads settings, the user's own code too.
+    if name is not None:
+        os.environ[PROFILE] = name
+
+
+Profile = Annotated[
+    str | None,
+    typer.Option(
+        "--profile",
+        metavar="NAME",
+        callback=_choose_profile,
+        help=f"A profile of perdure.toml. By default {PROFILE}.",
     ),
 ]
 Tenant = Annotated[str, typer.Option("--tenant", metavar="NAME", help="Whose runs and requests.")]

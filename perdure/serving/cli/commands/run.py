@@ -23,7 +23,14 @@ from perdure.serving.cli import keyboard, options, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, load_agent, load_neighbours
+from perdure.serving.cli.loading import (
+    FORMS,
+    declared_names,
+    default_name,
+    is_prompt,
+    load_agent,
+    load_neighbours,
+)
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
 
@@ -60,6 +67,8 @@ def run(
         if prompt is not None:
             raise InvalidInput(f"--model takes the place of an agent, so it goes with one prompt. {_USAGE}")
         name, prompt = None, name
+    elif prompt is None and (is_prompt(name) if name is not None else declared_names()):
+        name, prompt = default_name(), name
     if name is None and model is None:
         raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
     prompt = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt

@@ -10,13 +10,15 @@ import typer
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.loading import FORMS, load_agents
+from perdure.serving.cli.loading import FORMS, load_all
 from perdure.serving.cli.options import Url
 from perdure.serving.cli.terminal import err
 
 
 def worker(
-    names: Annotated[list[str], typer.Argument(metavar="AGENT", help=f"{FORMS}.")],
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
+    ] = None,
     concurrency: Annotated[int | None, typer.Option(metavar="N", help="The runs to execute at once.")] = None,
     lease: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="How long it keeps its runs if it goes silent.")
@@ -29,7 +31,7 @@ def worker(
     """
     database = Database(url)
     database.check_durable()
-    agents = [agent for name in names for agent in load_agents(name)]
+    agents = load_all(names)
     terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     return _serve(database, agents, concurrency=concurrency, lease=lease)
 

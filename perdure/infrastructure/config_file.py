@@ -1,0 +1,185 @@
+"""`perdure.toml` under a profile: its values, their `${VARIABLES}`, and the line of each mistake."""
+
+import bisect
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from perdure.infrastructure import env_file
+from perdure.kernel.core.errors import ConfigError
+
+FILE = "perdure.toml"
+PROFILE = "PERDURE_PROFILE"
+
+KeyPath = tuple[str | int, ...]
+Table = TypeVar("Table", bound=BaseModel)
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
+_PASTED = {"\u201c": "curly quotes", "\u201d": "curly quotes", "\u00a0": "a no-break space"}
+
+
+class ConfigFile:
+    """That of the working folder, once `.env` has joined the environment. A missing file is an empty one."""
+
+    SECTIONS = ("agents", "defaults", "roles", "mcp", "channels")
+    """The keys that are declarations rather than settings."""
+
+    def __init__(self) -> None:
+        env_file.export()
+        self.secrets = Path(env_file.ENV_FILE).absolute()
+        self._text = env_file.text_of(Path(FILE))
+        self._whole = _parse(self._text)
+        self._substituted: dict[str, str] = {}
+        self.profile = os.environ.get(PROFILE, "").strip()
+        own = {key: value for key, value in self._whole.items() if key != "profiles"}
+        self.values = merged(own, self._profile_values())
+
+    def _profile_values(self) -> dict[str, Any]:
+        profiles = self._whole.get("profiles", {})
+        if not isinstance(profiles, dict) or not all(isinstance(each, dict) for each in profiles.values()):
+            raise ConfigError(f"{self.place(('profiles',))} is wrong. Give each a table: [profiles.NAME].")
+        if self.profile and self.profile not in profiles:
+            advice = nearest(self.profile, profiles, "profiles")
+            raise ConfigError(f"{FILE} has no profile {self.profile} (--profile or {PROFILE}). {advice}")
+        return dict(profiles.get(self.profile, {}))
+
+    def mentions(self, variable: str) -> bool:
+        return any(found[1] == variable for found in _REFERENCE.finditer(self._text))
+
+    def place(self, path: KeyPath) -> str:
+        """The key with its file and line. One that is not there has the line of its table."""
+        for size in range(len(path), 0, -1):
+            for prefix in (("profiles", self.profile), ()):
+                if holds(self._whole, key := (*prefix, *path[:size])):
+                    return f"{dotted((*prefix, *path))} in {FILE} (line {_line(self._text, key)})"
+        return f"{dotted(path)} in {FILE}"
+
+    def expanded(self, value: Any, path: KeyPath = (), verbatim: Collection[str] = ()) -> Any:
+        """With its variables filled in, except in the text of the keys that are `verbatim`."""
+        if isinstance(value, dict):
+            return {key: self.expanded(each, (*path, key), verbatim) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.expanded(each, (*path, index), verbatim) for index, each in enumerate(value)]
+        if isinstance(value, str) and path[-1] not in verbatim:
+            return _REFERENCE.sub(lambda found: self._variable(found, path), value)
+        return value
+
+    def _variable(self, found: re.Match[str], path: KeyPath) -> str:
+        name, default = found[1], found[2]
+        if found[0] == "$${":
+            return "${"
+        if name is None:
+            raise ConfigError(
+                f"{self.place(path)} is wrong. Write ${{NAME}}, ${{NAME:-default}}, or $${{ for a plain ${{."
+            )
+        if value := os.environ.get(name, "").strip():
+            self._substituted[value] = name
+            return value
+        if default is None:
+            raise ConfigError(f"{self.place(path)} needs the variable {name}. Set it, or put it in .env.")
+        return str(default)
+
+    def masked(self, text: str) -> str:
+        """With the names of the variables that were filled in, in place of their values."""
+        if not self._substituted:
+            return text
+        values = "|".join(map(re.escape, sorted(self._substituted, key=len, reverse=True)))
+        return re.sub(
+            rf"(?<!\w)(?:{values})(?!\w)", lambda found: f"${{{self._substituted[found[0]]}}}", text
+        )
+
+    def checked(self, table: type[Table], values: Mapping[str, Any], settings: Collection[str]) -> Table:
+        """`settings` are the keys that belong at the top of the file."""
+        try:
+            return table.model_validate(values)
+        except ValidationError as error:
+            raise explained(error, table, self.place, settings) from None
+
+
+def explained(
+    error: ValidationError, table: type[BaseModel], place: Callable[[KeyPath], str], top: Collection[str]
+) -> ConfigError:
+    # A misspelt key is also a missing one, and the spelling is the news.
+    problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path = problem["loc"]
+    if problem["type"] == "missing":
+        return ConfigError(f"The setting {place(path)} is missing. Add it.")
+    if problem["type"] != "extra_forbidden":
+        reason = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
+        return ConfigError(f"The setting {place(path)} is wrong: {reason.removeprefix('Value error, ')}.")
+    if len(path) > 1 and path[-1] in top:
+        advice = "It belongs at the top of the file, above the first [table]."
+    else:
+        advice = nearest(str(path[-1]), _keys_at(table, path[:-1]) if path[1:] else top, "settings")
+    return ConfigError(f"There is no setting {place(path)}. {advice}")
+
+
+def nearest(name: str, known: Iterable[str], plural: str) -> str:
+    names = {each.lower(): each for each in known}
+    if near := difflib.get_close_matches(name.lower(), names, 1):
+        return f"Did you mean {names[near[0]]}?"
+    return f"The {plural} are: {', '.join(names.values())}." if names else f"There are no {plural}."
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, and any other value is replaced."""
+    result = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def holds(values: Any, path: KeyPath) -> bool:
+    for key in path:
+        keys = range(len(values)) if isinstance(values, list) else values if isinstance(values, dict) else ()
+        if key not in keys:
+            return False
+        values = values[key]
+    return True
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
+
+
+def _keys_at(kind: Any, path: KeyPath) -> list[str]:
+    if get_origin(kind) in (dict, list):
+        return _keys_at(get_args(kind)[-1], path[1:])
+    if get_origin(kind):  # optional or annotated
+        return _keys_at(get_args(kind)[0], path)
+    return _keys_at(kind.model_fields[path[0]].annotation, path[1:]) if path else list(kind.model_fields)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{FILE} cannot be read: it is nested too deeply.") from None
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1 if found else -1]
+        advice = next((f"That line has {name}." for sign, name in _PASTED.items() if sign in line), "")
+        if not advice and "\\" in line:
+            advice = "A Windows path needs 'single quotes'."
+        raise ConfigError(f"{FILE} cannot be read: {error}. {advice or 'Mend or remove it.'}") from None
+
+
+def _line(text: str, path: KeyPath) -> int:
+    """tomllib keeps no positions, so this looks for the shortest start of the file that has the key."""
+    lines = text.split("\n")
+
+    def reaches(count: int) -> bool:
+        for end in range(count, len(lines)):
+            with suppress(tomllib.TOMLDecodeError):  # it ends inside a value of several lines
+                return holds(tomllib.loads("\n".join(lines[:end])), path)
+        return True
+
+    return bisect.bisect_left(range(len(lines)), True, key=reaches)

@@ -1,0 +1,1 @@
+"""Agents and channels that `perdure.toml` declares."""
