@@ -38,7 +38,7 @@ class _Layer(NamedTuple):
 
 def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
     file = ConfigFile()
-    layers = [*_variables(table, file), _Layer("", given)]
+    layers: list[_Layer] = [*_variables(table, file), _Layer("", given)]
     above: dict[str, Any] = functools.reduce(merged, (layer.values for layer in layers), {})
     # A value that is overridden needs none of its variables.
     below = {

@@ -24,7 +24,6 @@ FORMS = "file.py, file.py:attribute, module:attribute or a name from perdure.tom
 
 
 def declared_names() -> list[str]:
-    load()  # a misspelt [agents] is an unknown setting
     file = ConfigFile()
     if not isinstance(agents := file.values.get("agents", {}), dict):
         raise ConfigError(f"{file.place(('agents',))} is wrong. Give each agent a table: [agents.NAME].")
@@ -34,6 +33,7 @@ def declared_names() -> list[str]:
 def default_name() -> str:
     """The agent that is meant where none is named."""
     if not (names := declared_names()):
+        load()  # a misspelt [agents] is an unknown setting
         raise ConfigError(
             "No agent is named, and perdure.toml declares none. Name one as file.py, or run `perdure init`."
         )
@@ -44,6 +44,8 @@ def is_prompt(word: str) -> bool:
     """Whether a lone argument is for the default agent, rather than an agent's name or a slip for one."""
     names = declared_names()
     is_code = re.fullmatch(r"\S+\.py|[\w./\\-]+:[A-Za-z_]\w*", word)
+    if not (names or is_code):
+        load()
     return bool(names) and not is_code and not difflib.get_close_matches(word, names, 1, 0.85)
 
 

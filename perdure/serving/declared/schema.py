@@ -36,8 +36,8 @@ def _one_tier(value: Any) -> Any:
 
 
 class Options(Table):
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     effort: str | None = None
     cache: bool | None = None
     extra: dict[str, Any] | None = None
@@ -168,7 +168,7 @@ class Agent(Role):
     budget: Budget = Budget()
     retries: Retries = Retries()
     context: Context = Context()
-    concurrency: int | None = Field(None, ge=1)
+    concurrency: int | None = Field(default=None, ge=1)
 
 
 class Declarations(Table):
@@ -182,6 +182,7 @@ class Telegram(Table):
     token: str = Field(repr=False)
     users: dict[str, Trust]
     agent: str | None = None
+    groups: list[int] | None = None
     tenant: str | None = None
     base_url: str | None = None
 

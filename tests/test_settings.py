@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import perdure
+from perdure import ConfigError
+from perdure.infrastructure.settings import load
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, no_ambient_settings):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+
+
+def write(name, text, encoding="utf-8"):
+    with open(name, "wb") as file:
+        file.write(text.encode(encoding))
+
+
+def test_each_source_gives_way_to_the_one_above(monkeypatch):
+    write(
+        "perdure.toml",
+        "pool_size=1\nmax_depth=1\nconcurrency=1\nlease=1\ndrain=1\nlimits.cost_per_day=1\n"
+        "[profiles.big]\nmax_depth=2\nconcurrency=2\nlease=2\ndrain=2\nlimits.cost_per_hour=2",
+    )
+    write(".env", "PERDURE_PROFILE=big\nPERDURE_CONCURRENCY=3\nPERDURE_LEASE=3\nPERDURE_DRAIN=3")
+    for name, value in {"CONCURRENCY": "", "LEASE": "4", "DRAIN": "4", "LIMITS__COST_PER_MONTH": "4"}.items():
+        monkeypatch.setenv(f"PERDURE_{name}", value)
+    got = load(drain=5)
+    assert (got.pool_size, got.max_depth, got.concurrency, got.lease, got.drain) == (1, 2, 3, 4, 5)
+    assert got.limits.caps("any") == {"cost_per_day": 1, "cost_per_hour": 2, "cost_per_month": 4}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_variables_fill_the_file_and_leave_with_their_env_file(encoding):
+    write("perdure.toml", 'url = "${PERDURE_DB}/${UNSET_NAME:-b}/$${c}"\nredis = "${UNSET_NAME}"')
+    write(".env", "# note\r\nPART='${a}'\r\nexport PERDURE_DB = \"${PART}\" # why\r\n", encoding)
+    assert load(redis="").url == "${a}/b/${c}"
+    os.remove(".env")
+    os.mkdir(".env")
+    with pytest.raises(ConfigError, match=r"url in perdure.toml \(line 1\) needs the variable PERDURE_DB"):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        (
+            "perdure.toml",
+            "# lase\n\nlase = 1\npoll = 1",
+            "lase in perdure.toml (line 3). Did you mean lease?",
+        ),
+        ("perdure.toml", "[agent.a]\nmodel='x:y'", "(line 1). Did you mean agents?"),
+        ("perdure.toml", "[limits.tenants.a]\n\ncost_per_dy=1", "(line 3). Did you mean cost_per_day?"),
+        ("perdure.toml", "[limits]\nlease=1", "It belongs at the top of the file"),
+        ("perdure.toml", "url = \u201csecret\u201d", "curly quotes"),
+        ("perdure.toml", "url = '${secret'", "Write ${NAME}"),
+        ("perdure.toml", "profiles = 1", "[profiles.NAME]"),
+        (".env", "\n\nPERDURE_ULR=secret", "PERDURE_ULR in .env (line 3). Did you mean PERDURE_URL?"),
+        (".env", "A=1\nPERDURE_LEASE=secret", "lease from PERDURE_LEASE in .env (line 2) is wrong"),
+        (".env", "A=1\n\nKEY: secret", ".env, line 3, cannot be read"),
+        (".env", "KEY=\u201csecret\u201d", "curly quotes"),
+        (".env", "PERDURE_PROFILE=prod", "no profile prod"),
+    ],
+)
+async def test_a_mistake_gets_its_place_and_not_its_value(name, text, words):
+    write(name, text)
+    with pytest.raises(ConfigError) as raised:
+        async with perdure.connect():
+            pass
+    assert words in str(raised.value) and "secret" not in str(raised.value)
+
+
+def test_a_mistake_in_a_profile_gets_the_line_in_the_profile(monkeypatch):
+    write("perdure.toml", "lease = 1\n[profiles.a]\nlease = 'soon'\n[profiles.b]\nlease = 2")
+    monkeypatch.setenv("PERDURE_PROFILE", "a")
+    with pytest.raises(ConfigError, match=r"profiles.a.lease in perdure.toml \(line 3\)"):
+        load()
+
+
+def test_only_a_near_miss_in_the_environment_is_an_error(monkeypatch, caplog):
+    monkeypatch.setenv("PERDURE_REDIS_PORT", "tcp://service:6379")
+    monkeypatch.setenv("PERDURE_COLOUR", "red")
+    assert load().redis is None
+    assert "PERDURE_COLOUR, so it is ignored" in caplog.text and "PORT" not in caplog.text
+    monkeypatch.setenv("PERDURE_CONCURENCY", "1")
+    with pytest.raises(ConfigError, match="Did you mean PERDURE_CONCURRENCY"):
+        load()
+
+
+def test_defining_agents_does_not_import_the_settings_library():
+    code = "from perdure import Agent; import sys; print({'pydantic_settings', 'dotenv'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
