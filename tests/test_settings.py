@@ -94,6 +94,15 @@ def test_only_a_near_miss_in_the_environment_is_an_error(monkeypatch, caplog):
         load()
 
 
+def test_an_env_file_with_accents_loads_under_an_ascii_locale():
+    write(".env", "GREETING=caf\u00e9")
+    code = (
+        "import os; from perdure.infrastructure.settings import load; load(); print(os.environb[b'GREETING'])"
+    )
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "b'caf\\xc3\\xa9'\n"
+
+
 def test_defining_agents_does_not_import_the_settings_library():
     code = "from perdure import Agent; import sys; print({'pydantic_settings', 'dotenv'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -22,7 +22,12 @@ KeyPath = tuple[str | int, ...]
 Table = TypeVar("Table", bound=BaseModel)
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
-_PASTED = {"\u201c": "curly quotes", "\u201d": "curly quotes", "\u00a0": "a no-break space"}
+_PASTED = {
+    "\u201c": "curly quotes",
+    "\u201d": "curly quotes",
+    "\u00a0": "a no-break space",
+    "```": "a Markdown fence",
+}
 
 
 class ConfigFile:

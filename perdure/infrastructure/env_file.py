@@ -85,5 +85,6 @@ def _parse(text: str) -> dict[str, _Entry]:
         if not source.partition("=")[2].lstrip().startswith("'"):
             scope = {name: entry.value for name, entry in entries.items()} | known
             value = "".join(atom.resolve(scope) for atom in parse_variables(value))
-        entries[key] = _Entry(value, line)
+        # Under an ASCII locale, the environment takes other characters only as their bytes.
+        entries[key] = _Entry(os.fsdecode(value.encode(errors="surrogateescape")), line)
     return {name: entry for name, entry in entries.items() if entry.value}
