@@ -234,7 +234,7 @@ async def test_a_charge_whose_reply_is_lost_counts_once(clock):
 @pytest.mark.parametrize(
     ("limits", "words"),
     [
-        ('{"cost_per_dya": 1}', "limits.cost_per_dya from the environment. Did you mean cost_per_day"),
+        ('{"cost_per_dya": 1}', "limits.cost_per_dya from PERDURE_LIMITS. Did you mean cost_per_day"),
         ('{"tenants": {"a": {"local": {"run_per_thread": 1}}}}', "Did you mean runs_per_thread"),
         ('{"network": {"caller_per_minute": 1.5}}', "limits.network.caller_per_minute .*whole number"),
         ('{"cost_per_day": NaN}', "limits.cost_per_day"),
