@@ -82,6 +82,10 @@ class Door:
         async with self._entering(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):
             return await publish()
 
+    async def count(self, caller: Caller) -> None:
+        """Take a share of the rates for other work, such as a fork."""
+        await self._take(_Ticket(self._rates(caller), {}, spends=False))
+
     def _rates(self, caller: Caller | None) -> dict[str, str]:
         callers = {"caller_per_minute": caller.id} if caller else {}
         return {**callers, "transport_per_minute": self.transport or "", "tenant_per_minute": ""}

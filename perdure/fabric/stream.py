@@ -111,7 +111,7 @@ class Stream:
             places = {id: Place(int(a), int(b), str(c), int(d)) for id, (a, b, c, d) in fields.items()}
             if next(iter(places)) == self._run_id and all(0 <= each.seq < 2**31 for each in places.values()):
                 return places
-        except (ValueError, TypeError, AttributeError, StopIteration, OverflowError):
+        except (ValueError, TypeError, AttributeError, StopIteration, OverflowError, RecursionError):
             pass
         raise InvalidInput(f"That is no cursor of run {self._run_id}. Give one from its stream, or None.")
 

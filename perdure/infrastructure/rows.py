@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from perdure.kernel.core.options import MAX_NAME_BYTES
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.runtime.records import RunRecord, Spend, Status
 from perdure.kernel.storage.history import Entry
@@ -51,3 +52,8 @@ def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
 def entry(row: Sequence[Any]) -> Entry:
     """From a row that begins with seq, kind, at, data, spoken and link."""
     return Entry(row[0], row[1], row[2], row[3], bool(row[4]), row[5])
+
+
+def last_with(prefix: str) -> str:
+    """No name that begins with the prefix sorts after this."""
+    return prefix + "\U0010ffff" * (MAX_NAME_BYTES // 4)

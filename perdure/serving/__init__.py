@@ -1,1 +1,33 @@
 """L4: the ways in."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from perdure.kernel.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
+    from perdure.serving.http.app import create_app
+
+__all__ = ["Gateway", "Identity", "Session", "Unauthenticated", "create_app"]
+
+_HOMES = {
+    **dict.fromkeys(["Gateway", "Identity", "Session", "Unauthenticated"], "gateway"),
+    "create_app": "http.app",
+}
+
+
+def _load(module: str) -> Any:
+    try:
+        return import_module(f"{__name__}.{module}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("fastapi", "starlette", "uvicorn", "websockets"):
+            raise
+        raise ConfigError(f"Serving needs {error.name}. Install Perdure with its [server] extra.") from None
+
+
+def __getattr__(name: str) -> Any:
+    """Every command imports this package, and most need no web framework."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_load(_HOMES[name]), name)

@@ -132,10 +132,17 @@ class InMemorySupervisor:
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
         last = None if after is None else self._tables.run(tenant, after)
+        newest: dict[AgentId, tuple[float, str]] = {}
+        for run in self._tables.runs.values() if latest else ():
+            if len(run.lineage) == 1:
+                place = (run.created_at, run.id)
+                newest[run.address] = max(place, newest.get(run.address, place))
         runs = (
             run
             for run in self._tables.runs.values()
@@ -143,6 +150,8 @@ class InMemorySupervisor:
             and (statuses is None or run.status in statuses)
             and agent in (None, run.agent)
             and thread in (None, run.thread)
+            and (prefix is None or (len(run.lineage) == 1 and run.thread.startswith(prefix)))
+            and (run.address not in newest or newest[run.address] <= (run.created_at, run.id))
             and (after is None or (last and (run.created_at, run.id) < (last.created_at, last.id)))
         )
         return nlargest(limit, runs, key=lambda run: (run.created_at, run.id))

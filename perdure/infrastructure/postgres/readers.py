@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
-from perdure.infrastructure.rows import entry, run_record
+from perdure.infrastructure.rows import entry, last_with, run_record
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status
@@ -110,6 +110,8 @@ class PostgresSupervisor:
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
@@ -118,9 +120,18 @@ class PostgresSupervisor:
             {
                 "agent = $ ": agent,
                 "thread = $ AND turn >= 0": thread,
+                "thread >= $ ": prefix or None,
+                "thread <= $ ": last_with(prefix) if prefix else None,
                 f"(created_at, id) < (SELECT created_at, id FROM perdure.runs {_CURSOR})": after,
             },
         )
+        if prefix is not None:
+            where += " AND cardinality(lineage) = 1"
+        if latest:
+            where += """ AND NOT EXISTS (SELECT FROM perdure.runs AS later
+                WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
+                  AND (later.created_at, later.id) > (runs.created_at, runs.id)
+                  AND cardinality(later.lineage) = 1 OFFSET 0)"""
         if statuses is not None:  # written out, so that the planner can match them to a partial index
             names = ", ".join(sorted(f"'{Status(each)}'" for each in statuses))
             where += f" AND status IN ({names or 'NULL'})"

@@ -10,7 +10,7 @@ from typing import Any, Self
 from perdure.infrastructure import migrations, tables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
-from perdure.infrastructure.rows import entry
+from perdure.infrastructure.rows import entry, last_with
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
@@ -158,13 +158,22 @@ class SqliteSupervisor:
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
         follows = "(created_at, id) < (SELECT created_at, id FROM runs WHERE tenant = ? AND id = ?)"
+        newest = """NOT EXISTS (SELECT 1 FROM runs AS later INDEXED BY runs_by_thread
+            WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
+              AND (later.created_at, later.id) > (runs.created_at, runs.id)
+              AND later.lineage = later.id || char(10))"""
         where, values = _where(
             {
                 "tenant = ?": tenant,
+                "lineage = id || char(10)": None if prefix is None else (),
+                "thread BETWEEN ? AND ?": (prefix, last_with(prefix)) if prefix else None,
+                newest: () if latest else None,
                 f"status IN ({', '.join('?' * len(statuses or ()))})": None
                 if statuses is None
                 else (*statuses,),
@@ -173,7 +182,8 @@ class SqliteSupervisor:
                 follows: None if after is None else (tenant, after),
             }
         )
-        sql = f"{where} ORDER BY created_at DESC, id DESC LIMIT ?"
+        index = "INDEXED BY runs_by_thread" if prefix else ""
+        sql = f"{index} {where} ORDER BY created_at DESC, id DESC LIMIT ?"
         return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:

@@ -77,10 +77,16 @@ class Supervisor(Protocol):
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
-        """Matching runs, newest first and then by falling id, from the one that follows run `after`."""
+        """Matching runs, newest first and then by falling id, from the one that follows run `after`.
+
+        With `prefix`, even an empty one, only root runs match, whose thread begins with it.
+        With `latest`, a run does not match if its thread has a newer root run.
+        """
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         """The unfinished runs whose lineage continues this one, by depth and then by id."""

@@ -16,15 +16,17 @@ from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
+from perdure.serving.cli.commands.serve import serve
 from perdure.serving.cli.commands.settle import approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
+from perdure.serving.cli.commands.token import issue, listed, revoke
 from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
 
 COMMANDS: list[Callable[..., Any]] = [
-    *(demo, run, worker),
+    *(demo, run, worker, serve),
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
@@ -73,3 +75,8 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
 
 for _command in COMMANDS:
     app.command()(_with_exit_code(_command))
+
+_token = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+for _name, _command in {"issue": issue, "list": listed, "revoke": revoke}.items():
+    _token.command(_name)(_with_exit_code(_command))
+app.add_typer(_token, name="token", help="Issue, list and revoke the tokens that `perdure serve` accepts.")

@@ -49,6 +49,7 @@ WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_
 -- in place of the primary key.
 CREATE INDEX runs_by_age ON perdure.runs (tenant, created_at, id) WHERE created_at > '-Infinity';
 CREATE INDEX runs_by_turn ON perdure.runs (tenant, agent, thread, turn) WHERE turn >= 0;
+CREATE INDEX runs_by_thread ON perdure.runs (tenant, thread, agent, created_at, id) WHERE cardinality(lineage) = 1;
 CREATE INDEX runs_by_tree ON perdure.runs (tenant, (lineage[1])) WHERE cardinality(lineage) > 1;
 CREATE INDEX runs_unfinished ON perdure.runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');

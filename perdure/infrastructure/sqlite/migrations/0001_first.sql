@@ -33,6 +33,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_age ON runs (tenant, created_at, id);
 CREATE INDEX runs_by_turn ON runs (tenant, agent, thread, turn);
+CREATE INDEX runs_by_thread ON runs (tenant, thread, agent, created_at, id) WHERE lineage = id || char(10);
 CREATE INDEX runs_by_tree ON runs (tenant, lineage) WHERE lineage != id || char(10);
 CREATE INDEX runs_unfinished ON runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');

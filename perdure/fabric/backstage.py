@@ -1,0 +1,63 @@
+"""What a gateway needs of a runtime, and an application does not."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from perdure.fabric.run import RunState, state_of
+from perdure.fabric.runtime import Runtime
+from perdure.fabric.slips import Shelf
+from perdure.kernel.agent.extensions import Augment
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.identity import Caller
+from perdure.kernel.runtime.records import RequestRecord, RunRecord, WorkerRecord
+
+
+class Backstage:
+    """It has the tenant and the transport of the runtime that it is given."""
+
+    def __init__(self, rt: Runtime) -> None:
+        self._services, self._tenant, self._door, self._worker = (
+            rt._services,
+            rt._tenant,
+            rt._door,
+            rt._worker,
+        )
+        self._store, self._backend, self.codec = rt._store, rt._store.backend, rt._store.codec
+
+    @property
+    def agents(self) -> Mapping[str, AgentProtocol[Any]]:
+        return self._services.agents
+
+    @property
+    def augments(self) -> Sequence[Augment]:
+        return self._services.augments
+
+    def now(self) -> float:
+        return self._store.clock.now()
+
+    async def run(self, id: str) -> RunRecord | None:
+        return await self._store.ask(lambda: self._backend.runs.get(self._tenant, id))
+
+    async def runs(self, **filters: Any) -> Sequence[RunRecord]:
+        return await self._store.ask(lambda: self._backend.runs.find(self._tenant, **filters))
+
+    async def state(self, run: RunRecord) -> RunState:
+        return await state_of(self._services, run)
+
+    async def request(self, id: str) -> RequestRecord | None:
+        return await self._store.ask(lambda: self._backend.requests.get(self._tenant, id))
+
+    async def workers(self) -> Sequence[WorkerRecord]:
+        return await self._store.ask(self._backend.scheduler.workers)
+
+    async def count(self, caller: Caller) -> None:
+        """Count one call against the rates. Raises `Refused`."""
+        await self._door.count(caller)
+
+    def common_shelf(self, name: str) -> Shelf:
+        """For what must be found before its tenant is known. No tenant has the empty name."""
+        return Shelf(self._store, "", name)
+
+    async def drain(self) -> None:
+        if self._worker:
+            await self._worker.stop()

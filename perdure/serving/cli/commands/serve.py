@@ -1,0 +1,94 @@
+"""`perdure serve`."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Coroutine, Sequence
+from contextlib import AsyncExitStack
+from typing import Annotated, Any
+
+import typer
+
+from perdure import serving
+from perdure.fabric.backstage import Backstage
+from perdure.fabric.signals import until_told_to_stop
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import ConfigError
+from perdure.serving.cli import terminal
+from perdure.serving.cli.database import Database
+from perdure.serving.cli.loading import FORMS, load_agents
+from perdure.serving.cli.options import Url
+from perdure.serving.cli.terminal import err
+
+SHORTEST_TOKEN = 16
+
+
+def serve(
+    names: Annotated[list[str], typer.Argument(metavar="AGENT", help=f"{FORMS}.")],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="With 0, any that is free.")
+    ] = 8000,
+    origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Another origin whose pages may call it.")
+    ] = None,
+    worker: Annotated[bool, typer.Option(help="Whether this process also executes runs.")] = True,
+    concurrency: Annotated[int | None, typer.Option(metavar="N", help="The runs to execute at once.")] = None,
+    url: Url = None,
+) -> Coroutine[Any, Any, None]:
+    """Serve these agents over HTTP and WebSocket, and execute their runs.
+
+    PERDURE_TOKEN sets a token for the default tenant's owner. SIGTERM or Ctrl-C lets effects in flight
+    finish and hands the runs back. A second one stops at once.
+    """
+    server, database = serving._load("http.server"), Database(url)
+    if not worker:
+        database.check_durable()
+    agents = [agent for name in names for agent in load_agents(name)]
+    terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    server.allow_many_files()
+    return _serve(
+        database, agents, server.bound(host, port), origin or [], worker=worker, concurrency=concurrency
+    )
+
+
+def _owner_token(listener: socket.socket) -> str:
+    token = os.environ.get("PERDURE_TOKEN", "").strip()
+    if 0 < len(token) < SHORTEST_TOKEN and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        raise ConfigError(f"PERDURE_TOKEN could be guessed. Give it at least {SHORTEST_TOKEN} characters.")
+    return token
+
+
+async def _serve(
+    database: Database,
+    agents: Sequence[AgentProtocol[Any]],
+    listener: socket.socket,
+    origins: list[str],
+    **options: Any,
+) -> None:
+    from perdure.serving.gateway.tokens import Tokens
+    from perdure.serving.http.server import listening
+
+    token = _owner_token(listener)
+    async with database.worker(agents, **options) as rt, AsyncExitStack() as stack:
+        temporary = "" if token or await Tokens(rt).all() else secrets.token_urlsafe(32)
+        gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents)
+        app = serving.create_app(gateway, origins=origins)
+        url = await stack.enter_async_context(listening(app, listener))
+
+        async def drain() -> None:
+            gateway.close()
+            await asyncio.gather(stack.aclose(), Backstage(rt).drain())
+
+        stopping = asyncio.create_task(until_told_to_stop(drain))
+        await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
+        err.say(f"Serving {', '.join(dict.fromkeys(agent.name for agent in agents))} at {url}. Ctrl-C stops.")
+        if temporary:
+            err.say(
+                f"No token is issued. Until it stops, this signs you in as the owner: {url}/#token={temporary}"
+            )
+        await stopping
+    err.say("Stopped.")

@@ -1,0 +1,77 @@
+"""`perdure token`."""
+
+from typing import Annotated
+
+import typer
+
+from perdure.infrastructure.serving_factory import connect, plain
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import Caller, Trust
+from perdure.serving.cli import wording
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.options import Json, Tenant, Url, age
+from perdure.serving.cli.terminal import err, out
+
+
+async def issue(
+    caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it stands for.")],
+    trust: Annotated[Trust, typer.Option(help="What its holder may do.")] = Trust.USER,
+    expires: Annotated[str | None, typer.Option(metavar="AGE", help="Its lifetime, such as 30d.")] = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    url: Url = None,
+    json: Json = False,
+) -> None:
+    """Print a new token. Only its hash is stored, so it cannot be shown again."""
+    from perdure.serving.gateway.tokens import Identity, Tokens
+
+    identity, lifetime = (
+        Identity(tenant, Caller(caller, trust)),
+        None if expires is None else age(expires, "--expires"),
+    )
+    Database(url).check_durable()
+    async with connect(url, worker=False) as rt:
+        secret, token = await Tokens(rt).issue(identity, lifetime)
+    if json:
+        return out.json({**plain(token), "token": secret})
+    out.say(secret)
+    return err.say(
+        f"Token {token.id} stands for {caller} ({trust}) in tenant {tenant}. It is not shown again."
+    )
+
+
+async def listed(url: Url = None, json: Json = False) -> None:
+    """List the tokens of every tenant, without their secrets."""
+    from perdure.serving.gateway.tokens import Tokens
+
+    async with Database(url).client() as rt:
+        tokens = await Tokens(rt).all()
+    if json:
+        return out.json(tokens)
+    if not tokens:
+        return err.say("No tokens. `perdure token issue` makes one.")
+    rows = [
+        [
+            each.id,
+            each.tenant,
+            each.trust,
+            wording.moment(each.expires_at) if each.expires_at else "never",
+            each.caller,
+        ]
+        for each in tokens
+    ]
+    return out.columns(rows, ["TOKEN", "TENANT", "TRUST", "EXPIRES", "CALLER"])
+
+
+async def revoke(
+    id: Annotated[
+        str, typer.Argument(metavar="TOKEN", help="An id from `perdure token list`, or the token.")
+    ],
+    url: Url = None,
+) -> None:
+    """Refuse a token from now on, and end its open streams."""
+    from perdure.serving.gateway.tokens import Tokens
+
+    async with Database(url).client() as rt:
+        if not await Tokens(rt).revoke(id):
+            raise InvalidInput("There is no such token. `perdure token list` lists them.")
+    err.say("Revoked.")

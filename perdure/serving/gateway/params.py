@@ -1,0 +1,153 @@
+"""What the methods take. None has a caller, a priority or a budget: those are not a client's to choose."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from perdure.fabric.schedules import Overlap
+from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.options import MAX_NAME_BYTES, MAX_SECONDS, checked_name
+from perdure.kernel.runtime.records import RequestKind, Status
+
+MAX_PAGE = 1000
+
+Name = Annotated[
+    str, Field(min_length=1, max_length=MAX_NAME_BYTES), AfterValidator(lambda name: checked_name(name, "It"))
+]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+Reason = Annotated[str, Field(max_length=8000)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class ById(Params):
+    id: Name
+
+
+class Paged(Params):
+    limit: Limit = 100
+    after: Name | None = Field(None, description="The `next` of the page before.")
+
+
+class Start(Params):
+    agent: Name
+    input: Any = Field(
+        None,
+        description="An agent takes a string, or a list of strings and blocks such as "
+        '`{"type": "image", "media_type": "image/png", "data": BASE64}`.',
+    )
+    id: Name | None = Field(None, description="The same id again gives the same run.")
+    thread: Name | None = None
+    busy: Busy = Busy.QUEUE
+    delay: Seconds | None = None
+    metadata: dict[str, Any] | None = Field(None, description="Only an owner may give it.")
+
+
+class FindRuns(Paged):
+    status: Status | None = None
+    agent: Name | None = None
+    thread: Name | None = None
+    roots: bool = Field(False, description="Leave children out. Only owners list them in any case.")
+
+
+class Events(ById):
+    after: int = Field(0, ge=0, lt=2**31, description="The `seq` of the last event that you have.")
+    limit: Limit = MAX_PAGE
+
+
+class Follow(ById):
+    after: str | None = Field(
+        None, max_length=2**20, description="The cursor of the last event that you have."
+    )
+
+
+class Cancel(ById):
+    reason: Reason = ""
+    force: bool = Field(False, description="End it now, running no code. Only an owner may.")
+
+
+class Signal(ById):
+    name: Name
+    value: Any = None
+    signal_id: Name | None = Field(None, description="A second signal with this id is dropped.")
+
+
+class FindThreads(Paged):
+    agent: Name | None = None
+
+
+class OfThread(Params):
+    agent: Name
+    thread: Name
+
+
+class History(OfThread):
+    limit: Limit = 100
+    before: str | None = Field(None, min_length=1, max_length=2000, description="A message's id.")
+
+
+class Fork(OfThread):
+    at: str = Field(min_length=1, max_length=2000, description="The id of the last message to copy.")
+    to: Name
+
+
+class FindRequests(Paged):
+    kind: RequestKind | None = None
+    run_id: Name | None = None
+
+
+class Approve(ById):
+    arguments: dict[str, Any] | None = Field(None, description="They replace those of the same names.")
+
+
+class Deny(ById):
+    reason: Reason = ""
+
+
+class Answer(ById):
+    value: Any
+
+
+class Resolve(ById):
+    outcome: Literal["done", "retry", "failed"]
+    result: Any = None
+
+
+class SettleMany(Params):
+    ids: list[Name] = Field(min_length=1, max_length=MAX_PAGE)
+    outcome: Literal["approve", "deny", "done", "retry", "failed"]
+    reason: Reason = ""
+
+
+class Follower(Params):
+    topic: Name
+    agent: Name
+    thread: Name | None = None
+
+
+class Publish(Params):
+    topic: Name
+    payload: Any = None
+    id: Name | None = None
+
+
+class OfSchedule(Params):
+    name: Name
+
+
+class SetSchedule(OfSchedule):
+    agent: Name
+    input: Any = None
+    cron: Name
+    tz: Name = "UTC"
+    overlap: Overlap = Overlap.SKIP
+    catch_up: bool = False
+    thread: Name | None = None
+
+
+class Figures(Params):
+    since: Seconds = Field(86_400, description="How many seconds to look back.")
+    agent: Name | None = None

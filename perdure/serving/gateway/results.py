@@ -1,0 +1,152 @@
+"""What the methods give."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from perdure.kernel.agent.extensions import Health
+from perdure.kernel.core.identity import Trust
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.runtime.records import RequestKind, Status
+
+T = TypeVar("T")
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Items(Result, Generic[T]):
+    items: list[T]
+
+
+class Page(Result, Generic[T]):
+    items: list[T]
+    next: str | int | None = Field(description="What asks for the next page, or null after the last.")
+
+
+class Problem(Result):
+    code: str
+    message: str
+    retry_after: float | None = None
+
+
+class Failure(Result):
+    error: Problem
+
+
+class Request(Result):
+    id: str
+    kind: RequestKind
+    run_id: str
+    tool: str | None
+    arguments: dict[str, Any]
+    prompt: str
+    to: str | None
+    expires_at: datetime | None
+    answer_schema: dict[str, Any] | None = Field(alias="schema")
+    can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
+
+
+class Run(Result):
+    id: str
+    agent: str
+    thread: str
+    status: Status
+    reason: str
+    requests: list[Request]
+    usage: Usage
+    created_at: datetime
+    updated_at: datetime
+    parent: str | None
+    blocked_child: str | None
+
+
+class RunOutcome(Run):
+    output: Any = Field(None, description="There once it has completed.")
+    error: Problem | None = Field(None, description="There if it has failed.")
+
+
+class TreeRun(Run):
+    depth: int
+    detached: bool
+
+
+class Tree(Items[TreeRun]):
+    truncated: bool
+
+
+class Event(Result):
+    run_id: str
+    seq: int
+    kind: str
+    at: datetime
+    data: dict[str, Any]
+
+
+class StreamEvent(Result):
+    cursor: str
+    run_id: str
+    kind: str
+    data: dict[str, Any]
+
+
+class Thread(Result):
+    """The run, its status and the time are those of the thread's newest run."""
+
+    agent: str
+    thread: str
+    run_id: str
+    status: Status
+    updated_at: datetime
+
+
+class Message(Result):
+    id: str
+    role: Literal["user", "assistant", "tool"]
+    text: str
+    blocks: list[dict[str, Any]]
+    interrupted: bool
+
+
+class Settled(Result):
+    id: str
+    error: Problem | None
+
+
+class Count(Result):
+    count: int
+
+
+class Tool(Result):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    effect: str | None
+    trust: Trust | None
+
+
+class Agent(Result):
+    """Only owners are told of tools, models, health and workers. `kind` is null if only a worker has it."""
+
+    name: str
+    kind: Literal["agent", "workflow"] | None
+    description: str
+    tools: list[Tool] = []
+    models: list[str] = []
+    health: dict[str, Health] = {}
+    workers: int | None = None
+
+
+class Worker(Result):
+    id: str
+    agents: list[str]
+    lease: float
+    format: int
+
+
+class Me(Result):
+    tenant: str
+    caller: str
+    trust: Trust

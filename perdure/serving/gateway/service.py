@@ -1,0 +1,88 @@
+"""The methods of topics and schedules, and those that describe the service."""
+
+from collections import Counter
+from typing import Any
+
+from perdure.agents.agent import Agent
+from perdure.infrastructure.serving_factory import plain
+from perdure.kernel.agent.extensions import Health
+from perdure.serving.gateway import params
+from perdure.serving.gateway.runs import check_agent, input_for
+from perdure.serving.gateway.space import Space
+from perdure.serving.gateway.views import Json
+
+
+async def topics_follow(space: Space, asked: params.Follower) -> Json:
+    await check_agent(space, asked.agent)
+    await space.rt.follow(asked.agent, asked.topic, thread=asked.thread)
+    return {}
+
+
+async def topics_unfollow(space: Space, asked: params.Follower) -> Json:
+    await space.rt.unfollow(asked.agent, asked.topic, thread=asked.thread)
+    return {}
+
+
+async def topics_publish(space: Space, asked: params.Publish) -> Json:
+    return {"count": await space.rt.publish(asked.topic, asked.payload, id=asked.id, caller=space.caller)}
+
+
+async def schedules_list(space: Space, _: params.Params) -> Json:
+    return {"items": plain(await space.rt.schedules())}
+
+
+async def schedules_set(space: Space, asked: params.SetSchedule) -> Json:
+    await check_agent(space, asked.agent)
+    await space.backstage.count(space.caller)
+    options = asked.model_dump(exclude={"name", "agent", "input"})
+    input = input_for(space, asked.agent, asked.input)
+    await space.rt.schedule(asked.name, asked.agent, input, caller=space.caller, **options)
+    return {}
+
+
+async def schedules_delete(space: Space, asked: params.OfSchedule) -> Json:
+    return {"count": int(await space.rt.unschedule(asked.name))}
+
+
+async def agents_list(space: Space, _: params.Params) -> Json:
+    workers = Counter(name for worker in await space.backstage.workers() for name in worker.agents)
+    health = await space.rt.health() if space.is_owner else {}
+    items = []
+    for name in filter(space.offers, space.backstage.agents or sorted(workers)):
+        agent = space.backstage.agents.get(name)
+        kind = agent and ("agent" if isinstance(agent, Agent) else "workflow")
+        item: Json = {"name": name, "kind": kind, "description": agent.profile.description if agent else ""}
+        items.append(item | _workings(agent, health) | {"workers": workers[name]} if space.is_owner else item)
+    return {"items": items}
+
+
+def _workings(agent: Any, health: dict[str, Health]) -> Json:
+    augments = {each.name for each in agent.profile.extensions.augments} if agent else set()
+    return {
+        "tools": [_tool(each) for each in agent.tools.values()] if isinstance(agent, Agent) else [],
+        "models": list(agent.profile.models) if agent else [],
+        "health": {name: plain(state) for name, state in health.items() if name in augments},
+    }
+
+
+def _tool(tool: Any) -> Json:
+    rules = getattr(tool, "rules", None)
+    return {
+        "name": tool.spec.name,
+        "description": tool.spec.description,
+        "parameters": plain(tool.spec.schema),
+        "effect": rules and rules.effect.value,
+        "trust": rules and rules.trust.value,
+    }
+
+
+async def workers_list(space: Space, _: params.Params) -> Json:
+    return {"items": plain(await space.backstage.workers())}
+
+
+async def stats_get(space: Space, asked: params.Figures) -> Json:
+    return dict(plain(await space.rt.stats(since=asked.since, agent=asked.agent)))
+
+
+async def me_get(space: Space, _: params.Params) -> Json:
+    return {"tenant": space.tenant, "caller": space.caller.id, "trust": space.caller.trust.value}

@@ -1,0 +1,91 @@
+"""Every method, once. The HTTP routes, the OpenAPI document and JSON-RPC are made from this."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from perdure.fabric.schedules import Schedule
+from perdure.fabric.stats import Stats
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import Trust
+from perdure.serving.gateway import params as p
+from perdure.serving.gateway import results as r
+
+P = TypeVar("P", bound=p.Params)
+
+
+class Method(NamedTuple):
+    """`path` lies under /v1. `trust` is the least that may call it."""
+
+    name: str
+    verb: str
+    path: str
+    trust: Trust
+    params: type[p.Params]
+    result: Any
+    summary: str
+
+
+_ALL, _USER, _OWNER = Trust.PUBLIC, Trust.USER, Trust.OWNER
+_RUN, _THREAD, _REQUEST = "/runs/{id}", "/threads/{agent}/{thread}", "/requests/{id}"
+_TOPIC, _SCHEDULE = "/topics/{topic}", "/schedules/{name}"
+
+# fmt: off
+METHODS = {each.name: each for each in [
+    Method("runs.start", "POST", "/runs", _ALL, p.Start, r.RunOutcome, "Start a run"),
+    Method("runs.list", "GET", "/runs", _ALL, p.FindRuns, r.Page[r.Run], "List runs, newest first"),
+    Method("runs.get", "GET", _RUN, _ALL, p.ById, r.RunOutcome, "Get a run, with its output or error"),
+    Method("runs.tree", "GET", f"{_RUN}/tree", _ALL, p.ById, r.Tree, "List a run and all beneath it"),
+    Method("runs.events", "GET", f"{_RUN}/events", _ALL, p.Events, r.Page[r.Event], "Read a run's log"),
+    Method("runs.cancel", "POST", f"{_RUN}/cancel", _ALL, p.Cancel, r.RunOutcome, "Ask a run to stop"),
+    Method("runs.resume", "POST", f"{_RUN}/resume", _USER, p.ById, r.RunOutcome,
+           "Continue a blocked or failed run"),
+    Method("runs.signal", "POST", f"{_RUN}/signal", _USER, p.Signal, r.Result, "Send a run a signal"),
+    Method("threads.list", "GET", "/threads", _ALL, p.FindThreads, r.Page[r.Thread],
+           "List threads, by their newest run"),
+    Method("threads.history", "GET", f"{_THREAD}/history", _ALL, p.History, r.Page[r.Message],
+           "Read the last messages, oldest first"),
+    Method("threads.fork", "POST", f"{_THREAD}/fork", _USER, p.Fork, r.Result,
+           "Copy messages to a new thread"),
+    Method("threads.delete", "DELETE", _THREAD, _USER, p.OfThread, r.Count,
+           "Erase an idle thread, and count its runs"),
+    Method("requests.list", "GET", "/requests", _ALL, p.FindRequests, r.Page[r.Request],
+           "List the open requests that you can settle"),
+    Method("requests.approve", "POST", f"{_REQUEST}/approve", _ALL, p.Approve, r.Result, "Let a call run"),
+    Method("requests.deny", "POST", f"{_REQUEST}/deny", _ALL, p.Deny, r.Result, "Refuse a call"),
+    Method("requests.answer", "POST", f"{_REQUEST}/answer", _ALL, p.Answer, r.Result, "Answer a question"),
+    Method("requests.resolve", "POST", f"{_REQUEST}/resolve", _OWNER, p.Resolve, r.Result, "Settle a doubt"),
+    Method("requests.settle", "POST", "/requests/settle", _ALL, p.SettleMany, r.Items[r.Settled],
+           "Settle many alike, each with its own error"),
+    Method("topics.follow", "POST", f"{_TOPIC}/follow", _OWNER, p.Follower, r.Result, "Add a follower"),
+    Method("topics.unfollow", "POST", f"{_TOPIC}/unfollow", _OWNER, p.Follower, r.Result,
+           "Remove a follower"),
+    Method("topics.publish", "POST", f"{_TOPIC}/publish", _OWNER, p.Publish, r.Count,
+           "Publish, and count the followers"),
+    Method("schedules.list", "GET", "/schedules", _OWNER, p.Params, r.Items[Schedule], "List schedules"),
+    Method("schedules.set", "PUT", _SCHEDULE, _OWNER, p.SetSchedule, r.Result, "Add or replace a schedule"),
+    Method("schedules.delete", "DELETE", _SCHEDULE, _OWNER, p.OfSchedule, r.Count, "Remove a schedule"),
+    Method("agents.list", "GET", "/agents", _ALL, p.Params, r.Items[r.Agent],
+           "List the agents that you can start"),
+    Method("workers.list", "GET", "/workers", _OWNER, p.Params, r.Items[r.Worker], "List the live workers"),
+    Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
+    Method("me.get", "GET", "/me", _ALL, p.Params, r.Me, "Say who you are"),
+]}
+
+STREAM = Method("runs.subscribe", "GET", f"{_RUN}/stream", _ALL, p.Follow, r.StreamEvent,
+                "Follow a run's tree, with live text")
+# fmt: on
+
+
+def checked(model: type[P], given: Any) -> P:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        name = ".".join(map(str, problem["loc"]))[:80]
+        if problem["type"] == "extra_forbidden":
+            known = ", ".join(model.model_fields) or "none"
+            raise InvalidInput(f"There is no parameter {name}. The parameters are: {known}.") from None
+        what = f"The parameter {name} is" if name else "The parameters are"
+        why = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InvalidInput(f"{what} wrong: {why}.") from None

@@ -1,0 +1,101 @@
+"""Who a token stands for. Only its hash is stored."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from perdure.fabric.backstage import Backstage
+from perdure.fabric.runtime import Runtime
+from perdure.fabric.store import Data
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.options import Duration, checked_name, seconds
+
+_FORM = re.compile(r"perdure_([0-9a-f]{16})_[0-9a-f]{64}")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """`token_id` is set if a stored token vouches for it, which can be revoked."""
+
+    tenant: str
+    caller: Caller
+    token_id: str | None = field(default=None, kw_only=True, compare=False)
+
+    def __post_init__(self) -> None:
+        checked_name(self.tenant, "The tenant")
+        if not isinstance(self.caller, Caller):
+            raise InvalidInput(f"The caller is a {type(self.caller).__name__}. Give a Caller.")
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: str
+    tenant: str
+    caller: str
+    trust: Trust
+    created_at: datetime
+    expires_at: datetime | None
+
+
+def digest(token: str) -> str:
+    """An issued token has 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="surrogatepass")).hexdigest()
+
+
+class Tokens:
+    """Those of every tenant."""
+
+    def __init__(self, rt: Runtime) -> None:
+        self._backstage = Backstage(rt)
+        self._shelf, self._codec = self._backstage.common_shelf("token"), self._backstage.codec
+
+    async def issue(self, identity: Identity, lifetime: Duration | None = None) -> tuple[str, Token]:
+        """The secret, which cannot be had again, and its record."""
+        id, now = secrets.token_hex(8), self._backstage.now()
+        secret = f"perdure_{id}_{secrets.token_hex(32)}"
+        data = {
+            "hash": digest(secret),
+            "tenant": identity.tenant,
+            "caller": identity.caller.id,
+            "trust": identity.caller.trust.value,
+            "created_at": now,
+            "expires_at": None if lifetime is None else now + seconds(lifetime, "The token's lifetime"),
+        }
+        await self._shelf.put(id, data, None)
+        return secret, _token(id, data)
+
+    async def all(self) -> list[Token]:
+        found = [_token(slip.key, self._codec.decode(slip.data)) async for slip in self._shelf.all()]
+        return sorted(found, key=lambda token: token.created_at)
+
+    async def revoke(self, id: str) -> bool:
+        """By its id, or by the token itself. Gives whether there was one."""
+        whole = _FORM.fullmatch(id)
+        id = whole[1] if whole else id
+        return bool(re.fullmatch("[0-9a-f]{16}", id)) and await self._shelf.remove(id)
+
+    async def identify(self, secret: str) -> Identity | None:
+        if not (form := _FORM.fullmatch(secret)) or not (data := await self._live(form[1])):
+            return None
+        if not hmac.compare_digest(data["hash"], digest(secret)):
+            return None
+        return Identity(data["tenant"], Caller(data["caller"], data["trust"]), token_id=form[1])
+
+    async def is_live(self, id: str) -> bool:
+        return await self._live(id) is not None
+
+    async def _live(self, id: str) -> Data | None:
+        if not (slip := await self._shelf.get(id)):
+            return None
+        data: Data = self._codec.decode(slip.data)
+        return data if data["expires_at"] is None or data["expires_at"] > self._backstage.now() else None
+
+
+def _token(id: str, data: Data) -> Token:
+    created, expires = datetime.fromtimestamp(data["created_at"], UTC), data["expires_at"]
+    expires = expires and datetime.fromtimestamp(expires, UTC)
+    return Token(id, data["tenant"], data["caller"], Trust(data["trust"]), created, expires)

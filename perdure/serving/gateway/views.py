@@ -1,0 +1,103 @@
+"""Runs, requests, events and messages as JSON data.
+
+For a caller who is no owner, only what is listed here gets through, so a new field stays hidden.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from perdure.fabric.requests import Request
+from perdure.fabric.run import RunState
+from perdure.infrastructure.serving_factory import plain
+from perdure.kernel.core.content import ChatMessage, File, Image, Text, ToolResult, ToolUse
+from perdure.kernel.messaging.events import Event, StreamEvent
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import Status
+from perdure.serving.gateway.space import Space
+
+Json = dict[str, Any]
+
+FAILED = "The run failed. An owner can see why."
+_REASONS = {Status.FAILED: FAILED, Status.BLOCKED: "an owner to look into it"}
+"""A true reason can quote a tool's error or arguments."""
+
+_OUTLINE = frozenset(
+    {"step", "tool", "call_id", "attempt", "seconds", "usage", "verdict", "code", "until", "speaker"}
+    | {"child", "detached", "id", "kind", "to", "expires_at", "outcome"}
+)
+_CONVERSATION = {
+    Kind.RUN_STARTED: {"input"},
+    Kind.RUN_STEERED: {"input"},
+    Kind.RUN_COMPLETED: {"output"},
+    Kind.MODEL_COMPLETED: {"blocks", "stop"},
+    Kind.MODEL_INTERRUPTED: {"text"},
+    Kind.TEXT_DELTA: {"text"},
+}
+_ASKED = {"arguments", "prompt", "schema"}
+LIVE_TEXT = (Kind.TEXT_DELTA, Kind.TEXT_RESET)
+
+
+def page(items: Sequence[Json], limit: int, key: str = "id") -> Json:
+    """`items` holds one more than `limit` if there is a next page."""
+    return {"items": list(items[:limit]), "next": items[limit - 1][key] if len(items) > limit else None}
+
+
+def request(space: Space, asked: Request) -> Json:
+    shown: Json = plain(asked)
+    del shown["tenant"]
+    shown |= {"run_id": space.shown(asked.run_id), "can_settle": space.settles(asked.to)}
+    return shown if shown["can_settle"] else shown | {"arguments": {}, "prompt": "", "schema": None}
+
+
+def run(space: Space, state: RunState) -> Json:
+    shown: Json = plain(state)
+    shown["requests"] = [request(space, each) for each in state.requests]
+    if not space.is_owner:
+        shown |= {name: shown[name] and space.shown(shown[name]) for name in ("id", "thread", "parent")}
+        shown["reason"] = _REASONS.get(state.status, "a person's decision" if state.requests else "")
+    return shown
+
+
+def event(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
+    """`readable` says whether the caller may see the conversation of the event's run."""
+    data = happened.data if space.is_owner else _disclosed(space, happened.kind, happened.data, readable)
+    shown = {"run_id": space.shown(happened.run_id), "kind": happened.kind.value, "data": plain(data)}
+    if isinstance(happened, StreamEvent):
+        return {"cursor": happened.cursor, **shown}
+    return {"seq": happened.seq, "at": plain(happened.at), **shown}
+
+
+def _disclosed(space: Space, kind: Kind, data: Mapping[str, Any], readable: bool) -> Json:
+    names = _OUTLINE | (_CONVERSATION.get(kind, set()) if readable else set())
+    if kind is Kind.REQUEST_OPENED and space.settles(data["to"]):
+        names |= _ASKED
+    shown = {name: value for name, value in data.items() if name in names}
+    if "blocks" in shown:
+        shown["blocks"] = _blocks(shown["blocks"])
+    if kind is Kind.RUN_FAILED:
+        shown["message"] = FAILED
+    if kind in (Kind.RUN_CANCELLED, Kind.RUN_BLOCKED):
+        shown["reason"] = ""
+    return shown
+
+
+def _blocks(blocks: Iterable[Any]) -> list[Any]:
+    """Reasoning and providers' own parts are left out, as they quote calls."""
+    kept: list[Any] = []
+    for block in blocks:
+        match block:
+            case Text():
+                kept.append(Text(block.text))
+            case Image() | File():
+                kept.append(block)
+            case ToolUse():
+                kept.append(ToolUse(block.name, {}, block.id))
+            case ToolResult():
+                kept.append(ToolResult(block.call_id, block.name, (), block.is_error))
+    return kept
+
+
+def message(space: Space, said: ChatMessage) -> Json:
+    if not space.is_owner:
+        said = ChatMessage(said.role, tuple(_blocks(said.blocks)), space.shown(said.id), said.interrupted)
+    return {**plain(said), "text": said.text}

@@ -1,0 +1,100 @@
+"""The FastAPI app, to serve or to mount."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import WebSocketRoute
+
+from perdure.fabric.runtime import Runtime
+from perdure.kernel.core.errors import ConfigError, PerdureError
+from perdure.serving.gateway import Gateway
+from perdure.serving.http import openapi, wire
+from perdure.serving.http.guard import Guard
+from perdure.serving.http.login import Authenticate, Login, session_for
+from perdure.serving.http.routes import PREFIX, routes
+from perdure.serving.rpc.connection import converse
+
+
+def create_app(
+    rt: Runtime | Gateway,
+    *,
+    authenticate: Authenticate | None = None,
+    origins: Iterable[str] = (),
+) -> FastAPI:
+    """
+    Args:
+        rt: An open runtime, or a `Gateway` on one.
+        authenticate: The application's own login: a function, sync or async, from a request or a WebSocket
+            to an `Identity`. Where it gives None, the bearer token decides.
+        origins: Other origins whose pages may call it, such as "https://app.example.com".
+    """
+    gateway, origins = rt if isinstance(rt, Gateway) else Gateway(rt), _checked(origins)
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.gateway, app.state.login = gateway, Login(gateway, authenticate)
+    app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]
+    app.add_exception_handler(PerdureError, _report)
+    app.add_exception_handler(HTTPException, _report)
+    app.add_middleware(Guard, origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_credentials=True,
+        )
+    app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", converse)]
+    app.include_router(_probes(gateway))
+    app.include_router(_hooks(gateway))
+    return app
+
+
+def _checked(origins: Iterable[str]) -> list[str]:
+    listed = [each.rstrip("/") for each in ([origins] if isinstance(origins, str) else origins)]
+    for each in listed:
+        if each.count("/") != 2 or "://" not in each or "*" in each:
+            raise ConfigError(
+                f"{each!r} is no origin. Give a scheme and a host, as in https://app.example.com."
+            )
+    return listed
+
+
+async def _report(_: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return wire.failure(error)
+    problem = {
+        "code": "not_found" if error.status_code == 404 else "http_error",
+        "message": str(error.detail),
+    }
+    return wire.answer({"error": problem}, error.status_code, error.headers)
+
+
+def _probes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(tags=["health"])
+
+    @router.get("/healthz", summary="Say that the process is alive")
+    async def health() -> Response:
+        return wire.answer({"ok": True})
+
+    @router.get("/readyz", summary="Say whether it can serve", responses={503: {"description": "It cannot."}})
+    async def readiness() -> Response:
+        ready = await gateway.ready()
+        return wire.answer({"ok": ready}, 200 if ready else 503)
+
+    return router
+
+
+def _hooks(gateway: Gateway) -> APIRouter:
+    """The routes of augments. Each needs a login, and finds its session in `request.state.session`."""
+
+    async def sign_in(request: Request) -> None:
+        request.state.session = await session_for(request)
+
+    router = APIRouter(prefix=f"{PREFIX}/hooks", dependencies=[Depends(sign_in)], tags=["hooks"])
+    for augment in gateway.augments:
+        if add := getattr(augment, "routes", None):
+            add(router)
+    return router

@@ -1,0 +1,36 @@
+"""From a connection to a session."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import HTTPConnection
+
+from perdure.agents.values import resolved
+from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
+
+Authenticate = Callable[[HTTPConnection], Identity | Awaitable[Identity | None] | None]
+
+
+class Login:
+    """The application's own function is asked first, and then the bearer token."""
+
+    def __init__(self, gateway: Gateway, authenticate: Authenticate | None) -> None:
+        self.gateway, self._authenticate = gateway, authenticate
+
+    async def identify(self, connection: HTTPConnection) -> Identity:
+        if self._authenticate and (identity := await resolved(self._authenticate(connection))):
+            if not isinstance(identity, Identity):
+                raise TypeError("authenticate= must give an Identity or None.")
+            return identity
+        scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+        return await self.gateway.authenticate(token.strip() if scheme.lower() == "bearer" else None)
+
+    async def confirm(self, connection: HTTPConnection, identity: Identity) -> None:
+        """For a connection that lasts: the application's login may have ended since."""
+        if self._authenticate and await self.identify(connection) != identity:
+            raise Unauthenticated("You have been signed out. Sign in again.")
+
+
+async def session_for(connection: HTTPConnection, transport: str = "http") -> Session:
+    """For any route of the app. Raises `Unauthenticated`."""
+    login: Login = connection.app.state.login
+    return login.gateway.session(await login.identify(connection), transport)

@@ -1,0 +1,74 @@
+"""The app on a port."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from perdure.kernel.core.errors import ConfigError
+from perdure.serving.http.guard import MAX_CONNECTIONS
+from perdure.serving.http.wire import MAX_BODY
+
+FINISH_WITHIN = 5
+"""The seconds that requests in flight get when the server stops."""
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Whoever runs it has a worker to drain too."""
+        yield
+
+
+def bound(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
+        ) from None
+    # asyncio sets this only on sockets that it has made. Connections inherit it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def allow_many_files() -> None:
+    """A usual soft limit is 1,024, and each stream takes one."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@asynccontextmanager
+async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[str]:
+    """Serve until the block is left. Gives the URL."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,  # a client may put a token in a URL
+        log_level="warning",
+        server_header=False,
+        ws="websockets-sansio",
+        ws_max_size=MAX_BODY,
+        limit_concurrency=MAX_CONNECTIONS + 1000,
+        timeout_graceful_shutdown=FINISH_WITHIN,
+    )
+    server, (host, port, *_) = _Server(config), listener.getsockname()
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        while not server.started:
+            if (await asyncio.wait([serving], timeout=0.01))[0]:
+                raise ConfigError("The server did not start. The log above says why.")
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        server.should_exit = True
+        await serving

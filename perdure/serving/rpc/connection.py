@@ -1,0 +1,200 @@
+"""One WebSocket: its calls and its subscriptions."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from perdure.kernel.core.errors import InvalidInput
+from perdure.serving.gateway import METHODS, Session, Unauthenticated, params
+from perdure.serving.gateway.errors import NotFound, TooLarge, described
+from perdure.serving.gateway.table import STREAM, checked
+from perdure.serving.gateway.views import Json
+from perdure.serving.http import sse, wire
+from perdure.serving.http.login import Login
+
+SIGN_IN_WITHIN = 10
+MAX_SIGN_IN = 8192
+MAX_IN_FLIGHT = 32
+"""With this many calls unanswered, the socket is not read."""
+
+SIGN_IN, UNSUBSCRIBE = "authenticate", "runs.unsubscribe"
+EVENT, ENDED = "runs.event", "runs.ended"
+PARSE_ERROR, INVALID_REQUEST, NO_METHOD = -32700, -32600, -32601
+_CODES = {422: -32602, 500: -32603}
+
+
+class SignIn(params.Params):
+    token: str
+
+
+class Unsubscribe(params.Params):
+    subscription: int
+
+
+async def converse(socket: WebSocket) -> None:
+    await socket.accept()
+    code = 1000
+    try:
+        await _Connection(socket, socket.app.state.login).serve()
+    except (WebSocketDisconnect, OSError):  # it has gone, or stalled
+        code = 1008
+    except Exception as error:
+        code = 4000 + described(error)[0]
+    with suppress(WebSocketDisconnect, OSError, RuntimeError):
+        await asyncio.wait_for(socket.close(code), 1)
+
+
+def _error(error: Exception, code: int | None = None) -> Json:
+    status, problem = described(error)
+    return {
+        "error": {"code": code or _CODES.get(status, status), "message": problem["message"], "data": problem}
+    }
+
+
+def _is_request(request: Any) -> bool:
+    if not isinstance(request, dict) or request.get("jsonrpc") != "2.0":
+        return False
+    id = request.get("id")
+    return (
+        isinstance(request.get("method"), str)
+        and isinstance(request.get("params", {}), dict)
+        and (id is None or type(id) in (str, int) or (type(id) is float and math.isfinite(id)))
+    )
+
+
+class _Connection:
+    def __init__(self, socket: WebSocket, login: Login) -> None:
+        self._socket, self._login = socket, login
+        self._room, self._numbers = asyncio.Semaphore(MAX_IN_FLIGHT), itertools.count(1)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._subscriptions: dict[int, asyncio.Task[None]] = {}
+        self._broken = asyncio.Event()
+
+    async def serve(self) -> None:
+        gateway, by_handshake = self._login.gateway, True
+        try:
+            session = gateway.session(await self._login.identify(self._socket), "rpc")
+        except Unauthenticated:
+            if "authorization" in self._socket.headers:
+                raise
+            session, by_handshake = await self._sign_in(), False
+        try:
+            await sse.first_of(
+                self._listen(session), gateway.watch(session.identity), self._attend(session, by_handshake)
+            )
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _sign_in(self) -> Session:
+        """A browser cannot set a header on a WebSocket, and a token in the URL would be logged."""
+        request: Json = {}
+        try:
+            with suppress(TimeoutError):
+                request = await asyncio.wait_for(self._request(MAX_SIGN_IN), SIGN_IN_WITHIN)
+            if request.get("method") != SIGN_IN:
+                raise Unauthenticated(f'Sign in first: call "{SIGN_IN}" with your token.')
+            identity = await self._login.gateway.authenticate(
+                checked(SignIn, request.get("params", {})).token
+            )
+        except (Unauthenticated, InvalidInput) as error:
+            await self._reply(request, _error(error))
+            raise
+        session = self._login.gateway.session(identity, "rpc")
+        await self._reply(request, {"result": await session.call("me.get")})
+        return session
+
+    async def _attend(self, session: Session, by_handshake: bool) -> None:
+        """Ends when a send has failed, or the application's login has ended."""
+        while not self._broken.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._broken.wait(), sse.HEARTBEAT)
+            if by_handshake:
+                await self._login.confirm(self._socket, session.identity)
+
+    async def _request(self, most: int = wire.MAX_BODY) -> Json:
+        """The next one that is well formed. The others are answered here."""
+        while True:
+            message = await self._socket.receive()
+            if message["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            if len(text := message.get("text") or message.get("bytes") or "") > most:
+                raise TooLarge(f"A message is over {most:,} bytes.")
+            try:
+                request = wire.parsed(text)
+            except InvalidInput as error:
+                await self._send({"id": None, **_error(error, PARSE_ERROR)})
+                continue
+            if _is_request(request):
+                return dict(request)
+            advice = InvalidInput('Send one object with "jsonrpc": "2.0", a method, and params by name.')
+            await self._send({"id": None, **_error(advice, INVALID_REQUEST)})
+
+    async def _listen(self, session: Session) -> None:
+        while True:
+            await self._room.acquire()
+            self._spawn(self._handle(session, await self._request())).add_done_callback(
+                lambda _: self._room.release()
+            )
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                self._broken.set()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(finished)
+        return task
+
+    async def _handle(self, session: Session, request: Json) -> None:
+        method, given, events = request["method"], request.get("params", {}), None
+        try:
+            if (id := session.identity.token_id) and not await self._login.gateway.tokens.is_live(id):
+                raise Unauthenticated("The token has expired or been revoked.")
+            if method == STREAM.name:
+                asked = checked(params.Follow, given)
+                events = await session.open_stream(asked.id, asked.after)
+                reply: Json = {"result": {"subscription": next(self._numbers)}}
+            elif method == UNSUBSCRIBE:
+                task = self._subscriptions.get(checked(Unsubscribe, given).subscription)
+                reply = {"result": {"count": int(bool(task and task.cancel()))}}
+            else:
+                reply = {"result": await session.call(method, given)}
+        except Exception as error:
+            unknown = isinstance(error, NotFound) and method not in METHODS
+            reply = _error(error, NO_METHOD if unknown else None)
+        await self._reply(request, reply)
+        if events:
+            number = reply["result"]["subscription"]
+            self._subscriptions[number] = task = self._spawn(self._forward(number, events))
+            task.add_done_callback(lambda _: self._subscriptions.pop(number))
+
+    async def _forward(self, number: int, events: AsyncGenerator[Json, None]) -> None:
+        problem = None
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    await self._send({"method": EVENT, "params": {"subscription": number, "event": event}})
+        except (WebSocketDisconnect, OSError):
+            raise
+        except Exception as error:
+            problem = described(error)[1]
+        await self._send({"method": ENDED, "params": {"subscription": number, "error": problem}})
+
+    async def _reply(self, request: Json, reply: Json) -> None:
+        if "id" in request:
+            await self._send({"id": request["id"], **reply})
+
+    async def _send(self, message: Json) -> None:
+        async with asyncio.timeout(sse.SEND_WITHIN):
+            try:
+                await self._socket.send_text(wire.written({"jsonrpc": "2.0", **message}))
+            except RuntimeError:  # how a send after the close is refused
+                raise WebSocketDisconnect from None
