@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
@@ -25,6 +26,7 @@ from perdure.serving.cli.commands.worker import worker
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker),
+    chat,
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),

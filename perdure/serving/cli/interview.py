@@ -1,10 +1,11 @@
 """Asking the person at the terminal to settle a request."""
 
 import asyncio
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
 
 from perdure.fabric.requests import Request
 from perdure.fabric.run import MAX_LISTED
-from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import answers, options, views
@@ -15,9 +16,21 @@ LOOK_AGAIN = 0.25
 """The seconds between looks at whether a request was settled elsewhere, or has expired."""
 
 
+class Desk(Protocol):
+    """Where requests are settled: a `Runtime`, or a gateway."""
+
+    async def requests(self, *, run_id: str, limit: int) -> list[Request]: ...
+    async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None) -> None: ...
+    async def deny(self, id: str, reason: str) -> None: ...
+    async def answer(self, id: str, value: Any) -> None: ...
+    async def resolve(
+        self, id: str, outcome: Literal["done", "retry", "failed"], *, result: Any = None
+    ) -> None: ...
+
+
 class Interview:
-    def __init__(self, rt: Runtime) -> None:
-        self._rt, self._keyboard = rt, Keyboard()
+    def __init__(self, desk: Desk, keyboard: Keyboard | None = None) -> None:
+        self._desk, self._keyboard = desk, keyboard or Keyboard()
         self._questions = {
             RequestKind.APPROVAL: self._approval,
             RequestKind.DOUBT: self._doubt,
@@ -41,7 +54,7 @@ class Interview:
         return asking.result()
 
     async def _open(self, request: Request) -> bool:
-        still = await self._rt.requests(run_id=request.run_id, limit=MAX_LISTED)
+        still = await self._desk.requests(run_id=request.run_id, limit=MAX_LISTED)
         return any(each.id == request.id for each in still)
 
     async def _ask(self, request: Request) -> bool:
@@ -60,27 +73,27 @@ class Interview:
     async def _approval(self, request: Request) -> None:
         match await self._choose("Approve?", "yes", "no", "edit"):
             case "yes":
-                await self._rt.approve(request.id)
+                await self._desk.approve(request.id)
             case "no":
-                await self._rt.deny(request.id, await self._keyboard.ask("Reason for the model (optional):"))
+                await self._desk.deny(request.id, await self._keyboard.ask("Reason for the model (optional):"))
             case "edit":
                 typed = await self._keyboard.ask("Approve with these arguments changed (JSON):")
-                await self._rt.approve(request.id, arguments=options.edits(typed))
+                await self._desk.approve(request.id, arguments=options.edits(typed))
 
     async def _doubt(self, request: Request) -> None:
         match await self._choose("Check what came of it.", "done", "retry", "failed"):
             case "done":
                 typed = await self._keyboard.ask("Its result (JSON or text, optional):")
-                await self._rt.resolve(request.id, "done", result=options.value(typed) if typed else None)
+                await self._desk.resolve(request.id, "done", result=options.value(typed) if typed else None)
             case "retry":
-                await self._rt.resolve(request.id, "retry")
+                await self._desk.resolve(request.id, "retry")
             case "failed":
-                await self._rt.resolve(request.id, "failed")
+                await self._desk.resolve(request.id, "failed")
 
     async def _question(self, request: Request) -> None:
         while not (typed := await self._keyboard.ask("Your answer (Ctrl-D for later):")):
             pass
-        await self._rt.answer(request.id, answers.read(typed, request.schema))
+        await self._desk.answer(request.id, answers.read(typed, request.schema))
 
     async def _choose(self, question: str, *choices: str) -> str:
         """There is no default, so that a stray Enter decides nothing. "later" is the same as Ctrl-D."""

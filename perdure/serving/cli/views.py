@@ -1,15 +1,19 @@
 """How runs and requests are shown, by whichever command."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.text import Text
 
 from perdure.fabric.requests import COMMANDS, Request
 from perdure.fabric.run import RunState
-from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import answers, wording
+from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.serving.cli import answers, diffs, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.terminal import Output, Part, styled
+
+BULKY = 60
+"""Beside a diff, an argument of more characters than this is left out."""
 
 _COLOURS = {
     Status.RUNNING: "cyan",
@@ -25,20 +29,33 @@ def status(state: RunState) -> Text:
 
 
 def describe_request(output: Output, request: Request, commands: Sequence[str] = ()) -> None:
-    """The arguments are never shortened: a person decides on what is shown here."""
+    """A person decides on what is shown here, so only a diff may stand in for an argument."""
+    is_diff = request.kind is RequestKind.APPROVAL and diffs.holds_one(request.prompt)
     output.say(
         styled(f"{request.kind.capitalize()} {request.id}", "bold yellow"), f" of run {request.run_id}"
     )
     fields: dict[str, Part | None] = {
-        "call": request.tool and styled(wording.call(request.tool, request.arguments), "bold"),
-        "note" if request.tool else "asks": request.prompt,
+        "call": request.tool and styled(_call(request.tool, request.arguments, is_diff), "bold"),
+        "note" if request.tool else "asks": None if is_diff else request.prompt,
         "expects": None if request.schema is None else answers.expected(request.schema),
         "for": request.to,
         "expires": wording.moment(request.expires_at) if request.expires_at else None,
     }
     output.columns([(styled(f"{name:7}", "dim"), value) for name, value in fields.items() if value], indent=2)
+    for line in diffs.coloured(request.prompt) if is_diff else ():
+        output.say("  ", line)
     for command in commands:
         output.say("  ", styled(command, "cyan"))  # on one line however long, to be pasted
+
+
+def _call(tool: str, arguments: Mapping[str, Any], beside_diff: bool) -> str:
+    def shown(name: str, value: Any) -> str:
+        pair, literal = wording.pairs({name: value}), wording.literal(value)
+        if beside_diff and len(literal) > BULKY:
+            return f"{pair.removesuffix(literal)}<{wording.count(len(literal), 'character')}>"
+        return pair
+
+    return f"{tool}({', '.join(shown(name, value) for name, value in arguments.items())})"
 
 
 def list_requests(output: Output, requests: Sequence[Request], database: Database) -> None:

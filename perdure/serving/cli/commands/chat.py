@@ -1,0 +1,82 @@
+"""`perdure chat`."""
+
+import asyncio
+import secrets
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import InvalidInput
+from perdure.serving.cli import keyboard, terminal
+from perdure.serving.cli.chat.link import Link, Local
+from perdure.serving.cli.commands.run import _choose, _is_no_request, _team
+from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.loading import FORMS
+from perdure.serving.cli.options import Tenant, Url
+from perdure.serving.cli.terminal import err, out, styled
+
+
+def chat(
+    name: Annotated[
+        str | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. With --gateway, the agent's name.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="PROVIDER:NAME", help="Talk to this model, in place of AGENT.")
+    ] = None,
+    thread: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The conversation to pick up. By default a new one.")
+    ] = None,
+    gateway: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Talk through this gateway, with the token in PERDURE_TOKEN."),
+    ] = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+) -> Exit:
+    """Talk to an agent, here or behind a gateway.
+
+    Ctrl-C cancels the run, and Ctrl-D ends the chat.
+    """
+    if (name is None) == (model is None):
+        raise InvalidInput("Name one agent or one model, as in: perdure chat app.py")
+    if gateway is not None and (model is not None or url is not None or tenant != DEFAULT_TENANT):
+        raise InvalidInput("A gateway has its own models and database, and its token names the tenant.")
+    if not (keyboard.present() and out.is_terminal):
+        raise InvalidInput("A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME")
+    thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
+    if gateway is not None:
+        return asyncio.run(_remote(gateway, name or "", thread))
+    agent, named = _choose(name, model or "")
+    database = Database(url, tenant)
+    again = database.command("chat", *named, "--thread", thread) if database.durable else None
+    terminal.log.addFilter(_is_no_request)
+    return asyncio.run(_local(database, _team(agent, name), agent.name, thread, again))
+
+
+async def _local(
+    database: Database, team: dict[str, AgentProtocol[Any]], agent: str, thread: str, again: str | None
+) -> Exit:
+    async with database.worker(list(team.values()), worker="own") as rt:
+        return await _hold(Local(rt, team, agent, thread), agent, thread, again)
+
+
+async def _remote(gateway: str, agent: str, thread: str) -> Exit:
+    from perdure.serving.cli.chat.remote import reach
+
+    again = shlex.join(["perdure", "chat", agent, "--gateway", gateway, "--thread", thread])
+    async with reach(gateway, agent, thread) as link:
+        return await _hold(link, agent, thread, again)
+
+
+async def _hold(link: Link, agent: str, thread: str, again: str | None) -> Exit:
+    # The Markdown parser and the highlighter would slow the start of every other command.
+    from perdure.serving.cli.chat.conversation import Conversation
+
+    err.say(styled(agent, "bold"), styled(f" on thread {thread}. Ctrl-C cancels a run, Ctrl-D quits.", "dim"))
+    code = await Conversation(link).hold()
+    if again:
+        err.say("To pick this conversation up again:\n  ", styled(again, "cyan"))
+    return code

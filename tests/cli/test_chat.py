@@ -1,0 +1,221 @@
+"""`perdure chat` with a person at a terminal."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cli.test_terminal import APPROVE, CTRL_C, CTRL_D, DOUBT
+from tests.support.waiting import eventually
+
+PROMPT = "\n> "
+REDRAW = re.compile(r"\x1b\[(?:[0-9;]*m|\?25[hl]|1A|2K)")
+
+
+@pytest.fixture(autouse=True)
+def agents(shell):
+    shutil.copy(Path(__file__).with_name("talk.py"), shell.folder)
+
+
+@pytest.fixture
+def local(shell):
+    return lambda agent, *more: shell.terminal("chat", f"talk.py:{agent}", *more)
+
+
+@pytest.fixture(params=["local"])
+def chat(request):
+    return request.getfixturevalue(request.param)
+
+
+def lines(terminal):
+    """What is left on the screen and above it, after the redrawing."""
+    rows = [""]
+    for piece in re.split(r"(\n|\x1b\[1A|\x1b\[2K)", terminal.raw):
+        if piece == "\n":
+            rows.append("")
+        elif piece == "\x1b[1A":
+            rows.pop()
+        else:
+            rows[-1] = "" if piece == "\x1b[2K" else rows[-1] + REDRAW.sub("", piece).replace("\r", "")
+    return rows
+
+
+async def quit(terminal):
+    await terminal.says(PROMPT)
+    terminal.type(CTRL_D)
+    assert await terminal.code() == 0
+
+
+async def test_a_thread_is_picked_up_with_its_last_messages(chat):
+    first = chat("echo")
+    await first.answer(PROMPT, "one")
+    await first.says("You said: one")
+    await quit(first)
+
+    second = chat("echo", "--thread", first.screen.split()[-1])
+    await second.says("> one\nYou said: one\n")
+    await second.answer(PROMPT, "two")
+    await second.says("You said: one | two")
+    await second.answer(PROMPT, "/quit")
+    assert await second.code() == 0
+
+
+async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_once(shell, local):
+    terminal = local("essayist")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("step 59.")
+    shell.go()
+    await terminal.says("The end.")
+    await quit(terminal)
+    left = [line.strip() for line in lines(terminal) if line.strip()]
+    steps = [f"• step {n}." for n in range(60)]
+    assert left[1:65] == ["> hi", "Plan", "A bold List<String>.", *steps, "The end."]
+    assert "\x1b[1mbold" in terminal.raw
+
+
+async def test_control_characters_stay_text_in_a_reply_and_in_the_history(local):
+    for message in ("hi", None):
+        terminal = local("rude", "--thread", "t")
+        if message:
+            await terminal.answer(PROMPT, message)
+        await terminal.says("Over.")
+        await quit(terminal)
+        assert not re.search("[\x1b\x07\x9b\u202e]", REDRAW.sub("", terminal.raw))
+        assert r"\x1b[2J" in terminal.screen and "\n".join(lines(terminal)).count(r"\u202e") == 2
+
+
+async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(shell, chat):
+    terminal = chat("halting")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("First half,")
+    terminal.type(CTRL_C)
+    await terminal.says("The run is cancelled.")
+    await terminal.says(PROMPT)
+    terminal.type(CTRL_C)
+    await terminal.says("ends the chat")
+    shell.go()
+    await terminal.answer(PROMPT, "again")
+    await terminal.says("second half.")
+    await quit(terminal)
+    async with shell.connect() as rt:
+        assert [state.status for state in await rt.runs()] == ["completed", "cancelled"]
+
+
+async def test_a_request_that_holds_up_a_thread_is_asked_when_it_is_picked_up(shell, chat):
+    first = chat("support", "--thread", "t")
+    await first.answer(PROMPT, "my money")
+    await first.answer(APPROVE, "l")
+    await quit(first)
+
+    second = chat("support", "--thread", "t")
+    await second.says("> my money")
+    await second.says("refund(cents=900)")
+    await second.answer(APPROVE, "l")
+    await second.answer(PROMPT, "and again")
+    await second.says("queued behind")
+    await second.answer(APPROVE, "y")
+    await second.says("Result: refunded 900")
+    await second.answer(APPROVE, "n")
+    await second.answer("(optional): ", "Once.")
+    await second.says("Result: ")
+    await second.answer(PROMPT, "a third time")
+    await second.says(APPROVE)
+    second.type(CTRL_C)
+    await second.says("The run is cancelled.")
+    await quit(second)
+    assert shell.effects == ["refund 900"] and second.screen.count("my money") == 1
+
+
+async def test_a_question_is_asked_until_its_answer_fits(chat):
+    terminal = chat("curious")
+    await terminal.answer(PROMPT, "pears")
+    await terminal.answer("later): ", "many")
+    await terminal.answer("later): ", "21")
+    await terminal.says("42 pears")
+
+
+async def test_a_doubt_is_settled(chat):
+    terminal = chat("mailer")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.answer(DOUBT, "d")
+    await terminal.answer("optional): ", "it arrived")
+    await terminal.says("Result: it arrived")
+
+
+async def test_a_failed_run_is_told_and_can_be_retried(shell, chat):
+    terminal = chat("fragile")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("The key is wrong.")
+    shell.go()
+    await terminal.answer(PROMPT, "/retry")
+    await terminal.says("Mended.")
+
+
+async def test_text_of_a_failed_attempt_is_marked_as_void(shell, local):
+    terminal = local("stumbling")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("Wrong start")
+    shell.go()
+    await terminal.says("does not count")
+    await terminal.says("Right answer.")
+
+
+async def test_a_second_ctrl_c_stops_waiting_for_a_once_tool_and_sigterm_ends_the_chat(shell, local):
+    terminal = local("cashier")
+    await terminal.answer(PROMPT, "hi")
+    await eventually(lambda: shell.effects)
+    terminal.type(CTRL_C)
+    await terminal.says("Cancelling")
+    terminal.type(CTRL_C)
+    await terminal.says(PROMPT)
+    shell.go()
+    terminal.type("\n")
+    await terminal.says("charge -> charged")
+    await terminal.says(PROMPT)
+    terminal.popen.send_signal(signal.SIGTERM)
+    assert await terminal.code() == 143
+
+
+async def test_a_paste_is_one_message_and_a_line_that_the_terminal_cut_is_not_sent(shell, local):
+    terminal = local("echo", "--thread", "t")
+    await terminal.says(PROMPT)
+    terminal.type("one\n  two\nthree")
+    await terminal.says("You said")
+    await terminal.answer(PROMPT, "x" * 5000)
+    await terminal.says("was not sent")
+    async with shell.connect() as rt:
+        assert [each.text for each in await rt.history("echo", "t")][::2] == ["one\n  two\nthree"]
+
+
+async def test_a_change_plan_is_a_coloured_diff_without_its_arguments(shell, local):
+    def check(terminal):
+        assert "\x1b[32m+line 19\x1b[0m" in terminal.raw and "\x1b[32m+++ b/other" in terminal.raw
+        assert "\x1b[1m+++ b/notes.txt" in terminal.raw and "\x1b[2J" not in terminal.raw
+        assert "propose_changes(changes=<" in terminal.screen and '"content"' not in terminal.screen
+
+    running = shell.terminal("run", "talk.py:writer", "hi", "--thread", "t")
+    await running.answer(APPROVE, "l")
+    assert await running.code() == 3
+    check(running)
+    listing = shell.terminal("requests")
+    assert await listing.code() == 0
+    check(listing)
+    chatting = local("writer", "--thread", "t")
+    await chatting.says(APPROVE)
+    check(chatting)
+    chatting.type("y\n")
+    await chatting.says("Written.")
+    assert (shell.folder / "notes.txt").read_text().startswith("line 0\n")
+
+
+async def test_mistakes_are_refused_before_the_chat_begins(shell):
+    await shell.refused(
+        2,
+        {
+            "chat": "Name one agent",
+            "chat talk.py:echo": "needs a terminal",
+            "chat echo --gateway http://127.0.0.1:1 --tenant acme": "names the tenant",
+        },
+    )
