@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
@@ -29,6 +30,7 @@ from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker, serve),
+    chat,
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
