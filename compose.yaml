@@ -26,7 +26,7 @@ x-perdure: &perdure
 services:
   gateway:
     <<: *perdure
-    command: [serve, --host, 0.0.0.0, --port, "8000"]
+    command: [serve, --no-worker, --host, 0.0.0.0, --port, "8000"]
     ports: ["127.0.0.1:8000:8000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz', timeout=4)"]

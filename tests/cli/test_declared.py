@@ -87,6 +87,11 @@ async def test_a_worker_with_no_argument_takes_every_declared_agent(shell, serve
         assert await rt.run("two", "Hello") == "Here."
 
 
+async def test_a_chat_with_no_argument_is_with_the_first_declared_agent(shell, server):
+    declare(shell, MODEL + "[agents.one]\n[agents.two]")
+    await shell.terminal("chat").says("one on thread")
+
+
 async def test_a_declared_mcp_server_gets_its_secret_and_its_approval_names_the_profile(shell, server):
     (shell.folder / "keeper.py").write_text(
         "import os\nfrom mcp.server import MCPServer\nserver = MCPServer('keeper')\n"

@@ -75,7 +75,9 @@ class Interview:
             case "yes":
                 await self._desk.approve(request.id)
             case "no":
-                await self._desk.deny(request.id, await self._keyboard.ask("Reason for the model (optional):"))
+                await self._desk.deny(
+                    request.id, await self._keyboard.ask("Reason for the model (optional):")
+                )
             case "edit":
                 typed = await self._keyboard.ask("Approve with these arguments changed (JSON):")
                 await self._desk.approve(request.id, arguments=options.edits(typed))

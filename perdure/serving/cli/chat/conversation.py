@@ -118,7 +118,9 @@ class Conversation:
         if not (last := list(self._turns) or [each.id for each in await self._link.runs(1)]):
             raise InvalidInput("This thread has no run to try again.")
         await self._link.resume(last[0])
-        self._turns.setdefault(last[0], self._failed.get(last[0]) or Turn(self._link, last[0], typed_here=False))
+        self._turns.setdefault(
+            last[0], self._failed.get(last[0]) or Turn(self._link, last[0], typed_here=False)
+        )
         await self._catch_up()
 
     async def _cancel(self) -> None:

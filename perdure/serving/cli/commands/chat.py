@@ -14,7 +14,7 @@ from perdure.serving.cli.chat.link import Link, Local
 from perdure.serving.cli.commands.run import _choose, _is_no_request, _team
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS
+from perdure.serving.cli.loading import FORMS, declared_names, default_name
 from perdure.serving.cli.options import Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
 
@@ -40,12 +40,16 @@ def chat(
 
     Ctrl-C cancels the run, and Ctrl-D ends the chat.
     """
+    if name is None and model is None and gateway is None and declared_names():
+        name = default_name()
     if (name is None) == (model is None):
         raise InvalidInput("Name one agent or one model, as in: perdure chat app.py")
     if gateway is not None and (model is not None or url is not None or tenant != DEFAULT_TENANT):
         raise InvalidInput("A gateway has its own models and database, and its token names the tenant.")
     if not (keyboard.present() and out.is_terminal):
-        raise InvalidInput("A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME")
+        raise InvalidInput(
+            "A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME"
+        )
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
     if gateway is not None:
         return asyncio.run(_remote(gateway, name or "", thread))

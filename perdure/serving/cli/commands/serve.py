@@ -19,7 +19,7 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.loading import FORMS, load_agents
+from perdure.serving.cli.loading import FORMS, load_all
 from perdure.serving.cli.options import Url
 from perdure.serving.cli.terminal import err
 
@@ -27,7 +27,9 @@ SHORTEST_TOKEN = 16
 
 
 def serve(
-    names: Annotated[list[str], typer.Argument(metavar="AGENT", help=f"{FORMS}.")],
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
+    ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="With 0, any that is free.")
@@ -47,7 +49,7 @@ def serve(
     server, database = serving._load("http.server"), Database(url)
     if not worker:
         database.check_durable()
-    agents = [agent for name in names for agent in load_agents(name)]
+    agents = load_all(names)
     terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     server.allow_many_files()
     return _serve(
