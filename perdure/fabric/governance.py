@@ -50,7 +50,9 @@ class Governance:
         return self._policies[agent.name]
 
     def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
-        given = (self._services.extensions, self._own.profile.extensions, agent.profile.extensions)
+        # In a deputy's run, tools pass the middleware of the thread that it serves.
+        own = self._services.agents[self._meta.agent] if member == "tool" else self._own
+        given = (self._services.extensions, own.profile.extensions, agent.profile.extensions)
         if not (given[0].middleware or given[1].middleware or given[2].middleware):
             return ()
         if (agent.name, member) not in self._layers:

@@ -46,6 +46,7 @@ from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier, TextDelta
 from perdure.kernel.messaging.message import Message
@@ -81,6 +82,7 @@ from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
+from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
 from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
@@ -121,6 +123,8 @@ __all__ = [
     "Deny",
     "Edge",
     "Effect",
+    "Embedders",
+    "EmbeddingClient",
     "Entry",
     "Event",
     "EventKind",
@@ -148,10 +152,13 @@ __all__ = [
     "LLMRequest",
     "LLMResponse",
     "Lease",
+    "Match",
+    "Memory",
     "Message",
     "Meter",
     "Middleware",
     "ModelError",
+    "Namespace",
     "NewRun",
     "NotAllowed",
     "NotExecuted",
@@ -159,6 +166,7 @@ __all__ = [
     "Origin",
     "Outcome",
     "OutcomeUnknown",
+    "Passage",
     "PerdureError",
     "Plan",
     "Planner",
@@ -216,6 +224,8 @@ __all__ = [
     "Unavailable",
     "Unstorable",
     "Usage",
+    "Vector",
+    "VectorStore",
     "Verdict",
     "Wakeup",
     "WorkerRecord",

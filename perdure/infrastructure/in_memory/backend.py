@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.search import InMemoryMemory, InMemoryVectorStore
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
 from perdure.infrastructure.journal import LogJournal
@@ -24,6 +26,7 @@ from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
 from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.search import Memory, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 
 
@@ -48,6 +51,7 @@ class InMemoryBackend:
         self._graph, self._tasks = InMemoryGraphStore(), InMemoryTaskStore()
         self.stores[GraphStore] = lambda: self._graph
         self.stores[TaskStore] = lambda: self._tasks
+        self.stores |= {Memory: cache(InMemoryMemory), VectorStore: cache(InMemoryVectorStore)}
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [tables.apply(self._tables, commit) for commit in commits]
@@ -128,10 +132,17 @@ class InMemorySupervisor:
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
         last = None if after is None else self._tables.run(tenant, after)
+        newest: dict[AgentId, tuple[float, str]] = {}
+        for run in self._tables.runs.values() if latest else ():
+            if len(run.lineage) == 1:
+                place = (run.created_at, run.id)
+                newest[run.address] = max(place, newest.get(run.address, place))
         runs = (
             run
             for run in self._tables.runs.values()
@@ -139,6 +150,8 @@ class InMemorySupervisor:
             and (statuses is None or run.status in statuses)
             and agent in (None, run.agent)
             and thread in (None, run.thread)
+            and (prefix is None or (len(run.lineage) == 1 and run.thread.startswith(prefix)))
+            and (run.address not in newest or newest[run.address] <= (run.created_at, run.id))
             and (after is None or (last and (run.created_at, run.id) < (last.created_at, last.id)))
         )
         return nlargest(limit, runs, key=lambda run: (run.created_at, run.id))
