@@ -6,6 +6,7 @@ from typing import Any
 from perdure.fabric.run import RunState, state_of
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.slips import Shelf
+from perdure.fabric.store import Store
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.identity import Caller
@@ -31,6 +32,10 @@ class Backstage:
     @property
     def augments(self) -> Sequence[Augment]:
         return self._services.augments
+
+    @property
+    def store(self) -> Store:
+        return self._store
 
     def now(self) -> float:
         return self._store.clock.now()

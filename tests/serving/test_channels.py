@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 import perdure
 from perdure import Context, workflow
+from perdure.fabric.backstage import Backstage
+from perdure.fabric.slips import Shelf
 from perdure.kernel import Trust
 from perdure.serving import ChannelError, Inbound, Outbound, create_app
 from perdure.serving.channels import wording
+from perdure.serving.gateway.delivery import lease
 from perdure.testing import ManualClock
 from tests.support.waiting import eventually
 
@@ -76,6 +79,18 @@ async def test_one_replica_serves_and_the_next_goes_on_in_the_middle_of_an_answe
     assert (first.sent, second.sent) == (["HI", "A" * 100], ["B" * 100, "C", "BYE"])
 
 
+async def test_a_replica_whose_lease_is_taken_stops_and_comes_back_when_that_lapses(monkeypatch):
+    monkeypatch.setattr(lease, "LEASE", 1)
+    paper = Paper()
+    async with perdure.connect("memory://", agents=[shout]) as rt, serving(rt, paper):
+        await eventually(lambda: paper.connected)
+        shelf = Shelf(Backstage(rt).store, "default", "channel")
+        assert await shelf.put("paper:pad", {"held": True}, await shelf.get("paper:pad"))
+        await eventually(lambda: not paper.connected)
+        paper.write(1, "back")
+        assert await eventually(lambda: paper.sent) == ["BACK"]
+
+
 async def test_scheduled_and_delayed_answers_arrive_once_however_long_the_gateway_was_away():
     clock, paper, thread = ManualClock(), Paper(), "paper:pad:1"
     async with perdure.connect("memory://", agents=[shout], clock=clock, settings={"poll": 0.01}) as rt:
@@ -98,8 +113,8 @@ async def test_scheduled_and_delayed_answers_arrive_once_however_long_the_gatewa
     assert paper.sent == ["FIRST", "NEWS", *map(str, range(25)), "LATE", "LAST"]
 
 
-async def test_a_message_that_is_refused_is_answered_and_the_next_is_read(caplog):
-    paper, limits = Paper(), {"caller_per_minute": 1}
+async def test_a_message_that_is_refused_is_answered_and_the_next_is_read():
+    paper, limits = Paper(), {"network": {"caller_per_minute": 1}}
     async with perdure.connect("memory://", agents=[shout], settings={"limits": limits}) as rt:
         async with serving(rt, paper):
             paper.write(1, "one", "2")
@@ -109,18 +124,23 @@ async def test_a_message_that_is_refused_is_answered_and_the_next_is_read(caplog
     assert {"ONE", "THREE"} < set(paper.sent) and any("send it again" in each for each in paper.sent)
 
 
-async def test_a_channel_for_an_agent_that_the_runtime_lacks_is_an_error_at_once():
-    async with perdure.connect("memory://") as rt:
-        with pytest.raises(perdure.ConfigError, match="shout"):
-            async with serving(rt, Paper()):
-                pass
+async def test_a_channel_given_twice_or_for_an_unknown_agent_is_an_error_at_once():
+    async with perdure.connect("memory://", agents=[shout]) as rt:
+        with pytest.raises(perdure.ConfigError, match="given twice"):
+            create_app(rt, channels=[Paper(), Paper()])
+        paper = Paper()
+        paper.agent = "whisper"
+        with pytest.raises(perdure.ConfigError, match="whisper"):
+            create_app(rt, channels=[paper])
 
 
 @given(st.text("ab \n😀\ud800", max_size=120), st.integers(8, 30))
 def test_splitting_loses_no_word_and_keeps_the_buttons_for_the_end(text, limit):
     parts = wording.split(Outbound(text, [("Yes", "y")]), limit)
     assert all(each.text.strip() and len(each.text.encode("utf-16-le")) <= 2 * limit for each in parts)
-    assert "".join("".join(each.text for each in parts).split()) == "".join(text.split()).replace("\ud800", "\ufffd")
+    assert "".join("".join(each.text for each in parts).split()) == "".join(text.split()).replace(
+        "\ud800", "\ufffd"
+    )
     assert [bool(each.buttons) for each in parts] == [each is parts[-1] for each in parts]
 
 

@@ -69,7 +69,11 @@ async def test_each_chat_has_its_thread_and_strangers_get_nothing(api, bot):
         await api.shown(OWNER, "a+c")
         await api.shown(USER, "b")
         assert [len(await each.runs()) for each in (rt, rt.tenant("acme"))] == [0, 3]
-    assert [api.texts(each) for each in (OWNER, USER, STRANGER)] == [["heard a", "heard a+c"], ["heard b"], []]
+    assert [api.texts(each) for each in (OWNER, USER, STRANGER)] == [
+        ["heard a", "heard a+c"],
+        ["heard b"],
+        [],
+    ]
     assert "getFile" not in dict(api.calls)
 
 
@@ -317,6 +321,8 @@ async def test_after_a_kill_nothing_runs_twice_and_what_finished_meanwhile_arriv
             launch()
             api.write(OWNER, "a")
             await api.shown(OWNER, "heard a")
+            api.write(OWNER, "/help")  # which is answered only once that delivery is recorded
+            await api.shown(OWNER, wording.HELP)
         async with perdure.connect(url, worker=False) as client:
             await eventually(lambda: not api.updates)
             api.fault = never_confirm
@@ -332,7 +338,7 @@ async def test_after_a_kill_nothing_runs_twice_and_what_finished_meanwhile_arriv
             api.write(OWNER, "d")
             await api.shown(OWNER, "+d")
             assert len(await rt.runs()) == 4
-        assert api.texts(OWNER) == ["heard a", "heard a+b", "heard a+b+c", "heard a+b+c+d"]
+        assert api.texts(OWNER) == ["heard a", wording.HELP, "heard a+b", "heard a+b+c", "heard a+b+c+d"]
     finally:
         for process in processes:
             process.kill()

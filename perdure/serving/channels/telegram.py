@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import re
-import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from datetime import timedelta
@@ -64,7 +63,9 @@ class Telegram:
         base_url: str = "https://api.telegram.org",
     ) -> None:
         if importlib.util.find_spec("telegram") is None:
-            raise ConfigError("Telegram needs python-telegram-bot. Install Perdure with its [telegram] extra.")
+            raise ConfigError(
+                "Telegram needs python-telegram-bot. Install Perdure with its [telegram] extra."
+            )
         if not isinstance(token, str) or not re.fullmatch(r"[0-9]+:[A-Za-z0-9_-]{20,}", token):
             raise ConfigError("The Telegram token is malformed. Give all that BotFather gave: 123456:ABC...")
         if not isinstance(users, Mapping) or not users:
@@ -74,7 +75,9 @@ class Telegram:
         self.account, secret = token.split(":")
         self.agent, self.tenant = agent_name(agent), checked_name(tenant, "The tenant")
         self.users = {
-            _id(user, "users", "[1-9][0-9]*", "123456"): choice(Trust, trust, f"The trust of user {user}")
+            _id(user, "users", "[1-9][0-9]*", "123456"): choice(
+                Trust, trust, f"The trust of user {user}", ConfigError
+            )
             for user, trust in users.items()
         }
         self.groups = frozenset(_id(group, "groups", "-[1-9][0-9]*", "-100123456") for group in groups)
@@ -106,7 +109,9 @@ class Telegram:
         while True:
             with _translated():
                 updates = await self._bot.get_updates(
-                    offset, timeout=timedelta(seconds=POLL_SECONDS), allowed_updates=["message", "callback_query"]
+                    offset,
+                    timeout=timedelta(seconds=POLL_SECONDS),
+                    allowed_updates=["message", "callback_query"],
                 )
             # After a quiet week the ids begin anywhere, so an offset is used once and never kept.
             offset = None
@@ -164,7 +169,7 @@ class Telegram:
                 int(chat),
                 message.text,
                 reply_markup=keyboard or (ForceReply() if message.asks else None),
-                # For a preview Telegram fetches the link, and so whatever a model was talked into putting in it.
+                # A preview fetches the link, with whatever a model was talked into putting in it.
                 disable_web_page_preview=True,
             )
         return str(sent.message_id)
@@ -184,8 +189,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except errors.RetryAfter as error:
-        with warnings.catch_warnings(action="ignore"):  # that its type is to change
-            wait = error.retry_after
+        wait = error.retry_after
         seconds = wait.total_seconds() if isinstance(wait, timedelta) else wait
         raise ChannelError(f"Telegram asks for a pause of {seconds:g} s.", retry_after=seconds) from None
     except errors.InvalidToken:

@@ -27,6 +27,7 @@ FAILED = "Something went wrong, and I could not finish. Reference: {run}"
 WAITING = "I am waiting for somebody's decision, and will go on once it is made. /cancel stops this."
 STUCK = "I cannot go on until whoever runs me has had a look. Reference: {run}"
 BEHIND = "I will get to that once the open request is settled. /cancel stops both."
+UNFIT = "That answer does not fit the question. Please reply to it again."
 NOT_YOURS = "This is not yours to decide."
 SETTLED = "This is no longer open."
 CUT = "The rest is too long for a chat. Whoever runs me can see all of it in the console."
@@ -66,12 +67,17 @@ def asking(request: Request, asker: str | None) -> Outbound:
     if request.kind is RequestKind.APPROVAL:
         lines += [f"Allow {request.tool}?", _exact(request.arguments)]
     elif request.kind is RequestKind.DOUBT:
-        lines += [f"{request.tool} may or may not have happened. Check, then choose.", _exact(request.arguments)]
+        lines += [
+            f"{request.tool} may or may not have happened. Check, then choose.",
+            _exact(request.arguments),
+        ]
     elif not buttons:
         schema = request.schema or {}
         form = "" if schema.get("type", "string") == "string" else f", in JSON that fits {json.dumps(schema)}"
         lines.append(f"Reply to this message to answer{form}.")
-    return Outbound("\n\n".join(filter(None, lines)) or "Choose.", buttons, request.kind is RequestKind.QUESTION)
+    return Outbound(
+        "\n\n".join(filter(None, lines)) or "Choose.", buttons, request.kind is RequestKind.QUESTION
+    )
 
 
 def _exact(arguments: Any) -> str:

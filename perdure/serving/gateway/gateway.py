@@ -55,6 +55,10 @@ class Gateway:
         self._vouched: dict[str, float] = {}
 
     @property
+    def rt(self) -> Runtime:
+        return self._rt
+
+    @property
     def augments(self) -> Iterable[Any]:
         return self._backstage.augments
 

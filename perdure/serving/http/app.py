@@ -10,7 +10,9 @@ from starlette.routing import WebSocketRoute
 
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
+from perdure.serving.channels.protocol import Channel
 from perdure.serving.gateway import Gateway
+from perdure.serving.gateway.delivery import check_channels, delivering
 from perdure.serving.http import openapi, wire
 from perdure.serving.http.guard import Guard
 from perdure.serving.http.login import Authenticate, Login, session_for
@@ -23,6 +25,7 @@ def create_app(
     *,
     authenticate: Authenticate | None = None,
     origins: Iterable[str] = (),
+    channels: Iterable[Channel] = (),
 ) -> FastAPI:
     """
     Args:
@@ -30,9 +33,13 @@ def create_app(
         authenticate: The application's own login: a function, sync or async, from a request or a WebSocket
             to an `Identity`. Where it gives None, the bearer token decides.
         origins: Other origins whose pages may call it, such as "https://app.example.com".
+        channels: Chat platforms, which are served for the app's lifespan.
     """
     gateway, origins = rt if isinstance(rt, Gateway) else Gateway(rt), _checked(origins)
-    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    check_channels(gateway, served := list(channels))
+    app = FastAPI(
+        docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lambda _: delivering(gateway, served)
+    )
     app.state.gateway, app.state.login = gateway, Login(gateway, authenticate)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]
     app.add_exception_handler(PerdureError, _report)

@@ -21,9 +21,7 @@ NOTICES = 10
 
 
 class Courier:
-    def __init__(
-        self, rt: Runtime, store: Store, post: Post, cursor: Cursor, chat: str, user: str
-    ) -> None:
+    def __init__(self, rt: Runtime, store: Store, post: Post, cursor: Cursor, chat: str, user: str) -> None:
         self._rt, self._store, self._post, self._channel = rt, store, post, post.channel
         self.cursor, self.chat, self.user = cursor, chat, user
         self.bell, self.paused = Bell(), False
@@ -38,12 +36,13 @@ class Courier:
         pause = 0.0
         while True:
             try:
+                if pause:
+                    await self.cursor.load()
                 busy, pause = await self._round(), 0
             except Exception as error:
                 pause = pause_after(error, pause)
                 logger.exception("Delivery to %s chat %s will be tried again.", self._channel.name, self.chat)
                 await self.bell.wait(pause)
-                await self.cursor.load()
             else:
                 await self.bell.wait(self._store.hub.poll * (1 if busy else IDLE_POLLS))
 
@@ -89,7 +88,9 @@ class Courier:
             # Arguments are for the entitled alone, so they go to private chats, whose ids are their users'.
             for reader in readers:
                 asker = None if reader == self.user else f"{self._channel.name}:{self.user}"
-                await self._send(run, f"{request.id} {reader}", reader, wording.asking(request, asker), request)
+                await self._send(
+                    run, f"{request.id} {reader}", reader, wording.asking(request, asker), request
+                )
             if self.chat not in readers:
                 await self._send(run, "waiting", self.chat, Outbound(wording.WAITING))
         if state.paused and not state.requests:
@@ -112,7 +113,7 @@ class Courier:
             async with self._post.turns[chat] if message.asks else nullcontext():
                 if (id := await self._post.send(chat, parts[sent])) is None:
                     return False
-                question = (f"{chat} {id}", request.id) if id and request and message.asks else None
+                question = (chat, id, request.id) if id and request and message.asks else None
                 # With a part lost, the buttons would ask for a decision on what was not shown.
                 await self.cursor.advance(run, item, sent + 1 if id else len(parts), question)
         return True

@@ -1,5 +1,6 @@
 """How far a thread's runs have been delivered to its chat. It holds ids and counts, and no text."""
 
+from functools import partial
 from typing import Any
 
 from perdure.fabric.slips import Shelf
@@ -24,7 +25,7 @@ class Cursor:
         self._store, self._thread, self._key = store, thread, key
         self._shelf = Shelf(store, thread.tenant, SHELF)
         self._slip: Slip | None = None
-        self._data: dict[str, Any] = {"floor": store.clock.now() - SLACK, "runs": {}, "questions": {}}
+        self._data: dict[str, Any] = {"floor": store.clock.now() - SLACK, "runs": {}, "questions": []}
 
     async def load(self) -> None:
         self._slip = await self._shelf.get(self._key)
@@ -40,20 +41,22 @@ class Cursor:
 
     async def owed(self) -> list[RunRecord]:
         """The runs whose ending the chat has not had, in the thread's order."""
-        store, known, floor = self._store, self._data["runs"], max(self._store.clock.now() - SLACK, self._data["floor"])
+        store, known, floor = (
+            self._store,
+            self._data["runs"],
+            max(self._store.clock.now() - SLACK, self._data["floor"]),
+        )
         runs = await self._recent()
         newest = next(iter(runs), None)
         for id in known.keys() - runs.keys():
-            if run := await store.ask(lambda: store.backend.runs.get(self._thread.tenant, id)):  # noqa: B023
+            if run := await store.ask(partial(store.backend.runs.get, self._thread.tenant, id)):
                 runs[id] = run
         # A failed run that was resumed has a later ending.
         owed = {id: run for id, run in runs.items() if known.get(id, {}).get("ended") != run.seq}
         kept = {
             id: known.get(id, {})
             for id, run in runs.items()
-            if id in owed
-            or run.created_at >= floor
-            or (run.status is Status.FAILED and newest in (id, None))
+            if id in owed or run.created_at >= floor or (run.status is Status.FAILED and newest in (id, None))
         }
         if kept != known:
             self._data.update(runs=kept, floor=floor)
@@ -63,12 +66,9 @@ class Cursor:
     async def _recent(self) -> dict[str, RunRecord]:
         """Newest first."""
         store, thread, runs = self._store, self._thread, dict[str, RunRecord]()
+        find = partial(store.backend.runs.find, thread.tenant, agent=thread.name, thread=thread.key)
         while True:
-            page = await store.ask(
-                lambda: store.backend.runs.find(
-                    thread.tenant, agent=thread.name, thread=thread.key, after=next(reversed(runs), None), limit=PAGE
-                )
-            )
+            page = await store.ask(partial(find, after=next(reversed(runs), None), limit=PAGE))
             recent = {run.id: run for run in page if run.created_at >= self._data["floor"]}
             runs |= recent
             if len(recent) < PAGE:
@@ -78,17 +78,18 @@ class Cursor:
         """How many of the item's messages have gone."""
         return int(self._data["runs"][run.id].get(item, 0))
 
-    async def advance(self, run: RunRecord, item: str, sent: int, question: tuple[str, str] | None) -> None:
-        """`question` is the message that has just gone, with the request that it asks."""
+    async def advance(
+        self, run: RunRecord, item: str, sent: int, question: tuple[str, str, str] | None
+    ) -> None:
+        """`question` is the chat, the message that has just gone there, and the request that it asks."""
         self._data["runs"][run.id][item] = sent
         if question:
-            self._data["questions"] = dict([*self._data["questions"].items(), question][-QUESTIONS:])
+            self._data["questions"] = [*self._data["questions"], list(question)][-QUESTIONS:]
         await self._save()
 
     async def finish(self, run: RunRecord) -> None:
         self._data["runs"][run.id] = {"ended": run.seq}
         await self._save()
 
-    def question(self, message: str) -> str | None:
-        request: str | None = self._data["questions"].get(message)
-        return request
+    def question(self, chat: str, message: str) -> str | None:
+        return next((each[2] for each in self._data["questions"] if each[:2] == [chat, message]), None)

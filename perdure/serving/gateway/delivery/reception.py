@@ -1,0 +1,156 @@
+"""What people write and press, turned into calls of their own sessions."""
+
+import base64
+import math
+from typing import Any
+
+from perdure.fabric.requests import Request, request_from
+from perdure.fabric.store import logger
+from perdure.kernel.core.errors import (
+    AlreadySettled,
+    Conflict,
+    InvalidInput,
+    NotAllowed,
+    PerdureError,
+    Refused,
+    RequestNotFound,
+    Unavailable,
+)
+from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.serving.channels import wording
+from perdure.serving.channels.protocol import ChannelError, Inbound, Press
+from perdure.serving.gateway.delivery.conversations import Conversations
+from perdure.serving.gateway.params import MAX_PAGE
+
+STRANGERS_LOGGED = 1000
+
+
+class Reception:
+    def __init__(self, conversations: Conversations) -> None:
+        self._conversations, self._channel = conversations, conversations.channel
+        self._backstage = conversations.backstage
+        self._strangers: set[tuple[str, str]] = set()
+
+    async def take(self, event: Inbound | Press) -> None:
+        """It raises only if the event is to come again."""
+        try:
+            await (self._press(event) if isinstance(event, Press) else self._message(event))
+        except Unavailable:
+            raise
+        except Exception as error:
+            foreseen = isinstance(error, PerdureError)
+            logger.warning(
+                "An event from %s is dropped. %s", self._channel.name, error, exc_info=not foreseen
+            )
+            if isinstance(event, Inbound) and self._conversations.allows(event.chat, event.user):
+                (await self._conversations.courier(event.chat, event.user)).tell(wording.NOT_TAKEN)
+
+    async def _message(self, message: Inbound) -> None:
+        where = message.chat, message.user
+        if not self._conversations.allows(*where):
+            if where not in self._strangers and len(self._strangers) < STRANGERS_LOGGED:
+                self._strangers.add(where)
+                logger.warning(
+                    "%s ignores chat %r with user %r: one is not listed.", self._channel.name, *where
+                )
+            return
+        courier = await self._conversations.courier(*where)
+        if not (message.text or message.images):
+            notice: str | None = wording.UNREADABLE
+        elif message.text in ("/start", "/help"):
+            notice = wording.HELP
+        elif message.text == "/cancel":
+            notice = await self._cancel(message)
+        elif not message.images and (question := await self._conversations.question(message)):
+            notice = await self._answer(message, question)
+        else:
+            notice = await self._start(message, wording.BEHIND if courier.paused else None)
+        if notice:
+            courier.tell(notice)
+        self._conversations.stir(courier)
+
+    async def _start(self, message: Inbound, taken: str | None) -> str | None:
+        thread = self._conversations.thread_name(message.chat, message.user)
+        try:
+            await self._conversations.session(message.user).call(
+                "runs.start",
+                agent=self._channel.agent,
+                input=await _input(message),
+                id=f"{thread}:m{message.id}",
+                thread=thread,
+            )
+        except ChannelError as error:
+            logger.warning("A photo from %s could not be fetched. %s", self._channel.name, error)
+            return wording.NO_PHOTO
+        except Refused as error:
+            return wording.TOO_MANY.format(seconds=math.ceil(error.retry_after))
+        except Conflict:  # it came before, and its run has been erased
+            return None
+        return taken
+
+    async def _cancel(self, message: Inbound) -> str | None:
+        thread, session = (
+            self._conversations.thread(message.chat, message.user),
+            self._conversations.session(message.user),
+        )
+        unfinished = {status for status in Status if not status.ended}
+        runs = await self._backstage.runs(
+            statuses=unfinished, agent=thread.name, thread=thread.key, limit=MAX_PAGE
+        )
+        for run in runs:  # newest first, so that none begins because the one ahead has gone
+            await session.call("runs.cancel", id=run.id)
+        return None if runs else wording.IDLE
+
+    async def _open(self, id: str) -> Request | None:
+        record = await self._backstage.request(id)
+        if record is None or record.outcome is not None:
+            return None
+        return request_from(
+            self._channel.tenant, record.lineage[-1], self._backstage.codec.decode(record.data)
+        )
+
+    async def _answer(self, message: Inbound, id: str) -> str | None:
+        if not (request := await self._open(id)):
+            return wording.SETTLED
+        return await self._settle(message.user, request, wording.parsed(request, message.text))
+
+    async def _press(self, press: Press) -> None:
+        if press.user not in self._channel.users:
+            return await press.respond(wording.NOT_YOURS, False)
+        id, _, index = press.key.rpartition(":")
+        if not (id.isidentifier() and (request := await self._open(id))):
+            return await press.respond(wording.SETTLED, True)
+        if not (
+            chosen := {str(number): each for number, each in enumerate(wording.choices(request))}.get(index)
+        ):
+            return await press.respond(wording.NOT_YOURS, False)
+        problem = await self._settle(press.user, request, chosen[1])
+        self._conversations.stir()
+        return await press.respond(problem or f"{chosen[0]}: done.", problem in (None, wording.SETTLED))
+
+    async def _settle(self, user: str, request: Request, value: Any) -> str | None:
+        """Gives what went wrong. The session decides who is entitled."""
+        session = self._conversations.session(user)
+        try:
+            if request.kind is RequestKind.APPROVAL:
+                await session.call("requests.approve" if value else "requests.deny", id=request.id)
+            elif request.kind is RequestKind.DOUBT:
+                await session.call("requests.resolve", id=request.id, outcome=value)
+            else:
+                await session.call("requests.answer", id=request.id, value=value)
+        except (NotAllowed, RequestNotFound):
+            return wording.NOT_YOURS
+        except AlreadySettled:
+            return wording.SETTLED
+        except InvalidInput:
+            return wording.UNFIT
+        return None
+
+
+async def _input(message: Inbound) -> Any:
+    images = [await fetch() for fetch in message.images]
+    blocks = [
+        {"type": "image", "media_type": each.media_type, "data": base64.b64encode(each.data).decode()}
+        for each in images
+    ]
+    return [*filter(None, [message.text]), *blocks] if blocks else message.text
