@@ -13,6 +13,7 @@ from perdure.infrastructure.config_file import ConfigFile
 from perdure.serving.declared import schema
 from perdure.serving.declared.team import Team
 from tests.providers.wires import CHAT, KEY
+from tests.support.bot_api import SECRET, TOKEN, BotAPI
 from tests.support.missing import missing
 
 MODEL = '[defaults]\nmodel = "openai-compatible:tiny"\n'
@@ -90,6 +91,21 @@ async def test_a_worker_with_no_argument_takes_every_declared_agent(shell, serve
 async def test_a_chat_with_no_argument_is_with_the_first_declared_agent(shell, server):
     declare(shell, MODEL + "[agents.one]\n[agents.two]")
     await shell.terminal("chat").says("one on thread")
+
+
+async def test_serve_answers_on_a_declared_channel(shell, server):
+    with BotAPI() as api:
+        channel = f'token = "${{BOT_TOKEN}}"\nusers = {{ 1 = "owner" }}\nbase_url = "{api.url}"'
+        declare(shell, f"{MODEL}[agents.a]\n[channels.telegram]\n{channel}")
+        await shell.refused(2, {"serve --port 0": "(line 5) needs the variable BOT_TOKEN"})
+        (shell.folder / ".env").write_text(f"BOT_TOKEN={TOKEN}")
+        server.answer(CHAT.reply("Here"))
+        served = shell.start("serve", "--port", "0")
+        api.write(1, "Hello")
+        await api.shown(1, "Here")
+        served.popen.terminate()
+        done = await served.done()
+    assert done.code == 0 and SECRET not in done.err
 
 
 async def test_a_declared_mcp_server_gets_its_secret_and_its_approval_names_the_profile(shell, server):

@@ -71,14 +71,15 @@ async def _serve(
     origins: list[str],
     **options: Any,
 ) -> None:
+    from perdure.serving.declared.channels import declared_channels
     from perdure.serving.gateway.tokens import Tokens
     from perdure.serving.http.server import listening
 
-    token = _owner_token(listener)
+    token, channels = _owner_token(listener), declared_channels([agent.name for agent in agents])
     async with database.worker(agents, **options) as rt, AsyncExitStack() as stack:
         temporary = "" if token or await Tokens(rt).all() else secrets.token_urlsafe(32)
         gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents)
-        app = serving.create_app(gateway, origins=origins)
+        app = serving.create_app(gateway, origins=origins, channels=channels)
         url = await stack.enter_async_context(listening(app, listener))
 
         async def drain() -> None:
