@@ -50,7 +50,7 @@ def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
     def place(path: KeyPath) -> str:
         for layer in reversed(layers):
             if holds(dict(layer.values), path):
-                return dotted(path) + layer.origin
+                return f"{dotted(path)}{layer.origin}"
         return file.place(path) if holds(below, path) else dotted(path)
 
     try:
