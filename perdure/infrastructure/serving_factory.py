@@ -46,6 +46,7 @@ from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
 __all__ = [
     "EXTRAS",
     "PROFILE",
+    "Bubblewrap",
     "ConfigFile",
     "KeyPath",
     "Settings",
