@@ -10,25 +10,32 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
+from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
+from perdure.serving.cli.commands.serve import serve
 from perdure.serving.cli.commands.settle import approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
+from perdure.serving.cli.commands.token import issue, listed, revoke
 from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
+from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
-    *(demo, run, worker),
+    *(demo, run, worker, serve),
+    chat,
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
     *(migrate, prune, doctor),
+    init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""
 
@@ -52,6 +59,7 @@ def _perdure(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    profile: Profile = None,
 ) -> None:
     """Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
     terminal.prepare()
@@ -59,7 +67,7 @@ def _perdure(
 
 def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(command)
-    def invoke(**options: Any) -> None:
+    def invoke(profile: str | None = None, **options: Any) -> None:
         try:
             code = command(**options)
             if inspect.iscoroutine(code):
@@ -68,8 +76,16 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
             code = exits.report(error)
         raise typer.Exit(int(code or exits.Exit.OK))
 
+    signature = inspect.signature(command)
+    profile = inspect.Parameter("profile", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Profile)
+    invoke.__dict__["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), profile])
     return invoke
 
 
 for _command in COMMANDS:
     app.command()(_with_exit_code(_command))
+
+_token = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+for _name, _command in {"issue": issue, "list": listed, "revoke": revoke}.items():
+    _token.command(_name)(_with_exit_code(_command))
+app.add_typer(_token, name="token", help="Issue, list and revoke the tokens that `perdure serve` accepts.")
