@@ -115,12 +115,14 @@ async def test_scheduled_and_delayed_answers_arrive_once_however_long_the_gatewa
 
 async def test_a_message_that_is_refused_is_answered_and_the_next_is_read():
     paper, limits = Paper(), {"network": {"caller_per_minute": 1}}
-    async with perdure.connect("memory://", agents=[shout], settings={"limits": limits}) as rt:
-        async with serving(rt, paper):
-            paper.write(1, "one", "2")
-            paper.write(2, "two", "2")
-            paper.write(3, "three")
-            await eventually(lambda: len(paper.sent) == 3)
+    async with (
+        perdure.connect("memory://", agents=[shout], settings={"limits": limits}) as rt,
+        serving(rt, paper),
+    ):
+        paper.write(1, "one", "2")
+        paper.write(2, "two", "2")
+        paper.write(3, "three")
+        await eventually(lambda: len(paper.sent) == 3)
     assert {"ONE", "THREE"} < set(paper.sent) and any("send it again" in each for each in paper.sent)
 
 

@@ -34,9 +34,11 @@ def bot(api):
     @asynccontextmanager
     async def bot(agent, token=TOKEN, **options):
         channel = Telegram(token, agent=agent, users=USERS, groups=[GROUP], base_url=api.url, **options)
-        async with perdure.connect("memory://", agents=[agent], settings={"poll": 0.02}) as rt:
-            async with serving(rt, channel):
-                yield rt
+        async with (
+            perdure.connect("memory://", agents=[agent], settings={"poll": 0.02}) as rt,
+            serving(rt, channel),
+        ):
+            yield rt
 
     return bot
 
