@@ -1,0 +1,11 @@
+import { h } from "../lib/dom.js";
+
+const TONES = { "+": "good", "-": "bad", "@": "busy" };
+
+export const isDiff = (text) => /^--- .*\n\+\+\+ /m.test(text);
+
+export function diff(text) {
+  const tone = (line) => (/^(---|\+\+\+) (a\/|b\/|\/dev\/null)/.test(line) ? "plain" : TONES[line[0]]);
+  return h("pre.diff", { tabindex: 0, "aria-label": "Proposed changes" },
+    text.split("\n").map((line) => h("span", { class: tone(line) }, line)));
+}

@@ -1,0 +1,47 @@
+import { h } from "../lib/dom.js";
+import { ago, text } from "../lib/format.js";
+import { icon } from "./icons.js";
+
+const TONES = {
+  good: ["completed", "healthy", "allowed", "approved", "answered", "done"],
+  busy: ["running", "question"],
+  warn: ["waiting", "approval", "asked", "retrying", "once"],
+  bad: ["failed", "blocked", "doubt", "denied", "expired", "unhealthy"],
+};
+
+export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "plain";
+export const badge = (word) => h(`span.badge.${toneOf(word)}`, null, word);
+export const notice = (message, tone = "bad") => h(`p.notice.${tone}`, null, message);
+export const when = (time) => h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time));
+export const link = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
+export const runLink = (id, label = id) => h("a", { href: link("run", { id }) }, label);
+
+export const heading = (title, about, ...controls) =>
+  h("header.heading", null,
+    h("div", null, h("h1", null, title), h("p.muted", null, about)), h("div.row", null, controls));
+
+export const empty = (symbol, title, hint) =>
+  h("div.empty", null, icon(symbol), h("h2", null, title), h("p.muted", null, hint));
+
+export const tiles = (figures) =>
+  h("dl.tiles", null, Object.entries(figures).map(([label, value]) =>
+    h("div.card.padded", null, h("dt", null, label), h("dd", null, value))));
+
+export const fields = (data) =>
+  h("dl.fields", null, Object.entries(data).map(([name, value]) =>
+    [h("dt", null, name), h("dd.mono.text", null, text(value))]));
+
+/** `options` are pairs of value and label. */
+export const select = (label, options, chosen, onchange) =>
+  h("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) },
+    options.map(([value, name]) => h("option", { value, selected: value === chosen }, name)));
+
+/** `columns` maps each heading to a function of the row. */
+export function table(columns, rows) {
+  const cells = (row) => Object.entries(columns).map(([label, of]) => h("td", { "data-label": label }, of(row)));
+  return h("div.table", null, h("table", null,
+    h("thead", null, h("tr", null, Object.keys(columns).map((label) => h("th", { scope: "col" }, label)))),
+    h("tbody", null, rows.map((row) => h("tr", null, cells(row))))));
+}
+
+export const ended = ({ status }) => ["completed", "failed", "cancelled"].includes(status);
