@@ -2,6 +2,7 @@
 
 from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
 from perdure.kernel.agent.extensions import Augment, ContextBlock, Extensions, Health, Middleware
+from perdure.kernel.agent.planning import Plan, Planner
 from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
@@ -45,6 +46,7 @@ from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier, TextDelta
 from perdure.kernel.messaging.message import Message
@@ -78,7 +80,10 @@ from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
+from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
+from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.sandbox import CommandResult, Confinement, Sandbox
@@ -116,7 +121,10 @@ __all__ = [
     "ContextBlock",
     "ContextLimits",
     "Deny",
+    "Edge",
     "Effect",
+    "Embedders",
+    "EmbeddingClient",
     "Entry",
     "Event",
     "EventKind",
@@ -128,6 +136,7 @@ __all__ = [
     "FollowGraph",
     "Gated",
     "GenerationOptions",
+    "GraphStore",
     "Health",
     "Hint",
     "HintKind",
@@ -143,10 +152,13 @@ __all__ = [
     "LLMRequest",
     "LLMResponse",
     "Lease",
+    "Match",
+    "Memory",
     "Message",
     "Meter",
     "Middleware",
     "ModelError",
+    "Namespace",
     "NewRun",
     "NotAllowed",
     "NotExecuted",
@@ -154,7 +166,10 @@ __all__ = [
     "Origin",
     "Outcome",
     "OutcomeUnknown",
+    "Passage",
     "PerdureError",
+    "Plan",
+    "Planner",
     "Policy",
     "Profile",
     "ProviderDefinedTool",
@@ -188,6 +203,9 @@ __all__ = [
     "StreamEvent",
     "Supervision",
     "Supervisor",
+    "Task",
+    "TaskStatus",
+    "TaskStore",
     "Text",
     "TextDelta",
     "ThreadBusy",
@@ -206,6 +224,8 @@ __all__ = [
     "Unavailable",
     "Unstorable",
     "Usage",
+    "Vector",
+    "VectorStore",
     "Verdict",
     "Wakeup",
     "WorkerRecord",
