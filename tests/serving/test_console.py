@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from contextlib import asynccontextmanager
 
 import pytest
 from playwright.async_api import async_playwright, expect
@@ -10,6 +11,7 @@ import perdure
 from perdure import Agent, Context, OutcomeUnknown, tool, workflow
 from perdure.capabilities import Files
 from perdure.testing import FunctionModel, ScriptedModel, call
+from tests.serving.served import served
 from tests.support.missing import missing
 
 FLAGS = [
@@ -23,7 +25,7 @@ FLAGS = [
 HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
 PAGES = ["Overview", "Runs", "Inbox", "Chat", "Agents", "Schedules", "Workers"]
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=8_000)
 
 
 @tool(approval=True)
@@ -66,7 +68,14 @@ async def page():
     assert not errors
 
 
-#CONSOLE
+@asynccontextmanager
+async def console(page, *agents, caller="owner"):
+    """Signs the tab in, and gives the runtime."""
+    async with perdure.connect("memory://", agents=agents) as rt, served(rt) as site:
+        await page.goto(f"{site.url}/#token={(await site.client(caller)).token}")
+        await expect(page.get_by_role("heading", level=1)).to_be_visible()
+        yield rt
+        await page.close()
 
 
 def button(scope, name):
@@ -220,3 +229,16 @@ async def test_the_token_leaves_the_address_and_a_wrong_one_is_refused(page):
         await page.get_by_label("Token").fill("wrong")
         await page.keyboard.press("Enter")
         await expect(page.get_by_text("That token is wrong")).to_be_visible()
+
+
+async def test_a_user_gets_no_owners_pages_and_waits_for_an_owners_approval(page):
+    async with console(page, support, caller="user-1") as rt:
+        await expect(page.locator("nav a")).to_have_text(["Runs", "Inbox", "Chat", "Agents"])
+        await visit(page, "Chat")
+        await say(page, "Refund me")
+        await expect(page.get_by_role("article")).to_contain_text("This waits for an owner.")
+        await expect(button(page, "Approve")).to_have_count(0)
+        await rt.approve((await rt.requests())[0].id)
+        await expect(page.get_by_role("log")).to_contain_text("Result: refunded 1999")
+        await page.get_by_role("link", name="Timeline").click()
+        await expect(page.locator(".step b").last).to_have_text("Run completed")

@@ -10,6 +10,7 @@ from starlette.routing import WebSocketRoute
 
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
+from perdure.serving.console import console_routes
 from perdure.serving.gateway import Gateway
 from perdure.serving.http import openapi, wire
 from perdure.serving.http.guard import Guard
@@ -47,6 +48,7 @@ def create_app(
             allow_credentials=True,
         )
     app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", converse)]
+    app.router.routes += console_routes()
     app.include_router(_probes(gateway))
     app.include_router(_hooks(gateway))
     return app

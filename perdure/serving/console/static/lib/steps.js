@@ -9,8 +9,9 @@ function describe({ kind, data }) {
   const [family, what] = kind.split(".");
   const base = { symbol: SYMBOLS[family] ?? "event", title: `${family[0].toUpperCase()}${family.slice(1)} ${what}` };
   if (kind === "model.completed") {
-    const calls = data.blocks.map((block) => block.name).filter(Boolean).join(", ");
-    return { ...base, title: data.model || "Model", note: textOf(data.blocks) || `calls ${calls}` };
+    const { blocks = [] } = data;
+    const calls = blocks.map((block) => block.name).filter(Boolean).join(", ");
+    return { ...base, title: data.model || "Model", note: textOf(blocks) || (calls && `calls ${calls}`) };
   }
   if (family === "request") return { ...base, title: `${data.kind[0].toUpperCase()}${data.kind.slice(1)}`, note: data.tool ?? data.prompt };
   if (family === "tool" || family === "child") return { ...base, title: data.tool ?? base.title };

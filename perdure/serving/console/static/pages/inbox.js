@@ -1,4 +1,4 @@
-import { call } from "../lib/api.js";
+import { items } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { watch } from "../lib/watch.js";
@@ -47,7 +47,7 @@ export function inbox(page) {
     return requestCard(request, refresh, box && Object.assign(box, { request }));
   }
 
-  const refresh = watch(page, () => call("requests.list", { kind, limit: PAGE }), (requests) => {
+  const refresh = watch(page, () => items("requests.list", { kind, limit: PAGE }), (requests) => {
     keyed(list, requests, (request) => request.id, card);
     nothing.hidden = requests.length > 0;
     more.hidden = requests.length < PAGE;

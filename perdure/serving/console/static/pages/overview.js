@@ -1,4 +1,4 @@
-import { call } from "../lib/api.js";
+import { call, items } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { cost, duration, number, percent } from "../lib/format.js";
 import { watch } from "../lib/watch.js";
@@ -40,7 +40,7 @@ export async function overview(page) {
   const body = h("div.stack");
   // A reading of the stats goes through many events, so it is repeated rarely.
   watch(page, () => call("stats.get", { since, agent }), (stats) => fill(body, figures(stats)), 60000);
-  const names = (await call("agents.list")).map(({ name }) => [name, name]);
+  const names = (await items("agents.list")).map(({ name }) => [name, name]);
   return [
     heading("Overview", "How your agents are doing.",
       select("Agent", [["", "All agents"], ...names], agent, (value) => page.go({ agent: value })),

@@ -41,7 +41,9 @@ function follow(id, page, changed) {
     for (const run of stale) {
       stale.delete(run);
       const log = logs.get(run) ?? logs.set(run, []).get(run);
-      for (let found; (found = await call("runs.events", { id: run, after: log.at(-1)?.seq ?? 0 })).length; ) log.push(...found);
+      const { items, next } = await call("runs.events", { id: run, after: log.at(-1)?.seq });
+      log.push(...items);
+      if (next) stale.add(run);
     }
     changed(logs);
   }

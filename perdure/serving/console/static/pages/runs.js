@@ -1,4 +1,4 @@
-import { call } from "../lib/api.js";
+import { call, items } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { cost, tokens } from "../lib/format.js";
 import { watch } from "../lib/watch.js";
@@ -21,14 +21,14 @@ export async function runs(page) {
   const body = h("div.stack");
   const filter = (name) => (value) => page.go({ [name]: value, after: "" });
   const options = (all, names) => [["", all], ...names.map((name) => [name, name])];
-  watch(page, () => call("runs.list", { status, agent, thread, after, limit: PAGE }), (found) => fill(body,
+  watch(page, () => call("runs.list", { status, agent, thread, after, limit: PAGE }), ({ items: found, next }) => fill(body,
     h("div.card", null, found.length
       ? table(COLUMNS, found)
       : empty("runs", "No runs here", "Change the filters, or start a run in Chat.")),
     h("div.row", null,
       after && action("Newest", () => page.go({ after: "" })),
-      found.length === PAGE && action("Older", () => page.go({ after: found.at(-1).id })))));
-  const agents = (await call("agents.list")).map(({ name }) => name);
+      next && action("Older", () => page.go({ after: next })))));
+  const agents = (await items("agents.list")).map(({ name }) => name);
   return [
     heading("Runs", "Everything that your agents have done, newest first.",
       select("Status", options("Any status", STATUSES), status, filter("status")),

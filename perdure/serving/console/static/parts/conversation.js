@@ -1,5 +1,5 @@
 // One thread: its history, the answer as it is written, its requests, and the box to type in.
-import { call, stream } from "../lib/api.js";
+import { call, items, stream } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { markdown } from "../lib/markdown.js";
 import { batched, watch } from "../lib/watch.js";
@@ -11,10 +11,10 @@ import { badge, empty, ended, runLink } from "./widgets.js";
 const HISTORY = 200;
 
 async function load(agent, thread) {
-  const recent = await call("runs.list", { agent, thread, limit: 20 });
+  const recent = await items("runs.list", { agent, thread, limit: 20 });
   const current = recent.findLast((run) => !ended(run)) ?? recent[0];
   const run = current && (await call("runs.get", { id: current.id }));
-  return { run, messages: await call("threads.history", { agent, thread, limit: HISTORY }) };
+  return { run, messages: await items("threads.history", { agent, thread, limit: HISTORY }) };
 }
 
 function composer(agent, start, stop) {

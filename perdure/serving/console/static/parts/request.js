@@ -1,5 +1,5 @@
 // The card on which a person settles an approval, a question or a doubt.
-import { call } from "../lib/api.js";
+import { call, parseJson } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { text } from "../lib/format.js";
 import { diff, isDiff } from "./diff.js";
@@ -21,7 +21,7 @@ const field = (label) => h("input", { placeholder: label, "aria-label": label })
 
 function parse(source, what) {
   try {
-    return JSON.parse(source);
+    return parseJson(source);
   } catch (error) {
     throw new Error(`${what} must be JSON: ${error.message}`);
   }
@@ -79,5 +79,7 @@ export function requestCard(request, settled, checkbox) {
       h("span.push", null, runLink(request.run_id, "View run"))),
     plan ? diff(prompt) : prompt && h("p.text", null, prompt),
     !plan && Object.keys(request.arguments ?? {}).length > 0 && fields(request.arguments),
-    { approval, doubt, question }[kind](request, button));
+    request.can_settle
+      ? { approval, doubt, question }[kind](request, button)
+      : h("p.muted", null, `This waits for ${to ?? "an owner"}.`));
 }

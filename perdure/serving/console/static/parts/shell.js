@@ -1,4 +1,4 @@
-import { call, session } from "../lib/api.js";
+import { items, session } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { watch } from "../lib/watch.js";
 import { icon } from "./icons.js";
@@ -28,7 +28,7 @@ export function shell(me, pages) {
   const links = [...pages].filter(([, page]) => !page.under).map(([name, { title }]) =>
     h("a", { href: link(name), "data-page": name }, icon(name), title, name === "inbox" && count));
   const forever = { signal: new AbortController().signal, report() {} };
-  const recount = watch(forever, () => call("requests.list", { limit: 100 }), ({ length }) =>
+  const recount = watch(forever, () => items("requests.list", { limit: 100 }), ({ length }) =>
     fill(count, length > 99 ? "99+" : length || null), 5000);
 
   function show(current, content) {

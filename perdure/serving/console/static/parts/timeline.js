@@ -7,7 +7,7 @@ import { badge, fields, runLink, toneOf } from "./widgets.js";
 function flatten(logs, id, depth = 0) {
   return stepsOf(logs.get(id) ?? []).flatMap((step) => [
     { ...step, id: `${id} ${step.id}`, depth },
-    ...(step.symbol === "agents" && step.data.thread ? flatten(logs, step.data.child, depth + 1) : []),
+    ...(step.symbol === "agents" && !step.data.detached ? flatten(logs, step.data.child, depth + 1) : []),
   ]);
 }
 

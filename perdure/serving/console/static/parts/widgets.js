@@ -3,9 +3,9 @@ import { ago, text } from "../lib/format.js";
 import { icon } from "./icons.js";
 
 const TONES = {
-  good: ["completed", "healthy", "allowed", "approved", "answered", "done"],
+  good: ["completed", "healthy", "live", "allowed", "approved", "answered", "done"],
   busy: ["running", "question"],
-  warn: ["waiting", "approval", "asked", "retrying", "once"],
+  warn: ["waiting", "approval", "asked", "retrying", "once", "no worker"],
   bad: ["failed", "blocked", "doubt", "denied", "expired", "unhealthy"],
 };
 
