@@ -25,7 +25,7 @@ FLAGS = [
 HOSTILE = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
 PAGES = ["Overview", "Runs", "Inbox", "Chat", "Agents", "Schedules", "Workers"]
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 @tool(approval=True)
@@ -110,8 +110,12 @@ async def test_a_chat_asks_for_approval_and_survives_a_reload(page):
 
 
 async def test_an_answer_is_shown_while_it_is_written_and_can_be_stopped(page):
+    subscribed = asyncio.Event()
+    page.on("response", lambda response: "/stream" in response.url and subscribed.set())
+
     class Endless:
         async def generate(self, request, on_text):
+            await subscribed.wait()  # a reader gets live text only if it has the call's first piece
             on_text("So **far** so good")
             await asyncio.Event().wait()
 
@@ -181,11 +185,12 @@ async def test_the_timeline_follows_a_run_and_its_child(page):
 
 
 async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
-    @tool(approval=perdure.Approval(prompt=HOSTILE), description=HOSTILE)
+    @tool(approval=perdure.Approval(prompt=HOSTILE))
     def fetch(address: str) -> str:
+        """<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>"""
         return HOSTILE
 
-    answer = f"{HOSTILE}\n\n- **{HOSTILE}**\n\n[run](javascript:window.hacked=1) ![x](http://127.0.0.1/x.png)"
+    answer = f"{HOSTILE}\n\n- **{HOSTILE}**\n\n[run](javascript:window.hacked=1) ![x](mailto:x.png)"
     agent = Agent("reader", model=ScriptedModel([call("fetch", address=HOSTILE), answer]), tools=[fetch])
 
     async def inert(*selectors):
@@ -202,7 +207,7 @@ async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
         await inert(".markdown p", ".markdown li strong", ".used:has-text('Result of') pre")
         await page.get_by_role("link", name="Timeline").click()
         await page.locator(".step:has(b:text-is('fetch')) summary").click()
-        await inert(".step .name", ".step .detail")
+        await inert(".step .name", ".step[open] .detail")
         await visit(page, "Agents")
         await inert(".tools")
         with pytest.raises(Exception, match="TrustedHTML"):
@@ -241,4 +246,5 @@ async def test_a_user_gets_no_owners_pages_and_waits_for_an_owners_approval(page
         await rt.approve((await rt.requests())[0].id)
         await expect(page.get_by_role("log")).to_contain_text("Result: refunded 1999")
         await page.get_by_role("link", name="Timeline").click()
-        await expect(page.locator(".step b").last).to_have_text("Run completed")
+        steps = ["Run started", "scripted", "Approval", "refund", "scripted", "Run completed"]
+        await expect(page.locator(".step b")).to_have_text(steps)

@@ -20,7 +20,9 @@ function describe({ kind, data }) {
 
 function effectOf({ kind, data, seq }) {
   if (kind.startsWith("request.")) return `request ${data.id}`;
-  return data.key == null || /^(model|question|run)\./.test(kind) ? `event ${seq}` : `effect ${data.key}`;
+  // Only owners are given the key.
+  const key = data.key ?? data.child ?? data.call_id;
+  return key == null || /^(model|question|run)\./.test(kind) ? `event ${seq}` : `effect ${key}`;
 }
 
 function statusAfter({ kind, data }) {
@@ -39,8 +41,9 @@ export function stepsOf(events) {
     if (!steps.has(id)) steps.set(id, { id, ...describe(event), from: at - (data.seconds ?? 0) * 1000, data: {} });
     const step = steps.get(id);
     Object.assign(step.data, data);
-    step.status = statusAfter(event);
-    step.until = OPENS.has(kind) || kind === "tool.retrying" ? null : at;
+    const alone = id.startsWith("event ");
+    step.status = alone ? kind.split(".")[1] : statusAfter(event);
+    step.until = !alone && (OPENS.has(kind) || kind === "tool.retrying") ? null : at;
     const doubted = data.kind === "doubt" && steps.get(`effect ${data.key}`);
     if (doubted) Object.assign(doubted, { status: "doubt", until: at });
   }

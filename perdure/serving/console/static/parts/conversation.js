@@ -24,7 +24,7 @@ function composer(agent, start, stop) {
   const send = action("Send", async () => {
     const input = box.value;
     if (!input.trim()) return;
-    if (draft.input !== input) draft = { input, id: newId() };
+    if (draft.input !== input) draft = { input, id: `run_${newId()}` };
     await start(draft);
     draft = {};
     if (box.value.startsWith(input)) box.value = box.value.slice(input.length);
@@ -72,7 +72,8 @@ export function conversation(page, agent, thread, started) {
         drawLive();
       } else if (!kind.startsWith("text.")) refreshSoon();
     }
-    if (followed === id) followed = null;
+    followed = null;
+    refreshSoon();
   }
 
   const refresh = watch(page, () => load(agent, thread), ({ run, messages }) => stayAtEnd(() => {
@@ -82,12 +83,13 @@ export function conversation(page, agent, thread, started) {
     fill(status, run && [run.status !== "completed" && [badge(run.status), !run.requests.length && h("span.text", null, run.reason)],
       h("small", null, runLink(run.id, "Timeline"))]);
     stop.hidden = !run || ended(run);
-    if (!stop.hidden && followed !== run.id) follow(run.id).catch(page.report);
+    if (!stop.hidden && !followed) follow(run.id).catch(page.report);
     page.recount();
   }));
 
   async function start(draft) {
-    await call("runs.start", { agent, thread, ...draft });
+    const { id } = await call("runs.start", { agent, thread, ...draft });
+    if (!followed) follow(id).catch(page.report);
     scroller.scrollTop = scroller.scrollHeight;
     started();
     refresh();
