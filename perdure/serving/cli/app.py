@@ -77,6 +77,7 @@ for _command in COMMANDS:
     app.command()(_with_exit_code(_command))
 
 _token = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-for _name, _command in {"issue": issue, "list": listed, "revoke": revoke}.items():
+_TOKEN: dict[str, Callable[..., Any]] = {"issue": issue, "list": listed, "revoke": revoke}
+for _name, _command in _TOKEN.items():
     _token.command(_name)(_with_exit_code(_command))
 app.add_typer(_token, name="token", help="Issue, list and revoke the tokens that `perdure serve` accepts.")

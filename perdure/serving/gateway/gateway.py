@@ -171,7 +171,7 @@ class Session:
             reading = asyncio.create_task(read())
             watching = asyncio.create_task(self._gateway.watch(self.identity))
             for task in (reading, watching):
-                task.add_done_callback(lambda _: queue.full() or queue.put_nowait(None))
+                task.add_done_callback(lambda _: None if queue.full() else queue.put_nowait(None))
             try:
                 while not (watching.done() or (reading.done() and queue.empty())):
                     if event := await queue.get():

@@ -64,7 +64,7 @@ async def requests_settle(space: Space, asked: params.SettleMany) -> Json:
 async def _settle(space: Space, id: str, asked: params.SettleMany) -> Json | None:
     try:
         if asked.outcome == "approve":
-            await requests_approve(space, params.Approve(id=id))
+            await requests_approve(space, params.Approve(id=id, arguments=None))
         elif asked.outcome == "deny":
             await requests_deny(space, params.Deny(id=id, reason=asked.reason))
         else:

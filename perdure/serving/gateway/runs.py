@@ -106,7 +106,7 @@ async def runs_list(space: Space, asked: params.FindRuns) -> Json:
 
 
 async def runs_tree(space: Space, asked: params.ById) -> Json:
-    """Each run comes before its children. A detached one is the root of another tree, which is not entered."""
+    """Each run comes before its children. A detached one begins another tree, which is not entered."""
     items: list[Json] = []
     ahead = [((await space.run(asked.id)).id, 0, False)]
     while ahead and len(items) < MAX_TREE:

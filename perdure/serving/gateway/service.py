@@ -46,7 +46,9 @@ async def schedules_delete(space: Space, asked: params.OfSchedule) -> Json:
 
 async def agents_list(space: Space, _: params.Params) -> Json:
     workers = Counter(name for worker in await space.backstage.workers() for name in worker.agents)
-    health = await space.rt.health() if space.is_owner else {}
+    report = await space.rt.health() if space.is_owner else {}
+    # Two augments can have one name. The report is in their order, and is empty without a worker.
+    health = dict(zip(map(id, space.backstage.augments), report.items(), strict=False))
     items = []
     for name in filter(space.offers, space.backstage.agents or sorted(workers)):
         agent = space.backstage.agents.get(name)
@@ -56,12 +58,12 @@ async def agents_list(space: Space, _: params.Params) -> Json:
     return {"items": items}
 
 
-def _workings(agent: Any, health: dict[str, Health]) -> Json:
-    augments = {each.name for each in agent.profile.extensions.augments} if agent else set()
+def _workings(agent: Any, health: dict[int, tuple[str, Health]]) -> Json:
+    augments = agent.profile.extensions.augments if agent else ()
     return {
         "tools": [_tool(each) for each in agent.tools.values()] if isinstance(agent, Agent) else [],
         "models": list(agent.profile.models) if agent else [],
-        "health": {name: plain(state) for name, state in health.items() if name in augments},
+        "health": plain(dict(health[id(each)] for each in augments if id(each) in health)),
     }
 
 

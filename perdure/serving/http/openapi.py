@@ -19,7 +19,7 @@ def document(app: FastAPI) -> Json:
     """Routes that others have added to the app are described by FastAPI."""
     whole = get_openapi(title="Perdure", version=version("perdure"), routes=app.routes)
     methods = [*METHODS.values(), STREAM]
-    kinds = dict.fromkeys(
+    kinds: dict[Any, None] = dict.fromkeys(
         [results.Failure, *(each.params for each in methods), *(each.result for each in methods)]
     )
     refs, found = TypeAdapter.json_schemas(

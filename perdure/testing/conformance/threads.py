@@ -9,6 +9,23 @@ from perdure.testing.conformance.driver import END, FAIL, NOW, PARK, REQUEUE, Dr
 
 
 class ThreadChecks:
+    async def test_root_runs_are_found_by_their_threads_prefix_and_as_its_latest(
+        self, backend: Backend
+    ) -> None:
+        db = Driver(backend)
+        threads = {"a": "@x%~1", "b": "@x%~\U0010ffff", "c": "@x%~1", "d": "@xy~1", "e": "@X%~1", "f": "@x%"}
+        for run_id, thread in threads.items():
+            await db.start(run_id, thread=thread)
+        await db.start("g", thread="@x%~1", agent="another")
+        await db.start("a", "z", thread="@x%~1 > z")
+        await Driver(backend, "other").start("y", thread="@x%~1")
+        assert await db.find_runs(prefix="@x%~") == [*"gcba"]
+        assert await db.find_runs(prefix="") == [*"gfedcba"]
+        assert await db.find_runs(prefix="@x%~", latest=True) == [*"gcb"]
+        assert await db.find_runs(prefix="@x%~", latest=True, after="c") == ["b"]
+        assert await db.find_runs(prefix="", latest=True, after="e", limit=2) == [*"dc"]
+        assert await db.find_runs(prefix="@x%~", agent="another") == ["g"]
+
     async def test_a_threads_runs_go_in_order_whatever_their_priority_and_ending(
         self, backend: Backend
     ) -> None:

@@ -87,8 +87,6 @@ async def _serve(
         await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
         err.say(f"Serving {', '.join(dict.fromkeys(agent.name for agent in agents))} at {url}. Ctrl-C stops.")
         if temporary:
-            err.say(
-                f"No token is issued. Until it stops, this signs you in as the owner: {url}/#token={temporary}"
-            )
+            err.say(f"No token is issued. This signs the owner in until it stops: {url}/#token={temporary}")
         await stopping
     err.say("Stopped.")

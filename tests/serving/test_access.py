@@ -1,0 +1,216 @@
+"""Who reaches what, on every route and every RPC method."""
+
+import json
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+import perdure
+from perdure.serving import Gateway
+from perdure.serving.gateway.table import METHODS, STREAM
+from tests.serving import bank
+from tests.serving.served import Client, ask, served
+from tests.support.waiting import eventually, logged
+
+
+@pytest.fixture
+async def rt():
+    async with perdure.connect("memory://", agents=bank.AGENTS) as rt:
+        yield rt
+
+
+@pytest.fixture
+async def site(rt):
+    async with served(Gateway(rt, agents=bank.AGENTS)) as site:
+        yield site
+
+
+async def paused(client, agent):
+    """Start a run named for its agent, and give the id of its request."""
+    await client.call("runs.start", agent=agent, input="private", id=agent, thread="t")
+
+    async def waiting():
+        run = await client.call("runs.get", id=agent)
+        return run["status"] in ("waiting", "blocked") and run["requests"]
+
+    await eventually(waiting)
+    return (await waiting())[0]["id"]
+
+
+def attempts(prefix, approval, question, doubt):
+    """For each method: its parameters, and the status for another user and for another tenant's owner."""
+    run, thread = {"id": prefix + "booker"}, {"agent": "chat", "thread": prefix + "t"}
+    follower = {"topic": "news", "agent": "chat"}
+    return {
+        "runs.list": ({}, 200, 200),
+        **dict.fromkeys(["runs.get", "runs.tree", "runs.events", "runs.subscribe"], (run, 404, 404)),
+        **dict.fromkeys(["runs.cancel", "runs.resume"], (run, 404, 404)),
+        "runs.signal": ({**run, "name": "more"}, 404, 404),
+        "threads.list": ({}, 200, 200),
+        "threads.history": (thread, 200, 200),
+        "threads.fork": ({**thread, "at": prefix + "chat/input", "to": "copy"}, 422, 422),
+        "threads.delete": (thread, 200, 200),
+        "requests.list": ({}, 200, 200),
+        "requests.approve": ({"id": approval}, 404, 404),
+        "requests.deny": ({"id": approval}, 404, 404),
+        "requests.answer": ({"id": question, "value": "this"}, 404, 404),
+        "requests.resolve": ({"id": doubt, "outcome": "done"}, 403, 404),
+        "requests.settle": ({"ids": [approval], "outcome": "approve"}, 200, 200),
+        "topics.publish": ({"topic": "news", "payload": "x"}, 403, 200),
+        "topics.follow": (follower, 403, 200),
+        "topics.unfollow": (follower, 403, 200),
+        "schedules.list": ({}, 403, 200),
+        "schedules.set": ({"name": "yearly", "agent": "chat", "cron": "0 0 2 1 *"}, 403, 200),
+        "schedules.delete": ({"name": "yearly"}, 403, 200),
+        "agents.list": ({}, 200, 200),
+        "workers.list": ({}, 403, 200),
+        "stats.get": ({}, 403, 200),
+        "me.get": ({}, 200, 200),
+        "runs.start": ({**run, "agent": "booker", "thread": prefix + "t", "busy": "interrupt"}, 200, 200),
+    }
+
+
+async def over_http(client, method, params):
+    response = await client.send(method, **params)
+    return response.status_code, response.text
+
+
+async def over_rpc(client, method, params):
+    async with client.socket() as socket:
+        try:
+            reply = await ask(socket, method, **params)
+        except ConnectionClosed as closed:
+            return closed.rcvd.code - 4000, ""
+    code = reply.get("error", {"code": 200})["code"]
+    return {-32602: 422}.get(code, code), json.dumps(reply)
+
+
+@pytest.mark.parametrize("send", [over_http, over_rpc])
+@pytest.mark.parametrize("prefix", ["", "@alice~"])
+async def test_no_method_lets_a_stranger_see_or_change_anything(rt, site, send, prefix):
+    alice = await site.client("alice")
+    await alice.call("runs.start", agent="chat", input="private", id="chat", thread="t")
+    await alice.until("chat", "run.completed")
+    table = attempts(prefix, *[await paused(alice, agent) for agent in ("booker", "asker", "wirer")])
+    assert set(table) == {*METHODS, STREAM.name}
+    await rt.follow("chat", "news")
+    await rt.schedule("yearly", "chat", "private", cron="0 0 1 1 *")
+
+    async def everything():
+        runs = [await rt.get(each.id) for each in await rt.runs() if each.id.startswith("@alice~")]
+        logs = [(await logged(run), await run.unread()) for run in runs]
+        return logs, await rt.requests(to="alice", limit=2), await rt.schedules()
+
+    before = await everything()
+    strangers = [await site.client("bob"), await site.client("alice", "owner", "other")]
+    for method, (params, *expected) in table.items():
+        for token in (None, "wrong", alice.token[:-1] + "x", alice.token[:-64] + "0" * 64):
+            assert (await send(Client(site, token), method, params))[0] == 401, method
+        for stranger, wanted in zip(strangers, expected, strict=True):
+            status, text = await send(stranger, method, params)
+            assert status == wanted, (method, text)
+            assert "private" not in text, method
+            assert method.split(".")[1] != "list" or "@alice" not in text, method
+    assert await everything() == before
+    assert await rt.publish("news", "hello") == 1
+
+
+async def seen(client, id):
+    """All that the caller can read of a run, as text."""
+    tree = (await client.call("runs.tree", id=id))["items"]
+    found = [tree, await client.call("runs.list"), await client.call("requests.list")]
+    for run in tree:
+        found += [await client.call(method, id=run["id"]) for method in ("runs.get", "runs.events")]
+        found += [(await client.send("threads.history", agent=run["agent"], thread=run["thread"])).json()]
+        if run["status"] in ("completed", "failed"):
+            found += [event async for event in client.stream(run["id"])]
+    return json.dumps(found)
+
+
+@pytest.mark.parametrize("agent", ["looker", "failing", "payer", "wirer"])
+async def test_a_user_never_sees_the_arguments_results_or_errors_of_calls(site, agent):
+    alice, owner = await site.client("alice"), await site.client()
+    if agent in ("payer", "wirer"):
+        request = await paused(alice, agent)
+        assert bank.SECRET not in await seen(alice, agent)
+        assert (await alice.send("requests.approve", id=request)).status_code == 403
+        outcome = "approve" if agent == "payer" else "failed"
+        settled = await owner.call(
+            "requests.settle", ids=["none", request], outcome=outcome, reason=bank.SECRET
+        )
+        assert [each["error"] and each["error"]["code"] for each in settled["items"]] == ["not_found", None]
+    else:
+        await alice.call("runs.start", agent=agent, input="go", id=agent)
+    await alice.until(agent, "run.failed" if agent == "failing" else "run.completed")
+    text = await seen(alice, agent)
+    assert "tool.started" in text or "tool.failed" in text
+    assert bank.SECRET not in text
+    assert "@alice" not in text
+    assert bank.SECRET in await seen(owner, f"@alice~{agent}")
+
+
+async def test_an_addressee_sees_and_settles_a_request_of_anothers_run(site):
+    alice, bob = await site.client("alice"), await site.client("bob")
+    request = await paused(bob, "booker")
+    assert (await bob.send("requests.approve", id=request)).status_code == 403
+    assert "12A" not in await seen(bob, "booker")
+    [listed] = (await alice.call("requests.list"))["items"]
+    assert listed["arguments"] == {"seat": "12A"}
+    await alice.call("requests.approve", id=request)
+    assert (await bob.until("booker", "run.completed"))["data"]["output"] == "Booked."
+    assert (await alice.send("requests.deny", id=request)).status_code == 409
+
+
+async def test_a_user_chooses_nothing_that_would_give_them_more(rt, site):
+    alice = await site.client("alice")
+    for extra, status in [
+        ({"caller": {"id": "owner", "trust": "owner"}}, 422),
+        ({"priority": 100}, 422),
+        ({"budget": {"steps": 1000}}, 422),
+        ({"metadata": {"admin": True}}, 403),
+        ({"thread": "t > run_1"}, 422),
+        ({"agent": "clerk"}, 404),
+    ]:
+        assert (await alice.send("runs.start", **{"agent": "chat", **extra})).status_code == status, extra
+    assert await rt.runs() == []
+    await paused(alice, "asker")
+    assert (await alice.send("runs.cancel", id="asker", force=True)).status_code == 403
+
+
+async def test_callers_whose_names_begin_alike_have_separate_threads(site):
+    for name, thread in [("a", "b~t"), ("a~b", "t"), ("a%7Eb", "t"), ("é" * 200, "t"), ("é" * 199, "t")]:
+        client = await site.client(name)
+        await client.call("runs.start", agent="chat", input="Hi", id="same", thread=thread)
+        assert (await client.until("same", "run.completed"))["data"]["output"] == "One."
+        assert [each["thread"] for each in (await client.call("threads.list"))["items"]] == [thread]
+
+
+async def test_forks_and_resumes_count_against_the_callers_rate():
+    limits = {"limits": {"network": {"caller_per_minute": 3}}}
+    async with perdure.connect("memory://", agents=bank.AGENTS, settings=limits) as rt, served(rt) as site:
+        alice, fork = await site.client("alice"), {"agent": "failing", "thread": "t", "at": "r/input"}
+        await alice.call("runs.start", agent="failing", input="Hi", id="r", thread="t")
+        await alice.until("r", "run.failed")
+        await alice.call("threads.fork", **fork, to="copy")
+        await alice.call("runs.resume", id="r")
+        for refused in [
+            await alice.send("threads.fork", **fork, to="more"),
+            await alice.send("runs.resume", id="r"),
+        ]:
+            assert refused.status_code == 429
+            assert int(refused.headers["retry-after"]) > 0
+
+
+async def test_revoking_a_token_ends_its_silent_streams_and_sockets(site, monkeypatch):
+    monkeypatch.setattr("perdure.serving.gateway.gateway.RECHECK", 0.05)
+    alice = await site.client("alice")
+    await paused(alice, "booker")
+    async with alice.socket() as socket:
+        await ask(socket, "me.get")
+        async for event in alice.stream("booker"):
+            if event.get("kind") == "request.opened":
+                assert await site.gateway.tokens.revoke(alice.token)
+        assert event["error"]["code"] == "unauthenticated"
+        await socket.wait_closed()
+        assert socket.close_code == 4401
+    assert (await alice.send("me.get")).status_code == 401

@@ -1,0 +1,126 @@
+"""`perdure serve` and `perdure token`, as processes."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import httpx2 as httpx
+import pytest
+
+import perdure
+from perdure.serving import Gateway, Identity, Unauthenticated
+from tests.serving import bank
+from tests.serving.served import Client, visiting
+
+ROOT = Path(__file__).parents[2]
+AGENTS = f"{bank.__file__}:AGENTS"
+
+
+async def launch(database, *words):
+    settings = {f"PERDURE_{name.upper()}": value for name, value in database.items()}
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "perdure", *words),
+        env={**os.environ, **settings, "PYTHONPATH": str(ROOT)},
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+
+
+async def output(database, *words):
+    process = await launch(database, *words)
+    out, err = await process.communicate()
+    assert process.returncode == 0, err
+    return out.decode().strip()
+
+
+@asynccontextmanager
+async def gateway(database, *words):
+    process = await launch(database, "serve", AGENTS, "--port", "0", *words)
+    try:
+        line = (await process.stderr.readline()).decode()
+        url = re.search(r"http://127\.0\.0\.1:\d+", line)
+        assert url, line
+        async with visiting(url[0]) as site:
+            yield process, site
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+@pytest.mark.parametrize("durable_kind", ["sqlite", "redis"], indirect=True)
+async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(database, tmp_path):
+    database, go_on = {**database, "token": "the-owners-token", "lease": "2"}, tmp_path / "go on"
+    text, cursor, kinds = "", None, []
+
+    async def read(site, then):
+        nonlocal text, cursor
+        async for event in Client(site, database["token"]).stream("r", cursor):
+            cursor, kind = event["cursor"], event["kind"]
+            text = {"text.delta": text + event["data"].get("text", ""), "text.reset": ""}.get(kind, text)
+            kinds.append(kind)
+            if kind == "text.delta":
+                then()
+
+    async with gateway(database) as (first, site):
+        start = {"agent": "talker", "input": str(go_on), "id": "r", "delay": 1}
+        await Client(site, database["token"]).call("runs.start", **start)
+        with pytest.raises(httpx.TransportError):
+            await read(site, lambda: kinds.count("text.delta") == 1 and first.kill())
+    assert 0 < len(text) < len("".join(bank.WORDS))
+    go_on.touch()
+    async with gateway(database) as (_, site):
+        await read(site, lambda: None)
+    assert text == "".join(bank.WORDS)
+    assert [kinds.count(each) for each in ("run.started", "run.recovered", "run.completed")] == [1, 1, 1]
+
+
+async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path):
+    database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db"}, tmp_path / "go on"
+    async with gateway(database) as (process, site):
+        owner = Client(site, re.search(r"/#token=(\S+)", (await process.stderr.readline()).decode())[1])
+        assert (await owner.call("me.get"))["trust"] == "owner"
+        assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+
+        alice = Client(site, await output(database, "token", "issue", "alice", "--tenant", "shop"))
+        assert await alice.call("me.get") == {"tenant": "shop", "caller": "alice", "trust": "user"}
+        await site.http.get(f"/v1/me?token={alice.token}")
+        id, *rest = (await output(database, "token", "list")).splitlines()[1].split()
+        assert rest == ["shop", "user", "never", "alice"]
+        secret = alice.token[-64:].encode()
+        assert not any(secret in each.read_bytes() for each in tmp_path.glob("agents.db*") if each.is_file())
+        await output(database, "token", "revoke", id)
+        assert (await alice.send("me.get")).status_code == 401
+
+        await owner.call("runs.start", agent="talker", input=str(go_on), id="r", delay=1)
+        signalled = False
+        async for event in owner.stream("r"):
+            if event.get("kind") == "text.delta" and not signalled:
+                signalled = process.terminate() is None
+        assert event["error"]["code"] == "unavailable"
+        go_on.touch()
+        log = b"".join(await process.communicate()).decode()
+    assert process.returncode == 0, log
+    assert alice.token not in log
+    assert owner.token not in log
+    async with perdure.connect(**database, worker=False) as rt:
+        assert "model.completed" in [each.kind async for each in (await rt.get("r")).events(follow=False)]
+
+
+async def test_a_token_expires(clock):
+    async with perdure.connect("memory://", clock=clock) as rt:
+        gate, identity = Gateway(rt), Identity("shop", perdure.Caller("alice"))
+        token, _ = await gate.tokens.issue(identity, 60)
+        assert await gate.authenticate(token) == identity
+        await clock.advance(61)
+        with pytest.raises(Unauthenticated):
+            await gate.authenticate(token)
+
+
+def test_other_commands_import_no_web_framework():
+    check = "import sys, perdure.serving.cli.app; sys.exit(bool({'starlette', 'uvicorn'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
