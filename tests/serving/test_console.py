@@ -246,5 +246,5 @@ async def test_a_user_gets_no_owners_pages_and_waits_for_an_owners_approval(page
         await rt.approve((await rt.requests())[0].id)
         await expect(page.get_by_role("log")).to_contain_text("Result: refunded 1999")
         await page.get_by_role("link", name="Timeline").click()
-        steps = ["Run started", "scripted", "Approval", "refund", "scripted", "Run completed"]
+        steps = ["Run started", "Model", "Approval", "refund", "Model", "Run completed"]
         await expect(page.locator(".step b")).to_have_text(steps)

@@ -18,10 +18,14 @@ function describe({ kind, data }) {
   return { ...base, note: text(data.input ?? data.output ?? data.message ?? data.reason ?? data.name ?? "") };
 }
 
-function effectOf({ kind, data, seq }) {
+function effectOf({ kind, data, seq }, steps) {
   if (kind.startsWith("request.")) return `request ${data.id}`;
-  // Only owners are given the key.
-  const key = data.key ?? data.child ?? data.call_id;
+  const key = data.key ?? data.child;
+  if (key == null && kind.startsWith("tool.")) {
+    // Only owners are given the key. For others, an outcome goes to the tool's oldest open call.
+    const open = [...steps.values()].find((step) => step.symbol === "tool" && step.title === data.tool && step.until == null);
+    return open && (kind !== "tool.started" || data.attempt > 1) ? open.id : `call ${seq}`;
+  }
   return key == null || /^(model|question|run)\./.test(kind) ? `event ${seq}` : `effect ${key}`;
 }
 
@@ -36,7 +40,7 @@ export function stepsOf(events) {
   for (const event of events.filter(({ kind }) => !HIDDEN.has(kind))) {
     const { kind, data } = event;
     const at = Date.parse(event.at);
-    const id = effectOf(event);
+    const id = effectOf(event, steps);
     if (kind === "request.closed" && !steps.has(id)) continue;
     if (!steps.has(id)) steps.set(id, { id, ...describe(event), from: at - (data.seconds ?? 0) * 1000, data: {} });
     const step = steps.get(id);
