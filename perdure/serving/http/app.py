@@ -11,6 +11,7 @@ from starlette.routing import WebSocketRoute
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.channels.protocol import Channel
+from perdure.serving.console import console_routes
 from perdure.serving.gateway import Gateway
 from perdure.serving.gateway.delivery import check_channels, delivering
 from perdure.serving.http import openapi, wire
@@ -54,6 +55,7 @@ def create_app(
             allow_credentials=True,
         )
     app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", converse)]
+    app.router.routes += console_routes()
     app.include_router(_probes(gateway))
     app.include_router(_hooks(gateway))
     return app
