@@ -1,82 +1,108 @@
-"""Run the tool loop on Perdure and its peers, and print the results as Markdown.
-
-Each sample has a fresh process and database. Repeats are interleaved, so that a noisy minute does not
-land on one target.
-"""
+"""Measure Perdure and its peers, and write the tables and the chart of docs/performance.md."""
 
 import argparse
 import os
-import subprocess
+import platform
+import signal
+import sqlite3
 import sys
-from itertools import product
+import time
 from pathlib import Path
 
-from benchmarks import databases, peers, report
-from benchmarks.sample import DATABASE
-from benchmarks.workload import CASES
+from benchmarks import chart, databases, report
+from benchmarks.measures import ROWS, WITHOUT_POSTGRES, Plan
+from benchmarks.processes import ROOT
+from benchmarks.results import Results, number
 
-TARGETS = [
-    "perdure/memory/default",
-    "langgraph/memory/default",
-    "perdure/sqlite/default",
-    "langgraph/sqlite/default",
-    "dbos/sqlite/default",
-    "dbos/sqlite/wal",
-    "perdure/postgres/default",
-    "langgraph/postgres/default",
-    "langgraph/postgres/delta",
-    "dbos/postgres/default",
-    "absurd/postgres/default",
-    "absurd/postgres/fastpoll",
-]
+PAGE = ROOT / "docs" / "performance.md"
 
 
-def take_sample(target: str, case: str, postgres: str, timeout: float) -> report.Result:
-    entry, backend, _ = target.split("/")
-    python = sys.executable if entry == "perdure" else peers.python()
-    ambient = {name: value for name, value in os.environ.items() if not name.startswith("PERDURE_")}
-    seconds = None
-    with databases.fresh(backend, postgres) as database:
-        try:
-            output = subprocess.check_output(
-                [python, "-m", "benchmarks.sample", target, case],
-                cwd=Path(__file__).parents[1],
-                env={**ambient, DATABASE: database},
-                timeout=timeout,
-            )
-            seconds = float(output.split()[-1])
-            outcome = f"{seconds:.3f} s"
-        except subprocess.TimeoutExpired:
-            outcome = f"not done in {timeout:g} s"
-        except subprocess.CalledProcessError:
-            outcome = "failed"
-    print(f"{case} on {target}: {outcome}", file=sys.stderr)
-    return report.Result(case, target, seconds, os.getloadavg()[0])
-
-
-def main() -> int:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--postgres", metavar="URL", default="", help="of a role that may create databases")
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument(
-        "--targets", nargs="+", default=[""], metavar="PART", help=f"parts of any of: {', '.join(TARGETS)}"
+    add = parser.add_argument
+    add("--postgres", metavar="URL", default="", help="of a role that may create databases")
+    add(
+        "--rows",
+        nargs="*",
+        choices=list(ROWS),
+        help="take only these again; with none, only rewrite the page",
     )
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for one sample")
+    add(
+        "--targets",
+        nargs="+",
+        default=[""],
+        metavar="PART",
+        help="only names with such a part, as in: perdure",
+    )
+    add("--repeats", type=int, default=3, help="the most samples of a target in a row (3)")
+    add("--patience", type=float, default=12, help="seconds that a target's repeats must fit in (12)")
+    add("--watch", type=float, default=15, help="seconds to wait for a takeover after kill -9 (15)")
+    add("--tiny", action="store_true", help="try it on small sizes, and write to benchmarks/.tiny")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    possible = [target for target in TARGETS if args.postgres or "/postgres/" not in target]
-    for part in args.targets:
-        if not any(part in target for target in possible):
-            parser.error(f"{part!r} is in none of {', '.join(possible)}. The others need --postgres.")
-    targets = [target for target in possible if any(part in target for part in args.targets)]
-    results = [
-        take_sample(target, case, args.postgres, args.timeout)
-        for _, case, target in product(range(args.repeats), args.cases, targets)
-    ]
-    print(*report.lines(results), sep="\n")
-    return int(any(result.seconds is None for result in results))
+    possible = list(ROWS if args.postgres else WITHOUT_POSTGRES)
+    args.rows = possible if args.rows is None else args.rows
+    if lacking := [row for row in args.rows if row not in possible]:
+        parser.error(f"Give --postgres for: {', '.join(lacking)}")
+    return args
+
+
+def machine(postgres: str) -> str:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
+    software = f"Python {platform.python_version()} and SQLite {sqlite3.sqlite_version}"
+    if postgres:
+        try:
+            version, *synced = databases.ask(
+                postgres,
+                "SELECT ARRAY[current_setting('server_version'), current_setting('fsync'), "
+                "current_setting('synchronous_commit')]",
+            )
+        except Exception as error:
+            raise SystemExit(f"Cannot reach --postgres: {error}") from None
+        if "off" in synced:
+            raise SystemExit("This server does not sync its commits. Turn fsync and synchronous_commit on.")
+        software = f"PostgreSQL {version.split()[0]}, {software}"
+    cores = f"{os.cpu_count()} cores ({cpu or platform.machine()})"
+    return f"Measured on {cores} and {memory:.0f} GB, with {software}."
+
+
+def take(row: str, plan: Plan, results: Results) -> bool:
+    """Replace the samples of the row's chosen targets. Gives whether all of them succeeded."""
+    taken: dict[str, list[dict[str, float]]] = {}
+    started = time.monotonic()
+    for name, figures in ROWS[row](plan):
+        sample = {"failed": True} if figures is None else figures
+        print(f"{row} {name}:", *(f"{key}={number(value)}" for key, value in sample.items()), file=sys.stderr)
+        taken.setdefault(name, []).append(sample | {"load": round(os.getloadavg()[0], 2)})
+    if not taken:
+        print(f"{row} has nothing that matches --targets", file=sys.stderr)
+    print(f"{row} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    results.rows.setdefault(row, {}).update(taken)
+    return not any("failed" in sample for samples in taken.values() for sample in samples)
+
+
+def main() -> int:
+    args = arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its databases are dropped
+    plan = Plan(args.postgres, args.repeats, args.patience, args.watch, args.tiny, args.targets)
+    kept, page = ROOT / "benchmarks" / "results.json", PAGE
+    if args.tiny:
+        (folder := ROOT / "benchmarks" / ".tiny").mkdir(exist_ok=True)
+        kept, page = folder / kept.name, folder / page.name
+    results, succeeded = Results.read(kept), True
+    if args.postgres or not results.machine:
+        results.machine = machine(args.postgres)
+    try:
+        for row in args.rows:
+            succeeded &= take(row, plan, results)
+            results.write(kept)
+    finally:
+        page.write_text(report.filled(PAGE.read_text(), results))
+        page.with_suffix(".svg").write_text(chart.svg(results))
+    print(*report.targets(results), sep="\n")
+    return int(not succeeded)
 
 
 if __name__ == "__main__":

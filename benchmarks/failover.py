@@ -1,66 +1,57 @@
-"""How long after `kill -9` in a `once` tool a live worker has the run, on default settings."""
+"""What becomes of a run when its worker gets `kill -9` inside a tool, and another worker is alive."""
 
-import argparse
 import asyncio
-import os
 import random
-import subprocess
-import sys
+import tempfile
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
-import perdure
-from benchmarks import databases
-from benchmarks.sample import DATABASE
-from perdure.testing import ScriptedModel, call
+from benchmarks import processes, workload
+from benchmarks.sample import DATABASE, Figures, launch
 
-
-async def pay() -> None:
-    print("inside", flush=True)
-    await asyncio.Event().wait()
+START_SECONDS = 60
+RESTART_SECONDS = 8
 
 
-AGENT = perdure.Agent("payer", model=ScriptedModel([call("pay")]), tools=[pay])
+async def work(database: str, target: str, prompt: str | None) -> None:
+    async with launch(target, workload.Case(runs=1, steps=1), database) as run:
+        workload.note("ready")
+        if prompt is not None:
+            await run("victim", prompt)
+        await asyncio.Event().wait()
 
 
-async def be_victim(url: str) -> None:
-    async with perdure.connect(url, agents=[AGENT]) as rt:
-        await rt.run(AGENT, "Pay.", id="payment")
+def _lines(journal: Path, *events: str, count: int = 1, within: float = 0) -> list[list[str]]:
+    """The journal's lines of those events, once there are `count` or the time is up."""
+    deadline = time.monotonic() + within
+    while True:
+        found = [line for line in map(str.split, journal.read_text().splitlines()) if line[0] in events]
+        if len(found) >= count or time.monotonic() >= deadline:
+            return found
+        time.sleep(0.05)
 
 
-async def measure(url: str) -> float:
-    command = [sys.executable, "-m", "benchmarks.failover", "--victim"]
-    with subprocess.Popen(command, env={**os.environ, DATABASE: url}, stdout=subprocess.PIPE) as victim:
-        try:
-            assert victim.stdout and await asyncio.to_thread(victim.stdout.readline)
-            async with perdure.connect(url, agents=[AGENT]) as rt:
-                await asyncio.sleep(random.uniform(0, 2))  # anywhere between two heartbeats
-                victim.kill()
-                killed = time.perf_counter()
-                state = await (await rt.get("payment")).wait()
-                assert [request.kind for request in state.requests] == ["doubt"]
-                return time.perf_counter() - killed
-        finally:
-            victim.kill()
+def trial(target: str, database: str, watch: float) -> Figures | None:
+    with ExitStack() as stack:
+        journal, workers = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name), {}
 
+        def start(prompt: str | None) -> bool:
+            command = processes.command("failover.work", target=target, prompt=prompt)
+            worker = processes.start(target, *command, BENCHMARK_JOURNAL=str(journal), **{DATABASE: database})
+            workers[worker.pid] = stack.enter_context(worker)
+            stack.callback(worker.kill)
+            return len(_lines(journal, "ready", count=len(workers), within=START_SECONDS)) == len(workers)
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
-    parser.add_argument("--postgres", metavar="URL", default="", help="of a role that may create databases")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--victim", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.victim:
-        return asyncio.run(be_victim(os.environ[DATABASE]))
-    for backend in ["sqlite", "postgres"] if args.postgres else ["sqlite"]:
-        times = []
-        for _ in range(args.repeats):
-            with databases.fresh(backend, args.postgres) as database:
-                times.append(
-                    asyncio.run(measure(f"sqlite:///{database}" if backend == "sqlite" else database))
-                )
-        print(f"{backend}: {min(times):.1f} to {max(times):.1f} s")
-    return None
-
-
-if __name__ == "__main__":
-    main()
+        if not (start(None) and start("1") and (inside := _lines(journal, "effect", within=START_SECONDS))):
+            return None
+        time.sleep(random.uniform(0, 2))  # anywhere between two heartbeats
+        workers[int(inside[0][1])].kill()  # with a queue, either worker may have the run
+        killed, outcome = time.time(), {"watched": watch}
+        if after := _lines(journal, "effect", "doubt", count=2, within=watch)[1:]:
+            outcome["seconds"] = float(after[0][2]) - killed
+        elif start("" if target.startswith("langgraph") else None):  # LangGraph must be told to resume
+            outcome["restarted"] = (
+                len(_lines(journal, "effect", "doubt", count=2, within=RESTART_SECONDS)) > 1
+            )
+        return outcome | {"effects": len(_lines(journal, "effect", count=2, within=1))}

@@ -12,14 +12,15 @@ VENV = Path(__file__).with_name(".venv")
 
 @cache
 def python() -> Path:
-    """Its interpreter. The environment is made on first use, and again when the requirements change."""
-    interpreter, installed = VENV / "bin" / "python", VENV / REQUIREMENTS.name
+    """Its interpreter. The environment is made on first use, and updated when the requirements change."""
+    interpreter, installed = VENV / "bin" / "python", VENV / "installed.txt"
     if not installed.exists() or installed.read_bytes() != REQUIREMENTS.read_bytes():
         print(f"Installing the peers in {VENV}", file=sys.stderr)
         uv = shutil.which("uv")
-        subprocess.run(
-            [sys.executable, "-m", "venv", "--clear", *(["--without-pip"] if uv else []), VENV], check=True
-        )
+        if not uv or not interpreter.exists():
+            subprocess.run(
+                [sys.executable, "-m", "venv", *(["--without-pip"] if uv else []), VENV], check=True
+            )
         install = (
             [uv, "pip", "install", "--python", interpreter] if uv else [interpreter, "-m", "pip", "install"]
         )

@@ -1,39 +1,124 @@
-"""Results as Markdown tables."""
+"""Results as Markdown, written between the markers of a page."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from statistics import median
+import re
+from collections.abc import Callable, Iterator
 
-from benchmarks.workload import CASES
+from benchmarks.measures import OURS
+from benchmarks.results import Missing, Results, label, number
+from benchmarks.targets import TARGETS
 
-
-@dataclass(frozen=True)
-class Result:
-    """`seconds` is None if the sample failed. `load` is the machine's one-minute load average."""
-
-    case: str
-    target: str
-    seconds: float | None
-    load: float
-
-
-def _spread(values: Sequence[float]) -> str:
-    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})" if values else "-"
+COMPARED = [
+    ("step", "step_ms", "ms a step, PostgreSQL"),
+    ("postgres", "rate", "Runs a second, PostgreSQL"),
+    ("sqlite", "rate", "Runs a second, SQLite"),
+    ("memory", "rate", "Runs a second, in memory"),
+    ("import", "import_ms", "ms to import"),
+]
+BUSY = 0.7
+"""The share of a database's CPU that a plan may count on."""
 
 
-def lines(results: Sequence[Result]) -> Iterator[str]:
-    tables: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in results:
-        tables[result.case][result.target].append(result)
-    for name, rows in tables.items():
-        case = CASES[name]
-        yield f"\n### {name}: {case.runs} x {case.steps} steps, {case.concurrency} at once\n"
-        yield "| Target | ms a step: median (range) | Runs a second | Samples | Failed | Load |"
-        yield "|---|---|---|---|---|---|"
-        for target, samples in rows.items():
-            times = [sample.seconds for sample in samples if sample.seconds is not None]
-            step = _spread([seconds * 1000 / (case.runs * case.steps) for seconds in times])
-            rate = _spread([case.runs / seconds for seconds in times])
-            load = _spread([sample.load for sample in samples])
-            yield f"| {target} | {step} | {rate} | {len(times)} | {len(samples) - len(times)} | {load} |"
+def _spread(values: list[float]) -> str:
+    return f"{number(min(values))} to {number(max(values))}" if values[1:] else ""
+
+
+def targets(results: Results) -> Iterator[str]:
+    yield "| Measure | Target | Measured | Met |\n|---|---|---|---|"
+    for measure, target, judge in TARGETS:
+        try:
+            measured, met = judge(results)
+            yield f"| {measure} | {target} | {measured} | {'yes' if met else '**no**'} |"
+        except Missing:
+            yield f"| {measure} | {target} | not measured | |"
+
+
+def machine(results: Results) -> Iterator[str]:
+    if not (
+        loads := [each["load"] for row in results.rows.values() for taken in row.values() for each in taken]
+    ):
+        raise Missing
+    yield f"{results.machine} The load average was {min(loads):.1f} to {max(loads):.1f}."
+
+
+def samples(results: Results) -> Iterator[str]:
+    yield "| Measure | Framework | Median | Range | Samples |\n|---|---|---|---|---|"
+    for row, figure, title in COMPARED:
+        for target in results.rows.get(row, {}):
+            try:
+                values, middle = results.values(row, target, figure), results.median(row, target, figure)
+                yield f"| {title} | {label(target)} | {number(middle)} | {_spread(values)} | {len(values)} |"
+            except Missing:
+                yield f"| {title} | {label(target)} | failed | | |"
+
+
+def kill(results: Results) -> Iterator[str]:
+    yield "| Framework | Database | The run | Times the effect ran |\n|---|---|---|---|"
+    for target, (trial,) in results.rows.get("kill", {}).items():
+        if "failed" in trial:
+            fate = "the trial failed"
+        elif "seconds" in trial:
+            fate = f"taken over after {trial['seconds']:.1f} s"
+        else:
+            fate = f"not taken over in {trial['watched']:g} s; "
+            fate += "resumed by a new worker" if trial.get("restarted") else "nor by a new worker"
+        database = "SQLite" if "/sqlite/" in target else "PostgreSQL"
+        yield f"| {label(target)} | {database} | {fate} | {trial.get('effects', '')} |"
+
+
+def floor(results: Results) -> Iterator[str]:
+    yield "| Database | ms a bare commit | ms a step of Perdure, 50 steps of 1 KB a run |\n|---|---|---|"
+    for backend, name in (("postgres", "PostgreSQL"), ("sqlite", "SQLite")):
+        bare = results.median("floor", f"bare/{backend}", "commit_ms")
+        ours = results.median("growth", f"perdure/{backend}/default short", "step_ms")
+        yield f"| {name} | {number(bare)} | {number(ours)} |"
+
+
+def ahead(results: Results) -> Iterator[str]:
+    found = []
+    for row, figure, title in [*COMPARED, ("growth", "stored", "Bytes stored by 500 steps, PostgreSQL")]:
+        medians = results.medians(row, figure)
+        ours = OURS if row == "growth" else next((name for name in medians if name.startswith("perdure")), "")
+        mine = results.median(row, ours, figure)
+        for target, theirs in medians.items():
+            if not target.startswith("perdure") and (theirs > mine if figure == "rate" else theirs < mine):
+                found.append(f"- {title}: {label(target)} {number(theirs)}, and Perdure {number(mine)}.")
+    yield from found or ["No peer was ahead in time a step, runs a second, import time or bytes stored."]
+
+
+def capacity(results: Results) -> Iterator[str]:
+    steps = results.median("cost", OURS, "steps")
+    cpu, wal, stored = (
+        results.median("cost", OURS, name) / steps for name in ("server_cpu", "wal", "stored")
+    )
+    worker = results.median("cost", OURS, "cpu_ms") / 1000
+    if not cpu:
+        raise Missing
+    yield (
+        f"A step costs PostgreSQL {number(cpu * 1000)} ms of CPU, {number(wal / 1000)} KB of write-ahead "
+        f"log and {number(stored / 1000)} KB of tables and indexes. "
+        f"It costs the worker {number(worker * 1000)} ms of CPU.\n"
+    )
+    yield (
+        f"| Database cores, {BUSY:.0%} busy | Steps a second | Active runs, at 5 s a step | Worker cores "
+        "| Log, MB a second | Stored, GB a day |\n|---|---|---|---|---|---|"
+    )
+    for cores in (2, 8, 32):
+        rate = cores * BUSY / cpu
+        cells = (rate, rate * 5, rate * worker / BUSY, rate * wal / 1e6, rate * stored * 86_400 / 1e9)
+        yield f"| {cores} | {' | '.join(number(float(f'{cell:.2g}')) for cell in cells)} |"
+
+
+PARTS: dict[str, Callable[[Results], Iterator[str]]] = {
+    part.__name__: part for part in (targets, machine, samples, kill, floor, ahead, capacity)
+}
+
+
+def filled(page: str, results: Results) -> str:
+    def fill(found: re.Match[str]) -> str:
+        try:
+            text = "\n".join(PARTS[found[1]](results))
+        except Missing:
+            text = "Not measured."
+        return f"<!-- measured: {found[1]} -->\n\n{text}\n\n<!-- end -->"
+
+    return re.sub(r"<!-- measured: (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)

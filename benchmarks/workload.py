@@ -4,10 +4,14 @@ The prompt is a number N. A scripted model asks for `add(total, i)` for i in 1..
 and then answers with the total. A step is one model call plus one tool call.
 """
 
+import asyncio
 import base64
 import hashlib
+import os
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 Message = dict[str, Any]
@@ -28,11 +32,22 @@ class Case:
 
 CASES = {
     "single": Case(runs=3, steps=20),
-    "throughput": Case(runs=200, steps=5, concurrency=50),
+    "throughput": Case(runs=100, steps=5, concurrency=50),
+    # Long enough for the 10 ms ticks in which Linux counts CPU time.
+    "cost": Case(runs=1000, steps=5, concurrency=50),
     # Equally many steps, so that the two differ only in the length of a run.
     "growth50": Case(runs=10, steps=50, payload=1024),
     "growth500": Case(runs=1, steps=500, payload=1024),
 }
+WARM_UP_STEPS = 5
+JOURNAL = os.environ.get("BENCHMARK_JOURNAL")
+"""In a trial of `kill -9`, the file to which the tool's side effect goes."""
+
+
+def note(event: str) -> None:
+    assert JOURNAL
+    with open(JOURNAL, "a") as journal:
+        journal.write(f"{event} {os.getpid()} {time.time()}\n")
 
 
 @dataclass(frozen=True)
@@ -77,7 +92,12 @@ def adder(payload: int) -> Add:
         noise = hashlib.shake_128(str(b).encode()).digest(payload * 3 // 4)
         return f"{a + b}|{base64.b64encode(noise).decode()}"
 
-    return add
+    async def add_and_hang(a: int, b: int) -> str:
+        note("effect")
+        await asyncio.Event().wait()
+        return await add(a, b)
+
+    return wraps(add)(add_and_hang) if JOURNAL else add
 
 
 async def model(messages: list[Message]) -> Message:

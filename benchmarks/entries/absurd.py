@@ -13,7 +13,7 @@ from pathlib import Path
 
 from absurd_sdk import AsyncAbsurd, AsyncTaskContext
 
-from benchmarks import workload
+from benchmarks import databases, workload
 
 FAST_POLL = 0.01
 
@@ -40,7 +40,8 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
             await asyncio.sleep(FAST_POLL)
 
     absurdctl = Path(sys.executable).with_name("absurdctl")
-    subprocess.run([absurdctl, "init", "-d", sample.url], check=True, stdout=subprocess.DEVNULL)
+    if not await databases.value(sample.url, "SELECT to_regnamespace('absurd') IS NOT NULL"):
+        subprocess.run([absurdctl, "init", "-d", sample.url], check=True, stdout=subprocess.DEVNULL)
     client, worker = AsyncAbsurd(sample.url), AsyncAbsurd(sample.url)
     await client.create_queue()
     for app in (client, worker):

@@ -63,7 +63,8 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
 
     async def run(run_id: str, prompt: str) -> str:
         config = {"configurable": {"thread_id": run_id}}
-        state = await graph.ainvoke({"messages": [HumanMessage(prompt)]}, config, durability="sync")
+        start = {"messages": [HumanMessage(prompt)]} if prompt else None  # None resumes the thread
+        state = await graph.ainvoke(start, config, durability="sync")
         return str(state["messages"][-1].text)
 
     builder = StateGraph(DeltaState if sample.variant == "delta" else MessagesState)

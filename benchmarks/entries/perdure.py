@@ -13,13 +13,18 @@ def reply(messages: Sequence[perdure.ChatMessage]) -> str | perdure.ToolUse:
     return call("add", **move.arguments) if move.answer is None else move.answer
 
 
-@asynccontextmanager
-async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
-    agent = perdure.Agent(
+def looping(case: workload.Case) -> perdure.Agent[str]:
+    return perdure.Agent(
         "tool_loop",
         model=FunctionModel(reply),
-        tools=[perdure.tool(effect="once")(workload.adder(sample.case.payload))],
-        budget=perdure.Budget(steps=sample.case.steps + 1),
+        tools=[perdure.tool(effect="once")(workload.adder(case.payload))],
+        budget=perdure.Budget(steps=max(case.steps, workload.WARM_UP_STEPS) + 1),
     )
-    async with perdure.connect(sample.url, agents=[agent]) as rt:
+
+
+@asynccontextmanager
+async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
+    agent = looping(sample.case)
+    told = (lambda request: workload.note(request.kind)) if workload.JOURNAL else None
+    async with perdure.connect(sample.url, agents=[agent], on_request=told) as rt:
         yield lambda run_id, prompt: rt.run(agent, prompt, id=run_id)
