@@ -9,14 +9,14 @@ from perdure.kernel.core.errors import InvalidInput, PerdureError, RunNotFound, 
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import exits
 from perdure.serving.cli.chat.link import Link
-from perdure.serving.cli.chat.markdown import Page
+from perdure.serving.cli.chat.markdown import drawn
 from perdure.serving.cli.chat.prompt import read_message
 from perdure.serving.cli.chat.turn import Turn
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.interview import Interview
 from perdure.serving.cli.keyboard import Keyboard
 from perdure.serving.cli.signals import unless_signalled
-from perdure.serving.cli.terminal import err, styled
+from perdure.serving.cli.terminal import err, out, styled
 
 RECALLED = 10
 """The messages of a thread that are shown when it is picked up, not counting tool calls and results."""
@@ -78,9 +78,8 @@ class Conversation:
             if role == "user":
                 err.say(styled("\n> ", "bold"), text)
             else:
-                page = Page()
-                page.add(text)
-                page.finish()
+                for line in drawn(text):
+                    out.say(line)
 
     async def _find_unfinished(self) -> None:
         for state in reversed(await self._link.runs(SEARCHED)):
