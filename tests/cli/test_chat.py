@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from perdure import Caller
+from perdure.serving import Gateway, Identity
 from tests.cli.test_terminal import APPROVE, CTRL_C, CTRL_D, DOUBT
 from tests.support.waiting import eventually
 
@@ -24,7 +26,31 @@ def local(shell):
     return lambda agent, *more: shell.terminal("chat", f"talk.py:{agent}", *more)
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture
+async def gateway(shell):
+    """A gateway's process. Started again, it has the same port."""
+
+    class Served:
+        port = "0"
+
+        async def start(self):
+            process = shell.start("serve", "talk.py:everyone", "--port", self.port)
+            await process.says("Ctrl-C stops")
+            self.url, self.port = re.search(r"(http://127.0.0.1:(\d+))", process.read()[1]).groups()
+            self.process = process
+
+    shell.env["PERDURE_TOKEN"] = "the-token-of-the-owner"
+    served = Served()
+    await served.start()
+    return served
+
+
+@pytest.fixture
+def remote(shell, gateway):
+    return lambda agent, *more: shell.terminal("chat", agent, "--gateway", gateway.url, *more)
+
+
+@pytest.fixture(params=["local", "remote"])
 def chat(request):
     return request.getfixturevalue(request.param)
 
@@ -219,3 +245,37 @@ async def test_mistakes_are_refused_before_the_chat_begins(shell):
             "chat echo --gateway http://127.0.0.1:1 --tenant acme": "names the tenant",
         },
     )
+
+
+async def test_a_user_waits_for_an_owner_and_is_shown_no_arguments(shell, remote):
+    async with shell.connect() as rt:
+        shell.env["PERDURE_TOKEN"], _ = await Gateway(rt).tokens.issue(Identity("default", Caller("bob")))
+        terminal = remote("support")
+        await terminal.answer(PROMPT, "hi")
+        await terminal.says("is for an owner to settle")
+        await rt.approve((await rt.requests())[0].id)
+    await terminal.says("Result: refunded")
+    await quit(terminal)
+    assert "cents" not in terminal.screen
+
+
+async def test_a_reply_goes_on_when_the_gateway_comes_back(shell, gateway, remote):
+    terminal = remote("halting")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("First half,")
+    gateway.process.popen.kill()
+    await gateway.process.done()
+    shell.go()
+    await gateway.start()
+    await terminal.says("First half, second half.")
+    await quit(terminal)
+
+
+async def test_a_wrong_token_agent_or_address_ends_the_chat_at_once(shell, gateway, remote):
+    cases = [
+        (remote("nobody"), 2, "Its agents are: "),
+        (shell.terminal("chat", "echo", "--gateway", "localhost"), 2, "no gateway's URL"),
+    ]
+    shell.env["PERDURE_TOKEN"] = "wrong"
+    for terminal, code, words in [*cases, (remote("echo"), 1, "token is wrong")]:
+        assert await terminal.code() == code and words in terminal.screen

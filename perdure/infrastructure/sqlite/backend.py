@@ -10,17 +10,23 @@ from typing import Any, Self
 from perdure.infrastructure import migrations, tables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
-from perdure.infrastructure.rows import entry
+from perdure.infrastructure.rows import entry, last_with
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
+from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
+from perdure.infrastructure.sqlite.search import SqliteMemory, SqliteVectorStore
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
+from perdure.infrastructure.sqlite.tasks import SqliteTaskStore
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status
+from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
+from perdure.kernel.storage.search import Memory, VectorStore
+from perdure.kernel.storage.tasks import TaskStore
 
 
 class SqliteBackend:
@@ -44,6 +50,11 @@ class SqliteBackend:
         self.register = SqliteRegister(self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
+        self.stores[GraphStore] = lambda: SqliteGraphStore(self._reader, self._writer)
+        self.stores[TaskStore] = lambda: SqliteTaskStore(self._reader, self._writer)
+        self._searcher = Connection(self._path)  # a long search must not hold up the reads of runs
+        self.stores[Memory] = lambda: SqliteMemory(self._searcher, self._writer)
+        self.stores[VectorStore] = lambda: SqliteVectorStore(self._searcher, self._writer)
 
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():
@@ -56,6 +67,7 @@ class SqliteBackend:
         return await asyncio.to_thread(pending_sql, self._path)
 
     async def __aexit__(self, *error: object) -> None:
+        await self._searcher.close()
         await self._reader.close()
         await self._writer.close()
 
@@ -146,13 +158,22 @@ class SqliteSupervisor:
         statuses: Set[Status] | None = None,
         agent: str | None = None,
         thread: str | None = None,
+        prefix: str | None = None,
+        latest: bool = False,
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
         follows = "(created_at, id) < (SELECT created_at, id FROM runs WHERE tenant = ? AND id = ?)"
+        newest = """NOT EXISTS (SELECT 1 FROM runs AS later INDEXED BY runs_by_thread
+            WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
+              AND (later.created_at, later.id) > (runs.created_at, runs.id)
+              AND later.lineage = later.id || char(10))"""
         where, values = _where(
             {
                 "tenant = ?": tenant,
+                "lineage = id || char(10)": None if prefix is None else (),
+                "thread BETWEEN ? AND ?": (prefix, last_with(prefix)) if prefix else None,
+                newest: () if latest else None,
                 f"status IN ({', '.join('?' * len(statuses or ()))})": None
                 if statuses is None
                 else (*statuses,),
@@ -161,7 +182,8 @@ class SqliteSupervisor:
                 follows: None if after is None else (tenant, after),
             }
         )
-        sql = f"{where} ORDER BY created_at DESC, id DESC LIMIT ?"
+        index = "INDEXED BY runs_by_thread" if prefix else ""
+        sql = f"{index} {where} ORDER BY created_at DESC, id DESC LIMIT ?"
         return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ag_ui import core as ag
 
+from perdure.fabric.ledger import call_key
 from perdure.kernel.messaging.events import EventKind as Kind
 
 Data = Mapping[str, Any]
@@ -13,7 +14,8 @@ Data = Mapping[str, Any]
 WITHHELD = "[withheld]"
 """Stands for a tool's result that the caller may not see."""
 
-_RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
+_FAILURES = (Kind.TOOL_FAILED, Kind.CHILD_FAILED)
+_RESULTS = (Kind.TOOL_COMPLETED, Kind.CHILD_COMPLETED, *_FAILURES)
 
 
 class Transcript:
@@ -31,20 +33,21 @@ class Transcript:
         self.awaited = set(resumed)
         """The requests that the client resumes, until they are reached. It was sent all that came before."""
         self.opened: set[str] = set()
-        self._calls: dict[str, str] = {}
+        self._calls: dict[str, Data] = {}
+        """The last reply's calls, by their keys in the log."""
         self.call_of: dict[str, str] = {}
         """The id of the tool call that each of the run's own requests is about."""
 
     def hear(self, run_id: str, kind: str, data: Data) -> Iterator[ag.BaseEvent]:
         own = run_id == self._run_id
-        if kind == Kind.REQUEST_OPENED and "id" in data:
+        if kind == Kind.REQUEST_OPENED:
             self.opened.add(data["id"])
             self.awaited.discard(data["id"])
-            if own and (call := self._calls.get(data.get("key", ""))):
-                self.call_of[data["id"]] = call
+            if own and (call := self._call_asked_about(data)):
+                self.call_of[data["id"]] = call["id"]
         if own and kind == Kind.MODEL_COMPLETED:
             self._step = data["step"] + 1
-            self._calls |= {f"call:{data['step']}.{n}": each["id"] for n, each in enumerate(_uses(data))}
+            self._calls = {call_key(data["step"], n): each for n, each in enumerate(_uses(data))}
         if not own or self.awaited:
             return
         if kind == Kind.TEXT_DELTA:
@@ -54,15 +57,24 @@ class Transcript:
         elif kind == Kind.MODEL_COMPLETED:
             yield from self._reply(self._id(data["step"]), data)
         elif kind in _RESULTS and "call_id" in data:
-            yield from self._result(f"{self._run_id}/{data['call_id']}", data)
+            yield from self._result(f"{self._run_id}/{data['call_id']}", data, kind in _FAILURES)
         elif kind == Kind.RUN_COMPLETED and self._step == 1 and data.get("output") is not None:
             # A workflow has no model, so its output is all that it says.
-            yield from self._reply(self._id(1), {"blocks": [{"type": "text", "text": _words(data["output"])}]})
+            yield from self._reply(
+                self._id(1), {"blocks": [{"type": "text", "text": _words(data["output"])}]}
+            )
 
     def close(self) -> Iterator[ag.BaseEvent]:
         if id := self._open:
             self._open = None
             yield ag.TextMessageEndEvent(message_id=id)
+
+    def _call_asked_about(self, request: Data) -> Data | None:
+        """Only owners are sent a request's key. For others the tool's name must do, if it fits one call."""
+        if "key" in request:
+            return self._calls.get(request["key"])
+        named = [each for each in self._calls.values() if each["name"] == request["tool"]]
+        return named[0] if len(named) == 1 else None
 
     def _id(self, step: int) -> str:
         return f"{self._run_id}/model:{step}"
@@ -99,15 +111,17 @@ class Transcript:
         elif (held.content or "", len(getattr(held, "tool_calls", None) or ())) != (text, len(calls)):
             yield self._snapshot()  # its connection broke part-way through this message
 
-    def _result(self, id: str, data: Data) -> Iterator[ag.BaseEvent]:
+    def _result(self, id: str, data: Data, failed: bool) -> Iterator[ag.BaseEvent]:
         if id in self._messages:
             return
-        if "message" in data:
-            content = f"{data.get('type', 'Error')}: {data['message']}"
+        if failed:
+            content = f"{data.get('type', 'Error')}: {data.get('message', WITHHELD)}"
         else:
             content = _words(data.get("result", WITHHELD))
         self._messages[id] = ag.ToolMessage(id=id, tool_call_id=data["call_id"], content=content)
-        yield ag.ToolCallResultEvent(message_id=id, tool_call_id=data["call_id"], content=content, role="tool")
+        yield ag.ToolCallResultEvent(
+            message_id=id, tool_call_id=data["call_id"], content=content, role="tool"
+        )
 
     def _snapshot(self) -> ag.BaseEvent:
         return ag.MessagesSnapshotEvent(messages=list(self._messages.values()))

@@ -33,6 +33,7 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_age ON runs (tenant, created_at, id);
 CREATE INDEX runs_by_turn ON runs (tenant, agent, thread, turn);
+CREATE INDEX runs_by_thread ON runs (tenant, thread, agent, created_at, id) WHERE lineage = id || char(10);
 CREATE INDEX runs_by_tree ON runs (tenant, lineage) WHERE lineage != id || char(10);
 CREATE INDEX runs_unfinished ON runs (tenant, agent, thread, turn)
     WHERE status IN ('queued', 'running', 'waiting', 'blocked');
@@ -121,6 +122,42 @@ CREATE TABLE slips (
 );
 CREATE INDEX slips_due ON slips (due, tenant, shelf, key) WHERE due IS NOT NULL;
 
+CREATE TABLE passages (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    id TEXT NOT NULL,
+    source TEXT NOT NULL,
+    version TEXT NOT NULL,
+    model TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (tenant, space, id)
+);
+CREATE INDEX passages_by_source ON passages (tenant, space, source, version);
+CREATE INDEX passages_by_model ON passages (tenant, space, model);
+
+-- Not FTS5, whose ranking would depend on the words of other tenants.
+CREATE TABLE postings (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    term TEXT NOT NULL,
+    id TEXT NOT NULL,
+    weight REAL NOT NULL,
+    PRIMARY KEY (tenant, space, term, id)
+) WITHOUT ROWID;
+CREATE INDEX postings_by_passage ON postings (id, tenant, space);
+
+CREATE TABLE vectors (
+    tenant TEXT NOT NULL,
+    space TEXT NOT NULL,
+    id TEXT NOT NULL,
+    model TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    embedding BLOB NOT NULL,
+    PRIMARY KEY (tenant, space, id)
+);
+CREATE INDEX vectors_by_model ON vectors (tenant, space, model);
+
 CREATE TABLE counters (
     tenant TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -129,6 +166,32 @@ CREATE TABLE counters (
     PRIMARY KEY (tenant, key)
 ) WITHOUT ROWID;
 CREATE INDEX counters_by_end ON counters (expires);
+
+CREATE TABLE edges (
+    tenant TEXT NOT NULL,
+    scope TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    relation TEXT NOT NULL,
+    object TEXT NOT NULL,
+    PRIMARY KEY (tenant, scope, subject, relation, object)
+) WITHOUT ROWID;
+CREATE INDEX edges_by_object ON edges (tenant, scope, object);
+
+CREATE TABLE tasks (
+    tenant TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    id INTEGER NOT NULL,
+    run_id TEXT NOT NULL,
+    key TEXT NOT NULL,
+    title TEXT NOT NULL,
+    status TEXT NOT NULL,
+    PRIMARY KEY (tenant, agent, thread, id)
+) WITHOUT ROWID;
+CREATE INDEX tasks_by_run ON tasks (run_id, tenant);
+CREATE TRIGGER erase_tasks AFTER DELETE ON runs BEGIN
+    DELETE FROM tasks WHERE tenant = OLD.tenant AND run_id = OLD.id;
+END;
 
 CREATE TABLE workers (
     id TEXT PRIMARY KEY,

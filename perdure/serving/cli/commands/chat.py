@@ -45,7 +45,9 @@ def chat(
     if gateway is not None and (model is not None or url is not None or tenant != DEFAULT_TENANT):
         raise InvalidInput("A gateway has its own models and database, and its token names the tenant.")
     if not (keyboard.present() and out.is_terminal):
-        raise InvalidInput("A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME")
+        raise InvalidInput(
+            "A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME"
+        )
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
     if gateway is not None:
         return asyncio.run(_remote(gateway, name or "", thread))

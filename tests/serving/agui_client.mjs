@@ -1,8 +1,9 @@
 // The official client, driven by lines of JSON. `runAgent` passes every event through the client's verifier.
 import { createInterface } from "node:readline";
-import { HttpAgent } from "@ag-ui/client";
+import { createRequire } from "node:module";
 
-const [url, token, threadId] = process.argv.slice(2);
+const [client, url, token, threadId] = process.argv.slice(2);
+const { HttpAgent } = createRequire(import.meta.url)(client);
 const agent = new HttpAgent({ url, threadId, headers: { Authorization: `Bearer ${token}` } });
 const say = (value) => console.log(JSON.stringify(value));
 

@@ -1,0 +1,109 @@
+"""Requests as interrupts, and resume entries as decisions."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from ag_ui import core as ag
+from pydantic import Field, StrictBool
+
+from perdure.kernel.core.errors import AlreadySettled, InvalidInput
+from perdure.kernel.runtime.records import RequestKind
+from perdure.serving.gateway import Session
+from perdure.serving.gateway.params import Params, Reason
+from perdure.serving.gateway.table import checked
+
+Json = dict[str, Any]
+
+
+class Verdict(Params):
+    approved: StrictBool
+    reason: Reason = Field("", description="What the model is told of a denial.")
+    editedArgs: dict[str, Any] | None = Field(None, description="They replace those of the same names.")
+
+
+class Finding(Params):
+    outcome: Literal["done", "retry", "failed"]
+    result: Any = None
+
+
+class Ticket(NamedTuple):
+    """An interrupt's id. It holds all that a resume needs, as the gateway remembers nothing."""
+
+    request_id: str
+    kind: RequestKind
+    batch: int
+    """How many interrupts were sent together. A request that opened later is not the client's to cover."""
+    run_id: str
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self))
+
+    @classmethod
+    def read(cls, id: str) -> "Ticket":
+        try:
+            request_id, kind, batch, run_id = id.split(":", 3)
+            return cls(request_id, RequestKind(kind), int(batch), run_id)
+        except ValueError:
+            raise InvalidInput(f"There is no interrupt {id[:80]}. Give an id from RUN_FINISHED.") from None
+
+
+def raised(run_id: str, requests: Sequence[Json], call_of: Mapping[str, str]) -> list[ag.Interrupt]:
+    interrupts = []
+    for request in requests:
+        kind, call = RequestKind(request["kind"]), call_of.get(request["id"])
+        reason, schema = {
+            RequestKind.APPROVAL: ("tool_call" if call else "confirmation", Verdict.model_json_schema()),
+            RequestKind.QUESTION: ("input_required", request["schema"]),
+            RequestKind.DOUBT: ("perdure:doubt", Finding.model_json_schema()),
+        }[kind]
+        about = {"tool": request["tool"], "arguments": request["arguments"]} if request["tool"] else {}
+        interrupts.append(
+            ag.Interrupt(
+                id=str(Ticket(request["id"], kind, len(requests), run_id)),
+                reason=reason,
+                message=request["prompt"] or f"Allow {request['tool']}?",
+                tool_call_id=call,
+                response_schema=schema,
+                expires_at=request["expires_at"],
+                metadata={"requestId": request["id"], **about},
+            )
+        )
+    return interrupts
+
+
+def tickets(entries: Sequence[ag.ResumeEntry]) -> list[Ticket]:
+    found = [Ticket.read(each.interrupt_id) for each in entries]
+    if any(each.batch != len(set(found)) or each.run_id != found[0].run_id for each in found):
+        raise InvalidInput("resume must have one entry for each interrupt of the last RUN_FINISHED.")
+    return found
+
+
+async def settle(session: Session, run: Json, entries: Sequence[ag.ResumeEntry]) -> None:
+    """Every payload is read before any request is settled. The same decision again is harmless."""
+    still = {each["id"] for each in run["requests"]}
+    decisions = [
+        (entry.status, *_decision(ticket, entry))
+        for entry, ticket in zip(entries, tickets(entries), strict=True)
+        if entry.status == "resolved" or ticket.request_id in still
+    ]
+    for status, method, params in decisions:
+        # Cancelling is how a client gets past a request that expired, or that somebody else settled.
+        with suppress(*[AlreadySettled] * (status == "cancelled")):
+            await session.call(method, params)
+
+
+def _decision(ticket: Ticket, entry: ag.ResumeEntry) -> tuple[str, Json]:
+    id = ticket.request_id
+    if entry.status == "cancelled":
+        if ticket.kind is RequestKind.APPROVAL:
+            return "requests.deny", {"id": id}
+        return "runs.cancel", {"id": ticket.run_id, "reason": f"Its {ticket.kind} was cancelled."}
+    if ticket.kind is RequestKind.QUESTION:
+        return "requests.answer", {"id": id, "value": entry.payload}
+    if ticket.kind is RequestKind.DOUBT:
+        return "requests.resolve", {"id": id, **checked(Finding, entry.payload or {}).model_dump()}
+    verdict = checked(Verdict, entry.payload or {})
+    if verdict.approved:
+        return "requests.approve", {"id": id, "arguments": verdict.editedArgs}
+    return "requests.deny", {"id": id, "reason": verdict.reason}

@@ -1,0 +1,206 @@
+"""A thread behind a gateway."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from pydantic import TypeAdapter
+
+from perdure.fabric.requests import Request
+from perdure.fabric.run import RunState
+from perdure.kernel.core import errors
+from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
+from perdure.kernel.messaging.events import EventKind, StreamEvent
+from perdure.serving.gateway.params import MAX_PAGE
+from perdure.serving.gateway.table import METHODS, STREAM, Method
+
+try:
+    import httpx2 as httpx
+except ModuleNotFoundError:
+    raise ConfigError("--gateway needs httpx2. Install Perdure with its [server] extra.") from None
+
+Json = dict[str, Any]
+
+SILENCE = 45
+"""The seconds without a byte after which a connection counts as lost. A gateway sends one every 15."""
+PATIENCE, AGAIN = 30, 0.5
+"""For how many seconds a call is repeated while the gateway is away, and how far apart."""
+
+_ERRORS: dict[str, type[PerdureError]] = {
+    "invalid_input": errors.InvalidInput,
+    "already_settled": errors.AlreadySettled,
+    "not_found": errors.RunNotFound,
+    "unavailable": Unavailable,
+}
+_KINDS = {kind.value: kind for kind in EventKind}
+_STATE, _REQUEST = TypeAdapter(RunState), TypeAdapter(Request)
+_WITHHELD = {"arguments": {}, "result": "(withheld)", "type": "error", "message": "(withheld)"}
+_WITHHELD |= {"name": "(withheld)", "value": None, "topic": "(withheld)", "followers": 0, "reason": ""}
+_WITHHELD |= {"input": None}
+"""What stands for the fields of an event that only owners get."""
+
+
+@asynccontextmanager
+async def reach(url: str, agent: str, thread: str) -> AsyncIterator["Remote"]:
+    token = os.environ.get("PERDURE_TOKEN", "").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise ConfigError("--gateway needs a token in PERDURE_TOKEN. `perdure token issue` gives one.")
+    base = None
+    with suppress(httpx.InvalidURL):
+        base = httpx.URL(url.rstrip("/") + "/v1")
+    if base is None or base.scheme not in ("http", "https") or not base.host or base.userinfo:
+        raise ConfigError("--gateway is no gateway's URL. Give one such as http://127.0.0.1:8000.")
+    headers = {"authorization": f"Bearer {token}"}
+    async with httpx.AsyncClient(base_url=base, headers=headers, timeout=SILENCE) as http:
+        remote = Remote(http, agent, thread)
+        await remote.sign_in()
+        yield remote
+
+
+class _Everyone(frozenset[str]):
+    """Which agents have a worker is the gateway's concern."""
+
+    def __contains__(self, agent: object) -> bool:
+        return True
+
+
+class Remote:
+    team = _Everyone()
+
+    def __init__(self, http: httpx.AsyncClient, agent: str, thread: str) -> None:
+        self._http, self._agent, self._thread = http, agent, thread
+        self._me: Json = {}
+        self.desk = self
+
+    async def sign_in(self) -> None:
+        self._me = await self._once(METHODS["me.get"], {})
+        names = [each["name"] for each in (await self._call("agents.list"))["items"]]
+        if self._agent not in names:
+            known = ", ".join(names) or "none"
+            raise ConfigError(f"The gateway has no agent {self._agent} for you. Its agents are: {known}.")
+
+    def settles(self, addressee: str | None) -> bool:
+        return bool(self._me["trust"] == "owner" or self._me["caller"] == addressee)
+
+    async def history(self, limit: int) -> list[Json]:
+        page = await self._call("threads.history", agent=self._agent, thread=self._thread, limit=limit)
+        return list(page["items"])
+
+    async def runs(self, limit: int) -> list[RunState]:
+        page = await self._call("runs.list", agent=self._agent, thread=self._thread, limit=limit)
+        return [self._state(each) for each in page["items"]]
+
+    async def start(self, run_id: str, text: str) -> None:
+        await self._call("runs.start", agent=self._agent, thread=self._thread, id=run_id, input=text)
+
+    async def state(self, run_id: str) -> RunState:
+        return self._state(await self._call("runs.get", id=run_id))
+
+    async def cancel(self, run_id: str) -> None:
+        await self._call("runs.cancel", id=run_id, reason="Ctrl-C")
+
+    async def resume(self, run_id: str) -> None:
+        await self._once(METHODS["runs.resume"], {"id": run_id})
+
+    async def requests(self, *, run_id: str, limit: int) -> list[Request]:
+        page = await self._call("requests.list", run_id=run_id, limit=min(limit, MAX_PAGE))
+        return [self._request(each) for each in page["items"]]
+
+    async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None) -> None:
+        await self._call("requests.approve", id=id, arguments=arguments)
+
+    async def deny(self, id: str, reason: str) -> None:
+        await self._call("requests.deny", id=id, reason=reason)
+
+    async def answer(self, id: str, value: Any) -> None:
+        await self._call("requests.answer", id=id, value=value)
+
+    async def resolve(self, id: str, outcome: str, *, result: Any = None) -> None:
+        await self._call("requests.resolve", id=id, outcome=outcome, result=result)
+
+    async def stream(self, run_id: str, cursor: str | None) -> AsyncIterator[StreamEvent]:
+        while True:
+            try:
+                async for each in self._events(run_id, cursor):
+                    cursor = each["cursor"]
+                    if kind := _KINDS.get(each["kind"]):
+                        data = each["data"] if self.settles(None) else _WITHHELD | each["data"]
+                        yield StreamEvent(each["cursor"], each["run_id"], kind, data)
+                return
+            except Unavailable:
+                await asyncio.sleep(AGAIN)
+                await self.state(run_id)  # it waits for the gateway, or gives up
+
+    async def _events(self, run_id: str, cursor: str | None) -> AsyncIterator[Json]:
+        path, headers = _path(STREAM, {"id": run_id}), {"last-event-id": cursor} if cursor else {}
+        with self._reaching():
+            async with self._http.stream("GET", path, headers=headers) as response:
+                if response.status_code != 200:
+                    await response.aread()
+                    _result(response)
+                async for line in response.aiter_lines():
+                    if line.startswith("data: "):
+                        event = json.loads(line.removeprefix("data: "))
+                        yield _raise(event["error"]) if "error" in event else event
+
+    def _request(self, shown: Json) -> Request:
+        return _REQUEST.validate_python(shown | {"tenant": self._me["tenant"]})
+
+    def _state(self, shown: Json) -> RunState:
+        """Without the requests that are for others. The chat waits while they decide."""
+        mine = [self._request(each) for each in shown["requests"] if each["can_settle"]]
+        return _STATE.validate_python(shown | {"requests": mine})
+
+    async def _call(self, name: str, /, **params: Any) -> Json:
+        """Only for methods that are harmless to repeat."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                return await self._once(METHODS[name], params)
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(AGAIN)
+
+    async def _once(self, method: Method, params: Json) -> Json:
+        rest = {name: value for name, value in params.items() if f"{{{name}}}" not in method.path}
+        given: Json = {"content": json.dumps(rest)} if method.verb == "POST" else {"params": rest}
+        with self._reaching():
+            return _result(await self._http.request(method.verb, _path(method, params), **given))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            raise Unavailable(
+                f"The gateway at {self._http.base_url} does not answer ({type(error).__name__}). "
+                "Check the URL, and that `perdure serve` is running."
+            ) from None
+
+
+def _path(method: Method, params: Json) -> str:
+    return method.path.format(
+        **{name: quote(str(value), safe="") for name, value in params.items() if f"{{{name}}}" in method.path}
+    )
+
+
+def _result(response: httpx.Response) -> Json:
+    with suppress(json.JSONDecodeError, UnicodeDecodeError):
+        match response.json():
+            case dict() as body if response.status_code == 200:
+                return body
+            case {"error": {"code": str(), "message": str()} as problem}:
+                _raise(problem)
+    if response.status_code in (502, 503, 504):
+        raise Unavailable(f"The gateway is away: its proxy answered {response.status_code}. Try again.")
+    raise ConfigError(f"{response.url} answered {response.status_code}, as no gateway would. Check the URL.")
+
+
+def _raise(problem: Json) -> NoReturn:
+    raise _ERRORS.get(problem["code"], PerdureError)(problem["message"])
