@@ -1,6 +1,7 @@
 """More agents for the chat's tests. Each test gets a copy beside shop.py."""
 
-from shop import NASTY, cashier, echo, fragile, gate, halting, mailer, stumbling, support
+from shop import NASTY, Halting, Stumbling, cashier, echo, fragile, gate, mailer, support
+from watched import watched
 
 from perdure import Agent, Context, Text, workflow
 from perdure.capabilities import Files
@@ -27,6 +28,8 @@ async def curious(ctx: Context, things: str) -> str:
 
 plan = call("propose_changes", changes=[{"path": "notes.txt", "content": CONTENT}])
 writer = Agent("writer", model=ScriptedModel([plan, "Written."]), augments=[Files(".")])
-essayist = Agent("essayist", model=Essayist())
+essayist = watched("essayist", Essayist())
+halting = watched("halting", Halting())
+stumbling = watched("stumbling", Stumbling())
 rude = Agent("rude", model=FunctionModel(lambda _: f"{NASTY} &#x202e; ![a](http://b.invalid) Over."))
 everyone = [cashier, curious, echo, essayist, fragile, halting, mailer, rude, stumbling, support, writer]

@@ -18,7 +18,8 @@ REDRAW = re.compile(r"\x1b\[(?:[0-9;]*m|\?25[hl]|1A|2K)")
 
 @pytest.fixture(autouse=True)
 def agents(shell):
-    shutil.copy(Path(__file__).with_name("talk.py"), shell.folder)
+    for name in ("talk.py", "watched.py"):
+        shutil.copy(Path(__file__).with_name(name), shell.folder)
 
 
 @pytest.fixture
@@ -68,6 +69,12 @@ def lines(terminal):
     return rows
 
 
+async def watch(shell, terminal):
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("ready()")
+    (shell.folder / "watched").touch()
+
+
 async def quit(terminal):
     await terminal.says(PROMPT)
     terminal.type(CTRL_D)
@@ -90,14 +97,14 @@ async def test_a_thread_is_picked_up_with_its_last_messages(chat):
 
 async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_once(shell, local):
     terminal = local("essayist")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("step 59.")
     shell.go()
     await terminal.says("The end.")
     await quit(terminal)
     left = [line.strip() for line in lines(terminal) if line.strip()]
     steps = [f"• step {n}." for n in range(60)]
-    assert left[1:65] == ["> hi", "Plan", "A bold List<String>.", *steps, "The end."]
+    assert left[4:67] == ["Plan", "A bold List<String>.", *steps, "The end."]
     assert "\x1b[1mbold" in terminal.raw
 
 
@@ -114,7 +121,7 @@ async def test_control_characters_stay_text_in_a_reply_and_in_the_history(local)
 
 async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(shell, chat):
     terminal = chat("halting")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("First half,")
     terminal.type(CTRL_C)
     await terminal.says("The run is cancelled.")
@@ -181,7 +188,7 @@ async def test_a_failed_run_is_told_and_can_be_retried(shell, chat):
 
 async def test_text_of_a_failed_attempt_is_marked_as_void(shell, local):
     terminal = local("stumbling")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("Wrong start")
     shell.go()
     await terminal.says("does not count")
@@ -261,7 +268,7 @@ async def test_a_user_waits_for_an_owner_and_is_shown_no_arguments(shell, remote
 
 async def test_a_reply_goes_on_when_the_gateway_comes_back(shell, gateway, remote):
     terminal = remote("halting")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("First half,")
     gateway.process.popen.kill()
     await gateway.process.done()

@@ -12,6 +12,7 @@ import perdure
 from perdure import Agent, Context, workflow
 from perdure.testing import FunctionModel
 from tests.cli import shop
+from tests.cli.watched import watched
 from tests.serving.served import served
 from tests.support import npm
 
@@ -25,7 +26,7 @@ async def curious(ctx: Context, things: str) -> str:
 
 rude = Agent("rude", model=FunctionModel(lambda _: shop.NASTY + "\n\ndata: x\u2028"))
 viewer = Agent("viewer", model=FunctionModel(lambda messages: repr(messages[-1].blocks[-1].data)))
-SHOP = [shop.echo, shop.support, shop.double, shop.treasury, shop.mailer, shop.fragile, shop.halting]
+SHOP = [shop.echo, shop.support, shop.double, shop.treasury, shop.mailer, shop.fragile]
 
 
 class Front:
@@ -55,6 +56,11 @@ class Front:
         self.begin(text, **order)
         return await self.until()
 
+    async def watch(self):
+        self.begin("hi")
+        await self.until("TOOL_CALL_END")
+        Path("watched").touch()
+
     async def interrupts(self, text=None, **order):
         return (await self.run(text, **order))["outcome"]["interrupts"]
 
@@ -82,8 +88,8 @@ def effects():
 @pytest.fixture
 async def rt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    stumbling = Agent("stumbling", model=shop.Stumbling(), retries=perdure.Retry(initial=0.01))
-    async with perdure.connect("memory://", agents=[*SHOP, stumbling, curious, rude, viewer]) as rt:
+    live = [watched("stumbling", shop.Stumbling()), watched("halting", shop.Halting())]
+    async with perdure.connect("memory://", agents=[*SHOP, *live, curious, rude, viewer]) as rt:
         yield rt
 
 
@@ -180,11 +186,16 @@ async def test_an_owner_settles_a_doubt(front):
 
 async def test_a_retry_takes_back_the_text_of_the_failed_attempt(front):
     client = await front("stumbling")
-    client.begin("hi")
+    await client.watch()
     assert (await client.until("TEXT_MESSAGE_CONTENT"))["delta"] == "Wrong start"
     Path("go").touch()
     await client.until()
-    assert client.said == [("user", "hi"), ("assistant", "Right answer.")]
+    assert client.said == [
+        ("user", "hi"),
+        ("assistant", None),
+        ("tool", "ready"),
+        ("assistant", "Right answer."),
+    ]
 
 
 async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
@@ -196,7 +207,7 @@ async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
 
 async def test_a_cancel_closes_the_open_message(front, rt):
     client = await front("halting")
-    client.begin("hi")
+    await client.watch()
     await client.until("TEXT_MESSAGE_CONTENT")
     await (await rt.get((await rt.runs())[0].id)).cancel()
     assert (await client.until())["outcome"] == {"type": "cancelled"}

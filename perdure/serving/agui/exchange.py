@@ -49,7 +49,7 @@ class Exchange:
             transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in tickets])
             async with aclosing(self._follow(run_id, transcript)) as events:
                 async for event in events:
-                    yield event and _json(event)
+                    yield None if event is None else _json(event)
         except Exception as error:
             problem = described(error)[1]
             yield _json(ag.RunErrorEvent(message=problem["message"], code=problem["code"]))

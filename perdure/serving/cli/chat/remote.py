@@ -39,9 +39,10 @@ _ERRORS: dict[str, type[PerdureError]] = {
 }
 _KINDS = {kind.value: kind for kind in EventKind}
 _STATE, _REQUEST = TypeAdapter(RunState), TypeAdapter(Request)
-_WITHHELD = {"arguments": {}, "result": "(withheld)", "type": "error", "message": "(withheld)"}
-_WITHHELD |= {"name": "(withheld)", "value": None, "topic": "(withheld)", "followers": 0, "reason": ""}
-_WITHHELD |= {"input": None}
+_WITHHELD: Json = {
+    **dict.fromkeys(["result", "message", "name", "topic"], "(withheld)"),
+    **{"arguments": {}, "type": "error", "value": None, "input": None, "followers": 0, "reason": ""},
+}
 """What stands for the fields of an event that only owners get."""
 
 
