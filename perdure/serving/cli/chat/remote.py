@@ -41,7 +41,12 @@ _KINDS = {kind.value: kind for kind in EventKind}
 _STATE, _REQUEST = TypeAdapter(RunState), TypeAdapter(Request)
 _WITHHELD: Json = {
     **dict.fromkeys(["result", "message", "name", "topic"], "(withheld)"),
-    "arguments": {}, "type": "error", "value": None, "input": None, "followers": 0, "reason": "",
+    "arguments": {},
+    "type": "error",
+    "value": None,
+    "input": None,
+    "followers": 0,
+    "reason": "",
 }
 """What stands for the fields of an event that only owners get."""
 
