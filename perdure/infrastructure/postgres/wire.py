@@ -1,18 +1,16 @@
 """Commits in the shape that the function `perdure.commit` reads. What a commit lacks is left out."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
 
+from perdure.infrastructure import appends
 from perdure.infrastructure.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
 
 COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3, $4)"
-
-_APPEND = {"id", "tenant", "run_id", "at", "fence", "events"}
 
 
 def dumps(value: Any) -> str:
@@ -33,18 +31,13 @@ class Payloads:
 
 def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, list[str], list[str]]:
     payloads = Payloads()
-    touches = Counter((commit.tenant, run_id) for commit in commits for run_id in _touched(commit))
+    touches = appends.touches(commits)
     batch = [described(commit, payloads) for commit in commits]
-    for c in batch:
-        if c.keys() - _APPEND <= {"spend"} and c.keys() >= _APPEND and touches[c["tenant"], c["run_id"]] == 1:
+    for commit, c in zip(commits, batch, strict=True):
+        if appends.only_appends(commit, touches):
             c["appends"] = True
     touched = sorted(touches)
     return dumps(batch), payloads.bytes, [tenant for tenant, _ in touched], [run_id for _, run_id in touched]
-
-
-def _touched(commit: Commit) -> tuple[str, ...]:
-    capped = (run_id for run_id, _ in commit.max_children)
-    return commit.run_id, *commit.charge, *capped, *(message.run_id for message in commit.deliver)
 
 
 def verdict(row: Sequence[Any]) -> Verdict:

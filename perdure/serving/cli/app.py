@@ -29,8 +29,7 @@ from perdure.serving.cli.commands.worker import worker
 from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
-    *(demo, run, worker, serve),
-    chat,
+    *(demo, run, chat, worker, serve),
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
