@@ -236,7 +236,10 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
         )
-        report = (await process.communicate())[0].decode()
+        finished = asyncio.create_task(process.communicate())
+        while not (await asyncio.wait([finished], timeout=1))[0]:
+            for run in await rt.runs(status="queued"):  # the stream of a delayed run would never end
+                await (await rt.get(run.id)).cancel()
+        report = finished.result()[0].decode()
         assert process.returncode == 0, report
         assert int(re.search(r"Tested: (\d+)", report)[1]) > len(METHODS), report
-        print(report)

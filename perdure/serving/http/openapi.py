@@ -42,7 +42,11 @@ def _operation(method: Method, taken: Json, result: Json, failure: Json) -> Json
     in_path = [name for name in fields if f"{{{name}}}" in method.path]
     rest = {name: schema for name, schema in fields.items() if name not in in_path}
     parameters = [{"name": name, "in": "path", "required": True, "schema": fields[name]} for name in in_path]
-    media = "text/event-stream" if method is STREAM else "application/json"
+    media = "application/json"
+    if method is STREAM:
+        data = {"type": "string", "contentMediaType": media, "contentSchema": {"anyOf": [result, failure]}}
+        frame = {"id": {"type": "string"}, "event": {"type": "string"}, "data": data}
+        media, result = "text/event-stream", {"type": "object", "properties": frame}
     operation: Json = {
         "operationId": method.name,
         "summary": method.summary,
