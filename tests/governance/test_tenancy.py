@@ -44,6 +44,7 @@ RUNTIME = {
     "answer": (lambda rt, its: rt.answer(its.question, "this"), RequestNotFound),
     "resolve": (lambda rt, its: rt.resolve(its.doubt, "done"), RequestNotFound),
     "history": (lambda rt, its: rt.history(chat, "t"), []),
+    "tasks": (lambda rt, its: rt.tasks(chat, "t"), []),
     "fork": (lambda rt, its: rt.fork(chat, "t", at=its.message, to="copy"), InvalidInput),
     "publish": (lambda rt, its: rt.publish("news", "hello"), 0),
     "unfollow": (lambda rt, its: rt.unfollow(chat, "news"), None),
