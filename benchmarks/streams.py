@@ -109,7 +109,7 @@ async def main(streams: int, warm_up: float, path: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--warm-up", type=float, default=30, help="the seconds in which to open them")
+    parser.add_argument("--warm-up", type=float, default=45, help="the seconds in which to open them")
     options = parser.parse_args()
     allow_many_files()
     with fresh("sqlite", "") as database:
