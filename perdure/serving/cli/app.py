@@ -10,9 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
+from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
@@ -24,13 +26,16 @@ from perdure.serving.cli.commands.token import issue, listed, revoke
 from perdure.serving.cli.commands.upkeep import migrate, prune
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
+from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, worker, serve),
+    chat,
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
     *(migrate, prune, doctor),
+    init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""
 
@@ -54,6 +59,7 @@ def _perdure(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    profile: Profile = None,
 ) -> None:
     """Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
     terminal.prepare()
@@ -61,7 +67,7 @@ def _perdure(
 
 def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(command)
-    def invoke(**options: Any) -> None:
+    def invoke(profile: str | None = None, **options: Any) -> None:
         try:
             code = command(**options)
             if inspect.iscoroutine(code):
@@ -70,6 +76,9 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
             code = exits.report(error)
         raise typer.Exit(int(code or exits.Exit.OK))
 
+    signature = inspect.signature(command)
+    profile = inspect.Parameter("profile", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Profile)
+    invoke.__dict__["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), profile])
     return invoke
 
 
