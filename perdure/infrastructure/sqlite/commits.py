@@ -9,9 +9,8 @@ from perdure.infrastructure.sqlite.tables import SqliteTables
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
 from perdure.kernel.runtime.records import Spend
 
-_FENCE_HOLDS = (
-    "SELECT mail FROM runs WHERE tenant = ? AND id = ? AND epoch = ? AND seq = ? AND last_commit != ?"
-)
+_FENCE_HOLDS = """SELECT mail FROM runs
+    WHERE tenant = ? AND id = ? AND epoch = ? AND seq = ? AND last_commit != ?"""
 _MOVE_ON = f"""UPDATE runs SET last_commit = ?, updated_at = ?, seq = ?,
     {", ".join(f"{name} = {name} + ?" for name in SPEND_COLUMNS)} WHERE tenant = ? AND id = ?"""
 _NOTHING = Spend()
