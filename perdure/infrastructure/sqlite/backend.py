@@ -11,6 +11,7 @@ from perdure.infrastructure import migrations, tables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry, last_with
+from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
@@ -72,7 +73,7 @@ class SqliteBackend:
         await self._writer.close()
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
-        return await self._writer.write(lambda db: [tables.apply(SqliteTables(db), each) for each in commits])
+        return await self._writer.write(lambda db: apply(db, commits))
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
         return await self._writer.write(lambda db: tables.erase(SqliteTables(db), thread, before, limit))

@@ -1,0 +1,155 @@
+"""One AG-UI run: the part of a Perdure run from its start or an interrupt to its end or the next one."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+from ag_ui import core as ag
+from pydantic import ValidationError
+
+from perdure.kernel.core.errors import InvalidInput, ThreadBusy
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import Status
+from perdure.serving.agui import interrupts
+from perdure.serving.agui.transcript import Transcript
+from perdure.serving.gateway import Session
+from perdure.serving.gateway.errors import described
+from perdure.serving.http import sse
+
+Json = dict[str, Any]
+
+QUIET = 0.1
+"""The seconds without an event before an interrupt is sent, so that parallel calls' requests go together."""
+
+
+class Exchange:
+    def __init__(
+        self, session: Session, agent: str, body: Any, confirm: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`confirm` is called with each heartbeat, and ends the stream by raising."""
+        self._session, self._agent, self._confirm = session, agent, confirm
+        try:
+            self._asked = ag.RunAgentInput.model_validate(body)
+        except ValidationError as error:
+            problem = error.errors(include_input=False, include_context=False)[0]
+            place = ".".join(map(str, problem["loc"]))[:80] or "The body"
+            raise InvalidInput(f"That is no RunAgentInput. {place}: {problem['msg'][:200]}.") from None
+        self._ids: Json = {"thread_id": self._asked.thread_id, "run_id": self._asked.run_id}
+
+    async def events(self) -> AsyncGenerator[Json | None, None]:
+        """None is a heartbeat."""
+        yield _json(ag.RunStartedEvent(**self._ids, protocol_version=ag.PROTOCOL_VERSION))
+        try:
+            tickets = interrupts.tickets(self._asked.resume or ())
+            run_id = await (self._resume(tickets[0].run_id) if tickets else self._start())
+            transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in tickets])
+            async with aclosing(self._follow(run_id, transcript)) as events:
+                async for event in events:
+                    yield None if event is None else _json(event)
+        except Exception as error:
+            problem = described(error)[1]
+            yield _json(ag.RunErrorEvent(message=problem["message"], code=problem["code"]))
+
+    async def _resume(self, run_id: str) -> str:
+        run = await self._session.call("runs.get", id=run_id)
+        if (run["agent"], run["thread"]) != (self._agent, self._asked.thread_id):
+            raise InvalidInput("Those interrupts are of another thread. Resume them with its threadId.")
+        await interrupts.settle(self._session, run, self._asked.resume or ())
+        return run_id
+
+    async def _start(self) -> str:
+        """A run is named after its message, so the same message again joins the run that it started."""
+        where = {"agent": self._agent, "thread": self._asked.thread_id}
+        runs = (await self._session.call("runs.list", where))["items"]
+        held = next((each["id"] for each in runs if _mine(each)), None)
+        message = next((each for each in reversed(self._asked.messages) if each.role == "user"), None)
+        if not isinstance(message, ag.UserMessage):
+            if not runs:
+                raise InvalidInput("There is no user message, and the thread has no run. Send a message.")
+            return str(held or runs[0]["id"])
+        id = "agui-" + hashlib.sha256(json.dumps([*where.values(), message.id]).encode()).hexdigest()[:24]
+        if held not in (None, id):
+            raise ThreadBusy(
+                "This thread has open interrupts. Send `resume` for them first. "
+                "A request with no messages gives them again."
+            )
+        await self._session.call("runs.start", where, id=id, input=_input(message))
+        return id
+
+    async def _follow(self, run_id: str, transcript: Transcript) -> AsyncGenerator[ag.BaseEvent | None, None]:
+        may_pause, last, beat = False, None, time.monotonic() + sse.HEARTBEAT
+        async with aclosing(self._session.stream(run_id)) as stream:
+            coming = asyncio.ensure_future(anext(stream, None))
+            try:
+                while not last:
+                    if (left := beat - time.monotonic()) <= 0:
+                        await self._confirm()
+                        beat = time.monotonic() + sse.HEARTBEAT
+                        yield None
+                    elif not (await asyncio.wait([coming], timeout=QUIET if may_pause else left))[0]:
+                        if may_pause:
+                            may_pause, last = False, await self._pause(run_id, transcript)
+                    elif event := coming.result():
+                        may_pause |= event["kind"] in (Kind.REQUEST_OPENED, Kind.RUN_BLOCKED)
+                        for each in transcript.hear(event["run_id"], event["kind"], event["data"]):
+                            yield each
+                        coming = asyncio.ensure_future(anext(stream, None))
+                    else:
+                        last = await self._ending(run_id)
+            finally:
+                coming.cancel()
+                await asyncio.gather(coming, return_exceptions=True)
+        for each in (*transcript.close(), last):
+            yield each
+
+    async def _pause(self, run_id: str, transcript: Transcript) -> ag.BaseEvent | None:
+        """The stream stays open while the only requests are for other people."""
+        run = await self._session.call("runs.get", id=run_id)
+        if transcript.awaited or any(each["id"] not in transcript.opened for each in run["requests"]):
+            return None
+        if mine := _mine(run):
+            raised = interrupts.raised(run_id, mine, transcript.call_of)
+            return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedInterruptOutcome(interrupts=raised))
+        if not run["requests"] and (run["status"] == Status.BLOCKED or run["blocked_child"]):
+            return ag.RunErrorEvent(message=f"Run {run_id} is blocked. {run['reason']}", code="blocked")
+        return None
+
+    async def _ending(self, run_id: str) -> ag.BaseEvent:
+        run = await self._session.call("runs.get", id=run_id)
+        if run["status"] == Status.COMPLETED:
+            return ag.RunFinishedEvent(
+                **self._ids, outcome=ag.RunFinishedSuccessOutcome(), result=run["output"]
+            )
+        if run["status"] == Status.CANCELLED:
+            return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedCancelledOutcome())
+        # A failed run may have been resumed since its stream ended.
+        error = run.get("error") or {"code": "error", "message": "The run failed. Send the message again."}
+        return ag.RunErrorEvent(message=error["message"], code=error["code"])
+
+
+def _mine(run: Json) -> list[Json]:
+    return [each for each in run["requests"] if each["can_settle"]]
+
+
+def _input(message: ag.UserMessage) -> Any:
+    if isinstance(message.content, str):
+        return message.content
+    parts: list[Any] = []
+    for part in message.content:
+        if isinstance(part, ag.TextPart):
+            parts.append(part.text)
+        elif isinstance(part.source, ag.DataSource):
+            kind = "image" if part.type == "image" else "file"
+            parts.append({"type": kind, "data": part.source.value, "media_type": part.source.mime_type})
+        else:
+            raise InvalidInput("The gateway fetches no attachment. Send it as a `data` source, in base64.")
+    return parts
+
+
+def _json(event: ag.BaseEvent) -> Json:
+    # AG-UI's own encoder fails on a lone surrogate, which a model can produce.
+    return event.model_dump(by_alias=True)
