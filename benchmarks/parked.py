@@ -79,6 +79,7 @@ async def wake(database: str, runs: int) -> Figures:
         picked = random.sample(range(1, runs), 10)
         for run in [await rt.get(_id(number)) for number in picked]:
             await run.signal("name", run.id)
+            assert (state := await run.wait()).status.ended, state
             assert await run.result() == f"Hello {run.id}"
             assert (found := await rt.verify(run.id)).ok, found
     return {"woken": len(picked), "parked": runs}

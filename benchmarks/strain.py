@@ -1,6 +1,7 @@
 """One worker on PostgreSQL with very many runs, or with a very long one."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -46,6 +47,7 @@ async def crowd(database: str, runs: int) -> Figures:
 
 async def resume(database: str, steps: int) -> Figures:
     """From an approval to the approved call, on a worker that has never seen the run."""
+    logging.getLogger("perdure").setLevel(logging.ERROR)  # each approval is announced
     reached, ticks = asyncio.Queue[float](), []
 
     @perdure.tool(effect="once", approval=True)
@@ -67,11 +69,11 @@ async def resume(database: str, steps: int) -> Figures:
             await rt.run(short, "1")
             ticks.append(time.perf_counter())
 
-    async with perdure.connect(database, agents=[long], on_request=lambda _: None) as rt:
+    async with perdure.connect(database, agents=[long]) as rt:
         state = await (await rt.start(long, str(steps), id="long")).wait()
     times, stalls = [], []
     for _ in range(RESUMES):
-        async with perdure.connect(database, agents=[long, short], on_request=lambda _: None) as rt:
+        async with perdure.connect(database, agents=[long, short]) as rt:
             await rt.run(short, "1")
             ticks[:] = [started := time.perf_counter()]
             await asyncio.gather(rt.approve(state.requests[0].id), bystander(rt))

@@ -23,7 +23,7 @@ from perdure.kernel.storage.history import Entry
 WRITE_BEHIND = 0.002
 """How long an event that nobody waits for is held, to share a commit with the next."""
 
-EVENTS_PER_TURN = 200
+EVENTS_PER_TURN = 20
 """How many stored events a run works through before it lets other runs move."""
 
 
