@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from perdure.testing.clock import ManualClock
+from perdure.testing.crashes import crash_test
 from perdure.testing.kit import check_replay, override, settle
 from perdure.testing.models import FunctionModel, ScriptedModel, call
 
@@ -14,6 +15,7 @@ __all__ = [
     "ScriptedModel",
     "call",
     "check_replay",
+    "crash_test",
     "override",
     "settle",
 ]

@@ -1,0 +1,127 @@
+"""The points at which a worker can die, and what it had done by then."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.kernel.agent.extensions import Middleware
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMRequest, LLMResponse
+from perdure.kernel.runtime.backend import Backend, Claim, Lease
+from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.tools.tool import ToolContext
+
+GRACE = 5
+"""The seconds that the calls in flight at a death get to finish, as a request on the wire would."""
+
+
+@dataclass
+class Call:
+    """One attempt of a tool, as the outside world saw it."""
+
+    ended: bool = False
+    result: Any = None
+    error: Exception | None = None
+
+
+class Fuse(Middleware):
+    """Counts the points that a worker passes. From `target` on, the worker does and writes nothing more.
+
+    A point is named for what happens there, not for its place in line, because real time decides which
+    events share a commit.
+    """
+
+    def __init__(self, target: str | None) -> None:
+        self.target = target
+        self.passed: list[str] = []
+        self.calls: dict[tuple[str, int], Call] = {}
+        """By idempotency key and attempt."""
+        self.invoked: Counter[tuple[str, str]] = Counter()
+        """By tool and idempotency key."""
+        self.dead = asyncio.Event()
+        self._seen: Counter[str] = Counter()
+        self._flying: set[asyncio.Future[None]] = set()
+
+    async def _pass(self, *places: str) -> None:
+        if places and not self.dead.is_set():
+            points = []
+            for place in places:
+                self._seen[place] += 1
+                points.append(f"{place} #{self._seen[place]}")
+            self.passed.append(self.target if self.target in points else points[-1])
+            if self.target in points:
+                self.dead.set()
+        if self.dead.is_set():
+            await asyncio.Future()
+
+    async def landed(self) -> None:
+        """Otherwise a thread could write to the user's state during a later trial."""
+        if self._flying:
+            await asyncio.wait(self._flying, timeout=GRACE)
+
+    async def model(
+        self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]
+    ) -> LLMResponse:
+        await self._pass(f"before {meta.agent}'s model call")
+        response = await call(request)
+        await self._pass(f"after {meta.agent}'s model call")
+        return response
+
+    async def tool(
+        self,
+        ctx: ToolContext[Any],
+        name: str,
+        arguments: Mapping[str, Any],
+        call: Callable[[Mapping[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        await self._pass(f"before tool {name}")
+        seen = self.calls[ctx.idempotency_key, ctx.attempt] = Call()
+        self.invoked[name, ctx.idempotency_key] += 1
+        self._flying.add(flight := asyncio.get_running_loop().create_future())
+        try:
+            seen.result = await call(arguments)
+        except Exception as error:
+            seen.error = error
+        finally:
+            self._flying.discard(flight)
+            flight.set_result(None)
+        seen.ended = True
+        await self._pass(f"after tool {name}")
+        if seen.error:
+            raise seen.error
+        return seen.result
+
+    def view_of(self, backend: Backend) -> Backend:
+        """The same data, as the worker sees it."""
+
+        async def commit(commits: Sequence[Commit]) -> Sequence[Verdict]:
+            verdicts: list[Verdict] = []
+            for each in commits:
+                await self._pass(*(f"before committing {what}" for what in _contents(each)))
+                verdicts += await backend.commit([each])
+                await self._pass(*(f"after committing {what}" for what in _contents(each)))
+            return verdicts
+
+        async def claim(claim: Claim) -> Sequence[Lease]:
+            return () if self.dead.is_set() else await backend.scheduler.claim(claim)
+
+        view, scheduler = copy(backend), copy(backend.scheduler)
+        vars(scheduler).update(claim=claim)
+        vars(view).update(commit=commit, scheduler=scheduler)
+        return view
+
+    def repeated(self) -> list[str]:
+        """The tools of which some call ran more than once."""
+        return sorted({tool for (tool, _), times in self.invoked.items() if times > 1})
+
+
+def _contents(commit: Commit) -> list[str]:
+    return [
+        *([f"the status {commit.next.status}"] if commit.next else ()),
+        *("a message" for _ in commit.deliver),
+        *(f"the start of {run.agent}" for run in commit.start),
+        *(str(event.kind) for event in commit.events),
+    ]

@@ -1,0 +1,57 @@
+"""Stands in for whoever settles a run's requests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.agents.values import resolved
+from perdure.fabric.failures import leaves_outcome_unknown
+from perdure.fabric.requests import Request
+from perdure.fabric.runlog import RunLog
+from perdure.fabric.runtime import Runtime
+from perdure.fabric.store import PATIENCE
+from perdure.kernel.core.errors import NotExecuted
+from perdure.kernel.runtime.records import RequestKind
+from perdure.testing.crashes.fuse import Fuse
+
+
+@dataclass(frozen=True)
+class Person:
+    """Each field is a decision, or a function of the request that gives one. None leaves it open."""
+
+    approve: Any
+    answer: Any
+    resolve: Any
+
+    async def attend(self, rt: Runtime, request: Request, fuse: Fuse) -> bool:
+        """Gives whether the request was settled."""
+        rule = {RequestKind.APPROVAL: self.approve, RequestKind.QUESTION: self.answer}.get(
+            request.kind, self.resolve
+        )
+        decision = await resolved(rule(request)) if callable(rule) else rule
+        if decision is None and request.kind is RequestKind.DOUBT:
+            decision = await _truth(rt, request, fuse)
+        if decision is None:
+            return False
+        if request.kind is RequestKind.APPROVAL:
+            await (rt.approve(request.id) if decision else rt.deny(request.id))
+        elif request.kind is RequestKind.QUESTION:
+            await rt.answer(request.id, decision)
+        else:
+            outcome, result = decision if isinstance(decision, tuple) else (decision, None)
+            await rt.resolve(request.id, outcome, result=result)
+        return True
+
+
+async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | None:
+    """What became of the call in doubt, unless the tool itself could not tell."""
+    log = RunLog(rt._store, await rt._store.run(doubt.tenant, doubt.run_id), PATIENCE)
+    await log.load()
+    for trail in log.ledger.trails.values():
+        if trail.request and trail.request["id"] == doubt.id:
+            call = fuse.calls.get((log.name("idem_", trail.key), trail.attempt))
+            if call is None or isinstance(call.error, NotExecuted):
+                return "retry", None
+            if call.error:
+                return None if leaves_outcome_unknown(call.error) else ("failed", str(call.error))
+            return ("done", call.result) if call.ended else None
+    return None

@@ -1,0 +1,118 @@
+"""One run from its start to its end, on a worker that may die and on the one after it."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.fabric.control import UNFINISHED
+from perdure.fabric.run import MAX_LISTED, Run
+from perdure.fabric.runtime import Runtime
+from perdure.fabric.store import logger
+from perdure.infrastructure.in_memory import InMemoryBackend
+from perdure.infrastructure.serving_factory import connect
+from perdure.kernel.agent.extensions import Middleware
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.starting import StartOptions
+from perdure.kernel.runtime.backend import Backend
+from perdure.testing.clock import ManualClock
+from perdure.testing.crashes.fuse import Fuse
+from perdure.testing.crashes.person import Person
+from perdure.testing.kit import settle
+
+MAX_WAITS = 1000
+"""How often one trial's runs may wait for a time or a person."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    agent: AgentProtocol[Any]
+    input: Any
+    agents: Sequence[AgentProtocol[Any]]
+    signals: Mapping[str, Any]
+    person: Person
+    options: StartOptions
+
+
+class Trial:
+    def __init__(self, case: Case, fuse: Fuse, deps: Any) -> None:
+        self._case, self._fuse, self._deps = case, fuse, deps
+        self._backend: Backend = InMemoryBackend()
+        self._clock = ManualClock()
+
+    async def play(self) -> tuple[str, str, Any]:
+        """The status, reason and output of the run, once nothing more can happen."""
+        case, fuse = self._case, self._fuse
+        agents = [case.agent, *case.agents]
+        async with connect(self._backend, agents=agents, worker=False, clock=self._clock) as client:
+            run = await client.start(case.agent, case.input, **case.options)
+            for name, value in case.signals.items():
+                await run.signal(name, value)
+            await self._live(client, fuse)
+            if fuse.dead.is_set():
+                await self._backend.scheduler.reap("", self._clock.now())
+                successor = Fuse(None)
+                successor.calls, successor.invoked = fuse.calls, fuse.invoked
+                await self._live(client, successor)
+            return await _ending(client, run)
+
+    async def _live(self, client: Runtime, fuse: Fuse) -> None:
+        def unexpected(record: logging.LogRecord) -> bool:
+            """Every trial would warn of its death and its requests, and bury the one failure."""
+            return record.levelno > logging.WARNING
+
+        middleware: list[Middleware] = [fuse]
+        async with AsyncExitStack() as stack:
+            logger.addFilter(unexpected)
+            stack.callback(logger.removeFilter, unexpected)
+            worker = await stack.enter_async_context(
+                connect(
+                    fuse.view_of(self._backend),
+                    agents=[self._case.agent, *self._case.agents],
+                    deps=self._deps,
+                    clock=self._clock,
+                    middleware=middleware,
+                    settings={"drain": 0},
+                )
+            )
+            driving = asyncio.create_task(self._drive(client, worker, fuse))
+            dying = asyncio.create_task(fuse.dead.wait())
+            try:
+                await asyncio.wait([driving, dying], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                driving.cancel()
+                dying.cancel()
+                await asyncio.wait([driving, dying])
+            await fuse.landed()
+            if not driving.cancelled():
+                driving.result()
+
+    async def _drive(self, client: Runtime, worker: Runtime, fuse: Fuse) -> None:
+        for _ in range(MAX_WAITS):
+            await settle(worker)
+            # One at a time, because a decision may withdraw the other requests.
+            for request in await client.requests():
+                if await self._case.person.attend(client, request, fuse):
+                    break
+            else:
+                runs = await self._backend.runs.find("default", statuses=UNFINISHED, limit=MAX_LISTED)
+                if not (times := [run.wake_at for run in runs if run.wake_at is not None]):
+                    return
+                await self._clock.advance(max(min(times) - self._clock.now(), 0.001))
+        raise AssertionError(f"The run has not ended after {MAX_WAITS:,} waits. Give it an input that ends.")
+
+
+async def _ending(client: Runtime, run: Run[Any]) -> tuple[str, str, Any]:
+    for each in await client.runs(status="blocked"):
+        if not each.requests:
+            raise AssertionError(f"A run of {each.agent} is blocked: {each.reason}")
+    state = await run.state()
+    if not state.status.ended:
+        kind = state.requests[0].kind if state.requests else ""
+        option = {"approval": "approve", "question": "answer", "doubt": "resolve"}.get(kind, "signals")
+        raise AssertionError(
+            f"The run is {state.status} for good: {state.reason}. Give crash_test {option}=."
+        )
+    return state.status, state.reason, await run.result() if state.status == "completed" else None
