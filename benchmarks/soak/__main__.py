@@ -27,7 +27,7 @@ LOOK = 0.5
 """The seconds between the operator's looks at the open requests."""
 QUIET_LOOKS = 6
 """A doubt is left alone for this many looks with no worker paused, after which its attempt is over."""
-FINISH = 90
+FINISH = 300
 """The seconds that the runs get to end, once the last has been started."""
 
 
