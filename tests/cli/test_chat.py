@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from perdure import Caller
+from perdure.serving import Gateway, Identity
 from tests.cli.test_terminal import APPROVE, CTRL_C, CTRL_D, DOUBT
 from tests.support.waiting import eventually
 
@@ -16,7 +18,8 @@ REDRAW = re.compile(r"\x1b\[(?:[0-9;]*m|\?25[hl]|1A|2K)")
 
 @pytest.fixture(autouse=True)
 def agents(shell):
-    shutil.copy(Path(__file__).with_name("talk.py"), shell.folder)
+    for name in ("talk.py", "watched.py"):
+        shutil.copy(Path(__file__).with_name(name), shell.folder)
 
 
 @pytest.fixture
@@ -24,7 +27,31 @@ def local(shell):
     return lambda agent, *more: shell.terminal("chat", f"talk.py:{agent}", *more)
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture
+async def gateway(shell):
+    """A gateway's process. Started again, it has the same port."""
+
+    class Served:
+        port = "0"
+
+        async def start(self):
+            process = shell.start("serve", "talk.py:everyone", "--port", self.port)
+            await process.says("Ctrl-C stops")
+            self.url, self.port = re.search(r"(http://127.0.0.1:(\d+))", process.read()[1]).groups()
+            self.process = process
+
+    shell.env["PERDURE_TOKEN"] = "the-token-of-the-owner"
+    served = Served()
+    await served.start()
+    return served
+
+
+@pytest.fixture
+def remote(shell, gateway):
+    return lambda agent, *more: shell.terminal("chat", agent, "--gateway", gateway.url, *more)
+
+
+@pytest.fixture(params=["local", "remote"])
 def chat(request):
     return request.getfixturevalue(request.param)
 
@@ -40,6 +67,12 @@ def lines(terminal):
         else:
             rows[-1] = "" if piece == "\x1b[2K" else rows[-1] + REDRAW.sub("", piece).replace("\r", "")
     return rows
+
+
+async def watch(shell, terminal):
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("ready()")
+    (shell.folder / "watched").touch()
 
 
 async def quit(terminal):
@@ -64,14 +97,14 @@ async def test_a_thread_is_picked_up_with_its_last_messages(chat):
 
 async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_once(shell, local):
     terminal = local("essayist")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("step 59.")
     shell.go()
     await terminal.says("The end.")
     await quit(terminal)
     left = [line.strip() for line in lines(terminal) if line.strip()]
     steps = [f"• step {n}." for n in range(60)]
-    assert left[1:65] == ["> hi", "Plan", "A bold List<String>.", *steps, "The end."]
+    assert left[4:67] == ["Plan", "A bold List<String>.", *steps, "The end."]
     assert "\x1b[1mbold" in terminal.raw
 
 
@@ -88,7 +121,7 @@ async def test_control_characters_stay_text_in_a_reply_and_in_the_history(local)
 
 async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(shell, chat):
     terminal = chat("halting")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("First half,")
     terminal.type(CTRL_C)
     await terminal.says("The run is cancelled.")
@@ -155,7 +188,7 @@ async def test_a_failed_run_is_told_and_can_be_retried(shell, chat):
 
 async def test_text_of_a_failed_attempt_is_marked_as_void(shell, local):
     terminal = local("stumbling")
-    await terminal.answer(PROMPT, "hi")
+    await watch(shell, terminal)
     await terminal.says("Wrong start")
     shell.go()
     await terminal.says("does not count")
@@ -219,3 +252,37 @@ async def test_mistakes_are_refused_before_the_chat_begins(shell):
             "chat echo --gateway http://127.0.0.1:1 --tenant acme": "names the tenant",
         },
     )
+
+
+async def test_a_user_waits_for_an_owner_and_is_shown_no_arguments(shell, remote):
+    async with shell.connect() as rt:
+        shell.env["PERDURE_TOKEN"], _ = await Gateway(rt).tokens.issue(Identity("default", Caller("bob")))
+        terminal = remote("support")
+        await terminal.answer(PROMPT, "hi")
+        await terminal.says("is for an owner to settle")
+        await rt.approve((await rt.requests())[0].id)
+    await terminal.says("Result: refunded")
+    await quit(terminal)
+    assert "cents" not in terminal.screen
+
+
+async def test_a_reply_goes_on_when_the_gateway_comes_back(shell, gateway, remote):
+    terminal = remote("halting")
+    await watch(shell, terminal)
+    await terminal.says("First half,")
+    gateway.process.popen.kill()
+    await gateway.process.done()
+    shell.go()
+    await gateway.start()
+    await terminal.says("First half, second half.")
+    await quit(terminal)
+
+
+async def test_a_wrong_token_agent_or_address_ends_the_chat_at_once(shell, gateway, remote):
+    cases = [
+        (remote("nobody"), 2, "Its agents are: "),
+        (shell.terminal("chat", "echo", "--gateway", "localhost"), 2, "no gateway's URL"),
+    ]
+    shell.env["PERDURE_TOKEN"] = "wrong"
+    for terminal, code, words in [*cases, (remote("echo"), 1, "token is wrong")]:
+        assert await terminal.code() == code and words in terminal.screen

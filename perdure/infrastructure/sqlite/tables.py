@@ -67,9 +67,12 @@ class SqliteTables:
         return run.changed(**changes)
 
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
+        self.log(run.tenant, run.id, entries)
+
+    def log(self, tenant: str, run_id: str, entries: Sequence[Entry]) -> None:
         self._db.executemany(
             "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            [(run.tenant, run.id, e.seq, e.kind, e.at, e.data, e.spoken, e.link) for e in entries],
+            [(tenant, run_id, e.seq, e.kind, e.at, e.data, e.spoken, e.link) for e in entries],
         )
 
     def event(self, run: RunRecord, seq: int) -> Entry:

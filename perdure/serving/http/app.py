@@ -10,6 +10,7 @@ from starlette.routing import WebSocketRoute
 
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
+from perdure.serving.agui import route as agui
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.console import console_routes
 from perdure.serving.gateway import Gateway
@@ -55,6 +56,7 @@ def create_app(
             allow_credentials=True,
         )
     app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", converse)]
+    app.include_router(agui.router)
     app.router.routes += console_routes()
     app.include_router(_probes(gateway))
     app.include_router(_hooks(gateway))

@@ -20,6 +20,9 @@ class Link(Protocol):
     def team(self) -> Collection[str]:
         """The agents that have a worker."""
 
+    def settles(self, addressee: str | None) -> bool:
+        """Whether the person at the terminal may settle a request for this addressee."""
+
     async def history(self, limit: int) -> list[dict[str, Any]]:
         """The last messages as JSON data, oldest first."""
 
@@ -39,6 +42,9 @@ class Local:
     team: Collection[str]
     agent: str
     thread: str
+
+    def settles(self, addressee: str | None) -> bool:
+        return True
 
     async def history(self, limit: int) -> list[dict[str, Any]]:
         return [plain(each) for each in await self.desk.history(self.agent, self.thread, limit=limit)]

@@ -64,6 +64,11 @@ class Turn:
             yield event
             self._cursor = event.cursor
             self._may_pause |= event.kind in _PAUSES
+            if event.kind is Kind.REQUEST_OPENED and not self._link.settles(event.data["to"]):
+                who = event.data["to"] or "an owner"
+                err.say(
+                    styled(f"  The {event.data['kind']} {event.data['id']} is for {who} to settle.", "dim")
+                )
             if event.run_id == self.id:
                 self._show(event)
 
