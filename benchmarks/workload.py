@@ -32,7 +32,7 @@ class Case:
 
 CASES = {
     "single": Case(runs=3, steps=20),
-    "throughput": Case(runs=100, steps=5, concurrency=50),
+    "throughput": Case(runs=200, steps=5, concurrency=50),
     # Long enough for the 10 ms ticks in which Linux counts CPU time.
     "cost": Case(runs=1000, steps=5, concurrency=50),
     # Equally many steps, so that the two differ only in the length of a run.
