@@ -18,9 +18,10 @@ Job = Callable[[], Figures | None]
 
 OURS, OUR_FILE = "perdure/postgres/default", "perdure/sqlite/default"
 LANGGRAPH, DBOS, ABSURD = (f"{peer}/postgres/default" for peer in ("langgraph", "dbos", "absurd"))
-ON_POSTGRES = [OURS, LANGGRAPH, DBOS, ABSURD, "absurd/postgres/fastpoll"]
+ON_POSTGRES = [OURS, LANGGRAPH, "langgraph/postgres/delta", DBOS, ABSURD, "absurd/postgres/fastpoll"]
 ON_SQLITE = [OUR_FILE, "langgraph/sqlite/default", "dbos/sqlite/default", "dbos/sqlite/wal"]
 IN_MEMORY = [f"{name}/memory/default" for name in ("perdure", "langgraph", "pydantic_ai", "openai_agents")]
+IN_MEMORY += ["langgraph/memory/plain"]
 IMPORT = """
 import time
 started = time.perf_counter()
@@ -133,7 +134,7 @@ def floor(plan: Plan) -> Taken:
 ROWS: dict[str, Callable[[Plan], Taken]] = {
     "import": imports,
     "floor": floor,
-    "step": lambda plan: plan.interleaved(plan.loops("single", [*ON_POSTGRES, "langgraph/postgres/delta"])),
+    "step": lambda plan: plan.interleaved(plan.loops("single", ON_POSTGRES)),
     "postgres": lambda plan: plan.interleaved(plan.loops("throughput", ON_POSTGRES)),
     "sqlite": lambda plan: plan.interleaved(plan.loops("throughput", ON_SQLITE)),
     "memory": lambda plan: plan.interleaved(plan.loops("throughput", IN_MEMORY)),

@@ -12,6 +12,8 @@ from benchmarks.sample import DATABASE, Figures
 
 ROOT = Path(__file__).parents[1]
 TIMEOUT = 120
+UNTRACED = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "PYDANTIC_AI_NO_BANNER": "1"}
+"""Tracing that the shell has turned on would slow a peer, and send its runs off the machine."""
 
 
 def start(target: str, *arguments: str, **variables: str) -> "subprocess.Popen[bytes]":
@@ -19,7 +21,8 @@ def start(target: str, *arguments: str, **variables: str) -> "subprocess.Popen[b
     # Settings stay at their defaults, and bytecode is cached as it is in an installed package.
     unwanted = ("PERDURE_", "PYTHONDONTWRITEBYTECODE")
     ambient = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
-    return subprocess.Popen([python, *arguments], cwd=ROOT, env=ambient | variables, stdout=subprocess.PIPE)
+    env = ambient | UNTRACED | variables
+    return subprocess.Popen([python, *arguments], cwd=ROOT, env=env, stdout=subprocess.PIPE)
 
 
 def command(function: str, **arguments: Any) -> list[str]:

@@ -75,10 +75,16 @@ def floor(results: Results) -> Iterator[str]:
 
 def ahead(results: Results) -> Iterator[str]:
     found = []
-    for row, figure, title in [*COMPARED, ("growth", "stored", "Bytes stored by 500 steps, PostgreSQL")]:
+    for row, figure, title in [
+        *COMPARED,
+        ("growth", "step_ms", "ms a step over 500 steps, PostgreSQL"),
+        ("growth", "stored", "Bytes stored by 500 steps, PostgreSQL"),
+    ]:
         medians = results.medians(row, figure)
         ours = OURS if row == "growth" else next((name for name in medians if name.startswith("perdure")), "")
         mine = results.median(row, ours, figure)
+        for target in sorted(results.rows[row].keys() - medians.keys()):
+            found.append(f"- {title}: unknown for {label(target)}, of which a sample failed.")
         for target, theirs in medians.items():
             if not target.startswith("perdure") and (theirs > mine if figure == "rate" else theirs < mine):
                 found.append(f"- {title}: {label(target)} {number(theirs)}, and Perdure {number(mine)}.")

@@ -1,6 +1,7 @@
 """LangGraph: a model node and a ToolNode, checkpointed with durability="sync".
 
-The variant `delta` keeps the messages in the beta DeltaChannel.
+The variant `delta` keeps the messages in the beta DeltaChannel. The variant `plain` has no checkpointer,
+which is how LangGraph runs by default.
 """
 
 from collections.abc import AsyncIterator
@@ -53,7 +54,7 @@ async def open_saver(sample: workload.Sample, stack: AsyncExitStack) -> BaseChec
 
 @asynccontextmanager
 async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
-    model = ScriptedModel()
+    model, plain = ScriptedModel(), sample.variant == "plain"
 
     async def call_model(state: Any) -> dict[str, list[AIMessage]]:
         return {"messages": [await model.ainvoke(state["messages"])]}
@@ -64,7 +65,7 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
     async def run(run_id: str, prompt: str) -> str:
         config = {"configurable": {"thread_id": run_id}}
         start = {"messages": [HumanMessage(prompt)]} if prompt else None  # None resumes the thread
-        state = await graph.ainvoke(start, config, durability="sync")
+        state = await graph.ainvoke(start, config, durability=None if plain else "sync")
         return str(state["messages"][-1].text)
 
     builder = StateGraph(DeltaState if sample.variant == "delta" else MessagesState)
@@ -74,5 +75,5 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
     builder.add_conditional_edges("model", route)
     builder.add_edge("tools", "model")
     async with AsyncExitStack() as stack:
-        graph = builder.compile(checkpointer=await open_saver(sample, stack))
+        graph = builder.compile(checkpointer=None if plain else await open_saver(sample, stack))
         yield run
