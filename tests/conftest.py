@@ -9,7 +9,7 @@ from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ManualClock
 from tests.support.fleet import Fleet
 
-pytest_plugins = ["tests.support.services"]
+pytest_plugins = ["tests.support.bytecode", "tests.support.services"]
 
 KINDS = ["memory", "sqlite", "postgres", "redis"]
 """The last is PostgreSQL with Redis."""

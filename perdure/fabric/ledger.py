@@ -41,6 +41,10 @@ def call_key(step: int, index: int) -> str:
     return f"call:{step}.{index}"
 
 
+def is_call_key(key: str) -> bool:
+    return key.startswith("call:")
+
+
 def describe_call(name: str, arguments: Data) -> str:
     text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     return f"{name}({text if len(text) <= 300 else text[:300] + '...'})"

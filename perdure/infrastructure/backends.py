@@ -21,6 +21,9 @@ EXTRAS = {
     "otel": "opentelemetry.sdk",
     "pdf": "pypdf",
     "vectors": "numpy",
+    "server": "fastapi",
+    "agui": "ag_ui",
+    "telegram": "telegram",
 }
 """Each extra, with the module that shows that it is installed."""
 

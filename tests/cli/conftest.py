@@ -1,4 +1,3 @@
-import os
 import shutil
 from contextlib import ExitStack
 
@@ -10,13 +9,9 @@ from tests.support.model_server import model_server
 
 
 @pytest.fixture
-def shell(tmp_path, monkeypatch, pytestconfig, no_ambient_settings):
+def shell(tmp_path, monkeypatch, cached_bytecode, no_ambient_settings):
     shutil.copy(shop.__file__, tmp_path)
     monkeypatch.chdir(tmp_path)
-    if os.environ.get("PYTHONDONTWRITEBYTECODE") and hasattr(pytestconfig, "cache"):
-        # Compiling everything again for each command would double the time of these tests.
-        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
-        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(pytestconfig.cache.mkdir("bytecode")))
     with ExitStack() as stack:
         yield Shell(tmp_path, stack)
 

@@ -1,4 +1,4 @@
-"""The real command in a subprocess, on pipes or on a terminal."""
+"""The real command in a process of its own, on pipes or on a terminal."""
 
 import asyncio
 import json
@@ -9,20 +9,16 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import perdure
+from tests.cli.forks import Fork
 from tests.support.waiting import eventually
 
 COMMAND = Path(sys.executable).with_name("perdure")
 STYLE = re.compile(r"\x1b\[[0-9;]*m")
-
-# Keys such as Ctrl-C reach only a session whose controlling terminal this is.
-ON_TERMINAL = (
-    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
-)
 
 
 @dataclass
@@ -108,9 +104,14 @@ class Shell:
         self._stack.callback(popen.kill)
         return popen
 
-    def start(self, *arguments, stdin=b"", command=(COMMAND,)):
+    def _fork(self, arguments, streams):
+        return self._stack.enter_context(closing(Fork(arguments, self.folder, self.env, streams)))
+
+    def start(self, *arguments, stdin=b"", command=None):
         source, out, err = (self._stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))  # noqa: SIM115
         os.pwrite(source.fileno(), stdin, 0)
+        if command is None:
+            return Process(self._fork(arguments, [each.fileno() for each in (source, out, err)]), out, err)
         return Process(self.popen([*command, *arguments], stdin=source, stdout=out, stderr=err), out, err)
 
     async def __call__(self, *arguments, code=0, **options):
@@ -121,8 +122,7 @@ class Shell:
     def terminal(self, *arguments):
         master, slave = pty.openpty()
         self._stack.callback(os.close, master)
-        command = [sys.executable, "-S", "-c", ON_TERMINAL, COMMAND, *arguments]
-        popen = self.popen(command, stdin=slave, stdout=slave, stderr=slave)
+        popen = self._fork(arguments, [slave] * 3)
         os.close(slave)
         return Terminal(popen, master)
 

@@ -18,7 +18,7 @@ REDRAW = re.compile(r"\x1b\[(?:[0-9;]*m|\?25[hl]|1A|2K)")
 
 @pytest.fixture(autouse=True)
 def agents(shell):
-    for name in ("talk.py", "watched.py"):
+    for name in ("talk.py", "live.py"):
         shutil.copy(Path(__file__).with_name(name), shell.folder)
 
 
@@ -69,12 +69,6 @@ def lines(terminal):
     return rows
 
 
-async def watch(shell, terminal):
-    await terminal.answer(PROMPT, "hi")
-    await terminal.says("ready()")
-    (shell.folder / "watched").touch()
-
-
 async def quit(terminal):
     await terminal.says(PROMPT)
     terminal.type(CTRL_D)
@@ -97,7 +91,7 @@ async def test_a_thread_is_picked_up_with_its_last_messages(chat):
 
 async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_once(shell, local):
     terminal = local("essayist")
-    await watch(shell, terminal)
+    await terminal.answer(PROMPT, "hi")
     await terminal.says("step 59.")
     shell.go()
     await terminal.says("The end.")
@@ -121,7 +115,7 @@ async def test_control_characters_stay_text_in_a_reply_and_in_the_history(local)
 
 async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(shell, chat):
     terminal = chat("halting")
-    await watch(shell, terminal)
+    await terminal.answer(PROMPT, "hi")
     await terminal.says("First half,")
     terminal.type(CTRL_C)
     await terminal.says("The run is cancelled.")
@@ -188,7 +182,7 @@ async def test_a_failed_run_is_told_and_can_be_retried(shell, chat):
 
 async def test_text_of_a_failed_attempt_is_marked_as_void(shell, local):
     terminal = local("stumbling")
-    await watch(shell, terminal)
+    await terminal.answer(PROMPT, "hi")
     await terminal.says("Wrong start")
     shell.go()
     await terminal.says("does not count")
@@ -268,7 +262,7 @@ async def test_a_user_waits_for_an_owner_and_is_shown_no_arguments(shell, remote
 
 async def test_a_reply_goes_on_when_the_gateway_comes_back(shell, gateway, remote):
     terminal = remote("halting")
-    await watch(shell, terminal)
+    await terminal.answer(PROMPT, "hi")
     await terminal.says("First half,")
     gateway.process.popen.kill()
     await gateway.process.done()

@@ -135,10 +135,9 @@ async def test_a_declared_mcp_server_gets_its_secret_and_its_approval_names_the_
 async def test_keys_reach_neither_the_sandbox_nor_the_database(shell, server):
     if not shutil.which("bwrap"):
         missing("bubblewrap is not installed")
-    (shell.folder / "workspace").mkdir()
     (shell.folder / ".env").write_text(f"OPENAI_COMPATIBLE_API_KEY={KEY}")
-    declare(shell, MODEL + '[agents.a]\naugments.shell.root = "workspace"')
-    server.answer(calls("shell", command="env; cat ../.env"), CHAT.reply("Done."))
+    declare(shell, MODEL + '[agents.a]\naugments.shell.root = "."')
+    server.answer(calls("shell", command="env; cat .env"), CHAT.reply("Done."))
     done = await shell("run", "Look around")
     seen = server.last["messages"][-1]["content"]
     stored = b"".join(
@@ -146,7 +145,7 @@ async def test_keys_reach_neither_the_sandbox_nor_the_database(shell, server):
     )
     assert "PATH=" in seen and b"PATH=" in stored
     assert KEY not in seen + done.err and KEY.encode() not in stored
-    declare(shell, MODEL + '[agents.a]\naugments.shell.root = "."')
+    declare(shell, MODEL + '[agents.a]\naugments.shell.readable = ["."]\naugments.shell.root = "."')
     await shell.refused(2, {"run Look": "could read the keys in .env"})
 
 

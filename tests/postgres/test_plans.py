@@ -1,7 +1,7 @@
 """With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
 
 import perdure
-from perdure.infrastructure.postgres.readers import HISTORY
+from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
 from tests.engine.test_threads import parrot
 from tests.support.waiting import eventually
 
@@ -48,6 +48,29 @@ async def test_claims_and_history_use_their_indexes(url, sql):
         found, scanned = await reads(sql, HISTORY, "default", "parrot", "t", 2**62, 0, 200)
         assert len(found) == 6
         assert scanned.keys() == {"runs_by_turn", "events_pkey"} and sum(scanned.values()) < 30
+
+
+async def test_a_users_runs_and_threads_are_found_by_their_prefix(url, sql):
+    class Watched:
+        async def rows(self, statement, *arguments):
+            found, self.scanned = await reads(sql, statement, *arguments)
+            return found
+
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        for id, thread in [("a", "@alice~t"), ("b", "@alice~u"), ("c", "@alice~t"), ("d", "@bob~t")]:
+            await rt.run(parrot, "hi", id=id, thread=thread)
+    await sql.execute(PARKED)
+    pool = Watched()
+    for analyzed in (False, True):
+        if analyzed:
+            await sql.execute("ANALYZE")
+        for filters, ids in [({}, "cba"), ({"latest": True}, "cb"), ({"after": "c"}, "ba")]:
+            found = await PostgresSupervisor(pool).find("default", prefix="@alice~", limit=101, **filters)
+            assert "".join(run.id for run in found) == ids
+            assert "runs_by_thread" in pool.scanned and sum(pool.scanned.values()) < 30, (analyzed, filters)
+        # An owner's page has no prefix, and asks of each run whether its thread has a later one.
+        assert len(await PostgresSupervisor(pool).find("default", prefix="", latest=True, limit=10)) == 10
+        assert "runs_by_thread" in pool.scanned and sum(pool.scanned.values()) < 60, analyzed
 
 
 async def test_a_whole_run_reads_a_few_rows_however_many_are_parked(url, sql):

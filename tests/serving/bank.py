@@ -54,11 +54,14 @@ class Halting:
     async def generate(self, request, on_text):
         for word in WORDS[:20]:
             on_text(word)
+        blanks = ""
         while not os.path.exists(request.messages[-1].text):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.1)
+            blanks += " "
+            on_text(" ")
         for word in WORDS[20:]:
             on_text(word)
-        return LLMResponse((Text("".join(WORDS)),))
+        return LLMResponse((Text("".join([*WORDS[:20], blanks, *WORDS[20:]])),))
 
 
 chat = Agent("chat", model=ScriptedModel(["One.", "Two.", "Three."]))

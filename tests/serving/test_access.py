@@ -1,12 +1,13 @@
 """Who reaches what, on every route and every RPC method."""
 
+import asyncio
 import json
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 import perdure
-from perdure.serving import Gateway
+from perdure.serving import Gateway, Identity
 from perdure.serving.gateway.table import METHODS, STREAM
 from tests.serving import bank
 from tests.serving.served import Client, ask, served
@@ -147,6 +148,30 @@ async def test_a_user_never_sees_the_arguments_results_or_errors_of_calls(site, 
     assert bank.SECRET not in text
     assert "@alice" not in text
     assert bank.SECRET in await seen(owner, f"@alice~{agent}")
+
+
+async def test_a_user_can_pair_a_workflows_events_on_any_replica_and_learns_nothing_from_their_keys():
+    @perdure.workflow
+    async def checker(ctx, _: str) -> None:
+        await asyncio.gather(ctx.call(bank.look, "1"), ctx.call(bank.look, "2"))
+        await ctx.step(bank.SECRET).call(bank.look, "3")
+
+    async def keys(rt, caller, id):
+        session = Gateway(rt).session(Identity("default", caller), "http")
+        await session.call("runs.start", agent="checker", input="go", id=id)
+        streamed = [event async for event in session.stream(id)]
+        found = [each["data"]["key"] for each in streamed if each["kind"] == "tool.completed"]
+        logged = (await Gateway(rt).session(session.identity, "http").call("runs.events", id=id))["items"]
+        assert [each["data"]["key"] for each in logged if each["kind"] == "tool.completed"] == found
+        return set(found)
+
+    alice, owner = perdure.Caller("alice"), perdure.Caller("owner", "owner")
+    async with perdure.connect("memory://", agents=[checker]) as rt:
+        found = [await keys(rt, alice, "a"), await keys(rt, alice, "b"), await keys(rt, owner, "c")]
+    async with perdure.connect("memory://", agents=[checker]) as rt:
+        found.append(await keys(rt, alice, "a"))  # so she could not work them out on a database of her own
+    assert len(set().union(*found)) == 12
+    assert [bank.SECRET in str(each) for each in found] == [False, False, True, False]
 
 
 async def test_an_addressee_sees_and_settles_a_request_of_anothers_run(site):

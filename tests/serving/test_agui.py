@@ -10,9 +10,9 @@ import pytest
 
 import perdure
 from perdure import Agent, Context, workflow
-from perdure.testing import FunctionModel
-from tests.cli import shop
-from tests.cli.watched import watched
+from perdure.testing import FunctionModel, ScriptedModel, call
+from tests.cli import live, shop
+from tests.serving.bank import book
 from tests.serving.served import served
 from tests.support import npm
 
@@ -26,6 +26,8 @@ async def curious(ctx: Context, things: str) -> str:
 
 rude = Agent("rude", model=FunctionModel(lambda _: shop.NASTY + "\n\ndata: x\u2028"))
 viewer = Agent("viewer", model=FunctionModel(lambda messages: repr(messages[-1].blocks[-1].data)))
+_SEATS = [call("book", seat="1A"), call("book", seat="2B")]
+twice = Agent("twice", model=ScriptedModel([_SEATS, "Booked."]), tools=[book])
 SHOP = [shop.echo, shop.support, shop.double, shop.treasury, shop.mailer, shop.fragile]
 
 
@@ -56,11 +58,6 @@ class Front:
         self.begin(text, **order)
         return await self.until()
 
-    async def watch(self):
-        self.begin("hi")
-        await self.until("TOOL_CALL_END")
-        Path("watched").touch()
-
     async def interrupts(self, text=None, **order):
         return (await self.run(text, **order))["outcome"]["interrupts"]
 
@@ -88,8 +85,8 @@ def effects():
 @pytest.fixture
 async def rt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    live = [watched("stumbling", shop.Stumbling()), watched("halting", shop.Halting())]
-    async with perdure.connect("memory://", agents=[*SHOP, *live, curious, rude, viewer]) as rt:
+    agents = [*SHOP, live.stumbling(), live.halting(), curious, rude, viewer, twice]
+    async with perdure.connect("memory://", agents=agents) as rt:
         yield rt
 
 
@@ -186,16 +183,11 @@ async def test_an_owner_settles_a_doubt(front):
 
 async def test_a_retry_takes_back_the_text_of_the_failed_attempt(front):
     client = await front("stumbling")
-    await client.watch()
-    assert (await client.until("TEXT_MESSAGE_CONTENT"))["delta"] == "Wrong start"
+    client.begin("hi")
+    assert (await client.until("TEXT_MESSAGE_CONTENT"))["delta"].rstrip() == "Wrong start"
     Path("go").touch()
     await client.until()
-    assert client.said == [
-        ("user", "hi"),
-        ("assistant", None),
-        ("tool", "ready"),
-        ("assistant", "Right answer."),
-    ]
+    assert client.said == [("user", "hi"), ("assistant", "Right answer.")]
 
 
 async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
@@ -207,7 +199,7 @@ async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
 
 async def test_a_cancel_closes_the_open_message(front, rt):
     client = await front("halting")
-    await client.watch()
+    client.begin("hi")
     await client.until("TEXT_MESSAGE_CONTENT")
     await (await rt.get((await rt.runs())[0].id)).cancel()
     assert (await client.until())["outcome"] == {"type": "cancelled"}
@@ -235,6 +227,14 @@ async def test_an_addressee_gets_the_arguments_in_the_interrupt_and_nobody_else_
     resume = [resolved(interrupt, YES)]
     assert (await (await front("treasury", "bob")).run(resume=resume))["code"] == "not_found"
     assert (await alice.run(resume=resume))["result"] == "Result: wired 5"
+
+
+async def test_a_users_interrupts_name_their_calls_when_one_tool_is_called_twice(front):
+    alice = await front("twice", "alice")
+    found = {
+        each["metadata"]["arguments"]["seat"]: each["toolCallId"] for each in await alice.interrupts("hi")
+    }
+    assert [found["1A"], found["2B"]] == [each["id"] for each in alice.messages[-1]["toolCalls"]]
 
 
 async def test_only_the_last_user_message_is_taken_from_the_client_and_only_once(front, rt):

@@ -110,14 +110,12 @@ async def test_a_chat_asks_for_approval_and_survives_a_reload(page):
 
 
 async def test_an_answer_is_shown_while_it_is_written_and_can_be_stopped(page):
-    subscribed = asyncio.Event()
-    page.on("response", lambda response: "/stream" in response.url and subscribed.set())
-
     class Endless:
         async def generate(self, request, on_text):
-            await subscribed.wait()  # a reader gets live text only if it has the call's first piece
             on_text("So **far** so good")
-            await asyncio.Event().wait()
+            while True:
+                await asyncio.sleep(0.1)
+                on_text(" ")
 
     async with console(page, Agent("talker", model=Endless())) as rt:
         await visit(page, "Chat")

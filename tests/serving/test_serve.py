@@ -67,11 +67,11 @@ async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(databa
                 then()
 
     async with gateway(database) as (first, site):
-        start = {"agent": "talker", "input": str(go_on), "id": "r", "delay": 1}
+        start = {"agent": "talker", "input": str(go_on), "id": "r"}
         await Client(site, database["token"]).call("runs.start", **start)
         with pytest.raises(httpx.TransportError):
             await read(site, lambda: kinds.count("text.delta") == 1 and first.kill())
-    assert 0 < len(text) < len("".join(bank.WORDS))
+    assert 0 < len(text.split()) < len(bank.WORDS)
     go_on.touch()
     async with gateway(database) as (_, site):
         await read(site, lambda: None)
@@ -96,7 +96,7 @@ async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path)
         await output(database, "token", "revoke", id)
         assert (await alice.send("me.get")).status_code == 401
 
-        await owner.call("runs.start", agent="talker", input=str(go_on), id="r", delay=1)
+        await owner.call("runs.start", agent="talker", input=str(go_on), id="r")
         signalled = False
         async for event in owner.stream("r"):
             if event.get("kind") == "text.delta" and not signalled:

@@ -3,8 +3,7 @@
 import asyncio
 import hashlib
 import json
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -17,21 +16,15 @@ from perdure.kernel.runtime.records import Status
 from perdure.serving.agui import interrupts
 from perdure.serving.agui.transcript import Transcript
 from perdure.serving.gateway import Session
-from perdure.serving.gateway.errors import described
-from perdure.serving.http import sse
-
-Json = dict[str, Any]
+from perdure.serving.gateway.views import Json
 
 QUIET = 0.1
 """The seconds without an event before an interrupt is sent, so that parallel calls' requests go together."""
 
 
 class Exchange:
-    def __init__(
-        self, session: Session, agent: str, body: Any, confirm: Callable[[], Awaitable[None]]
-    ) -> None:
-        """`confirm` is called with each heartbeat, and ends the stream by raising."""
-        self._session, self._agent, self._confirm = session, agent, confirm
+    def __init__(self, session: Session, agent: str, body: Any) -> None:
+        self._session, self._agent = session, agent
         try:
             self._asked = ag.RunAgentInput.model_validate(body)
         except ValidationError as error:
@@ -40,19 +33,14 @@ class Exchange:
             raise InvalidInput(f"That is no RunAgentInput. {place}: {problem['msg'][:200]}.") from None
         self._ids: Json = {"thread_id": self._asked.thread_id, "run_id": self._asked.run_id}
 
-    async def events(self) -> AsyncGenerator[Json | None, None]:
-        """None is a heartbeat."""
+    async def events(self) -> AsyncGenerator[Json, None]:
         yield _json(ag.RunStartedEvent(**self._ids, protocol_version=ag.PROTOCOL_VERSION))
-        try:
-            tickets = interrupts.tickets(self._asked.resume or ())
-            run_id = await (self._resume(tickets[0].run_id) if tickets else self._start())
-            transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in tickets])
-            async with aclosing(self._follow(run_id, transcript)) as events:
-                async for event in events:
-                    yield None if event is None else _json(event)
-        except Exception as error:
-            problem = described(error)[1]
-            yield _json(ag.RunErrorEvent(message=problem["message"], code=problem["code"]))
+        tickets = interrupts.tickets(self._asked.resume or ())
+        run_id = await (self._resume(tickets[0].run_id) if tickets else self._start())
+        transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in tickets])
+        async with aclosing(self._follow(run_id, transcript)) as events:
+            async for event in events:
+                yield _json(event)
 
     async def _resume(self, run_id: str) -> str:
         run = await self._session.call("runs.get", id=run_id)
@@ -80,19 +68,14 @@ class Exchange:
         await self._session.call("runs.start", where, id=id, input=_input(message))
         return id
 
-    async def _follow(self, run_id: str, transcript: Transcript) -> AsyncGenerator[ag.BaseEvent | None, None]:
-        may_pause, last, beat = False, None, time.monotonic() + sse.HEARTBEAT
+    async def _follow(self, run_id: str, transcript: Transcript) -> AsyncGenerator[ag.BaseEvent, None]:
+        may_pause, last = False, None
         async with aclosing(self._session.stream(run_id)) as stream:
             coming = asyncio.ensure_future(anext(stream, None))
             try:
                 while not last:
-                    if (left := beat - time.monotonic()) <= 0:
-                        await self._confirm()
-                        beat = time.monotonic() + sse.HEARTBEAT
-                        yield None
-                    elif not (await asyncio.wait([coming], timeout=QUIET if may_pause else left))[0]:
-                        if may_pause:
-                            may_pause, last = False, await self._pause(run_id, transcript)
+                    if not (await asyncio.wait([coming], timeout=QUIET if may_pause else None))[0]:
+                        may_pause, last = False, await self._pause(run_id, transcript)
                     elif event := coming.result():
                         may_pause |= event["kind"] in (Kind.REQUEST_OPENED, Kind.RUN_BLOCKED)
                         for each in transcript.hear(event["run_id"], event["kind"], event["data"]):

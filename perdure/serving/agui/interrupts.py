@@ -12,8 +12,7 @@ from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.gateway import Session
 from perdure.serving.gateway.params import Params, Reason
 from perdure.serving.gateway.table import checked
-
-Json = dict[str, Any]
+from perdure.serving.gateway.views import Json
 
 
 class Verdict(Params):

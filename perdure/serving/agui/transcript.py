@@ -43,7 +43,7 @@ class Transcript:
         if kind == Kind.REQUEST_OPENED:
             self.opened.add(data["id"])
             self.awaited.discard(data["id"])
-            if own and (call := self._call_asked_about(data)):
+            if own and (call := self._calls.get(data["key"])):
                 self.call_of[data["id"]] = call["id"]
         if own and kind == Kind.MODEL_COMPLETED:
             self._step = data["step"] + 1
@@ -68,13 +68,6 @@ class Transcript:
         if id := self._open:
             self._open = None
             yield ag.TextMessageEndEvent(message_id=id)
-
-    def _call_asked_about(self, request: Data) -> Data | None:
-        """Only owners are sent a request's key. For others the tool's name must do, if it fits one call."""
-        if "key" in request:
-            return self._calls.get(request["key"])
-        named = [each for each in self._calls.values() if each["name"] == request["tool"]]
-        return named[0] if len(named) == 1 else None
 
     def _id(self, step: int) -> str:
         return f"{self._run_id}/model:{step}"

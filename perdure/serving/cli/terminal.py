@@ -106,3 +106,8 @@ def prepare() -> None:
     logger = logging.getLogger("perdure")
     logger.addHandler(log)
     logger.propagate = False
+
+
+def hide_logged_requests() -> None:
+    """For a command that shows requests itself, as the worker logs each one too."""
+    log.addFilter(lambda record: "needs a person" not in str(record.msg))

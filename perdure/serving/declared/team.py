@@ -119,7 +119,9 @@ class Team:
     def _augment(self, kind: str, options: dict[str, Any], path: KeyPath) -> Augment:
         secrets = self._file.secrets
         with blamed(self._file, path):
-            for folder in filter(None, [options.get("root"), *options.get("readable", ())]):
+            # Files and a sandboxed Shell hide it in their root.
+            exposed = options.get("sandbox") is False or secrets.is_symlink()
+            for folder in filter(None, [exposed and options.get("root"), *options.get("readable", ())]):
                 opened = Path(folder).expanduser().resolve()
                 if secrets.is_file() and secrets.resolve().is_relative_to(opened):
                     raise ConfigError(

@@ -15,6 +15,7 @@ from perdure.kernel.core.errors import NotAllowed, PerdureError, Refused, Unavai
 from perdure.kernel.core.identity import OWNER, Trust
 from perdure.kernel.messaging.events import StreamEvent
 from perdure.serving.gateway import params, requests, runs, service, threads, views
+from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.errors import NotFound, Unauthenticated
 from perdure.serving.gateway.space import Space
 from perdure.serving.gateway.table import METHODS, checked
@@ -50,6 +51,7 @@ class Gateway:
         self._rt, self._backstage, self.tokens = rt, Backstage(rt), Tokens(rt)
         self._owner = digest(owner_token) if owner_token else ""
         self._offered = None if agents is None else {agent_name(each) for each in agents}
+        self._aliases = Aliases(rt)
         self._closing = asyncio.Event()
         self._streams: Counter[Identity] = Counter()
         self._vouched: dict[str, float] = {}
@@ -74,7 +76,7 @@ class Gateway:
 
     def session(self, identity: Identity, transport: str) -> "Session":
         """`transport`, such as "http", chooses the limits."""
-        space = Space(self._rt.tenant(identity.tenant).via(transport), identity, self._offered)
+        space = Space(self._rt.tenant(identity.tenant).via(transport), identity, self._offered, self._aliases)
         return Session(self, identity, space)
 
     async def ready(self) -> bool:
@@ -153,7 +155,7 @@ class Session:
     async def open_stream(self, run_id: str, cursor: str | None = None) -> AsyncGenerator[Json, None]:
         """As `stream`, but what is wrong with the request is raised here, before the first event."""
         asked, space = checked(params.Follow, {"id": run_id, "after": cursor}), self._space
-        run = await space.run(asked.id)
+        run = await space.run_to_read(asked.id)
         self._gateway.check_room(self.identity)
         with self._without_prefix():
             events = (await space.rt.get(run.id)).stream(asked.after)

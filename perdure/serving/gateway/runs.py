@@ -128,7 +128,7 @@ async def runs_tree(space: Space, asked: params.ById) -> Json:
 
 
 async def runs_events(space: Space, asked: params.Events) -> Json:
-    run, items = await space.run(asked.id), list[Json]()
+    run, items = await space.run_to_read(asked.id), list[Json]()
     async for event in (await space.rt.get(run.id)).events(asked.after, follow=False):
         items.append(views.event(space, event, space.reads(run)))
         if len(items) > asked.limit:

@@ -9,6 +9,7 @@ from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.runtime.records import BENEATH, RunRecord
+from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.tokens import Identity
 
 LONGEST_LABEL = 64
@@ -27,11 +28,13 @@ def prefix_of(caller: Caller) -> str:
 class Space:
     """An owner's is the whole tenant. Anybody else's is the threads with their prefix."""
 
-    def __init__(self, rt: Runtime, identity: Identity, offered: Collection[str] | None) -> None:
+    def __init__(
+        self, rt: Runtime, identity: Identity, offered: Collection[str] | None, aliases: Aliases
+    ) -> None:
         self.rt, self.backstage = rt, Backstage(rt)
         self.tenant, self.caller = identity.tenant, identity.caller
         self.is_owner, self.prefix = self.caller.trust is Trust.OWNER, prefix_of(self.caller)
-        self._offered = offered
+        self._offered, self.aliases = offered, aliases
 
     def shown(self, stored: str) -> str:
         return stored.removeprefix(self.prefix)
@@ -55,6 +58,13 @@ class Space:
         if run := await self.find(id):
             return run
         raise RunNotFound(f"You have no run {id}. Check the id, and whose token this is.")
+
+    async def run_to_read(self, id: str) -> RunRecord:
+        """For `views.event`, which needs the aliases."""
+        run = await self.run(id)
+        if not self.is_owner:
+            await self.aliases.load()
+        return run
 
     async def run_to_change(self, id: str) -> RunRecord:
         run = await self.run(id)

@@ -3,7 +3,7 @@
 For a caller who is no owner, only what is listed here gets through, so a new field stays hidden.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perdure.fabric.requests import Request
@@ -60,18 +60,21 @@ def run(space: Space, state: RunState) -> Json:
 
 def event(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
     """`readable` says whether the caller may see the conversation of the event's run."""
-    data = happened.data if space.is_owner else _disclosed(space, happened.kind, happened.data, readable)
+    data = happened.data if space.is_owner else _disclosed(space, happened, readable)
     shown = {"run_id": space.shown(happened.run_id), "kind": happened.kind.value, "data": plain(data)}
     if isinstance(happened, StreamEvent):
         return {"cursor": happened.cursor, **shown}
     return {"seq": happened.seq, "at": plain(happened.at), **shown}
 
 
-def _disclosed(space: Space, kind: Kind, data: Mapping[str, Any], readable: bool) -> Json:
+def _disclosed(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
+    kind, data = happened.kind, happened.data
     names = _OUTLINE | (_CONVERSATION.get(kind, set()) if readable else set())
     if kind is Kind.REQUEST_OPENED and space.settles(data["to"]):
         names |= _ASKED
     shown = {name: value for name, value in data.items() if name in names}
+    if "key" in data:
+        shown["key"] = space.aliases.of(space.tenant, happened.run_id, data["key"])
     if "blocks" in shown:
         shown["blocks"] = _blocks(shown["blocks"])
     if kind is Kind.RUN_FAILED:

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from perdure.serving.gateway.errors import described
+from perdure.serving.gateway.views import Json
 from perdure.serving.http import wire
 
 HEARTBEAT = 15
@@ -35,18 +36,18 @@ async def first_of(*work: Coroutine[Any, Any, None]) -> None:
     done.pop().result()
 
 
-def frame(event: dict[str, Any]) -> str:
-    return f"id: {event['cursor']}\nevent: {event['kind']}\ndata: {wire.written(event)}\n\n"
-
-
 class EventStream(Response):
     """`confirm` is called with each heartbeat, and ends the stream by raising."""
 
-    def __init__(
-        self, events: AsyncGenerator[dict[str, Any], None], confirm: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, events: AsyncGenerator[Json, None], confirm: Callable[[], Awaitable[None]]) -> None:
         super().__init__()
         self._events, self._confirm = events, confirm
+
+    def frame(self, event: Json) -> str:
+        return f"id: {event['cursor']}\nevent: {event['kind']}\ndata: {wire.written(event)}\n\n"
+
+    def last_frame(self, problem: Json) -> str:
+        return f"event: error\ndata: {wire.written({'error': problem})}\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
@@ -56,7 +57,7 @@ class EventStream(Response):
         async def forward() -> None:
             async with aclosing(self._events) as events:
                 async for event in events:
-                    await write(frame(event))
+                    await write(self.frame(event))
 
         async def beat() -> None:
             while True:
@@ -75,6 +76,6 @@ class EventStream(Response):
         except OSError:  # the reader has gone, or stalled
             return
         except Exception as error:
-            last = f"event: error\ndata: {wire.written({'error': described(error)[1]})}\n\n"
+            last = self.last_frame(described(error)[1])
         with suppress(OSError):
             await write(last, more=False)

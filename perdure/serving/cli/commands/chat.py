@@ -10,8 +10,8 @@ import typer
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.cli import keyboard, terminal
+from perdure.serving.cli.casting import choose, team_of
 from perdure.serving.cli.chat.link import Link, Local
-from perdure.serving.cli.commands.run import _choose, _is_no_request, _team
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.loading import FORMS, declared_names, default_name
@@ -53,11 +53,11 @@ def chat(
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
     if gateway is not None:
         return asyncio.run(_remote(gateway, name or "", thread))
-    agent, named = _choose(name, model or "")
+    agent, named = choose(name, model or "")
     database = Database(url, tenant)
     again = database.command("chat", *named, "--thread", thread) if database.durable else None
-    terminal.log.addFilter(_is_no_request)
-    return asyncio.run(_local(database, _team(agent, name), agent.name, thread, again))
+    terminal.hide_logged_requests()
+    return asyncio.run(_local(database, team_of(agent, name), agent.name, thread, again))
 
 
 async def _local(

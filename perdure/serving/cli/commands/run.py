@@ -1,8 +1,6 @@
 """`perdure run`."""
 
 import asyncio
-import logging
-import re
 import sys
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
@@ -10,27 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure.agents.agent import Agent
-from perdure.agents.registry import registered
 from perdure.agents.workflow import Workflow
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import plain, resolve
+from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.protocol import AgentProtocol
-from perdure.kernel.core.errors import ConfigError, Conflict, InvalidInput, RunNotFound
+from perdure.kernel.core.errors import Conflict, InvalidInput, RunNotFound
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import keyboard, options, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
+from perdure.serving.cli.casting import choose, team_of
 from perdure.serving.cli.database import DEFAULT_TENANT, Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import (
-    FORMS,
-    declared_names,
-    default_name,
-    is_prompt,
-    load_agent,
-    load_neighbours,
-)
+from perdure.serving.cli.loading import FORMS, declared_names, default_name, is_prompt
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
 
@@ -73,40 +63,12 @@ def run(
         raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
     prompt = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt
     live = not as_json and (out.is_terminal if stream is None else stream)
-    terminal.log.addFilter(_is_no_request)
+    terminal.hide_logged_requests()
     # What the agent's own code prints must not be taken for its answer.
     with redirect_stdout(sys.stderr):
-        agent, named = _choose(name, model or "")
-        job = _Job(agent, named, _team(agent, name), Database(url, tenant), as_json)
+        agent, named = choose(name, model or "")
+        job = _Job(agent, named, team_of(agent, name), Database(url, tenant), as_json)
         return asyncio.run(job.perform(prompt, run_id, thread, live))
-
-
-def _choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]:
-    if name is not None:
-        return load_agent(name), [name]
-    # An agent's name is stored with its runs, so each model needs one of its own.
-    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model, omit=["identity"]), [
-        "--model",
-        model,
-    ]
-
-
-def _team(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
-    """The agent, and all that it may call. Only a workflow, or a handoff by name, hides whom it calls."""
-    team = registered([agent], complete=False)
-    reached = [other for each in team.values() for other in (each, *each.profile.reaches)]
-    if name is None or all(isinstance(each, Agent) for each in reached):
-        return team
-    for other in load_neighbours(name):
-        try:
-            for each in registered([other], complete=False).values():
-                for model in each.profile.models:
-                    resolve(model)
-            team = registered([*team.values(), other], complete=False)
-        except ConfigError as error:
-            if team.get(other.name) is not other:
-                err.say(f"The agent {other.name} is left out, so it cannot be called. {error}")
-    return team
 
 
 def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
@@ -136,11 +98,6 @@ def _needs_input(agent: AgentProtocol[Any]) -> bool:
     if not isinstance(agent, Workflow):
         return True
     return agent.parameter is not None and agent.parameter.default is agent.parameter.empty
-
-
-def _is_no_request(record: logging.LogRecord) -> bool:
-    """The worker logs each request, and this command shows them itself."""
-    return "needs a person" not in str(record.msg)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,9 @@ function describe({ kind, data }) {
   return { ...base, note: text(data.input ?? data.output ?? data.message ?? data.reason ?? data.name ?? "") };
 }
 
-function effectOf({ kind, data, seq }, steps) {
+function effectOf({ kind, data, seq }) {
   if (kind.startsWith("request.")) return `request ${data.id}`;
   const key = data.key ?? data.child;
-  if (key == null && kind.startsWith("tool.")) {
-    // Only owners are given the key. For others, an outcome goes to the tool's oldest open call.
-    const open = [...steps.values()].find((step) => step.symbol === "tool" && step.title === data.tool && step.until == null);
-    return open && (kind !== "tool.started" || data.attempt > 1) ? open.id : `call ${seq}`;
-  }
   return key == null || /^(model|question|run)\./.test(kind) ? `event ${seq}` : `effect ${key}`;
 }
 
@@ -40,7 +35,7 @@ export function stepsOf(events) {
   for (const event of events.filter(({ kind }) => !HIDDEN.has(kind))) {
     const { kind, data } = event;
     const at = Date.parse(event.at);
-    const id = effectOf(event, steps);
+    const id = effectOf(event);
     if (kind === "request.closed" && !steps.has(id)) continue;
     if (!steps.has(id)) steps.set(id, { id, ...describe(event), from: at - (data.seconds ?? 0) * 1000, data: {} });
     const step = steps.get(id);

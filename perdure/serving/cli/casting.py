@@ -1,0 +1,41 @@
+"""Which agents a command executes in its own process."""
+
+import re
+from typing import Any
+
+from perdure.agents.agent import Agent
+from perdure.agents.registry import registered
+from perdure.infrastructure.serving_factory import resolve
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import ConfigError
+from perdure.serving.cli.loading import load_agent, load_neighbours
+from perdure.serving.cli.terminal import err
+
+
+def choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]:
+    """The agent, and the words that name it on a command line."""
+    if name is not None:
+        return load_agent(name), [name]
+    # An agent's name is stored with its runs, so each model needs one of its own.
+    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model, omit=["identity"]), [
+        "--model",
+        model,
+    ]
+
+
+def team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
+    """The agent, and all that it may call. Only a workflow, or a handoff by name, hides whom it calls."""
+    team = registered([agent], complete=False)
+    reached = [other for each in team.values() for other in (each, *each.profile.reaches)]
+    if name is None or all(isinstance(each, Agent) for each in reached):
+        return team
+    for other in load_neighbours(name):
+        try:
+            for each in registered([other], complete=False).values():
+                for model in each.profile.models:
+                    resolve(model)
+            team = registered([*team.values(), other], complete=False)
+        except ConfigError as error:
+            if team.get(other.name) is not other:
+                err.say(f"The agent {other.name} is left out, so it cannot be called. {error}")
+    return team
