@@ -78,6 +78,7 @@ class Skills(Table):
 
 
 class Knowledge(Skills):
+    name: str | None = None
     embedder: str | None = None
     limit: int | None = None
 
