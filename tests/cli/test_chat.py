@@ -98,7 +98,7 @@ async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_onc
     await quit(terminal)
     left = [line.strip() for line in lines(terminal) if line.strip()]
     steps = [f"• step {n}." for n in range(60)]
-    assert left[4:67] == ["Plan", "A bold List<String>.", *steps, "The end."]
+    assert left[2:65] == ["Plan", "A bold List<String>.", *steps, "The end."]
     assert "\x1b[1mbold" in terminal.raw
 
 

@@ -126,7 +126,8 @@ class PostgresSupervisor:
             },
         )
         if prefix is not None:
-            where += " AND cardinality(lineage) = 1"
+            # "< 2" keeps the planner off runs_by_thread, all of which it would read if there is no prefix.
+            where += " AND cardinality(lineage) " + ("= 1" if prefix else "< 2")
         if latest:
             where += """ AND NOT EXISTS (SELECT FROM perdure.runs AS later
                 WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
