@@ -121,7 +121,8 @@ class Team:
         with blamed(self._file, path):
             # Files and a sandboxed Shell hide it in their root.
             exposed = options.get("sandbox") is False or secrets.is_symlink()
-            for folder in filter(None, [exposed and options.get("root"), *options.get("readable", ())]):
+            root = options.get("root") if exposed else None
+            for folder in filter(None, [root, *options.get("readable", ())]):
                 opened = Path(folder).expanduser().resolve()
                 if secrets.is_file() and secrets.resolve().is_relative_to(opened):
                     raise ConfigError(
