@@ -109,8 +109,8 @@ def _become(streams, arguments, folder, env):
     if os.isatty(0):  # keys such as Ctrl-C reach only a session whose controlling terminal it is
         fcntl.ioctl(0, termios.TIOCSCTTY)
     for number, name in enumerate(["stdin", "stdout", "stderr"]):
-        buffering, errors = 1 if number == 2 else -1, getattr(sys, name).errors
-        stream = open(number, "w" if number else "r", buffering, errors=errors, closefd=False)  # noqa: SIM115
+        mode, old = "w" if number else "r", getattr(sys, name)
+        stream = open(number, mode, 1 if number == 2 else -1, old.encoding, old.errors, closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     signal.signal(signal.SIGINT, signal.default_int_handler)
