@@ -47,7 +47,7 @@ class Fork:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             socket.send_fds(parent, [b"."], [theirs.fileno(), *streams])
-            ours.sendall(json.dumps([[*map(str, arguments)], str(folder), env]).encode() + b"\n")
+            ours.sendall(json.dumps([[*map(os.fsdecode, arguments)], str(folder), env]).encode() + b"\n")
             self._news = ours.makefile("rb", buffering=0)
         self.pid, self.returncode = int(self._news.readline()), None
 
