@@ -119,7 +119,10 @@ class Team:
     def _augment(self, kind: str, options: dict[str, Any], path: KeyPath) -> Augment:
         secrets = self._file.secrets
         with blamed(self._file, path):
-            for folder in filter(None, [options.get("root"), *options.get("readable", ())]):
+            # Files and a sandboxed Shell hide it in their root.
+            exposed = options.get("sandbox") is False or secrets.is_symlink()
+            root = options.get("root") if exposed else None
+            for folder in filter(None, [root, *options.get("readable", ())]):
                 opened = Path(folder).expanduser().resolve()
                 if secrets.is_file() and secrets.resolve().is_relative_to(opened):
                     raise ConfigError(
