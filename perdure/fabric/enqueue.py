@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from perdure.fabric.chain import Chain, blob_reference
-from perdure.fabric.starting import AgentRef, agent_name, checked_start
+from perdure.fabric.starting import AgentRef, agent_name, checked_start, salted
 from perdure.fabric.store import INLINE_BYTES, new_id
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.errors import InvalidInput
@@ -38,7 +38,7 @@ class Enqueued:
         options["delay"] = options.get("delay") or 0
         self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
         self._asked = self._asked.beneath(traceparent)
-        encoded = codec.encode(self._asked.data, "The input")
+        encoded = codec.encode(salted(self._asked.data), "The input")
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
         stowed = codec.encode(blob_reference(*self.blob)) if self.blob else encoded
         tenant = checked_name(tenant, "The tenant")

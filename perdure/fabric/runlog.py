@@ -113,7 +113,7 @@ class RunLog:
 
     def name(self, prefix: str, *parts: object) -> str:
         """An id that every worker derives alike, and that nothing else has."""
-        text = "\0".join([self._seed, *map(str, parts)])
+        text = "\0".join([self._seed, self.ledger.start.get("salt", ""), *map(str, parts)])
         return prefix + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:20]
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:

@@ -1,5 +1,6 @@
 """Starting a run: its options, and what a second start with the same id means."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -150,8 +151,14 @@ def check_steerable(agent: AgentProtocol[Any] | None, busy: object) -> None:
         raise InvalidInput(f"{agent.name} is a workflow, which has no model to steer. Send its run a signal.")
 
 
+def salted(data: Data) -> Data:
+    """A first event's data, with the secret that keeps the ids that its run derives from being guessed."""
+    return {**data, "salt": secrets.token_urlsafe(12)}
+
+
 async def first_event(store: Store, tenant: str, asked: Start, patience: float = PATIENCE) -> Entry:
-    encoded = await store.stow(tenant, asked.id, store.codec.encode(asked.data, "The input"), patience)
+    encoded = store.codec.encode(salted(asked.data), "The input")
+    encoded = await store.stow(tenant, asked.id, encoded, patience)
     return store.chain.sealer(tenant, asked.id)(b"", 1, Kind.RUN_STARTED, store.clock.now(), encoded, True)
 
 

@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import termios
+import threading
 from contextlib import suppress
 
 # The command line's own modules are left out, as they look at the streams when they are imported.
@@ -73,6 +74,14 @@ class Fork:
         self.poll(None)
 
 
+def _kill_when_abandoned(line, pid):
+    """The line closes when pytest dies, however it dies."""
+    with suppress(ConnectionError):
+        os.read(line, 1)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
 def _await_order():
     """It returns only in a command's process. Another stands between, to report the exit code."""
     control = socket.socket(fileno=os.dup(0))
@@ -87,8 +96,12 @@ def _await_order():
                 return streams, *order
             for each in streams:
                 os.close(each)
-            os.write(line, b"%d\n" % pid)
-            os.write(line, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            threading.Thread(target=_kill_when_abandoned, args=(line, pid)).start()
+            with suppress(ConnectionError):
+                os.write(line, b"%d\n" % pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with suppress(ConnectionError):
+                os.write(line, b"%d\n" % code)
             os._exit(0)
         for each in descriptors:
             os.close(each)

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,8 @@ from tests.cli.forks import Fork
 from tests.support.waiting import eventually
 
 COMMAND = Path(sys.executable).with_name("perdure")
+TIED = [path, "--pdeathsig", "KILL"] if (path := shutil.which("setpriv")) else []
+"""What follows it dies with pytest, even if that is killed."""
 STYLE = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -99,7 +102,9 @@ class Shell:
         self.env |= {"PERDURE_POLL": "0.02", "TERM": "xterm", "COLUMNS": "100", "no_proxy": "127.0.0.1"}
 
     def popen(self, command, **options):
-        popen = subprocess.Popen(command, cwd=self.folder, env=self.env, start_new_session=True, **options)
+        popen = subprocess.Popen(
+            [*TIED, *command], cwd=self.folder, env=self.env, start_new_session=True, **options
+        )
         self._stack.enter_context(popen)
         self._stack.callback(popen.kill)
         return popen

@@ -280,3 +280,13 @@ async def test_a_wrong_token_agent_or_address_ends_the_chat_at_once(shell, gatew
     shell.env["PERDURE_TOKEN"] = "wrong"
     for terminal, code, words in [*cases, (remote("echo"), 1, "token is wrong")]:
         assert await terminal.code() == code and words in terminal.screen
+
+
+async def test_help_lists_the_commands_and_starts_no_run(shell):
+    terminal = shell.terminal("chat", "shop.py:echo")
+    await terminal.says("/help")
+    await terminal.answer(PROMPT, "/help")
+    await terminal.says("/retry")
+    await quit(terminal)
+    async with shell.connect() as rt:
+        assert not await rt.runs()

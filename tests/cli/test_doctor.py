@@ -24,3 +24,11 @@ async def test_doctor_notes_a_sandbox_that_is_absent_or_is_denied_its_namespaces
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permission; exit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     assert "does not work here: No permission" in (await checks(shell))["sandbox"]["detail"]
+
+
+async def test_doctor_checks_the_declared_agents_when_none_is_named(shell):
+    await shell("init", "--model", "anthropic:claude-sonnet-5-5")
+    [problem] = [
+        each for each in (await shell("doctor", "--json", code=1)).json if each["level"] == "problem"
+    ]
+    assert "Set ANTHROPIC_API_KEY in .env" in problem["detail"]

@@ -1,7 +1,14 @@
 """`perdure run` without a terminal."""
 
+import asyncio
+import os
+import select
 import signal
 import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 
 from tests.cli.shell import COMMAND
 from tests.providers.wires import Chat
@@ -115,3 +122,23 @@ async def test_a_reader_that_goes_away_ends_the_command_quietly(shell):
     popen = shell.popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     popen.stdout.close()
     assert (popen.stderr.read(), popen.wait()) == (b"", 141)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs pidfd_open.")
+@pytest.mark.parametrize("command", [None, [str(COMMAND)]], ids=["forked", "spawned"])
+def test_a_command_does_not_outlive_a_test_that_is_killed(shell, command):
+    script = f"""
+import contextlib, pathlib, sys
+from tests.cli.shell import Shell
+shell = Shell(pathlib.Path.cwd(), contextlib.ExitStack())
+print(shell.start("worker", "shop.py:echo", command={command!r}).popen.pid, flush=True)
+sys.stdin.read()
+"""
+    shell.env["PYTHONPATH"] = str(Path(__file__).parents[2])
+    test = shell.popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with open(os.pidfd_open(int(test.stdout.readline()))) as process:
+        asyncio.run(eventually((shell.folder / ".perdure").exists))
+        test.kill()
+        if not select.select([process], [], [], 30)[0]:
+            signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+            pytest.fail("The command was left behind.")

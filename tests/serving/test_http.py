@@ -15,7 +15,7 @@ from perdure.serving import Identity, create_app
 from perdure.serving.gateway.gateway import HANDLERS
 from perdure.serving.gateway.table import METHODS, STREAM
 from perdure.serving.http.server import bound, listening
-from perdure.testing import FunctionModel
+from perdure.testing import FunctionModel, ManualClock
 from tests.serving import bank
 from tests.serving.served import Client, ask, served, visiting
 from tests.support.waiting import eventually
@@ -243,3 +243,52 @@ async def test_schemathesis_finds_no_server_error(tmp_path):
         report = finished.result()[0].decode()
         assert process.returncode == 0, report
         assert int(re.search(r"Tested: (\d+)", report)[1]) > len(METHODS), report
+
+
+async def test_an_agent_needs_an_input_to_start_but_not_to_be_scheduled():
+    @perdure.workflow
+    async def tidy(ctx) -> None: ...
+
+    async with perdure.connect("memory://", agents=[bank.chat, tidy]) as rt, served(rt) as site:
+        owner = await site.client()
+        refusal = await owner.send("runs.start", agent="chat")
+        assert refusal.status_code == 422 and "chat needs a message" in refusal.text
+        await owner.until((await owner.call("runs.start", agent="tidy"))["id"], "run.completed")
+        await owner.call("schedules.set", name="daily", agent="chat", cron="0 9 * * *")
+
+
+async def test_params_by_position_are_refused_under_the_id_of_the_request(site):
+    async with (await site.client()).socket() as socket:
+        await socket.send(json.dumps({"jsonrpc": "2.0", "id": 7, "method": "runs.get", "params": ["r"]}))
+        reply = json.loads(await socket.recv())
+    assert (reply["id"], reply["error"]["code"]) == (7, -32602)
+
+
+async def test_what_is_not_found_says_where_to_look(site):
+    owner, alice = await site.client(), await site.client("alice")
+    assert "@CALLER~first" in (await owner.send("runs.get", id="first")).text
+    assert "~" not in (await alice.send("runs.get", id="first")).text
+    assert "/openapi.json" in (await site.http.get("/v1/nothing")).text
+
+
+async def test_derived_ids_depend_on_a_salt_that_only_owners_see():
+    clock, requests = ManualClock(), set()
+    for _ in range(2):
+        async with perdure.connect("memory://", agents=[bank.booker], clock=clock) as rt, served(rt) as site:
+            owner, alice = await site.client(), await site.client("alice")
+            for _ in range(2):
+                await alice.call("runs.start", agent="booker", input="Hi", id="r")
+            requests.add((await alice.until("r", "request.opened"))["data"]["id"])
+            salt = (await owner.until("@alice~r", "run.started"))["data"]["salt"]
+            assert salt not in json.dumps(await alice.call("runs.events", id="r"))
+    assert len(requests) == 2
+
+
+async def test_the_manuals_own_app_serves_its_agent(tmp_path, monkeypatch, no_ambient_settings):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
+    async with listening(names["app"], bound("127.0.0.1", 0)) as url, visiting(f"{url}/agents") as site:
+        assert (await site.http.get("/readyz")).status_code == 200
+        assert "/agents/openapi.json" in (await site.http.get("/nothing")).text
+        assert (await names["on_mail"]("alice", "Hi"))[-1] == "run.completed"

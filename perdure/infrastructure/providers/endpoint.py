@@ -57,7 +57,10 @@ def find_endpoint(
         secrets += filter(None, (token, password or user, url.password))
     sent |= {name.title(): value for name, value in headers.items()}
     if variables.default_url and "Authorization" not in sent:
-        raise ConfigError(f"The model {model} has no API key. Set {variables.keys[0]}, or pass api_key=.")
+        raise ConfigError(
+            f"The model {model} has no API key. Set {variables.keys[0]} in .env or the environment, "
+            "or pass api_key=."
+        )
     if not all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", value) for value in sent.values()):
         raise ConfigError(
             f"The API key or a header of the model {model} has a character that HTTP does not allow. "

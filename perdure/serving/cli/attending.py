@@ -14,7 +14,8 @@ from perdure.serving.cli.narrator import Narrator
 from perdure.serving.cli.signals import unless_signalled
 from perdure.serving.cli.terminal import err
 
-LOOK_AGAIN = 0.05
+LOOK_AGAIN, LOOK_AT_LEAST = 0.05, 1.0
+"""The seconds between two looks, which double from the first to the second while nothing changes."""
 
 
 class Attendant:
@@ -75,15 +76,15 @@ class Attendant:
     async def _at_rest(self) -> RunState:
         """A request does not stop the calls beside it. They get to finish, or to open their own."""
         read: dict[str, int] = {}
-        before = None
+        before, pause = None, LOOK_AGAIN
         while not (state := await self._run.wait(ahead=True)).status.ended:
             read.setdefault(state.id, 0)
             # The runs are read one by one, and one may wake another meanwhile, so two looks must agree.
             now = await self._unfinished(read)
             if now == before and state in now and not any(map(self._is_busy, now)):
                 break
-            before = now
-            await asyncio.sleep(LOOK_AGAIN)
+            before, pause = now, min(pause * 2, LOOK_AT_LEAST) if now == before else LOOK_AGAIN
+            await asyncio.sleep(pause)
         return state
 
     async def _unfinished(self, read: dict[str, int]) -> list[RunState]:

@@ -21,6 +21,8 @@ MAX_TREE = 1000
 
 async def runs_start(space: Space, asked: params.Start) -> Json:
     await check_agent(space, asked.agent)
+    if asked.input is None and isinstance(space.backstage.agents.get(asked.agent), Agent):
+        raise InvalidInput(f'{asked.agent} needs a message. Give one as in "input": "Hello".')
     id, thread = asked.id, asked.thread
     if asked.metadata:
         space.require_owner("give metadata, as tools and policies may rely on it")

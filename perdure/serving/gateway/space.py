@@ -57,7 +57,10 @@ class Space:
     async def run(self, id: str) -> RunRecord:
         if run := await self.find(id):
             return run
-        raise RunNotFound(f"You have no run {id}. Check the id, and whose token this is.")
+        advice = "Check the id, and whose token this is."
+        if self.is_owner and not id.startswith("@"):
+            advice += f" A run that a user started is stored as @CALLER~{id}."
+        raise RunNotFound(f"You have no run {id}. {advice}")
 
     async def run_to_read(self, id: str) -> RunRecord:
         """For `views.event`, which needs the aliases."""

@@ -73,13 +73,13 @@ def _checked(origins: Iterable[str]) -> list[str]:
     return listed
 
 
-async def _report(_: Request, error: Exception) -> Response:
+async def _report(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return wire.failure(error)
-    problem = {
-        "code": "not_found" if error.status_code == 404 else "http_error",
-        "message": str(error.detail),
-    }
+    message = str(error.detail)
+    if (error.status_code, message) == (404, "Not Found"):
+        message = f"There is no such route. {request.scope.get('root_path', '')}/openapi.json lists them."
+    problem = {"code": "not_found" if error.status_code == 404 else "http_error", "message": message}
     return wire.answer({"error": problem}, error.status_code, error.headers)
 
 

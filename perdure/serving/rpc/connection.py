@@ -62,7 +62,7 @@ def _is_request(request: Any) -> bool:
     id = request.get("id")
     return (
         isinstance(request.get("method"), str)
-        and isinstance(request.get("params", {}), dict)
+        and isinstance(request.get("params", {}), dict | list)
         and (id is None or type(id) in (str, int) or (type(id) is float and math.isfinite(id)))
     )
 
@@ -131,10 +131,13 @@ class _Connection:
             except InvalidInput as error:
                 await self._send({"id": None, **_error(error, PARSE_ERROR)})
                 continue
-            if _is_request(request):
+            if not _is_request(request):
+                advice = InvalidInput('Send one object with "jsonrpc": "2.0", a method, and params by name.')
+                await self._send({"id": None, **_error(advice, INVALID_REQUEST)})
+            elif isinstance(request.get("params"), list):
+                await self._reply(request, _error(InvalidInput("Give params by name, in an object.")))
+            else:
                 return dict(request)
-            advice = InvalidInput('Send one object with "jsonrpc": "2.0", a method, and params by name.')
-            await self._send({"id": None, **_error(advice, INVALID_REQUEST)})
 
     async def _listen(self, session: Session) -> None:
         while True:

@@ -22,6 +22,9 @@ RECALLED = 10
 """The messages of a thread that are shown when it is picked up, not counting tool calls and results."""
 SEARCHED = 100
 """The last messages and runs of a thread that are read."""
+HELP = """/retry   Continue a failed or blocked run.
+/cancel  Cancel an unfinished run. Ctrl-C cancels the one on the screen.
+/quit    End the chat, as Ctrl-D does."""
 
 
 class _Terminated(Exception):
@@ -61,6 +64,9 @@ class Conversation:
             _note("Ctrl-D or /quit ends the chat.")
         elif typed == "/quit":
             raise EOFError
+        elif typed == "/help":
+            for line in HELP.splitlines():
+                _note(line)
         elif command := {"/retry": self._retry, "/cancel": self._cancel}.get(typed):
             await self._attend(command())
         else:

@@ -79,7 +79,8 @@ async def _hold(link: Link, agent: str, thread: str, again: str | None) -> Exit:
     # The Markdown parser and the highlighter would slow the start of every other command.
     from perdure.serving.cli.chat.conversation import Conversation
 
-    err.say(styled(agent, "bold"), styled(f" on thread {thread}. Ctrl-C cancels a run, Ctrl-D quits.", "dim"))
+    keys = "Ctrl-C cancels a run, Ctrl-D quits, /help lists commands."
+    err.say(styled(agent, "bold"), styled(f" on thread {thread}. {keys}", "dim"))
     code = await Conversation(link).hold()
     if again:
         err.say("To pick this conversation up again:\n  ", styled(again, "cyan"))

@@ -26,7 +26,7 @@ from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import DEFAULT_TENANT
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, load_agents
+from perdure.serving.cli.loading import FORMS, declared_names, load_agents
 from perdure.serving.cli.options import Json, Url
 from perdure.serving.cli.terminal import out, styled
 
@@ -48,7 +48,9 @@ class Finding:
 def doctor(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[AGENT]...", help=f"Also check these agents' models: {FORMS}."),
+        typer.Argument(
+            metavar="[AGENT]...", help=f"Check these agents' models, in place of the declared ones: {FORMS}."
+        ),
     ] = None,
     url: Url = None,
     tenant: Annotated[
@@ -63,7 +65,10 @@ def doctor(
         return [*[each async for each in _connections(url, tenant)], await _sandbox()]
 
     with redirect_stdout(sys.stderr):
-        findings = [*asyncio.run(examine()), *_installation(), *_agents(names or [])]
+        findings = [*asyncio.run(examine()), *_installation()]
+        # Agents of one team bring each other along, and a broken file has been reported with the settings.
+        told = {each.detail for each in findings}
+        findings += dict.fromkeys(each for each in _agents(names or []) if each.detail not in told)
     if as_json:
         out.json(findings)
     else:
@@ -193,6 +198,10 @@ def _installation() -> Iterator[Finding]:
 
 
 def _agents(names: Sequence[str]) -> Iterator[Finding]:
+    try:
+        names = names or declared_names()
+    except PerdureError as error:
+        yield Finding("problem", "agent", str(error))
     for name in names:
         agents: list[Any] = []
         try:

@@ -44,7 +44,7 @@ export function inbox(page) {
   function card(request) {
     const box = request.kind in DECISIONS &&
       h("input", { type: "checkbox", "aria-label": `Select ${request.tool}`, onchange: showDecisions });
-    return requestCard(request, refresh, box && Object.assign(box, { request }));
+    return requestCard(request, refresh, { checkbox: box && Object.assign(box, { request }) });
   }
 
   const refresh = watch(page, () => items("requests.list", { kind, limit: PAGE }), (requests) => {

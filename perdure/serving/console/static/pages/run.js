@@ -69,7 +69,7 @@ export function run(page) {
   });
   const refresh = watch(page, () => call("runs.get", { id }), (state) => {
     fill(top, summary(state, page));
-    keyed(requests, state.requests, (request) => request.id, (request) => requestCard(request, refresh));
+    keyed(requests, state.requests, (request) => request.id, (request) => requestCard(request, refresh, { viewed: state.id }));
     requests.hidden = !state.requests.length;
     drawTimeline(steps, logs, id);
     page.recount();

@@ -64,7 +64,7 @@ function question({ id, schema }, button) {
 
 const form = (...children) => h("form.row", { onsubmit: (event) => event.preventDefault() }, children);
 
-export function requestCard(request, settled, checkbox) {
+export function requestCard(request, settled, { checkbox, viewed } = {}) {
   const { kind, tool, prompt, to, expires_at: expires } = request;
   const button = (label, decide, style) => action(label, async () => {
     await decide();
@@ -76,7 +76,7 @@ export function requestCard(request, settled, checkbox) {
     h("div.row", null, checkbox, h("h2", null, tool ?? "A question"), badge(kind),
       to && h("span.muted", null, `for ${to}`),
       expires && h("span.muted", null, "expires ", when(expires)),
-      h("span.push", null, runLink(request.run_id, "View run"))),
+      request.run_id !== viewed && h("span.push", null, runLink(request.run_id, "View run"))),
     plan ? diff(prompt) : prompt && h("p.text", null, prompt),
     !plan && Object.keys(request.arguments ?? {}).length > 0 && fields(request.arguments),
     request.can_settle
