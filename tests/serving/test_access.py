@@ -67,7 +67,11 @@ def attempts(prefix, approval, question, doubt):
         "workers.list": ({}, 403, 200),
         "stats.get": ({}, 403, 200),
         "me.get": ({}, 200, 200),
-        "runs.start": ({**run, "agent": "booker", "thread": prefix + "t", "busy": "interrupt"}, 200, 200),
+        "runs.start": (
+            {**run, "agent": "booker", "input": "Hi", "thread": prefix + "t", "busy": "interrupt"},
+            200,
+            200,
+        ),
     }
 
 
@@ -196,7 +200,9 @@ async def test_a_user_chooses_nothing_that_would_give_them_more(rt, site):
         ({"thread": "t > run_1"}, 422),
         ({"agent": "clerk"}, 404),
     ]:
-        assert (await alice.send("runs.start", **{"agent": "chat", **extra})).status_code == status, extra
+        assert (
+            await alice.send("runs.start", **{"agent": "chat", "input": "Hi", **extra})
+        ).status_code == status, extra
     assert await rt.runs() == []
     await paused(alice, "asker")
     assert (await alice.send("runs.cancel", id="asker", force=True)).status_code == 403

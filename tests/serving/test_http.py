@@ -136,7 +136,7 @@ async def test_bodies_that_are_too_large_too_deep_or_no_json_are_refused(site, m
     bodies = [(b" " * 10_001, 413), (unannounced(), 413), (deep, 422), (b"\xff", 422), ("[]", 422)]
     for body, status in [*bodies, ('{"agent": "\\ud800"}', 422), ('{"agent": "chat", "delay": NaN}', 422)]:
         assert (await site.http.post("/v1/runs", content=body, headers=owner.headers)).status_code == status
-    await owner.call("runs.start", agent="chat", id="r")
+    await owner.call("runs.start", agent="chat", input="Hi", id="r")
     assert (await owner.send("runs.subscribe", id="r", after="W1tb" * 2000)).status_code == 422
 
 
