@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import perdure
+from benchmarks.soak.__main__ import shortfalls
 from benchmarks.soak.ledger import Ledger
 from perdure import Agent, Context, tool, workflow
 from perdure.testing import ScriptedModel, call, settle
@@ -105,3 +106,9 @@ def test_the_soaks_audit_finds_what_was_lost_or_repeated(tmp_path):
             for value in values:
                 ledger.write(action, order, value)
     assert ledger.audit({**dict.fromkeys(range(6), "r"), 6: None}) == ([3, 4, 5, 6], [1, 2])
+
+
+def test_a_soak_fails_with_no_faults_or_with_growing_memory():
+    assert shortfalls(5, [60, 70, 80, 81]) == []
+    assert "No fault" in shortfalls(0, [80])[0]
+    assert "Memory grew" in shortfalls(5, [80, 80, 80, 90])[0]

@@ -29,6 +29,8 @@ QUIET_LOOKS = 6
 """A doubt is left alone for this many looks with no worker paused, after which its attempt is over."""
 FINISH = 300
 """The seconds that the runs get to end, once the last has been started."""
+MAX_GROWTH = 0.1
+"""The share by which the worker's memory may grow after the third of its ten samples, when it is warm."""
 
 
 async def insisting(ask: Callable[[], Awaitable[T]]) -> T:
@@ -127,7 +129,18 @@ async def measure(url: str, faults: Faults, ledger: Ledger, runs: int, rate: int
     print("Worker memory, MB by runs started:", {at: round(size, 1) for at, size in soak.memory.items()})
     print(f"Lost: {len(lost)}", *lost[:20])
     print(f"Repeated: {len(repeated)}", *repeated[:20])
-    return not (lost or repeated)
+    problems = shortfalls(faults.done.total(), list(soak.memory.values()))
+    for problem in problems:
+        print(problem)
+    return not (lost or repeated or problems)
+
+
+def shortfalls(faults: int, megabytes: list[float]) -> list[str]:
+    """What fails a soak in which nothing was lost or repeated."""
+    problems = [] if faults else ["No fault was injected. Give more --runs, or a lower --rate."]
+    if (warm := megabytes[2:]) and warm[-1] > warm[0] * (1 + MAX_GROWTH):
+        problems.append(f"Memory grew from {warm[0]:.1f} to {warm[-1]:.1f} MB, by over {MAX_GROWTH:.0%}.")
+    return problems
 
 
 def main() -> None:

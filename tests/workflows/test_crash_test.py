@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import random
 import time
 
 import pytest
@@ -52,12 +53,9 @@ def test_a_wrongly_declared_tool_is_caught_and_the_point_is_named(effect):
         crash_test(payer(effect=effect), "Pay.", setup=list, check=paid_once)
 
 
-async def test_a_tool_that_uses_its_key_passes_in_an_async_test_on_that_tests_loop():
-    loop = asyncio.get_running_loop()
-
+async def test_a_tool_that_uses_its_key_passes_in_an_async_test():
     @tool(effect="idempotent")
     async def pay(ctx: ToolContext[dict]) -> None:
-        assert asyncio.get_running_loop() is loop
         ctx.deps[ctx.idempotency_key] = 5
 
     agent = Agent("payer", model=ScriptedModel([call("pay"), "Paid."]), tools=[pay])
@@ -72,7 +70,7 @@ def test_a_reconcile_or_a_person_that_guesses_is_caught():
 
     with pytest.raises(AssertionError, match="killed after tool pay #1"):
         crash_test(payer(reconcile=guess), "Pay.", setup=list, check=paid_once)
-    with pytest.raises(AssertionError, match=r"killed after committing tool\.started #1"):
+    with pytest.raises(AssertionError, match=r"(?s)tool\.started #1.*call of pay that never ran"):
         crash_test(payer(), "Pay.", setup=list, check=paid_once, resolve=("done", "paid"))
 
 
@@ -99,7 +97,8 @@ def test_a_workflow_goes_through_children_people_signals_and_timers():
     def check(outcome):
         assert (outcome.output, sorted(outcome.deps)) == ([1, 2, "now", "Paid."], [1, 2, 3, 5])
 
-    points = crash_test(order, agents=[child], setup=list, check=check, answer=2, signals={"go": "now"})
+    with pytest.warns(UserWarning, match="note failed: ValueError: refused"):
+        points = crash_test(order, agents=[child], setup=list, check=check, answer=2, signals={"go": "now"})
     assert {"after tool note #3", "after tool pay #1", "after committing run.completed #2"} <= set(points)
 
 
@@ -166,8 +165,73 @@ def test_a_run_that_cannot_complete_says_what_it_lacks():
     ]:
         with pytest.raises(AssertionError, match=problem):
             crash_test(needy, check=lambda _: None, **given)
-    assert crash_test(
-        needy, check=lambda o: o.output is None, answer="Yes.", resolve="failed", status="failed"
-    )
+    with pytest.warns(UserWarning, match="flaky failed"):
+        assert crash_test(
+            needy, check=lambda o: o.output is None, answer="Yes.", resolve="failed", status="failed"
+        )
     with pytest.raises(ConfigError, match="Give functions"):
         crash_test(needy, check=lambda _: None, setup=[])
+
+
+async def test_a_forgotten_await_skips_nothing():
+    with pytest.raises(AssertionError, match="pay ran again") as caught:
+        crash_test(payer(effect="read"), "Pay.", setup=list, check=paid_once)
+    assert [each.path.name for each in caught.traceback.filter(caught)] == ["test_crash_test.py"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "problem"),
+    [(call("pya", cents=5), "UnknownTool"), (call("pay", cents="x"), "InvalidArguments")],
+)
+def test_a_script_that_miscalls_a_tool_fails(wrong, problem):
+    agent = Agent("payer", model=ScriptedModel([wrong, "Paid."]), tools=payer().tools.values())
+    with pytest.raises(AssertionError, match=problem):
+        crash_test(agent, "Pay.", setup=list, check=lambda _: True)
+
+
+def test_a_report_lists_the_calls_that_failed():
+    with pytest.raises(AssertionError, match="pay failed: AttributeError"):
+        crash_test(payer(), "Pay.", check=paid_once)
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"approve": "deny"}, "False to deny"),
+        ({"approve": lambda _: "deny"}, "False to deny"),
+        ({"check": lambda _: (False, "twice")}, "Return a bool"),
+        ({"aprove": False}, "no option aprove.*approve"),
+        ({"deps": []}, "Give setup="),
+        ({"status": "blocked"}, "must end"),
+    ],
+)
+def test_an_option_that_would_mislead_is_refused(given, problem):
+    with pytest.raises(ConfigError, match=problem):
+        crash_test(payer(approval=True), "Pay.", **{"setup": list, "check": paid_once, **given})
+
+
+def test_a_call_that_later_trials_never_reach_fails():
+    trials, pay = [], payer().tools["pay"]
+
+    @workflow
+    async def cached(ctx: Context) -> None:
+        if len(trials) <= 2:
+            await ctx.call(pay, 5)
+
+    with pytest.raises(AssertionError, match="never killed after tool pay #1"):
+        crash_test(cached, setup=lambda: trials.append(1) or [], check=lambda _: True)
+
+
+def test_a_mistyped_signal_and_a_random_body_get_advice_that_fits():
+    pay = payer().tools["pay"]
+
+    @workflow
+    async def gamble(ctx: Context) -> None:
+        await ctx.receive("go", int)
+        await ctx.call(pay, random.randrange(10**12))
+
+    with pytest.raises(AssertionError, match=r"(?s)Correct the type in signals=.*signal was skipped"):
+        crash_test(gamble, setup=list, check=lambda _: True, signals={"go": "x"})
+    with pytest.raises(AssertionError, match=r"ctx\.random\(\)") as caught:
+        crash_test(gamble, setup=list, check=lambda _: True, signals={"go": 1})
+    assert "patched" not in str(caught.value)

@@ -1,10 +1,10 @@
 """`crash_test`: a worker dies at each point of a run in turn, and the user's check judges the outcome."""
 
-import asyncio
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Unpack
 
 from perdure.agents.values import resolved
@@ -14,12 +14,17 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import choice
 from perdure.kernel.runtime.records import Status
+from perdure.testing.crashes.calling import Points, to_its_end
 from perdure.testing.crashes.fuse import Fuse
 from perdure.testing.crashes.person import Person
-from perdure.testing.crashes.trial import Case, Trial
+from perdure.testing.crashes.trial import Case, Failure, Trial
+
+__tracebackhide__ = True
 
 MAX_POINTS = 2000
 """Each point costs a whole run, so the time grows with the square of their number."""
+TRIES = 3
+"""The trials that a point gets to be reached, since real time can vary a run's path."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +48,11 @@ def crash_test(
     signals: Mapping[str, Any] | None = None,
     status: Status | str = "completed",
     **options: Unpack[StartOptions],
-) -> Any:
+) -> Points:
     """Kill the worker before and after each commit, model call and tool call, one trial for each.
 
     Gives the points at which it was killed, or raises an `AssertionError` that names the first to fail.
-    In async code, await it.
+    In async code the trials have a thread and a loop of their own, and `await` is optional.
 
     Args:
         check: Judges each trial's `Outcome`, by raising or by returning something false other than None.
@@ -62,6 +67,10 @@ def crash_test(
     """
     if not callable(check) or not (setup is None or callable(setup)):
         raise ConfigError("check= and setup= are called for each trial. Give functions, not their results.")
+    _check_options(options)
+    if not (ending := choice(Status, status, "status", ConfigError)).ended:
+        endings = ", ".join(repr(each.value) for each in Status if each.ended)
+        raise ConfigError(f"status is {ending.value!r}, and each trial must end. Use one of {endings}.")
     case = Case(
         agent=agent,
         input=input,
@@ -70,8 +79,25 @@ def crash_test(
         person=Person(approve, answer, resolve),
         options=options,
     )
-    series = _Series(case, check, setup, choice(Status, status, "status", ConfigError))
-    return series.run() if asyncio._get_running_loop() else asyncio.run(series.run())
+    series = _Series(case, check, setup, ending)
+    try:
+        points = to_its_end(series.run())
+    except (AssertionError, ConfigError) as error:
+        # The frames so far are asyncio's and ours. The user's are in the cause.
+        raise error.with_traceback(None) from error.__cause__
+    for caveat in dict.fromkeys(series.caveats):
+        warnings.warn(caveat, stacklevel=2)
+    return Points(points)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    own = inspect.signature(crash_test).parameters.values()
+    known = [*(each.name for each in own if each.kind is each.KEYWORD_ONLY), *StartOptions.__annotations__]
+    for name in options:
+        if name == "deps":
+            raise ConfigError("crash_test has no option deps. Give setup=, a function that makes them.")
+        if name not in known:
+            raise ConfigError(f"crash_test has no option {name}. The options are: {', '.join(known)}.")
 
 
 @dataclass(frozen=True)
@@ -80,6 +106,7 @@ class _Series:
     check: Callable[[Outcome], Any]
     setup: Callable[[], Any] | None
     status: Status
+    caveats: list[str] = field(default_factory=list)
 
     async def run(self) -> list[str]:
         points = await self._trial(None, "It fails with no crash at all.")
@@ -94,26 +121,39 @@ class _Series:
         )
         # A fault that shows at many points is easiest to understand at its tool's.
         points = sorted(dict.fromkeys(points), key=lambda point: not point.startswith("after tool "))
-        return [
-            point
-            for point in points
-            if point in await self._trial(point, f"It fails when the worker is killed {point}.")
-        ]
+        return [point for point in points if await self._kill(point)]
+
+    async def _kill(self, point: str) -> bool:
+        for _ in range(TRIES):
+            if point in await self._trial(point, f"It fails when the worker is killed {point}."):
+                return True
+        missed = f"The worker was never killed {point}: {TRIES} trials did not reach that point."
+        # Real time decides whether a run parks, and so whether some commits happen at all.
+        if not point.startswith(("before committing ", "after committing ")):
+            raise AssertionError(f"{missed} Make each trial take the same path, and reset state in setup=.")
+        self.caveats.append(missed)
+        return False
 
     async def _trial(self, point: str | None, headline: str) -> list[str]:
         fuse = Fuse(point)
         async with AsyncExitStack() as stack:
             deps = await self._set_up(stack)
+            trial = Trial(self.case, fuse, deps)
             try:
-                await self._judge(*await Trial(self.case, fuse, deps).play(), deps)
+                await self._judge(*await trial.play(), deps)
             except ConfigError:
                 raise
             except Exception as error:
                 advice = _advice(fuse.repeated()) if point else ""
-                raise AssertionError(f"{headline}{advice}\n{type(error).__name__}: {error}") from error
+                cause = None if isinstance(error, Failure) else error
+                what = f"{type(error).__name__}: {error}" if cause else str(error)
+                report = [headline + advice, *trial.guesses, what, *trial.failures]
+                raise AssertionError("\n".join(report)) from cause
             except BaseException as error:  # as from pytest.fail
-                error.add_note(headline)
+                error.add_note("\n".join([headline, *trial.guesses, *trial.failures]))
                 raise
+        if not point:
+            self.caveats.extend(f"With no crash at all: {failure}" for failure in trial.errors)
         return fuse.passed
 
     async def _set_up(self, stack: AsyncExitStack) -> Any:
@@ -132,11 +172,16 @@ class _Series:
 
     async def _judge(self, status: str, reason: str, output: Any, deps: Any) -> None:
         if status != self.status:
-            raise AssertionError(f"The run's status is {status}, not {self.status}. {reason}".strip())
+            raise Failure(f"The run's status is {status}, not {self.status}. {reason}".strip())
         outcome = Outcome(output, deps)
         verdict = await resolved(self.check(outcome))
         if verdict is not None and not verdict:
-            raise AssertionError(f"check returned {verdict!r} for {repr(outcome)[:2000]}")
+            raise Failure(f"check returned {verdict!r} for {repr(outcome)[:2000]}")
+        if isinstance(verdict, Iterable):
+            raise ConfigError(
+                f"check returned {repr(verdict)[:200]}, which is true whatever it holds. "
+                "Return a bool, or use assert."
+            )
 
 
 def _advice(repeated: list[str]) -> str:

@@ -14,6 +14,8 @@ from perdure.kernel.runtime.backend import Backend, Claim, Lease
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.tools.tool import ToolContext
 
+__tracebackhide__ = True
+
 GRACE = 5
 """The seconds that the calls in flight at a death get to finish, as a request on the wire would."""
 

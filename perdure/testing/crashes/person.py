@@ -9,9 +9,11 @@ from perdure.fabric.requests import Request
 from perdure.fabric.runlog import RunLog
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.store import PATIENCE
-from perdure.kernel.core.errors import NotExecuted
+from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind
 from perdure.testing.crashes.fuse import Fuse
+
+__tracebackhide__ = True
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Person:
     answer: Any
     resolve: Any
 
-    async def attend(self, rt: Runtime, request: Request, fuse: Fuse) -> bool:
-        """Gives whether the request was settled."""
+    def __post_init__(self) -> None:
+        if not callable(self.approve):
+            _check_approval(self.approve)
+
+    async def attend(self, rt: Runtime, request: Request, fuse: Fuse, guesses: list[str]) -> bool:
+        """Gives whether the request was settled. A "done" that is untrue is added to `guesses`."""
         rule = {RequestKind.APPROVAL: self.approve, RequestKind.QUESTION: self.answer}.get(
             request.kind, self.resolve
         )
@@ -33,13 +39,24 @@ class Person:
         if decision is None:
             return False
         if request.kind is RequestKind.APPROVAL:
+            _check_approval(decision)
             await (rt.approve(request.id) if decision else rt.deny(request.id))
         elif request.kind is RequestKind.QUESTION:
             await rt.answer(request.id, decision)
         else:
             outcome, result = decision if isinstance(decision, tuple) else (decision, None)
+            if outcome == "done" and await _truth(rt, request, fuse) == ("retry", None):
+                guesses.append(
+                    f'resolve= said "done" for a call of {request.tool} that never ran. '
+                    "Leave resolve= out, and each doubt is settled as the call really went."
+                )
             await rt.resolve(request.id, outcome, result=result)
         return True
+
+
+def _check_approval(decision: Any) -> None:
+    if not isinstance(decision, bool | None):
+        raise ConfigError(f"approve= gave {decision!r}. Give True, False to deny, or None to let it expire.")
 
 
 async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | None:

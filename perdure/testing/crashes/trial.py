@@ -16,14 +16,22 @@ from perdure.infrastructure.serving_factory import connect
 from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
+from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.runtime.records import Status
 from perdure.testing.clock import ManualClock
 from perdure.testing.crashes.fuse import Fuse
 from perdure.testing.crashes.person import Person
 from perdure.testing.kit import settle
 
+__tracebackhide__ = True
+
 MAX_WAITS = 1000
 """How often one trial's runs may wait for a time or a person."""
+
+
+class Failure(Exception):
+    """A trial went wrong, and the message says all that a traceback could."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,12 @@ class Trial:
         self._case, self._fuse, self._deps = case, fuse, deps
         self._backend: Backend = InMemoryBackend()
         self._clock = ManualClock()
+        self.failures: list[str] = []
+        """A line for each tool call that failed, and each signal that was skipped."""
+        self.errors: list[str] = []
+        """The calls among those that were not just denied or abandoned."""
+        self.guesses: list[str] = []
+        self._miscalled = self._skipped = False
 
     async def play(self) -> tuple[str, str, Any]:
         """The status, reason and output of the run, once nothing more can happen."""
@@ -50,13 +64,32 @@ class Trial:
             run = await client.start(case.agent, case.input, **case.options)
             for name, value in case.signals.items():
                 await run.signal(name, value)
-            await self._live(client, fuse)
-            if fuse.dead.is_set():
-                await self._backend.scheduler.reap("", self._clock.now())
-                successor = Fuse(None)
-                successor.calls, successor.invoked = fuse.calls, fuse.invoked
-                await self._live(client, successor)
-            return await _ending(client, run)
+            try:
+                await self._live(client, fuse)
+                if fuse.dead.is_set():
+                    await self._backend.scheduler.reap("", self._clock.now())
+                    successor = Fuse(None)
+                    successor.calls, successor.invoked = fuse.calls, fuse.invoked
+                    await self._live(client, successor)
+            finally:
+                await self._read_logs(client)
+            if self._miscalled:
+                raise Failure("The model called an unknown tool, or gave invalid arguments. Mend its script.")
+            return await _ending(client, run, self._skipped)
+
+    async def _read_logs(self, client: Runtime) -> None:
+        for run in await self._backend.runs.find("default", statuses=frozenset(Status), limit=MAX_LISTED):
+            async for event in (await client.get(run.id)).events(follow=False):
+                data = event.data
+                if event.kind == Kind.SIGNAL_SKIPPED:
+                    self._skipped = True
+                    self.failures.append(f"A signal was skipped: {data['message']}")
+                elif event.kind in (Kind.TOOL_FAILED, Kind.CHILD_FAILED):
+                    line = f"A call of {data['tool']} failed: {data['type']}: {data['message'][:500]}"
+                    self.failures.append(line)
+                    self._miscalled |= data["type"] in ("UnknownTool", "InvalidArguments")
+                    if data["type"] != "Denied" and not data.get("closed"):
+                        self.errors.append(line)
 
     async def _live(self, client: Runtime, fuse: Fuse) -> None:
         def unexpected(record: logging.LogRecord) -> bool:
@@ -94,25 +127,34 @@ class Trial:
             await settle(worker)
             # One at a time, because a decision may withdraw the other requests.
             for request in await client.requests():
-                if await self._case.person.attend(client, request, fuse):
+                if await self._case.person.attend(client, request, fuse, self.guesses):
                     break
             else:
                 runs = await self._backend.runs.find("default", statuses=UNFINISHED, limit=MAX_LISTED)
                 if not (times := [run.wake_at for run in runs if run.wake_at is not None]):
                     return
                 await self._clock.advance(max(min(times) - self._clock.now(), 0.001))
-        raise AssertionError(f"The run has not ended after {MAX_WAITS:,} waits. Give it an input that ends.")
+        raise Failure(f"The run has not ended after {MAX_WAITS:,} waits. Give it an input that ends.")
 
 
-async def _ending(client: Runtime, run: Run[Any]) -> tuple[str, str, Any]:
+async def _ending(client: Runtime, run: Run[Any], skipped: bool) -> tuple[str, str, Any]:
     for each in await client.runs(status="blocked"):
         if not each.requests:
-            raise AssertionError(f"A run of {each.agent} is blocked: {each.reason}")
+            raise Failure(f"A run of {each.agent} is blocked: {_without_a_deploy(each.reason)}")
     state = await run.state()
     if not state.status.ended:
         kind = state.requests[0].kind if state.requests else ""
         option = {"approval": "approve", "question": "answer", "doubt": "resolve"}.get(kind, "signals")
-        raise AssertionError(
-            f"The run is {state.status} for good: {state.reason}. Give crash_test {option}=."
-        )
+        advice = "Correct the type in signals=" if skipped and not kind else f"Give crash_test {option}="
+        raise Failure(f"The run is {state.status} for good: {state.reason}. {advice}.")
     return state.status, state.reason, await run.result() if state.status == "completed" else None
+
+
+def _without_a_deploy(reason: str) -> str:
+    """The code is the same on both workers, so the runtime's advice on deploys would mislead."""
+    if not reason.startswith("diverged"):
+        return reason
+    return (
+        f"{reason.partition(' It goes on by itself')[0]} The body does not repeat itself. Use ctx.random(), "
+        "ctx.now() and ctx.uuid(), and read anything else that changes in a tool."
+    )
