@@ -82,5 +82,5 @@ class Committer:
             self._hub.emit(Hint(HintKind.STATE, commit.tenant, commit.run_id, root))
         elif commit.events:
             self._hub.emit(Hint(HintKind.LOG, commit.tenant, commit.run_id, root))
-        for run_id in {message.run_id for message in commit.deliver} if commit.deliver else ():
+        for run_id in dict.fromkeys(message.run_id for message in commit.deliver) if commit.deliver else ():
             self._hub.emit(Hint(HintKind.MAIL, commit.tenant, run_id))

@@ -31,7 +31,7 @@ async def dispose(
         if log.mailbox.behind:
             await log.mailbox.read()
         cancel = log.mailbox.peek(CANCEL)
-        if log.mailbox.peek(FORCE) or (cancel and run.seq == 1):
+        if log.mailbox.peek(FORCE) or (cancel and (run.seq == 1 or not run.turn)):
             last = ending.cancelled(log)
             assert last is not None
             done = bool(await ending.end(services, log, last))

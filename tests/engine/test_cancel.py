@@ -3,8 +3,10 @@ import threading
 
 import pytest
 
+import perdure
 from perdure import Agent, AlreadySettled, OutcomeUnknown, RunCancelled, RunEnded, ToolContext, tool
-from perdure.testing import ScriptedModel, call
+from perdure.kernel.runtime.backend import Claim
+from perdure.testing import ScriptedModel, call, settle
 from tests.engine.test_effects import forever, payer
 from tests.support.waiting import eventually, kinds, reaches
 
@@ -131,6 +133,19 @@ async def test_text_streamed_before_a_cancel_is_kept(connect):
         shown = [event.data["text"] async for event in run.stream() if event.kind == "text.delta"]
         last = (await rt.history("a", "t"))[-1]
     assert (shown, last.text, last.interrupted) == (["Once upon"], "Once upon", True)
+
+
+async def test_a_delayed_run_whose_worker_died_is_cancelled_without_waiting_for_its_time(backend):
+    async with perdure.connect(backend, worker=False) as client:
+        run = await client.start("a", "later", delay=3600)
+        await run.signal("wakes it early")
+        assert await backend.scheduler.claim(Claim(worker="gone", agents={"a": None}, limit=1, now=0))
+        async with perdure.connect(backend, agents=[Agent("a", model=ScriptedModel(["Done."]))]) as rt:
+            await anext(run.events(after=1))
+            await settle(rt)
+            await run.cancel()
+            await settle(rt)
+        assert await kinds(run) == ["run.started", "run.recovered", "run.cancelled"]
 
 
 async def test_a_run_that_never_started_ends_at_once_with_no_worker_and_leaves_no_message(connect):

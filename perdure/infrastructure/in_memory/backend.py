@@ -223,7 +223,7 @@ class InMemoryScheduler:
     async def reap(self, worker: str, now: float) -> int:
         others = {run.worker for run in self._tables.leased.values() if run.worker and run.worker != worker}
         dead = others - {each.id for each in await self.workers()}
-        return tables.reap(self._tables, dead, now)
+        return tables.reap(self._tables, sorted(dead), now)
 
     async def held(self, worker: str) -> Sequence[RunRecord]:
         return self._tables.held(worker)

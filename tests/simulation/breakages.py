@@ -1,0 +1,136 @@
+"""Ways to break the engine, each with the check that must notice. They show that the simulation can fail."""
+
+import __future__
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from perdure.fabric import ending, requests, schedules, store
+from perdure.fabric.conclusion import Conclusion
+from perdure.fabric.context import RunContext
+from perdure.fabric.effects.gated import GatedCall
+from perdure.fabric.effects.model_call import ModelCall
+from perdure.fabric.effects.tool_call import ToolCall
+from perdure.fabric.execution import Execution
+from perdure.fabric.runlog import RunLog
+from perdure.fabric.worker import Worker
+from perdure.infrastructure import tables
+
+
+class Breakage(NamedTuple):
+    check: str
+    function: Callable
+    old: str
+    new: str
+    seed: int = 0
+    """Where the search begins. It only saves time: if the engine's schedule shifts, a later seed will do."""
+
+    @contextmanager
+    def applied(self):
+        """Swaps the function's code, which also reaches those who imported it by name."""
+        function, source = self.function, inspect.getsource(self.function)
+        if source.count(self.old) != 1:
+            raise LookupError(
+                f"{function.__qualname__} no longer has `{self.old}` once. Update the breakage."
+            )
+        broken, scope = textwrap.dedent(source.replace(self.old, self.new)), {}
+        exec(
+            compile(broken, "<broken>", "exec", __future__.annotations.compiler_flag),
+            function.__globals__,
+            scope,
+        )
+        sound, function.__code__ = function.__code__, inspect.unwrap(scope[function.__name__]).__code__
+        try:
+            yield
+        finally:
+            function.__code__ = sound
+
+
+BREAKAGES = {
+    "no-fencing": Breakage(
+        "one_writer",
+        tables._judge_run,
+        "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
+        "run.seq != commit.fence.seq",
+        seed=17,
+    ),
+    "no-barrier": Breakage("intent_before_effect", ToolCall._once, "await self._barrier()", "True"),
+    "no-mail-counter": Breakage(
+        "every_run_finishes",
+        tables._judge_run,
+        "commit.mail != run.mail",
+        "commit.next.status.ended and commit.mail != run.mail",
+        seed=3,
+    ),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False"),
+    "doubt-dropped-at-the-end": Breakage(
+        "no_effect_lost",
+        ending._close_call,
+        "trail.running == Effect.ONCE and not trail.request",
+        "False",
+        seed=20,
+    ),
+    "key-changes-with-attempt": Breakage(
+        "stable_idempotency_key", ToolCall._attempt, '"idem_", self.key', '"idem_", self.key, number'
+    ),
+    "messages-not-consumed": Breakage(
+        "signals_arrive_once", RunLog.take, "self.pending.consume.append(mail.id)", "pass", seed=18
+    ),
+    "no-takeover": Breakage("every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:"),
+    "lost-claim-kept": Breakage("every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass"),
+    "barrier-ignores-cancel": Breakage(
+        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=20
+    ),
+    "no-approval": Breakage("approval_before_call", GatedCall._authorize, "not (problem or needed)", "True"),
+    "second-decision-acknowledged": Breakage(
+        "first_decision_stands", requests.settle, "required=True", "required=False", seed=22
+    ),
+    "no-thread-queue": Breakage(
+        "thread_in_order",
+        tables._start,
+        "joins and tables.first_unfinished(thread) is None",
+        "joins",
+        seed=19,
+    ),
+    "calls-left-open": Breakage(
+        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=64
+    ),
+    "children-left-running": Breakage(
+        "ending_closes_all", ending._cancel_child, "if child in log.ledger.children and", "if False and"
+    ),
+    "reply-not-committed": Breakage(
+        "reply_before_next_call",
+        ModelCall.perform,
+        "self.log.committed < execution.last_reply",
+        "False",
+        seed=41,
+    ),
+    "ancestors-not-charged": Breakage(
+        "spend_reaches_ancestors", RunLog._build, "self.payers if changes.spend else ()", "()"
+    ),
+    "due-time-dropped": Breakage(
+        "schedule_fires_once",
+        schedules.fire,
+        'for id in data["pending"]:',
+        'for id in data["pending"][1:]:',
+    ),
+    "chain-not-carried": Breakage("log_is_whole", RunLog.load, "self._link = entry.link", "pass"),
+    "values-not-recorded": Breakage(
+        "replay_agrees", Execution.mark, "if name not in marks:", "if True:", seed=11
+    ),
+    "cancel-ignored-at-the-end": Breakage(
+        "cancel_is_honoured",
+        Conclusion.commit,
+        "self._error and not execution.cancelling",
+        "not (self._main and self._main.cancelled()) and not log.mailbox.peek('force')",
+    ),
+    "timers-ring-early": Breakage(
+        "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0"
+    ),
+    "commit-not-resent": Breakage(
+        "no_engine_error", store.retrying, "if hopeless or", "if patience == math.inf or"
+    ),
+}

@@ -1,0 +1,216 @@
+"""The guarantees. They are judged from the backend's tables and the outside ledger, not the engine's word."""
+
+import json
+from collections import Counter
+
+from perdure import EventKind as Kind
+from perdure import ToolResult, ToolUse
+from perdure.kernel.runtime.commit import Outcome
+
+CHECKS = {
+    "once_never_repeats": "No `once` call takes effect twice, and no attempt begins twice.",
+    "intent_before_effect": "A `once` or `idempotent` tool starts only after its intent is committed.",
+    "stable_idempotency_key": "Every attempt of a call has the same key, and no other call has it.",
+    "no_effect_lost": "What took effect is logged as done or left in doubt, and what is logged took effect.",
+    "one_writer": "Only the holder of the current lease writes to a run's log.",
+    "log_is_whole": "Events are numbered without gaps, their chain verifies, and one ending comes last.",
+    "every_run_finishes": "Once the faults stop, every run ends, even if no wake-up arrives.",
+    "only_expected_failures": "A run fails only of a model error. Timers, answers and results are right.",
+    "replay_agrees": "No run is blocked as diverged, and a finished run replays.",
+    "signals_arrive_once": "Each signal is received once, in the order of sending.",
+    "approval_before_call": "A guarded tool starts only after an approval of those arguments.",
+    "first_decision_stands": "Every decision that was acknowledged is the one stored and acted on.",
+    "no_barrier_past_cancel": "No tool starts on an intent that was committed over an unread cancel.",
+    "cancel_is_honoured": "A run that got a cancel never parks over it or completes, and is told once.",
+    "thread_in_order": "A thread's runs go one at a time, in order.",
+    "thread_stays_valid": "The model is never shown a tool call without its one result.",
+    "reply_before_next_call": "A model call starts only once the previous reply is committed.",
+    "ending_closes_all": "The commit that ends a run closes its requests and cancels its children.",
+    "spend_reaches_ancestors": "A run is charged with the children and logged tokens of its whole tree.",
+    "schedule_fires_once": "A due time starts exactly one run.",
+    "no_engine_error": "The engine logs no error, and no task dies unobserved.",
+}
+ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
+FAILURES = {
+    "Denied",
+    "Interrupted",
+    "NotExecuted",
+    "OutcomeUnknown",
+    "RunCancelled",
+    "RunFailed",
+    "ValueError",
+}
+
+
+def _call(label):
+    """The part of a label that names its place in the plan."""
+    return label.partition("/")[0]
+
+
+class Checks:
+    def __init__(self, world):
+        self._world, self._tables = world, world.backend._tables
+        self.violations = []
+        self.effects, self.decisions = Counter(), []
+        self._begun, self._keys, self._tags = set(), {}, {}
+        self._events = {}
+        self._cancelled_at = {}
+        """How long each run's log was when a cancel reached it."""
+
+    def expect(self, check, holds, detail):
+        assert check in CHECKS
+        if not holds and not self._world.over:
+            self.violations.append((check, f"at {self._world.loop.now:.3f} s: {detail}"))
+            self._world.note("VIOLATION", check, detail)
+
+    def events(self, key, *kinds):
+        seen = self._events.setdefault(key, [])
+        seen += [(each, json.loads(each.data)) for each in self._tables.logs[key][len(seen) :]]
+        return [(each.seq, data) for each, data in seen if each.kind in kinds]
+
+    def _requests(self, key):
+        tenant, run_id = key
+        return [
+            each
+            for at, each in self._tables.requests.items()
+            if (at[0], each.lineage[-1]) == (tenant, run_id)
+        ]
+
+    def _beneath(self, run):
+        runs = self._tables.runs.values()
+        return [each for each in runs if each.tenant == run.tenant and run.id in each.lineage[:-1]]
+
+    # As things happen.
+
+    def tool_begins(self, ctx, label, once):
+        key, attempt = (ctx.tenant, ctx.run_id), (label, ctx.attempt)
+        self._world.note("tool", *attempt)
+        self._world.tool_began.set()
+        for name, value in ((_call(label), ctx.idempotency_key), (ctx.idempotency_key, _call(label))):
+            self.expect("stable_idempotency_key", self._keys.setdefault(name, value) == value, label)
+        self.expect("once_never_repeats", not once or attempt not in self._begun, attempt)
+        self._begun.add(attempt)
+        intents = [
+            (seq, data["tool"])
+            for seq, data in self.events(key, Kind.TOOL_STARTED)
+            if (data["arguments"].get("label"), data["attempt"]) == attempt
+        ]
+        self.expect("intent_before_effect", intents, attempt)
+        for seq, tool in intents:
+            if seq > self._cancelled_at.get(key, seq):
+                self.expect("no_barrier_past_cancel", self.events(key, Kind.RUN_CANCELLING), attempt)
+            if tool == "guarded":
+                approved = [
+                    json.loads(each.data)["arguments"]
+                    for each in self._requests(key)
+                    if each.outcome and json.loads(each.outcome)["outcome"] == "approved"
+                ]
+                self.expect("approval_before_call", {"label": label} in approved, label)
+
+    def takes_effect(self, label):
+        self._world.note("effect", label)
+        self.expect("once_never_repeats", _call(label) not in map(_call, self.effects), label)
+        self.effects[label] += 1
+
+    def model_begins(self, tag, step, messages):
+        self._world.note("model", tag, step)
+        blocks = [block for message in messages for block in message.blocks]
+        calls = sorted(block.id for block in blocks if isinstance(block, ToolUse))
+        results = sorted(block.call_id for block in blocks if isinstance(block, ToolResult))
+        self.expect("thread_stays_valid", calls == results, tag)
+        if step:
+            replies = self.events(self._tags[tag], Kind.MODEL_COMPLETED)
+            self.expect("reply_before_next_call", len(replies) >= step, tag)
+
+    def committed(self, commit, verdict, before):
+        """`before` is the run's row as the commit found it."""
+        if verdict.outcome is not Outcome.APPLIED:
+            return
+        tables, key = self._tables, (commit.tenant, commit.run_id)
+        run = tables.runs[key]
+        for new in commit.start:
+            if new.agent == "clerk":
+                self._tags[json.loads(json.loads(new.first.data)["input"])[0]] = commit.tenant, new.id
+        for message in commit.deliver:
+            target = tables.runs[commit.tenant, message.run_id]
+            if message.subject in ("cancel", "force") and not target.status.ended:
+                self._cancelled_at.setdefault((target.tenant, target.id), target.seq)
+        if commit.fence and commit.events:
+            self.expect("one_writer", before.epoch == commit.fence.epoch, key)
+        if any(each.kind != Kind.RUN_CANCELLED for each in commit.events) and key not in self._cancelled_at:
+            turns = tables.turns.get(run.address, ())
+            ahead = [tables.runs[run.tenant, id] for turn, id in turns if turn < run.turn]
+            self.expect("thread_in_order", all(each.status.ended for each in ahead), key)
+        if commit.fence and commit.next and (run.status == "waiting" or run.wake_at):
+            unread = [each.subject for each in tables.unread.get(key, ())]
+            self.expect("cancel_is_honoured", "cancel" not in unread, (key, "parks over its cancel"))
+        if commit.next and commit.next.status == "blocked":
+            self.expect("replay_agrees", "diverged" not in run.reason, run.reason)
+            self.expect("no_engine_error", "the worker failed" not in run.reason, run.reason)
+        if commit.next and run.status.ended:
+            open = [each.id for each in self._requests(key) if not each.outcome and each.kind != "doubt"]
+            children = [each for each in self._beneath(run) if each.lineage[-2] == run.id]
+            left = [
+                c.id for c in children if not c.status.ended and (c.tenant, c.id) not in self._cancelled_at
+            ]
+            self.expect("ending_closes_all", not open and not left, (key, open, left))
+
+    # At the end.
+
+    def at_the_end(self):
+        accounted = set()
+        for key, run in self._tables.runs.items():
+            self._log(key, run)
+            self._outcome(key, run)
+            self._spend(key, run)
+            accounted |= self._accounted(key)
+        self.expect("no_effect_lost", accounted >= set(self.effects), sorted(set(self.effects) - accounted))
+        for key, outcome in self.decisions:
+            request = self._tables.requests[key]
+            logged = self.events((key[0], request.lineage[-1]), Kind.REQUEST_CLOSED)
+            acted = {data["outcome"] for _, data in logged if data["id"] == request.id}
+            stored = json.loads(request.outcome)["outcome"]
+            # A call that its run gives up is withdrawn, whatever was decided meanwhile.
+            self.expect("first_decision_stands", {stored, *acted - {"withdrawn"}} == {outcome}, key)
+
+    def _log(self, key, run):
+        numbers = [each.seq for each in self._tables.logs[key]]
+        self.expect("log_is_whole", numbers == list(range(1, run.seq + 1)), key)
+        self.expect("log_is_whole", [seq for seq, _ in self.events(key, *ENDINGS)] == [run.seq], key)
+
+    def _outcome(self, key, run):
+        self.expect("cancel_is_honoured", len(self.events(key, Kind.RUN_CANCELLING)) <= 1, key)
+        if run.status == "failed":
+            self.expect("only_expected_failures", "The model is down" in run.reason, (key, run.reason))
+        else:
+            told = key in self._cancelled_at or key in self._world.cancelled
+            self.expect("cancel_is_honoured", run.status != "cancelled" or told, key)
+        self.expect("cancel_is_honoured", run.status != "completed" or key not in self._cancelled_at, key)
+        for _, data in self.events(key, Kind.TOOL_FAILED, Kind.CHILD_FAILED):
+            self.expect("only_expected_failures", data["type"] in FAILURES, (key, data))
+        heard = [data["value"] for _, data in self.events(key, Kind.SIGNAL_RECEIVED)]
+        self.expect("signals_arrive_once", heard == list(range(len(heard))), (key, heard))
+
+    def _spend(self, key, run):
+        beneath = self._beneath(run)
+        tokens = sum(
+            data["usage"]["output_tokens"]
+            for each in (run, *beneath)
+            for _, data in self.events((each.tenant, each.id), Kind.MODEL_COMPLETED)
+        )
+        charged = run.spend.children == len(beneath) and run.spend.usage.output_tokens >= tokens
+        self.expect("spend_reaches_ancestors", charged, (key, run.spend))
+
+    def _accounted(self, key):
+        """The labels of the calls that the run knows to have happened, or shows to be in doubt."""
+        done = {
+            data["result"]
+            for _, data in self.events(key, Kind.TOOL_COMPLETED)
+            if data["tool"] in ("pay", "send", "guarded")
+        }
+        self.expect("no_effect_lost", done <= set(self.effects), (key, sorted(done)))
+        return done | {
+            json.loads(each.data)["arguments"]["label"]
+            for each in self._requests(key)
+            if each.kind == "doubt" and (not each.outcome or json.loads(each.outcome)["outcome"] == "done")
+        }

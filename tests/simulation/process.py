@@ -1,0 +1,110 @@
+"""One process, and its unreliable view of the shared backend."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from contextvars import Context
+
+from perdure import Unavailable
+from tests.simulation.loop import PROCESS
+
+LEASE = 1
+PORTS = ["events", "journal", "inbox", "history", "runs", "requests", "blobs", "follows", "meter", "register"]
+DELAYS = [0, 0, 0, 0, 0.001, 0.004, 0.02, 0.1]
+WORKER_FAULTS = ["death", "death", "pause", "pause", "partition", "shutdown"]
+
+
+class Process:
+    def __init__(self, world, name, mortal):
+        self.world, self.name, self.mortal = world, name, mortal
+        self.stopping, self.cut_until = asyncio.Event(), 0
+        self.context = Context()
+        self.context.run(PROCESS.set, self)
+
+    async def passing(self, danger=1.0):
+        """A point at which time may pass, and a fault may strike."""
+        world = self.world
+        if self.mortal and world.strikes("worker", danger):
+            self._suffer(world.rng.choice(WORKER_FAULTS))
+            await asyncio.sleep(0)
+        if world.rng.random() < danger and (delay := world.rng.choice(DELAYS)):
+            await asyncio.sleep(delay * world.rng.random())
+
+    def _suffer(self, fault):
+        world, loop = self.world, self.world.loop
+        seconds = LEASE * world.rng.uniform(0.2, 3)
+        world.fault(fault)
+        if fault == "partition":
+            self.cut_until = loop.now + seconds
+        elif fault == "pause":
+            loop.freeze(self)
+            loop.call_later(seconds, loop.thaw, self, context=Context())
+        else:
+            if not self.stopping.is_set():
+                loop.call_later(world.rng.random(), world.add_worker, context=Context())
+            self.stopping.set()
+            if fault == "death":
+                loop.freeze(self)
+
+    async def remote(self, name, call, args, kwargs, danger):
+        world = self.world
+        await self.passing(danger)
+        if world.loop.now < self.cut_until:
+            raise Unavailable("The database cannot be reached.")
+        if world.strikes("network", danger):
+            world.fault("failed commit" if name == "commit" else "failed call")
+            raise Unavailable("The call did not arrive.")
+        answer = await call(*args, **kwargs)
+        await self.passing(1 if name == "claim" and answer else danger)
+        if world.strikes("network", 1 if name == "claim" and answer else danger):
+            world.fault("lost reply")
+            raise Unavailable("The reply was lost.")
+        return answer
+
+
+class Port:
+    def __init__(self, process, real):
+        self._process, self._real = process, real
+
+    def __getattr__(self, name):
+        # Most calls are idle polls, where a fault shows little.
+        danger = 0.05 if name in ("claim", "reap", "held", "due", "find") else 0.5
+        call, remote = getattr(self._real, name), self._process.remote
+        setattr(self, name, lambda *args, **kwargs: remote(name, call, args, kwargs, danger))
+        return getattr(self, name)
+
+
+class SchedulerPort(Port):
+    @asynccontextmanager
+    async def heartbeat(self, worker):
+        async with self._real.heartbeat(worker) as beat:
+            yield lambda: self._process.remote("beat", beat, (), {}, 0.05)
+
+
+class Link:
+    """The `Backend` that a process connects to. It is its own notifier."""
+
+    def __init__(self, process):
+        self._process, self._world, backend = process, process.world, process.world.backend
+        for name in PORTS:
+            setattr(self, name, Port(process, getattr(backend, name)))
+        self.scheduler, self.notifier = SchedulerPort(process, backend.scheduler), self
+        self.erase = Port(process, backend).erase
+
+    async def commit(self, commits):
+        return await self._process.remote("commit", self._world.commit, (commits,), {}, 1)
+
+    def listen(self, listener, hear):
+        self._world.listeners[listener] = self._process, hear
+        return lambda: self._world.listeners.pop(listener)
+
+    def send(self, hint, sender):
+        world = self._world
+        if hint.kind not in ("work", "mail"):  # the others are for readers, and there are none
+            return
+        for listener, (process, hear) in world.listeners.items():
+            if listener == sender or not process.mortal:
+                continue
+            if world.rng.random() < world.deafness:  # also when healed, as polling alone must do
+                world.faults["lost wake-up"] += 1
+            else:
+                world.loop.call_later(world.rng.choice(DELAYS), hear, hint, context=process.context)

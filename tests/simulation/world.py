@@ -1,0 +1,226 @@
+"""One seed: workers, a client and people on one backend, first with faults and then without."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import random
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import count
+
+import perdure
+from perdure import AlreadySettled, RunEnded
+from perdure.infrastructure.in_memory import InMemoryBackend
+from perdure.testing import check_replay
+from tests.simulation.checks import Checks
+from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
+from tests.simulation.process import LEASE, Link, Process
+from tests.simulation.workload import AGENTS, clerk, follow, plan, script
+
+EPOCH = datetime(2030, 1, 1, 0, 0, 59, tzinfo=UTC).timestamp()
+TICK = "tick@2030-01-01T00:01:00Z"
+FAULTY_SECONDS, HEALED_SECONDS = 5, 50
+RATES = {"worker": [0.005, 0.02, 0.04], "network": [0, 0.03, 0.15], "model": [0, 0.1, 0.4]}
+
+
+class World:
+    def __init__(self, seed):
+        self.seed, self.rng, self.loop, self.backend = seed, random.Random(seed), Loop(), InMemoryBackend()
+        self.rates = {kind: self.rng.choice(rates) for kind, rates in RATES.items()}
+        self.deafness = self.rng.choice([0, 0.3, 1])
+        self.checks, self.trace, self.faults = Checks(self), [], Counter()
+        self.listeners, self.voided, self.cancelled = {}, {}, set()
+        self.over, self.tool_began = False, asyncio.Event()
+        self.tables, self._workers = self.backend._tables, count(1)
+        self._labels = (f"L{number}" for number in count())
+        self._errands, self._seen = [], set()
+
+    @property
+    def digest(self):
+        return hashlib.sha256(repr(self.trace).encode()).hexdigest()
+
+    def note(self, *what):
+        if not self.over:
+            self.trace.append((self.loop.now, getattr(PROCESS.get(), "name", "-"), *what))
+
+    def strikes(self, kind, danger):
+        return (
+            self.loop.now < FAULTY_SECONDS and self.rng.random() < self.rates[kind] * danger and not self.over
+        )
+
+    def fault(self, name):
+        self.faults[name] += 1
+        self.note("FAULT", name)
+
+    def happened(self, label, attempt):
+        """If it has not, that attempt is called off, as `NotExecuted` must promise."""
+        self.voided[label] = max(attempt, self.voided.get(label, 0))
+        return label in self.checks.effects
+
+    async def commit(self, commits):
+        verdicts = []
+        for commit in commits:
+            before = self.tables.run(commit.tenant, commit.run_id)
+            [verdict] = await self.backend.commit([commit])
+            events = [(each.seq, str(each.kind), each.data) for each in commit.events]
+            mail = [(each.run_id, each.subject) for each in commit.deliver]
+            status = commit.next and str(commit.next.status)
+            self.note("commit", commit.id, commit.run_id, str(verdict.outcome), status, events, mail)
+            self.checks.committed(commit, verdict, before)
+            verdicts.append(verdict)
+        return verdicts
+
+    def add_worker(self):
+        if not self.over:
+            process = Process(self, f"worker {next(self._workers)}", mortal=True)
+            self.loop.create_task(self._work(process), context=process.context.copy())
+
+    async def _work(self, process):
+        settings = {
+            "lease": LEASE,
+            "poll": 0.5,
+            "drain": self.rng.choice([0.05, 2]),
+            "keep_parked": self.rng.choice([0, 5, 5]),
+            "concurrency": self.rng.choice([1, 100, 100]),
+        }
+        async with perdure.connect(Link(process), agents=AGENTS, settings=settings):
+            await process.stopping.wait()
+
+    async def _linger(self, most):
+        await asyncio.sleep(most * self.rng.random() ** 2)
+
+    async def _use(self, rt, tenant, id):
+        rng, rt, signals = self.rng, rt.tenant(tenant), 0
+        if rng.random() < 0.4:
+            agent, input = clerk, script(rng, self._labels)
+        else:
+            signals = rng.choice([0, 0, 1, 3])
+            agent, input = follow, {"plan": plan(rng, rng.randint(1, 2), self._labels), "signals": signals}
+        options = rng.choice([{}, {}, {}, {}, {"delay": 0.3}, {"busy": "interrupt"}])
+        thread = rng.choice(["shared", "shared", id])
+        if "busy" in options:
+            self.cancelled |= {(tenant, f"run{number}") for number in range(3)}
+        await self._linger(0.5)
+        for _ in range(rng.randint(1, 2)):
+            run = await rt.start(agent, input, id=id, thread=thread, **options)
+        if rng.random() < 0.3:
+            self.cancelled.add((tenant, id))
+            self._errands.append(asyncio.create_task(self._cancel(run)))
+        with suppress(RunEnded):
+            for number in range(signals):
+                await self._linger(0.3)
+                for name in rng.choice([[None], [f"s{number}"] * 2]):
+                    await run.signal("go", number, id=name)
+
+    async def _cancel(self, run):
+        await self._linger(1)
+        if self.rng.random() < 0.6:  # chance alone seldom hits a call in flight
+            self.tool_began.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.tool_began.wait()
+        await run.cancel(force=self.rng.random() < 0.3)
+
+    async def _decide(self, rt, key, request):
+        await self._linger(2 if request.kind == "approval" else 0.6)
+        rt, data = rt.tenant(key[0]), json.loads(request.data)
+        with suppress(AlreadySettled):
+            if request.kind == "question":
+                outcome = "answered"
+                await rt.answer(request.id, data["prompt"])
+            elif request.kind == "approval":
+                outcome = self.rng.choice(["approved", "approved", "denied"])
+                await (rt.approve if outcome == "approved" else rt.deny)(request.id)
+            else:
+                label = data["arguments"]["label"]
+                outcome = "done" if self.happened(label, data["attempt"]) else "retry"
+                await rt.resolve(request.id, outcome, result=label)
+            if request.kind != "doubt":
+                self.checks.decisions.append((key, outcome))
+
+    async def _attend(self, rt):
+        """What people do: two compete for each approval, and one resumes a run that crashed its workers."""
+        for key, request in self.tables.requests.items():
+            if key not in self._seen:
+                self._seen.add(key)
+                for _ in range(1 + (request.kind == "approval")):
+                    self._errands.append(asyncio.create_task(self._decide(rt, key, request)))
+        for run in list(self.tables.runs.values()):
+            if run.status == "blocked" and "crashed its worker" in run.reason:
+                with suppress(RunEnded):
+                    await (await rt.tenant(run.tenant).get(run.id)).resume()
+
+    async def _main(self):
+        client, rng, expect = Process(self, "client", mortal=False), self.rng, self.checks.expect
+        PROCESS.set(client)
+        for _ in range(rng.randint(2, 3)):
+            self.add_worker()
+        async with perdure.connect(Link(client), agents=AGENTS, worker=False, settings={}) as rt:
+            if scheduled := rng.random() < 0.25:
+                order = {"plan": plan(rng, 0, self._labels)}
+                await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
+                scheduled = self.loop.now < 1
+            for number in range(rng.randint(1, 3)):
+                tenant = rng.choice(["default", "default", "default", "other"])
+                self._errands.append(asyncio.create_task(self._use(rt, tenant, f"run{number}")))
+            while (left := self._unfinished(scheduled)) and not self.checks.violations:
+                if self.loop.now > FAULTY_SECONDS + HEALED_SECONDS:
+                    return expect(
+                        "schedule_fires_once" if left == [TICK] else "every_run_finishes", False, left
+                    )
+                await asyncio.sleep(0.2)
+                await self._attend(rt)
+            if not left:
+                await self._judge()
+        return None
+
+    def _unfinished(self, scheduled):
+        runs = self.tables.runs
+        left = [(run.id, str(run.status), run.reason) for run in runs.values() if not run.status.ended]
+        left += ["a client's call" for task in self._errands if not task.done()]
+        return left + [TICK] * (scheduled and ("default", TICK) not in runs)
+
+    async def _judge(self):
+        expect, runs = self.checks.expect, list(self.tables.runs.values())
+        for task in self._errands:
+            expect("no_engine_error", not task.exception(), repr(task.exception()))
+        self.checks.at_the_end()
+        ticks = [run.id for run in runs if len(run.lineage) == 1 and not run.id.startswith("run")]
+        expect("schedule_fires_once", ticks in ([], [TICK]), ticks)
+        run = self.rng.choice(runs)  # one a seed, as these cost as much as the run did
+        async with perdure.connect(self.backend, agents=AGENTS, worker=False, settings={}) as rt:
+            rt = rt.tenant(run.tenant)
+            findings = (await rt.verify(run.id)).findings
+            expect("log_is_whole", not findings, findings)
+            try:
+                await check_replay(await rt.get(run.id))
+            except AssertionError as error:
+                expect("replay_agrees", False, error)
+
+    def run(self):
+        def complain(problem):
+            self.checks.expect("no_engine_error", False, problem)
+
+        def hear(record):
+            if record.levelno >= logging.ERROR or record.exc_info:
+                complain(record.getMessage())
+
+        logger = logging.getLogger("perdure")
+        logger.addFilter(hear)
+        self.loop.set_exception_handler(lambda _, about: complain((about["message"], about.get("exception"))))
+        with controlled(self.loop, self.seed, EPOCH):
+            try:
+                self.loop.run(self._main())
+            except Stuck:
+                self.checks.expect("every_run_finishes", False, "The engine spins.")
+            finally:
+                self.over = True
+                self.loop.unwind()
+                logger.removeFilter(hear)
+        return self
+
+
+def simulate(seed):
+    return World(seed).run()
