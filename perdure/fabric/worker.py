@@ -97,13 +97,21 @@ class Worker:
             # Threads past their timeout may yet settle their doubts.
             await self._services.close(deadline - time.monotonic() if patient else 0)
         finally:
+            await self._let_go()
+
+    async def _let_go(self) -> None:
+        """A cancel cuts one wait short, and skips no later step."""
+        try:
             if unfinished := [task for task in (*self._tasks, self._loop) if task and task.cancel()]:
                 logger.warning("The worker stopped with work in flight. The next one will take it over.")
                 await asyncio.wait(unfinished)
+        finally:
             for key in list(self._kept):
                 self._drop_kept(key)
-            await self._services.close(0)
-            await self._heartbeat.stop()
+            try:
+                await self._services.close(0)
+            finally:
+                await self._heartbeat.stop()
 
     async def is_idle(self) -> bool:
         """Take up whatever is due, and give whether neither this worker nor another has any run."""
