@@ -55,7 +55,7 @@ BREAKAGES = {
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=17,
+        seed=15,
     ),
     "no-barrier": Breakage("intent_before_effect", ToolCall._once, "await self._barrier()", "True"),
     "no-mail-counter": Breakage(
@@ -63,74 +63,119 @@ BREAKAGES = {
         tables._judge_run,
         "commit.mail != run.mail",
         "commit.next.status.ended and commit.mail != run.mail",
-        seed=3,
+        seed=18,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False"),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False", seed=3),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
         ending._close_call,
         "trail.running == Effect.ONCE and not trail.request",
         "False",
-        seed=20,
+        seed=50,
     ),
     "key-changes-with-attempt": Breakage(
-        "stable_idempotency_key", ToolCall._attempt, '"idem_", self.key', '"idem_", self.key, number'
+        "stable_idempotency_key", ToolCall._attempt, '"idem_", self.key', '"idem_", self.key, number', seed=6
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self.pending.consume.append(mail.id)", "pass", seed=18
+        "signals_arrive_once", RunLog.take, "self.pending.consume.append(mail.id)", "pass", seed=1
     ),
     "no-takeover": Breakage("every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:"),
-    "lost-claim-kept": Breakage("every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass"),
-    "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=20
+    "lost-claim-kept": Breakage(
+        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=9
     ),
-    "no-approval": Breakage("approval_before_call", GatedCall._authorize, "not (problem or needed)", "True"),
+    "barrier-ignores-cancel": Breakage(
+        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=34
+    ),
+    "no-approval": Breakage(
+        "approval_before_call", GatedCall._authorize, "not (problem or needed)", "True", seed=2
+    ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", requests.settle, "required=True", "required=False", seed=22
+        "first_decision_stands", requests.settle, "required=True", "required=False", seed=12
     ),
     "no-thread-queue": Breakage(
         "thread_in_order",
         tables._start,
         "joins and tables.first_unfinished(thread) is None",
         "joins",
-        seed=19,
+        seed=2,
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=64
+        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=75
     ),
     "children-left-running": Breakage(
-        "ending_closes_all", ending._cancel_child, "if child in log.ledger.children and", "if False and"
+        "ending_closes_all",
+        ending._cancel_child,
+        "if child in log.ledger.children and",
+        "if False and",
+        seed=7,
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
         ModelCall.perform,
         "self.log.committed < execution.last_reply",
         "False",
-        seed=41,
+        seed=11,
     ),
     "ancestors-not-charged": Breakage(
         "spend_reaches_ancestors", RunLog._build, "self.payers if changes.spend else ()", "()"
+    ),
+    "tokens-charged-twice": Breakage(
+        "nothing_charged_twice",
+        ModelCall._charge,
+        "if unpriced else usage)",
+        "if unpriced else usage + usage)",
+    ),
+    "one-child-too-many": Breakage(
+        "budget_holds", tables._judge, "children >= most", "children > most", seed=1
+    ),
+    "tokens-not-counted": Breakage(
+        "budget_holds", ModelCall.perform, "execution.allowance.counts and", "False and", seed=20
+    ),
+    "overtaken-commit-applied": Breakage(
+        "log_is_whole",
+        tables._judge_run,
+        "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
+        "run.epoch != commit.fence.epoch",
+    ),
+    "mail-crosses-tenants": Breakage(
+        "tenants_stay_apart",
+        tables._deliver,
+        "tables.run(commit.tenant, message.run_id)",
+        "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
+    ),
+    "idempotent-call-taken-as-done": Breakage(
+        "no_effect_lost",
+        ToolCall._try,
+        "return await self._invoke(attempt, tool)",
+        "return {'outcome': 'done', 'result': self._arguments['label']} "
+        "if self.name == 'put' and self.trail.attempt > 1 else await self._invoke(attempt, tool)",
+        seed=6,
+    ),
+    "every-run-gets-the-first-turn": Breakage(
+        "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=2
     ),
     "due-time-dropped": Breakage(
         "schedule_fires_once",
         schedules.fire,
         'for id in data["pending"]:',
         'for id in data["pending"][1:]:',
+        seed=6,
     ),
     "chain-not-carried": Breakage("log_is_whole", RunLog.load, "self._link = entry.link", "pass"),
     "values-not-recorded": Breakage(
-        "replay_agrees", Execution.mark, "if name not in marks:", "if True:", seed=11
+        "replay_agrees", Execution.mark, "if name not in marks:", "if True:", seed=7
     ),
     "cancel-ignored-at-the-end": Breakage(
         "cancel_is_honoured",
         Conclusion.commit,
         "self._error and not execution.cancelling",
         "not (self._main and self._main.cancelled()) and not log.mailbox.peek('force')",
+        seed=23,
     ),
     "timers-ring-early": Breakage(
         "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0"
     ),
     "commit-not-resent": Breakage(
-        "no_engine_error", store.retrying, "if hopeless or", "if patience == math.inf or"
+        "no_engine_error", store.retrying, "if hopeless or", "if patience == math.inf or", seed=1
     ),
 }

@@ -6,27 +6,31 @@ from collections import Counter
 from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.kernel.runtime.commit import Outcome
+from tests.simulation.workload import is_script
 
 CHECKS = {
     "once_never_repeats": "No `once` call takes effect twice, and no attempt begins twice.",
     "intent_before_effect": "A `once` or `idempotent` tool starts only after its intent is committed.",
     "stable_idempotency_key": "Every attempt of a call has the same key, and no other call has it.",
-    "no_effect_lost": "What took effect is logged as done or left in doubt, and what is logged took effect.",
+    "no_effect_lost": "What is logged as done took effect. A `once` effect is logged, or left in doubt.",
     "one_writer": "Only the holder of the current lease writes to a run's log.",
     "log_is_whole": "Events are numbered without gaps, their chain verifies, and one ending comes last.",
     "every_run_finishes": "Once the faults stop, every run ends, even if no wake-up arrives.",
-    "only_expected_failures": "A run fails only of a model error. Timers, answers and results are right.",
+    "only_expected_failures": "A run fails only of a model error or a budget. Timers and answers are right.",
     "replay_agrees": "No run is blocked as diverged, and a finished run replays.",
     "signals_arrive_once": "Each signal is received once, in the order of sending.",
     "approval_before_call": "A guarded tool starts only after an approval of those arguments.",
     "first_decision_stands": "Every decision that was acknowledged is the one stored and acted on.",
     "no_barrier_past_cancel": "No tool starts on an intent that was committed over an unread cancel.",
     "cancel_is_honoured": "A run that got a cancel never parks over it or completes, and is told once.",
-    "thread_in_order": "A thread's runs go one at a time, in order.",
+    "thread_in_order": "A thread's runs go one at a time, in the order in which their starts arrived.",
     "thread_stays_valid": "The model is never shown a tool call without its one result.",
     "reply_before_next_call": "A model call starts only once the previous reply is committed.",
     "ending_closes_all": "The commit that ends a run closes its requests and cancels its children.",
     "spend_reaches_ancestors": "A run is charged with the children and logged tokens of its whole tree.",
+    "nothing_charged_twice": "A run is charged with no more tokens than the model gave to its tree.",
+    "budget_holds": "No child or model call starts past a budget, and only a spent budget stops a run.",
+    "tenants_stay_apart": "No commit changes another tenant's runs, and no tool or model gets its data.",
     "schedule_fires_once": "A due time starts exactly one run.",
     "no_engine_error": "The engine logs no error, and no task dies unobserved.",
 }
@@ -47,13 +51,22 @@ def _call(label):
     return label.partition("/")[0]
 
 
+def _tokens(replies):
+    return sum(data["usage"]["input_tokens"] + data["usage"]["output_tokens"] for _, data in replies)
+
+
+def _owner(label):
+    return label.partition(":")[0]
+
+
 class Checks:
     def __init__(self, world):
         self._world, self._tables = world, world.backend._tables
         self.violations = []
         self.effects, self.decisions = Counter(), []
         self._begun, self._keys, self._tags = set(), {}, {}
-        self._events = {}
+        self.served, self._stored = Counter(), set()
+        self._events, self._tag_of, self._submitted = {}, {}, {}
         self._cancelled_at = {}
         """How long each run's log was when a cancel reached it."""
 
@@ -86,6 +99,7 @@ class Checks:
         key, attempt = (ctx.tenant, ctx.run_id), (label, ctx.attempt)
         self._world.note("tool", *attempt)
         self._world.tool_began.set()
+        self.expect("tenants_stay_apart", _owner(label) == ctx.tenant, (key, label))
         for name, value in ((_call(label), ctx.idempotency_key), (ctx.idempotency_key, _call(label))):
             self.expect("stable_idempotency_key", self._keys.setdefault(name, value) == value, label)
         self.expect("once_never_repeats", not once or attempt not in self._begun, attempt)
@@ -112,15 +126,23 @@ class Checks:
         self.expect("once_never_repeats", _call(label) not in map(_call, self.effects), label)
         self.effects[label] += 1
 
+    def stores(self, label):
+        self._world.note("stored", label)
+        self._stored.add(label)
+
     def model_begins(self, tag, step, messages):
         self._world.note("model", tag, step)
         blocks = [block for message in messages for block in message.blocks]
         calls = sorted(block.id for block in blocks if isinstance(block, ToolUse))
         results = sorted(block.call_id for block in blocks if isinstance(block, ToolResult))
         self.expect("thread_stays_valid", calls == results, tag)
+        tenants = {_owner(each.text[2:]) for each in messages if is_script(each)}
+        self.expect("tenants_stay_apart", tenants == {self._tags[tag][0]}, tag)
         if step:
             replies = self.events(self._tags[tag], Kind.MODEL_COMPLETED)
             self.expect("reply_before_next_call", len(replies) >= step, tag)
+            if budget := self._world.budgets.get(self._tags[tag]):
+                self.expect("budget_holds", _tokens(replies[:step]) < budget.tokens, tag)
 
     def committed(self, commit, verdict, before):
         """`before` is the run's row as the commit found it."""
@@ -130,17 +152,19 @@ class Checks:
         run = tables.runs[key]
         for new in commit.start:
             if new.agent == "clerk":
-                self._tags[json.loads(json.loads(new.first.data)["input"])[0]] = commit.tenant, new.id
+                tag = json.loads(json.loads(new.first.data)["input"])[0]
+                self._tags[tag], self._tag_of[commit.tenant, new.id] = (commit.tenant, new.id), tag
+            if new.not_before is None:
+                self._submitted.setdefault((commit.tenant, new.agent, new.thread), []).append(new.id)
         for message in commit.deliver:
             target = tables.runs[commit.tenant, message.run_id]
             if message.subject in ("cancel", "force") and not target.status.ended:
                 self._cancelled_at.setdefault((target.tenant, target.id), target.seq)
         if commit.fence and commit.events:
             self.expect("one_writer", before.epoch == commit.fence.epoch, key)
+            self.expect("log_is_whole", before.seq + 1 == commit.events[0].seq, key)
         if any(each.kind != Kind.RUN_CANCELLED for each in commit.events) and key not in self._cancelled_at:
-            turns = tables.turns.get(run.address, ())
-            ahead = [tables.runs[run.tenant, id] for turn, id in turns if turn < run.turn]
-            self.expect("thread_in_order", all(each.status.ended for each in ahead), key)
+            self._in_order(run)
         if commit.fence and commit.next and (run.status == "waiting" or run.wake_at):
             unread = [each.subject for each in tables.unread.get(key, ())]
             self.expect("cancel_is_honoured", "cancel" not in unread, (key, "parks over its cancel"))
@@ -154,6 +178,14 @@ class Checks:
                 c.id for c in children if not c.status.ended and (c.tenant, c.id) not in self._cancelled_at
             ]
             self.expect("ending_closes_all", not open and not left, (key, open, left))
+
+    def _in_order(self, run):
+        line = self._submitted.get((run.tenant, run.agent, run.thread), [])
+        ahead = line[: line.index(run.id)] if run.id in line else []
+        # A delayed run joins when a claim finds it due, which only its turn shows.
+        ahead += [id for turn, id in self._tables.turns.get(run.address, ()) if turn < run.turn]
+        ended = all(self._tables.runs[run.tenant, id].status.ended for id in ahead)
+        self.expect("thread_in_order", ended, (run.tenant, run.id))
 
     # At the end.
 
@@ -180,14 +212,19 @@ class Checks:
 
     def _outcome(self, key, run):
         self.expect("cancel_is_honoured", len(self.events(key, Kind.RUN_CANCELLING)) <= 1, key)
-        if run.status == "failed":
+        if run.status == "failed" and "has spent its Budget" in run.reason:
+            self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, run.reason))
+        elif run.status == "failed":
             self.expect("only_expected_failures", "The model is down" in run.reason, (key, run.reason))
         else:
             told = key in self._cancelled_at or key in self._world.cancelled
             self.expect("cancel_is_honoured", run.status != "cancelled" or told, key)
         self.expect("cancel_is_honoured", run.status != "completed" or key not in self._cancelled_at, key)
         for _, data in self.events(key, Kind.TOOL_FAILED, Kind.CHILD_FAILED):
-            self.expect("only_expected_failures", data["type"] in FAILURES, (key, data))
+            if data.get("code") == "budget_exceeded":
+                self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, data))
+            else:
+                self.expect("only_expected_failures", data["type"] in FAILURES, (key, data))
         heard = [data["value"] for _, data in self.events(key, Kind.SIGNAL_RECEIVED)]
         self.expect("signals_arrive_once", heard == list(range(len(heard))), (key, heard))
 
@@ -200,6 +237,19 @@ class Checks:
         )
         charged = run.spend.children == len(beneath) and run.spend.usage.output_tokens >= tokens
         self.expect("spend_reaches_ancestors", charged, (key, run.spend))
+        tags = {self._tag_of.get((each.tenant, each.id)) for each in (run, *beneath)}
+        served = sum(self.served[tag] for tag in tags)
+        self.expect(
+            "nothing_charged_twice", run.spend.usage.output_tokens <= served, (key, run.spend, served)
+        )
+        if (budget := self._world.budgets.get(key)) and budget.children is not None:
+            self.expect("budget_holds", len(beneath) <= budget.children, key)
+
+    def _is_spent(self, key):
+        root, budget = self._tables.runs[key], self._world.budgets.get(key)
+        if budget and budget.tokens:
+            return root.spend.usage.input_tokens + root.spend.usage.output_tokens >= budget.tokens
+        return budget and len(self._beneath(root)) >= budget.children
 
     def _accounted(self, key):
         """The labels of the calls that the run knows to have happened, or shows to be in doubt."""
@@ -209,6 +259,10 @@ class Checks:
             if data["tool"] in ("pay", "send", "guarded")
         }
         self.expect("no_effect_lost", done <= set(self.effects), (key, sorted(done)))
+        stored = {
+            data["result"] for _, data in self.events(key, Kind.TOOL_COMPLETED) if data["tool"] == "put"
+        }
+        self.expect("no_effect_lost", stored <= self._stored, (key, sorted(stored)))
         return done | {
             json.loads(each.data)["arguments"]["label"]
             for each in self._requests(key)

@@ -102,11 +102,9 @@ class Loop(asyncio.BaseEventLoop):
             self.thaw(process)
         asyncio._set_running_loop(self)
         try:
-            while (tasks := [task for task in self._tasks if not task.done()]) or self._later:
+            while tasks := [task for task in self._tasks if not task.done()]:
                 for task in tasks:
                     task.cancel()
-                if not tasks:  # a worker that was cancelled while it stopped leaves parked bodies to timers
-                    self._soon.append(heappop(self._later)[2])
                 for _ in range(len(self._soon)):
                     if not (handle := self._soon.popleft()).cancelled():
                         handle._run()

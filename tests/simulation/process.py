@@ -50,6 +50,10 @@ class Process:
         await self.passing(danger)
         if world.loop.now < self.cut_until:
             raise Unavailable("The database cannot be reached.")
+        if name == "commit" and world.strikes("network", 0.5):
+            world.fault("late commit")
+            world.land_later(*args)
+            raise Unavailable("The call timed out.")
         if world.strikes("network", danger):
             world.fault("failed commit" if name == "commit" else "failed call")
             raise Unavailable("The call did not arrive.")

@@ -21,7 +21,14 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         assert world.checks.violations == [], f"See: python -m tests.simulation {seed} --trace"
         faults += world.faults
         kinds |= {entry.kind for log in world.tables.logs.values() for entry in log}
-    assert set(faults) >= {*WORKER_FAULTS, "failed commit", "lost reply", "lost wake-up", "model error"}
+    assert set(faults) >= {
+        *WORKER_FAULTS,
+        "failed commit",
+        "late commit",
+        "lost reply",
+        "lost wake-up",
+        "model error",
+    }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}
 
 

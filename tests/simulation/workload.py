@@ -45,6 +45,11 @@ def script(rng, labels):
     return json.dumps([next(labels), steps])
 
 
+def is_script(message):
+    """The engine's warning about a budget comes as a user's message too."""
+    return message.role == "user" and message.text.startswith('["')
+
+
 async def _once(ctx: ToolContext, label: str) -> str:
     process = PROCESS.get()
     world = process.world
@@ -75,8 +80,11 @@ guarded = tool(name="guarded", approval=Approval(timeout=1.5))(_once)
 
 @tool(effect="idempotent")
 async def put(ctx: ToolContext, label: str) -> str:
-    PROCESS.get().world.checks.tool_begins(ctx, label, once=False)
-    await PROCESS.get().passing(2)
+    process = PROCESS.get()
+    process.world.checks.tool_begins(ctx, label, once=False)
+    await process.passing(2)
+    process.world.checks.stores(label)
+    await process.passing()
     return label
 
 
@@ -100,7 +108,7 @@ async def errand(ctx: Context, label: str) -> str:
 async def _reply(messages):
     process = PROCESS.get()
     world = process.world
-    asked = max(index for index, message in enumerate(messages) if message.role == "user")
+    asked = max(index for index, message in enumerate(messages) if is_script(message))
     tag, steps = json.loads(messages[asked].text)
     step = sum(message.role == "assistant" for message in messages[asked:])
     world.checks.model_begins(tag, step, messages)
@@ -108,6 +116,7 @@ async def _reply(messages):
     if world.strikes("model", 1):
         world.fault("model error")
         raise ModelError("The model is down.", "model_unavailable", retryable=world.rng.random() < 0.9)
+    world.checks.served[tag] += 1  # each reply is one output token
     if step == len(steps):
         return tag
     return [call(name, **{"input" if name == "errand" else "label": label}) for name, label in steps[step]]
@@ -153,7 +162,7 @@ class Body:
         try:
             assert await self.ctx.call(clerk, script) == json.loads(script)[0]
         except RunFailed as error:
-            assert error.code == "model_unavailable", error
+            assert error.code in ("model_unavailable", "budget_exceeded"), error
 
     async def _sequence(self, label, number, parts):
         for part in parts:

@@ -7,11 +7,12 @@ import logging
 import random
 from collections import Counter
 from contextlib import suppress
+from contextvars import Context
 from datetime import UTC, datetime
 from itertools import count
 
 import perdure
-from perdure import AlreadySettled, RunEnded
+from perdure import AlreadySettled, Budget, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
 from tests.simulation.checks import Checks
@@ -34,7 +35,8 @@ class World:
         self.listeners, self.voided, self.cancelled = {}, {}, set()
         self.over, self.tool_began = False, asyncio.Event()
         self.tables, self._workers = self.backend._tables, count(1)
-        self._labels = (f"L{number}" for number in count())
+        self._labels = {tenant: map(f"{tenant}:{{}}".format, count()) for tenant in ("default", "other")}
+        self.budgets = {}
         self._errands, self._seen = [], set()
 
     @property
@@ -59,11 +61,25 @@ class World:
         self.voided[label] = max(attempt, self.voided.get(label, 0))
         return label in self.checks.effects
 
+    def land_later(self, commits):
+        """The network still holds them, whatever becomes of their sender."""
+
+        async def land():
+            await self._linger(2 * LEASE)
+            await self.commit(commits)
+
+        self._errands.append(self.loop.create_task(land(), context=Context()))
+
+    def _foreign(self, tenant):
+        return [run for run in self.tables.runs.values() if run.tenant != tenant]
+
     async def commit(self, commits):
         verdicts = []
         for commit in commits:
             before = self.tables.run(commit.tenant, commit.run_id)
+            foreign = self._foreign(commit.tenant)
             [verdict] = await self.backend.commit([commit])
+            self.checks.expect("tenants_stay_apart", foreign == self._foreign(commit.tenant), commit.id)
             events = [(each.seq, str(each.kind), each.data) for each in commit.events]
             mail = [(each.run_id, each.subject) for each in commit.deliver]
             status = commit.next and str(commit.next.status)
@@ -92,13 +108,16 @@ class World:
         await asyncio.sleep(most * self.rng.random() ** 2)
 
     async def _use(self, rt, tenant, id):
-        rng, rt, signals = self.rng, rt.tenant(tenant), 0
+        rng, rt, signals, labels = self.rng, rt.tenant(tenant), 0, self._labels[tenant]
         if rng.random() < 0.4:
-            agent, input = clerk, script(rng, self._labels)
+            agent, input = clerk, script(rng, labels)
         else:
             signals = rng.choice([0, 0, 1, 3])
-            agent, input = follow, {"plan": plan(rng, rng.randint(1, 2), self._labels), "signals": signals}
+            agent, input = follow, {"plan": plan(rng, rng.randint(1, 2), labels), "signals": signals}
         options = rng.choice([{}, {}, {}, {}, {"delay": 0.3}, {"busy": "interrupt"}])
+        if rng.random() < 0.25:
+            cap = {"tokens": rng.randint(1, 6)} if agent is clerk else {"children": rng.randint(0, 2)}
+            options["budget"] = self.budgets[tenant, id] = Budget(**cap)
         thread = rng.choice(["shared", "shared", id])
         if "busy" in options:
             self.cancelled |= {(tenant, f"run{number}") for number in range(3)}
@@ -159,11 +178,14 @@ class World:
             self.add_worker()
         async with perdure.connect(Link(client), agents=AGENTS, worker=False, settings={}) as rt:
             if scheduled := rng.random() < 0.25:
-                order = {"plan": plan(rng, 0, self._labels)}
+                order = {"plan": plan(rng, 0, self._labels["default"])}
                 await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
                 scheduled = self.loop.now < 1
-            for number in range(rng.randint(1, 3)):
-                tenant = rng.choice(["default", "default", "default", "other"])
+            tenants = [
+                rng.choice(["default", "default", "default", "other"]) for _ in range(rng.randint(1, 3))
+            ]
+            for index, tenant in enumerate(tenants):
+                number = tenants[:index].count(tenant)  # so both tenants use the same ids
                 self._errands.append(asyncio.create_task(self._use(rt, tenant, f"run{number}")))
             while (left := self._unfinished(scheduled)) and not self.checks.violations:
                 if self.loop.now > FAULTY_SECONDS + HEALED_SECONDS:
