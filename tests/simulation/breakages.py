@@ -136,6 +136,7 @@ BREAKAGES = {
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
+        seed=112,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
