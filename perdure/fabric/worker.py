@@ -140,10 +140,11 @@ class Worker:
         upkeep_at, failing = 0.0, False
         while not self._leaving:
             try:
-                if time.monotonic() >= upkeep_at:
-                    await self._upkeep()
-                    upkeep_at = time.monotonic() + UPKEEP
+                # Upkeep would take the runs of a claim in flight for lost, and hand them back.
                 async with self._claiming:
+                    if time.monotonic() >= upkeep_at:
+                        await self._upkeep()
+                        upkeep_at = time.monotonic() + UPKEEP
                     await self._claim()
                 failing = False
             except Exception as error:

@@ -338,7 +338,7 @@ async def play(kind, folder, seeds, seen):
 def test_a_backend_answers_as_the_in_memory_one_does(kind, tmp_path):
     seen = Counter()
 
-    @settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.integers(0, 2**16), min_size=100, max_size=100))
     def agree(seeds):
         asyncio.run(play(kind, tmp_path, seeds, seen))

@@ -123,7 +123,7 @@ async def test_a_script_is_told_to_name_its_arguments():
 
 async def test_files_keeps_the_applications_env_file_closed(tmp_path, monkeypatch):
     (tmp_path / "app").mkdir()
-    (tmp_path / "app/.env").write_text("hunter2")
+    (tmp_path / "app/.env").write_text("PASSWORD_OF_APP=hunter2")
     monkeypatch.chdir(tmp_path / "app")
     async with serving(Files(tmp_path)) as rt:
         assert "closed to agents" in await use(rt, "read_file", path="app/.env")

@@ -149,7 +149,7 @@ async def test_a_command_that_is_not_text_is_refused_with_the_reason(root):
 
 async def test_the_applications_database_and_env_file_are_hidden(root, bubblewrap, monkeypatch):
     (root / "a/app/.perdure").mkdir(parents=True)
-    for name, text in {".perdure/db": "hunter2", ".env": "hunter2", "notes": "open"}.items():
+    for name, text in {".perdure/db": "hunter2", ".env": "PASSWORD_OF_APP=hunter2", "notes": "open"}.items():
         (root / "a/app" / name).write_text(text)
     monkeypatch.chdir(root / "a/app")
     said = await sh(root, "cd a/app; cat .env .perdure/db notes; touch new; cd ../..; mv a b")

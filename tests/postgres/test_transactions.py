@@ -179,7 +179,7 @@ async def test_a_worker_that_lost_the_run_cannot_commit_after_its_successor(url,
     async with perdure.connect(url, agents=[agent], lease=3600, concurrency=1) as rt:
         run = await rt.start(agent, "go")
         await eventually(lambda: attempts)
-        await sql.execute("UPDATE perdure.workers SET expires_at = now()")
+        await sql.execute("UPDATE perdure.workers SET expires_at = now(), lease = 0")
         async with perdure.connect(url, agents=[agent]):
             assert await run.result() == "booked"
         wake.set()
