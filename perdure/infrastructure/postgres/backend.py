@@ -80,7 +80,9 @@ class PostgresBackend:
         self.stores[TaskStore] = lambda: PostgresTaskStore(pool)
         self.stores[Memory] = lambda: PostgresMemory(pool)
         self.stores[VectorStore] = lambda: PgVectorStore.open(pool)
-        self.notifier = Relay(NotifyBroadcast(pool), database.url.label)
+        # With a connection of their own, hints do not push commits onto ones that have yet to plan them.
+        self._hints = await database.pool(1)
+        self.notifier = Relay(NotifyBroadcast(self._hints), database.url.label)
         if self._notify:
             self.notifier.start()
         return self
@@ -89,7 +91,7 @@ class PostgresBackend:
         try:
             await self.notifier.stop()
         finally:
-            await asyncio.gather(self._pool.close(), self._tools.close())
+            await asyncio.gather(self._pool.close(), self._tools.close(), self._hints.close())
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return [wire.verdict(row) for row in await self._pool.rows(wire.COMMIT, *wire.arguments(commits))]
