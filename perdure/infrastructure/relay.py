@@ -16,6 +16,10 @@ from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 GAP = 0.02
 """The least time between two broadcasts of one process."""
 
+BUSY = 20
+LONGEST_GAP = 0.1
+"""The gap grows by `GAP` for so many hints in a broadcast, up to this, so a busy process coalesces more."""
+
 BACKLOG = 10_000
 """Hints beyond this many unsent ones are dropped."""
 
@@ -80,11 +84,12 @@ class Relay:
         while True:
             await self._wanted.wait()
             self._wanted.clear()
+            gap = min(GAP * (1 + len(self._unsent) / BUSY), LONGEST_GAP)
             try:
                 await self._flush()
             except Exception:
                 await asyncio.sleep(0.5)
-            await asyncio.sleep(GAP)
+            await asyncio.sleep(gap)
 
     async def _subscribe(self) -> None:
         loop, warned_at = asyncio.get_running_loop(), None

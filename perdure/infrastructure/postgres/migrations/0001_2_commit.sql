@@ -306,33 +306,33 @@ RETURNS TABLE (outcome text, counter bigint, woke boolean) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
-    c jsonb;
-    place text;
     appended jsonb;
     verdict record;
 BEGIN
     PERFORM perdure.sync();
     -- Threads and then runs, each in one order, so that two batches do not deadlock.
     -- Fresh threads are left out, because the server's table of locks holds only a few thousand.
-    PERFORM pg_advisory_xact_lock(key) FROM (
-        SELECT perdure.thread_lock(k->>'tenant', n->>'agent', n->>'thread') AS key
-        FROM jsonb_array_elements(commits) k, jsonb_array_elements(k->'start') n WHERE NOT n ?| '{not_before,fresh}'
-        UNION
-        SELECT (SELECT perdure.thread_lock(tenant, agent, thread) FROM perdure.runs
-                WHERE tenant = k->>'tenant' AND id = k->>'run_id')
-        FROM jsonb_array_elements(commits) k WHERE k ? 'next' AND k->'next'->>'status' NOT IN ('waiting', 'blocked')
-        ORDER BY 1
-    ) threads;
+    IF commits @? '$[*].start' OR commits @? '$[*].next' THEN
+        PERFORM pg_advisory_xact_lock(key) FROM (
+            SELECT perdure.thread_lock(k->>'tenant', n->>'agent', n->>'thread') AS key
+            FROM jsonb_array_elements(commits) k, jsonb_array_elements(k->'start') n WHERE NOT n ?| '{not_before,fresh}'
+            UNION
+            SELECT (SELECT perdure.thread_lock(tenant, agent, thread) FROM perdure.runs
+                    WHERE tenant = k->>'tenant' AND id = k->>'run_id')
+            FROM jsonb_array_elements(commits) k WHERE k ? 'next' AND k->'next'->>'status' NOT IN ('waiting', 'blocked')
+            ORDER BY 1
+        ) threads;
+    END IF;
     IF cardinality(ids) > 1 THEN
         PERFORM FROM unnest(tenants, ids) AS touched(tenant, id),
             LATERAL (SELECT FROM perdure.runs r WHERE r.tenant = touched.tenant AND r.id = touched.id FOR UPDATE) locked;
     END IF;
-    appended := perdure.apply_appends(commits, bytes);
-    FOR c, place IN SELECT * FROM jsonb_array_elements(commits) WITH ORDINALITY LOOP
-        IF appended ? place THEN
-            outcome := 'applied'; counter := appended->place; woke := false;
+    IF commits @? '$[*].appends' THEN appended := perdure.apply_appends(commits, bytes); END IF;
+    FOR place IN 1 .. jsonb_array_length(commits) LOOP
+        IF appended ? place::text THEN
+            outcome := 'applied'; counter := appended->place::text; woke := false;
         ELSE
-            verdict := perdure.apply(c, bytes);
+            verdict := perdure.apply(commits->(place - 1), bytes);
             outcome := verdict.outcome; counter := verdict.counter; woke := verdict.woke;
         END IF;
         RETURN NEXT;
