@@ -1,6 +1,7 @@
 """The guarantees. They are judged from the backend's tables and the outside ledger, not the engine's word."""
 
 import json
+import re
 from collections import Counter
 
 from perdure import EventKind as Kind
@@ -215,7 +216,8 @@ class Checks:
         if run.status == "failed" and "has spent its Budget" in run.reason:
             self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, run.reason))
         elif run.status == "failed":
-            self.expect("only_expected_failures", "The model is down" in run.reason, (key, run.reason))
+            expected = "The model is down" in run.reason or self._had_no_restart_left(run)
+            self.expect("only_expected_failures", expected, (key, run.reason))
         else:
             told = key in self._cancelled_at or key in self._world.cancelled
             self.expect("cancel_is_honoured", run.status != "cancelled" or told, key)
@@ -227,6 +229,12 @@ class Checks:
                 self.expect("only_expected_failures", data["type"] in FAILURES, (key, data))
         heard = [data["value"] for _, data in self.events(key, Kind.SIGNAL_RECEIVED)]
         self.expect("signals_arrive_once", heard == list(range(len(heard))), (key, heard))
+
+    def _had_no_restart_left(self, run):
+        """`flaky` fails once, which is final if a spent budget has already taken the run's one restart."""
+        failed = [run.id, *re.findall(r"Its child (\S+) failed", run.reason)][-1]
+        codes = [data["code"] for _, data in self.events((run.tenant, failed), Kind.RUN_RETRYING)]
+        return "flaky failed" in run.reason and codes == ["budget_exceeded"]
 
     def _spend(self, key, run):
         beneath = self._beneath(run)

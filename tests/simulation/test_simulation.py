@@ -16,7 +16,7 @@ from tests.simulation.world import simulate
 
 def test_every_guarantee_holds_under_every_kind_of_fault():
     faults, kinds = Counter(), set()
-    for seed in range(100):
+    for seed in [*range(100), 8546]:
         world = simulate(seed)
         assert world.checks.violations == [], f"See: python -m tests.simulation {seed} --trace"
         faults += world.faults
