@@ -1,6 +1,8 @@
 """A user's mistake gets one line and an exit code."""
 
+import sqlite3
 import sys
+from contextlib import closing
 from importlib.metadata import version
 
 
@@ -101,3 +103,17 @@ async def test_unknown_ids_and_reused_ones_have_their_own_codes(shell, rt):
     await shell.refused(
         6, {"run shop.py:echo other --id r": "another input", "run shop.py:judge --id r": "of the agent echo"}
     )
+
+
+async def test_a_damaged_event_is_named_with_the_way_to_check_it(shell):
+    url = "sqlite:///edited.db"
+    await shell("run", "shop.py:echo", "hi", "--id", "r", "--url", url)
+    with closing(sqlite3.connect(shell.folder / "edited.db")) as db, db:
+        db.execute("UPDATE events SET data = CAST('{oops' AS BLOB) WHERE seq = 2")
+    await shell.refused(6, {f"show r --url {url}": "Event 2 of run r is damaged. See: perdure verify r"})
+
+
+async def test_a_start_past_a_limit_is_refused_with_the_time_to_try_again(shell):
+    (shell.folder / "perdure.toml").write_text("[limits.local]\ncaller_per_minute = 1")
+    await shell("run", "shop.py:echo", "hi")
+    await shell.refused(6, {"run shop.py:echo again": "Try again in"})

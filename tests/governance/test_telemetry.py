@@ -232,3 +232,17 @@ def test_nothing_is_imported_unless_asked_for(receiver):
 
 def test_an_endpoint_without_the_extra_gets_a_warning(receiver):
     assert "[otel] extra" in receiver.script("pass", "sys.modules['opentelemetry.sdk'] = None").stderr
+
+
+def test_a_reply_that_middleware_holds_back_stays_out_of_the_models_span(receiver):
+    hold = """
+class Hold(perdure.Middleware):
+    live_text = False
+
+    async def model(self, meta, request, call):
+        return await call(request)
+"""
+    options = "agents=[clerk], middleware=[Hold()]"
+    receiver.script("await rt.run(clerk, 'private ask')", OBSERVED + hold, options, PERDURE_TRACE_CONTENT="1")
+    chats = receiver.named("chat scripted")
+    assert chats and "private reply" not in str(chats) and "private result" in str(receiver.spans)
