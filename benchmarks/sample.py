@@ -1,6 +1,7 @@
 """Take one sample in this process, and print its figures as JSON: MODULE FUNCTION ARGUMENTS."""
 
 import asyncio
+import gc
 import importlib
 import json
 import os
@@ -59,6 +60,7 @@ async def loop(database: str, target: str, **shape: int) -> Figures:
     async with launch(target, case, database) as run:
         await checked(run, WARM_UP_STEPS)
         before = await databases.counters(backend, database)
+        gc.collect()  # or the collection that the imports have made due lands in some samples and not others
         figures = await timed(run, case)
         after = await databases.counters(backend, database)
     return figures | {name: after[name] - before[name] for name in before}

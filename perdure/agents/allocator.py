@@ -36,7 +36,7 @@ def text_tokens(text: str) -> int:
 
 
 def _block_tokens(block: ContentBlock) -> int:
-    if isinstance(block, Text | Reasoning):
+    if isinstance(block, (Text, Reasoning)):
         return text_tokens(block.text)
     if isinstance(block, ToolUse):
         return text_tokens(f"{block.name}{block.arguments}{block.raw}")

@@ -1,9 +1,8 @@
 """The model loop. It is replayed like any body, so it does everything through its context."""
 
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from perdure.agents.delegation import AgentTool, Handoff
 from perdure.kernel.core.content import ChatMessage, ToolUse
@@ -23,8 +22,7 @@ Callee = Tool | AgentTool | HostedTool
 _CUT_OFF = "The reply was cut off by the limit on output tokens."
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(NamedTuple):
     agent: "Agent[Any]"
     """The one that spoke, which is another after a handoff."""
     heard: Sequence[ChatMessage]
@@ -72,7 +70,8 @@ async def converse(ctx: TurnContext) -> Any:
 
         agent, calls = reply.agent, reply.message.calls
         results = [ctx.act(step, i, agent, call, _tool_for(call, reply, ctx)) for i, call in enumerate(calls)]
-        messages += [await result for result in results]
+        for result in results:
+            messages.append(await result)
 
         fault = _fault(reply)
         if not calls and not fault and reply.stop is StopReason.END:

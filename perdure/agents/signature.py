@@ -76,6 +76,7 @@ class Signature:
         except PydanticUserError:
             raise self._no_schema(fields) from None
         del self.schema["title"]
+        self._names = dict(zip(fields, (each.name for each in self.parameters), strict=True))
 
     @staticmethod
     def _build(fields: dict[str, Any]) -> type[BaseModel]:
@@ -115,15 +116,15 @@ class Signature:
         return {name: value for name, value in bound.items() if not _same(value, defaults[name])}
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        if unknown := [name for name in arguments if name not in self.schema["properties"]]:
-            raise InvalidInput(
-                f"{self._what} got wrong arguments: it has no parameter {str(unknown[0])[:100]!r}."
-            )
+        for name in arguments:
+            if name not in self.schema["properties"]:
+                problem = f"it has no parameter {str(name)[:100]!r}"
+                raise InvalidInput(f"{self._what} got wrong arguments: {problem}.")
         try:
             checked = self._model.model_validate(arguments, strict=False, by_alias=True, by_name=True)
         except ValidationError as error:
             raise InvalidInput(f"{self._what} got wrong arguments: {explain(error)}") from None
-        return {each.name: getattr(checked, f"p{index}") for index, each in enumerate(self.parameters)}
+        return {self._names[field]: value for field, value in vars(checked).items()}
 
 
 def _same(value: Any, default: Any) -> bool:

@@ -110,20 +110,23 @@ class FunctionTool(Generic[P, R]):
         return Approval() if rule else None
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
-        return await _call(self.fn, (ctx,) if self.signature.takes_context else (), arguments)
+        first = (ctx,) if self.signature.takes_context else ()
+        return await _call(self.fn, self.rules.blocking, first, arguments)
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         if self._reconcile is None:
             raise OutcomeUnknown
-        return await _call(self._reconcile, (ctx,), arguments)
+        return await _call(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-async def _call(fn: Callable[..., Any], first: tuple[Any, ...], arguments: Mapping[str, Any]) -> Any:
-    if is_async(fn):
+async def _call(
+    fn: Callable[..., Any], blocking: bool, first: tuple[Any, ...], arguments: Mapping[str, Any]
+) -> Any:
+    if not blocking:
         return await fn(*first, **arguments)
     import anyio.to_thread
 

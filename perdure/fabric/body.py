@@ -6,8 +6,8 @@ so the same results in the same order always lead the body the same way.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from contextvars import Context
 from functools import wraps
 from itertools import count
@@ -113,33 +113,37 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._timers: dict[int, Future[Any]] = {}
 
     def run_until_idle(self) -> None:
-        if not self._ready:
-            return
-        with self._as_running_loop():
-            for _ in range(MAX_CALLBACKS):
-                if not self._ready:
-                    return
-                handle = self._ready.popleft()
-                if not handle.cancelled():
-                    with suppress(SystemExit):  # it is its task's outcome, and must not end the worker
-                        handle._run()
+        if self._ready:
+            self._as_running_loop(self._run_ready)
+
+    def _run_ready(self) -> None:
+        for _ in range(MAX_CALLBACKS):
+            if not self._ready:
+                return
+            handle = self._ready.popleft()
+            if not handle.cancelled():
+                try:  # noqa: SIM105
+                    handle._run()
+                except SystemExit:  # it is its task's outcome, and must not end the worker
+                    pass
         raise Stopped("The body spins without waiting for anything. Await an effect or a sleep.", "spinning")
 
     def drop(self) -> None:
         """Unwind every task with `GeneratorExit`. That is no cancel, and nothing can be awaited during it."""
         self.dropped = True
-        if unfinished := [task for task in self._tasks if not task.done()]:
-            with self._as_running_loop():
-                for task in unfinished:
-                    with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError):
-                        cast(Any, task.get_coro()).close()
+        if self._tasks:
+            self._as_running_loop(self._unwind)
         self._tasks.clear()
         self._ready.clear()
         self._timers.clear()
         self._start_timer = _no_timer
 
-    @contextmanager
-    def _as_running_loop(self) -> Iterator[None]:
+    def _unwind(self) -> None:
+        for task in [task for task in self._tasks if not task.done()]:
+            with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError):
+                cast(Any, task.get_coro()).close()
+
+    def _as_running_loop(self, work: Callable[[], None]) -> None:
         # These are the hooks that asyncio gives to other event loops.
         real = asyncio.get_running_loop()
         task = asyncio.current_task(real)
@@ -147,7 +151,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             asyncio._leave_task(real, task)
         asyncio._set_running_loop(self)
         try:
-            yield
+            work()
         finally:
             asyncio._set_running_loop(real)
             if task:

@@ -5,10 +5,11 @@ from typing import Any
 
 from perdure.fabric import ending
 from perdure.fabric.mailbox import CANCEL, FORCE, SIGNAL
+from perdure.fabric.patience import PATIENCE
 from perdure.fabric.requests import WITHDRAWN
 from perdure.fabric.runlog import LeaseLost, RunLog
 from perdure.fabric.services import Services
-from perdure.fabric.store import PATIENCE, Store
+from perdure.fabric.store import Store
 from perdure.kernel.core.errors import Conflict, RunEnded
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import checked_name

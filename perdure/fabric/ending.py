@@ -71,7 +71,7 @@ def _close_child(log: RunLog, trail: Trail) -> None:
 
 def _close_call(log: RunLog, trail: Trail) -> None:
     spoken = {"call_id": trail.call_id} if trail.call_id else {}
-    if trail.running and (outcome := log.take(asking.outcome_subject(log, trail))):
+    if trail.running and (outcome := log.take(asking.outcome_subject(log, trail.attempt_id))):
         if trail.request:
             asking.close(log, trail, outcome)
         if outcome["outcome"] != "retry":
@@ -108,7 +108,7 @@ async def end(services: Services, log: RunLog, last: Draft) -> Status | None:
     cancels = [mail.id for subject in (CANCEL, FORCE) if (mail := log.mailbox.peek(subject))]
     ending = transition(_STATUS[Kind(last.fact.kind)], data.get("message") or data.get("reason", ""))
     verdict = await log.commit(
-        Changes(events=[last], consume=cancels, deliver=_outcome(log, last, ending.status)), ending
+        Changes(events=[last], consume=tuple(cancels), deliver=_outcome(log, last, ending.status)), ending
     )
     if not verdict.ok:
         return None
@@ -118,11 +118,11 @@ async def end(services: Services, log: RunLog, last: Draft) -> Status | None:
     return ending.status
 
 
-def _outcome(log: RunLog, last: Draft, status: Status) -> list[Message]:
+def _outcome(log: RunLog, last: Draft, status: Status) -> tuple[Message, ...]:
     """What tells the parent, if there is one."""
     run = log.run
     if len(run.lineage) == 1:
-        return []
+        return ()
     data = last.fact.data if len(last.encoded) <= INLINE_BYTES else {"seq": log.end + 1}
     outcome = {**data, "status": status, "usage": log.ledger.usage()}
-    return [log.store.message(run.lineage[-2], CHILD + run.id, outcome, f"{CHILD}{run.id}/{run.epoch}")]
+    return (log.store.message(run.lineage[-2], CHILD + run.id, outcome, f"{CHILD}{run.id}/{run.epoch}"),)

@@ -21,6 +21,7 @@ from perdure.fabric.effects.effect import Abandoned, Effect
 from perdure.fabric.effects.timer import Timer
 from perdure.fabric.governance import Governance
 from perdure.fabric.hub import Bell
+from perdure.fabric.ledger import AttemptId
 from perdure.fabric.mailbox import CANCEL, FORCE, STEER
 from perdure.fabric.replay import Replay
 from perdure.fabric.runlog import Draft, LeaseLost, RunLog
@@ -69,10 +70,10 @@ class Execution:
         self._active: set[Effect] = set()
         self._waits = Waits(log.mailbox)
         self._bell = Bell()
-        self._context = copy_context()
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
         self._leaving = False
         self._fatal: BaseException | None = None
-        self._outcomes: deque[tuple[int, str, Data]] = deque()
+        self._outcomes: deque[tuple[int, AttemptId, Data]] = deque()
         self._deps: list[Any] = []
         self.on_progress: Callable[[], None] = _nothing
         log.on_news = self._bell.ring
@@ -90,7 +91,7 @@ class Execution:
 
     @property
     def holding(self) -> bool:
-        return self._leaving or self.cancelling or not self.log.held
+        return self._leaving or self.log.mailbox.has_cancel or not self.log.held
 
     def suspend(self, effect: Effect, wait: Wait) -> None:
         self._active.discard(effect)
@@ -104,16 +105,16 @@ class Execution:
         if effect.abandoned or not self.log.held:
             raise Abandoned
 
-    def keep_outcome(self, doubt: str, outcome: Data) -> None:
+    def keep_outcome(self, attempt: AttemptId, outcome: Data) -> None:
         """Remember the outcome that is about to be recorded, in case it can never be committed."""
         while self._outcomes and self._outcomes[0][0] <= self.log.committed:
             self._outcomes.popleft()
-        self._outcomes.append((self.log.recorded + 1, doubt, outcome))
+        self._outcomes.append((self.log.recorded + 1, attempt, outcome))
 
     def agent_named(self, speaker: str | None) -> Agent[Any]:
         """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
         agent = self.services.agents.get(speaker or "")
-        return agent if isinstance(agent, Agent) else cast(Agent[Any], self.agent)
+        return agent if isinstance(agent, Agent) else cast("Agent[Any]", self.agent)
 
     def timer_key(self) -> str:
         return f"timer:{next(self._timers)}"
@@ -268,7 +269,7 @@ class Execution:
     def _start(self, effect: Effect) -> None:
         del self.replay.fresh[effect.key]
         self._active.add(effect)
-        effect.task = asyncio.create_task(self._perform(effect), context=self._context.copy())
+        effect.task = self._loop.create_task(self._perform(effect), context=self._context.copy())
 
     async def _perform(self, effect: Effect) -> None:
         result = None
@@ -350,8 +351,9 @@ class Execution:
             if not self._outcomes:
                 await self._bell.wait()
                 continue
-            position, doubt, outcome = self._outcomes.popleft()
+            position, attempt, outcome = self._outcomes.popleft()
             if position > self.log.committed:
+                doubt = asking.outcome_subject(self.log, attempt)
                 await settle_doubt(self.log.store, self.log.run, doubt, outcome)
 
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from threading import Thread
 
 from perdure.fabric.hub import Bell
-from perdure.fabric.store import PATIENCE, logger, retrying
+from perdure.fabric.patience import PATIENCE, retrying
+from perdure.fabric.store import logger
 from perdure.kernel.runtime.backend import Scheduler
 from perdure.kernel.runtime.records import WorkerRecord
 

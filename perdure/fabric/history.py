@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
-from perdure.fabric.store import PATIENCE, Data, Store
+from perdure.fabric.patience import PATIENCE
+from perdure.fabric.store import Data, Store
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import AgentId
@@ -31,13 +32,15 @@ class Said(NamedTuple):
 
 
 def is_spoken(kind: str, data: Data) -> bool:
+    if kind in _ALWAYS:
+        return True
     if kind in _RESULTS:
         return "call_id" in data
     if kind == Kind.MODEL_INTERRUPTED:
         return bool(data["text"])
     if kind == Kind.CONTEXT_INJECTED:
         return bool(data["message"]) or "memory" in data
-    return kind in _ALWAYS or kind == Kind.CONTEXT_SUMMARIZED
+    return kind == Kind.CONTEXT_SUMMARIZED
 
 
 def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:

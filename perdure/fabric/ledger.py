@@ -28,6 +28,10 @@ RESULTS = frozenset(
 )
 """The events that end an effect and are handed to the body, unless they are marked `closed`."""
 
+_CHILD_ENDINGS = (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
+
+AttemptId = tuple[str, int, int]
+
 
 class Fact(NamedTuple):
     """A decoded event."""
@@ -83,6 +87,11 @@ class Trail:
     """It failed, the run died of that, and it is to be tried again."""
     closed: bool = False
     """The body stopped waiting for it, and the log says so."""
+
+    @property
+    def attempt_id(self) -> AttemptId:
+        # Two workers can give the same number to an attempt, but only one of them commits it.
+        return self.key, self.attempt, self.epoch
 
 
 class Passed:
@@ -173,7 +182,7 @@ class Ledger:
         if key is None:
             return self._fold_run(kind, data)
         self.blocked, self.begun = "", True
-        if kind in (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED):
+        if kind in _CHILD_ENDINGS:
             self.children.discard(data.get("child", ""))
         if kind in RESULTS and not data.get("closed"):
             self._fold_result(key, kind, data)
@@ -229,7 +238,7 @@ class Ledger:
             for index, name in enumerate(data.get("hosted", ())):
                 self.passed.add(name, f"{key}.{index}")
             # From here on each call must get a result, even if it never starts.
-            for index, call in enumerate(block for block in data["blocks"] if isinstance(block, ToolUse)):
+            for index, call in enumerate([block for block in data["blocks"] if isinstance(block, ToolUse)]):
                 key = call_key(self.steps, index)
                 self.trails[key] = Trail(key, tool=call.name, call_id=call.id)
 

@@ -33,14 +33,9 @@ class Mailbox:
         self._hinted = False
         self.arrived: list[str] = []
         """The subjects of new mail, until somebody has looked."""
-
-    @property
-    def behind(self) -> bool:
-        return self._hinted or self._known > self.seen
-
-    @property
-    def has_cancel(self) -> bool:
-        return CANCEL in self._mail or FORCE in self._mail
+        self.behind = run.mail > 0
+        """Whether there may be mail that it has not read."""
+        self.has_cancel = False
 
     def hear(self, counter: int | None = None) -> None:
         """The counter has reached this value, or may have moved."""
@@ -48,10 +43,16 @@ class Mailbox:
             self._hinted = True
         else:
             self._known = max(self._known, counter)
+        self._review()
+
+    def _review(self) -> None:
+        self.behind = self._hinted or self._known > self.seen
+        self.has_cancel = CANCEL in self._mail or FORCE in self._mail
 
     async def read(self, patience: float = math.inf) -> None:
         """Catch up. Several tasks may do so at once."""
         known, self._hinted = self._known, False
+        self._review()
         inbox = self._store.backend.inbox
         while True:
             page = await self._store.ask(
@@ -63,9 +64,11 @@ class Mailbox:
                     mail = Mail(message.id, message.at, self._store.codec.decode(message.data))
                     self._mail.setdefault(message.subject, deque()).append(mail)
                     self.arrived.append(message.subject)
+            self._review()
             if len(page) < PAGE:
                 break
         self.seen = max(self.seen, known)
+        self._review()
 
     def subjects(self, prefix: str) -> list[str]:
         return [subject for subject in self._mail if subject.startswith(prefix)]
@@ -79,4 +82,5 @@ class Mailbox:
         mail = self._mail[subject].popleft()
         if not self._mail[subject]:
             del self._mail[subject]
+            self._review()
         return mail

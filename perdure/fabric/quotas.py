@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 from perdure.fabric.spending import Spending
@@ -32,8 +33,9 @@ class Quotas:
     def __init__(self, store: Store, limits: Limits) -> None:
         self.store, self.limits = store, limits
         self._estimates: dict[str, Estimate] = {}
+        self.spending = lru_cache(maxsize=1024)(self._spending)
 
-    def spending(self, tenant: str) -> Spending:
+    def _spending(self, tenant: str) -> Spending:
         return Spending(self.store, tenant, self.limits.caps(tenant))
 
     async def estimate(self, tenant: str) -> Estimate:

@@ -58,10 +58,10 @@ class Replay:
         return effect.future
 
     def check_inside(self) -> None:
-        if self.loop.dropped and asyncio._get_running_loop() is self.loop:
-            raise GeneratorExit
         if asyncio._get_running_loop() is not self.loop:
             raise PerdureError(f"A workflow's context was used outside its body, such as in a tool. {LEAF}")
+        if self.loop.dropped:
+            raise GeneratorExit
 
     def hand(self, fact: Fact) -> None:
         """Give the body one result, or the cancel, and let it run until it is idle."""

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure.agents.values import restore
-from perdure.fabric.store import PATIENCE, Data, Store, new_id
+from perdure.fabric.patience import PATIENCE
+from perdure.fabric.store import Data, Store, new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
 from perdure.kernel.core.identity import OWNER, Caller, Trust
 from perdure.kernel.core.options import checked_name

@@ -3,9 +3,9 @@
 import asyncio
 import hashlib
 import math
-from collections import deque
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -13,15 +13,13 @@ from perdure.fabric.history import is_spoken
 from perdure.fabric.ledger import Fact, Ledger
 from perdure.fabric.mailbox import Mailbox
 from perdure.fabric.observer import Observer
+from perdure.fabric.patience import Backoff
 from perdure.fabric.store import INLINE_BYTES, Data, Store, new_id
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Verdict
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Spend
 from perdure.kernel.storage.history import Entry
-
-WRITE_BEHIND = 0.002
-"""How long an event that nobody waits for is held, to share a commit with the next."""
 
 EVENTS_PER_TURN = 20
 """How many stored events a run works through before it lets other runs move."""
@@ -39,16 +37,16 @@ class Draft(NamedTuple):
 @dataclass(slots=True)
 class Changes:
     events: list[Draft] = field(default_factory=list)
-    consume: list[str] = field(default_factory=list)
-    open: list[RequestRecord] = field(default_factory=list)
-    close: list[Settlement] = field(default_factory=list)
-    deliver: list[Message] = field(default_factory=list)
-    start: list[NewRun] = field(default_factory=list)
-    spend: list[Spend] = field(default_factory=list)
-    max_children: list[tuple[str, int]] = field(default_factory=list)
+    consume: tuple[str, ...] = ()
+    open: tuple[RequestRecord, ...] = ()
+    close: tuple[Settlement, ...] = ()
+    deliver: tuple[Message, ...] = ()
+    start: tuple[NewRun, ...] = ()
+    spend: tuple[Spend, ...] = ()
+    max_children: tuple[tuple[str, int], ...] = ()
 
     def __add__(self, later: "Changes") -> "Changes":
-        return Changes(*(getattr(self, each.name) + getattr(later, each.name) for each in fields(self)))
+        return Changes(*[getattr(self, name) + getattr(later, name) for name in Changes.__slots__])
 
 
 class _Job(NamedTuple):
@@ -58,10 +56,33 @@ class _Job(NamedTuple):
     mail: int | None = None
     """The mail that had been seen when the transition was chosen."""
 
+    @property
+    def shares(self) -> bool:
+        """Whether later jobs can go in the same commit."""
+        return not (self.extra or self.next)
+
+
+_NUDGE = _Job(None)
+
+
+@dataclass(slots=True)
+class _Flight:
+    """What has left `pending` and awaits its verdict."""
+
+    jobs: list[_Job]
+    own: Changes
+    recorded: int
+    since: float
+    commit: Commit | None = None
+    """None while its large events are being stowed."""
+    backoff: Backoff | None = None
+
 
 class RunLog:
+    """The committer's `Writer`. No caller carries a commit, so a cancel cannot leave one half made."""
+
     def __init__(self, store: Store, run: RunRecord, patience: float = math.inf) -> None:
-        self.store, self.run = store, run
+        self.store, self.run, self.root = store, run, run.lineage[0]
         self.ledger = Ledger()
         self.mailbox = Mailbox(store, run)
         self.observer: Observer | None = None
@@ -81,9 +102,11 @@ class RunLog:
         self._writer_id, self._commits = new_id(), count()
         self._patience = patience
         self._seal, self._link = store.chain.sealer(run.tenant, run.id), b""
-        self._jobs: deque[_Job] = deque()
-        self._writer: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._jobs: list[_Job] = []
+        self._queued = False
+        """Whether the committer will come to it, or has."""
+        self._flight: _Flight | None = None
+        self._stowing: asyncio.Task[None] | None = None
 
     async def load(self, only: Entry | None = None) -> None:
         """`only` is the whole journal, if that is at hand."""
@@ -108,13 +131,15 @@ class RunLog:
         """Go on under a new lease. The log has not moved since the last one."""
         self.run, self.held = run, True
         self.mailbox.hear(run.mail)
+        if self.pending.events:
+            self.store.committer.nudge_soon(self)
         if self.timed_since is not None:
             self.timed_since = self.store.clock.now()
 
     def name(self, prefix: str, *parts: object) -> str:
         """An id that every worker derives alike, and that nothing else has."""
         text = "\0".join([self._seed, self.ledger.start.get("salt", ""), *map(str, parts)])
-        return prefix + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:20]
+        return prefix + hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=10).hexdigest()
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:
         """An event with its data as replay will see it. Raises `Unstorable`."""
@@ -126,27 +151,26 @@ class RunLog:
 
     def append(self, draft: Draft) -> None:
         self.ledger.fold(draft.fact.kind, draft.fact.data)
+        if not self.pending.events:
+            self.store.committer.nudge_soon(self)
         self.pending.events.append(draft)
         self.recorded += 1
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(WRITE_BEHIND, self.nudge)
 
     def take(self, subject: str) -> Data | None:
         """The next message on this subject. Record what it means at once: the two commit together."""
         if mail := self.mailbox.pop(subject):
-            self.pending.consume.append(mail.id)
+            self.pending.consume += (mail.id,)
             return mail.data
         return None
 
     def send(self, run_id: str, subject: str, data: Data, id: str) -> None:
         """Deliver a message to another run, in the next commit."""
-        self.pending.deliver.append(self.store.message(run_id, subject, data, id))
+        self.pending.deliver += (self.store.message(run_id, subject, data, id),)
 
     def nudge(self) -> None:
         """Commit now without waiting, even nothing, which shows whether the lease still holds."""
-        self._stop_timer()
-        if self.held:
-            self._enqueue(_Job(None))
+        if self.held and not (self._jobs and self._jobs[-1].shares):
+            self._enqueue(_NUDGE)
 
     async def commit(self, extra: Changes | None = None, next: Transition | None = None) -> Verdict:
         """Commit everything recorded so far, with `extra`. If that is refused, only `extra` is dropped.
@@ -170,93 +194,133 @@ class RunLog:
 
     def close(self) -> None:
         self.held = False
-        self._stop_timer()
-        if self._writer:
-            self._writer.cancel()
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        self.store.committer.forget(self)
+        if self._stowing:
+            self._stowing.cancel()
+        self._give_up(LeaseLost())
 
     def _enqueue(self, job: _Job) -> None:
-        # A task of its own, so that a cancelled caller cannot leave a commit half accounted for.
         self._jobs.append(job)
-        self._writer = self._writer or asyncio.create_task(self._write())
+        if not self._queued:
+            self._queued = True
+            self.store.committer.enqueue(self)
 
-    async def _write(self) -> None:
-        jobs: list[_Job] = []
-        failure: Exception = LeaseLost()
+    def next_commit(self) -> Commit | None:
         try:
-            while self._jobs and self.held:
-                jobs = [self._jobs.popleft()]
-                while self._jobs and not (jobs[-1].extra or jobs[-1].next):
-                    jobs.append(self._jobs.popleft())
-                verdict = await self._send(jobs[-1])
-                if verdict.ok or not self.lost:
-                    self._answer(jobs, verdict)
+            if not self.held:
+                self._give_up(LeaseLost())
+                return None
+            flight = self._flight = self._flight or self._take_off()
+            if flight.commit is None:
+                extra = flight.jobs[-1].extra
+                changes = flight.own + extra if extra else flight.own
+                if any(len(draft.encoded) > INLINE_BYTES for draft in changes.events):
+                    self._stowing = asyncio.create_task(self._stow(flight, changes))
+                else:
+                    flight.commit = self._build(changes, flight.jobs[-1])
+            return flight.commit
         except Exception as error:
-            self.fail(error)
-            failure = failure if self._patience == math.inf else error
-        finally:
-            self._writer = None
-            for job in (*jobs, *self._jobs):
-                if job.verdict and not job.verdict.done():
-                    job.verdict.set_exception(failure)
-            self._jobs.clear()
-            if self.lost:
-                self.on_news()
+            self._break(error)
+            return None
 
-    def _answer(self, jobs: list[_Job], verdict: Verdict) -> None:
-        if not verdict.ok:
-            # Only the last job asked for what was refused. The others go again without it.
-            self._jobs.extendleft(reversed(jobs[:-1]))
-            del jobs[:-1]
-        for job in jobs:
-            if job.verdict and not job.verdict.done():
-                job.verdict.set_result(verdict)
+    def hear(self, outcome: Verdict | Exception) -> None:
+        flight, committer = self._flight, self.store.committer
+        try:
+            if not isinstance(outcome, Exception):
+                if flight:
+                    self._land(flight, outcome)
+            elif flight:  # the same commit goes again
+                flight.backoff = flight.backoff or Backoff(self._patience, flight.since)
+                asyncio.get_running_loop().call_later(flight.backoff.pause(outcome), committer.enqueue, self)
+            elif self.held:
+                raise outcome
+            else:
+                self._give_up(LeaseLost())
+        except Exception as error:
+            self._break(error)
 
-    async def _send(self, job: _Job) -> Verdict:
-        extra = job.extra
-        self._stop_timer()
+    def _take_off(self) -> _Flight:
+        """Jobs share a commit, up to the first that has changes of its own."""
+        sharing = 1
+        while sharing < len(self._jobs) and self._jobs[sharing - 1].shares:
+            sharing += 1
+        self.store.committer.forget(self)
         if self.timed_since is not None:
             since, self.timed_since = self.timed_since, self.store.clock.now()
-            self.pending.spend.append(Spend(seconds=max(0, self.timed_since - since)))
-        own, self.pending = self.pending, Changes()
-        recorded, applied = self.recorded, False
+            self.pending.spend += (Spend(seconds=max(0, self.timed_since - since)),)
+        flight = _Flight(self._jobs[:sharing], self.pending, self.recorded, time.monotonic())
+        self.pending, self._jobs = Changes(), self._jobs[sharing:]
+        return flight
+
+    async def _stow(self, flight: _Flight, changes: Changes) -> None:
+        store, run = self.store, self.run
         try:
-            commit = await self._build(own + extra if extra else own, job)
-            verdict = await self.store.commit(commit, self.run.lineage[0], self._patience)
-            applied = verdict.ok
-        finally:
-            if not applied:
-                self.pending = own + self.pending
-        if applied:
-            self.seq += len(commit.events)
-            self._link = commit.events[-1].link if commit.events else self._link
-            self.committed, self.held = recorded, job.next is None
-            for draft in extra.events if extra else ():
-                self.ledger.fold(draft.fact.kind, draft.fact.data)
-            if self.observer:
-                self.observer.committed(draft.fact for draft in own.events + (extra.events if extra else []))
+            for index, (fact, encoded) in enumerate(changes.events):
+                changes.events[index] = Draft(
+                    fact, await store.stow(run.tenant, run.id, encoded, self._patience)
+                )
+            flight.commit = self._build(changes, flight.jobs[-1])
+        except Exception as error:
+            self._break(error)
+        else:
+            self.store.committer.enqueue(self)
+
+    def _land(self, flight: _Flight, verdict: Verdict) -> None:
+        if verdict.mail:
+            self.mailbox.hear(verdict.mail)
+        if verdict.ok:
+            self._apply(flight)
         elif verdict.outcome in (Outcome.STALE, Outcome.NO_RUN):
             self.held, self.lost = False, True
-        elif self.pending.events and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(WRITE_BEHIND, self.nudge)
-        self.mailbox.hear(verdict.mail)
+            self._give_up(LeaseLost())
+            return
+        else:
+            # Only the last job asked for what was refused. The others go again without it.
+            self.pending = flight.own + self.pending
+            self._jobs[:0], flight.jobs = flight.jobs[:-1], flight.jobs[-1:]
+            if self.pending.events:
+                self.store.committer.nudge_soon(self)
         if self.mailbox.behind:
             self.on_news()
-        return verdict
+        for job in flight.jobs:
+            if job.verdict and not job.verdict.done():
+                job.verdict.set_result(verdict)
+        self._flight, self._queued = None, bool(self._jobs)
+        if self._jobs:
+            self.store.committer.enqueue(self)
 
-    async def _build(self, changes: Changes, job: _Job) -> Commit:
+    def _apply(self, flight: _Flight) -> None:
+        assert flight.commit
+        events, extra = flight.commit.events, flight.jobs[-1].extra
+        self.seq += len(events)
+        self._link = events[-1].link if events else self._link
+        self.committed, self.held = flight.recorded, self.held and flight.commit.next is None
+        for draft in extra.events if extra else ():
+            self.ledger.fold(draft.fact.kind, draft.fact.data)
+        if self.observer:
+            self.observer.committed(
+                draft.fact for draft in flight.own.events + (extra.events if extra else [])
+            )
+
+    def _break(self, error: Exception) -> None:
+        self.fail(error)
+        self._give_up(LeaseLost() if self._patience == math.inf else error)
+
+    def _give_up(self, failure: Exception) -> None:
+        for job in self._flight.jobs + self._jobs if self._flight else self._jobs:
+            if job.verdict and not job.verdict.done():
+                job.verdict.set_exception(failure)
+        self._jobs, self._flight, self._queued = [], None, False
+        if self.lost:
+            self.on_news()
+
+    def _build(self, changes: Changes, job: _Job) -> Commit:
         run = self.run
-        events, base, link = [], None, self._link
+        events, base, link, restarted = [], None, self._link, Kind.RUN_RESTARTED
         for seq, ((kind, at, data), encoded) in enumerate(changes.events, self.seq + 1):
-            if len(encoded) > INLINE_BYTES:
-                encoded = await self.store.stow(run.tenant, run.id, encoded, self._patience)
             events.append(self._seal(link, seq, kind, at, encoded, is_spoken(kind, data)))
             link = events[-1].link
-            base = seq if kind == Kind.RUN_RESTARTED else base
+            base = seq if kind == restarted else base
         return Commit(
             id=f"{self._writer_id}.{next(self._commits)}",
             tenant=run.tenant,
@@ -264,15 +328,15 @@ class RunLog:
             at=self.store.clock.now(),
             fence=Fence(run.epoch, self.seq),
             mail=job.mail,
-            max_children=tuple(changes.max_children),
-            start=tuple(changes.start),
+            max_children=changes.max_children,
+            start=changes.start,
             events=tuple(events),
             spend=sum(changes.spend[1:], changes.spend[0]) if changes.spend else None,
             base=base,
             charge=self.payers if changes.spend else (),
-            consume=tuple(changes.consume),
-            open=tuple(changes.open),
-            close=tuple(changes.close),
+            consume=changes.consume,
+            open=changes.open,
+            close=changes.close,
             next=job.next,
-            deliver=tuple(changes.deliver),
+            deliver=changes.deliver,
         )

@@ -46,7 +46,7 @@ class Services:
         return list({id(each): each for extensions in every for each in extensions.augments}.values())
 
     async def deps_for(self, meta: RunMeta) -> Any:
-        if inspect.isroutine(self.deps) or isinstance(self.deps, partial):
+        if callable(self.deps) and (inspect.isroutine(self.deps) or isinstance(self.deps, partial)):
             return await resolved(self.deps(meta))
         return self.deps
 

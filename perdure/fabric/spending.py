@@ -4,7 +4,8 @@ import math
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from perdure.fabric.store import PATIENCE, Store, new_id
+from perdure.fabric.patience import PATIENCE
+from perdure.fabric.store import Store, new_id
 from perdure.kernel.core.errors import Stopped
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.runtime.meter import Charge

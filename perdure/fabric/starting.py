@@ -9,7 +9,8 @@ from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
 from perdure.fabric import control, notes
 from perdure.fabric.mailbox import STEER
-from perdure.fabric.store import PATIENCE, Data, Store, new_id
+from perdure.fabric.patience import PATIENCE
+from perdure.fabric.store import Data, Store, new_id
 from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions

@@ -1,10 +1,7 @@
 """The backend as the rest of the fabric uses it: with the codec, the clock, retries and hints."""
 
-import asyncio
 import logging
-import math
 import os
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,7 +9,8 @@ from typing import Any, TypeVar
 from perdure.fabric.chain import Chain, blob_reference
 from perdure.fabric.committer import Committer
 from perdure.fabric.hub import Hub
-from perdure.kernel.core.errors import Conflict, PerdureError, RunNotFound, StorageFull, Unavailable
+from perdure.fabric.patience import PATIENCE, retrying
+from perdure.kernel.core.errors import Conflict, RunNotFound
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Backend, Clock
@@ -30,27 +28,9 @@ logger = logging.getLogger("perdure")
 INLINE_BYTES = 64 * 1024
 """A larger event goes to the blob store, and the log keeps its key."""
 
-PATIENCE = 15
-"""The seconds for which a client's call outwaits an unavailable database. Workers wait for ever."""
-
 
 def new_id(prefix: str = "") -> str:
     return prefix + os.urandom(10).hex()
-
-
-async def retrying(call: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
-    since, pause = time.monotonic(), 0.05
-    while True:
-        try:
-            return await call()
-        except Unavailable as error:
-            hopeless = isinstance(error, StorageFull) and patience < math.inf
-            if hopeless or time.monotonic() - since > patience:
-                raise
-            if pause == 0.8:
-                logger.warning("%s Trying again.", error)
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 1)
 
 
 class Store:
@@ -59,22 +39,19 @@ class Store:
     def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float, chain: Chain) -> None:
         self.backend, self.codec, self.clock, self.chain = backend, codec, clock, chain
         self.hub = Hub(backend.notifier, poll)
-        self._committer = Committer(backend, self.hub)
-        self._closed = False
+        self.committer = Committer(backend, self.hub)
 
     async def close(self) -> None:
-        self._closed = True
         self.hub.close()
-        await self._committer.close()
+        await self.committer.close()
 
     def ask(self, call: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> Awaitable[T]:
-        if self._closed:
-            raise PerdureError("This runtime is closed. Use it inside its `async with perdure.connect(...)`.")
+        self.committer.check_open()
         return retrying(call, patience)
 
     def commit(self, commit: Commit, root: str = "", patience: float = PATIENCE) -> Awaitable[Verdict]:
         """A resend is harmless: the backend knows a commit that it has applied."""
-        return self.ask(lambda: self._committer.submit(commit, root), patience)
+        return self.ask(lambda: self.committer.submit(commit, root), patience)
 
     async def send(self, tenant: str, run_id: str, root: str = "", **changes: Any) -> Verdict:
         """Commit as a client."""

@@ -1,6 +1,7 @@
 """Claims runs and executes them. It holds nothing that matters."""
 
 import asyncio
+import gc
 import os
 import socket
 import time
@@ -68,6 +69,7 @@ class Worker:
         self._full = self._leaving = False
 
     async def start(self) -> None:
+        _collect_less_often()
         await self._heartbeat.start()
         await self._store.ask(
             lambda: self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
@@ -244,3 +246,12 @@ class Worker:
     def _drop_kept(self, key: Key) -> None:
         if parked := self._take_kept(key):
             parked.drop()
+
+
+def _collect_less_often() -> None:
+    """Each batch of runs makes more objects than the old default allows, which costs a tenth of the time.
+
+    This is the threshold that Python itself has from 3.13 on. One that the application has set is left alone.
+    """
+    if gc.get_threshold() == (700, 10, 10):
+        gc.set_threshold(2000)

@@ -1,9 +1,9 @@
-"""Which commits of a batch only add to a log. Those are most, and a backend can apply them together."""
+"""Which commits of a batch are routine. Those are most, and a backend can apply them together."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from perdure.kernel.runtime.commit import Commit
+from perdure.kernel.runtime.commit import Commit, Wakeup
 
 
 def touches(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
@@ -18,7 +18,20 @@ def touches(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
 
 def only_appends(commit: Commit, touched: Counter[tuple[str, str]]) -> bool:
     """It adds events and spend under a fence, to a run that nothing else in the batch touches."""
-    more = commit.next or commit.start or commit.open or commit.close or commit.consume or commit.deliver
-    conditions = commit.unfinished or commit.max_children or commit.charge
-    plain = commit.epoch is None and commit.mail is None and commit.base is None and not (more or conditions)
-    return bool(plain and commit.fence and commit.events) and touched[commit.tenant, commit.run_id] == 1
+    return routine(commit, touched) == "appends"
+
+
+def routine(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
+    """It only `appends`, or appends and `ends` its run, or only `starts` its run on a fresh thread."""
+    more = commit.open or commit.close or commit.consume or commit.deliver or commit.charge
+    conditions = commit.unfinished or commit.max_children or commit.epoch is not None
+    if more or conditions or commit.base is not None or touched[commit.tenant, commit.run_id] > 1:
+        return None
+    if commit.fence and commit.events and not commit.start:
+        if commit.next:
+            return "ends" if commit.next.status.ended and commit.next.wakeup == Wakeup() else None
+        return "appends" if commit.mail is None else None
+    if len(commit.start) == 1 and not (commit.fence or commit.events or commit.spend or commit.next):
+        new = commit.start[0]
+        return "starts" if new.fresh and new.id == commit.run_id and new.not_before is None else None
+    return None

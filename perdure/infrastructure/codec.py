@@ -45,6 +45,9 @@ _BLOCKS: dict[type[Any], str] = {
 # An annotation restores these from their text.
 _TEXTUAL = (PurePath, AnyUrl, Fraction, complex, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
+_ONLY_TEXT = frozenset({str})
+_NUMBERS, _SMALL = frozenset({int, float}), 10**9
+_NESTED = frozenset({dict, list, tuple})
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
@@ -62,14 +65,10 @@ class JsonCodec:
 
     def round_trip(self, value: Any, what: str = "The value") -> tuple[bytes, Any]:
         data = self._written(packed := _packed(value, what, canonical=False), what)
-        return data, self.decode(data) if b'"$' in data else packed
+        return data, _restored(packed) if b'"$' in data else packed
 
     def _written(self, packed: Any, what: str) -> bytes:
-        try:
-            data = to_json(packed)
-        except ValueError:  # the same JSON, more slowly, for lone surrogates and the deepest values
-            # Escaping surrogates instead would merge a lone pair into one character.
-            data = _dumps(packed).encode("utf-8", "surrogatepass")
+        data = written(packed)
         if len(data) > self._max_bytes:
             raise Unstorable(
                 f"{what} takes {len(data):,} bytes, and the limit is {self._max_bytes:,}. "
@@ -86,6 +85,15 @@ class JsonCodec:
 
     def plain(self, value: Any) -> Any:
         return _plain(value)
+
+
+def written(plain: Any) -> bytes:
+    """Plain data as JSON."""
+    try:
+        return to_json(plain)
+    except ValueError:  # the same JSON, more slowly, for lone surrogates and the deepest values
+        # Escaping surrogates instead would merge a lone pair into one character.
+        return _dumps(plain).encode("utf-8", "surrogatepass")
 
 
 def _canonical(packed: Any) -> str:
@@ -131,18 +139,20 @@ def _pack_items(items: Iterable[Any], depth: int, canonical: bool) -> list[Any]:
 
 
 def _pack_dict(value: Mapping[Any, Any], depth: int, canonical: bool) -> Any:
-    packed, is_object, alone = {}, True, len(value) == 1
-    for key, item in value.items():
-        if type(key) is not str or (alone and key.startswith("$")):
-            is_object = False
-        try:
-            kind = type(item)
-            plain = kind is str or (kind is int and _LOWEST_INT < item < _LONGEST_INT)
-            packed[key] = item if plain else _pack(item, depth, canonical)
-        except _Refused as refusal:
-            refusal.path = f"[{key!r}]{refusal.path}"
-            raise
-    if is_object:
+    packed = value.copy() if type(value) is dict else dict(value.items())
+    try:
+        for key, item in packed.items():
+            # The commonest values are as they will be written, and are worth sparing a call.
+            if (kind := type(item)) is str or (kind in _NUMBERS and -_SMALL < item < _SMALL):
+                continue
+            if kind is dict and depth:
+                packed[key] = _pack_dict(item, depth - 1, canonical)
+            else:
+                packed[key] = _pack(item, depth, canonical)
+    except _Refused as refusal:
+        refusal.path = f"[{key!r}]{refusal.path}"
+        raise
+    if _ONLY_TEXT.issuperset(map(type, packed)) and not (len(packed) == 1 and key.startswith("$")):
         return packed
     pairs = list(zip(_pack_keys(packed, depth, canonical), packed.values(), strict=True))
     return {"$dict": sorted(pairs, key=_canonical) if canonical else pairs}
@@ -163,7 +173,7 @@ def _pack_keys(keys: Collection[Any], depth: int, canonical: bool) -> list[Any]:
 
 
 def _pack_other(value: Any, depth: int, canonical: bool) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Enum):
+    if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Enum):
         return _pack_dict(_fields(value, skip_defaults=canonical), depth, canonical)
     if isinstance(value, Enum):
         return _pack(value.value, depth, canonical)
@@ -259,6 +269,17 @@ def _unpack(fields: dict[str, Any]) -> Any:
             if key in _READERS:
                 return _READERS[key](item)
     return fields
+
+
+def _restored(packed: Any) -> Any:
+    """What decoding its JSON would give. It uses `packed` up."""
+    kind = type(packed)
+    if kind is dict:
+        for key, item in packed.items():
+            if type(item) in _NESTED:
+                packed[key] = _restored(item)
+        return _unpack(packed) if len(packed) == 1 else packed
+    return list(map(_restored, packed)) if kind in _NESTED else packed
 
 
 _loads = json.JSONDecoder(object_hook=_unpack).decode

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
+from perdure.infrastructure.codec import written
 from perdure.infrastructure.notifier import LocalNotifier
 from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 
@@ -27,8 +28,6 @@ MESSAGE_BYTES = 5900
 """In base64 that stays under the 8,000 bytes of a NOTIFY."""
 
 TEXT_PIECE = 500
-
-_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 logger = logging.getLogger("perdure")
 
@@ -116,7 +115,7 @@ class Relay:
 
 def _packed(hints: Sequence[Hint]) -> Iterator[bytes]:
     items = [
-        (hint.kind, hint.tenant, hint.run_id, hint.root, *delta)
+        (str(hint.kind), hint.tenant, hint.run_id, hint.root, *delta)
         for hint in hints
         for delta in _pieces(hint.delta)
     ]
@@ -124,7 +123,7 @@ def _packed(hints: Sequence[Hint]) -> Iterator[bytes]:
 
 
 def _messages(items: Sequence[object]) -> Iterator[bytes]:
-    message = _dumps(items).encode("utf-8", "surrogatepass")
+    message = written(items)
     if len(message) <= MESSAGE_BYTES or len(items) == 1:
         yield message
         return

@@ -13,12 +13,12 @@ from perdure.agents.tool import FunctionTool, is_async
 from perdure.agents.workflow import Workflow
 from perdure.fabric.control import UNFINISHED
 from perdure.fabric.execution import Execution
+from perdure.fabric.patience import PATIENCE
 from perdure.fabric.replay import Diverged
 from perdure.fabric.run import Run
 from perdure.fabric.runlog import RunLog
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
-from perdure.fabric.store import PATIENCE
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.records import RunRecord

@@ -92,6 +92,8 @@ def _summarized(text: str) -> int:
 
 
 def _blocks(reply: Any) -> tuple[ContentBlock, ...]:
+    if isinstance(reply, (str, ToolUse)):
+        return (Text(reply) if isinstance(reply, str) else reply,)
     if isinstance(reply, BaseModel | dict):
         reply = reply.model_dump_json(by_alias=True) if isinstance(reply, BaseModel) else json.dumps(reply)
     parts = reply if isinstance(reply, list | tuple) else [reply]

@@ -57,16 +57,17 @@ class Dice(Random):
         )
 
     def new_run(self, *lineage):
+        fresh = self.chance(0.3)
         return NewRun(
             lineage,
             self.choice(AGENTS),
-            self.choice(THREADS),
+            f"fresh {self.random()}" if fresh else self.choice(THREADS),
             self.entry(1),
             priority=self.randint(-1, 1),
             not_before=self.maybe(self.time(), 0.2),
             alone=self.chance(0.2),
             format=2 if self.chance(0.1) else 1,
-            fresh=self.chance(0.3),
+            fresh=fresh,
         )
 
     def message(self, run_id):
@@ -139,6 +140,21 @@ class Dice(Random):
             "deliver": self.several(lambda: self.message(self.choice(RUNS))),
         }
 
+    def routine(self, run):
+        """A start, an append or an ending with nothing else, which a backend may apply in bulk."""
+        if run is None:
+            start = self.start()
+            new = replace(start["start"][0], thread=f"fresh {self.random()}", fresh=True, not_before=None)
+            return {**start, "start": (new,), "deliver": ()}
+        fields = self.from_worker(run)
+        kept = {name: fields[name] for name in ("tenant", "run_id", "fence", "spend")}
+        kept["events"] = (self.entry(fields["fence"].seq + 1),)
+        if self.chance(0.5):
+            kept.update(
+                mail=fields["mail"], next=Transition(self.choice([Status.COMPLETED, Status.FAILED]), "end")
+            )
+        return kept
+
 
 class Pair:
     """The backend under test beside the reference. `seen` counts what the operations came to."""
@@ -173,11 +189,17 @@ class Pair:
             fields = dice.from_worker(run)
         return Commit(id=f"commit {len(self.sent)}", at=dice.time(), **fields)
 
+    async def next_routine(self, dice):
+        running = [run for run in await self.runs() if run.status is Status.RUNNING]
+        fields = dice.routine(dice.choice([None, *running, *running]))
+        return Commit(id=f"commit {len(self.sent)}", at=dice.time(), **fields)
+
     async def commit(self, dice):
         """The reference takes a batch's commits one by one, so that each can build on the last."""
         batch, expected = [], []
+        make = self.next_routine if dice.chance(0.2) else self.next_commit
         for _ in range(dice.choice([1, 1, 2, 6])):
-            commit = await self.next_commit(dice)
+            commit = await make(dice)
             self.sent.append(commit)
             batch.append(commit)
             expected += await self.reference.commit([commit])

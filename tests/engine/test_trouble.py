@@ -191,3 +191,54 @@ async def test_a_worker_whose_event_loop_is_stuck_gives_its_runs_up_without_abor
         await reaches(await rt.get("r"), "blocked")
         taken.set()
         assert (await working, aborted) == ("paid", [False])
+
+
+async def test_large_results_are_committed_while_more_keep_coming():
+    backend, stop = InMemoryBackend(), asyncio.Event()
+    put, made = backend.blobs.put, asyncio.Queue()
+
+    async def slower_than_the_tool(*blob):
+        while not made.empty():
+            made.get_nowait()
+        if not stop.is_set():
+            await made.get()
+            await made.get()
+        await put(*blob)
+
+    backend.blobs.put = slower_than_the_tool
+
+    @tool(effect="read")
+    async def page() -> str:
+        await asyncio.sleep(0.001)
+        made.put_nowait(None)
+        return "" if stop.is_set() else "x" * 70_000
+
+    @perdure.workflow
+    async def reader(ctx: perdure.Context) -> None:
+        while await ctx.call(page):
+            pass
+
+    async with perdure.connect(backend, agents=[reader]) as rt:
+        run = await rt.start(reader)
+        await logged(run, "tool.completed")
+        stop.set()
+        made.put_nowait(None)
+        made.put_nowait(None)
+        await run.result()
+
+
+async def test_a_call_that_awaits_a_commit_is_told_when_the_runtime_closes():
+    sent = asyncio.Event()
+
+    async def silent(commits, commit):
+        sent.set()
+        await asyncio.Event().wait()
+
+    async with perdure.connect(Troubled(silent), worker=False) as rt:
+        first = asyncio.create_task(rt.start("a"))
+        await sent.wait()
+        queued = asyncio.create_task(rt.start("a"))
+        await asyncio.sleep(0)
+    for start in (first, queued):
+        with pytest.raises(perdure.PerdureError, match="closed"):
+            await start

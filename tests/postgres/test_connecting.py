@@ -105,3 +105,17 @@ async def test_a_schema_that_is_newer_or_not_ours_is_refused(url, sql):
         with pytest.raises(ConfigError, match=message):
             async with perdure.connect(url):
                 pass
+
+
+async def test_connections_that_the_server_ended_or_that_sat_idle_are_replaced(url, sql, monkeypatch):
+    ours = "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '%perdure.commit($%'"
+    ours += " AND pid <> pg_backend_pid()"
+    async with perdure.connect(url, worker=False) as rt:
+        await rt.start("a")
+        assert await sql.fetchval(f"SELECT pg_terminate_backend(pid, 5000) {ours}")
+        await rt.start("a")
+        before = await sql.fetchval(f"SELECT pid {ours}")
+        monkeypatch.setattr("perdure.infrastructure.postgres.database.KEPT_SECONDS", 0)
+        await rt.start("a")
+        assert await sql.fetchval(f"SELECT pid {ours} AND pid <> $1", before)
+        assert len(await rt.runs()) == 3

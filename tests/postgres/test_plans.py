@@ -1,7 +1,9 @@
 """With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
 
 import perdure
+from perdure.infrastructure.postgres import wire
 from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
+from perdure.kernel import Commit, Entry, Fence, NewRun, Status, Transition
 from tests.engine.test_threads import parrot
 from tests.support.waiting import eventually
 
@@ -28,7 +30,7 @@ async def reads(sql, statement, *arguments):
 
 
 async def test_claims_and_history_use_their_indexes(url, sql):
-    claim = "SELECT id FROM perdure.claim('w', '{parrot}', '{NULL}', 10, 2e9, '', 1, NULL)"
+    claim = "SELECT (run).id FROM perdure.claim('w', '{parrot}', '{NULL}', 10, 2e9, '', 1, NULL)"
     async with perdure.connect(url, agents=[parrot]) as rt:
         for text in "abc":
             await rt.run(parrot, text, thread="t")
@@ -48,6 +50,43 @@ async def test_claims_and_history_use_their_indexes(url, sql):
         found, scanned = await reads(sql, HISTORY, "default", "parrot", "t", 2**62, 0, 200)
         assert len(found) == 6
         assert scanned.keys() == {"runs_by_turn", "events_pkey"} and sum(scanned.values()) < 30
+
+
+async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(url, sql):
+    async def crowd(name, size):
+        ids = [f"{name}{n}" for n in range(size)]
+        first, last = Entry(1, "k", 1, b""), Entry(2, "k", 1, b"")
+        starts = [
+            Commit(
+                id=id, tenant="default", run_id=id, at=1, start=(NewRun((id,), "a", id, first, fresh=True),)
+            )
+            for id in ids
+        ]
+        done = Transition(Status.COMPLETED)
+        ends = [
+            Commit(
+                id=id, tenant="default", run_id=id, at=1, fence=Fence(1, 1), mail=0, events=(last,), next=done
+            )
+            for id in ids
+        ]
+        claim = f"SELECT 'applied' FROM perdure.claim('w', '{{a}}', '{{NULL}}', {size}, 2, '', 1, NULL)"
+        rows = 0
+        for statement in (
+            [wire.COMMIT, *wire.arguments(starts)],
+            [claim],
+            [wire.COMMIT, *wire.arguments(ends)],
+        ):
+            found, scanned = await reads(sql, *statement)
+            assert [row[0] for row in found] == ["applied"] * size
+            rows += sum(scanned.values())
+        return rows
+
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        await rt.run(parrot, "a", thread="t")
+    await sql.execute("ALTER TABLE perdure.runs SET (autovacuum_enabled = off); ANALYZE perdure.runs")
+    await crowd("early", 2)
+    await sql.execute(PARKED)
+    assert await crowd("late", 20) < 20 * 25
 
 
 async def test_a_users_runs_and_threads_are_found_by_their_prefix(url, sql):

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric import ending, requests, schedules, store
+from perdure.fabric import ending, requests, schedules
 from perdure.fabric.conclusion import Conclusion
 from perdure.fabric.context import RunContext
 from perdure.fabric.effects.gated import GatedCall
 from perdure.fabric.effects.model_call import ModelCall
 from perdure.fabric.effects.tool_call import ToolCall
 from perdure.fabric.execution import Execution
+from perdure.fabric.patience import Backoff
 from perdure.fabric.runlog import RunLog
 from perdure.fabric.worker import Worker
 from perdure.infrastructure import tables
@@ -77,7 +78,7 @@ BREAKAGES = {
         "stable_idempotency_key", ToolCall._attempt, '"idem_", self.key', '"idem_", self.key, number', seed=6
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self.pending.consume.append(mail.id)", "pass", seed=1
+        "signals_arrive_once", RunLog.take, "self.pending.consume += (mail.id,)", "pass", seed=1
     ),
     "no-takeover": Breakage("every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:"),
     "lost-claim-kept": Breakage(
@@ -177,6 +178,6 @@ BREAKAGES = {
         "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0"
     ),
     "commit-not-resent": Breakage(
-        "no_engine_error", store.retrying, "if hopeless or", "if patience == math.inf or", seed=1
+        "no_engine_error", Backoff.pause, "if hopeless or", "if self._patience == math.inf or", seed=1
     ),
 }

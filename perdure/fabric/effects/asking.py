@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.agents.values import resolved
 from perdure.fabric.effects.effect import Effect
-from perdure.fabric.ledger import Trail
+from perdure.fabric.ledger import AttemptId, Trail
 from perdure.fabric.requests import EXPIRED, WITHDRAWN, decide, request_from, settling_command
 from perdure.fabric.runlog import RunLog
 from perdure.fabric.services import Services
@@ -47,21 +47,20 @@ def open_request(
     }
     draft = log.draft(Kind.REQUEST_OPENED, data)
     log.append(draft)
-    log.pending.open.append(RequestRecord(id, log.run.lineage, kind, to, now, draft.encoded))
+    log.pending.open += (RequestRecord(id, log.run.lineage, kind, to, now, draft.encoded),)
     logger.warning("Run %s needs a person: %s", log.run.id, _reason(log, data))
 
 
-def outcome_subject(log: RunLog, trail: Trail) -> str:
-    """Where the outcome of the trail's attempt is sent from outside the log. It is also its doubt's id."""
-    # Two workers can give the same number to an attempt, but only one of them commits it.
-    return log.name("req_", trail.key, trail.attempt, trail.epoch)
+def outcome_subject(log: RunLog, attempt: AttemptId) -> str:
+    """Where the outcome of an attempt is sent from outside the log. It is also its doubt's id."""
+    return log.name("req_", *attempt)
 
 
 def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -> None:
     open_request(
         log,
         trail.key,
-        outcome_subject(log, trail),
+        outcome_subject(log, trail.attempt_id),
         RequestKind.DOUBT,
         prompt=f"{cause}, so {trail.tool} may or may not have happened.",
         tool=trail.tool,
@@ -136,7 +135,7 @@ def close(log: RunLog, trail: Trail, decision: Data) -> None:
     log.record(
         Kind.REQUEST_CLOSED, **said, key=trail.key, id=request["id"], kind=request["kind"], to=request["to"]
     )
-    log.pending.close.append(Settlement(request["id"], log.store.codec.encode(said)))
+    log.pending.close += (Settlement(request["id"], log.store.codec.encode(said)),)
     while log.mailbox.peek(request["id"]) and request["kind"] != RequestKind.DOUBT:
         log.take(request["id"])  # a withdrawal that came second
 

@@ -12,9 +12,10 @@ from perdure.fabric.effects.effect import Effect
 from perdure.fabric.effects.gated import GatedCall
 from perdure.fabric.ledger import Fact
 from perdure.fabric.mailbox import CHILD
+from perdure.fabric.patience import retrying
 from perdure.fabric.runlog import Changes, Draft
 from perdure.fabric.starting import Start
-from perdure.fabric.store import Data, retrying
+from perdure.fabric.store import Data
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import (
     Conflict,
@@ -126,12 +127,14 @@ class ChildCall(GatedCall[AgentTool]):
             new = replace(new, lineage=(*run.lineage, new.id), thread=lineage.child_thread(run, asked))
         started, spend = self._started(new.id, new.thread), Spend(children=1)
         if not (caps or new.alone or self._detach or self._options.get("id")):  # nothing can refuse it
-            log.pending.start.append(new)
-            log.pending.spend.append(spend)
+            log.pending.start += (new,)
+            log.pending.spend += (spend,)
             log.append(started)
             return
         self.execution.protected.add(self)  # or it could be given up between the commit and its verdict
-        verdict = await log.commit(Changes(events=[started], start=[new], spend=[spend], max_children=caps))
+        verdict = await log.commit(
+            Changes(events=[started], start=(new,), spend=(spend,), max_children=tuple(caps))
+        )
         self.execution.unprotect(self)
         if verdict.outcome is Outcome.OVER_BUDGET:
             await self.execution.allowance.check("children")
@@ -190,12 +193,12 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     data = mail
     if "seq" in mail:  # too large to be sent along
         # A commit meanwhile must not use the message up, as its result is not recorded yet.
-        taken = log.pending.consume.pop()
+        taken, log.pending.consume = log.pending.consume[-1], log.pending.consume[:-1]
         [last] = await store.ask(
             lambda: store.backend.events.read(tenant, child, mail["seq"] - 1, 1), math.inf
         )
         data = await store.data(tenant, child, last, math.inf)
-        log.pending.consume.append(taken)
+        log.pending.consume += (taken,)
     about["usage"] = mail["usage"]
     if mail["status"] == Status.CANCELLED:
         why = {

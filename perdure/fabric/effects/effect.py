@@ -23,13 +23,13 @@ class Effect(ABC):
 
     future: Future[Any]
     task: asyncio.Task[None] | None = None
-    _no_trail: Trail | None = None
     abandoned = False
     stopped = False
     """The engine has cancelled its task."""
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key
+        self._trails = self.log.ledger.trails
 
     @abstractmethod
     async def perform(self) -> Draft:
@@ -47,10 +47,7 @@ class Effect(ABC):
 
     @property
     def trail(self) -> Trail:
-        if trail := self.log.ledger.trails.get(self.key):
-            return trail
-        self._no_trail = self._no_trail or Trail(self.key)
-        return self._no_trail
+        return self._trails.get(self.key) or Trail(self.key)
 
     @property
     def unsettled(self) -> bool:

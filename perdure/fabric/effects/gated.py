@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 G = TypeVar("G", bound=Gated)
 
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
 _REFUSALS = {
     "denied": "A person denied this call.",
     "expired": "Nobody approved this call in time.",
@@ -37,6 +39,7 @@ class GatedCall(Effect, Generic[G]):
         self.agent = execution.agent
         """The one that asks, which after a handoff is not the thread's own."""
         self._verdict: Data = {}
+        self._checked: tuple[Data, Data] | None = None
         self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
 
     def __str__(self) -> str:
@@ -77,10 +80,15 @@ class GatedCall(Effect, Generic[G]):
         return failure
 
     def _validated(self, tool: G, arguments: Data) -> Data:
+        """Each caller gets its own, as the gate and the tool may change what they are given."""
+        if self._checked and self._checked[0] is arguments:
+            return dict(self._checked[1])
         try:
-            return tool.validate({name: _copy(value) for name, value in arguments.items()})
+            checked = tool.validate(dict(arguments) if _is_flat(arguments) else deepcopy(dict(arguments)))
         except Exception as error:
             raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+        self._checked = (arguments, dict(checked)) if _is_flat(checked) else None
+        return checked
 
     async def _authorize(self) -> G:
         """Pass the gate, again after any wait for a person. Raises `ToolFailed`."""
@@ -147,6 +155,6 @@ class GatedCall(Effect, Generic[G]):
         return problem
 
 
-def _copy(value: Any) -> Any:
-    """What a tool does to its arguments must not reach the log's own."""
-    return value if type(value) in (str, int, float, bool) else deepcopy(value)
+def _is_flat(arguments: Data) -> bool:
+    """Whether no value can be changed in place."""
+    return _IMMUTABLE.issuperset(map(type, arguments.values()))

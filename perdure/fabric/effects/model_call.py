@@ -64,7 +64,8 @@ class ModelCall(Effect):
         if self.log.committed < execution.last_reply:
             await self.log.commit()
         while True:
-            if until := self.trail.until:
+            trail = self.trail
+            if until := trail.until:
                 await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
             if self._spending.caps:
                 await self._wait_for_caps()
@@ -76,7 +77,7 @@ class ModelCall(Effect):
             if nearly_spent:
                 notes.warn(self.log, self._step, nearly_spent)
             try:
-                return await self._infer(await self._model())
+                return await self._infer(await self._model(), trail.failures)
             except ModelError as error:
                 if error.code == "context_overflow":
                     execution.conversation.refused(error)
@@ -105,12 +106,12 @@ class ModelCall(Effect):
                 await each.prepare()
         return client
 
-    async def _infer(self, model: LLMClient) -> Draft:
+    async def _infer(self, model: LLMClient, failures: int) -> Draft:
         messages = [*self._messages, *notes.heard(self.log, self._step)]
         request = await self.execution.conversation.request(
             self._agent, model, messages, partial(self._call, model)
         )
-        self._take, self._text, self._offset = f"{self.log.run.epoch}.{self.trail.failures}", [], 0
+        self._take, self._text, self._offset = f"{self.log.run.epoch}.{failures}", [], 0
         self._after, started = self.log.end, time.perf_counter()
         return self._completed(await self._call(model, request), time.perf_counter() - started)
 
@@ -154,7 +155,7 @@ class ModelCall(Effect):
     async def _charge(self, model: str, usage: Usage) -> None:
         unpriced = usage.cost is None and self.execution.allowance.priced
         # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
-        self.log.pending.spend.append(Spend(replace(usage, cost=0) if unpriced else usage))
+        self.log.pending.spend += (Spend(replace(usage, cost=0) if unpriced else usage),)
         if self._spending.caps:
             charging = asyncio.create_task(self._spending.charge(usage))
             self.execution.services.adopt(charging)

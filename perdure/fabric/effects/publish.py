@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from perdure.fabric import topics
 from perdure.fabric.effects.effect import Effect
 from perdure.fabric.ledger import Fact
+from perdure.fabric.patience import retrying
 from perdure.fabric.runlog import Draft
-from perdure.fabric.store import retrying
 from perdure.kernel.core.identity import TopicId
 from perdure.kernel.messaging.events import EventKind as Kind
 

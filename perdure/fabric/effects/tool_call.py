@@ -66,11 +66,11 @@ class ToolCall(GatedCall[Tool]):
     @property
     def _in_doubt(self) -> bool:
         trail = self.trail
+        if trail.running is None:
+            return False
         # If a deploy changed `effect=`, the stricter one applies.
         now_once = not isinstance(self._tool, ToolFailed) and self._tool.rules.effect is ONCE
-        return trail.running is not None and (
-            trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
-        )
+        return trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
 
     async def perform(self) -> Draft:
         while True:
@@ -87,7 +87,8 @@ class ToolCall(GatedCall[Tool]):
         if self.log.timed_since is not None:
             await self.execution.allowance.check("seconds")
         tool = await self._authorize()
-        attempt = await self._attempt(tool, self.trail.attempt + 1)
+        number = self.trail.attempt + 1
+        attempt = await self._attempt(tool, number)
         await self.proceed()
         self.log.record(
             Kind.TOOL_STARTED,
@@ -95,7 +96,7 @@ class ToolCall(GatedCall[Tool]):
             tool=self.name,
             arguments=self._arguments,
             effect=str(tool.rules.effect),
-            attempt=self.trail.attempt + 1,
+            attempt=number,
             epoch=self.log.run.epoch,
             **self._verdict,
         )
@@ -112,16 +113,17 @@ class ToolCall(GatedCall[Tool]):
 
     async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
         """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
-        execution, doubt = self.execution, asking.outcome_subject(self.log, self.trail)
+        execution, which = self.execution, self.trail.attempt_id
         execution.protected.add(self)
         try:
             outcome = await self._invoke(attempt, tool) if await self._barrier() else _NOT_STARTED
         except LeaseLost:
-            execution.keep_outcome(doubt, _NOT_STARTED)
+            execution.keep_outcome(which, _NOT_STARTED)
             raise
         if outcome:
-            execution.keep_outcome(doubt, outcome)
+            execution.keep_outcome(which, outcome)
         elif attempt.straggler:
+            doubt = asking.outcome_subject(self.log, which)
             execution.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
         if not self.log.held:
             raise LeaseLost
@@ -171,7 +173,7 @@ class ToolCall(GatedCall[Tool]):
 
     async def _recover(self) -> Data:
         """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
-        doubt = asking.outcome_subject(self.log, self.trail)
+        doubt = asking.outcome_subject(self.log, self.trail.attempt_id)
         if self.trail.running == TRANSACTION:  # its result was committed with its writes, or neither was
             return self.log.take(doubt) or ROLLED_BACK
         if not self.trail.request:

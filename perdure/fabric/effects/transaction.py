@@ -25,7 +25,7 @@ async def transact(
         raise ToolFailed(
             effect.trail.tool, "ConfigError", 'effect="transaction" needs a postgresql:// database.'
         )
-    subject, outcome = asking.outcome_subject(log, effect.trail), None
+    subject, outcome = asking.outcome_subject(log, effect.trail.attempt_id), None
     try:
         async with store.backend.transaction() as transaction:
             attempt.ctx = replace(attempt.ctx, connection=transaction.connection)

@@ -80,8 +80,8 @@ class PostgresBackend:
         self.stores[TaskStore] = lambda: PostgresTaskStore(pool)
         self.stores[Memory] = lambda: PostgresMemory(pool)
         self.stores[VectorStore] = lambda: PgVectorStore.open(pool)
-        # With a connection of their own, hints do not push commits onto ones that have yet to plan them.
-        self._hints = await database.pool(1)
+        # On connections of their own, these wait for no reader, and find their statements planned.
+        self._commits, self._hints = await database.pool(1), await database.pool(1)
         self.notifier = Relay(NotifyBroadcast(self._hints), database.url.label)
         if self._notify:
             self.notifier.start()
@@ -91,10 +91,11 @@ class PostgresBackend:
         try:
             await self.notifier.stop()
         finally:
-            await asyncio.gather(self._pool.close(), self._tools.close(), self._hints.close())
+            pools = self._pool, self._tools, self._commits, self._hints
+            await asyncio.gather(*(each.close() for each in pools))
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
-        return [wire.verdict(row) for row in await self._pool.rows(wire.COMMIT, *wire.arguments(commits))]
+        return [wire.verdict(row) for row in await self._commits.rows(wire.COMMIT, *wire.arguments(commits))]
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
         sql = "SELECT perdure.erase($1, $2, $3, $4, $5)"

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import ssl as tls
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -16,6 +17,12 @@ from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unav
 CONNECT_TIMEOUT = 10
 STATEMENT_TIMEOUT = 30
 """A connection that has been silent for this long is taken to be dead."""
+
+KEPT = 2
+"""How many connections stay checked out between statements. Handing one back takes the loop four turns."""
+
+KEPT_SECONDS = 30
+"""One that has been idle for longer is dropped, as a firewall may have done silently."""
 
 # Options of other drivers and hosts. asyncpg would send them to the server as settings.
 _IGNORED = {
@@ -115,9 +122,8 @@ class Database:
 
     async def pool(self, size: int, *, reset: bool = False) -> "Pool":
         options: dict[str, Any] = {} if reset else {"reset": _no_reset}
-        return Pool(
-            self, await asyncpg.create_pool(min_size=0, max_size=size, **options, **self._arguments())
-        )
+        pool = await asyncpg.create_pool(min_size=0, max_size=size, **options, **self._arguments())
+        return Pool(self, pool, 0 if reset else KEPT)
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -153,8 +159,10 @@ class Database:
 
 
 class Pool:
-    def __init__(self, database: Database, pool: "asyncpg.Pool[Any]") -> None:
-        self.database, self._pool = database, pool
+    def __init__(self, database: Database, pool: "asyncpg.Pool[Any]", keep: int) -> None:
+        self.database, self._pool, self._keep = database, pool, keep
+        self._kept: list[tuple[Connection, float]] = []
+        self._waiting = 0
 
     async def rows(self, sql: str, *arguments: Any) -> Sequence[Any]:
         """Run one statement, which is a transaction of its own."""
@@ -171,18 +179,42 @@ class Pool:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:
-        with self.database.translated():
-            connection = await self._pool.acquire()
+        connection, sound = await self._take(), False
         try:
             yield connection
+            sound = True
         except (TimeoutError, asyncio.CancelledError):
             _terminate(connection)  # releasing it would wait for a server that may never answer
             raise
         finally:
-            with suppress(Exception):  # the pool drops one that it cannot take back
-                await self._pool.release(connection, timeout=CONNECT_TIMEOUT)
+            if sound and not self._waiting and len(self._kept) < self._keep:
+                self._kept.append((connection, time.monotonic()))
+            else:
+                await self._release(connection)
+
+    async def _take(self) -> Connection:
+        while self._kept:
+            connection, since = self._kept.pop()
+            with suppress(asyncpg.InterfaceError):  # it was closed, and the pool has taken it back
+                if time.monotonic() - since < KEPT_SECONDS and not connection.is_closed():
+                    return connection
+                connection.terminate()
+                await self._release(connection)
+        self._waiting += 1
+        try:
+            with self.database.translated():
+                return await self._pool.acquire()
+        finally:
+            self._waiting -= 1
+
+    async def _release(self, connection: Connection) -> None:
+        with suppress(Exception):  # the pool drops one that it cannot take back
+            await self._pool.release(connection, timeout=CONNECT_TIMEOUT)
 
     async def close(self) -> None:
+        self._keep = 0
+        while self._kept:
+            await self._release(self._kept.pop()[0])
         with suppress(Exception):  # on any failure the pool drops its connections instead
             await asyncio.wait_for(self._pool.close(), 2)
 

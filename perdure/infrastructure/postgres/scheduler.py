@@ -12,20 +12,20 @@ from perdure.infrastructure.postgres.readers import RUN, select_runs
 from perdure.infrastructure.rows import entry, run_record
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
-from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
+from perdure.kernel.runtime.records import RunRecord, WorkerRecord
 
 _BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
 
-_CLAIM = f"""SELECT {RUN}, e.* FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY r
+_CLAIM = f"""SELECT {RUN}, recovered, e.*
+    FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY, LATERAL (SELECT (run).*) r
     LEFT JOIN LATERAL perdure.only_event(tenant, id, base, seq)
         e(number, kind, at, data, spoken, link) ON true
     ORDER BY ordinality"""
 
 
-def _lease(row: Sequence[Any], worker: str) -> Lease:
-    run, only = run_record(row, tuple(row[4])), None if row[-1] is None else entry(row[-6:])
-    return Lease(run.changed(status=Status.RUNNING, rank=None, worker=worker), run.worker is not None, only)
+def _lease(row: Sequence[Any]) -> Lease:
+    return Lease(run_record(row, tuple(row[4])), row[-7], None if row[-1] is None else entry(row[-6:]))
 
 
 @dataclass
@@ -40,7 +40,7 @@ class PostgresScheduler:
             *(claim.limit, claim.now, claim.after_tenant, claim.format),
             None if claim.families is None else list(claim.families),
         )
-        return [_lease(row, claim.worker) for row in rows]
+        return [_lease(row) for row in rows]
 
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:

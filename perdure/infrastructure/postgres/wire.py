@@ -1,6 +1,7 @@
 """Commits in the shape that the function `perdure.commit` reads. What a commit lacks is left out."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_json
@@ -10,7 +11,7 @@ from perdure.infrastructure.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
 
-COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3, $4)"
+COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3::text::jsonb)"
 
 
 def dumps(value: Any) -> str:
@@ -26,29 +27,42 @@ class Payloads:
         return len(self.bytes) - len(data), len(data)
 
     def events(self, entries: Sequence[Entry]) -> list[Any]:
-        return [(e.seq, e.kind, e.at, self.span(e.data), e.spoken, self.span(e.link)) for e in entries]
+        events = []
+        for e in entries:
+            events.append((e.seq, str(e.kind), e.at, e.spoken, len(self.bytes) + 1, len(e.data), len(e.link)))
+            self.bytes += e.data + e.link
+        return events
 
 
-def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, list[str], list[str]]:
-    payloads = Payloads()
-    touches = appends.touches(commits)
+def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, str]:
+    payloads, touches = Payloads(), appends.touches(commits)
     batch = [described(commit, payloads) for commit in commits]
-    for commit, c in zip(commits, batch, strict=True):
-        if appends.only_appends(commit, touches):
-            c["appends"] = True
-    touched = sorted(touches)
-    return dumps(batch), payloads.bytes, [tenant for tenant, _ in touched], [run_id for _, run_id in touched]
+    kinds = [appends.routine(commit, touches) for commit in commits]
+    # Routine commits go first. Beside other kinds, a start or an ending could overtake one on its thread.
+    all_routine = all(kinds)
+    for c, kind in zip(batch, kinds, strict=True):
+        if kind == "appends" or all_routine:
+            c["routine"] = kind
+    return dumps(batch), payloads.bytes, dumps(sorted(touches))
 
 
 def verdict(row: Sequence[Any]) -> Verdict:
-    return Verdict(Outcome(row[0]), row[1], row[2])
+    return _verdict(*row)
+
+
+@lru_cache(maxsize=256)
+def _verdict(outcome: str, mail: int, woke: bool) -> Verdict:
+    return Verdict(Outcome(outcome), mail, woke)
 
 
 def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
     c: dict[str, Any] = {"id": commit.id, "tenant": commit.tenant, "run_id": commit.run_id, "at": commit.at}
-    for name, number in (("epoch", commit.epoch), ("mail", commit.mail), ("base", commit.base)):
-        if number is not None:
-            c[name] = number
+    if commit.epoch is not None:
+        c["epoch"] = commit.epoch
+    if commit.mail is not None:
+        c["mail"] = commit.mail
+    if commit.base is not None:
+        c["base"] = commit.base
     if commit.fence:
         c["fence"] = commit.fence.epoch, commit.fence.seq
     if commit.unfinished:

@@ -78,7 +78,7 @@ class ToolResult:
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.content if isinstance(part, Text))
+        return "".join([part.text for part in self.content if isinstance(part, Text)])
 
     @property
     def shown(self) -> tuple[Text | Image | File, ...]:
@@ -103,8 +103,8 @@ class ChatMessage:
 
     @property
     def text(self) -> str:
-        return "".join(block.text for block in self.blocks if isinstance(block, Text | ToolResult))
+        return "".join([block.text for block in self.blocks if isinstance(block, (Text, ToolResult))])
 
     @property
     def calls(self) -> tuple[ToolUse, ...]:
-        return tuple(block for block in self.blocks if isinstance(block, ToolUse))
+        return tuple([block for block in self.blocks if isinstance(block, ToolUse)])

@@ -1,6 +1,7 @@
 """How options are read: durations, enums and names."""
 
 import math
+import re
 from datetime import timedelta
 from enum import Enum
 from typing import TypeAlias, TypeVar
@@ -12,6 +13,8 @@ E = TypeVar("E", bound=Enum)
 
 MAX_NAME_BYTES = 400
 MAX_SECONDS = 100 * 366 * 86_400
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def seconds(duration: Duration, what: str, error: type[PerdureError] = InvalidInput) -> float:
@@ -41,7 +44,7 @@ def checked_name(name: str, what: str) -> str:
     """A name that every backend can use in a key, and any terminal can print."""
     if not isinstance(name, str) or not name:
         raise InvalidInput(f"{what} is {name!r}. Give a string that is not empty.")
-    if any(char < " " or "\x7f" <= char <= "\x9f" or "\ud800" <= char <= "\udfff" for char in name):
+    if _UNPRINTABLE.search(name):
         raise InvalidInput(f"{what} {name[:80]!r} has a control character or a lone surrogate. Remove it.")
     if len(name.encode()) > MAX_NAME_BYTES:
         raise InvalidInput(f"{what} {name[:40]!r}... is over {MAX_NAME_BYTES} bytes. Shorten or hash it.")

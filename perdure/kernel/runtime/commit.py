@@ -33,7 +33,7 @@ class NewRun:
     alone: bool = False
     format: int = FORMAT
     fresh: bool = False
-    """Nobody else knows its thread yet, so a backend need not lock that."""
+    """No other commit knows its thread yet, so a backend need neither lock nor read that."""
 
     @property
     def id(self) -> str:
@@ -114,6 +114,9 @@ class Outcome(StrEnum):
     OVER_BUDGET = "over_budget"
 
 
+_OK = frozenset({Outcome.APPLIED, Outcome.REPEATED})
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     """`mail` is the run's counter. `woke` says that the commit made some run claimable."""
@@ -124,4 +127,4 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
-        return self.outcome is Outcome.APPLIED or self.outcome is Outcome.REPEATED
+        return self.outcome in _OK

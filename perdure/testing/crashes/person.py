@@ -5,10 +5,10 @@ from typing import Any
 
 from perdure.agents.values import resolved
 from perdure.fabric.failures import leaves_outcome_unknown
+from perdure.fabric.patience import PATIENCE
 from perdure.fabric.requests import Request
 from perdure.fabric.runlog import RunLog
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.store import PATIENCE
 from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind
 from perdure.testing.crashes.fuse import Fuse

@@ -93,12 +93,18 @@ BEGIN
     RETURN 'applied';
 END $$;
 
--- An event is [seq, kind, at, data, spoken, link].
+-- An event is [seq, kind, at, spoken, where its data starts, the data's length, the length of the link after it].
+CREATE FUNCTION perdure.event_data(bytes bytea, e jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE
+RETURN substring(bytes FROM (e->4)::int FOR (e->5)::int);
+
+CREATE FUNCTION perdure.event_link(bytes bytea, e jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE
+RETURN substring(bytes FROM (e->4)::int + (e->5)::int FOR (e->6)::int);
+
 CREATE FUNCTION perdure.append(_tenant text, _id text, events jsonb, bytes bytea) RETURNS void
 LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO perdure.events
-    SELECT _tenant, _id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean,
-        perdure.slice(bytes, e->5)
+    SELECT _tenant, _id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.event_data(bytes, e), (e->3)::boolean,
+        perdure.event_link(bytes, e)
     FROM jsonb_array_elements(events) e;
 END $$;
 
@@ -264,8 +270,8 @@ BEGIN
     END IF;
 END $$;
 
--- Most commits only add events and spend, to a run that nothing else in the batch touches. One statement applies
--- all of those whose fences hold. It gives their runs' mail counters, by their places in the batch.
+-- Most commits only add events and spend to a run that nothing else in the batch touches, and perhaps end it. One
+-- statement applies all of those whose fences hold. It gives their runs' mail counters, by their places in the batch.
 CREATE FUNCTION perdure.apply_appends(commits jsonb, bytes bytea) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE counters jsonb;
 BEGIN
@@ -276,22 +282,53 @@ BEGIN
             cache_read_tokens = cache_read_tokens + (spend->2)::bigint,
             cache_write_tokens = cache_write_tokens + (spend->3)::bigint,
             cost = cost + (spend->>4)::float8, seconds = seconds + (spend->5)::float8,
-            children = children + (spend->6)::bigint
+            children = children + (spend->6)::bigint,
+            status = coalesce(ending->>'status', status), reason = coalesce(ending->>'reason', reason),
+            epoch = epoch + (ending IS NOT NULL)::int, worker = CASE WHEN ending IS NULL THEN worker END
         FROM (
-            SELECT place, k->>'tenant' AS tenant, k->>'run_id' AS run_id, k->>'id' AS id, (k->'at')::float8 AS at,
-                k->'fence' AS fence, k->'events' AS events, coalesce(k->'spend', '[0,0,0,0,0,0,0]') AS spend
-            FROM jsonb_array_elements(commits) WITH ORDINALITY batch(k, place) WHERE k ? 'appends' OFFSET 0
+            -- Joined by its key, a plan made for a small table could read all of it.
+            SELECT (SELECT ctid FROM perdure.runs WHERE tenant = k->>'tenant' AND id = k->>'run_id') AS address,
+                place, k->>'id' AS id, (k->'at')::float8 AS at,
+                k->'fence' AS fence, (k->'mail')::bigint AS seen, k->'events' AS events, k->'next' AS ending,
+                coalesce(k->'spend', '[0,0,0,0,0,0,0]') AS spend
+            FROM jsonb_array_elements(commits) WITH ORDINALITY batch(k, place)
+            WHERE k->>'routine' IN ('appends', 'ends') OFFSET 0
         ) c
-        WHERE r.tenant = c.tenant AND r.id = c.run_id
+        WHERE r.ctid = c.address
           AND r.epoch = (fence->0)::bigint AND r.seq = (fence->1)::bigint AND r.last_commit <> c.id
+          AND (ending IS NULL OR (r.status = 'running' AND r.mail = seen))
         RETURNING place, r.tenant, r.id, r.mail, c.events
     ), logged AS (
         INSERT INTO perdure.events
-        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.slice(bytes, e->3), (e->4)::boolean,
-            perdure.slice(bytes, e->5)
+        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.event_data(bytes, e), (e->3)::boolean,
+            perdure.event_link(bytes, e)
         FROM moved, jsonb_array_elements(events) e
     )
     SELECT jsonb_object_agg(place, mail) INTO counters FROM moved;
+    RETURN counters;
+END $$;
+
+-- The same for starts on fresh threads. Its lock_timeout has the reason of start_promptly's.
+CREATE FUNCTION perdure.apply_starts(commits jsonb, bytes bytea) RETURNS jsonb
+LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+DECLARE counters jsonb;
+BEGIN
+    WITH asked AS MATERIALIZED (
+        SELECT place, k->>'tenant' AS tenant, k->>'run_id' AS id, (k->'at')::float8 AS at, k->'start'->0 AS new
+        FROM jsonb_array_elements(commits) WITH ORDINALITY batch(k, place)
+        WHERE CASE WHEN k->>'routine' = 'starts' THEN NOT perdure.id_used(k->>'tenant', k->>'run_id') END
+    ), started AS (
+        INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority, created_at, updated_at, turn, admitted, rank)
+        SELECT tenant, id, new->>'agent', new->>'thread', ARRAY(SELECT jsonb_array_elements_text(new->'lineage')),
+            (new->'format')::int, (new->'priority')::int, at, at, 1, true, perdure.rank((new->'priority')::int, at)
+        FROM asked
+    ), logged AS (
+        INSERT INTO perdure.events
+        SELECT tenant, id, (e->0)::bigint, e->>1, (e->2)::float8, perdure.event_data(bytes, e), (e->3)::boolean,
+            perdure.event_link(bytes, e)
+        FROM asked, jsonb_array_elements(new->'events') e
+    )
+    SELECT jsonb_object_agg(place, 0) INTO counters FROM asked;
     RETURN counters;
 END $$;
 
@@ -299,14 +336,15 @@ CREATE FUNCTION perdure.sync() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN PERFORM set_config('synchronous_commit', 'on', true); END IF;
 END $$;
 
--- `tenants` and `ids` name, in order, every run that the commits touch.
+-- `touched` has, in order, the [tenant, id] of every run that the commits touch.
 -- Plans are kept for a connection's life, and may have been made while the tables were empty.
-CREATE FUNCTION perdure.commit(commits jsonb, bytes bytea, tenants text[], ids text[])
+CREATE FUNCTION perdure.commit(commits jsonb, bytes bytea, touched jsonb)
 RETURNS TABLE (outcome text, counter bigint, woke boolean) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
-    appended jsonb;
+    applied jsonb := '{}';
+    c jsonb;
     verdict record;
 BEGIN
     PERFORM perdure.sync();
@@ -323,16 +361,26 @@ BEGIN
             ORDER BY 1
         ) threads;
     END IF;
-    IF cardinality(ids) > 1 THEN
-        PERFORM FROM unnest(tenants, ids) AS touched(tenant, id),
-            LATERAL (SELECT FROM perdure.runs r WHERE r.tenant = touched.tenant AND r.id = touched.id FOR UPDATE) locked;
+    IF jsonb_array_length(touched) > 1 THEN
+        PERFORM FROM jsonb_array_elements(touched) t,
+            LATERAL (SELECT FROM perdure.runs r WHERE r.tenant = t->>0 AND r.id = t->>1 FOR UPDATE) locked;
     END IF;
-    IF commits @? '$[*].appends' THEN appended := perdure.apply_appends(commits, bytes); END IF;
+    IF commits @? '$[*] ? (@.routine != "starts")' THEN
+        applied := coalesce(perdure.apply_appends(commits, bytes), '{}');
+    END IF;
+    IF commits @? '$[*] ? (@.routine == "starts")' THEN
+        applied := applied || coalesce(perdure.apply_starts(commits, bytes), '{}');
+    END IF;
     FOR place IN 1 .. jsonb_array_length(commits) LOOP
-        IF appended ? place::text THEN
-            outcome := 'applied'; counter := appended->place::text; woke := false;
+        c := commits->(place - 1);
+        IF applied ? place::text THEN
+            outcome := 'applied'; counter := applied->place::text; woke := c ? 'start';
+            IF c ? 'next' THEN
+                SELECT perdure.admit_next(tenant, agent, thread, (c->'at')::float8) INTO woke
+                FROM perdure.runs WHERE tenant = c->>'tenant' AND id = c->>'run_id';
+            END IF;
         ELSE
-            verdict := perdure.apply(commits->(place - 1), bytes);
+            verdict := perdure.apply(c, bytes);
             outcome := verdict.outcome; counter := verdict.counter; woke := verdict.woke;
         END IF;
         RETURN NEXT;

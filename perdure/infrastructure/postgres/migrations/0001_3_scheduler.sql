@@ -44,14 +44,25 @@ BEGIN
     RETURN run;
 END $$;
 
--- Gives each run as it was, with its new epoch. `agents` is in order, and a cap may be NULL.
+-- Whether a run of another of these agents, or of another tenant, is ready.
+CREATE FUNCTION perdure.has_rivals(run perdure.runs, agents text[]) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest(agents) AS mine(agent), LATERAL (
+            (SELECT tenant FROM perdure.runs WHERE agent = mine.agent AND rank IS NOT NULL ORDER BY tenant LIMIT 1)
+            UNION ALL
+            (SELECT tenant FROM perdure.runs WHERE agent = mine.agent AND rank IS NOT NULL AND tenant > run.tenant
+                ORDER BY tenant LIMIT 1)
+        ) ready WHERE (mine.agent, ready.tenant) <> (run.agent, run.tenant));
+END $$;
+
+-- Gives each run, and whether a worker died with it. `agents` is in order, and a cap may be NULL.
 CREATE FUNCTION perdure.claim(
     _worker text, agents text[], caps int[], _limit int, _now float8, after_tenant text, _format int, families text[]
-) RETURNS SETOF perdure.runs LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+) RETURNS TABLE (run perdure.runs, recovered boolean) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     room int[] := caps;
-    run perdure.runs;
 BEGIN
     PERFORM perdure.sync();
     FOR i IN 1 .. cardinality(agents) LOOP
@@ -64,15 +75,31 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM perdure.wake_due(_now);
-    FOR _ IN 1 .. _limit LOOP
+    FOR taken IN 1 .. _limit LOOP
         run := perdure.next_ready(agents, room, after_tenant, _format, families);
         IF run.id IS NULL THEN run := perdure.next_ready(agents, room, '', _format, families); END IF;
         EXIT WHEN run.id IS NULL;
         room[array_position(agents, run.agent)] := room[array_position(agents, run.agent)] - 1;
         after_tenant := run.tenant;
+        recovered := run.worker IS NOT NULL;
         UPDATE perdure.runs SET status = 'running', rank = NULL, epoch = epoch + 1, worker = _worker
-        WHERE tenant = run.tenant AND id = run.id RETURNING epoch INTO run.epoch;
-        RETURN NEXT run;
+        WHERE tenant = run.tenant AND id = run.id RETURNING * INTO run;
+        RETURN NEXT;
+        -- With nobody to take turns with, one statement takes the rest.
+        IF taken = 1 AND families IS NULL AND NOT perdure.has_rivals(run, agents) THEN
+            RETURN QUERY WITH was AS MATERIALIZED (
+                SELECT ctid, rank, worker FROM perdure.runs
+                WHERE agent = run.agent AND tenant = run.tenant AND rank IS NOT NULL AND format <= _format
+                ORDER BY rank, id LIMIT least(_limit - 1, room[array_position(agents, run.agent)])
+                FOR UPDATE SKIP LOCKED
+            ), leased AS (
+                UPDATE perdure.runs r SET status = 'running', rank = NULL, epoch = r.epoch + 1, worker = _worker
+                FROM was WHERE r.ctid = was.ctid -- by its key, a plan made for a small table reads all of it
+                RETURNING r AS now, was.rank, was.worker
+            )
+            SELECT leased.now, leased.worker IS NOT NULL FROM leased ORDER BY leased.rank, (leased.now).id;
+            RETURN;
+        END IF;
     END LOOP;
 END $$;
 
