@@ -42,7 +42,7 @@ def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
                     copy[name] = [new] if isinstance(value, list) else value.replace(old, new)
             if "link" in copy:
                 fields = (copy[name] for name in ("seq", "kind", "at", "data", "spoken"))
-                copy["link"] = link = chain.sealer(copy["tenant"], new)(link, *fields).link
+                copy["link"] = link = chain.sealer(copy["tenant"], new).seal(link, *fields).link
             yield list(copy.values())
 
 

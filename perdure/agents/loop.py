@@ -1,8 +1,9 @@
 """The model loop. It is replayed like any body, so it does everything through its context."""
 
 from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.agents.delegation import AgentTool, Handoff
 from perdure.kernel.core.content import ChatMessage, ToolUse
@@ -22,7 +23,8 @@ Callee = Tool | AgentTool | HostedTool
 _CUT_OFF = "The reply was cut off by the limit on output tokens."
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     agent: "Agent[Any]"
     """The one that spoke, which is another after a handoff."""
     heard: Sequence[ChatMessage]

@@ -121,7 +121,9 @@ class Signature:
                 problem = f"it has no parameter {str(name)[:100]!r}"
                 raise InvalidInput(f"{self._what} got wrong arguments: {problem}.")
         try:
-            checked = self._model.model_validate(arguments, strict=False, by_alias=True, by_name=True)
+            checked = self._model.__pydantic_validator__.validate_python(
+                arguments, strict=False, by_alias=True, by_name=True
+            )
         except ValidationError as error:
             raise InvalidInput(f"{self._what} got wrong arguments: {explain(error)}") from None
         return {self._names[field]: value for field, value in vars(checked).items()}

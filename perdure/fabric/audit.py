@@ -156,7 +156,7 @@ class _Check:
             entry.at, str | bytes
         ):
             return False
-        seal = self._store.chain.sealer(self._run.tenant, self._run.id, link.key_id)
+        seal = self._store.chain.sealer(self._run.tenant, self._run.id, link.key_id).seal
         return seal(before, entry.seq, entry.kind, entry.at, entry.data, entry.spoken).link == entry.link
 
     async def _check_references(self, entry: Entry) -> None:

@@ -31,10 +31,11 @@ REAL_IO = (
 class Future(asyncio.Future[T]):
     """Hashes by creation number, so that sets of them, as in `asyncio.wait`, keep their order on replay."""
 
-    on_cancel: Callable[[], None] | None = None
+    __slots__ = ("_number", "on_cancel")
 
     def __init__(self, loop: "BodyLoop") -> None:
         self._number = next(loop.numbers)
+        self.on_cancel: Callable[[], None] | None = None
         super().__init__(loop=loop)
 
     def __hash__(self) -> int:

@@ -38,14 +38,9 @@ class Sealer:
     """The digest of its tenant and id."""
     key_id: bytes
     key: bytes | None
+    origin: bytes
 
-    @property
-    def origin(self) -> bytes:
-        return self.run[:4]
-
-    def __call__(
-        self, before: bytes, seq: int, kind: str, at: float, data: bytes, spoken: bool = False
-    ) -> Entry:
+    def seal(self, before: bytes, seq: int, kind: str, at: float, data: bytes, spoken: bool = False) -> Entry:
         name = kind.encode()
         text = b"".join((self.run, _FIELDS.pack(seq, at, spoken, len(before), len(name)), before, name, data))
         digest = hmac.digest(self.key, text, "sha256") if self.key else hashlib.sha256(text).digest()
@@ -68,7 +63,7 @@ class Chain:
     def sealer(self, tenant: str, run_id: str, key_id: bytes | None = None) -> Sealer:
         run = hashlib.sha256(f"{tenant}\0{run_id}".encode("utf-8", "surrogatepass")).digest()
         key_id = key_id or self._current
-        return Sealer(run, key_id, self.keys.get(key_id))
+        return Sealer(run, key_id, self.keys.get(key_id), run[:4])
 
 
 def blob_reference(key: str, content: bytes) -> dict[str, str]:

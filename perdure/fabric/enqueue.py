@@ -42,7 +42,7 @@ class Enqueued:
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
         stowed = codec.encode(blob_reference(*self.blob)) if self.blob else encoded
         tenant = checked_name(tenant, "The tenant")
-        first = chain.sealer(tenant, self._asked.id)(b"", 1, Kind.RUN_STARTED, now, stowed, True)
+        first = chain.sealer(tenant, self._asked.id).seal(b"", 1, Kind.RUN_STARTED, now, stowed, True)
         self.commit = Commit(
             id=new_id(), tenant=tenant, run_id=self._asked.id, at=now, start=(self._asked.new_run(first),)
         )

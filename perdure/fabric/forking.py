@@ -45,7 +45,7 @@ async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said:
         (Kind.RUN_COMPLETED, {"output": None}),
     ]
     tenant, now, entries = thread.tenant, store.clock.now(), list[Entry]()
-    seal = store.chain.sealer(tenant, run_id)
+    seal = store.chain.sealer(tenant, run_id).seal
     for seq, (kind, data) in enumerate(events, 1):
         stowed = await store.stow(tenant, run_id, store.codec.encode(data))
         before = entries[-1].link if entries else b""

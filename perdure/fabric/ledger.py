@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from perdure.fabric.store import Data
 from perdure.kernel.core.content import ToolUse
@@ -33,7 +33,8 @@ _CHILD_ENDINGS = (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
 AttemptId = tuple[str, int, int]
 
 
-class Fact(NamedTuple):
+@dataclass(slots=True)
+class Fact:
     """A decoded event."""
 
     kind: str

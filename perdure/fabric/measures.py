@@ -46,7 +46,7 @@ class Tally:
         self._unapproved: set[str] = set()
 
     def add(self, fact: Fact) -> list[Sample]:
-        samples = list(self._samples(*fact))
+        samples = list(self._samples(fact.kind, fact.at, fact.data))
         self._last_at = fact.at
         return samples
 

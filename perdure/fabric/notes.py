@@ -39,5 +39,6 @@ def _note(log: RunLog, kind: Kind, step: int, **data: Any) -> None:
 
 
 def heard(log: RunLog, step: int) -> list[ChatMessage]:
-    notes = log.ledger.notes.get(step, ())
+    if not (notes := log.ledger.notes.get(step)):
+        return []
     return [history.message(log.run.id, each.kind, each.data, log.store.codec) for each in notes]

@@ -88,7 +88,8 @@ class Observer:
 
     def _report_lost(self, now: float) -> None:
         """The spans that a dead worker's tools made may have been exported, and they need their parents."""
-        for _, at, data in self._running.values():
+        for fact in self._running.values():
+            at, data = fact.at, fact.data
             span = self._tool_span(data["tool"], data["key"], data["attempt"], data["epoch"])
             span.error = ("worker_lost", "The worker died or lost its lease during the call.")
             self._telemetry.report(span, at, now)

@@ -38,10 +38,8 @@ class Replay:
         self._main: asyncio.Task[Any] | None = None
         self._asks = self._asks_when_idle = 0
         self._failures: dict[int, tuple[BaseException, str]] = {}
-
-    @property
-    def finished(self) -> asyncio.Task[Any] | None:
-        return self._main if self._main and self._main.done() else None
+        self.finished: asyncio.Task[Any] | None = None
+        """The body's task, once that is done."""
 
     @property
     def behind(self) -> bool:
@@ -88,7 +86,9 @@ class Replay:
 
     def _run(self) -> None:
         self.loop.run_until_idle()
-        if self._asks > self._asks_when_idle and not self.finished:
+        if self._main and self._main.done():
+            self.finished = self._main
+        elif self._asks > self._asks_when_idle:
             self._asks_when_idle = self._asks
             self._failures.clear()  # the body has acted on them, so they stand
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from perdure.fabric.history import is_spoken
 from perdure.fabric.ledger import Fact, Ledger
@@ -29,7 +29,8 @@ class LeaseLost(Exception):
     """Somebody else has the run now."""
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     fact: Fact
     encoded: bytes
 
@@ -49,7 +50,8 @@ class Changes:
         return Changes(*[getattr(self, name) + getattr(later, name) for name in Changes.__slots__])
 
 
-class _Job(NamedTuple):
+@dataclass(slots=True)
+class _Job:
     verdict: asyncio.Future[Verdict] | None
     extra: Changes | None = None
     next: Transition | None = None
@@ -101,7 +103,7 @@ class RunLog:
         self._seed = f"{run.tenant}\0{run.id}\0{run.created_at}\0{run.base}"
         self._writer_id, self._commits = new_id(), count()
         self._patience = patience
-        self._seal, self._link = store.chain.sealer(run.tenant, run.id), b""
+        self._seal, self._link = store.chain.sealer(run.tenant, run.id).seal, b""
         self._jobs: list[_Job] = []
         self._queued = False
         """Whether the committer will come to it, or has."""
@@ -214,7 +216,7 @@ class RunLog:
             if flight.commit is None:
                 extra = flight.jobs[-1].extra
                 changes = flight.own + extra if extra else flight.own
-                if any(len(draft.encoded) > INLINE_BYTES for draft in changes.events):
+                if [draft for draft in changes.events if len(draft.encoded) > INLINE_BYTES]:
                     self._stowing = asyncio.create_task(self._stow(flight, changes))
                 else:
                     flight.commit = self._build(changes, flight.jobs[-1])
@@ -255,10 +257,9 @@ class RunLog:
     async def _stow(self, flight: _Flight, changes: Changes) -> None:
         store, run = self.store, self.run
         try:
-            for index, (fact, encoded) in enumerate(changes.events):
-                changes.events[index] = Draft(
-                    fact, await store.stow(run.tenant, run.id, encoded, self._patience)
-                )
+            for index, draft in enumerate(changes.events):
+                stowed = await store.stow(run.tenant, run.id, draft.encoded, self._patience)
+                changes.events[index] = Draft(draft.fact, stowed)
             flight.commit = self._build(changes, flight.jobs[-1])
         except Exception as error:
             self._break(error)
@@ -317,10 +318,12 @@ class RunLog:
     def _build(self, changes: Changes, job: _Job) -> Commit:
         run = self.run
         events, base, link, restarted = [], None, self._link, Kind.RUN_RESTARTED
-        for seq, ((kind, at, data), encoded) in enumerate(changes.events, self.seq + 1):
-            events.append(self._seal(link, seq, kind, at, encoded, is_spoken(kind, data)))
-            link = events[-1].link
-            base = seq if kind == restarted else base
+        for seq, draft in enumerate(changes.events, self.seq + 1):
+            fact = draft.fact
+            entry = self._seal(link, seq, fact.kind, fact.at, draft.encoded, is_spoken(fact.kind, fact.data))
+            events.append(entry)
+            link = entry.link
+            base = seq if fact.kind == restarted else base
         return Commit(
             id=f"{self._writer_id}.{next(self._commits)}",
             tenant=run.tenant,

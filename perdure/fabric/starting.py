@@ -160,7 +160,9 @@ def salted(data: Data) -> Data:
 async def first_event(store: Store, tenant: str, asked: Start, patience: float = PATIENCE) -> Entry:
     encoded = store.codec.encode(salted(asked.data), "The input")
     encoded = await store.stow(tenant, asked.id, encoded, patience)
-    return store.chain.sealer(tenant, asked.id)(b"", 1, Kind.RUN_STARTED, store.clock.now(), encoded, True)
+    return store.chain.sealer(tenant, asked.id).seal(
+        b"", 1, Kind.RUN_STARTED, store.clock.now(), encoded, True
+    )
 
 
 async def start(store: Store, tenant: str, asked: Start) -> Started:

@@ -79,7 +79,7 @@ class Store:
     async def next_entry(self, run: RunRecord, kind: str, data: Data) -> Entry:
         """An event to follow the run's last, for a writer that has no log. Commit it with a fence."""
         last = await self.ask(lambda: self.backend.events.last(run.tenant, run.id))
-        seal = self.chain.sealer(run.tenant, run.id)
+        seal = self.chain.sealer(run.tenant, run.id).seal
         return seal(last.link if last else b"", run.seq + 1, kind, self.clock.now(), self.codec.encode(data))
 
     async def stow(self, tenant: str, run_id: str, data: bytes, patience: float = PATIENCE) -> bytes:

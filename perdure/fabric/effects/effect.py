@@ -22,14 +22,14 @@ class Effect(ABC):
     """It may be stopped and performed again on another worker, so it starts from its `trail`."""
 
     future: Future[Any]
-    task: asyncio.Task[None] | None = None
-    abandoned = False
-    stopped = False
-    """The engine has cancelled its task."""
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key
         self._trails = self.log.ledger.trails
+        self.task: asyncio.Task[None] | None = None
+        self.abandoned = False
+        self.stopped = False
+        """The engine has cancelled its task."""
 
     @abstractmethod
     async def perform(self) -> Draft:

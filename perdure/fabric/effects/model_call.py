@@ -33,6 +33,8 @@ MAX_CALLS = 1000
 
 RECAP = 0.5
 
+_STOPS = {each.value: each for each in StopReason}
+
 MAX_RETRY_AFTER = 86_400
 
 RECHECK = 900
@@ -245,7 +247,7 @@ class ModelCall(Effect):
         self.execution.conversation.replied(fact.data)
         message = history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
         agent = self.execution.agent_named(fact.data.get("speaker"))
-        return Reply(agent, notes.heard(self.log, self._step), message, StopReason(fact.data["stop"]))
+        return Reply(agent, notes.heard(self.log, self._step), message, _STOPS[fact.data["stop"]])
 
 
 def _unheard(text: str) -> None:

@@ -15,7 +15,7 @@ class Trust(StrEnum):
     OWNER = "owner"
 
     def reaches(self, needed: "Trust") -> bool:
-        return self is needed or self is Trust.OWNER or needed is Trust.PUBLIC
+        return self is needed or self == "owner" or needed == "public"
 
 
 @dataclass(frozen=True, slots=True, init=False)
