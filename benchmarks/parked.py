@@ -14,7 +14,7 @@ import perdure
 from benchmarks.entries.perdure import looping
 from benchmarks.sample import Figures, checked, resident, timed
 from benchmarks.workload import WARM_UP_STEPS, Case
-from perdure.fabric.chain import Chain
+from perdure.fabric.log.chain import Chain
 
 WEEK = 7 * 86_400
 

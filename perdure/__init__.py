@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from perdure.agents.router import Router, Score
     from perdure.agents.tool import tool
     from perdure.agents.workflow import Workflow, workflow
-    from perdure.fabric.audit import Finding, Verification
-    from perdure.fabric.requests import Request
+    from perdure.fabric.dispatch.requests import Request
+    from perdure.fabric.dispatch.schedules import Overlap, Schedule
     from perdure.fabric.run import Run, RunState, UnreadMessage
     from perdure.fabric.runtime import Runtime
-    from perdure.fabric.schedules import Overlap, Schedule
-    from perdure.fabric.stats import Stats
+    from perdure.fabric.views.audit import Finding, Verification
+    from perdure.fabric.views.stats import Stats
     from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
     from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
     from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
@@ -165,12 +165,12 @@ _HOMES = (
     "perdure.agents.router",
     "perdure.agents.tool",
     "perdure.agents.workflow",
-    "perdure.fabric.audit",
-    "perdure.fabric.requests",
+    "perdure.fabric.views.audit",
+    "perdure.fabric.dispatch.requests",
     "perdure.fabric.run",
     "perdure.fabric.runtime",
-    "perdure.fabric.schedules",
-    "perdure.fabric.stats",
+    "perdure.fabric.dispatch.schedules",
+    "perdure.fabric.views.stats",
     "perdure.infrastructure.serving_factory",
 )
 

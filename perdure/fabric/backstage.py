@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Store
 from perdure.fabric.run import RunState, state_of
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.slips import Shelf
-from perdure.fabric.store import Store
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.identity import Caller

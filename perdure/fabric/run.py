@@ -9,12 +9,13 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore, restore_if_valid
-from perdure.fabric import control, evidence, holdups, requests, stream
-from perdure.fabric.admission import Door
-from perdure.fabric.effects.timer import moment
-from perdure.fabric.mailbox import CANCEL, CHILD, FORCE
-from perdure.fabric.requests import Request
-from perdure.fabric.services import Services
+from perdure.fabric.dispatch import control, requests
+from perdure.fabric.dispatch.admission import Door
+from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine.effects.timer import moment
+from perdure.fabric.log.mailbox import CANCEL, CHILD, FORCE
+from perdure.fabric.views import evidence, holdups, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import whole

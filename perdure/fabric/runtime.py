@@ -8,30 +8,21 @@ from typing import Any, Literal, Unpack, overload
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
-from perdure.fabric import (
-    audit,
-    control,
-    erasing,
-    forking,
-    history,
-    requests,
-    schedules,
-    starting,
-    stats,
-    topics,
-)
-from perdure.fabric.admission import Door
-from perdure.fabric.mailbox import SIGNAL, STEER
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch import control, erasing, forking, requests, schedules, starting, topics
+from perdure.fabric.dispatch.admission import Door
+from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.dispatch.schedules import Overlap, Schedule
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.dispatch.starting import AgentRef, Start, agent_name
+from perdure.fabric.log import history
+from perdure.fabric.log.mailbox import SIGNAL, STEER
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Data, new_id
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
-from perdure.fabric.schedules import Overlap, Schedule
-from perdure.fabric.services import Services
 from perdure.fabric.signals import until_told_to_stop
-from perdure.fabric.slips import Shelf
-from perdure.fabric.starting import AgentRef, Start, agent_name
-from perdure.fabric.stats import Stats
-from perdure.fabric.store import Data, new_id
-from perdure.fabric.worker import Worker
+from perdure.fabric.views import audit, stats
+from perdure.fabric.views.stats import Stats
+from perdure.fabric.workers.worker import Worker
 from perdure.kernel.agent.extensions import Health
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions

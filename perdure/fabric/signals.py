@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from perdure.fabric.hub import Bell
+from perdure.fabric.log.hub import Bell
 
 
 async def until_told_to_stop(drain: Callable[[], Coroutine[Any, Any, None]]) -> None:

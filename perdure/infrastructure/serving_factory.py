@@ -7,17 +7,17 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_tools, registered
-from perdure.fabric.artifacts import Artifacts
-from perdure.fabric.chain import Chain
-from perdure.fabric.enqueue import Enqueued
-from perdure.fabric.planner import ThreadPlanner
-from perdure.fabric.quotas import Quotas
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.artifacts import Artifacts
+from perdure.fabric.dispatch.enqueue import Enqueued
+from perdure.fabric.dispatch.planner import ThreadPlanner
+from perdure.fabric.dispatch.quotas import Quotas
+from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.dispatch.starting import AgentRef
+from perdure.fabric.log.chain import Chain
+from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.services import Services
-from perdure.fabric.starting import AgentRef
-from perdure.fabric.store import Store
-from perdure.fabric.worker import Worker, WorkerOptions
+from perdure.fabric.workers.worker import Worker, WorkerOptions
 from perdure.infrastructure import backends, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock

@@ -11,14 +11,14 @@ from perdure.agents.registry import registered
 from perdure.agents.router import Model, names_in
 from perdure.agents.tool import FunctionTool, is_async
 from perdure.agents.workflow import Workflow
-from perdure.fabric.control import UNFINISHED
-from perdure.fabric.execution import Execution
-from perdure.fabric.patience import PATIENCE
-from perdure.fabric.replay import Diverged
+from perdure.fabric.dispatch.control import UNFINISHED
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine.execution import Execution
+from perdure.fabric.engine.replay import Diverged
+from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.run import Run
-from perdure.fabric.runlog import RunLog
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.services import Services
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.records import RunRecord

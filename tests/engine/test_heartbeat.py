@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from perdure import Unavailable
-from perdure.fabric.heartbeat import BEATS_PER_LEASE, Heartbeat
+from perdure.fabric.workers.heartbeat import BEATS_PER_LEASE, Heartbeat
 from perdure.kernel.runtime.records import WorkerRecord
 from tests.support.waiting import eventually
 

@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from perdure import Agent, Router, tool, workflow
-from perdure.fabric.chain import Chain
+from perdure.fabric.log.chain import Chain
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ScriptedModel, call
 from tests.cli.conftest import shell  # noqa: F401

@@ -24,8 +24,8 @@ from perdure import (
     block_tools,
     tool,
 )
-from perdure.fabric import history
-from perdure.fabric.conversation import MAX_REFUSALS
+from perdure.fabric.engine.conversation import MAX_REFUSALS
+from perdure.fabric.log import history
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.kernel.llm.client import StopReason
 from perdure.testing import FunctionModel, ScriptedModel, call

@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from perdure import Agent, InvalidInput, Usage, tool
-from perdure.fabric import stats
+from perdure.fabric.views import stats
 from perdure.testing import ScriptedModel, call
 from tests.governance.observed import clerk
 from tests.support.waiting import eventually

@@ -8,7 +8,7 @@ import pytest
 
 import perdure
 from perdure import Agent, InvalidInput, RequestNotFound, Run, RunNotFound, Runtime
-from perdure.fabric.audit import Verification
+from perdure.fabric.views.audit import Verification
 from perdure.testing import ScriptedModel, call
 from tests.support.waiting import logged, reaches
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import perdure
 from perdure import Context, workflow
 from perdure.fabric.backstage import Backstage
-from perdure.fabric.slips import Shelf
+from perdure.fabric.log.slips import Shelf
 from perdure.kernel import Trust
 from perdure.serving import ChannelError, Inbound, Outbound, create_app
 from perdure.serving.channels import wording

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric import ending, requests, schedules
-from perdure.fabric.conclusion import Conclusion
-from perdure.fabric.context import RunContext
-from perdure.fabric.effects.gated import GatedCall
-from perdure.fabric.effects.model_call import ModelCall
-from perdure.fabric.effects.tool_call import ToolCall
-from perdure.fabric.execution import Execution
-from perdure.fabric.patience import Backoff
-from perdure.fabric.runlog import RunLog
-from perdure.fabric.worker import Worker
+from perdure.fabric.dispatch import ending, requests, schedules
+from perdure.fabric.engine.conclusion import Conclusion
+from perdure.fabric.engine.context import RunContext
+from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.engine.effects.model_call import ModelCall
+from perdure.fabric.engine.effects.tool_call import ToolCall
+from perdure.fabric.engine.execution import Execution
+from perdure.fabric.log.patience import Backoff
+from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.workers.worker import Worker
 from perdure.infrastructure import tables
 
 

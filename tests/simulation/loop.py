@@ -11,9 +11,9 @@ from itertools import count
 
 import pytest
 
-from perdure.fabric.effects.effect import Effect
-from perdure.fabric.hub import Watch
-from perdure.fabric.tenure import Tenure
+from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.log.hub import Watch
+from perdure.fabric.workers.tenure import Tenure
 from perdure.infrastructure.settings import Settings
 
 MAX_CALLBACKS = 300_000
@@ -147,7 +147,7 @@ def controlled(loop, seed, epoch):
             "os.getpid": lambda: 1,
             "socket.gethostname": lambda: "host",
             "asyncio.new_event_loop": lambda: loop,
-            "perdure.fabric.heartbeat.Thread": HeartbeatTask,
+            "perdure.fabric.workers.heartbeat.Thread": HeartbeatTask,
             "perdure.infrastructure.serving_factory.load": settings,
         }.items():
             patch.setattr(target, value)

@@ -2,7 +2,7 @@ import asyncio
 
 import perdure
 from perdure import Context, workflow
-from perdure.fabric.worker import Worker
+from perdure.fabric.workers.worker import Worker
 from perdure.infrastructure.in_memory import InMemoryBackend
 
 

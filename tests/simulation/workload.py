@@ -19,7 +19,7 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.fabric.store import INLINE_BYTES
+from perdure.fabric.log.store import INLINE_BYTES
 from perdure.testing import FunctionModel, call
 from tests.simulation.loop import PROCESS
 

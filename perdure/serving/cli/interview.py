@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
 from perdure.kernel.runtime.records import RequestKind

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import Run
 from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import EventKind as Kind

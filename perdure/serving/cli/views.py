@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure.fabric.requests import COMMANDS, Request
+from perdure.fabric.dispatch.requests import COMMANDS, Request
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import answers, diffs, wording

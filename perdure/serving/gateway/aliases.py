@@ -5,7 +5,7 @@ import json
 import secrets
 
 from perdure.fabric.backstage import Backstage
-from perdure.fabric.ledger import is_call_key
+from perdure.fabric.log.ledger import is_call_key
 from perdure.fabric.runtime import Runtime
 
 

@@ -9,8 +9,8 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch.starting import AgentRef, agent_name
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.starting import AgentRef, agent_name
 from perdure.kernel.core.errors import NotAllowed, PerdureError, Refused, Unavailable
 from perdure.kernel.core.identity import OWNER, Trust
 from perdure.kernel.messaging.events import StreamEvent

@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from perdure.agents.agent import Agent
-from perdure.fabric.store import new_id
+from perdure.fabric.log.store import new_id
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput

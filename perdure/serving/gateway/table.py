@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.schedules import Schedule
-from perdure.fabric.stats import Stats
+from perdure.fabric.dispatch.schedules import Schedule
+from perdure.fabric.views.stats import Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p

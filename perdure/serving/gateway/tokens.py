@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from perdure.fabric.backstage import Backstage
+from perdure.fabric.log.store import Data
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.store import Data
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds

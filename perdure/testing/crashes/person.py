@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.agents.values import resolved
-from perdure.fabric.failures import leaves_outcome_unknown
-from perdure.fabric.patience import PATIENCE
-from perdure.fabric.requests import Request
-from perdure.fabric.runlog import RunLog
+from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.engine.failures import leaves_outcome_unknown
+from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind

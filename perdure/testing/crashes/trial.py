@@ -7,10 +7,10 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.fabric.control import UNFINISHED
+from perdure.fabric.dispatch.control import UNFINISHED
+from perdure.fabric.log.store import logger
 from perdure.fabric.run import MAX_LISTED, Run
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.store import logger
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import connect
 from perdure.kernel.agent.extensions import Middleware

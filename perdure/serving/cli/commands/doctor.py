@@ -14,10 +14,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from perdure.capabilities.shell import check_sandbox
-from perdure.fabric import schedules
-from perdure.fabric.fleet import STRANDED, Fleet, survey
-from perdure.fabric.mailbox import SIGNAL, STEER
+from perdure.fabric.dispatch import schedules
+from perdure.fabric.log.mailbox import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED
+from perdure.fabric.views.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.core.options import checked_name

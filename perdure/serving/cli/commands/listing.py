@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import views, wording

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput

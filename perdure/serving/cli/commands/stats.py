@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.measures import COST, DOWNTIME, MEASURES
-from perdure.fabric.stats import Figure
+from perdure.fabric.log.measures import COST, DOWNTIME, MEASURES
+from perdure.fabric.views.stats import Figure
 from perdure.kernel.runtime.telemetry import Measure
 from perdure.serving.cli import options, wording
 from perdure.serving.cli.database import DEFAULT_TENANT, Database

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from perdure.fabric.backstage import Backstage
-from perdure.fabric.store import logger
+from perdure.fabric.log.store import logger
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.gateway.delivery.conversations import Conversations

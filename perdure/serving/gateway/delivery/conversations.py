@@ -3,7 +3,7 @@
 import asyncio
 
 from perdure.fabric.backstage import Backstage
-from perdure.fabric.slips import Shelf
+from perdure.fabric.log.slips import Shelf
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.serving.channels.protocol import Channel, Inbound
 from perdure.serving.gateway.delivery.courier import Courier

@@ -3,10 +3,10 @@
 from collections import deque
 from contextlib import nullcontext
 
-from perdure.fabric.hub import Bell
-from perdure.fabric.requests import Request
+from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.log.hub import Bell
+from perdure.fabric.log.store import Store, logger
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.store import Store, logger
 from perdure.kernel.core.errors import RunNotFound
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.runtime.records import RunRecord, Status

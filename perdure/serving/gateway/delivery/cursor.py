@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from perdure.fabric.slips import Shelf
-from perdure.fabric.store import Store
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Store
 from perdure.kernel.core.errors import Conflict
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.records import RunRecord, Status

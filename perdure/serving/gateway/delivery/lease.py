@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from perdure.fabric.slips import Shelf
-from perdure.fabric.store import Store
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Store
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.runtime.register import Slip
 

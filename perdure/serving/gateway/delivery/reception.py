@@ -4,8 +4,8 @@ import base64
 import math
 from typing import Any
 
-from perdure.fabric.requests import Request, request_from
-from perdure.fabric.store import logger
+from perdure.fabric.dispatch.requests import Request, request_from
+from perdure.fabric.log.store import logger
 from perdure.kernel.core.errors import (
     AlreadySettled,
     Conflict,

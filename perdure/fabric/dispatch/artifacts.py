@@ -1,0 +1,33 @@
+"""Tools' blobs outside the database. The database notes which runs have any, so a crash strands none."""
+
+from collections.abc import Sequence
+
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Store
+from perdure.kernel.storage.blobs import OutsideBlobStore
+
+SHELF = "artifacts"
+
+
+class Artifacts:
+    def __init__(self, store: Store, outside: OutsideBlobStore) -> None:
+        self._store, self._outside = store, outside
+        self.get, self.delete = outside.get, outside.delete
+
+    async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        await Shelf(self._store, tenant, SHELF).put(run_id, {}, None)
+        await self._outside.put(tenant, run_id, key, data)
+
+    async def erase(self, tenant: str, run_ids: Sequence[str]) -> None:
+        shelf = Shelf(self._store, tenant, SHELF)
+        for run_id in run_ids:
+            if await shelf.get(run_id):
+                await self._outside.erase(tenant, run_id)
+                await shelf.remove(run_id)
+
+    async def sweep(self, tenant: str) -> None:
+        """Erase those whose run is gone."""
+        store = self._store
+        async for slip in Shelf(store, tenant, SHELF).all():
+            if not await store.ask(lambda: store.backend.runs.get(tenant, slip.key)):  # noqa: B023
+                await self.erase(tenant, [slip.key])

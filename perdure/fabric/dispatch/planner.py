@@ -1,0 +1,129 @@
+"""The schedules that agents make for their own threads."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from weakref import WeakValueDictionary
+
+from perdure.fabric.dispatch import schedules
+from perdure.fabric.dispatch.cron import Cron
+from perdure.fabric.dispatch.schedules import Overlap
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.store import Data
+from perdure.kernel.agent.planning import Plan
+from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.errors import InvalidInput, NotAllowed
+from perdure.kernel.core.identity import AgentId, RunMeta, Trust
+from perdure.kernel.runtime.register import Slip
+
+LOOK_AHEAD = 30
+"""The times of a cron line that are checked at once. Any later one that comes too soon is skipped."""
+
+
+class ThreadPlanner:
+    def __init__(self, services: Services) -> None:
+        self._agents, self._store = services.agents, services.store
+        # One run has a thread at a time, so only its own calls can race for the thread's last place.
+        self._turns: WeakValueDictionary[AgentId, asyncio.Lock] = WeakValueDictionary()
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._store.clock.now(), UTC)
+
+    def _shelf(self, meta: RunMeta) -> Shelf:
+        return Shelf(self._store, meta.tenant, schedules.SHELF)
+
+    async def add(self, meta: RunMeta, key: str, plan: Plan, *, limit: int, interval: float) -> Plan:
+        store, shelf, name = self._store, self._shelf(meta), schedules.prefix(meta.address) + plan.name
+        once_id = f"{name}@{key}"
+        if await store.ask(lambda: store.backend.runs.get(meta.tenant, once_id)):
+            return replace(plan, next_at=None)
+        new = {
+            "run": await self._run(meta, plan.input),
+            "key": key,
+            "cron": plan.cron,
+            "tz": plan.tz,
+            "overlap": Overlap.SKIP if plan.cron else Overlap.QUEUE,
+            "catch_up": False,
+            "interval": interval,
+            "once_id": once_id,
+        }
+        async with self._turns.setdefault(meta.address, asyncio.Lock()):
+            while True:
+                slip = await shelf.get(name)
+                old = self._changeable(meta, slip) if slip else {"pending": [], "last": None}
+                if old.get("key") == key:
+                    return _plan(plan.name, old)
+                data = {**old, **new, "next": _first(plan, store.clock.now(), interval)}
+                if not slip and len(await self.plans(meta)) >= limit:
+                    raise InvalidInput(f"This thread may have only {limit} schedules. Remove one first.")
+                if await shelf.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
+                    return _plan(plan.name, data)
+
+    async def _run(self, meta: RunMeta, input: str) -> Data:
+        store = self._store
+        run = await store.run(meta.tenant, meta.run_id)
+        [first] = await store.ask(lambda: store.backend.events.read(run.tenant, run.id, 0, 1))
+        start = await store.data(run.tenant, run.id, first)
+        if len(run.lineage) > 1 or start.get("limits"):
+            raise NotAllowed(
+                "A child run cannot schedule, because that work would outlive its parent and its budget. "
+                "Leave it to the agent at the top."
+            )
+        self._agents[run.agent].admit(input)
+        data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": start["budget"]}
+        return {
+            "agent": run.agent,
+            "thread": run.thread,
+            "data": data,
+            "busy": Busy.QUEUE,
+            "priority": run.priority,
+        }
+
+    def _changeable(self, meta: RunMeta, slip: Slip) -> Data:
+        data: Data = self._store.codec.decode(slip.data)
+        if not meta.caller.trust.reaches(Trust(data["run"]["data"]["caller"]["trust"])):
+            raise NotAllowed(f"A caller with more trust than {meta.caller.id} made that schedule. Ask them.")
+        return data
+
+    async def plans(self, meta: RunMeta) -> Sequence[Plan]:
+        prefix = schedules.prefix(meta.address)
+        return [
+            _plan(slip.key.removeprefix(prefix), self._store.codec.decode(slip.data))
+            async for slip in self._shelf(meta).all(prefix)
+        ]
+
+    async def remove(self, meta: RunMeta, name: str) -> bool:
+        shelf = self._shelf(meta)
+        if slip := await shelf.get(schedules.prefix(meta.address) + name):
+            self._changeable(meta, slip)
+            await shelf.remove(slip.key)
+        return slip is not None
+
+
+def _plan(name: str, data: Data) -> Plan:
+    next_at = data["next"] and datetime.fromtimestamp(data["next"], UTC)
+    return Plan(name, data["run"]["data"]["input"], next_at, data["cron"], data["tz"])
+
+
+def _first(plan: Plan, now: float, interval: float) -> float:
+    if plan.cron is None:
+        # The caller read the clock a moment ago, so a wait of just the interval gets some slack.
+        if plan.next_at is None or plan.next_at.timestamp() < now + interval * 0.9:
+            raise InvalidInput(
+                f"That is too soon. It is now {datetime.fromtimestamp(now, UTC):%Y-%m-%dT%H:%M:%SZ}. "
+                f"Give a time at least {interval:g} seconds later."
+            )
+        return plan.next_at.timestamp()
+    cron = Cron(plan.cron, plan.tz)
+    first = last = schedules.first_time(plan.cron, plan.tz, now)
+    for _ in range(LOOK_AHEAD):
+        if (following := cron.next(last)) is None:
+            break
+        if following - last < interval:
+            raise InvalidInput(
+                f"{plan.cron!r} is too often. Leave at least {interval:g} seconds between runs."
+            )
+        last = following
+    return first

@@ -1,0 +1,155 @@
+"""Requests as people see and settle them."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.agents.values import restore
+from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.store import Data, Store, new_id
+from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
+from perdure.kernel.core.identity import OWNER, Caller, Trust
+from perdure.kernel.core.options import checked_name
+from perdure.kernel.runtime.commit import Commit, Settlement
+from perdure.kernel.runtime.records import RequestKind, RequestRecord
+
+COMMANDS = {
+    RequestKind.APPROVAL: "perdure approve {id}, or perdure deny {id}",
+    RequestKind.QUESTION: "perdure answer {id} VALUE",
+    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed",
+}
+_JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
+EXPIRED: Data = {"outcome": "expired"}
+WITHDRAWN: Data = {"outcome": "withdrawn"}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Something that a person must settle. A question has no `tool` and no `arguments`."""
+
+    id: str
+    kind: RequestKind
+    run_id: str
+    tenant: str
+    tool: str | None
+    arguments: Mapping[str, Any]
+    prompt: str
+    to: str | None
+    expires_at: datetime | None
+    schema: Mapping[str, Any] | None = None
+    """The JSON Schema of a question's answer."""
+
+    @property
+    def command(self) -> str:
+        """How to settle it from a shell."""
+        return settling_command(self.kind, self.id, self.tenant)
+
+
+def settling_command(kind: str, request_id: str, tenant: str) -> str:
+    option = "" if tenant == "default" else f" --tenant {shlex.quote(tenant)}"
+    return COMMANDS[RequestKind(kind)].format(id=request_id + option)
+
+
+def request_from(tenant: str, run_id: str, data: Data) -> Request:
+    expires_at = None if data["expires_at"] is None else datetime.fromtimestamp(data["expires_at"], UTC)
+    return Request(
+        data["id"],
+        RequestKind(data["kind"]),
+        run_id,
+        tenant,
+        data["tool"],
+        data["arguments"],
+        data["prompt"],
+        data["to"],
+        expires_at,
+        data.get("schema"),
+    )
+
+
+async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list[Request]:
+    records = await store.ask(lambda: store.backend.requests.find(tenant, limit=limit, **filters))
+    return [request_from(tenant, each.lineage[-1], store.codec.decode(each.data)) for each in records]
+
+
+async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -> RequestRecord:
+    checked_name(request_id, "The request's id")
+    record = await store.ask(lambda: store.backend.requests.get(tenant, request_id))
+    if record is None:
+        raise RequestNotFound(
+            f"Tenant {tenant} has no request {request_id} in this database. "
+            "Check the URL (--url) and the tenant. `perdure requests` lists the open ones."
+        )
+    if record.kind is not kind:
+        command = settling_command(record.kind, request_id, tenant)
+        raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {command}.")
+    return record
+
+
+def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
+    """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
+    schema = store.codec.decode(request.data)["schema"]
+    value = store.codec.decode(store.codec.encode(answer, "The answer"))
+    if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
+        value = restore(value, kind, "The answer")
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices and value not in choices:
+        raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, choices))}.")
+    # A model is stored by its fields' names, and the schema has their aliases.
+    if isinstance(answer, dict) and (
+        missing := [each for each in schema.get("required", ()) if each not in answer]
+    ):
+        raise InvalidInput(f"The answer lacks the field {missing[0]}.")
+    return value
+
+
+async def settle(
+    store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller | None
+) -> None:
+    """The first decision wins, the same again is harmless, and another is an error."""
+    by = _entitled(request, OWNER if by is None else by)
+    expires_at = store.codec.decode(request.data)["expires_at"]
+    late = expires_at is not None and expires_at <= store.clock.now()
+    if request.outcome is None:
+        made = EXPIRED if late else {**decision, "by": by.id}
+        if await decide(store, tenant, request.lineage, request.id, made, required=True) and not late:
+            return
+        request = await fetch(store, tenant, request.id, request.kind)
+    first = store.codec.decode(request.outcome or b"{}")
+    who = first.pop("by", None)
+    if store.codec.digest(first) != store.codec.digest(decision):
+        how = first["outcome"] + (f" by {who}" if who else "")
+        raise AlreadySettled(f"Request {request.id} is already settled: {how}. That decision stands.")
+
+
+def _entitled(request: RequestRecord, by: Caller) -> Caller:
+    if not isinstance(by, Caller):
+        raise InvalidInput(f"by= is {by!r}. Give a Caller, such as Caller('alice').")
+    if by.trust is Trust.OWNER or by.id == request.to or (request.to is None and by.trust is Trust.USER):
+        return by
+    entitled = f"{request.to} or an owner" if request.to else "a user or an owner"
+    raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {entitled} may.")
+
+
+async def decide(
+    store: Store,
+    tenant: str,
+    lineage: tuple[str, ...],
+    request_id: str,
+    decision: Data,
+    *,
+    required: bool,
+    patience: float = PATIENCE,
+) -> bool:
+    """Close the request and tell its run, in one commit."""
+    message = store.message(lineage[-1], request_id, decision, what="The decision")
+    commit = Commit(
+        id=new_id(),
+        tenant=tenant,
+        run_id=lineage[-1],
+        at=store.clock.now(),
+        close=(Settlement(request_id, message.data, required),),
+        deliver=(message,),
+    )
+    return (await store.commit(commit, lineage[0], patience)).ok

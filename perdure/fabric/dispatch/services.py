@@ -1,0 +1,72 @@
+"""What the application gave to `perdure.connect`, as runs use it."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from perdure.agents.values import resolved
+from perdure.fabric.dispatch.artifacts import Artifacts
+from perdure.fabric.dispatch.quotas import Quotas
+from perdure.fabric.log.store import Store
+from perdure.kernel.agent.extensions import Augment, Extensions
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.host import Host
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMClient
+
+MAX_ERROR = 8000
+"""The characters of an error's text that are kept."""
+
+
+@dataclass(kw_only=True)
+class Services:
+    store: Store
+    quotas: Quotas
+    agents: Mapping[str, AgentProtocol[Any]]
+    resolve_model: Callable[[str], LLMClient]
+    host: Host
+    max_depth: int
+    extensions: Extensions
+    """Those that apply to every agent."""
+    artifacts: Artifacts | None = None
+    """Set if tools' blobs are kept outside the database."""
+    deps: Any = None
+    on_request: Callable[[Any], Any] | None = None
+    redact: Callable[[str], str] | None = None
+    leases_held_since: Callable[[float], bool] = lambda then: False
+    """Whether this worker's leases have surely held since that monotonic time."""
+    _background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def augments(self) -> list[Augment]:
+        every = [self.extensions, *(agent.profile.extensions for agent in self.agents.values())]
+        return list({id(each): each for extensions in every for each in extensions.augments}.values())
+
+    async def deps_for(self, meta: RunMeta) -> Any:
+        if callable(self.deps) and (inspect.isroutine(self.deps) or isinstance(self.deps, partial)):
+            return await resolved(self.deps(meta))
+        return self.deps
+
+    def error_text(self, error: BaseException | str) -> str:
+        """What may be stored, logged or shown to a model."""
+        try:
+            text = str(error)
+            text = str(self.redact(text)) if self.redact else text
+        except Exception as failure:
+            return f"(withheld, because redact or str raised {type(failure).__name__})"
+        return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
+
+    def adopt(self, task: asyncio.Task[None]) -> None:
+        """Keep a task that may outlive its run, but not the runtime."""
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def close(self, grace: float) -> None:
+        """Give those tasks `grace` seconds, and then cancel them."""
+        if self._background and grace > 0:
+            await asyncio.wait(self._background, timeout=grace)
+        if cancelled := [task for task in self._background if task.cancel()]:
+            await asyncio.wait(cancelled, timeout=1)

@@ -1,0 +1,1 @@
+"""One run on one worker: its body, its replay and its effects."""

@@ -1,0 +1,75 @@
+"""What a run may still spend, under its own budget and those of its ancestors."""
+
+import math
+from dataclasses import fields
+
+from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.store import Data
+from perdure.kernel.agent.bounds import DEFAULT_STEPS, Budget
+from perdure.kernel.core.errors import Stopped
+from perdure.kernel.runtime.records import Spend
+
+NEARLY = 0.8
+"""The share of a budget at which the model is told to wrap up."""
+
+_FIELDS = [each.name for each in fields(Budget)]
+
+
+class Allowance:
+    def __init__(self, log: RunLog, default: Budget) -> None:
+        """`default` is the agent's own budget, which the run's start can override field by field."""
+        self._log, start = log, log.ledger.start
+        given = {name: getattr(default, name) for name in _FIELDS}
+        given.update((name, value) for name, value in start["budget"].items() if value is not None)
+        self.limits: dict[str, Data] = dict(start.get("limits", {}))
+        """Each budget that covers this run, by the run that has it. Its children are given them all."""
+        if own := {name: value for name, value in given.items() if value is not None}:
+            self.limits[log.run.id] = own
+        self._caps: dict[str, dict[str, float]] = {}
+        for run_id, limit in self.limits.items():
+            for name, cap in limit.items():
+                self._caps.setdefault(name, {})[run_id] = cap
+        self.steps = int(min(self._caps.pop("steps", {}).values(), default=DEFAULT_STEPS))
+        self.priced, self.counts = "cost" in self._caps, bool(self._caps)
+        self.children = [(run_id, int(cap)) for run_id, cap in self._caps.get("children", {}).items()]
+        self._counted = {run_id for caps in self._caps.values() for run_id in caps}
+        log.payers = tuple(sorted({*log.run.lineage, *self._counted} - {log.run.id}))
+        if "seconds" in self._caps:
+            log.timed_since = log.store.clock.now()
+
+    async def check(self, *names: str) -> str | None:
+        """Raise `Stopped` if one of these is spent. Gives one that nearly is."""
+        nearly, log, store = None, self._log, self._log.store
+        if log.timed_since is not None:
+            await log.commit()
+        for run_id in sorted(self._counted):
+            if caps := {name: cap for name, cap in self.limits[run_id].items() if name in names}:
+                run = await store.ask(lambda: store.backend.runs.get(log.run.tenant, run_id), math.inf)  # noqa: B023
+                for name, cap in caps.items():
+                    spent = _amount(run.spend if run else Spend(), name)
+                    if spent >= cap:
+                        raise exceeded(run_id, name, cap)
+                    nearly = name if spent >= cap * NEARLY else nearly
+        return nearly
+
+
+def _amount(spend: Spend, name: str) -> float:
+    amount = getattr(spend.usage if name in ("tokens", "cost") else spend, name)
+    if amount is None:
+        raise unpriced("A model of this tree")
+    return float(amount)
+
+
+def exceeded(run_id: str, name: str, cap: float) -> Stopped:
+    return Stopped(
+        f"Run {run_id} has spent its Budget({name}={cap:g}). Raise that if the work needs more.",
+        "budget_exceeded",
+    )
+
+
+def unpriced(model: str) -> Stopped:
+    return Stopped(
+        f"{model} has no known price, so Budget(cost=) cannot be kept. "
+        "Give the model price=Price(...), or use Budget(tokens=).",
+        "unpriced",
+    )

@@ -1,0 +1,162 @@
+"""Requests as a run opens them and waits for them."""
+
+import asyncio
+import math
+from typing import Any
+
+from perdure.agents.values import resolved
+from perdure.fabric.dispatch.requests import EXPIRED, WITHDRAWN, decide, request_from, settling_command
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.log.ledger import AttemptId, Trail
+from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.store import Data, logger
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.commit import Settlement
+from perdure.kernel.runtime.records import RequestKind, RequestRecord
+
+ANNOUNCE_TIMEOUT = 30
+ANNOUNCE_AGAIN = 30
+"""The seconds after which a failed `on_request` is called again."""
+
+
+def open_request(
+    log: RunLog,
+    key: str,
+    id: str,
+    kind: RequestKind,
+    *,
+    prompt: str,
+    tool: str | None = None,
+    arguments: Data | None = None,
+    to: str | None = None,
+    timeout: float | None = None,
+    **more: Any,
+) -> None:
+    now = log.store.clock.now()
+    data = {
+        "key": key,
+        "id": id,
+        "kind": str(kind),
+        "tool": tool,
+        "arguments": arguments or {},
+        "prompt": prompt,
+        "to": to,
+        "expires_at": None if timeout is None else now + timeout,
+        **more,
+    }
+    draft = log.draft(Kind.REQUEST_OPENED, data)
+    log.append(draft)
+    log.pending.open += (RequestRecord(id, log.run.lineage, kind, to, now, draft.encoded),)
+    logger.warning("Run %s needs a person: %s", log.run.id, _reason(log, data))
+
+
+def outcome_subject(log: RunLog, attempt: AttemptId) -> str:
+    """Where the outcome of an attempt is sent from outside the log. It is also its doubt's id."""
+    return log.name("req_", *attempt)
+
+
+def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -> None:
+    open_request(
+        log,
+        trail.key,
+        outcome_subject(log, trail.attempt_id),
+        RequestKind.DOUBT,
+        prompt=f"{cause}, so {trail.tool} may or may not have happened.",
+        tool=trail.tool,
+        arguments=trail.arguments,
+        attempt=trail.attempt,
+        straggler=straggler,
+    )
+
+
+def _reason(log: RunLog, request: Data) -> str:
+    """It leaves the arguments out, because it is logged."""
+    command = settling_command(request["kind"], request["id"], log.run.tenant)
+    match request["kind"]:
+        case RequestKind.APPROVAL:
+            return f"an approval of {request['tool']}. To settle it: {command}"
+        case RequestKind.QUESTION:
+            return f"an answer to a question. To give it: {command}"
+    return (
+        f"{request['tool']} is in doubt: it was interrupted, and may or may not have happened. "
+        f"Check, then: {command}. "
+        'To settle this automatically, give the tool reconcile= or effect="idempotent"'
+    )
+
+
+async def decision(effect: Effect) -> Data:
+    """Wait for the effect's open request to be settled. The caller must then `close` it."""
+    log, request = effect.log, effect.trail.request
+    assert request is not None
+    expires_at = request["expires_at"]
+    while True:
+        until = expires_at
+        if effect.execution.services.on_request and not effect.trail.announced:
+            await log.commit()
+            if await announce(effect.execution.services, log, request):
+                log.record(Kind.REQUEST_ANNOUNCED, key=effect.key, id=request["id"])
+            else:
+                until = min(expires_at or math.inf, effect.now() + ANNOUNCE_AGAIN)
+        blocks = request["kind"] == RequestKind.DOUBT
+        if made := await effect.wait(
+            _reason(log, request), subject=request["id"], until=until, blocks=blocks
+        ):
+            return made
+        if expires_at is not None and expires_at <= effect.now():
+            # Expiry competes with people on the request's row. Whoever wins sends the message.
+            await log.commit()
+            run = log.run
+            await decide(
+                log.store, run.tenant, run.lineage, request["id"], EXPIRED, required=True, patience=math.inf
+            )
+            expires_at = None
+
+
+async def announce(services: Services, log: RunLog, request: Data) -> bool:
+    callback, told = services.on_request, request_from(log.run.tenant, log.run.id, request)
+    assert callback is not None
+    try:
+        async with asyncio.timeout(ANNOUNCE_TIMEOUT):
+            await resolved(callback(told))
+    except Exception as error:
+        logger.error(
+            "on_request failed for %s: %s: %s", told.id, type(error).__name__, services.error_text(error)
+        )
+        return False
+    return True
+
+
+def close(log: RunLog, trail: Trail, decision: Data) -> None:
+    """Record how the trail's open request was settled."""
+    assert trail.request is not None
+    request = trail.request
+    said = {name: value for name, value in decision.items() if name not in ("result", "value")}
+    log.record(
+        Kind.REQUEST_CLOSED, **said, key=trail.key, id=request["id"], kind=request["kind"], to=request["to"]
+    )
+    log.pending.close += (Settlement(request["id"], log.store.codec.encode(said)),)
+    while log.mailbox.peek(request["id"]) and request["kind"] != RequestKind.DOUBT:
+        log.take(request["id"])  # a withdrawal that came second
+
+
+async def make_way(log: RunLog) -> bool:
+    """Withdraw the approvals that keep new input from the model. Gives whether there were any."""
+    open = [
+        trail.request["id"]
+        for trail in log.ledger.trails.values()
+        if trail.call_id and trail.request and trail.request["kind"] == RequestKind.APPROVAL
+        if not log.mailbox.peek(trail.request["id"])
+    ]
+    for id in open:
+        await log.commit()
+        await decide(
+            log.store, log.run.tenant, log.run.lineage, id, WITHDRAWN, required=True, patience=math.inf
+        )
+    return bool(open)
+
+
+def withdraw(log: RunLog, trail: Trail) -> None:
+    """Close an approval or question that is no longer wanted. A doubt stays listed."""
+    if trail.request and trail.request["kind"] != RequestKind.DOUBT:
+        close(log, trail, log.take(trail.request["id"]) or WITHDRAWN)

@@ -1,0 +1,259 @@
+"""Children: starting one, waiting for its outcome, and sending it messages."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from perdure.agents.delegation import AgentTool
+from perdure.agents.deputy import Deputy
+from perdure.agents.values import restore_if_valid
+from perdure.fabric.dispatch import control, lineage, starting
+from perdure.fabric.dispatch.starting import Start
+from perdure.fabric.engine import budget
+from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.log.ledger import Fact
+from perdure.fabric.log.mailbox import CHILD
+from perdure.fabric.log.patience import retrying
+from perdure.fabric.log.runlog import Changes, Draft
+from perdure.fabric.log.store import Data
+from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.errors import (
+    Conflict,
+    RunCancelled,
+    RunFailed,
+    Stopped,
+    ThreadBusy,
+    ToolFailed,
+    Unstorable,
+)
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.commit import Outcome
+from perdure.kernel.runtime.records import Spend, Status
+
+if TYPE_CHECKING:
+    from perdure.fabric.engine.execution import Execution
+
+
+class ChildCall(GatedCall[AgentTool]):
+    """Starts a child, and waits for it unless the body wants a `handle`."""
+
+    def __init__(
+        self,
+        execution: "Execution",
+        key: str,
+        tool: AgentTool | ToolFailed,
+        arguments: Data,
+        call_id: str = "",
+        *,
+        options: Data | None = None,
+        handle: bool = False,
+        detach: bool = False,
+    ) -> None:
+        super().__init__(execution, key, tool, arguments, call_id)
+        self._options, self._handle, self._detach = options or {}, handle, detach
+
+    async def perform(self) -> Draft:
+        try:
+            if not self.trail.child:
+                await self._start()
+        except ToolFailed as refusal:
+            return self._failed(self._refused(refusal))
+        except (Conflict, ThreadBusy) as error:
+            return self._failed({"type": type(error).__name__, "message": str(error)})
+        except Stopped as error:
+            if self._call_id:
+                raise
+            # A workflow gets it as an error, so that its `finally` can undo what it has done.
+            return self._failed({"type": "Stopped", "code": error.code, "message": str(error)})
+        child, log = self.trail.child, self.log
+        if not self._handle:
+            return await _outcome(self, child, self._labels())
+        if self._options.get("busy") == Busy.INTERRUPT:
+            await retrying(lambda: control.cancel_ahead(self.execution.services, log.run.tenant, child))
+        return log.draft(Kind.CHILD_ACKNOWLEDGED, {"key": self.key, "child": child})
+
+    def _failed(self, why: Data) -> Draft:
+        return self.log.draft(Kind.CHILD_FAILED, {"key": self.key, **self._labels(), **why})
+
+    async def _start(self) -> None:
+        log, store, run = self.log, self.log.store, self.log.run
+        await self.execution.allowance.check("seconds")
+        tool = await self._authorize()
+        asked = lineage.child_start(
+            self.execution,
+            log.name("run_", self.key),
+            tool.agent.name if tool.agent else self.name,
+            self._arguments.get(tool.argument),
+            self._options,
+            self._detach,
+        )
+        if governors := self.execution.governance.governors(self.agent):
+            asked = replace(asked, data={**asked.data, "governors": governors})
+        if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
+            asked = replace(
+                asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}}
+            )
+        await self.proceed()
+        if asked.busy is not Busy.STEER:
+            return await self._commit_start(asked)
+        await log.commit()  # what led up to it must not be forgotten, as it will not be undone
+        while not (steered := await retrying(lambda: starting.steer(store, run.tenant, asked))):
+            try:
+                return await self._commit_start(asked)
+            except ThreadBusy:
+                continue
+        log.append(self._started(steered.id, steered.thread))
+        return None
+
+    def _started(self, child: str, thread: str) -> Draft:
+        data = {
+            "key": self.key,
+            "tool": self.name,
+            "call": str(self),
+            "child": child,
+            "thread": thread,
+            **self._verdict,
+        }
+        return self.log.draft(Kind.CHILD_STARTED, {**data, "detached": True} if self._detach else data)
+
+    async def _commit_start(self, asked: Start) -> None:
+        """The child is started by the commit that records it."""
+        log, store, run, caps = self.log, self.log.store, self.log.run, self.execution.allowance.children
+        try:
+            new = asked.new_run(await starting.first_event(store, run.tenant, asked, math.inf))
+        except Unstorable as error:
+            raise ToolFailed(self.name, "Unstorable", str(error)) from None
+        if not self._detach:
+            new = replace(new, lineage=(*run.lineage, new.id), thread=lineage.child_thread(run, asked))
+        started, spend = self._started(new.id, new.thread), Spend(children=1)
+        if not (caps or new.alone or self._detach or self._options.get("id")):  # nothing can refuse it
+            log.pending.start += (new,)
+            log.pending.spend += (spend,)
+            log.append(started)
+            return
+        self.execution.protected.add(self)  # or it could be given up between the commit and its verdict
+        verdict = await log.commit(
+            Changes(events=[started], start=(new,), spend=(spend,), max_children=tuple(caps))
+        )
+        self.execution.unprotect(self)
+        if verdict.outcome is Outcome.OVER_BUDGET:
+            await self.execution.allowance.check("children")
+            raise budget.exceeded(caps[0][0], "children", caps[0][1])
+        if not verdict.ok:
+            same = await retrying(lambda: starting.refused(store, run.tenant, asked, new, verdict.outcome))
+            if not self._detach:
+                raise Conflict(f"Run {asked.id} exists, so it cannot be a child of this one. Use a new id.")
+            log.append(self._started(same.id, same.thread))
+
+    def _value(self, fact: Fact) -> Any:
+        if fact.kind == Kind.CHILD_ACKNOWLEDGED:
+            return fact.data["child"]
+        return _result(self, fact, self._tool)
+
+
+class ChildResult(Effect):
+    """The wait behind a handle's `result`."""
+
+    def __init__(self, execution: "Execution", child: str, tool: AgentTool) -> None:
+        super().__init__(execution, f"result:{child}")
+        self._child, self._tool = child, tool
+
+    async def perform(self) -> Draft:
+        return await _outcome(self, self._child, {"tool": self._tool.spec.name})
+
+    def value(self, fact: Fact) -> Any:
+        return _result(self, fact, self._tool)
+
+
+class ChildMessage(Effect):
+    """A signal or a cancel. It is delivered by the commit that records it."""
+
+    def __init__(
+        self, execution: "Execution", key: str, kind: Kind, child: str, subject: str, data: Data
+    ) -> None:
+        super().__init__(execution, key)
+        self._kind, self._child, self._subject, self._data = kind, child, subject, data
+
+    async def perform(self) -> Draft:
+        id = self._subject if self._kind is Kind.CHILD_CANCELLING else self.log.name("sig_", self.key)
+        self.log.send(self._child, self._subject, self._data, id)
+        return self.log.draft(self._kind, {"key": self.key, "child": self._child, "subject": self._subject})
+
+    def value(self, fact: Fact) -> None:
+        return None
+
+
+async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
+    log, store, tenant = effect.log, effect.log.store, effect.log.run.tenant
+    about = {"key": effect.key, "child": child, **labels}
+    if effect.trail.voided and (refusal := await _resume(effect, child, about)):
+        return refusal
+    mail = await effect.wait(f"its child {child} ({labels['tool']})", subject=CHILD + child)
+    assert mail is not None
+    data = mail
+    if "seq" in mail:  # too large to be sent along
+        # A commit meanwhile must not use the message up, as its result is not recorded yet.
+        taken, log.pending.consume = log.pending.consume[-1], log.pending.consume[:-1]
+        [last] = await store.ask(
+            lambda: store.backend.events.read(tenant, child, mail["seq"] - 1, 1), math.inf
+        )
+        data = await store.data(tenant, child, last, math.inf)
+        log.pending.consume += (taken,)
+    about["usage"] = mail["usage"]
+    if mail["status"] == Status.CANCELLED:
+        why = {
+            "type": "RunCancelled",
+            "message": data["reason"] or "It was cancelled.",
+            "reason": data["reason"],
+            "final": True,
+        }
+    elif mail["status"] == Status.FAILED:
+        why = {"type": "RunFailed", "message": data["message"], "code": data["code"]}
+    else:
+        if "speaker" in data:  # it was handed to an agent with an output of its own
+            about["output_of"] = data["speaker"]
+        try:
+            return log.draft(Kind.CHILD_COMPLETED, {**about, "result": data["output"]}, "The child's output")
+        except Unstorable as error:
+            why = {"type": "RunFailed", "message": str(error), "code": "unstorable", "final": True}
+    return log.draft(Kind.CHILD_FAILED, {**about, **why})
+
+
+async def _resume(effect: Effect, child: str, about: Data) -> Draft | None:
+    """The run died of this child's failure, and has been resumed. So is the child, with its effects kept."""
+    log, store = effect.log, effect.log.store
+    run = await retrying(lambda: store.run(log.run.tenant, child))
+    await (
+        log.mailbox.read()
+    )  # after the row, so that a failure that is on its way is not taken for the old one
+    if run.status is Status.FAILED and not log.mailbox.peek(CHILD + child):
+        try:
+            await retrying(lambda: control.resume(store, run.tenant, child, by_parent=True))
+        except Conflict as error:
+            why = {"type": "RunFailed", "code": "error", "message": str(error), "final": True}
+            return log.draft(Kind.CHILD_FAILED, {**about, **why})
+    log.record(
+        Kind.CHILD_STARTED, key=effect.key, tool=about["tool"], child=child, thread=run.thread, after=run.seq
+    )
+    return None
+
+
+def _result(effect: Effect, fact: Fact, tool: AgentTool | ToolFailed) -> Any:
+    data = fact.data
+    if fact.kind == Kind.CHILD_COMPLETED:
+        agent = tool.agent if isinstance(tool, AgentTool) else None
+        agent = effect.execution.services.agents.get(data["output_of"]) if "output_of" in data else agent
+        return restore_if_valid(data["result"], agent.profile.output if agent else Any)
+    match data["type"]:
+        case "RunFailed":
+            raise RunFailed(data["child"], data["code"], data["message"])
+        case "RunCancelled":
+            raise RunCancelled(data["child"], data["reason"])
+        case "Stopped":
+            raise Stopped(data["message"], data["code"])
+        case "Conflict":
+            raise Conflict(data["message"])
+        case "ThreadBusy":
+            raise ThreadBusy(data["message"])
+    raise ToolFailed(data["tool"], data["type"], data["message"])

@@ -1,0 +1,160 @@
+"""What calls of tools and of children share: the gate, and a person's approval."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from perdure.fabric.engine.effects import asking
+from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.log import history
+from perdure.fabric.log.ledger import Fact, describe_call
+from perdure.fabric.log.store import Data
+from perdure.kernel.core.errors import NotAllowed, ToolFailed
+from perdure.kernel.core.options import seconds
+from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.tools.tool import Approval, Gated
+
+if TYPE_CHECKING:
+    from perdure.fabric.engine.execution import Execution
+
+G = TypeVar("G", bound=Gated)
+
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
+_REFUSALS = {
+    "denied": "A person denied this call.",
+    "expired": "Nobody approved this call in time.",
+    "withdrawn": "The request to approve this call was withdrawn.",
+}
+
+
+class GatedCall(Effect, Generic[G]):
+    """`tool` is a failure instead if the call must not run. The loop's calls have a `call_id`."""
+
+    def __init__(
+        self, execution: "Execution", key: str, tool: G | ToolFailed, arguments: Data, call_id: str
+    ) -> None:
+        super().__init__(execution, key)
+        self._tool, self._asked, self._call_id = tool, arguments, call_id
+        self.agent = execution.agent
+        """The one that asks, which after a handoff is not the thread's own."""
+        self._verdict: Data = {}
+        self._checked: tuple[Data, Data] | None = None
+        self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
+
+    def __str__(self) -> str:
+        return describe_call(self.name, self._asked)
+
+    def value(self, fact: Fact) -> Any:
+        if self._call_id:
+            return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
+        return self._value(fact)
+
+    @abstractmethod
+    def _value(self, fact: Fact) -> Any:
+        """What a workflow gets."""
+
+    @property
+    def _arguments(self) -> Data:
+        """What was approved or begun stands, whatever the code asks for now."""
+        recorded = self.trail.arguments
+        return self._asked if recorded is None else recorded
+
+    def _labels(self) -> dict[str, Any]:
+        """What the event that ends the call says of it."""
+        labels = {"tool": self.name}
+        if self._call_id:
+            labels["call_id"] = self._call_id
+        if self.trail.edited:
+            labels["note"] = (
+                f"A person changed the arguments to {self.log.store.codec.plain(self._arguments)}"
+            )
+        return labels
+
+    def _refused(self, refusal: ToolFailed) -> Data:
+        asking.withdraw(self.log, self.trail)
+        text = self.execution.services.error_text
+        failure = {"type": refusal.type, "message": text(refusal.message)}
+        if refusal.type == "Denied" or isinstance(refusal.__cause__, NotAllowed):
+            return {**failure, "verdict": "denied", "reason": text(refusal.__cause__ or refusal.message)}
+        return failure
+
+    def _validated(self, tool: G, arguments: Data) -> Data:
+        """Each caller gets its own, as the gate and the tool may change what they are given."""
+        if self._checked and self._checked[0] is arguments:
+            return dict(self._checked[1])
+        try:
+            checked = tool.validate(dict(arguments) if _is_flat(arguments) else deepcopy(dict(arguments)))
+        except Exception as error:
+            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+        self._checked = (arguments, dict(checked)) if _is_flat(checked) else None
+        return checked
+
+    async def _authorize(self) -> G:
+        """Pass the gate, again after any wait for a person. Raises `ToolFailed`."""
+        tool, problem = self._tool, ""
+        if isinstance(tool, ToolFailed):
+            raise tool
+        while True:
+            if self.trail.request:
+                problem = self._hear(tool, await asking.decision(self))
+            try:
+                ruling = await self.execution.governance.judge(
+                    self.agent, tool, self._validated(tool, self._arguments), self.key
+                )
+            except NotAllowed as error:
+                raise ToolFailed(self.name, "Denied", str(error)) from None
+            needed = self._still_needed(ruling.approvals)
+            if not (problem or needed):
+                self._verdict = {
+                    "verdict": "approved" if self.trail.approvals else "allowed",
+                    "reason": ruling.reason,
+                }
+                return tool
+            await self.proceed()
+            self._ask(needed or Approval(), problem, ruling.reason)
+
+    def _still_needed(self, approvals: list[Approval]) -> Approval | None:
+        trail = self.trail
+        if trail.asked and not trail.approvals and not approvals:
+            # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
+            return Approval(trail.asked["to"], prompt=trail.asked["prompt"])
+        for needed in approvals:
+            if not any(needed.to in (None, given["to"], given["by"]) for given in trail.approvals):
+                return needed
+        return None
+
+    def _ask(self, approval: Approval, problem: str, reason: str) -> None:
+        asking.open_request(
+            self.log,
+            self.key,
+            self.log.name("req_", self.key, self.log.seq, self.trail.requests),
+            RequestKind.APPROVAL,
+            prompt=f"{problem} {approval.prompt}".strip(),
+            tool=self.name,
+            arguments=self._arguments,
+            to=approval.to,
+            timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
+            verdict="asked",
+            reason=reason,
+        )
+
+    def _hear(self, tool: G, decision: Data) -> str:
+        """Take a decision on an approval. Gives what is wrong with its edits, if it must be asked again."""
+        problem = ""
+        if "arguments" in decision:
+            try:
+                self._validated(tool, decision["arguments"])
+            except ToolFailed as error:
+                problem = f"The edited arguments were refused. {error.message}"
+        asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
+        if decision["outcome"] != "approved":
+            raise ToolFailed(
+                self.name, "Denied", f"{_REFUSALS[decision['outcome']]} {decision.get('reason', '')}".strip()
+            )
+        return problem
+
+
+def _is_flat(arguments: Data) -> bool:
+    """Whether no value can be changed in place."""
+    return _IMMUTABLE.issuperset(map(type, arguments.values()))

@@ -1,0 +1,230 @@
+"""One call of a tool: attempts behind the barrier, and doubts."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any
+
+from perdure.agents.delegation import Handoff
+from perdure.agents.middleware import WrappedTool
+from perdure.agents.tool import FunctionTool
+from perdure.agents.values import restore_if_valid
+from perdure.fabric.engine.effects import asking
+from perdure.fabric.engine.effects.attempt import Attempt, Token, result_event, settle_doubt
+from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.engine.effects.timer import moment
+from perdure.fabric.engine.effects.transaction import ROLLED_BACK, transact
+from perdure.fabric.log.ledger import Fact
+from perdure.fabric.log.runlog import Draft, LeaseLost
+from perdure.fabric.log.store import Data
+from perdure.kernel.agent.bounds import Retry
+from perdure.kernel.core.errors import ToolFailed
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.tools import tool as kernel
+from perdure.kernel.tools.tool import Tool, ToolContext
+
+if TYPE_CHECKING:
+    from perdure.fabric.engine.execution import Execution
+
+ONCE, READ, TRANSACTION = kernel.Effect.ONCE, kernel.Effect.READ, kernel.Effect.TRANSACTION
+
+RECONCILED_RETRIES = 3
+"""How often a tool that keeps timing out is tried again on the word of `reconcile`, if `retries` is less."""
+
+_NOT_STARTED: Data = {"outcome": "retry", "type": "NotExecuted", "message": "Stopped before it began."}
+
+
+class ToolCall(GatedCall[Tool]):
+    def __init__(
+        self,
+        execution: "Execution",
+        key: str,
+        tool: Tool | ToolFailed,
+        arguments: Data,
+        pauses: Retry,
+        call_id: str = "",
+    ) -> None:
+        super().__init__(execution, key, tool, arguments, call_id)
+        self._pauses = pauses
+        self._token: Token | None = None
+        self._last: Attempt | None = None
+        self._began: float | None = None
+
+    def _value(self, fact: Fact) -> Any:
+        if fact.kind == Kind.TOOL_FAILED:
+            raise ToolFailed(self.name, fact.data["type"], fact.data["message"])
+        returns = self._tool.signature.returns if isinstance(self._tool, FunctionTool) else Any
+        return restore_if_valid(fact.data["result"], returns)
+
+    def interrupt(self) -> None:
+        if self._token:
+            self._token.cancel()
+
+    @property
+    def unsettled(self) -> bool:
+        return self._in_doubt and not self.trail.request
+
+    @property
+    def _in_doubt(self) -> bool:
+        trail = self.trail
+        if trail.running is None:
+            return False
+        # If a deploy changed `effect=`, the stricter one applies.
+        now_once = not isinstance(self._tool, ToolFailed) and self._tool.rules.effect is ONCE
+        return trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
+
+    async def perform(self) -> Draft:
+        while True:
+            try:
+                outcome = await (self._recover() if self._in_doubt else self._try())
+            except ToolFailed as refusal:
+                outcome = {"outcome": "failed", **self._refused(refusal)}
+            if outcome and (result := self._conclude(outcome)):
+                return result
+
+    async def _try(self) -> Data | None:
+        if until := self.trail.until:
+            await self.wait(f"a timer, to try {self.name} again at {moment(until)}", until=until)
+        if self.log.timed_since is not None:
+            await self.execution.allowance.check("seconds")
+        tool = await self._authorize()
+        number = self.trail.attempt + 1
+        attempt = await self._attempt(tool, number)
+        await self.proceed()
+        self.log.record(
+            Kind.TOOL_STARTED,
+            key=self.key,
+            tool=self.name,
+            arguments=self._arguments,
+            effect=str(tool.rules.effect),
+            attempt=number,
+            epoch=self.log.run.epoch,
+            **self._verdict,
+        )
+        if tool.rules.effect is ONCE:
+            return await self._once(attempt, tool)
+        if tool.rules.effect is TRANSACTION:
+            self.execution.protected.add(self)
+            if not await self._barrier():
+                return _NOT_STARTED
+            return await transact(self, attempt, lambda: self._invoke(attempt, tool), tool.rules.retries)
+        if tool.rules.effect is not READ and not await self._barrier():
+            return _NOT_STARTED
+        return await self._invoke(attempt, tool)
+
+    async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
+        """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
+        execution, which = self.execution, self.trail.attempt_id
+        execution.protected.add(self)
+        try:
+            outcome = await self._invoke(attempt, tool) if await self._barrier() else _NOT_STARTED
+        except LeaseLost:
+            execution.keep_outcome(which, _NOT_STARTED)
+            raise
+        if outcome:
+            execution.keep_outcome(which, outcome)
+        elif attempt.straggler:
+            doubt = asking.outcome_subject(self.log, which)
+            execution.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
+        if not self.log.held:
+            raise LeaseLost
+        self._last = None if outcome else attempt
+        return outcome
+
+    async def _invoke(self, attempt: Attempt, tool: Tool) -> Data | None:
+        self._began = time.perf_counter()
+        call = attempt.invoke(retry=self.trail.failures < tool.rules.retries)
+        outcome = await (self.log.observer.tool(call, self.trail) if self.log.observer else call)
+        if not outcome or outcome["outcome"] != "done":
+            self.interrupt()  # a thread that went past its timeout can still see this
+        return outcome
+
+    async def _follow(self, straggler: asyncio.Task[Data | None], doubt: str) -> None:
+        if outcome := await straggler:
+            await settle_doubt(self.log.store, self.log.run, doubt, outcome)
+
+    async def _barrier(self) -> bool:
+        """Commit the intent. Gives whether the tool may start."""
+        while True:
+            began = time.monotonic()
+            await self.log.commit()
+            if self.log.mailbox.behind:
+                await self.log.mailbox.read()
+            # A worker that was paused meanwhile may have lost the run, so it asks again.
+            sure = self.execution.services.leases_held_since(began) or time.monotonic() - began < 0.05
+            if sure or self.trail.running != ONCE:
+                return not (self.abandoned or self.execution.cancelling)
+
+    async def _attempt(self, tool: Tool, number: int) -> Attempt:
+        meta, self._token = self.execution.meta, Token()
+        if layers := self.execution.governance.layers(self.agent, "tool"):
+            tool = WrappedTool(tool, layers, approved=bool(self.trail.approvals))
+        ctx = ToolContext(
+            *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
+            agent=meta.agent,
+            host=meta.host,
+            idempotency_key=self.log.name("idem_", self.key),
+            attempt=number,
+            deps=await self.execution.deps(),
+            cancellation=self._token,
+        )
+        return Attempt(
+            self.execution.services, tool, ctx, self._validated(tool, self._arguments), lambda: self.stopped
+        )
+
+    async def _recover(self) -> Data:
+        """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
+        doubt = asking.outcome_subject(self.log, self.trail.attempt_id)
+        if self.trail.running == TRANSACTION:  # its result was committed with its writes, or neither was
+            return self.log.take(doubt) or ROLLED_BACK
+        if not self.trail.request:
+            outcome, cause = (None, "") if self.log.mailbox.peek(doubt) else await self._reconcile()
+            if self.log.mailbox.behind:
+                await self.log.mailbox.read()
+            if outcome := self.log.take(doubt) or outcome:
+                return outcome
+            asking.open_doubt(self.log, self.trail, cause, bool(self._last and self._last.straggler))
+        elif self.log.ledger.just_resumed and not self.log.mailbox.peek(doubt):
+            # It may know by now, or a deploy may have added it. It competes with people on the request's row.
+            found, _ = await self._reconcile()
+            if found:
+                await settle_doubt(self.log.store, self.log.run, doubt, found, required=True)
+        outcome = await asking.decision(self)
+        asking.close(self.log, self.trail, outcome)
+        return outcome
+
+    async def _reconcile(self) -> tuple[Data | None, str]:
+        """What `reconcile` says, and why the call is in doubt if it cannot say."""
+        last, tool = self._last, self._tool
+        cause = last.cause if last else "The worker died or lost its lease during the call"
+        if isinstance(tool, ToolFailed):
+            return None, cause
+        try:
+            attempt = await self._attempt(tool, self.trail.attempt)
+        except ToolFailed:  # a deploy has changed its parameters
+            return None, cause
+        outcome = await attempt.reconcile()
+        again = outcome and outcome["outcome"] == "retry"
+        if again and ((last and last.straggler) or (self.trail.request or {}).get("straggler")):
+            return None, cause  # its thread may yet take effect
+        if outcome and again and last:
+            spent = self.trail.failures >= max(tool.rules.retries, RECONCILED_RETRIES)
+            outcome = {**outcome, "outcome": "failed"} if spent else {**outcome, "backoff": True}
+        return outcome, " and ".join(filter(None, [cause, attempt.cause]))
+
+    def _conclude(self, outcome: Data) -> Draft | None:
+        """The event that ends the call, or None if it is to be tried again."""
+        trail = self.trail
+        if outcome["outcome"] == "retry":
+            until = self.now() + self._pauses.pause(trail.failures + 1) if outcome.get("backoff") else None
+            why = {name: value for name, value in outcome.items() if name not in ("outcome", "backoff")}
+            self.log.record(
+                Kind.TOOL_RETRYING, key=self.key, tool=self.name, attempt=trail.attempt, until=until, **why
+            )
+            self.execution.unprotect(self)
+            return None
+        more = self._labels()
+        if isinstance(self._tool, Handoff) and outcome["outcome"] == "done":
+            more["speaker"] = self._tool.target
+        if self._began is not None:
+            more["seconds"] = round(time.perf_counter() - self._began, 3)
+        return result_event(self.log, trail, outcome, more)

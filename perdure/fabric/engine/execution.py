@@ -1,0 +1,361 @@
+"""One run on one worker: replay it, perform its effects, and park or end it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextvars import copy_context
+from itertools import count
+from typing import Any, cast
+
+from perdure.agents.agent import Agent
+from perdure.agents.deputy import Deputy
+from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.dispatch.starting import check_trust
+from perdure.fabric.engine.budget import Allowance
+from perdure.fabric.engine.conclusion import Conclusion
+from perdure.fabric.engine.context import RunContext
+from perdure.fabric.engine.conversation import Conversation
+from perdure.fabric.engine.deputy import DeputyTurn
+from perdure.fabric.engine.effects import asking
+from perdure.fabric.engine.effects.attempt import settle_doubt
+from perdure.fabric.engine.effects.effect import Abandoned, Effect
+from perdure.fabric.engine.effects.timer import Timer
+from perdure.fabric.engine.governance import Governance
+from perdure.fabric.engine.replay import Replay
+from perdure.fabric.engine.turn import Turn
+from perdure.fabric.engine.waits import Wait, Waits
+from perdure.fabric.log.hub import Bell
+from perdure.fabric.log.ledger import AttemptId
+from perdure.fabric.log.mailbox import CANCEL, FORCE, STEER
+from perdure.fabric.log.runlog import Draft, LeaseLost, RunLog
+from perdure.fabric.log.store import Data
+from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
+from perdure.kernel.core.identity import Caller, RunMeta
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import Status
+
+
+class Execution:
+    def __init__(self, services: Services, log: RunLog) -> None:
+        """`log` is loaded."""
+        self.services, self.log = services, log
+        run, start = log.run, log.ledger.start
+        caller = start["caller"]
+        self.agent = services.agents[run.agent]
+        # A deputy's tools must find what they keep for the conversation that it serves.
+        home = start.get("acts_for") or {"agent": run.agent, "thread": run.thread}
+        self.meta = RunMeta(
+            run.id,
+            run.tenant,
+            home["thread"],
+            Caller(caller["id"], caller["trust"]),
+            start["metadata"],
+            agent=home["agent"],
+            host=services.host,
+        )
+        self.allowance = Allowance(log, self.agent.profile.budget)
+        self.governance = Governance(services, log, self.meta)
+        self.conversation = Conversation(services, log, self.meta, self.governance)
+        self._timers = count(1)
+        self.replay = Replay(log.ledger, lambda delay: Timer(self, self.timer_key(), delay))
+        self._marks: list[Draft] = []
+        self.last_reply = 0
+        """The place among the log's recorded events of the model's last reply."""
+        self.protected: set[Effect] = set()
+        """Effects that must not be interrupted: a `once` tool is running, or being reconciled."""
+        self.wake_at: float | None = None
+        self.wake_on_start = False
+        """Whether a worker that starts may have the settings that let this run go on."""
+        self._active: set[Effect] = set()
+        self._waits = Waits(log.mailbox)
+        self._bell = Bell()
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        self._leaving = False
+        self._fatal: BaseException | None = None
+        self._outcomes: deque[tuple[int, AttemptId, Data]] = deque()
+        self._deps: list[Any] = []
+        self.on_progress: Callable[[], None] = _nothing
+        log.on_news = self._bell.ring
+
+    # What effects use.
+
+    @property
+    def cancelling(self) -> bool:
+        """A cancel has come, and the body has not had it yet."""
+        return self.log.mailbox.has_cancel
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancelling or self.log.ledger.cancel is not None
+
+    @property
+    def holding(self) -> bool:
+        return self._leaving or self.log.mailbox.has_cancel or not self.log.held
+
+    def suspend(self, effect: Effect, wait: Wait) -> None:
+        self._active.discard(effect)
+        self.protected.discard(effect)
+        self._waits.add(wait)
+        self._bell.ring()
+
+    def unprotect(self, effect: Effect) -> None:
+        self.protected.discard(effect)
+        self._bell.ring()
+        if effect.abandoned or not self.log.held:
+            raise Abandoned
+
+    def keep_outcome(self, attempt: AttemptId, outcome: Data) -> None:
+        """Remember the outcome that is about to be recorded, in case it can never be committed."""
+        while self._outcomes and self._outcomes[0][0] <= self.log.committed:
+            self._outcomes.popleft()
+        self._outcomes.append((self.log.recorded + 1, attempt, outcome))
+
+    def agent_named(self, speaker: str | None) -> Agent[Any]:
+        """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
+        agent = self.services.agents.get(speaker or "")
+        return agent if isinstance(agent, Agent) else cast("Agent[Any]", self.agent)
+
+    def timer_key(self) -> str:
+        return f"timer:{next(self._timers)}"
+
+    def mark(self, name: str, make: Callable[[], Any]) -> Any:
+        """A recorded value. A new one is logged once the body is idle, unless the replay diverges."""
+        marks = self.log.ledger.marks
+        if name not in marks:
+            self._marks.append(self.log.draft(Kind.VALUE_RECORDED, {"mark": name, "value": make()}))
+            marks[name] = self._marks[-1].fact.data["value"]
+        return marks[name]
+
+    async def deps(self) -> Any:
+        if not self._deps:
+            self._deps.append(await self.services.deps_for(self.meta))
+        return self._deps[0]
+
+    # What the worker uses.
+
+    def leave(self, patient: bool) -> None:
+        """Start nothing new, and hand the run back when what is in flight has finished.
+
+        If not `patient`, whatever is safe to run again is stopped instead.
+        """
+        self._leaving = True
+        for effect in [] if patient else self._active - self.protected:
+            self._stop(effect)
+            self.replay.fresh[effect.key] = effect
+        self._bell.ring()
+
+    async def catch_up(self) -> None:
+        """Replay the log. This performs and writes nothing. Raises `Diverged`."""
+        try:
+            await self.replay.catch_up(self._body())
+        except Stopped as error:
+            if self.replay.behind:
+                raise self.replay.stuck(error) from None
+            self._fatal = error
+        self.log.ledger.forget_facts()
+
+    def look_into_doubts(self) -> None:
+        """What an earlier worker left unsettled is taken up first, whether or not the body still wants it."""
+        for effect in list(self.replay.fresh.values()):
+            if effect.unsettled:
+                self.protected.add(effect)
+                self._start(effect)
+
+    async def drive(self) -> Status | None:
+        """Work until the run parks or ends, and give its status, or None if the lease was lost."""
+        try:
+            await self._open()
+            self._advance()
+            while (status := await self._turn()) is None:
+                pass
+        except Exception as error:
+            if not isinstance(error, LeaseLost):
+                self.log.fail(error)
+            await self._hand_in_late()
+            return None
+        return status
+
+    def drop(self) -> None:
+        self.log.close()
+        for effect in self.replay.asked.values():
+            self._stop(effect)
+        self.replay.drop()
+        self.on_progress = _nothing
+
+    # The rest.
+
+    async def _body(self) -> Any:
+        start, converses = self.log.ledger.start, isinstance(self.agent, Agent)
+        try:
+            check_trust(self.agent, self.meta.caller)
+            # A topic's payload may be any data, which a model is shown as JSON.
+            input = None if converses and "topic" in start else self.agent.admit(start["input"])
+        except (InvalidInput, NotAllowed) as error:
+            raise Stopped(
+                str(error), "denied" if isinstance(error, NotAllowed) else "invalid_input"
+            ) from None
+        context = DeputyTurn if isinstance(self.agent, Deputy) else Turn if converses else RunContext
+        return await self.agent.run(context(self), input)
+
+    async def _open(self) -> None:
+        try:
+            await self.governance.open()
+        except LeaseLost:
+            raise
+        except Exception as error:
+            self._fatal = error
+
+    async def _turn(self) -> Status | None:
+        log, now = self.log, self.log.store.clock.now()
+        if log.lost:
+            raise LeaseLost
+        if log.mailbox.behind:
+            await log.mailbox.read()
+        elif self._fatal or self.replay.finished or log.mailbox.peek(FORCE):
+            return await self._conclude()
+        elif self.cancelling:
+            await self._cancel()
+        elif not self._leaving and (wait := self._waits.end_next(now)):
+            self._active.add(self.replay.asked[wait.key])
+            await asyncio.sleep(0)  # it takes its message before the next wait is looked at
+        elif log.mailbox.peek(STEER) and await asking.make_way(log):
+            log.mailbox.hear()
+        elif not self._active:
+            return await self._park(now)
+        else:
+            await self._sleep(now)
+        return None
+
+    async def _sleep(self, now: float) -> None:
+        due = None if self._leaving else self._waits.next_time(now)
+        stop = None if due is None else self.log.store.clock.call_at(due, self._bell.ring)
+        try:
+            await self._bell.wait()
+        finally:
+            if stop:
+                stop()
+
+    async def _cancel(self) -> None:
+        for effect in self.protected:
+            effect.interrupt()
+        if self.protected:
+            await self._bell.wait()
+        elif cancel := self.log.take(CANCEL):
+            self._hand(self.log.draft(Kind.RUN_CANCELLING, cancel))
+
+    def _hand(self, draft: Draft) -> None:
+        self.log.append(draft)
+        try:
+            self.replay.hand(draft.fact)
+        except Stopped as error:
+            self._fatal = error
+        self._advance()
+
+    def _advance(self) -> None:
+        """The body is idle: stop what it has given up, and start what it has asked for."""
+        replay = self.replay
+        while self._marks:
+            self.log.append(self._marks.pop(0))
+        while replay.abandoned:
+            self._abandon(replay.abandoned.pop(0))
+        going = not (self._fatal or replay.finished or self.holding)
+        if going:
+            for effect in list(replay.fresh.values()):
+                self._start(effect)
+        if not (going and self._active):
+            self._bell.ring()
+
+    def _start(self, effect: Effect) -> None:
+        del self.replay.fresh[effect.key]
+        self._active.add(effect)
+        effect.task = self._loop.create_task(self._perform(effect), context=self._context.copy())
+
+    async def _perform(self, effect: Effect) -> None:
+        result = None
+        try:
+            result = await effect.perform()
+        except (Abandoned, LeaseLost):
+            pass
+        except BaseException as error:
+            if effect.stopped or isinstance(error, KeyboardInterrupt | GeneratorExit):
+                raise
+            self._fatal = self._fatal or error
+        effect.task = None
+        self._active.discard(effect)
+        self.protected.discard(effect)
+        if not self.log.held or effect.stopped:
+            self._bell.ring()
+        elif result:
+            self.on_progress()
+            self._hand(result)
+        else:
+            self._close(effect)
+            self._advance()
+
+    def _abandon(self, effect: Effect) -> None:
+        if effect.key in self.replay.asked and not effect.abandoned:
+            effect.abandoned = True
+            effect.interrupt()
+            if effect not in self.protected:
+                self._close(effect)
+
+    def _close(self, effect: Effect) -> None:
+        self._stop(effect)
+        del self.replay.asked[effect.key]
+        self.replay.fresh.pop(effect.key, None)
+        if trail := self.log.ledger.trails.get(effect.key):
+            ending.close_trail(self.log, trail)
+
+    def _stop(self, effect: Effect) -> None:
+        effect.abandoned = effect.stopped = True
+        effect.interrupt()
+        self._active.discard(effect)
+        self._waits.remove(effect.key)
+        if effect.task and effect.task.cancel():
+            self.services.adopt(effect.task)
+
+    async def _park(self, now: float) -> Status | None:
+        self.wake_at = self._waits.next_time(now)
+        if self.replay.fresh or (self.wake_at is not None and self.wake_at <= now):
+            to = ending.transition(Status.QUEUED, "")
+        elif self._waits:
+            to = ending.transition(*self._waits.status(), at=self.wake_at, on_start=self.wake_on_start)
+        else:
+            self._fatal = Stopped("Every task of the body waits for another, so none can go on.", "deadlock")
+            return None
+        return to.status if (await self.log.commit(next=to)).ok else None
+
+    async def _conclude(self) -> Status | None:
+        conclusion = Conclusion(self, self._fatal)
+        for effect in list(self.replay.asked.values()):
+            if not conclusion.is_retried:
+                self._abandon(effect)
+            elif effect not in self.protected:  # the next try takes it up from its trail
+                self._stop(effect)
+        if not self.protected:
+            return await conclusion.commit()
+        await self._bell.wait()
+        return None
+
+    async def _hand_in_late(self) -> None:
+        """The run is no longer ours. Let its `once` tools finish, and send their outcomes as messages."""
+        for effect in self.replay.asked.values():
+            if effect not in self.protected:
+                self._stop(effect)
+        if self.protected and not self.log.error:
+            await self.log.mailbox.read()
+            for effect in self.protected if self.cancelling else ():
+                effect.interrupt()
+        while self._outcomes or self.protected:
+            if not self._outcomes:
+                await self._bell.wait()
+                continue
+            position, attempt, outcome = self._outcomes.popleft()
+            if position > self.log.committed:
+                doubt = asking.outcome_subject(self.log, attempt)
+                await settle_doubt(self.log.store, self.log.run, doubt, outcome)
+
+
+def _nothing() -> None:
+    pass

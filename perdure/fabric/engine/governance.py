@@ -1,0 +1,99 @@
+"""The policies and middleware that apply in one run."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from perdure.agents import gate
+from perdure.agents.extensions import having
+from perdure.agents.gate import Ruling
+from perdure.agents.values import resolved
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.log.runlog import Draft, RunLog
+from perdure.fabric.log.store import Data, logger
+from perdure.kernel.agent.extensions import Middleware
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.tools.policy import Action, Deny, Policy
+from perdure.kernel.tools.tool import Gated
+
+HOOK_TIMEOUT = 60
+
+
+class Governance:
+    """Those of the runtime, of the thread's agent and of the `agent` that is acting, which a handoff changes.
+
+    The policies of a run's ancestors apply too, so nothing that is denied can be had by delegating it.
+    """
+
+    def __init__(self, services: Services, log: RunLog, meta: RunMeta) -> None:
+        self._services, self._log, self._meta = services, log, meta
+        self._own = services.agents[log.run.agent]
+        self._policies: dict[str, list[Policy]] = {}
+        self._layers: dict[tuple[str, str], list[Middleware]] = {}
+        self._turn: asyncio.Lock | None = None
+        self._ended = False
+
+    def governors(self, agent: AgentProtocol[Any]) -> list[str]:
+        """The agents whose policies apply. A child is given their names."""
+        here = [each.name for each in (self._own, agent) if each.profile.extensions.policies]
+        return list(dict.fromkeys([*self._log.ledger.start.get("governors", ()), *here]))
+
+    def policies(self, agent: AgentProtocol[Any]) -> Sequence[Policy]:
+        if agent.name not in self._policies:
+            policies = self._policies[agent.name] = list(self._services.extensions.policies)
+            for name in self.governors(agent):
+                known = self._services.agents.get(name)
+                policies += known.profile.extensions.policies if known else [partial(_unknown, name)]
+        return self._policies[agent.name]
+
+    def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
+        # In a deputy's run, tools pass the middleware of the thread that it serves.
+        own = self._services.agents[self._meta.agent] if member == "tool" else self._own
+        given = (self._services.extensions, own.profile.extensions, agent.profile.extensions)
+        if not (given[0].middleware or given[1].middleware or given[2].middleware):
+            return ()
+        if (agent.name, member) not in self._layers:
+            distinct = {id(each): each for extensions in given for each in extensions.middleware}
+            self._layers[agent.name, member] = having(member, Middleware, distinct.values())
+        return self._layers[agent.name, member]
+
+    async def judge(self, agent: AgentProtocol[Any], tool: Gated, arguments: Data, key: str | None) -> Ruling:
+        """Raises `NotAllowed`. If it passes, the call with this `key` is counted."""
+        name, policies, passed = tool.spec.name, self.policies(agent), self._log.ledger.passed
+        if not policies:
+            return await gate.judge(tool, Action(name, arguments, self._meta), ())
+        self._turn = self._turn or asyncio.Lock()
+        async with self._turn:  # or parallel calls would all see the same count, and pass a cap together
+            action = Action(name, arguments, self._meta, *passed.before(name, key), agent.name)
+            ruling = await gate.judge(tool, action, policies)
+            if key:
+                passed.add(name, key)
+            return ruling
+
+    async def open(self) -> None:
+        """Call the start hooks, unless the log shows that the run has begun."""
+        if not self._log.ledger.begun and (hooks := self.layers(self._own, "on_start")):
+            for each in hooks:
+                async with asyncio.timeout(HOOK_TIMEOUT):
+                    await resolved(each.on_start(self._meta, self._log.ledger.start["input"]))
+            self._log.record(Kind.RUN_OPENED)
+            await self._log.commit()
+
+    async def close(self, last: Draft) -> None:
+        ended, self._ended = self._ended, True
+        for each in () if ended else reversed(self.layers(self._own, "on_end")):
+            try:
+                async with asyncio.timeout(HOOK_TIMEOUT):
+                    status = last.fact.kind.removeprefix("run.")
+                    await resolved(each.on_end(self._meta, status, last.fact.data.get("output")))
+            except Exception as error:
+                logger.error("%s.on_end failed: %s", type(each).__name__, self._services.error_text(error))
+
+
+def _unknown(agent: str, action: Action) -> Deny:
+    return Deny(
+        f"The policies of {agent} apply here, and this worker lacks it. Add it to connect(agents=...)."
+    )

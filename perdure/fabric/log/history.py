@@ -1,0 +1,153 @@
+"""A thread's messages, as a view of its runs' events."""
+
+import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from perdure.agents.content import input_parts, result_parts
+from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.store import Data, Store
+from perdure.kernel.core.content import ChatMessage, Text, ToolResult
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.storage.codec import Codec
+
+PAGE = 100
+
+_RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
+_ALWAYS = frozenset(
+    {Kind.RUN_STARTED, Kind.RUN_STEERED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED}
+)
+
+
+class Said(NamedTuple):
+    """A message, with the event that it stands for."""
+
+    message: ChatMessage
+    kind: str
+    data: Data
+
+
+def is_spoken(kind: str, data: Data) -> bool:
+    if kind in _ALWAYS:
+        return True
+    if kind in _RESULTS:
+        return "call_id" in data
+    if kind == Kind.MODEL_INTERRUPTED:
+        return bool(data["text"])
+    if kind == Kind.CONTEXT_INJECTED:
+        return bool(data["message"]) or "memory" in data
+    return kind == Kind.CONTEXT_SUMMARIZED
+
+
+def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
+    """The message that a spoken event stands for."""
+    id = f"{run_id}/{data.get('label') or data.get('key', 'input')}"
+    match kind:
+        case Kind.MODEL_COMPLETED:
+            return ChatMessage("assistant", tuple(data["blocks"]), id)
+        case Kind.TOOL_COMPLETED | Kind.CHILD_COMPLETED:
+            content = result_parts(data["result"], codec)
+            result = ToolResult(data["call_id"], data["tool"], content, note=data.get("note", ""))
+            return ChatMessage("tool", (result,), id)
+        case Kind.TOOL_FAILED | Kind.CHILD_FAILED:
+            error = Text(f"{data['type']}: {data['message']}")
+            return ChatMessage(
+                "tool", (ToolResult(data["call_id"], data["tool"], (error,), True, data.get("note", "")),), id
+            )
+        case Kind.MODEL_INTERRUPTED:
+            return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)
+        case Kind.CONTEXT_SUMMARIZED:  # later runs show it too, under the same id
+            return ChatMessage("user", (Text(data["message"]),), f"{data['through']}+summary")
+        case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED | Kind.CONTEXT_INJECTED:
+            return ChatMessage("user", (Text(data["message"]),), id)
+    return ChatMessage("user", input_parts(data["input"], codec), id)
+
+
+async def backwards(
+    store: Store, thread: AgentId, before_turn: int | None, patience: float = PATIENCE, *, whole: bool = False
+) -> AsyncGenerator[Said, None]:
+    """The messages of the runs before that turn, newest first. If `whole`, also context and summaries."""
+    position = None if before_turn is None else (before_turn, 0)
+    results: dict[str, Said] = {}
+    context: list[Said] = []
+    while True:
+        page = await store.ask(lambda: store.backend.history.read(thread, position, PAGE), patience)  # noqa: B023
+        for item in page:
+            if not whole and item.entry.kind in (Kind.CONTEXT_INJECTED, Kind.CONTEXT_SUMMARIZED):
+                continue
+            data = await store.data(thread.tenant, item.run_id, item.entry, patience)
+            kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
+            said = Said(message(item.run_id, kind, data, store.codec), kind, data)
+            if said.message.role == "tool":
+                # Results are logged as they come, and shown in the order of the calls.
+                results.setdefault(data["call_id"], said)
+                continue
+            if kind == Kind.CONTEXT_INJECTED:  # it is logged after the run's input, and shown before it
+                context.append(said)
+                continue
+            for call in reversed(said.message.calls):
+                if result := results.pop(call.id, None):
+                    yield result
+            yield said
+            if context and kind == Kind.RUN_STARTED:
+                yield context.pop()
+        if len(page) < PAGE:
+            return
+        position = page[-1].turn, page[-1].entry.seq
+
+
+@dataclass
+class Earlier:
+    """A thread before one of its turns, from its last summary on."""
+
+    messages: list[ChatMessage] = field(default_factory=list)
+    summary: Data | None = None
+    speaker: str | None = None
+    """The agent to which it was last handed."""
+    memory: Data = field(default_factory=dict)
+    context: Data | None = None
+    """What its last reply says of its request."""
+
+
+async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
+    found, speaker_known = Earlier(), False
+    if turn == 1:
+        return found
+    async with aclosing(backwards(store, thread, turn, math.inf, whole=True)) as said:
+        async for each, kind, data in said:
+            if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
+                found.speaker, speaker_known = data.get("speaker"), True
+            found.memory = found.memory or data.get("memory", {})
+            if kind == Kind.MODEL_COMPLETED and found.context is None:
+                found.context = data.get("context", {})
+            if found.summary and each.id == found.summary["through"]:
+                break
+            if kind == Kind.CONTEXT_SUMMARIZED:
+                found.summary = found.summary or data
+            elif kind != Kind.CONTEXT_INJECTED or data["message"]:
+                found.messages.append(each)
+    found.messages.reverse()
+    return found
+
+
+async def page(store: Store, thread: AgentId, limit: int | None, before: str | None) -> list[ChatMessage]:
+    """The last `limit` messages that come before the message `before`, oldest first."""
+    turn = None
+    if before is not None:
+        run = await store.ask(lambda: store.backend.runs.get(thread.tenant, before.rpartition("/")[0]))
+        turn = run.turn + 1 if run else 0
+    messages: list[ChatMessage] = []
+    reached = before is None
+    async for each, _, _ in backwards(store, thread, turn):
+        if reached:
+            messages.append(each)
+            if len(messages) == limit:
+                break
+        reached = reached or each.id == before
+    if not reached:
+        raise InvalidInput(f"Thread {thread.key} has no message {before}. Give the id of one from history().")
+    return messages[::-1]

@@ -1,0 +1,288 @@
+"""What a run's events add up to. Stored events and new ones go through the same fold."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.fabric.log.store import Data
+from perdure.kernel.core.content import ToolUse
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import RequestKind
+
+RESULTS = frozenset(
+    {
+        *(
+            Kind.MODEL_COMPLETED,
+            Kind.OUTPUT_REJECTED,
+            Kind.TOOL_COMPLETED,
+            Kind.TOOL_FAILED,
+            Kind.TIMER_FIRED,
+        ),
+        *(Kind.CHILD_ACKNOWLEDGED, Kind.CHILD_SIGNALLED, Kind.CHILD_CANCELLING, Kind.CHILD_COMPLETED),
+        *(Kind.CHILD_FAILED, Kind.SIGNAL_RECEIVED, Kind.QUESTION_ANSWERED, Kind.WAIT_EXPIRED),
+        Kind.TOPIC_PUBLISHED,
+        Kind.VALUE_COMPUTED,
+    }
+)
+"""The events that end an effect and are handed to the body, unless they are marked `closed`."""
+
+_CHILD_ENDINGS = (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
+
+AttemptId = tuple[str, int, int]
+
+
+@dataclass(slots=True)
+class Fact:
+    """A decoded event."""
+
+    kind: str
+    at: float
+    data: Data
+
+
+def call_key(step: int, index: int) -> str:
+    return f"call:{step}.{index}"
+
+
+def is_call_key(key: str) -> bool:
+    return key.startswith("call:")
+
+
+def describe_call(name: str, arguments: Data) -> str:
+    text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{name}({text if len(text) <= 300 else text[:300] + '...'})"
+
+
+@dataclass(slots=True)
+class Trail:
+    """How far an effect without a result has got."""
+
+    key: str
+    tool: str = ""
+    call_id: str = ""
+    arguments: Data | None = None
+    attempt: int = 0
+    epoch: int = 0
+    """That of the lease under which the attempt began."""
+    running: str | None = None
+    """The `effect=` of an attempt whose outcome is not known."""
+    failures: int = 0
+    until: float | None = None
+    """When its timer ends, or its pause before the next attempt."""
+    capped_until: float | None = None
+    """The end of the period whose spending cap it last met."""
+    request: Data | None = None
+    """Its open request."""
+    requests: int = 0
+    announced: bool = False
+    asked: Data | None = None
+    """Its last request for approval, open or not."""
+    approvals: tuple[Data, ...] = ()
+    """Those given for its arguments as they now are."""
+    edited: bool = False
+    child: str = ""
+    """The run that it has started."""
+    voided: bool = False
+    """It failed, the run died of that, and it is to be tried again."""
+    closed: bool = False
+    """The body stopped waiting for it, and the log says so."""
+
+    @property
+    def attempt_id(self) -> AttemptId:
+        # Two workers can give the same number to an attempt, but only one of them commits it.
+        return self.key, self.attempt, self.epoch
+
+
+class Passed:
+    """The calls that have passed the gate. Each keeps its place, however often it is judged."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[int, int]] = {}
+        self._counts: dict[str, int] = {}
+
+    def before(self, tool: str, key: str | None) -> tuple[int, int]:
+        """How many came before this call: of its tool, and of all."""
+        return self._places.get(key or "") or (self._counts.get(tool, 0), len(self._places))
+
+    def add(self, tool: str, key: str) -> None:
+        if key not in self._places:
+            self._places[key] = self.before(tool, None)
+            self._counts[tool] = self._counts.get(tool, 0) + 1
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.start: Data = {}
+        self.started_at = 0.0
+        self.trails: dict[str, Trail] = {}
+        self.replay: deque[Fact] = deque()
+        """The stored results that the body has yet to be handed, in order."""
+        self.rejected: set[str] = set()
+        self.marks: dict[str, Any] = {}
+        """Recorded values, such as clock readings."""
+        self.notes: dict[int, list[Fact]] = {}
+        """What the model is told before each step, besides its calls' results."""
+        self.children: set[str] = set()
+        """The attached children whose outcomes are not in the log."""
+        self.speaker: str | None = None
+        """The agent that has the conversation, once this run has an event that says so."""
+        self.usages: list[Data] = []
+        self.passed = Passed()
+        self.context: Data | None = None
+        """Its injected context."""
+        self.summary: Data | None = None
+        self.route: Data | None = None
+        self.begun = False
+        self.warned = False
+        self.restarts = 0
+        self.restart_at = 0.0
+        """The end of the pause before the last restart by supervision."""
+        self.cancel: Data | None = None
+        self.steps = 0
+        self.forgiven = 0
+        """The last step before the last resume."""
+        self.crashes = 0
+        """Workers that died with this run since it last got anywhere."""
+        self.blocked = ""
+        self.just_resumed = False
+        self._facts: Sequence[Fact] = ()
+
+    def load(self, facts: Sequence[Fact]) -> None:
+        retried = _retried(facts)
+        self.start, self.started_at, self._facts = facts[0].data, facts[0].at, facts
+        self.begun = facts[0].kind == Kind.RUN_RESTARTED
+        self.just_resumed = facts[-1].kind == Kind.RUN_RESUMED
+        for index, fact in enumerate(facts):
+            if index in retried:
+                key, child = fact.data["key"], fact.data.get("child", "")
+                self.trails[key] = Trail(key, attempt=fact.data.get("attempt", 0), child=child, voided=True)
+            elif self.fold(fact.kind, fact.data):
+                self.replay.append(fact)
+
+    def describe(self, key: str) -> str:
+        """A stored effect, for a message."""
+        for fact in self._facts:
+            if fact.data.get("key") == key:
+                if fact.data.get("tool") and "arguments" in fact.data:
+                    return describe_call(fact.data["tool"], fact.data["arguments"])
+                if "call" in fact.data:
+                    return str(fact.data["call"])
+        return key
+
+    def usage(self) -> Usage:
+        return sum((Usage(**each) for each in [self.start.get("usage", {}), *self.usages]), Usage())
+
+    def forget_facts(self) -> None:
+        self._facts = ()
+
+    def fold(self, kind: str, data: Data) -> bool:
+        """Take in one event. Gives whether the body is to be handed it."""
+        key = data.get("key")
+        if key is None:
+            return self._fold_run(kind, data)
+        self.blocked, self.begun = "", True
+        if kind in _CHILD_ENDINGS:
+            self.children.discard(data.get("child", ""))
+        if kind in RESULTS and not data.get("closed"):
+            self._fold_result(key, kind, data)
+            return True
+        trail = self.trails.get(key) or self.trails.setdefault(key, Trail(key))
+        trail.closed = data.get("closed", False)
+        if trail.closed:
+            trail.failures = 0
+            trail.running = trail.running if trail.request else None
+        else:
+            self._fold_trail(trail, kind, data)
+        return False
+
+    def _fold_run(self, kind: str, data: Data) -> bool:
+        match kind:
+            case Kind.RUN_RECOVERED:
+                self.crashes += 1
+            case Kind.RUN_BLOCKED:
+                self.blocked = data["reason"]
+            case Kind.RUN_RESUMED:
+                self.crashes, self.forgiven, self.blocked = 0, self.steps, ""
+            case Kind.RUN_RETRYING:
+                self.crashes, self.forgiven = 0, self.steps
+                self.restarts, self.restart_at = self.restarts + 1, data["until"]
+            case Kind.RUN_OPENED:
+                self.begun = True
+            case Kind.CONTEXT_INJECTED:
+                self.context = data
+            case Kind.CONTEXT_SUMMARIZED:
+                self.summary, self.crashes = data, 0
+                self.usages.append(data["usage"])
+            case Kind.VALUE_RECORDED:
+                self.marks[data["mark"]] = data["value"]
+            case Kind.RUN_STEERED | Kind.BUDGET_WARNED:
+                self.notes.setdefault(data["step"], []).append(Fact(kind, 0, data))
+                self.warned = self.warned or kind == Kind.BUDGET_WARNED
+            case Kind.RUN_CANCELLING:
+                self.cancel, self.crashes = data, 0
+                return True
+        return False
+
+    def _fold_result(self, key: str, kind: str, data: Data) -> None:
+        self.trails.pop(key, None)
+        self.crashes = 0
+        if "usage" in data:
+            self.usages.append(data["usage"])
+        if "speaker" in data:
+            self.speaker, self.route = data["speaker"], None
+        if kind == Kind.OUTPUT_REJECTED:
+            self.rejected.add(key)
+        elif kind == Kind.MODEL_COMPLETED:
+            self.steps, self.route = data["step"], data.get("route")
+            for index, name in enumerate(data.get("hosted", ())):
+                self.passed.add(name, f"{key}.{index}")
+            # From here on each call must get a result, even if it never starts.
+            for index, call in enumerate([block for block in data["blocks"] if isinstance(block, ToolUse)]):
+                key = call_key(self.steps, index)
+                self.trails[key] = Trail(key, tool=call.name, call_id=call.id)
+
+    def _fold_trail(self, trail: Trail, kind: str, data: Data) -> None:
+        if "verdict" in data:
+            self.passed.add(data["tool"], trail.key)
+        match kind:
+            case Kind.TOOL_STARTED:
+                trail.tool, trail.arguments = data["tool"], data["arguments"]
+                trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
+                trail.epoch, trail.voided = data["epoch"], False
+            case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
+                trail.running, trail.until = None, data.get("until")
+                trail.failures += trail.until is not None
+            case Kind.TIMER_STARTED if "limit" in data:
+                trail.capped_until = data["until"]
+            case Kind.TIMER_STARTED | Kind.SIGNAL_AWAITED:
+                trail.until = data["until"]
+            case Kind.CHILD_STARTED:
+                trail.tool, trail.child, trail.voided = data["tool"], data["child"], False
+                if not data.get("detached"):
+                    self.children.add(trail.child)
+            case Kind.REQUEST_OPENED:
+                trail.request, trail.announced = data, False
+                trail.requests, trail.voided = trail.requests + 1, False
+                if data["kind"] == RequestKind.APPROVAL:
+                    trail.tool, trail.arguments, trail.asked = data["tool"], data["arguments"], data
+            case Kind.REQUEST_ANNOUNCED:
+                trail.announced = True
+            case Kind.REQUEST_CLOSED:
+                trail.request, self.crashes = None, 0
+                if data["outcome"] == "approved" and "invalid" not in data:
+                    trail.approvals = (data,) if "arguments" in data else (*trail.approvals, data)
+                    trail.arguments = data.get("arguments", trail.arguments)
+                    trail.edited = trail.edited or "arguments" in data
+
+
+def _retried(facts: Sequence[Fact]) -> set[int]:
+    """The positions of the failures that a run died of. Resuming it tries those effects again."""
+    last: dict[str, int] = {}
+    retried: set[int] = set()
+    for index, fact in enumerate(facts):
+        if fact.kind in RESULTS:
+            last[fact.data["key"]] = index
+        retried.update(last[key] for key in fact.data.get("retry", ()))
+    return retried

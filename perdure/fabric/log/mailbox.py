@@ -1,0 +1,86 @@
+"""A run's unread messages, by subject."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from perdure.fabric.log.store import Data, Store
+from perdure.kernel.runtime.records import RunRecord
+
+CANCEL = "cancel"
+FORCE = "force"
+STEER = "steer"
+SIGNAL = "signal:"
+CHILD = "child:"
+"""The last two are followed by the signal's name, or the child's id."""
+
+PAGE = 500
+
+
+class Mail(NamedTuple):
+    id: str
+    at: float
+    data: Data
+
+
+class Mailbox:
+    def __init__(self, store: Store, run: RunRecord) -> None:
+        self._store, self._tenant, self._run_id = store, run.tenant, run.id
+        self._mail: dict[str, deque[Mail]] = {}
+        self.seen = 0
+        """The mail counter up to which everything has been read."""
+        self._known = run.mail
+        self._hinted = False
+        self.arrived: list[str] = []
+        """The subjects of new mail, until somebody has looked."""
+        self.behind = run.mail > 0
+        """Whether there may be mail that it has not read."""
+        self.has_cancel = False
+
+    def hear(self, counter: int | None = None) -> None:
+        """The counter has reached this value, or may have moved."""
+        if counter is None:
+            self._hinted = True
+        else:
+            self._known = max(self._known, counter)
+        self._review()
+
+    def _review(self) -> None:
+        self.behind = self._hinted or self._known > self.seen
+        self.has_cancel = CANCEL in self._mail or FORCE in self._mail
+
+    async def read(self, patience: float = math.inf) -> None:
+        """Catch up. Several tasks may do so at once."""
+        known, self._hinted = self._known, False
+        self._review()
+        inbox = self._store.backend.inbox
+        while True:
+            page = await self._store.ask(
+                lambda: inbox.unread(self._tenant, self._run_id, self.seen, PAGE), patience
+            )
+            for message in page:
+                if message.number > self.seen:
+                    self.seen = message.number
+                    mail = Mail(message.id, message.at, self._store.codec.decode(message.data))
+                    self._mail.setdefault(message.subject, deque()).append(mail)
+                    self.arrived.append(message.subject)
+            self._review()
+            if len(page) < PAGE:
+                break
+        self.seen = max(self.seen, known)
+        self._review()
+
+    def subjects(self, prefix: str) -> list[str]:
+        return [subject for subject in self._mail if subject.startswith(prefix)]
+
+    def peek(self, subject: str | None) -> Mail | None:
+        return self._mail[subject][0] if subject in self._mail else None
+
+    def pop(self, subject: str) -> Mail | None:
+        if subject not in self._mail:
+            return None
+        mail = self._mail[subject].popleft()
+        if not self._mail[subject]:
+            del self._mail[subject]
+            self._review()
+        return mail

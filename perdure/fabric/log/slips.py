@@ -1,0 +1,45 @@
+"""The backend's register, with the codec and retries."""
+
+from collections.abc import AsyncIterator
+
+from perdure.fabric.log.store import Data, Store, new_id
+from perdure.kernel.runtime.register import Slip
+
+PAGE = 500
+
+GRACE = 10
+"""The seconds for which a chore is left to whoever has begun it, before any worker takes it over."""
+
+
+class Shelf:
+    """One tenant's slips of one kind."""
+
+    def __init__(self, store: Store, tenant: str, name: str) -> None:
+        self._store, self._register, self._place = store, store.backend.register, (tenant, name)
+
+    async def get(self, key: str) -> Slip | None:
+        return await self._store.ask(lambda: self._register.get(*self._place, key))
+
+    async def put(
+        self, key: str, data: Data, replacing: Slip | None, due: float | None = None
+    ) -> Slip | None:
+        """Gives the new slip, or None if somebody else has written since `replacing` was read."""
+        slip = Slip(*self._place, key, new_id(), self._store.codec.encode(data), due)
+        return (
+            slip
+            if await self._store.ask(lambda: self._register.put(slip, replacing.stamp if replacing else None))
+            else None
+        )
+
+    async def remove(self, key: str) -> bool:
+        return await self._store.ask(lambda: self._register.remove(*self._place, key, None))
+
+    async def all(self, prefix: str = "") -> AsyncIterator[Slip]:
+        """Those whose key goes on from `prefix`, in order."""
+        after = prefix
+        while page := await self._store.ask(lambda: self._register.find(*self._place, after, PAGE)):  # noqa: B023
+            for slip in page:
+                if not slip.key.startswith(prefix):
+                    return
+                yield slip
+            after = page[-1].key

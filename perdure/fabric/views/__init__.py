@@ -1,0 +1,1 @@
+"""Reading runs: streams, figures and audits."""

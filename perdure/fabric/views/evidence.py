@@ -1,0 +1,135 @@
+"""What a run's log shows of how it was governed, as JSON data."""
+
+from collections import deque
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.fabric.log.chain import UNKEYED, Link
+from perdure.fabric.log.store import Data, Store
+from perdure.fabric.views.audit import child_of, entries
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.storage.history import Entry
+
+_EFFECT_STATES: dict[str, str] = {
+    **dict.fromkeys([Kind.TOOL_STARTED, Kind.CHILD_STARTED], "started"),
+    **dict.fromkeys([Kind.TOOL_COMPLETED, Kind.CHILD_COMPLETED, Kind.TOPIC_PUBLISHED], "completed"),
+    **dict.fromkeys([Kind.TOOL_FAILED, Kind.CHILD_FAILED], "failed"),
+    Kind.TOOL_RETRYING: "retrying",
+}
+_EFFECT_FIELDS = ("tool", "effect", "child", "detached", "topic", "arguments", "attempt", "seconds", "by")
+
+
+async def of_tree(store: Store, tenant: str, run_id: str) -> list[dict[str, Any]]:
+    """A flat list, so that a deep tree is no harder to read than a wide one."""
+    queue, seen, documents = deque([await store.run(tenant, run_id)]), {run_id}, []
+    while queue:
+        run = queue.popleft()
+        evidence = _Evidence(run)
+        async for entry in entries(store, run):
+            data = await store.data(tenant, run.id, entry)
+            evidence.add(entry, data)
+            if (child := child_of(entry.kind, data)) and child not in seen:
+                seen.add(child)
+                if found := await store.ask(lambda: store.backend.runs.get(tenant, child)):
+                    queue.append(found)
+        documents.append(store.codec.plain(evidence.document()))
+    return documents
+
+
+class _Evidence:
+    def __init__(self, run: RunRecord) -> None:
+        self._run = run
+        self._last: Entry | None = None
+        self._context, self._inferences, self._verdicts = list[Data](), list[Data](), list[Data]()
+        self._invalid, self._effects = list[Data](), list[dict[str, Any]]()
+        self._open: dict[str, dict[str, Any]] = {}
+        self._asked: dict[str, str] = {}
+
+    def add(self, entry: Entry, data: Data) -> None:
+        self._last = entry
+        where = {"seq": entry.seq, "kind": entry.kind, "at": _moment(entry.at)}
+        self._add_inference(where, data)
+        self._add_verdict(where, data)
+        if entry.kind in (Kind.OUTPUT_REJECTED, Kind.SIGNAL_SKIPPED) or (
+            data.get("type") == "InvalidArguments" and "tool" in data
+        ):
+            self._invalid.append({**where, **_some(data, "tool", "name", "message")})
+        elif data.get("invalid"):
+            self._invalid.append({**where, "message": data["invalid"]})
+        if state := _EFFECT_STATES.get(entry.kind):
+            self._add_effect(entry, state, data)
+        elif entry.kind == Kind.RUN_RESTARTED:  # keys begin again
+            self._open.clear()
+
+    def _add_inference(self, where: Data, data: Data) -> None:
+        match where["kind"]:
+            case Kind.MODEL_COMPLETED:
+                self._context.append({**where, **data.get("context", {})})
+                fields = _some(
+                    data, "step", "model", "stop", "usage", "seconds", "route", "hosted", "speaker"
+                )
+                self._inferences.append({**where, **fields})
+            case Kind.MODEL_RETRYING:
+                self._inferences.append({**where, **_some(data, "step", "code", "message")})
+            case Kind.CONTEXT_SUMMARIZED:
+                self._context.append({**where, **_some(data, "messages", "tokens")})
+                self._inferences.append({**where, **_some(data, "model", "usage", "speaker")})
+            case Kind.CONTEXT_INJECTED:
+                self._context.append({**where, **_some(data, "kept", "dropped", "failed")})
+
+    def _add_verdict(self, where: Data, data: Data) -> None:
+        if "verdict" in data:
+            self._verdicts.append({**where, **_some(data, "key", "tool", "verdict", "reason")})
+        if where["kind"] == Kind.MODEL_COMPLETED:
+            for tool, reason in data.get("context", {}).get("hidden", {}).items():
+                self._verdicts.append({**where, "tool": tool, "verdict": "hidden", "reason": reason})
+        elif where["kind"] == Kind.REQUEST_OPENED and "verdict" in data:
+            self._asked[data["id"]] = data["tool"]
+        elif where["kind"] == Kind.REQUEST_CLOSED and (tool := self._asked.pop(data["id"], None)):
+            decision = _some(data, "key", "outcome", "by", "reason", "arguments")
+            self._verdicts.append({**where, "tool": tool, "verdict": "decided", **decision})
+
+    def _add_effect(self, entry: Entry, state: str, data: Data) -> None:
+        # A handle's result has a key of its own, so a child goes by its id.
+        name = data.get("child") or data["key"]
+        if name not in self._open:
+            if state == "failed" and "child" not in data:
+                return  # it was refused before it began
+            self._open[name] = {"seq": entry.seq, "started_at": _moment(entry.at)}
+            self._effects.append(self._open[name])
+        effect = self._open[name]
+        effect.update(_some(data, *_EFFECT_FIELDS), state=state)
+        effect["error"] = _some(data, "type", "message") or None
+        effect["ended_at"] = _moment(entry.at) if state in ("completed", "failed") else None
+
+    def document(self) -> dict[str, Any]:
+        run, last = self._run, self._last
+        link = Link.of(last) if last else None
+        return {
+            "run_id": run.id,
+            "agent": run.agent,
+            "parent": run.lineage[-2] if len(run.lineage) > 1 else None,
+            "status": run.status,
+            "context": self._context,
+            "inferences": self._inferences,
+            "verdicts": self._verdicts,
+            "effects": self._effects,
+            "validation_failures": self._invalid,
+            "timing": {
+                "started_at": _moment(run.created_at),
+                "ended_at": _moment(last.at) if last and run.status.ended else None,
+                "model_seconds": round(sum(each.get("seconds", 0) for each in self._inferences), 3),
+                "tool_seconds": round(sum(each.get("seconds", 0) for each in self._effects), 3),
+            },
+            "usage": run.spend.usage,
+            "head": link and {"seq": link.seq, "digest": link.digest.hex(), "keyed": link.key_id != UNKEYED},
+        }
+
+
+def _some(data: Data, *names: str) -> dict[str, Any]:
+    return {name: data[name] for name in names if name in data}
+
+
+def _moment(at: float) -> datetime:
+    return datetime.fromtimestamp(at, UTC)

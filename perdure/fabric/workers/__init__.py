@@ -1,0 +1,1 @@
+"""Claiming runs, and holding their leases."""

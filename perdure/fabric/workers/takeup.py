@@ -1,0 +1,96 @@
+"""What a worker settles about a run that it has claimed, before any of the run's code is let run."""
+
+from collections.abc import Callable
+
+from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine import conclusion
+from perdure.fabric.engine.failures import place
+from perdure.fabric.log.mailbox import CANCEL, FORCE
+from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.store import logger
+from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.commit import Fence
+from perdure.kernel.runtime.records import RunRecord, Status
+
+MAX_CRASHES = 5
+"""A run is blocked when this many workers in a row have died with it, and it has got no further."""
+
+SUSPECT_AFTER = 2
+"""From this many on, such runs go one at a time, so that the guilty one does not block its neighbours."""
+
+
+async def dispose(
+    services: Services, log: RunLog, *, divergence: str = "", crowded: Callable[[], bool] = bool
+) -> bool:
+    """End, block or requeue the run if it is not to run now. Gives whether that was done.
+
+    `crowded` says whether this worker already has a suspect.
+    """
+    run = log.run
+    while True:
+        if log.mailbox.behind:
+            await log.mailbox.read()
+        cancel = log.mailbox.peek(CANCEL)
+        if log.mailbox.peek(FORCE) or (cancel and (run.seq == 1 or not run.turn)):
+            last = ending.cancelled(log)
+            assert last is not None
+            done = bool(await ending.end(services, log, last))
+        elif not run.turn:  # a message woke it during its delay
+            delayed = ending.transition(Status.QUEUED, "", at=log.ledger.start["not_before"])
+            done = (await log.commit(next=delayed)).ok
+        elif log.ledger.restart_at > log.store.clock.now() and not cancel:  # or during its pause
+            done = (await log.commit(next=conclusion.pause(log.ledger.restart_at))).ok
+        elif divergence:
+            advice = (
+                "It goes on by itself when a worker starts with code that matches: put the change behind "
+                "ctx.patched(name), or undo it. ctx.step(key), used from the start, lets a call's arguments "
+                f"change. Or end it with: perdure cancel {run.id} --force"
+            )
+            done = await _block(log, "diverged", f"diverged: {divergence}. {advice}", on_start=True)
+        elif log.ledger.crashes >= MAX_CRASHES + bool(cancel):
+            reason = f"it crashed its worker {log.ledger.crashes} times in a row"
+            done = await _block(log, "crashed", f"{reason}. Mend the cause, then: perdure resume {run.id}")
+        elif log.ledger.crashes >= SUSPECT_AFTER and not cancel and crowded():
+            reason = "a timer: workers have died with it, so it waits to run apart from other such runs"
+            later = ending.transition(Status.WAITING, reason, at=log.store.clock.now() + 0.5)
+            done = (await log.commit(next=later)).ok
+        else:
+            return False
+        if done:
+            return True
+
+
+async def _block(log: RunLog, code: str, reason: str, on_start: bool = False) -> bool:
+    if log.ledger.blocked != reason:
+        log.record(Kind.RUN_BLOCKED, code=code, reason=reason)
+        _warn(log.run.id, code)
+    return (await log.commit(next=ending.transition(Status.BLOCKED, reason, on_start=on_start))).ok
+
+
+async def block_broken(services: Services, leased: RunRecord, error: Exception) -> None:
+    """Block a run that cannot be read or written, which would otherwise be claimed again for ever."""
+    store = services.store
+    run = await store.run(leased.tenant, leased.id)
+    problem = f"{type(error).__name__} at {place(error)}: {services.error_text(error)}"
+    reason = f"the worker failed on it with {problem}. Mend the cause, then: perdure resume {run.id}"
+    event = await store.next_entry(run, Kind.RUN_BLOCKED, {"code": "error", "reason": reason})
+    blocked = ending.transition(Status.BLOCKED, reason, on_start=True)
+    if (
+        await store.send(
+            run.tenant,
+            run.id,
+            run.lineage[0],
+            fence=Fence(leased.epoch, run.seq),
+            events=(event,),
+            next=blocked,
+        )
+    ).ok:
+        _warn(run.id, "error")
+
+
+def _warn(run_id: str, code: str) -> None:
+    # The reason can quote arguments, which stay out of the log.
+    logger.warning(
+        "Run %s is blocked (%s). For the cause and the way out: perdure show %s", run_id, code, run_id
+    )
