@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
     from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
     from perdure.kernel.agent.protocol import Child, Context
-    from perdure.kernel.agent.starting import Busy, StartOptions
+    from perdure.kernel.agent.starting import Busy
     from perdure.kernel.core.content import ChatMessage, File, Image, Reasoning, Text, ToolResult, ToolUse
     from perdure.kernel.core.errors import (
         AlreadySettled,
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
         Unavailable,
         Unstorable,
     )
-    from perdure.kernel.core.identity import AgentId, Caller, RunMeta, TopicId, Trust
+    from perdure.kernel.core.identity import Caller, RunMeta, Trust
     from perdure.kernel.core.usage import Usage
     from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse
     from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
@@ -57,7 +57,6 @@ if TYPE_CHECKING:
 __all__ = [
     "Action",
     "Agent",
-    "AgentId",
     "Allow",
     "AlreadySettled",
     "Approval",
@@ -114,7 +113,6 @@ __all__ = [
     "Schedule",
     "Score",
     "Settings",
-    "StartOptions",
     "Stats",
     "Status",
     "Stopped",
@@ -127,7 +125,6 @@ __all__ = [
     "ToolFailed",
     "ToolResult",
     "ToolUse",
-    "TopicId",
     "Trust",
     "Unavailable",
     "UnreadMessage",

@@ -17,7 +17,17 @@ KERNEL = Path(perdure.kernel.__file__).parent
 FILES = sorted(KERNEL.rglob("*.py"))
 
 # The parts of the standard library that cannot reach outside the process.
-PURE_MODULES = {"collections", "contextlib", "dataclasses", "datetime", "enum", "math", "typing", "uuid"}
+PURE_MODULES = {
+    "collections",
+    "contextlib",
+    "dataclasses",
+    "datetime",
+    "enum",
+    "math",
+    "re",
+    "typing",
+    "uuid",
+}
 IMPURE_BUILTINS = {"open", "print", "input", "breakpoint", "eval", "exec", "__import__"}
 CLOCK_READINGS = {"now", "utcnow", "today"}
 # The checks that the dataclasses make of their fields.

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.core.errors import ConfigError, NotAllowed, NotExecuted, PerdureError, Stopped
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
-from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
+from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 
 async def through_model(
@@ -39,64 +38,46 @@ class Withheld(PerdureError):
     """Middleware raised after the tool had taken effect."""
 
 
-@dataclass(frozen=True)
-class WrappedTool:
+async def through_tool(
+    layers: Sequence[Middleware],
+    tool: Tool,
+    approved: bool,
+    ctx: ToolContext[Any],
+    arguments: Mapping[str, Any],
+) -> Any:
     """Middleware can do to a call only what keeps the guarantees."""
+    name, once, agreed = tool.spec.name, tool.rules.effect is Effect.ONCE, deepcopy(arguments)
+    began = done = False
 
-    tool: Tool
-    layers: Sequence[Middleware]
-    approved: bool
-
-    @property
-    def spec(self) -> ToolSpec:
-        return self.tool.spec
-
-    @property
-    def rules(self) -> ToolRules:
-        return self.tool.rules
-
-    def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.tool.validate(arguments)
-
-    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        return await self.tool.approval(arguments)
-
-    async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
-        return await self.tool.reconcile(ctx, arguments)
-
-    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
-        name, once, agreed = self.spec.name, self.rules.effect is Effect.ONCE, deepcopy(arguments)
-        began = done = False
-
-        async def innermost(given: Mapping[str, Any]) -> Any:
-            nonlocal began, done
-            if self.approved and given != agreed:
-                raise NotAllowed(f"Middleware changed the arguments of {name} after they were approved.")
-            if began and (once or self.rules.effect is Effect.TRANSACTION):
-                raise NotAllowed(f"Middleware tried to run {name} a second time.")
-            began = True
-            try:
-                result = await self.tool.invoke(ctx, given)
-            except NotExecuted:
-                began = False
-                raise
-            done = True
-            return result
-
-        call: Any = innermost
-        for layer in reversed(self.layers):
-            call = partial(_tool_layer, layer, ctx, name, call)
+    async def innermost(given: Mapping[str, Any]) -> Any:
+        nonlocal began, done
+        if approved and given != agreed:
+            raise NotAllowed(f"Middleware changed the arguments of {name} after they were approved.")
+        if began and (once or tool.rules.effect is Effect.TRANSACTION):
+            raise NotAllowed(f"Middleware tried to run {name} a second time.")
+        began = True
         try:
-            return await call(arguments)
-        except Exception as error:
-            if once and done:
-                raise Withheld(
-                    f"The call ran and took effect, so do not repeat it. {type(error).__name__}: {error}"
-                ) from error
-            if once and not began and not isinstance(error, NotExecuted | NotAllowed):
-                # Its own broken connection, say, leaves nothing in doubt.
-                raise NotExecuted(f"{type(error).__name__}: {error}") from error
+            result = await tool.invoke(ctx, given)
+        except NotExecuted:
+            began = False
             raise
+        done = True
+        return result
+
+    call: Any = innermost
+    for layer in reversed(layers):
+        call = partial(_tool_layer, layer, ctx, name, call)
+    try:
+        return await call(arguments)
+    except Exception as error:
+        if once and done:
+            raise Withheld(
+                f"The call ran and took effect, so do not repeat it. {type(error).__name__}: {error}"
+            ) from error
+        if once and not began and not isinstance(error, NotExecuted | NotAllowed):
+            # Its own broken connection, say, leaves nothing in doubt.
+            raise NotExecuted(f"{type(error).__name__}: {error}") from error
+        raise
 
 
 async def _tool_layer(

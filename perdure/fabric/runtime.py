@@ -160,19 +160,9 @@ class Runtime:
     ) -> None:
         """Let the call run. `arguments` replace those of the same names in the call."""
         request = await requests.fetch(self._store, self._tenant, id, RequestKind.APPROVAL)
-        decision: dict[str, Any] = {"outcome": "approved"}
-        if arguments is not None:
-            if not isinstance(arguments, Mapping):
-                raise InvalidInput(
-                    f"arguments= is a {type(arguments).__name__}. Give a dict of names and values."
-                )
-            asked = self._store.codec.decode(request.data)
-            if (edited := {**asked["arguments"], **arguments}) != asked["arguments"]:
-                decision["arguments"] = edited
-                run = await self._store.run(self._tenant, request.lineage[-1])
-                # Where the tool is not known, its worker checks the edit, and asks again if it is wrong.
-                if tool := getattr(self._services.agents.get(run.agent), "tools", {}).get(asked["tool"]):
-                    tool.validate(edited)
+        run = await self._store.run(self._tenant, request.lineage[-1])
+        tools = getattr(self._services.agents.get(run.agent), "tools", {})
+        decision = requests.approval(self._store, request, arguments, tools)
         await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
@@ -203,14 +193,7 @@ class Runtime:
 
         With many ids, all that can be settled are, and then the first error is raised.
         """
-        decisions: dict[str, Data] = {
-            "done": {"result": result},
-            "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
-            "failed": {"type": "Failed", "message": str(result or "A person found that the call failed.")},
-        }
-        if outcome not in decisions:
-            raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
-        decision = {"outcome": outcome, **decisions[outcome]}
+        decision = requests.resolution(outcome, result)
         settling = [
             self._settle(each, RequestKind.DOUBT, decision, by)
             for each in ([id] if isinstance(id, str) else id)

@@ -1,8 +1,7 @@
 """L0: Protocols, frozen dataclasses, enums and errors. Standard library only, and no I/O."""
 
 from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
-from perdure.kernel.agent.extensions import Augment, ContextBlock, Extensions, Health, Middleware
-from perdure.kernel.agent.planning import Plan, Planner
+from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
 from perdure.kernel.agent.protocol import AgentProtocol, Child, Context, Profile
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import (
@@ -46,7 +45,7 @@ from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import AgentId, Caller, CancellationToken, RunMeta, TopicId, Trust
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, LLMClient, LLMRequest, LLMResponse, StopReason
-from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
+from perdure.kernel.llm.embedding import EmbeddingClient
 from perdure.kernel.messaging.events import Event, EventKind, StreamEvent
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier, TextDelta
 from perdure.kernel.messaging.message import Message
@@ -87,7 +86,7 @@ from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.sandbox import CommandResult, Confinement, Sandbox
-from perdure.kernel.tools.tool import Approval, Effect, Gated, Tool, ToolContext, ToolRules, ToolSpec
+from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
     "Action",
@@ -123,18 +122,15 @@ __all__ = [
     "Deny",
     "Edge",
     "Effect",
-    "Embedders",
     "EmbeddingClient",
     "Entry",
     "Event",
     "EventKind",
     "EventLog",
     "Excess",
-    "Extensions",
     "Fence",
     "File",
     "FollowGraph",
-    "Gated",
     "GenerationOptions",
     "GraphStore",
     "Health",
@@ -168,8 +164,6 @@ __all__ = [
     "OutcomeUnknown",
     "Passage",
     "PerdureError",
-    "Plan",
-    "Planner",
     "Policy",
     "Profile",
     "ProviderDefinedTool",

@@ -64,8 +64,10 @@ async def test_steering_withdraws_approvals_unless_it_has_less_trust(connect, bo
     async with connect(bot) as rt:
         run = await rt.start(bot, "pay", thread="t")
         await run.wait()
-        with pytest.raises(NotAllowed, match="less trust"):
-            await rt.start(bot, "no", thread="t", busy="steer", caller=Caller("guest"))
+        for busy in ("steer", "interrupt"):
+            with pytest.raises(NotAllowed, match=f"less trust .* cannot {busy}"):
+                await rt.start(bot, "no", thread="t", busy=busy, caller=Caller("guest"))
+        assert len(await rt.runs()) == 1
         assert await rt.tenant("other").run(bot, "hi", thread="t", busy="steer") == "hi"
         assert len(await rt.requests()) == 1
         assert await rt.run(bot, "stop", thread="t", busy="steer") == "pay+stop"

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from perdure.fabric.dispatch import asking
+from perdure.fabric.dispatch.outcomes import result_event
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.engine.effects import asking
-from perdure.fabric.engine.effects.attempt import result_event
+from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Trail
 from perdure.fabric.log.mailbox import CANCEL, CHILD, FORCE
-from perdure.fabric.log.runlog import Changes, Draft, RunLog
+from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import INLINE_BYTES
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message

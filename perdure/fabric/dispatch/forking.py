@@ -32,11 +32,9 @@ async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
         if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", origin, said):
             return
         erased += 1
-    if made := next((run.id for run in runs if run.id.startswith(stem)), None):
-        for first in await store.ask(lambda: store.backend.events.read(tenant, made, 0, 1)):
-            if (await store.data(tenant, made, first)).get("fork") == origin:
-                return
-    raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
+    made = next((run for run in runs if run.id.startswith(stem)), None)
+    if not made or (await store.start_of(made)).get("fork") != origin:
+        raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
 
 
 async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said: list[Said]) -> bool:

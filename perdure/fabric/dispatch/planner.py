@@ -64,8 +64,7 @@ class ThreadPlanner:
     async def _run(self, meta: RunMeta, input: str) -> Data:
         store = self._store
         run = await store.run(meta.tenant, meta.run_id)
-        [first] = await store.ask(lambda: store.backend.events.read(run.tenant, run.id, 0, 1))
-        start = await store.data(run.tenant, run.id, first)
+        start = await store.start_of(run)
         if len(run.lineage) > 1 or start.get("limits"):
             raise NotAllowed(
                 "A child run cannot schedule, because that work would outlive its parent and its budget. "

@@ -14,6 +14,7 @@ from perdure.kernel.core.identity import OWNER, Caller, Trust
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.commit import Commit, Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
+from perdure.kernel.tools.tool import Gated
 
 COMMANDS = {
     RequestKind.APPROVAL: "perdure approve {id}, or perdure deny {id}",
@@ -85,6 +86,31 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
         command = settling_command(record.kind, request_id, tenant)
         raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {command}.")
     return record
+
+
+def approval(
+    store: Store, request: RequestRecord, arguments: Data | None, tools: Mapping[str, Gated]
+) -> Data:
+    """If the tool is not among `tools`, its worker checks an edit, and asks again if that is wrong."""
+    if not isinstance(arguments, Mapping | None):
+        raise InvalidInput(f"arguments= is a {type(arguments).__name__}. Give a dict of names and values.")
+    asked = store.codec.decode(request.data)
+    if not arguments or (edited := {**asked["arguments"], **arguments}) == asked["arguments"]:
+        return {"outcome": "approved"}
+    if tool := tools.get(asked["tool"]):
+        tool.validate(edited)
+    return {"outcome": "approved", "arguments": edited}
+
+
+def resolution(outcome: str, result: Any) -> Data:
+    decisions: dict[str, Data] = {
+        "done": {"result": result},
+        "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
+        "failed": {"type": "Failed", "message": str(result or "A person found that the call failed.")},
+    }
+    if outcome not in decisions:
+        raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
+    return {"outcome": outcome, **decisions[outcome]}
 
 
 def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:

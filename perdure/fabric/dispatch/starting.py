@@ -15,12 +15,12 @@ from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
-from perdure.kernel.core.identity import OWNER, AgentId, Caller, Trust
+from perdure.kernel.core.identity import OWNER, AgentId, Caller
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Outcome
-from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.runtime.records import RequestKind, RunRecord
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.history import Entry
 
@@ -167,6 +167,8 @@ async def first_event(store: Store, tenant: str, asked: Start, patience: float =
 
 async def start(store: Store, tenant: str, asked: Start) -> Started:
     """Start the run, unless it has been started with the same input, or another is steered instead."""
+    if asked.busy is Busy.INTERRUPT:
+        await _check_interrupt(store, tenant, asked)
     while True:
         if asked.busy is Busy.STEER and (steered := await steer(store, tenant, asked)):
             return steered
@@ -197,6 +199,20 @@ async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome:
     return Started(run.id, run.thread, new=False)
 
 
+async def _check_may(store: Store, caller: Caller, verb: str, run: RunRecord) -> None:
+    if not caller.trust.reaches(await control.trust_of(store, run)):
+        raise NotAllowed(
+            f'{caller.id} has less trust than run {run.id}, and cannot {verb} it. Use busy="queue".'
+        )
+
+
+async def _check_interrupt(store: Store, tenant: str, asked: Start) -> None:
+    if asked.thread and not await store.ask(lambda: store.backend.runs.get(tenant, asked.id)):
+        for run in await control.unfinished(store, AgentId(tenant, asked.agent, asked.thread)):
+            if run.turn:
+                await _check_may(store, asked.data["caller"], "interrupt", run)
+
+
 async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
     """Give the input to the run that has the thread. None means that a run is to be started instead."""
     existing = await store.ask(lambda: store.backend.runs.get(tenant, asked.id))
@@ -211,11 +227,7 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
         if not holders:
             return None
         run, caller = holders[0], asked.data["caller"]
-        [first] = await store.ask(lambda: store.backend.events.read(tenant, run.id, 0, 1))  # noqa: B023
-        if not caller.trust.reaches(Trust((await store.data(tenant, run.id, first))["caller"]["trust"])):
-            raise NotAllowed(
-                f'{caller.id} has less trust than run {run.id}, and cannot steer it. Use busy="queue".'
-            )
+        await _check_may(store, caller, "steer", run)
         data = store.codec.encode(
             {"id": asked.id, "input": asked.data["input"], "caller": caller}, "The input"
         )

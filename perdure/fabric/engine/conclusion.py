@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from perdure.agents.agent import Agent
 from perdure.fabric.dispatch import ending, notes
 from perdure.fabric.engine.body import REAL_IO, Restart
-from perdure.fabric.engine.effects.timer import moment
 from perdure.fabric.engine.failures import leaves, place
+from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.mailbox import CHILD
-from perdure.fabric.log.runlog import Changes, Draft
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.wording import moment
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import RunCancelled, RunFailed, Stopped, ToolFailed, Unstorable
 from perdure.kernel.messaging.events import EventKind as Kind

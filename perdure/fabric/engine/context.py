@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from perdure.agents.delegation import AgentTool
 from perdure.agents.tool import FunctionTool, as_tool
 from perdure.agents.values import is_type
-from perdure.fabric.dispatch import lineage
 from perdure.fabric.dispatch.starting import AgentRef, agent_name, check_steerable
+from perdure.fabric.engine import lineage
 from perdure.fabric.engine.body import Call, Restart, numbered
 from perdure.fabric.engine.effects.child import ChildCall, ChildMessage, ChildResult
 from perdure.fabric.engine.effects.publish import Publish

@@ -8,8 +8,8 @@ from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.deputy import Deputy
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.engine.turn import Turn
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.runlog import Draft
 from perdure.fabric.log.store import Data
 from perdure.kernel.core.errors import Stopped, ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind

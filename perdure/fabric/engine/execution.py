@@ -9,7 +9,8 @@ from typing import Any, cast
 
 from perdure.agents.agent import Agent
 from perdure.agents.deputy import Deputy
-from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch import asking, ending
+from perdure.fabric.dispatch.outcomes import settle_doubt
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import check_trust
 from perdure.fabric.engine.budget import Allowance
@@ -17,18 +18,17 @@ from perdure.fabric.engine.conclusion import Conclusion
 from perdure.fabric.engine.context import RunContext
 from perdure.fabric.engine.conversation import Conversation
 from perdure.fabric.engine.deputy import DeputyTurn
-from perdure.fabric.engine.effects import asking
-from perdure.fabric.engine.effects.attempt import settle_doubt
 from perdure.fabric.engine.effects.effect import Abandoned, Effect
 from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.governance import Governance
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.turn import Turn
 from perdure.fabric.engine.waits import Wait, Waits
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.ledger import AttemptId
 from perdure.fabric.log.mailbox import CANCEL, FORCE, STEER
-from perdure.fabric.log.runlog import Draft, LeaseLost, RunLog
+from perdure.fabric.log.runlog import LeaseLost, RunLog
 from perdure.fabric.log.store import Data
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
 from perdure.kernel.core.identity import Caller, RunMeta

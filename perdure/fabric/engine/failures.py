@@ -23,7 +23,7 @@ _UNKNOWN_OUTCOME = frozenset(
     }
 )
 _NETWORK_ERRNOS = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTUNREACH})
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:

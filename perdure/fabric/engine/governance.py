@@ -10,7 +10,8 @@ from perdure.agents.extensions import having
 from perdure.agents.gate import Ruling
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.log.runlog import Draft, RunLog
+from perdure.fabric.log.changes import Draft
+from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data, logger
 from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.agent.protocol import AgentProtocol

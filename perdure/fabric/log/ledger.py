@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.wording import describe_call
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -48,11 +49,6 @@ def call_key(step: int, index: int) -> str:
 
 def is_call_key(key: str) -> bool:
     return key.startswith("call:")
-
-
-def describe_call(name: str, arguments: Data) -> str:
-    text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{name}({text if len(text) <= 300 else text[:300] + '...'})"
 
 
 @dataclass(slots=True)

@@ -5,10 +5,10 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from perdure.fabric.log.changes import NUDGE, Changes, Draft, Flight, Job
 from perdure.fabric.log.history import is_spoken
 from perdure.fabric.log.ledger import Fact, Ledger
 from perdure.fabric.log.mailbox import Mailbox
@@ -16,9 +16,8 @@ from perdure.fabric.log.observer import Observer
 from perdure.fabric.log.patience import Backoff
 from perdure.fabric.log.store import INLINE_BYTES, Data, Store, new_id
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Verdict
-from perdure.kernel.runtime.records import RequestRecord, RunRecord, Spend
+from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Transition, Verdict
+from perdure.kernel.runtime.records import RunRecord, Spend
 from perdure.kernel.storage.history import Entry
 
 EVENTS_PER_TURN = 20
@@ -27,57 +26,6 @@ EVENTS_PER_TURN = 20
 
 class LeaseLost(Exception):
     """Somebody else has the run now."""
-
-
-@dataclass(slots=True)
-class Draft:
-    fact: Fact
-    encoded: bytes
-
-
-@dataclass(slots=True)
-class Changes:
-    events: list[Draft] = field(default_factory=list)
-    consume: tuple[str, ...] = ()
-    open: tuple[RequestRecord, ...] = ()
-    close: tuple[Settlement, ...] = ()
-    deliver: tuple[Message, ...] = ()
-    start: tuple[NewRun, ...] = ()
-    spend: tuple[Spend, ...] = ()
-    max_children: tuple[tuple[str, int], ...] = ()
-
-    def __add__(self, later: "Changes") -> "Changes":
-        return Changes(*[getattr(self, name) + getattr(later, name) for name in Changes.__slots__])
-
-
-@dataclass(slots=True)
-class _Job:
-    verdict: asyncio.Future[Verdict] | None
-    extra: Changes | None = None
-    next: Transition | None = None
-    mail: int | None = None
-    """The mail that had been seen when the transition was chosen."""
-
-    @property
-    def shares(self) -> bool:
-        """Whether later jobs can go in the same commit."""
-        return not (self.extra or self.next)
-
-
-_NUDGE = _Job(None)
-
-
-@dataclass(slots=True)
-class _Flight:
-    """What has left `pending` and awaits its verdict."""
-
-    jobs: list[_Job]
-    own: Changes
-    recorded: int
-    since: float
-    commit: Commit | None = None
-    """None while its large events are being stowed."""
-    backoff: Backoff | None = None
 
 
 class RunLog:
@@ -104,10 +52,10 @@ class RunLog:
         self._writer_id, self._commits = new_id(), count()
         self._patience = patience
         self._seal, self._link = store.chain.sealer(run.tenant, run.id).seal, b""
-        self._jobs: list[_Job] = []
+        self._jobs: list[Job] = []
         self._queued = False
         """Whether the committer will come to it, or has."""
-        self._flight: _Flight | None = None
+        self._flight: Flight | None = None
         self._stowing: asyncio.Task[None] | None = None
 
     async def load(self, only: Entry | None = None) -> None:
@@ -172,7 +120,7 @@ class RunLog:
     def nudge(self) -> None:
         """Commit now without waiting, even nothing, which shows whether the lease still holds."""
         if self.held and not (self._jobs and self._jobs[-1].shares):
-            self._enqueue(_NUDGE)
+            self._enqueue(NUDGE)
 
     async def commit(self, extra: Changes | None = None, next: Transition | None = None) -> Verdict:
         """Commit everything recorded so far, with `extra`. If that is refused, only `extra` is dropped.
@@ -182,7 +130,7 @@ class RunLog:
         if not self.held:
             raise LeaseLost
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        self._enqueue(_Job(verdict, extra, next, self.mailbox.seen if next else None))
+        self._enqueue(Job(verdict, extra, next, self.mailbox.seen if next else None))
         return await verdict
 
     def fail(self, error: Exception) -> None:
@@ -201,7 +149,7 @@ class RunLog:
             self._stowing.cancel()
         self._give_up(LeaseLost())
 
-    def _enqueue(self, job: _Job) -> None:
+    def _enqueue(self, job: Job) -> None:
         self._jobs.append(job)
         if not self._queued:
             self._queued = True
@@ -241,7 +189,7 @@ class RunLog:
         except Exception as error:
             self._break(error)
 
-    def _take_off(self) -> _Flight:
+    def _take_off(self) -> Flight:
         """Jobs share a commit, up to the first that has changes of its own."""
         sharing = 1
         while sharing < len(self._jobs) and self._jobs[sharing - 1].shares:
@@ -250,11 +198,11 @@ class RunLog:
         if self.timed_since is not None:
             since, self.timed_since = self.timed_since, self.store.clock.now()
             self.pending.spend += (Spend(seconds=max(0, self.timed_since - since)),)
-        flight = _Flight(self._jobs[:sharing], self.pending, self.recorded, time.monotonic())
+        flight = Flight(self._jobs[:sharing], self.pending, self.recorded, time.monotonic())
         self.pending, self._jobs = Changes(), self._jobs[sharing:]
         return flight
 
-    async def _stow(self, flight: _Flight, changes: Changes) -> None:
+    async def _stow(self, flight: Flight, changes: Changes) -> None:
         store, run = self.store, self.run
         try:
             for index, draft in enumerate(changes.events):
@@ -266,7 +214,7 @@ class RunLog:
         else:
             self.store.committer.enqueue(self)
 
-    def _land(self, flight: _Flight, verdict: Verdict) -> None:
+    def _land(self, flight: Flight, verdict: Verdict) -> None:
         if verdict.mail:
             self.mailbox.hear(verdict.mail)
         if verdict.ok:
@@ -290,7 +238,7 @@ class RunLog:
         if self._jobs:
             self.store.committer.enqueue(self)
 
-    def _apply(self, flight: _Flight) -> None:
+    def _apply(self, flight: Flight) -> None:
         assert flight.commit
         events, extra = flight.commit.events, flight.jobs[-1].extra
         self.seq += len(events)
@@ -315,7 +263,7 @@ class RunLog:
         if self.lost:
             self.on_news()
 
-    def _build(self, changes: Changes, job: _Job) -> Commit:
+    def _build(self, changes: Changes, job: Job) -> Commit:
         run = self.run
         events, base, link, restarted = [], None, self._link, Kind.RUN_RESTARTED
         for seq, draft in enumerate(changes.events, self.seq + 1):

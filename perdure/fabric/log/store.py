@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from perdure.fabric.log.chain import Chain, blob_reference
@@ -24,6 +25,8 @@ T = TypeVar("T")
 Data = Mapping[str, Any]
 
 logger = logging.getLogger("perdure")
+
+PAGE = 200
 
 INLINE_BYTES = 64 * 1024
 """A larger event goes to the blob store, and the log keeps its key."""
@@ -75,6 +78,22 @@ class Store:
                 "Check the URL (--url) and the tenant. `perdure runs` lists the runs."
             )
         return run
+
+    async def start_of(self, run: RunRecord) -> Data:
+        """The data of the run's first event."""
+        for first in await self.ask(lambda: self.backend.events.read(run.tenant, run.id, 0, 1)):
+            return await self.data(run.tenant, run.id, first)
+        raise RunNotFound(f"Run {run.id} has been erased.")
+
+    async def entries(self, tenant: str, run_id: str, after: int = 0) -> AsyncIterator[Entry]:
+        """Those that are in the log now."""
+        while True:
+            found = await self.ask(partial(self.backend.events.read, tenant, run_id, after, PAGE))
+            for entry in found:
+                yield entry
+            if len(found) < PAGE:
+                return
+            after = found[-1].seq
 
     async def next_entry(self, run: RunRecord, kind: str, data: Data) -> Entry:
         """An event to follow the run's last, for a writer that has no log. Commit it with a fence."""

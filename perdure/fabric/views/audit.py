@@ -72,16 +72,6 @@ async def _each_once(queue: deque[RunRecord]) -> AsyncIterator[RunRecord]:
             yield run
 
 
-async def entries(store: Store, run: RunRecord, after: int = 0) -> AsyncIterator[Entry]:
-    while True:
-        page = await store.ask(lambda: store.backend.events.read(run.tenant, run.id, after, PAGE))  # noqa: B023
-        for entry in page:
-            yield entry
-        if len(page) < PAGE:
-            return
-        after = page[-1].seq
-
-
 def child_of(kind: str, data: Data) -> str | None:
     """The run that this event starts beneath its own. A detached one is the root of another tree."""
     return data.get("child") if kind == Kind.CHILD_STARTED and not data.get("detached") else None
@@ -101,7 +91,7 @@ class _Check:
         """Gives whether the run still exists."""
         run, last = self._run, 0
         before: bytes | None = b""
-        async for entry in entries(self._store, run, _BEFORE_ALL):
+        async for entry in self._store.entries(run.tenant, run.id, _BEFORE_ALL):
             self.events += 1
             if entry.seq < 1:
                 self._find(entry.seq, "foreign", f"Event {entry.seq} comes before the run's start.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.fabric.log.chain import UNKEYED, Link
 from perdure.fabric.log.store import Data, Store
-from perdure.fabric.views.audit import child_of, entries
+from perdure.fabric.views.audit import child_of
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.storage.history import Entry
@@ -26,7 +26,7 @@ async def of_tree(store: Store, tenant: str, run_id: str) -> list[dict[str, Any]
     while queue:
         run = queue.popleft()
         evidence = _Evidence(run)
-        async for entry in entries(store, run):
+        async for entry in store.entries(tenant, run.id):
             data = await store.data(tenant, run.id, entry)
             evidence.add(entry, data)
             if (child := child_of(entry.kind, data)) and child not in seen:

@@ -14,22 +14,16 @@ from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 
-PAGE = 200
 ENDINGS = frozenset({Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED})
 _KINDS = {kind.value: kind for kind in Kind}
 
 
 async def stored(store: Store, tenant: str, run_id: str, after: int) -> AsyncIterator[Event]:
     """The events that are in the log now. Kinds from a newer version are passed over."""
-    while True:
-        page = await store.ask(lambda: store.backend.events.read(tenant, run_id, after, PAGE))  # noqa: B023
-        for entry in page:
-            if kind := _KINDS.get(entry.kind):
-                at = datetime.fromtimestamp(entry.at, UTC)
-                yield Event(run_id, entry.seq, kind, at, await store.data(tenant, run_id, entry))
-        if len(page) < PAGE:
-            return
-        after = page[-1].seq
+    async for entry in store.entries(tenant, run_id, after):
+        if kind := _KINDS.get(entry.kind):
+            at = datetime.fromtimestamp(entry.at, UTC)
+            yield Event(run_id, entry.seq, kind, at, await store.data(tenant, run_id, entry))
 
 
 async def _ended_at(store: Store, tenant: str, run_id: str, seq: int) -> bool:

@@ -4,20 +4,14 @@ An outcome has the shape of a person's decision on a doubt: done, failed or retr
 """
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from perdure.agents.middleware import Withheld
-from perdure.fabric.dispatch.requests import decide
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.engine.failures import leaves_outcome_unknown, place
-from perdure.fabric.log.ledger import Trail
-from perdure.fabric.log.runlog import Draft, RunLog
-from perdure.fabric.log.store import Data, Store
-from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown, Unstorable
-from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.runtime.records import RunRecord
+from perdure.fabric.log.store import Data
+from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 RECONCILE_TIMEOUT = 60
@@ -47,12 +41,13 @@ class Attempt:
         self,
         services: Services,
         tool: Tool,
+        invoke: Callable[[ToolContext[Any], Mapping[str, Any]], Awaitable[Any]],
         ctx: ToolContext[Any],
         arguments: Mapping[str, Any],
         stopped: Callable[[], bool],
     ) -> None:
         self._services, self._tool, self._arguments, self._stopped = services, tool, arguments, stopped
-        self.ctx = ctx
+        self._invoke, self.ctx = invoke, ctx
         self.cause = ""
         """Why the outcome is unknown."""
         self.straggler: asyncio.Task[Data | None] | None = None
@@ -62,10 +57,10 @@ class Attempt:
         """`retry` says whether the tool has a retry left."""
         rules = self._tool.rules
         if rules.timeout is None:
-            return await self._outcome(self._tool.invoke(self.ctx, self._arguments), retry)
+            return await self._outcome(self._invoke(self.ctx, self._arguments), retry)
         if not (rules.blocking and rules.effect is Effect.ONCE):
             return await self._outcome(self._timed(rules.timeout), retry)
-        task = asyncio.create_task(self._outcome(self._tool.invoke(self.ctx, self._arguments), retry))
+        task = asyncio.create_task(self._outcome(self._invoke(self.ctx, self._arguments), retry))
         try:
             await asyncio.wait([task], timeout=rules.timeout)
         except asyncio.CancelledError:
@@ -79,7 +74,7 @@ class Attempt:
     async def _timed(self, timeout: float) -> Any:
         try:
             async with asyncio.timeout(timeout) as limit:
-                return await self._tool.invoke(self.ctx, self._arguments)
+                return await self._invoke(self.ctx, self._arguments)
         except TimeoutError:
             if limit.expired():
                 raise TimeoutError(f"It took more than its timeout of {timeout:g} s") from None
@@ -124,31 +119,3 @@ class Attempt:
             self.cause = f"reconcile raised {type(error).__name__} ({self._services.error_text(error)})"
             return None
         return {"outcome": "done", "by": "reconcile", "result": result}
-
-
-def result_event(log: RunLog, trail: Trail, outcome: Data, more: Data) -> Draft:
-    """The event for an outcome that is done or failed."""
-    data = {"key": trail.key, "tool": trail.tool, "attempt": trail.attempt, **more, **outcome}
-    kind = Kind.TOOL_COMPLETED if data.pop("outcome") == "done" else Kind.TOOL_FAILED
-    try:
-        return log.draft(kind, data, f"The result of {data['tool']}")
-    except Unstorable as error:
-        return result_event(log, trail, _unstorable(error), more)
-
-
-def _unstorable(error: Unstorable) -> Data:
-    """The outcome of a call that ran. `final` keeps even a resume from running it again."""
-    message = f"The call ran and took effect, so do not repeat it. {error}"
-    return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
-
-
-async def settle_doubt(
-    store: Store, run: RunRecord, doubt: str, outcome: Data, required: bool = False
-) -> None:
-    """Tell a run the outcome of an attempt that it holds, or will hold, in doubt."""
-    try:
-        store.codec.encode(outcome, "Its result")
-    except Unstorable as error:
-        outcome = _unstorable(error)
-    decision = {"by": "late result", **outcome}
-    await decide(store, run.tenant, run.lineage, doubt, decision, required=required, patience=math.inf)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from perdure.agents.delegation import AgentTool
 from perdure.agents.deputy import Deputy
 from perdure.agents.values import restore_if_valid
-from perdure.fabric.dispatch import control, lineage, starting
+from perdure.fabric.dispatch import control, starting
 from perdure.fabric.dispatch.starting import Start
-from perdure.fabric.engine import budget
+from perdure.fabric.engine import budget, lineage
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.mailbox import CHILD
 from perdure.fabric.log.patience import retrying
-from perdure.fabric.log.runlog import Changes, Draft
 from perdure.fabric.log.store import Data
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import (

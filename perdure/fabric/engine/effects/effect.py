@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.fabric.engine.body import Future
 from perdure.fabric.engine.waits import Wait
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact, Trail
-from perdure.fabric.log.runlog import Draft
 from perdure.fabric.log.store import Data
 
 if TYPE_CHECKING:

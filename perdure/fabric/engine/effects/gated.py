@@ -4,11 +4,13 @@ from abc import abstractmethod
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from perdure.fabric.engine.effects import asking
+from perdure.fabric.dispatch import asking
+from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log import history
-from perdure.fabric.log.ledger import Fact, describe_call
+from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.wording import describe_call
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.core.options import seconds
 from perdure.kernel.runtime.records import RequestKind
@@ -97,7 +99,7 @@ class GatedCall(Effect, Generic[G]):
             raise tool
         while True:
             if self.trail.request:
-                problem = self._hear(tool, await asking.decision(self))
+                problem = self._hear(tool, await decided(self))
             try:
                 ruling = await self.execution.governance.judge(
                     self.agent, tool, self._validated(tool, self._arguments), self.key

@@ -14,11 +14,11 @@ from perdure.agents.router import client_of, members
 from perdure.fabric.dispatch import notes
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.engine.effects.timer import moment
 from perdure.fabric.engine.failures import leaves_outcome_unknown
 from perdure.fabric.log import history
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact, call_key
-from perdure.fabric.log.runlog import Draft
+from perdure.fabric.log.wording import moment
 from perdure.kernel.core.content import ChatMessage, Text, ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
 from perdure.kernel.core.usage import Usage

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.fabric.dispatch import topics
 from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.patience import retrying
-from perdure.fabric.log.runlog import Draft
 from perdure.kernel.core.identity import TopicId
 from perdure.kernel.messaging.events import EventKind as Kind
 

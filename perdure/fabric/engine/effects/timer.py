@@ -1,21 +1,17 @@
 """A durable timer."""
 
 import math
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.runlog import Draft
+from perdure.fabric.log.wording import moment
 from perdure.kernel.core.options import MAX_SECONDS
 from perdure.kernel.messaging.events import EventKind as Kind
 
 if TYPE_CHECKING:
     from perdure.fabric.engine.execution import Execution
-
-
-def moment(when: float) -> str:
-    return datetime.fromtimestamp(when, UTC).isoformat(timespec="seconds")
 
 
 class Timer(Effect):

@@ -2,20 +2,24 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure.agents.delegation import Handoff
-from perdure.agents.middleware import WrappedTool
+from perdure.agents.middleware import through_tool
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import restore_if_valid
-from perdure.fabric.engine.effects import asking
-from perdure.fabric.engine.effects.attempt import Attempt, Token, result_event, settle_doubt
+from perdure.fabric.dispatch import asking
+from perdure.fabric.dispatch.outcomes import result_event, settle_doubt
+from perdure.fabric.engine.effects.attempt import Attempt, Token
+from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.gated import GatedCall
-from perdure.fabric.engine.effects.timer import moment
 from perdure.fabric.engine.effects.transaction import ROLLED_BACK, transact
+from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.runlog import Draft, LeaseLost
+from perdure.fabric.log.runlog import LeaseLost
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.wording import moment
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -156,8 +160,8 @@ class ToolCall(GatedCall[Tool]):
 
     async def _attempt(self, tool: Tool, number: int) -> Attempt:
         meta, self._token = self.execution.meta, Token()
-        if layers := self.execution.governance.layers(self.agent, "tool"):
-            tool = WrappedTool(tool, layers, approved=bool(self.trail.approvals))
+        layers = self.execution.governance.layers(self.agent, "tool")
+        invoke = partial(through_tool, layers, tool, bool(self.trail.approvals)) if layers else tool.invoke
         ctx = ToolContext(
             *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
             agent=meta.agent,
@@ -168,7 +172,12 @@ class ToolCall(GatedCall[Tool]):
             cancellation=self._token,
         )
         return Attempt(
-            self.execution.services, tool, ctx, self._validated(tool, self._arguments), lambda: self.stopped
+            self.execution.services,
+            tool,
+            invoke,
+            ctx,
+            self._validated(tool, self._arguments),
+            lambda: self.stopped,
         )
 
     async def _recover(self) -> Data:
@@ -188,7 +197,7 @@ class ToolCall(GatedCall[Tool]):
             found, _ = await self._reconcile()
             if found:
                 await settle_doubt(self.log.store, self.log.run, doubt, found, required=True)
-        outcome = await asking.decision(self)
+        outcome = await decided(self)
         asking.close(self.log, self.trail, outcome)
         return outcome
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from perdure.fabric.engine.effects import asking
+from perdure.fabric.dispatch import asking
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log.store import Data, new_id

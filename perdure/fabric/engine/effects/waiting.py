@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from perdure.agents.values import restore, schema_of
-from perdure.fabric.engine.effects import asking
+from perdure.fabric.dispatch import asking
+from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.engine.effects.timer import moment
-from perdure.fabric.log.ledger import Fact, describe_call
+from perdure.fabric.log.changes import Draft
+from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.mailbox import SIGNAL
-from perdure.fabric.log.runlog import Draft
 from perdure.fabric.log.store import logger
+from perdure.fabric.log.wording import describe_call, moment
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RequestKind
@@ -71,7 +72,7 @@ class Question(Effect):
             await self.proceed()
             self._open("", self._timeout)
         while True:
-            decision = await asking.decision(self)
+            decision = await decided(self)
             expires_at = (self.trail.request or {})["expires_at"]
             asking.close(self.log, self.trail, decision)
             if decision["outcome"] != "answered":

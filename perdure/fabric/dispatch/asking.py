@@ -1,13 +1,12 @@
-"""Requests as a run opens them and waits for them."""
+"""Requests as a run's log opens and closes them."""
 
 import asyncio
 import math
 from typing import Any
 
 from perdure.agents.values import resolved
-from perdure.fabric.dispatch.requests import EXPIRED, WITHDRAWN, decide, request_from, settling_command
+from perdure.fabric.dispatch.requests import WITHDRAWN, decide, request_from, settling_command
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log.ledger import AttemptId, Trail
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data, logger
@@ -16,8 +15,6 @@ from perdure.kernel.runtime.commit import Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
 
 ANNOUNCE_TIMEOUT = 30
-ANNOUNCE_AGAIN = 30
-"""The seconds after which a failed `on_request` is called again."""
 
 
 def open_request(
@@ -48,7 +45,7 @@ def open_request(
     draft = log.draft(Kind.REQUEST_OPENED, data)
     log.append(draft)
     log.pending.open += (RequestRecord(id, log.run.lineage, kind, to, now, draft.encoded),)
-    logger.warning("Run %s needs a person: %s", log.run.id, _reason(log, data))
+    logger.warning("Run %s needs a person: %s", log.run.id, reason(log, data))
 
 
 def outcome_subject(log: RunLog, attempt: AttemptId) -> str:
@@ -70,7 +67,7 @@ def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -
     )
 
 
-def _reason(log: RunLog, request: Data) -> str:
+def reason(log: RunLog, request: Data) -> str:
     """It leaves the arguments out, because it is logged."""
     command = settling_command(request["kind"], request["id"], log.run.tenant)
     match request["kind"]:
@@ -83,34 +80,6 @@ def _reason(log: RunLog, request: Data) -> str:
         f"Check, then: {command}. "
         'To settle this automatically, give the tool reconcile= or effect="idempotent"'
     )
-
-
-async def decision(effect: Effect) -> Data:
-    """Wait for the effect's open request to be settled. The caller must then `close` it."""
-    log, request = effect.log, effect.trail.request
-    assert request is not None
-    expires_at = request["expires_at"]
-    while True:
-        until = expires_at
-        if effect.execution.services.on_request and not effect.trail.announced:
-            await log.commit()
-            if await announce(effect.execution.services, log, request):
-                log.record(Kind.REQUEST_ANNOUNCED, key=effect.key, id=request["id"])
-            else:
-                until = min(expires_at or math.inf, effect.now() + ANNOUNCE_AGAIN)
-        blocks = request["kind"] == RequestKind.DOUBT
-        if made := await effect.wait(
-            _reason(log, request), subject=request["id"], until=until, blocks=blocks
-        ):
-            return made
-        if expires_at is not None and expires_at <= effect.now():
-            # Expiry competes with people on the request's row. Whoever wins sends the message.
-            await log.commit()
-            run = log.run
-            await decide(
-                log.store, run.tenant, run.lineage, request["id"], EXPIRED, required=True, patience=math.inf
-            )
-            expires_at = None
 
 
 async def announce(services: Services, log: RunLog, request: Data) -> bool:
