@@ -36,7 +36,11 @@ MAY_HOLD_FUNCTIONS = "perdure.kernel.core.options"
 
 def foreign_imports(source):
     names = []
-    for node in ast.walk(ast.parse(source)):
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = [each for each in node.body if ast.unparse(each) != "import typing_extensions"]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -30,7 +30,7 @@ from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
-from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.kernel.runtime.records import RequestKind, RequestRecord, Status
 from perdure.kernel.storage.tasks import Task, TaskStore
 
 T = TypeVar("T", default=Any)
@@ -50,7 +50,10 @@ class Runtime:
         return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._door.transport)
 
     def via(self, transport: str) -> "Runtime":
-        """The same runtime for callers from a network, such as "http". It has rate and queue limits."""
+        """The same runtime for callers from a network, such as "http".
+
+        It has rate and queue limits, and only an owner may settle a request that is addressed to nobody.
+        """
         return Runtime(self._services, self._worker, self._tenant, checked_name(transport, "The transport"))
 
     @overload
@@ -163,7 +166,7 @@ class Runtime:
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
         decision = requests.approval(self._store, request, arguments, tools)
-        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
+        await self._decide(request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -173,13 +176,7 @@ class Runtime:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
         request = await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION)
         value = requests.checked_answer(self._store, request, value)
-        await requests.settle(
-            self._store,
-            self._tenant,
-            request,
-            {"outcome": "answered", "value": value},
-            self._door.identify(by, "by"),
-        )
+        await self._decide(request, {"outcome": "answered", "value": value}, by)
 
     async def resolve(
         self,
@@ -204,7 +201,11 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request = await requests.fetch(self._store, self._tenant, id, kind)
-        await requests.settle(self._store, self._tenant, request, decision, self._door.identify(by, "by"))
+        await self._decide(request, decision, by)
+
+    async def _decide(self, request: RequestRecord, decision: Data, by: Caller | None) -> None:
+        caller, vouched = self._door.identify(by, "by"), self._door.transport is None
+        await requests.settle(self._store, self._tenant, request, decision, caller, vouched)
 
     async def history(
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None

@@ -3,6 +3,7 @@ from datetime import timedelta
 
 import pytest
 
+import perdure
 from perdure import (
     Agent,
     AlreadySettled,
@@ -14,7 +15,7 @@ from perdure import (
     ToolUse,
     tool,
 )
-from perdure.testing import call
+from perdure.testing import ScriptedModel, call
 from tests.engine.test_loop import add, echoing
 from tests.support.waiting import eventually, logged, reaches
 
@@ -217,3 +218,49 @@ async def test_requests_come_in_pages_and_a_waiting_run_frees_its_slot(connect):
         first = await rt.requests(limit=3)
         assert [each.id for each in first + await rt.requests(after=first[-1].id)] == ids
         assert await rt.requests(kind="doubt") == []
+
+
+async def test_a_request_to_a_role_is_for_those_who_have_it(connect):
+    @tool(approval=Approval(to="role:manager"))
+    async def refund(ctx: perdure.ToolContext) -> list[str]:
+        return list(ctx.caller.roles)
+
+    agent = Agent("desk", model=ScriptedModel([call("refund"), "done"]), tools=[refund])
+    async with connect(agent) as rt:
+        run = await rt.start(agent, "go", thread="t", caller=Caller("alice", roles=["gold"]))
+        await run.wait()
+        [request] = await rt.requests(to="role:manager")
+        assert (request.agent, request.thread, request.caller) == ("desk", "t", "alice")
+        assert request.opened_at >= (await run.state()).created_at
+        for outsider in (Caller("manager"), Caller("alice", roles=["gold"])):
+            with pytest.raises(NotAllowed, match="Only role:manager or an owner"):
+                await rt.approve(request.id, by=outsider)
+        with pytest.raises(perdure.InvalidInput, match="roles="):
+            Caller("role:manager")
+        await rt.via("http").approve(request.id, by=Caller("mia", roles=["manager"]))
+        await run.result()
+        assert (await rt.history(agent, "t"))[2].text == '["gold"]'
+
+
+async def test_over_a_network_only_an_owner_settles_what_is_addressed_to_nobody(connect):
+    @tool(approval=True)
+    async def refund() -> None: ...
+
+    agent = Agent("desk", model=ScriptedModel([call("refund"), "done"]), tools=[refund])
+    async with connect(agent) as rt:
+        run = await rt.via("http").start(agent, "go", caller=Caller("alice"))
+        [request] = (await run.wait()).requests
+        with pytest.raises(NotAllowed, match="Only an owner"):
+            await rt.via("http").approve(request.id, by=Caller("alice"))
+        await rt.via("http").approve(request.id, by=Caller("mia", "owner"))
+        assert await run.result() == "done"
+
+
+async def test_a_child_gains_no_role(connect):
+    @perdure.workflow
+    async def climb(ctx: perdure.Context) -> None:
+        await ctx.call("other", caller=Caller("alice", roles=["manager"]))
+
+    async with connect(climb) as rt:
+        with pytest.raises(perdure.RunFailed, match="cannot have the role manager"):
+            await rt.run(climb, caller=Caller("alice"))

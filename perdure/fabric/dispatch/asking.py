@@ -40,6 +40,10 @@ def open_request(
         "prompt": prompt,
         "to": to,
         "expires_at": None if timeout is None else now + timeout,
+        "opened_at": now,
+        "agent": log.run.agent,
+        "thread": log.run.thread,
+        "caller": log.ledger.start["caller"]["id"],
         **more,
     }
     draft = log.draft(Kind.REQUEST_OPENED, data)

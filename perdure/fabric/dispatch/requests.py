@@ -10,7 +10,7 @@ from perdure.agents.values import restore
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store, new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
-from perdure.kernel.core.identity import OWNER, Caller, Trust
+from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.commit import Commit, Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
@@ -39,8 +39,13 @@ class Request:
     prompt: str
     to: str | None
     expires_at: datetime | None
-    schema: Mapping[str, Any] | None = None
+    schema: Mapping[str, Any] | None
     """The JSON Schema of a question's answer."""
+    opened_at: datetime
+    agent: str
+    thread: str
+    caller: str
+    """The id of the caller for whom the run asks."""
 
     @property
     def command(self) -> str:
@@ -66,6 +71,10 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
         data["to"],
         expires_at,
         data.get("schema"),
+        datetime.fromtimestamp(data["opened_at"], UTC),
+        data["agent"],
+        data["thread"],
+        data["caller"],
     )
 
 
@@ -131,10 +140,10 @@ def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
 
 
 async def settle(
-    store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller | None
+    store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller, vouched: bool
 ) -> None:
     """The first decision wins, the same again is harmless, and another is an error."""
-    by = _entitled(request, OWNER if by is None else by)
+    _check_entitled(request, by, vouched)
     expires_at = store.codec.decode(request.data)["expires_at"]
     late = expires_at is not None and expires_at <= store.clock.now()
     if request.outcome is None:
@@ -149,13 +158,15 @@ async def settle(
         raise AlreadySettled(f"Request {request.id} is already settled: {how}. That decision stands.")
 
 
-def _entitled(request: RequestRecord, by: Caller) -> Caller:
+def _check_entitled(request: RequestRecord, by: Caller, vouched: bool) -> None:
+    """The application has `vouched` for a caller in process, who may settle what is addressed to nobody."""
     if not isinstance(by, Caller):
         raise InvalidInput(f"by= is {by!r}. Give a Caller, such as Caller('alice').")
-    if by.trust is Trust.OWNER or by.id == request.to or (request.to is None and by.trust is Trust.USER):
-        return by
-    entitled = f"{request.to} or an owner" if request.to else "a user or an owner"
-    raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {entitled} may.")
+    open_to_users = request.to is None and vouched
+    if by.trust is Trust.OWNER or request.to in by.addresses or (open_to_users and by.trust is Trust.USER):
+        return
+    others = f"{request.to} or " if request.to else "a user or " if open_to_users else ""
+    raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {others}an owner may.")
 
 
 async def decide(

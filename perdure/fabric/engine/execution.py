@@ -49,7 +49,7 @@ class Execution:
             run.id,
             run.tenant,
             home["thread"],
-            Caller(caller["id"], caller["trust"]),
+            Caller(caller["id"], caller["trust"], caller.get("roles", ())),
             start["metadata"],
             agent=home["agent"],
             host=services.host,

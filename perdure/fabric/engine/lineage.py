@@ -8,7 +8,7 @@ from perdure.fabric.dispatch.starting import Start, checked_start
 from perdure.fabric.log.store import Data
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
-from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.core.options import MAX_NAME_BYTES
 from perdure.kernel.runtime.records import BENEATH, RunRecord
 
@@ -23,6 +23,8 @@ def check_options(parent: Caller, agent: str, options: Data, detach: bool) -> No
         raise InvalidInput(f'busy="{asked.busy}" is for another thread. Use ctx.start(..., detach=True).')
     if (caller := options.get("caller")) and not parent.trust.reaches(caller.trust):
         raise NotAllowed(f"A child cannot have {caller.trust} trust, as its parent has {parent.trust}.")
+    if caller and parent.trust is not Trust.OWNER and (gained := set(caller.roles) - set(parent.roles)):
+        raise NotAllowed(f"A child cannot have the role {min(gained)}, which its parent lacks.")
 
 
 def child_start(parent: "Execution", id: str, agent: str, input: Any, options: Data, detach: bool) -> Start:

@@ -1,10 +1,11 @@
 """Who is asking, and on whose behalf a run goes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol, cast
 
+from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.options import checked_name, choice
 
@@ -18,14 +19,29 @@ class Trust(StrEnum):
         return self is needed or self == "owner" or needed == "public"
 
 
+ROLE = "role:"
+"""A request addressed to this and a name is for any caller who has that role."""
+
+
 @dataclass(frozen=True, slots=True, init=False)
 class Caller:
     id: str
     trust: Trust
+    roles: tuple[str, ...]
 
-    def __init__(self, id: str, trust: Trust | str = Trust.USER) -> None:
-        object.__setattr__(self, "id", checked_name(id, "The caller's id"))
+    def __init__(self, id: str, trust: Trust | str = Trust.USER, roles: Iterable[str] = ()) -> None:
+        if checked_name(id, "The caller's id").startswith(ROLE):
+            raise InvalidInput(f"A caller's id cannot begin with {ROLE!r}. Give the role in roles=[...].")
+        if isinstance(roles, str):
+            raise InvalidInput(f"roles= is {roles!r}. Put it in a list.")
+        object.__setattr__(self, "id", id)
         object.__setattr__(self, "trust", choice(Trust, trust, "trust"))
+        object.__setattr__(self, "roles", tuple(sorted({checked_name(each, "A role") for each in roles})))
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """The values of a request's `to` that mean this caller."""
+        return self.id, *(ROLE + role for role in self.roles)
 
 
 OWNER = Caller("owner", Trust.OWNER)

@@ -10,7 +10,12 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds
 
-Deps = TypeVar("Deps", covariant=True)
+if TYPE_CHECKING:  # type checkers have this module built in, and `typing` has no defaults before 3.13
+    import typing_extensions
+
+    Deps = typing_extensions.TypeVar("Deps", covariant=True, default=Any)
+else:
+    Deps = TypeVar("Deps", covariant=True)
 
 LEAF = "A tool cannot wait, ask or call others. Make it a @workflow, which an agent can be given as a tool."
 
@@ -30,7 +35,7 @@ class Effect(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """A person must agree first. `to` is a caller's id. After `timeout` the call is denied."""
+    """A person must agree first. `to` is a caller's id or "role:NAME". At `timeout` the call is denied."""
 
     to: str | None = None
     timeout: Duration | None = None
