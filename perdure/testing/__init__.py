@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 from perdure.testing.clock import ManualClock
 from perdure.testing.crashes import crash_test
-from perdure.testing.kit import check_replay, override, settle
+from perdure.testing.deploys import check_replay
 from perdure.testing.models import FunctionModel, ScriptedModel, call
+from perdure.testing.overriding import override
+from perdure.testing.settling import settle
 
 __all__ = [
     "BackendConformance",

@@ -2,27 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
-from unittest import SkipTest
 
-from perdure.infrastructure.host import LazyHost
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.storage.search import Memory, Namespace, Passage, Vector, VectorStore
 from perdure.testing.conformance.names import NAMES
-
-T = TypeVar("T")
+from perdure.testing.conformance.stocked import stocked
 
 HERE = Namespace("tenant", "space")
 ELSEWHERE = Namespace("stranger", "space"), Namespace("tenant", "other")
-
-
-async def _store(backend: Backend, kind: Callable[..., T]) -> T:
-    host = LazyHost(backend)
-    if kind not in host.openers:
-        raise SkipTest(f"The backend has no {kind.__name__}.")
-    return await host.store(kind)
 
 
 def _passage(id: str, text: str, source: str = "", version: str = "", **metadata: str) -> Passage:
@@ -31,7 +19,7 @@ def _passage(id: str, text: str, source: str = "", version: str = "", **metadata
 
 class SearchChecks:
     async def test_a_passage_is_kept_as_it_is_and_only_in_its_namespace(self, backend: Backend) -> None:
-        memory = await _store(backend, Memory)
+        memory = await stocked(backend, Memory)
         passages = [Passage(name, name, {name: name}, name, name, {name[:64]: 1}) for name in NAMES]
         await memory.put(HERE, passages)
         for space in ELSEWHERE:
@@ -45,7 +33,7 @@ class SearchChecks:
             assert [match.id for match in found] == [passage.id]
 
     async def test_more_and_rarer_terms_rank_higher_whatever_others_store(self, backend: Backend) -> None:
-        memory = await _store(backend, Memory)
+        memory = await stocked(backend, Memory)
         texts = {"d": "red", "c": "red", "b": "fox", "a": "red fox", "e": "none"}
         await memory.put(HERE, [_passage(id, text, kind=text, all="yes") for id, text in texts.items()])
         await memory.put(ELSEWHERE[0], [_passage(str(n), "fox") for n in range(9)])
@@ -56,7 +44,7 @@ class SearchChecks:
         assert [match.id for match in found] == ["c"]
 
     async def test_a_source_is_replaced_whole_even_by_rivals(self, backend: Backend) -> None:
-        memory = await _store(backend, Memory)
+        memory = await stocked(backend, Memory)
         await memory.put(HERE, [_passage("old", "old", "file", "0"), _passage("kept", "old", "other", "0")])
         versions = [[_passage(v + n, "new", "file", v) for n in "ab"] for v in "123"]
         await asyncio.gather(*(memory.replace(HERE, "file", each) for each in versions))
@@ -69,7 +57,7 @@ class SearchChecks:
         assert not await memory.search(HERE, ["old", "new"], 9, {})
 
     async def test_a_mark_holds_for_one_model_and_one_text(self, backend: Backend) -> None:
-        memory = await _store(backend, Memory)
+        memory = await stocked(backend, Memory)
         a, b = _passage("a", "one"), _passage("b", "two")
         await memory.put(HERE, [a, b])
         await memory.mark(HERE, [a, replace(b, text="earlier"), _passage("gone", "x")], "m")
@@ -84,7 +72,7 @@ class SearchChecks:
         assert not await memory.search(HERE, ["one"], 9, {})
 
     async def test_vectors_are_found_by_cosine_in_one_namespace_and_model(self, backend: Backend) -> None:
-        vectors = await _store(backend, VectorStore)
+        vectors = await stocked(backend, VectorStore)
 
         async def nearest(limit: int, **where: str) -> list[tuple[str, float]]:
             found = await vectors.search(HERE, "m", [2, 0], limit, where)

@@ -1,18 +1,18 @@
 """The stores that a backend may have for augments."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import TypeVar
+from unittest import SkipTest
 
-from perdure.agents.values import resolved
-from perdure.kernel.runtime.backend import Backend, Stocked
+from perdure.infrastructure.host import LazyHost
+from perdure.kernel.runtime.backend import Backend
 
 T = TypeVar("T")
 
 
 async def stocked(backend: Backend, kind: Callable[..., T]) -> T:
     """Skips the test if the backend has none."""
-    if not isinstance(backend, Stocked) or kind not in backend.stores:
-        import pytest
-
-        pytest.skip(f"This backend has no {kind.__name__}.")
-    return cast(T, await resolved(backend.stores[kind]()))
+    host = LazyHost(backend)
+    if kind not in host.openers:
+        raise SkipTest(f"The backend has no {kind.__name__}.")
+    return await host.store(kind)

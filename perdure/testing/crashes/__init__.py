@@ -28,7 +28,7 @@ TRIES = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TrialOutcome:
     """What `check` is given. `deps` is what `setup` made for this trial."""
 
     output: Any
@@ -39,7 +39,7 @@ def crash_test(
     agent: AgentProtocol[Any],
     input: Any = None,
     *,
-    check: Callable[[Outcome], Any],
+    check: Callable[[TrialOutcome], Any],
     setup: Callable[[], Any] | None = None,
     agents: Iterable[AgentProtocol[Any]] = (),
     approve: bool | Callable[[Request], Any] | None = True,
@@ -55,7 +55,7 @@ def crash_test(
     In async code the trials have a thread and a loop of their own, and `await` is optional.
 
     Args:
-        check: Judges each trial's `Outcome`, by raising or by returning something false other than None.
+        check: Judges each trial's `TrialOutcome`, by raising or by returning something false other than None.
         setup: Makes or resets the outside state before each trial. Tools get its value as `ctx.deps`.
             It may yield that value, and clean up afterwards.
         agents: Those that a workflow calls.
@@ -103,7 +103,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
 @dataclass(frozen=True)
 class _Series:
     case: Case
-    check: Callable[[Outcome], Any]
+    check: Callable[[TrialOutcome], Any]
     setup: Callable[[], Any] | None
     status: Status
     caveats: list[str] = field(default_factory=list)
@@ -173,7 +173,7 @@ class _Series:
     async def _judge(self, status: str, reason: str, output: Any, deps: Any) -> None:
         if status != self.status:
             raise Failure(f"The run's status is {status}, not {self.status}. {reason}".strip())
-        outcome = Outcome(output, deps)
+        outcome = TrialOutcome(output, deps)
         verdict = await resolved(self.check(outcome))
         if verdict is not None and not verdict:
             raise Failure(f"check returned {verdict!r} for {repr(outcome)[:2000]}")

@@ -13,7 +13,6 @@ from perdure.fabric.run import MAX_LISTED, Run
 from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import connect
-from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -22,7 +21,7 @@ from perdure.kernel.runtime.records import Status
 from perdure.testing.clock import ManualClock
 from perdure.testing.crashes.fuse import Fuse
 from perdure.testing.crashes.person import Person
-from perdure.testing.kit import settle
+from perdure.testing.settling import settle
 
 __tracebackhide__ = True
 
@@ -96,7 +95,6 @@ class Trial:
             """Every trial would warn of its death and its requests, and bury the one failure."""
             return record.levelno > logging.WARNING
 
-        middleware: list[Middleware] = [fuse]
         async with AsyncExitStack() as stack:
             logger.addFilter(unexpected)
             stack.callback(logger.removeFilter, unexpected)
@@ -106,7 +104,7 @@ class Trial:
                     agents=[self._case.agent, *self._case.agents],
                     deps=self._deps,
                     clock=self._clock,
-                    middleware=middleware,
+                    middleware=[fuse],
                     settings={"drain": 0},
                 )
             )
