@@ -1,4 +1,4 @@
-"""docs/guarantees.md names only tests that exist. The guarantees that fit no other file are held here."""
+"""docs/guarantees.md names only tests that exist. Guarantees that fit no other file are held here."""
 
 import asyncio
 import re
@@ -21,7 +21,7 @@ def test_every_guarantee_names_a_test_that_exists():
     files = [*(ROOT / "tests").rglob("test_*.py"), *(ROOT / "perdure/testing/conformance").glob("*.py")]
     defined = {name for file in files for name in re.findall(r"def (test_\w+)\(", file.read_text())}
     assert set(re.findall(r"`(test_\w+)`", page)) - defined == set()
-    tables = re.findall(r"^\| Guarantee .*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+    tables = re.findall(r"^\|.* Held by \|\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
     rows = [row for table in tables for row in table.splitlines()]
     assert rows and [row for row in rows if "`test_" not in row] == []
 
