@@ -1,5 +1,6 @@
 """Numbered SQL files, of which a database has had the first so many."""
 
+from fnmatch import fnmatch
 from importlib.resources import files
 from itertools import groupby
 
@@ -8,9 +9,11 @@ from perdure.kernel.core.errors import ConfigError
 
 def scripts(package: str) -> list[str]:
     """Files whose names begin with the same number make up one migration."""
-    found = sorted((files(package) / "migrations").iterdir(), key=lambda file: file.name)
-    groups = groupby(found, key=lambda file: file.name[:4])
-    return ["\n".join(file.read_text("utf-8") for file in group) for _, group in groups]
+    folder = files(package) / "migrations"
+    # A file browser or an editor may leave files of its own there, which would shift every number.
+    names = sorted(file.name for file in folder.iterdir() if fnmatch(file.name, "[0-9]*.sql"))
+    groups = groupby(names, key=lambda name: name[:4])
+    return ["\n".join((folder / name).read_text("utf-8") for name in group) for _, group in groups]
 
 
 def behind(database: str) -> ConfigError:

@@ -86,6 +86,12 @@ async def test_many_that_boot_at_once_migrate_once(url, sql):
     assert await sql.fetchval("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'") == 0
 
 
+async def test_a_database_that_publishes_all_its_tables_can_be_used(url, sql):
+    await sql.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        assert await rt.run(parrot, "hi") == "hi"
+
+
 async def test_a_migration_that_fails_leaves_nothing(url, sql):
     await sql.execute("CREATE SCHEMA perdure; CREATE FUNCTION perdure.sync() RETURNS int RETURN 1")
     with pytest.raises(Exception, match="sync"):

@@ -17,7 +17,7 @@ from perdure.kernel.storage.graph import Edge
 # Reading an agtype loads AGE, which LOAD would do only for a superuser.
 _BEGIN = "SET LOCAL search_path = ag_catalog; SELECT '1'::agtype"
 # AGE has no unique constraints, so two MERGEs at once would both create.
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 4))"
 _CREATE = """SELECT create_graph('{0}');
     SELECT create_vlabel('{0}', 'Name'), create_elabel('{0}', 'Fact');
     CREATE INDEX ON "{0}"."Name" USING gin (properties);

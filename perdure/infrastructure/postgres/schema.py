@@ -7,7 +7,7 @@ from perdure.infrastructure.postgres.database import Connection, Database
 from perdure.kernel.core.errors import ConfigError
 
 OLDEST_SERVER = 15
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure migrations', 2))"
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure migrations', 5))"
 _TABLES = """SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE nspname = 'perdure' AND relkind = 'r'"""
 _OURS = {"meta", "runs", "events"}

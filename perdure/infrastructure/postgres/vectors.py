@@ -14,7 +14,7 @@ from perdure.kernel.storage.search import Match, Namespace, Vector
 
 log = logging.getLogger("perdure.search")
 
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure vectors', 2))"
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure vectors', 5))"
 # 0.8 brought the scan that goes on until enough rows have passed the filters.
 _EXTENSION = """SELECT extnamespace::regnamespace::text FROM pg_extension
     WHERE extname = 'vector' AND string_to_array(extversion, '.')::int[] >= '{0,8}'

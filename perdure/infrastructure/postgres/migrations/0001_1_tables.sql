@@ -4,7 +4,8 @@ DO $$ BEGIN
 END $$;
 
 -- One row. `identity` keeps this database's keys and channels apart in a Redis that others share.
-CREATE TABLE perdure.meta (version int NOT NULL, identity text NOT NULL);
+-- Every table has a key, because a database that publishes all its tables refuses to update one without.
+CREATE TABLE perdure.meta (version int NOT NULL, identity text PRIMARY KEY);
 INSERT INTO perdure.meta VALUES (0, gen_random_uuid());
 
 -- The columns are those of RunRecord, which explains them. Times are seconds since 1970.

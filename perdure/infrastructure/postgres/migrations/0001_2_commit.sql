@@ -8,6 +8,7 @@ CREATE FUNCTION perdure.rank(priority int, since float8) RETURNS float8 LANGUAGE
 RETURN since - priority * 60;
 
 -- Whoever changes a thread's queue holds this advisory lock until the transaction ends.
+-- Each kind of lock hashes with its own seed: 0 threads, 1 agents, 2 tenants, 3 boards, 4 namespaces, 5 the schema.
 CREATE FUNCTION perdure.thread_lock(tenant text, agent text, thread text) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(tenant || chr(10) || agent || chr(10) || thread, 0);
 

@@ -27,7 +27,7 @@ CREATE FUNCTION perdure.add_task(
 ) RETURNS int LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE same int; unfinished int; following int;
 BEGIN
-    PERFORM perdure.sync(), pg_advisory_xact_lock(hashtextextended(concat_ws(E'\n', _tenant, _agent, _thread), 1));
+    PERFORM perdure.sync(), pg_advisory_xact_lock(hashtextextended(concat_ws(E'\n', _tenant, _agent, _thread), 3));
     SELECT max(id) FILTER (WHERE key = _key), count(*) FILTER (WHERE status IN ('todo', 'doing')), coalesce(max(id), 0) + 1
     INTO same, unfinished, following FROM perdure.tasks WHERE tenant = _tenant AND agent = _agent AND thread = _thread;
     IF same IS NOT NULL OR unfinished >= most THEN RETURN same; END IF;

@@ -38,7 +38,7 @@ CREATE TABLE perdure.vectors (
 CREATE FUNCTION perdure.write_passages(_tenant text, _space text, _source text, ids text[], added jsonb)
 RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan SET jit = off AS $$ BEGIN
     PERFORM perdure.sync();
-    PERFORM pg_advisory_xact_lock(hashtextextended(_tenant || '/' || _space, 8));
+    PERFORM pg_advisory_xact_lock(hashtextextended(_tenant || '/' || _space, 4));
     ids := ids || ARRAY(
         SELECT id FROM perdure.passages WHERE tenant = _tenant AND space = _space AND source = _source);
     DELETE FROM perdure.postings WHERE tenant = _tenant AND space = _space AND id = ANY(ids);
