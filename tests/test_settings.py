@@ -12,10 +12,6 @@ from perdure.infrastructure.settings import load
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, no_ambient_settings):
     monkeypatch.chdir(tmp_path)
-    before = dict(os.environ)
-    yield
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
 
 
 def write(name, text, encoding="utf-8"):
@@ -64,8 +60,9 @@ def test_variables_fill_the_file_and_leave_with_their_env_file(encoding):
         ("perdure.toml", "profiles = 1", "[profiles.NAME]"),
         (".env", "\n\nPERDURE_ULR=secret", "PERDURE_ULR in .env (line 3). Did you mean PERDURE_URL?"),
         (".env", "A=1\nPERDURE_LEASE=secret", "lease from PERDURE_LEASE in .env (line 2) is wrong"),
-        (".env", "A=1\n\nKEY: secret", ".env, line 3, cannot be read"),
-        (".env", "KEY=\u201csecret\u201d", "curly quotes"),
+        (".env", "A=1\n\nPERDURE_URL: secret", ".env, line 3, cannot be read"),
+        (".env", "PERDURE_URL=\u201csecret\u201d", "curly quotes"),
+        (".env", "PART: secret\nPERDURE_URL=sqlite:///${PART}.db", ".env, line 1, cannot be read"),
         (".env", "PERDURE_PROFILE=prod", "no profile prod"),
     ],
 )
@@ -94,11 +91,32 @@ def test_only_a_near_miss_in_the_environment_is_an_error(monkeypatch, caplog):
         load()
 
 
+HOSTS = 'source other.sh\nA="open\nPERDURE_URL=sqlite:///ours.db\nB="x"\nC=caf\xe9\nD: 1\nHOSTS_OWN=1\n'
+
+
+async def test_connect_takes_its_settings_from_a_hosts_env_file_and_leaves_the_rest():
+    write(".env", HOSTS, "latin-1")
+    before = dict(os.environ)
+    async with perdure.connect(worker=False):
+        assert os.environ == before
+    assert os.path.exists("ours.db")
+
+
+async def test_connect_warns_of_an_env_file_that_it_cannot_read(caplog):
+    os.symlink(".env", ".env")
+    async with perdure.connect("memory://"):
+        assert ".env cannot be read" in caplog.text
+
+
+def test_the_command_line_refuses_any_broken_line():
+    write(".env", "A=1\nD: secret")
+    done = subprocess.run([sys.executable, "-m", "perdure", "runs"], capture_output=True, text=True)
+    assert done.returncode == 2 and ".env, line 2, cannot be read" in done.stderr
+
+
 def test_an_env_file_with_accents_loads_under_an_ascii_locale():
     write(".env", "GREETING=caf\u00e9")
-    code = (
-        "import os; from perdure.infrastructure.settings import load; load(); print(os.environb[b'GREETING'])"
-    )
+    code = "import os, perdure.infrastructure.env_file as f; f.export(); print(os.environb[b'GREETING'])"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "b'caf\\xc3\\xa9'\n"
 

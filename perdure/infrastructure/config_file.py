@@ -2,7 +2,6 @@
 
 import bisect
 import difflib
-import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -31,18 +30,23 @@ _PASTED = {
 
 
 class ConfigFile:
-    """That of the working folder, once `.env` has joined the environment. A missing file is an empty one."""
+    """That of the working folder. A missing file is an empty one.
+
+    Given no `environment`, it is the command line's, and first exports `.env`.
+    """
 
     SECTIONS = ("agents", "defaults", "roles", "mcp", "channels")
     """The keys that are declarations rather than settings."""
 
-    def __init__(self) -> None:
-        env_file.export()
+    def __init__(self, environment: env_file.Environment | None = None) -> None:
+        if environment is None:
+            env_file.export()
+        self._environment = environment or env_file.Environment()
         self.secrets = Path(env_file.ENV_FILE).absolute()
         self._text = env_file.text_of(Path(FILE))
         self._whole = _parse(self._text)
         self._substituted: dict[str, str] = {}
-        self.profile = os.environ.get(PROFILE, "").strip()
+        self.profile = self._environment.get(PROFILE)
         own = {key: value for key, value in self._whole.items() if key != "profiles"}
         self.values = merged(own, self._profile_values())
 
@@ -84,7 +88,7 @@ class ConfigFile:
             raise ConfigError(
                 f"{self.place(path)} is wrong. Write ${{NAME}}, ${{NAME:-default}}, or $${{ for a plain ${{."
             )
-        if value := os.environ.get(name, "").strip():
+        if value := self._environment.get(name):
             self._substituted[value] = name
             return value
         if default is None:

@@ -1,30 +1,85 @@
-"""`.env`, whose variables join the environment, where providers' SDKs and users' tools look for them."""
+"""`.env`, whose variables stand in for those that the environment lacks."""
 
 import io
 import os
 import re
-import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
 
 ENV_FILE = ".env"
 MAX_BYTES = 2**20
 _CURLY = "\u201c\u201d\u2018\u2019\u201e"
+_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
+_NOT_TEXT = re.compile("[\0\ufffd]")
 
 
 class _Entry(NamedTuple):
     value: str
     line: int
+    fault: str = ""
 
 
-_exported: dict[str, _Entry] = {}
-_lock = threading.Lock()
+class Environment:
+    """The process's variables, and beneath them those of the working folder's `.env`. It changes neither.
+
+    The file may be the host application's, so a line is at fault only when its variable is asked for.
+    """
+
+    def __init__(self) -> None:
+        try:
+            self._entries = _parse(_decoded(Path(ENV_FILE)))
+        except ConfigError as error:
+            warn_once(f"{error} Until then, it is ignored.")
+            self._entries = {}
+
+    def get(self, name: str) -> str:
+        """Empty if it is unset. Raises `ConfigError` if its line cannot be read."""
+        if value := os.environ.get(name, "").strip():
+            return value
+        entry = self._entries.get(name)
+        if entry and entry.fault:
+            raise ConfigError(entry.fault)
+        return entry.value.strip() if entry else ""
+
+    def names(self, prefix: str) -> list[str]:
+        """Those that begin with it, in any case, and are set."""
+        return [
+            name
+            for name in {*os.environ, *self._entries}
+            if name.upper().startswith(prefix) and self.get(name)
+        ]
+
+    def line_of(self, name: str) -> int | None:
+        """The line of `.env` that gives this variable its value, if one does."""
+        entry = self._entries.get(name)
+        return entry.line if entry and entry.value.strip() == self.get(name) else None
+
+
+def export() -> None:
+    """For a program that owns its process and its `.env`. A variable that is set, and not empty, stays."""
+    entries = _parse(text_of(Path(ENV_FILE)))
+    if faults := [entry for entry in entries.values() if entry.fault]:
+        raise ConfigError(min(faults, key=lambda entry: entry.line).fault)
+    for name, entry in entries.items():
+        if entry.value and not os.environ.get(name, "").strip():
+            os.environ[name] = entry.value
 
 
 def text_of(path: Path) -> str:
     """Empty if there is no such file."""
+    if _NOT_TEXT.search(text := _decoded(path)):
+        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
+    return text
+
+
+def _decoded(path: Path) -> str:
     try:
         if path.is_dir() and path.name == ENV_FILE:  # a common name for a virtual environment
             return ""
@@ -37,54 +92,52 @@ def text_of(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is too large: the limit is {MAX_BYTES:,} bytes.")
     # Windows editors and PowerShell save with a byte order mark, or as UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def export() -> None:
-    """A variable that is already set, and not empty, stays. What an earlier `.env` gave is taken back."""
-    text = text_of(Path(ENV_FILE))
-    with _lock:
-        entries = _parse(text) if text else {}
-        ours = {name for name in _exported if line_of(name)}
-        for name in ours - entries.keys():
-            del os.environ[name]
-        _exported.clear()
-        for name, entry in entries.items():
-            if name in ours or not os.environ.get(name, "").strip():
-                os.environ[name], _exported[name] = entry.value, entry
-
-
-def line_of(name: str) -> int | None:
-    """The line of `.env` from which this variable has its value, if it does."""
-    entry = _exported.get(name)
-    return entry.line if entry and os.environ.get(name) == entry.value else None
-
-
 def _parse(text: str) -> dict[str, _Entry]:
-    from dotenv.parser import parse_stream
-    from dotenv.variables import parse_variables
+    if not text:
+        return {}
+    from dotenv.variables import Variable, parse_variables
 
     entries: dict[str, _Entry] = {}
-    known = {name: value for name, value in os.environ.items() if value and not line_of(name)}
-    for key, value, (source, start), failed in parse_stream(io.StringIO(text)):
-        line = start + source[: len(source) - len(source.lstrip())].count("\n")
-        if key is None and not failed:
-            continue
+    known = {name: value for name, value in os.environ.items() if value}
+    scope = dict(known)
+    for line, (key, value, (source, _), failed) in _bindings(text):
         # The line is never quoted, as it may hold a secret.
-        if key is None or value is None or not re.fullmatch(r"[A-Za-z_][\w.-]*", key, re.ASCII):
-            raise ConfigError(f"{ENV_FILE}, line {line}, cannot be read. Write NAME=value, and close quotes.")
-        if value and value[0] in _CURLY and value[-1] in _CURLY:
-            raise ConfigError(f'{key} in {ENV_FILE}, line {line}, has curly quotes. Use straight ones: ".')
-        if not source.partition("=")[2].lstrip().startswith("'"):
-            scope = {name: entry.value for name, entry in entries.items()} | known
-            value = "".join(atom.resolve(scope) for atom in parse_variables(value))
-        # Under an ASCII locale, the environment takes other characters only as their bytes.
-        entries[key] = _Entry(os.fsdecode(value.encode(errors="surrogateescape")), line)
-    return {name: entry for name, entry in entries.items() if entry.value}
+        place = f"{ENV_FILE}, line {line},"
+        if key is None or value is None or failed or not _NAME.fullmatch(key):
+            meant = _NAME.search(source.strip().removeprefix("export ").removeprefix("set "))
+            fault = f"{place} cannot be read. Write NAME=value, and close quotes."
+            entries[meant[0] if meant else ""] = _Entry("", line, fault)
+        elif value and value[0] in _CURLY and value[-1] in _CURLY:
+            entries[key] = _Entry("", line, f'{key} in {place} has curly quotes. Use straight ones: ".')
+        elif _NOT_TEXT.search(value):
+            entries[key] = _Entry("", line, f"{key} in {place} is not UTF-8. Save the file as UTF-8.")
+        else:
+            fault = ""
+            if not source.partition("=")[2].lstrip().startswith("'"):
+                atoms = list(parse_variables(value))
+                used = {atom.name for atom in atoms if isinstance(atom, Variable)} - known.keys()
+                fault = max((entries[name].fault for name in used if name in entries), default="")
+                value = "".join(atom.resolve(scope) for atom in atoms)
+            scope[key] = known.get(key, value)
+            # Under an ASCII locale, the environment takes other characters only as their bytes.
+            entries[key] = _Entry(os.fsdecode(value.encode(errors="surrogateescape")), line, fault)
+    return entries
+
+
+def _bindings(text: str, first: int = 1) -> Iterator[tuple[int, "Binding"]]:
+    """Each with the line that it starts on. Blank lines and comments are left out."""
+    from dotenv.parser import parse_stream
+
+    for binding in parse_stream(io.StringIO(text)):
+        source, start = binding.original
+        line = first - 1 + start + source[: len(source) - len(source.lstrip())].count("\n")
+        if binding.error and len(lines := source.strip().split("\n")) > 1:
+            # An open quote swallows the lines up to the next one, and those may be good.
+            for number, each in enumerate(lines, line):
+                yield from _bindings(each, number)
+        elif binding.error or binding.key is not None:
+            yield line, binding

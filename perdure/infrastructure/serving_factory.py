@@ -18,7 +18,7 @@ from perdure.fabric.log.chain import Chain
 from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.workers.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends, telemetry
+from perdure.infrastructure import backends, env_file, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
@@ -29,7 +29,8 @@ from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.sandbox.bubblewrap import Bubblewrap
 from perdure.infrastructure.sandbox.process import Unconfined
-from perdure.infrastructure.settings import Settings, load
+from perdure.infrastructure.settings import Settings
+from perdure.infrastructure.settings import load as load_settings
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.planning import Planner
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -70,8 +71,14 @@ plain = JsonCodec(0).plain
 """Any stored value as strict JSON data, with secrets masked."""
 
 
+def load(**arguments: Any) -> Settings:
+    """The settings of the command line, which owns its process and so exports `.env` first."""
+    env_file.export()
+    return load_settings(**arguments)
+
+
 def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContextManager[Backend]:
-    return backends.opened(load(settings, url=url))
+    return backends.opened(load_settings(settings, url=url))
 
 
 @asynccontextmanager
@@ -111,7 +118,9 @@ async def connect(
     if isinstance(url, Backend) and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
     backend = url if isinstance(url, Backend) else None
-    chosen = load(settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease)
+    chosen = load_settings(
+        settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease
+    )
     registry = registered(agents, complete=bool(worker))
     chain = _chain(chosen)
     async with AsyncExitStack() as stack:
@@ -214,7 +223,7 @@ def run(
         behind = "" if state.id == started.id else f"Run {started.id} is queued behind run {state.id}. "
         needs = "; ".join(f"{each.kind} ({each.command})" for each in state.requests) or state.reason
         again = f"Then run it again with id={started.id!r}, or start a worker."
-        if address(load(url=url).url).kind == "memory":
+        if address(load_settings(url=url).url).kind == "memory":
             again = "It was in memory://, so it is lost now. A sqlite:// URL would have kept it."
         news = "needs a person" if state.requests else "is held up"
         raise RunPaused(f"{behind}Run {state.id} {news}: {needs}. {again}", state.id, state.requests)
@@ -245,7 +254,7 @@ def enqueue(
     from perdure.infrastructure.postgres import enqueue as driver
 
     is_async = driver.is_async(connection)
-    chosen = load()
+    chosen = load_settings()
     codec = JsonCodec(chosen.max_value_bytes)
     new = Enqueued(
         codec, _chain(chosen), SystemClock().now(), tenant, agent, input, telemetry.current(), **options

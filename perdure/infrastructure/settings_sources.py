@@ -2,8 +2,6 @@
 
 import difflib
 import functools
-import logging
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +21,7 @@ from perdure.infrastructure.config_file import (
     merged,
     nearest,
 )
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError
 
 PREFIX = "PERDURE_"
@@ -37,8 +36,9 @@ class _Layer(NamedTuple):
 
 
 def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
-    file = ConfigFile()
-    layers: list[_Layer] = [*_variables(table, file), _Layer("", given)]
+    environment = env_file.Environment()
+    file = ConfigFile(environment)
+    layers: list[_Layer] = [*_variables(table, environment, file), _Layer("", given)]
     above: dict[str, Any] = functools.reduce(merged, (layer.values for layer in layers), {})
     # A value that is overridden needs none of its variables.
     below = {
@@ -60,16 +60,19 @@ def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
         raise explained(error, table, place, [*table.model_fields, *sections]) from None
 
 
-def _variables(table: type[BaseModel], file: ConfigFile) -> Iterator[_Layer]:
+def _variables(
+    table: type[BaseModel], environment: env_file.Environment, file: ConfigFile
+) -> Iterator[_Layer]:
     """One for each variable, the weakest first."""
     known = [PREFIX + name.upper() for name in table.model_fields]
-    names = [name for name in os.environ if name.upper().startswith(PREFIX) and os.environ[name].strip()]
-    for name in sorted(names, key=lambda name: (not env_file.line_of(name), name.upper())):
-        line = env_file.line_of(name)
+    for name in sorted(
+        environment.names(PREFIX), key=lambda name: (not environment.line_of(name), name.upper())
+    ):
+        line = environment.line_of(name)
         variable = f"{name} in {env_file.ENV_FILE} (line {line})" if line else name
         if name.upper().partition("__")[0] in known:
             source = EnvSettingsSource(_shape(table), env_prefix=PREFIX, env_nested_delimiter="__")
-            source.env_vars = {name.lower(): os.environ[name].strip()}
+            source.env_vars = {name.lower(): environment.get(name)}
             try:
                 values = source()
             except SettingsError:
@@ -85,14 +88,9 @@ def _variables(table: type[BaseModel], file: ConfigFile) -> Iterator[_Layer]:
         # The environment is shared with other programs, so only a near miss there is surely a mistake.
         if line or difflib.get_close_matches(short, every, 1, 0.8):
             raise ConfigError(f"There is no setting {variable}. {advice}")
-        _warn_once(f"There is no setting {variable}, so it is ignored. {advice}")
+        warn_once(f"There is no setting {variable}, so it is ignored. {advice}")
 
 
 @functools.cache
 def _shape(table: type[BaseModel]) -> type[BaseSettings]:
     return type(table.__name__, (table, BaseSettings), {"model_config": {"defer_build": True}})
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("perdure").warning(message)

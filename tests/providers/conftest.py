@@ -7,11 +7,12 @@ from tests.support.model_server import model_server
 
 
 @pytest.fixture(autouse=True)
-def no_provider_settings(monkeypatch):
+def no_provider_settings(monkeypatch, tmp_path):
     """A developer's own keys and URLs must not decide where a test's request goes."""
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OPENAI_", "OLLAMA_")):
             monkeypatch.delenv(name)
+    monkeypatch.setattr("perdure.infrastructure.env_file.ENV_FILE", str(tmp_path / ".env"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 

@@ -1,10 +1,12 @@
 """Models named by a string, and settings that cannot work."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
+import perdure
 from perdure.infrastructure.providers.anthropic import AnthropicModel, Price
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.kernel.core.errors import ConfigError
@@ -18,6 +20,20 @@ async def test_a_name_with_colons_reaches_the_server_that_the_environment_names(
     assert server.last["model"] == "ft:base:7b"
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
     assert "//" not in server.requests[0].path
+
+
+async def test_a_named_model_finds_its_key_and_server_in_the_env_file(wire, server, tmp_path):
+    prefix, agent = wire.provider.upper().replace("-", "_"), perdure.Agent("a", model=f"{wire.provider}:m")
+    lines = f"not ours\n{prefix}_BASE_URL={server.url}{wire.suffix}\n{prefix}_API_KEY"
+    (tmp_path / ".env").write_text(f"{lines}={KEY}")
+    server.answer(wire.reply("Hi"))
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        assert await rt.run(agent, "Hello") == "Hi"
+    assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
+    assert f"{prefix}_API_KEY" not in os.environ
+    (tmp_path / ".env").write_text(f"{lines}: {KEY}")
+    with pytest.raises(ConfigError, match="line 3, cannot be read"):
+        resolve(f"{wire.provider}:m")
 
 
 @pytest.mark.parametrize("provider", ["openai-compatible", "ollama"])

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from perdure.infrastructure.providers.schemas import warn_once
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.tools.tool import ToolSpec
 from tests.providers.wires import CHAT, MESSAGES, NAME, WEATHER, Call, ask, model_for
 from tests.support.model_server import Status

@@ -12,6 +12,7 @@ from perdure.infrastructure.providers.model import Prompt, StreamingModel, defin
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, json_object, origin, tool_use
 from perdure.infrastructure.providers.transcript import kept
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -75,7 +76,7 @@ class AnthropicModel(StreamingModel):
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         options = prompt.options
         if options.temperature is not None:
-            schemas.warn_once(f"The model {self.name} ignores temperature, which Anthropic's API refuses.")
+            warn_once(f"The model {self.name} ignores temperature, which Anthropic's API refuses.")
         system = [{"type": "text", "text": prompt.system}] if prompt.system else []
         tools = [
             definition(tool)

@@ -1,12 +1,12 @@
 """Where a model is served, and the secrets that it takes to get in."""
 
 import base64
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from perdure.infrastructure.env_file import Environment
 from perdure.kernel.core.errors import ConfigError
 
 # Shorter keys are placeholders, such as "x", and hiding those would garble every message.
@@ -40,10 +40,11 @@ class Endpoint:
 def find_endpoint(
     model: str, variables: Variables, base_url: str | None, api_key: str | None, headers: Mapping[str, str]
 ) -> Endpoint:
-    """From the arguments, then the environment. Raises `ConfigError`, which never quotes a value."""
-    url = _checked_url(model, variables, base_url or os.environ.get(variables.url) or variables.default_url)
+    """From the arguments, then the environment, then `.env`. Its `ConfigError` never quotes a value."""
+    environment = Environment()
+    url = _checked_url(model, variables, base_url or environment.get(variables.url) or variables.default_url)
     if api_key is None:
-        api_key = next(filter(None, map(os.environ.get, variables.keys)), "")
+        api_key = next(filter(None, map(environment.get, variables.keys)), "")
     key = api_key.strip()
     # A server quotes a header's token without the scheme before it.
     tokens = (value.rpartition(" ")[2] for value in headers.values())

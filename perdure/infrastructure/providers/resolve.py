@@ -1,9 +1,9 @@
 """From "provider:name" to a model."""
 
-import os
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
+from perdure.infrastructure.env_file import Environment
 from perdure.infrastructure.providers.anthropic import AnthropicModel
 from perdure.infrastructure.providers.openai import OpenAIModel
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
@@ -17,7 +17,7 @@ OLLAMA_WINDOW = 4096
 
 
 def resolve(model: str) -> LLMClient:
-    """A new client, with its base URL and key from the environment. Raises `ConfigError`."""
+    """A new client, with its base URL and key from the environment or `.env`. Raises `ConfigError`."""
     provider, colon, name = model.partition(":")
     if not colon or provider not in PROVIDERS:
         raise ConfigError(
@@ -30,22 +30,23 @@ def resolve(model: str) -> LLMClient:
 
 
 def _ollama(name: str) -> LLMClient:
-    window = os.environ.get("OLLAMA_CONTEXT_LENGTH", "").strip() or "0"
+    environment = Environment()
+    window = environment.get("OLLAMA_CONTEXT_LENGTH") or "0"
     if not window.isdecimal():
         raise ConfigError(f"OLLAMA_CONTEXT_LENGTH is {window!r}. Set it to a number of tokens.")
     # The empty key keeps OPENAI_COMPATIBLE_API_KEY, which is for another server, from being sent.
     return OpenAICompatibleModel(
         name,
-        base_url=_ollama_url(),
+        base_url=_ollama_url(environment.get("OLLAMA_HOST")),
         api_key="",
         price=Price(0, 0),
         context_window=int(window) or OLLAMA_WINDOW,
     )
 
 
-def _ollama_url() -> str:
+def _ollama_url(host: str) -> str:
     """Reads OLLAMA_HOST as Ollama does: without a scheme, the host and the port may each be left out."""
-    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
+    host = host.rstrip("/")
     if "://" not in host:
         try:
             parts = urlsplit(f"//{host}")

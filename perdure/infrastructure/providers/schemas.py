@@ -4,18 +4,15 @@ A translation may say less than the original, since the runtime validates agains
 """
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from perdure.infrastructure.providers import sendable
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.tools.tool import ToolSpec
 
 Schema: TypeAlias = dict[str, Any]
-
-log = logging.getLogger("perdure.providers")
 
 # Definitions that each use the next one twice double in size at every level.
 MAX_EXPANSIONS = 1_000
@@ -72,11 +69,6 @@ def strict(schema: Mapping[str, Any], *, require_all: bool) -> Schema | None:
         return _closed(flat, require_all)
     except _Open:
         return None
-
-
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 class _Open(Exception):
