@@ -18,8 +18,14 @@ SHORTEST_SECRET = 6
 
 _SECRET_NAME = re.compile("key|token|secret|passw|auth|cookie|credential", re.IGNORECASE)
 _UNREADABLE = -32700
-_HTTP_ERROR = "Server returned an error response"
-"""The SDK's words for a bare HTTP error, which a gateway may give while the server goes on working."""
+_NO_VERDICT = (
+    "Server returned an error response",
+    "Unexpected content type",
+    "server answered a request with 202",
+    "SSE stream failed",
+    "Connection closed",
+)
+"""The SDK's words for a result that went missing. It gives them the type and codes of a server's refusal."""
 
 
 class MCPToolError(PerdureError):
@@ -71,6 +77,10 @@ class Server:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return self.masked(f"{type(error).__name__}: {error}".removesuffix(": "), every=True)
+
+
+def _is_verdict(error: Any) -> bool:
+    return bool(error.code != _UNREADABLE and not error.message.startswith(_NO_VERDICT))
 
 
 class Link:
@@ -165,7 +175,7 @@ class Link:
                 raise TimeoutError(f"{self._label} gave no answer in {timeout:g} s")
             if isinstance(problem, sdk.SessionNotFoundError):
                 lost = client
-            elif type(problem) is sdk.MCPError and problem.code != _UNREADABLE and _HTTP_ERROR not in why:
+            elif type(problem) is sdk.MCPError and _is_verdict(problem):
                 raise MCPToolError(why)
             elif last or not repeatable:
                 raise OutcomeUnknown(f"{self._label} was lost during the call: {why}")

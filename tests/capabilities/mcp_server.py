@@ -1,4 +1,7 @@
-"""A server on the official SDK. It is given a socket's descriptor, a file for notes and an era."""
+"""A server on the official SDK. It is given a socket's descriptor, a file for notes and an era.
+
+In the era "garbled", a proxy puts its own page in place of each call's result.
+"""
 
 import asyncio
 import socket
@@ -56,6 +59,9 @@ def main():
             answer = Response(status_code=401)
         elif sys.argv[3] == "sessions" and headers.get(b"mcp-method") == b"server/discover":
             answer = Response(status_code=404)
+        elif sys.argv[3] == "garbled" and headers.get(b"mcp-method") == b"tools/call":
+            await inner(scope, receive, lambda message: asyncio.sleep(0))
+            answer = Response("<p>Please wait</p>", media_type="text/html")
         await answer(scope, receive, send)
 
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -205,6 +205,15 @@ async def test_calls_go_on_after_an_http_server_restarts_and_none_is_repeated(we
     assert web.notes() == ["note", "hang", "note"]
 
 
+@pytest.mark.parametrize("web", ["garbled"], indirect=True)
+async def test_a_call_whose_result_a_proxy_replaced_is_in_doubt(web):
+    desk = Desk(web.augment())
+    async with desk.connect() as rt:
+        state = await (await desk.start(rt, "note")).wait()
+    assert [each.kind for each in state.requests] == ["doubt"]
+    assert web.notes() == ["note"]
+
+
 async def test_a_call_that_is_safe_to_repeat_is_sent_again_after_a_restart(web):
     desk = Desk(web.augment(effects={"hang": "idempotent"}))
     async with desk.connect() as rt:

@@ -8,6 +8,7 @@ import redis.asyncio as aioredis
 import perdure
 from perdure import Agent, tool
 from perdure.infrastructure.postgres.backend import PostgresBackend
+from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ScriptedModel, call
 from tests.engine.test_approvals import refunder
 from tests.engine.test_loop import add
@@ -92,6 +93,18 @@ async def test_replay_reads_the_hot_journal_and_the_logs_tail_whatever_became_of
         assert await run.result() == "done"
         await rt.delete(LONG, "t")
         assert fault == "stop" or await cache.keys("perdure:*") == []
+
+
+async def test_a_burst_of_replays_waits_for_the_connections_to_redis(url, redis):
+    few = f"{redis.url}{'&' if '?' in redis.url else '?'}max_connections=3"
+    async with open_backend(url, redis=few) as backend, aioredis.from_url(redis.url) as cache:
+        async with perdure.connect(backend, agents=[LONG]) as rt:
+            await (run := await rt.start(LONG, "go")).wait()
+        record = await backend.runs.get("default", run.id)
+        await asyncio.gather(*(backend.journal.load(record) for _ in range(10)))
+        await cache.flushall()
+        await backend.journal.load(record)
+        assert await cache.keys("perdure:*:journal:*")
 
 
 @pytest.mark.parametrize("option", ["ssl_cert_reqs=none", "decode_responses=true"])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
 from perdure.infrastructure import urls
@@ -18,6 +18,7 @@ from perdure.kernel.runtime.backend import Backend, Stocked, Transactional
 
 TIMEOUT = 1
 PING = 5
+CONNECTIONS = 100
 
 
 class RedisBackend:
@@ -26,8 +27,11 @@ class RedisBackend:
     def __init__(self, cold: Backend, url: str, identity: str) -> None:
         self._url = urls.parse(url, "Redis")
         try:
-            self._redis = Redis.from_url(
+            # The usual pool raises when it is full, and a burst of replays would pass for an outage.
+            pool = BlockingConnectionPool.from_url(
                 url.strip(),
+                max_connections=CONNECTIONS,
+                timeout=TIMEOUT,
                 socket_timeout=TIMEOUT,
                 socket_connect_timeout=TIMEOUT,
                 health_check_interval=PING,
@@ -36,6 +40,7 @@ class RedisBackend:
             raise ConfigError(
                 "The Redis URL is wrong. Use redis://host:port, rediss://... or unix:///path."
             ) from None
+        self._redis = Redis.from_pool(pool)
         prefix = f"perdure:{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         self._cold = cold
         self.events, self.inbox, self.history, self.blobs = cold.events, cold.inbox, cold.history, cold.blobs
