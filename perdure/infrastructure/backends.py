@@ -79,7 +79,7 @@ def _durable(settings: Settings) -> Any:
         return SqliteBackend(path, migrate=settings.migrate)
     if kind == "postgres":
         _need("postgres", "PostgreSQL")
-        from perdure.infrastructure.postgres.backend import PostgresBackend
+        from perdure.infrastructure.postgres import PostgresBackend
 
         return PostgresBackend(
             settings.url, pool_size=settings.pool_size, migrate=settings.migrate, notify=not settings.redis

@@ -7,7 +7,7 @@ import redis.asyncio as aioredis
 
 import perdure
 from perdure import Agent, tool
-from perdure.infrastructure.postgres.backend import PostgresBackend
+from perdure.infrastructure.postgres import PostgresBackend
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ScriptedModel, call
 from tests.engine.test_approvals import refunder

@@ -1,5 +1,5 @@
 """`memory://`: the reference backend. Nothing outlives the process."""
 
-from perdure.infrastructure.in_memory.backend import InMemoryBackend, InMemoryHistoryProvider
+from perdure.infrastructure.in_memory.backend import InMemoryBackend
 
-__all__ = ["InMemoryBackend", "InMemoryHistoryProvider"]
+__all__ = ["InMemoryBackend"]

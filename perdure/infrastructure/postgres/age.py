@@ -14,6 +14,8 @@ from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connecti
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.graph import Edge
 
+__all__ = ["AGEGraphStore"]
+
 # Reading an agtype loads AGE, which LOAD would do only for a superuser.
 _BEGIN = "SET LOCAL search_path = ag_catalog; SELECT '1'::agtype"
 # AGE has no unique constraints, so two MERGEs at once would both create.

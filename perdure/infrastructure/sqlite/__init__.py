@@ -1,5 +1,5 @@
 """`sqlite://`: one file, shared by any number of processes on one machine."""
 
-from perdure.infrastructure.sqlite.backend import SqliteBackend, SqliteHistoryProvider
+from perdure.infrastructure.sqlite.backend import SqliteBackend
 
-__all__ = ["SqliteBackend", "SqliteHistoryProvider"]
+__all__ = ["SqliteBackend"]
