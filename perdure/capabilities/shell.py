@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from tempfile import TemporaryDirectory
@@ -88,6 +89,8 @@ class Shell(Augment):
         self.tools = [FunctionTool(self._shell, name="shell", effect=effect, approval=approval, trust=trust)]
 
     async def start(self) -> None:
+        if sys.platform == "win32" and not self._given:
+            raise ConfigError("Shell has no shell on Windows. Run this worker in WSL, or give it a Sandbox.")
         self._root.check()
         if absent := [each for each in self._within.readable if not os.path.exists(each)]:
             raise ConfigError(f"Shell has {absent[0]} in readable=, and it is not there.")

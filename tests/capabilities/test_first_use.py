@@ -2,12 +2,13 @@
 
 import json
 import shlex
+import sys
 
 import pytest
 
 import perdure
 from perdure import ConfigError
-from perdure.capabilities import MCP, Chains, Files, Graph, Knowledge, Memories, Skills
+from perdure.capabilities import MCP, Chains, Files, Graph, Knowledge, Memories, Shell, Skills
 from perdure.capabilities.decoding import seems_misread
 from perdure.capabilities.knowledge import documents
 from tests.capabilities.obedient import obedient, order
@@ -48,6 +49,13 @@ async def test_a_wrong_setup_names_the_way_out(make, advice):
     with pytest.raises(ConfigError, match=advice):
         async with make():
             pass
+
+
+@pytest.mark.parametrize("augment", [Files("."), Shell("."), Shell(".", sandbox=False)])
+async def test_what_cannot_work_on_windows_says_so_at_the_start(augment, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ConfigError, match=r"on Windows\. Run this worker in WSL"):
+        await augment.start()
 
 
 async def test_a_requests_command_has_its_tenant_quoted():

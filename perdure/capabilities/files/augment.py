@@ -1,6 +1,7 @@
 """The tools, and the policy that puts a plan's diff before a person."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -70,6 +71,10 @@ class Files(Augment):
         self.policies = [self.change_plan] if writable and approval else []
 
     async def start(self) -> None:
+        if sys.platform == "win32":
+            raise ConfigError(
+                "Files cannot keep to its root on Windows. Run this worker in WSL or a container."
+            )
         self._root.check()
 
     async def change_plan(self, action: Action) -> Allow | Deny | Approval:
