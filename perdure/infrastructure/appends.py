@@ -16,11 +16,6 @@ def touches(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
     return Counter(keys)
 
 
-def only_appends(commit: Commit, touched: Counter[tuple[str, str]]) -> bool:
-    """It adds events and spend under a fence, to a run that nothing else in the batch touches."""
-    return routine(commit, touched) == "appends"
-
-
 def routine(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
     """It only `appends`, or appends and `ends` its run, or only `starts` its run on a fresh thread."""
     more = commit.open or commit.close or commit.consume or commit.deliver or commit.charge

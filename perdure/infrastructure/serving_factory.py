@@ -22,7 +22,8 @@ from perdure.infrastructure import backends, env_file, telemetry
 from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
-from perdure.infrastructure.config_file import PROFILE, ConfigFile, KeyPath, merged, nearest
+from perdure.infrastructure.config_file import PROFILE, ConfigFile
+from perdure.infrastructure.config_keys import KeyPath, merged, nearest
 from perdure.infrastructure.folder_blobs import FolderBlobStore
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders

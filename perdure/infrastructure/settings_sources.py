@@ -10,17 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from perdure.infrastructure import env_file
-from perdure.infrastructure.config_file import (
-    PROFILE,
-    ConfigFile,
-    KeyPath,
-    Table,
-    dotted,
-    explained,
-    holds,
-    merged,
-    nearest,
-)
+from perdure.infrastructure.config_file import PROFILE, ConfigFile, Table
+from perdure.infrastructure.config_keys import KeyPath, dotted, explained, holds, merged, nearest
 from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError
 

@@ -19,7 +19,7 @@ _NOTHING = Spend()
 def apply(db: sqlite3.Connection, commits: Sequence[Commit]) -> list[Verdict]:
     touched, rows = appends.touches(commits), SqliteTables(db)
     return [
-        (appends.only_appends(each, touched) and _append(db, rows, each)) or tables.apply(rows, each)
+        (appends.routine(each, touched) == "appends" and _append(db, rows, each)) or tables.apply(rows, each)
         for each in commits
     ]
 

@@ -1,0 +1,66 @@
+"""Keys in nested tables of settings: merging them, and naming the one that is wrong."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from perdure.kernel.core.errors import ConfigError
+
+KeyPath = tuple[str | int, ...]
+
+
+def explained(
+    error: ValidationError, table: type[BaseModel], place: Callable[[KeyPath], str], top: Collection[str]
+) -> ConfigError:
+    # A misspelt key is also a missing one, and the spelling is the news.
+    problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path = problem["loc"]
+    if problem["type"] == "missing":
+        return ConfigError(f"The setting {place(path)} is missing. Add it.")
+    if problem["type"] != "extra_forbidden":
+        reason = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
+        return ConfigError(f"The setting {place(path)} is wrong: {reason.removeprefix('Value error, ')}.")
+    if len(path) > 1 and path[-1] in top:
+        advice = "It belongs at the top of the file, above the first [table]."
+    else:
+        advice = nearest(str(path[-1]), _keys_at(table, path[:-1]) if path[1:] else top, "settings")
+    return ConfigError(f"There is no setting {place(path)}. {advice}")
+
+
+def nearest(name: str, known: Iterable[str], plural: str) -> str:
+    names = {each.lower(): each for each in known}
+    if near := difflib.get_close_matches(name.lower(), names, 1):
+        return f"Did you mean {names[near[0]]}?"
+    return f"The {plural} are: {', '.join(names.values())}." if names else f"There are no {plural}."
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, and any other value is replaced."""
+    result = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def holds(values: Any, path: KeyPath) -> bool:
+    for key in path:
+        keys = range(len(values)) if isinstance(values, list) else values if isinstance(values, dict) else ()
+        if key not in keys:
+            return False
+        values = values[key]
+    return True
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
+
+
+def _keys_at(kind: Any, path: KeyPath) -> list[str]:
+    if get_origin(kind) in (dict, list):
+        return _keys_at(get_args(kind)[-1], path[1:])
+    if get_origin(kind):  # optional or annotated
+        return _keys_at(get_args(kind)[0], path)
+    return _keys_at(kind.model_fields[path[0]].annotation, path[1:]) if path else list(kind.model_fields)
