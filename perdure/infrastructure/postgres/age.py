@@ -14,10 +14,12 @@ from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connecti
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.graph import Edge
 
+__all__ = ["AGEGraphStore"]
+
 # Reading an agtype loads AGE, which LOAD would do only for a superuser.
 _BEGIN = "SET LOCAL search_path = ag_catalog; SELECT '1'::agtype"
 # AGE has no unique constraints, so two MERGEs at once would both create.
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 4))"
 _CREATE = """SELECT create_graph('{0}');
     SELECT create_vlabel('{0}', 'Name'), create_elabel('{0}', 'Fact');
     CREATE INDEX ON "{0}"."Name" USING gin (properties);
