@@ -92,4 +92,5 @@ class Cron(Augment):
     async def schedule_remove(self, ctx: ToolContext[Any], name: Name) -> str:
         """Remove a schedule of this conversation."""
         removed = await (await ctx.host.store(Planner)).remove(ctx, checked_name(name, "The name"))
-        return "Removed." if removed else f"This conversation has no schedule named {name!r}."
+        gone = removed or ctx.attempt > 1  # an earlier attempt may have removed it
+        return "Removed." if gone else f"This conversation has no schedule named {name!r}."

@@ -118,7 +118,8 @@ class Memories(Augment):
             id: As it was given when the memory was stored or recalled.
         """
         index, space, id = await self._index(ctx.host), _space(ctx), storable(id).strip("[] ")[:100]
-        found = await index.memory.get(space, [id])
+        # An earlier attempt may have removed it.
+        found = ctx.attempt > 1 or await index.memory.get(space, [id])
         await index.delete(space, [id])
         return (
             f"Forgot {id}." if found else f"There is no memory {id}. Recall gives the ids of those there are."

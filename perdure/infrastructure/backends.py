@@ -1,31 +1,14 @@
 """From a URL to a backend."""
 
-import importlib.util
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, NamedTuple
 
+from perdure.infrastructure.extras import need
 from perdure.infrastructure.settings import Settings
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
-
-EXTRAS = {
-    "anthropic": "anthropic",
-    "openai": "openai",
-    "postgres": "asyncpg",
-    "redis": "redis",
-    "chains": "pydantic_monty",
-    "mcp": "mcp",
-    "embeddings": "onnxruntime",
-    "otel": "opentelemetry.sdk",
-    "pdf": "pypdf",
-    "vectors": "numpy",
-    "server": "fastapi",
-    "agui": "ag_ui",
-    "telegram": "telegram",
-}
-"""Each extra, with the module that shows that it is installed."""
 
 _URLS = (
     "memory://, sqlite:///relative/path.db, sqlite:////absolute/path.db or postgresql://user@host/database"
@@ -56,20 +39,6 @@ def address(url: str) -> Address:
     raise ConfigError(f"{problem}. Use {_URLS}.")
 
 
-def installed(extra: str) -> bool:
-    try:
-        return importlib.util.find_spec(EXTRAS[extra]) is not None
-    except ModuleNotFoundError:  # the package above a dotted name
-        return False
-
-
-def _need(extra: str, server: str) -> None:
-    if not installed(extra):
-        raise ConfigError(
-            f"The {server} URL needs the package {EXTRAS[extra]}. Install Perdure with its [{extra}] extra."
-        )
-
-
 def _durable(settings: Settings) -> Any:
     """The backend, not yet opened, or None for memory."""
     kind, path = address(settings.url)
@@ -78,7 +47,7 @@ def _durable(settings: Settings) -> Any:
 
         return SqliteBackend(path, migrate=settings.migrate)
     if kind == "postgres":
-        _need("postgres", "PostgreSQL")
+        need("postgres", "The PostgreSQL URL")
         from perdure.infrastructure.postgres import PostgresBackend
 
         return PostgresBackend(
@@ -103,7 +72,7 @@ async def opened(settings: Settings) -> AsyncIterator[Backend]:
 
 
 def behind_redis(backend: Any, url: str) -> Any:
-    _need("redis", "Redis")
+    need("redis", "The Redis URL")
     from perdure.infrastructure.redis import RedisBackend
 
     return RedisBackend(backend, url, backend.identity)

@@ -19,11 +19,12 @@ from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.workers.worker import Worker, WorkerOptions
 from perdure.infrastructure import backends, env_file, telemetry
-from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
+from perdure.infrastructure.backends import address, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.config_file import PROFILE, ConfigFile
 from perdure.infrastructure.config_keys import KeyPath, merged, nearest
+from perdure.infrastructure.extras import EXTRAS, installed
 from perdure.infrastructure.folder_blobs import FolderBlobStore
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders

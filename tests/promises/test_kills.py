@@ -59,13 +59,14 @@ async def test_a_kill_after_a_memory_task_fact_or_schedule_is_written_leaves_it_
         schedule_add={"name": "brew", "prompt": "Brew.", "in_seconds": 3600},
     )
     assert stored == (1, [("Brew", "todo")], [fact], ["brew"])
-    _, stored = await across_a_kill(
+    told, stored = await across_a_kill(
         memory_forget={"id": re.match(r"Stored as (\w+)", told)[1]},
         tasks_update={"id": 1, "status": "done"},
         graph_add={"retract": [fact]},
         schedule_remove={"name": "brew"},
     )
     assert stored == (0, [("Brew", "done")], [], [])
+    assert "Forgot" in told and "Removed." in told
 
 
 async def fork_is_whole_and_single(rt):

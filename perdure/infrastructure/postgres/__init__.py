@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from perdure.infrastructure.extras import need
+
 __all__ = ["PostgresBackend"]
 
 if TYPE_CHECKING:
@@ -12,6 +14,7 @@ else:
         """Lazy, because `enqueue` works without asyncpg."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        need("postgres", name)
         from perdure.infrastructure.postgres.backend import PostgresBackend
 
         return PostgresBackend

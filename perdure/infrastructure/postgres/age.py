@@ -8,11 +8,15 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
-import asyncpg
-
-from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database, Pool
+from perdure.infrastructure.extras import need
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.graph import Edge
+
+need("postgres", "AGEGraphStore")
+
+import asyncpg  # noqa: E402
+
+from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database, Pool  # noqa: E402
 
 __all__ = ["AGEGraphStore"]
 
