@@ -1,0 +1,42 @@
+"""The reference lists all that there is, and nothing that is gone."""
+
+from importlib import import_module
+
+import pytest
+import typer
+
+import perdure
+from perdure.serving.cli.app import app
+from tests.docs.manual import listed
+
+
+@pytest.mark.parametrize("module", ["", ".testing", ".capabilities", ".serving", ".kernel"])
+def test_public_names(module):
+    names = set(import_module(f"perdure{module}").__all__)
+    if module:
+        names -= set(perdure.__all__)
+    assert listed("api.md", f"`perdure{module}`") == names
+
+
+def test_the_methods_of_a_runtime_and_a_run():
+    methods = {name for each in (perdure.Runtime, perdure.Run) for name in dir(each) if name[0] != "_"}
+    assert {each.partition("(")[0] for each in listed("reference.md", "Runtime")} - {
+        "Runtime",
+        "Run",
+    } == methods
+
+
+def test_settings():
+    assert listed("reference.md", "Settings") == set(perdure.Settings.model_fields)
+
+
+def test_event_kinds():
+    assert listed("reference.md", "Events") == {kind.value for kind in perdure.EventKind}
+
+
+def test_commands():
+    commands = typer.main.get_command(app).commands
+    groups = {name: each.commands for name, each in commands.items() if hasattr(each, "commands")}
+    names = {*commands.keys() - groups, *(f"{name} {each}" for name in groups for each in groups[name])}
+    usages = [usage.split() for usage in listed("command-line.md", "Command line")]
+    assert {" ".join(words[: 2 if words[0] in groups else 1]) for words in usages} == names
