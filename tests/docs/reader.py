@@ -79,7 +79,7 @@ class Reader:
                 self.wait(result)
 
     def type_commands(self):
-        """Run each command of the `console` blocks. It must print the lines below it, where ... is anything."""
+        """Each command of a `console` block must print the lines below it, where ... is anything."""
         request_id = ""
         for block in blocks(self.page, "console"):
             for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block.text, re.MULTILINE):

@@ -1,6 +1,7 @@
 """Every Python block of the manual is executed, and so are the tests that it defines.
 
-A page that needs more has a function here, named after it, which supplies what the blocks assume and uses what they define.
+A page that needs more has a scene: a function, named after it, that supplies what the blocks assume and uses
+what they define.
 """
 
 import subprocess
@@ -120,19 +121,17 @@ def fastapi(page):
 
 def serve_two_tenants(page):
     def ask(tenant, user, method, path, **body):
-        return web.request(method, path, headers={"X-Tenant": tenant, "X-User": user}, json=body or None)
+        return web.request(method, path, headers={"X-Login": f"{tenant} {user}"}, json=body or None)
 
     def decide(tenant, approve):
-        [request] = page.wait(
-            eventually(lambda: ask(tenant, f"{tenant}-manager", "GET", "/approvals").json())
-        )
+        [request] = page.wait(eventually(lambda: ask(tenant, "boss manager", "GET", "/approvals").json()))
         assert request["arguments"] == {"order_id": "42", "cents": 9000}
         path = f"/approvals/{request['id']}"
         assert ask(tenant, "customer", "GET", "/approvals").json() == []
         assert ask(tenant, "customer", "POST", path, approve=True).status_code == 403
-        assert ask("other", f"{tenant}-manager", "POST", path, approve=True).status_code == 404
-        assert ask(tenant, f"{tenant}-manager", "POST", path, approve=approve).status_code == 204
-        assert ask(tenant, f"{tenant}-manager", "POST", path, approve=not approve).status_code == 409
+        assert ask("other", "boss manager", "POST", path, approve=True).status_code == 404
+        assert ask(tenant, "boss manager", "POST", path, approve=approve).status_code == 204
+        assert ask(tenant, "boss manager", "POST", path, approve=not approve).status_code == 409
         page.wait(eventually(lambda: ask(tenant, "customer", "GET", "/tickets/1").json()["answer"]))
 
     with TestClient(page.app) as web:
@@ -148,7 +147,7 @@ def serve_two_tenants(page):
                 decide("globex", False)
             finally:
                 worker.terminate()
-            assert told == ["Tell acme-manager of acme", "Tell globex-manager of globex"]
+            assert told == ["Tell role:manager of acme", "Tell role:manager of globex"]
             assert worker.stdout.read() == "acme pays 9000 cents to customer\n"
     assert worker.returncode == 0
 

@@ -7,7 +7,7 @@ import typer
 
 import perdure
 from perdure.serving.cli.app import app
-from tests.docs.manual import listed
+from tests.docs.manual import ROOT, listed
 
 
 @pytest.mark.parametrize("module", ["", ".testing", ".capabilities", ".serving", ".kernel"])
@@ -16,6 +16,17 @@ def test_public_names(module):
     if module:
         names -= set(perdure.__all__)
     assert listed("api.md", f"`perdure{module}`") == names
+
+
+def test_public_adapters():
+    folder, names = ROOT / "perdure/infrastructure", set()
+    for file in folder.rglob("*.py"):
+        if "__all__" in file.read_text() and file.stem != "serving_factory":
+            module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+            names |= {
+                f"{module}.{name}" for name in import_module(f"perdure.infrastructure.{module}").__all__
+            }
+    assert listed("api.md", "`perdure.infrastructure`") == names
 
 
 def test_the_methods_of_a_runtime_and_a_run():
