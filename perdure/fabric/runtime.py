@@ -143,20 +143,24 @@ class Runtime:
         self,
         *,
         kind: RequestKind | str | None = None,
-        to: str | None = None,
+        to: str | Caller | None = None,
         run_id: str | None = None,
         limit: int = 1000,
         after: str | None = None,
     ) -> list[Request]:
-        """The open requests, oldest first. For the next page, give the last id as `after`."""
-        return await requests.find(
-            self._store,
-            self._tenant,
-            kind=None if kind is None else choice(RequestKind, kind, "kind"),
-            under=() if run_id is None else (await self._store.run(self._tenant, run_id)).lineage,
-            limit=whole(limit, "limit", 1, MAX_LISTED),
-            **_names(to=to, after=after),
-        )
+        """The open requests, oldest first. For the next page, give the last id as `after`.
+
+        A `Caller` as `to` gives those that are addressed to its id or to one of its roles.
+        """
+        filters: dict[str, Any] = {
+            "kind": None if kind is None else choice(RequestKind, kind, "kind"),
+            "under": () if run_id is None else (await self._store.run(self._tenant, run_id)).lineage,
+            "limit": whole(limit, "limit", 1, MAX_LISTED),
+            **_names(after=after),
+        }
+        if not isinstance(to, Caller):
+            return await requests.find(self._store, self._tenant, **(filters | _names(to=to)))
+        return await requests.addressed_to(to, self._store, self._tenant, **filters)
 
     async def approve(
         self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None

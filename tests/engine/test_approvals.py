@@ -229,7 +229,8 @@ async def test_a_request_to_a_role_is_for_those_who_have_it(connect):
     async with connect(agent) as rt:
         run = await rt.start(agent, "go", thread="t", caller=Caller("alice", roles=["gold"]))
         await run.wait()
-        [request] = await rt.requests(to="role:manager")
+        [request] = await rt.requests(to=Caller("mia", roles=["clerk", "manager"]))
+        assert await rt.requests(to=Caller("manager")) == []
         assert (request.agent, request.thread, request.caller) == ("desk", "t", "alice")
         assert request.opened_at >= (await run.state()).created_at
         for outsider in (Caller("manager"), Caller("alice", roles=["gold"])):

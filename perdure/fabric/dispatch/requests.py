@@ -1,9 +1,10 @@
 """Requests as people see and settle them."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from perdure.agents.values import restore
@@ -80,6 +81,19 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
 
 async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list[Request]:
     records = await store.ask(lambda: store.backend.requests.find(tenant, limit=limit, **filters))
+    return _requests(store, tenant, records)
+
+
+async def addressed_to(
+    caller: Caller, store: Store, tenant: str, *, limit: int, **filters: Any
+) -> list[Request]:
+    lookup = partial(store.backend.requests.find, tenant, limit=limit, **filters)
+    records = [each for to in caller.addresses for each in await store.ask(partial(lookup, to=to))]
+    records.sort(key=lambda each: (each.opened_at, each.id))
+    return _requests(store, tenant, records[:limit])
+
+
+def _requests(store: Store, tenant: str, records: Sequence[RequestRecord]) -> list[Request]:
     return [request_from(tenant, each.lineage[-1], store.codec.decode(each.data)) for each in records]
 
 
