@@ -1,0 +1,200 @@
+import importlib.util
+import sys
+import uuid
+
+import pytest
+from fastapi import FastAPI
+
+from tests.release.surface import commands, exports, product, schemas, snapshot
+from tests.release.surface.compare import breaks, unwritten
+
+
+async def test_the_public_surface_is_the_pinned_one():
+    if problem := snapshot.check(await product.surface()):
+        pytest.fail(problem, pytrace=False)
+
+
+SAMPLE = """
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Literal, Protocol, Required, TypedDict, Unpack, overload
+import typer
+from pydantic import BaseModel, Field
+
+__all__ = ["start", "wrap", "Box", "Point", "Colour", "Missing", "Store", "Context"]
+
+class Options(TypedDict, total=False):
+    delay: float
+
+async def start(first, /, agent: str | int, input=None, *, limit=5, **options: Unpack[Options]) -> str | None: ...
+
+@overload
+def wrap(fn: int, /): ...
+@overload
+def wrap(*, retries: int = 0): ...
+def wrap(fn=None, /, **options): ...
+
+class Box:
+    def __init__(self, size):
+        self.size, self._lid = size, 1
+    def open(self): ...
+
+@dataclass
+class Point:
+    x: int
+    tags: list = field(default_factory=list)
+
+class Colour(StrEnum):
+    RED = "red"
+
+class Missing(LookupError): ...
+
+class Store(Protocol):
+    def get(self, key: str): ...
+    def close(self): return None
+
+class Context(Protocol):
+    def now(self): ...
+
+app = typer.Typer(add_completion=False)
+@app.command()
+def show(id: str, depth: Annotated[int, typer.Option("--depth", "-d")] = 1): ...
+@app.command()
+def prune(): ...
+
+class Asked(BaseModel):
+    busy: Literal["queue", "reject"] = "queue"
+    page: int = Field(10, le=100)
+
+class Row(BaseModel):
+    cost: float
+    state: Literal["new", "old"]
+
+class Answer(BaseModel):
+    rows: list[Row]
+
+PATH = "/runs"
+"""
+
+BREAKING = [
+    ('"start", ', "", "sample.start: it was removed"),
+    ("async def start", "def start", "sample.start: `is`"),
+    ("-> str | None", "-> str | int | None", "sample.start: `gives`"),
+    ("agent: str | int", "agent: str", "(agent): `takes`"),
+    ("input=None", "value=None", "(input): it was removed"),
+    ("input=None", "input", "(input): `required`"),
+    ("input=None", "new=0, input=None", "(input): `has`"),
+    ("input=None, *,", "*, input=None,", "(input): `has`"),
+    ("/, agent: str | int,", "agent: str | int, /,", "(agent): `has`"),
+    ("limit=5", "limit=6", "(limit): `default`"),
+    ("limit=5", "limit=5, new", "(new): it is new and required"),
+    ("delay: float", "pause: float", "(delay): it was removed"),
+    ("delay: float", "delay: Required[float]", "(delay): `required`"),
+    ("retries: int = 0", "retries: int = 1", "wrap (retries): `default`"),
+    ("(self, size)", "(self, size, new)", "Box (new): it is new and required"),
+    ("self.size,", "self._size,", "Box .size: it was removed"),
+    ("def open", "def _open", "Box .open: it was removed"),
+    ("    x: int\n", "", "Point .x: it was removed"),
+    ("x: int", "x: int; y: int", "Point (y): it is new and required"),
+    ("default_factory=list", "default_factory=lambda: [1]", "Point (tags): `default`"),
+    ('RED = "red"', 'RED = "rot"', "Colour .RED: `value`"),
+    ("LookupError", "Exception", "Missing: `has`"),
+    ("class Store(Protocol):", "class Store(Protocol):\n    def put(self): 'Doc.'", ".put: it is new and"),
+    ("class Store(Protocol):", "class Store(Protocol):\n    name: str", ".name: it is new and required"),
+    ("key: str", "key: str, fresh=False", ".get (fresh): it is new and required"),
+    ("key: str", "key: str | int", ".get (key): `type`"),
+    ("return None", "...", ".close: `required`"),
+    ("def prune", "def purge", "command perdure prune: it was removed"),
+    (', "-d"', "", "show -d: it was removed"),
+    ('"-d")] = 1', '"-d")] = 2', "--depth: `default`"),
+    ("prune()", "prune(age: int)", "prune AGE: it is new and required"),
+    ('"queue", "reject"', '"queue", "steer"', "body .busy: `takes`"),
+    ("le=100", "le=50", "setting .page: `most`"),
+    ("le=100", "ge=1, le=100", "setting .page: `least`"),
+    ("Field(10,", "Field(20,", "setting .page: `default`"),
+    ("page: int", "new: int; page: int", "body .new: it is new and required"),
+    ("cost: float", "price: float", "response .rows * .cost: it was removed"),
+    ("cost: float", "cost: float | None", ".cost: `gives`"),
+    ("cost: float", "cost: float = 0", ".cost: `always`"),
+    ('"new", "old"', '"new", "aged"', ".state: `has`"),
+    ('"/runs"', '"/jobs"', "route POST /runs: it was removed"),
+]
+
+COMPATIBLE = [
+    ('"start", ', '"start", "Options", '),
+    ("first, /", "renamed, /"),
+    ("first, /", "first"),
+    ("agent: str | int", "agent: str | int | None"),
+    ("agent: str | int", "agent: str | int = ''"),
+    ("-> str | None", "-> str"),
+    ("*, limit=5", "limit=5"),
+    ("limit=5", "new=0, limit=5"),
+    ("delay: float", "delay: float; new: int"),
+    ("def open(self): ...", "def open(self): ...\n    def shut(self, how): ..."),
+    ("default_factory=list)", "default_factory=list); z: int = 0"),
+    ('RED = "red"', 'RED = "red"; BLUE = "blue"'),
+    ("LookupError", "KeyError"),
+    ("class Store(Protocol):", "class Store(Protocol):\n    def flush(self, how): return None"),
+    ("class Context(Protocol):", "class Context(Protocol):\n    def uuid(self): ..."),
+    ("def prune(): ...", "def prune(): ...\n@app.command()\ndef new(id: str): ..."),
+    ("prune()", "prune(force: bool = False)"),
+    ("id: str, depth", "run: str, depth"),
+    ('"queue", "reject"', '"queue", "reject", "steer"'),
+    ("le=100", "le=200"),
+    ("page: int", "new: int = 0; page: int"),
+    ("cost: float", "cost: float; tokens: int"),
+    ('"new", "old"', '"new", "old", "lost"'),
+]
+
+
+def surface_of(source, folder):
+    file = folder / f"{uuid.uuid4().hex}.py"
+    file.write_text(source)
+    spec = importlib.util.spec_from_file_location(f"sample{file.stem}", file)
+    module, served = importlib.util.module_from_spec(spec), FastAPI()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, spec.name, module)
+        spec.loader.exec_module(module)
+
+        @served.post(module.PATH)
+        def route(asked: module.Asked) -> module.Answer: ...
+
+        module.__name__ = "sample"  # until now it had its own, because overloads are registered by name
+        found = exports.entries(module) | commands.entries(module.app)
+        return found | schemas.model("setting", module.Asked) | schemas.routes(served.openapi())
+
+
+@pytest.fixture(scope="module")
+def pinned(tmp_path_factory):
+    return surface_of(SAMPLE, tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture
+def changed(tmp_path):
+    def changed(old, new):
+        assert SAMPLE.count(old) == 1
+        return surface_of(SAMPLE.replace(old, new), tmp_path)
+
+    return changed
+
+
+@pytest.mark.parametrize(("old", "new", "complaint"), BREAKING, ids=[each[2] for each in BREAKING])
+def test_a_break_is_caught(pinned, changed, old, new, complaint):
+    assert complaint in "\n".join(breaks(pinned, changed(old, new)))
+
+
+@pytest.mark.parametrize(("old", "new"), COMPATIBLE)
+def test_a_compatible_change_is_noticed_and_let_through(pinned, changed, old, new):
+    current = changed(old, new)
+    assert unwritten(pinned, current)
+    assert breaks(pinned, current) == []
+
+
+def test_an_addition_fails_until_it_is_written_and_a_break_cannot_be_written(pinned, changed, tmp_path):
+    file, grown = tmp_path / "snapshot.json", changed("limit=5", "limit=5, new=0")
+    assert snapshot.write(pinned, file) is None
+    assert "--write" in snapshot.check(grown, file)
+    assert snapshot.write(grown, file) is None
+    assert "start (new): it was removed" in snapshot.check(pinned, file)
+    assert "start (new): it was removed" in snapshot.write(pinned, file)
+    assert snapshot.check(grown, file) is None
