@@ -26,7 +26,9 @@ __all__ = ["start", "wrap", "Box", "Point", "Colour", "Missing", "Store", "Conte
 class Options(TypedDict, total=False):
     delay: float
 
-async def start(first, /, agent: str | int, input=None, *, limit=5, **options: Unpack[Options]) -> str | None: ...
+async def start(
+    first, /, agent: str | int, input=None, *, limit=5, **options: Unpack[Options]
+) -> str | None: ...
 
 @overload
 def wrap(fn: int, /): ...

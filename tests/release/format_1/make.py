@@ -68,7 +68,7 @@ async def make_postgres(server):
         db = await asyncpg.connect(url, server_settings={"timezone": "UTC"})
         try:
             seen = await fill(url, lambda: db.execute("UPDATE perdure.workers SET expires_at = $1", MADE_AT))
-            # Not pg_dump, whose output needs psql, its own version of the server, and pgvector if that has it.
+            # Not pg_dump, whose output needs psql, as new a server, and pgvector if the source had it.
             lines = [*scripts("perdure.infrastructure.postgres"), "DELETE FROM perdure.meta;"]
             for table, columns in await db.fetch(_TABLES):
                 rows = await db.fetch(f"SELECT concat_ws(', ', {columns}) FROM perdure.{table} ORDER BY 1")

@@ -4,8 +4,8 @@ from tests.release.surface.annotations import shown
 from tests.release.surface.compare import ANY
 
 _BOUNDS = {
-    "least": ("minimum", "exclusiveMinimum", "minLength", "minItems"),
-    "most": ("maximum", "exclusiveMaximum", "maxLength", "maxItems"),
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), "least"),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), "most"),
 }
 
 
@@ -57,8 +57,8 @@ def _fields(key, schema, root, side, needed=False, above=()):
         if values and side == "gives":  # a response may gain values, as an enum may
             facets["has"] = sorted({*facets.get("has", ()), *values})
         types.update(values if values and side == "takes" else [choice.get("type", ANY)])
-        for facet, names in _BOUNDS.items() if side == "takes" else ():
-            facets |= {facet: choice[name] for name in names if name in choice}
+        if side == "takes":
+            facets |= {facet: choice[name] for name, facet in _BOUNDS.items() if name in choice}
         inner = {f".{name}": each for name, each in choice.get("properties", {}).items()}
         for word in ("items", "additionalProperties", "contentSchema"):
             if isinstance(choice.get(word), dict):
