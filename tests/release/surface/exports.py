@@ -78,12 +78,12 @@ def _ancestors(kind):
 
 
 def _constructor(key, kind):
-    # A Protocol puts a stand-in of its own in place of `__init__`.
+    # A Protocol has a stand-in for `__init__`, which plants another in a subclass at its first use.
     written = [
         init
         for each in _ancestors(kind)
         if not is_protocol(each)
-        and (init := vars(each).get("__init__"))
+        and inspect.isfunction(init := vars(each).get("__init__"))
         and init.__module__ == each.__module__
     ]
     if issubclass(kind, tuple):
