@@ -25,6 +25,10 @@ def _owner(key):
     return key.rpartition(" ")[0]
 
 
+def _worded(value):
+    return "absent" if value is None else value
+
+
 def _successor(key, pinned, current):
     """What is given only by position may change its name."""
     if key in current:
@@ -49,7 +53,7 @@ def breaks(pinned, current):
         for facet in sorted({*pinned[key], *current[successor]}):
             old, new = pinned[key].get(facet), current[successor].get(facet)
             if old != new and not _ALLOWED.get(facet, lambda old, new: old is None)(old, new):
-                found.append(f"{key}: `{facet}` was {old}, and is now {new}")
+                found.append(f"{key}: `{facet}` was {_worded(old)}, and is now {_worded(new)}")
     for key in sorted(current.keys() - successors.values()):
         if current[key].get("required") and _owner(key) in pinned:
             found.append(f"{key}: it is new and required")
