@@ -7,7 +7,6 @@ import tarfile
 import tomllib
 import zipfile
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -68,7 +67,7 @@ def test_the_wheel_built_from_the_sdist_holds_the_tracked_files_and_no_others(tm
     assert {"perdure/py.typed", f"{info}licenses/LICENSE"} <= names
 
 
-def imported_by(path: Path):
+def imported_by(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (each.name.partition(".")[0] for each in node.names)
