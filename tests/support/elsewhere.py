@@ -1,6 +1,6 @@
 """Imports every module of Perdure as if on other systems, and prints each place that fails.
 
-Only Perdure's own code sees the other system: the standard library and the dependencies still run on this one.
+Only Perdure's own code sees the other system: the standard library and the dependencies run as they are.
 """
 
 import builtins
@@ -13,8 +13,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[2] / "perdure"
 
 _LINUX_ONLY = {
-    "os": r"pidfd_open|P_PIDFD|memfd_create|eventfd|pipe2|fdatasync|posix_f\w+|sched_\w+affinity|unshare|setns"
-    r"|\w+xattr|[gs]etres[ug]id|O_(PATH|TMPFILE|DIRECT|NOATIME)|CLONE_\w+|MFD_\w+",
+    "os": r"pidfd_open|P_PIDFD|memfd_create|eventfd|pipe2|fdatasync|posix_f\w+|sched_\w+affinity|unshare"
+    r"|setns|\w+xattr|[gs]etres[ug]id|O_(PATH|TMPFILE|DIRECT|NOATIME)|CLONE_\w+|MFD_\w+",
     "select": r"epoll|EPOLL\w+",
     "signal": r"pidfd_send_signal|SIG(PWR|POLL|RTMIN|RTMAX)",
     "socket": r"SO_PEERCRED|TCP_USER_TIMEOUT|AF_NETLINK",
