@@ -19,12 +19,17 @@ ONLY_MEMBERS = {
     "Workflow": {"name"},
     "FunctionTool": {"name", "__call__"},
     "Router": set(),
+    **{
+        f"{name}Model": {"generate", "aclose", "name", "context_window"}
+        for name in ("Anthropic", "OpenAI", "OpenAICompatible")
+    },
+    **{f"{name}Backend": {"__aenter__"} for name in ("Sqlite", "Postgres", "Redis", "InMemory")},
     "BackendConformance": set(),
 }
 """Their other members are the engine's, or tests."""
 NO_CONSTRUCTOR = {"Runtime", "Run", "Session", "FunctionTool", "BackendConformance"}
 """Users get these, and never make them."""
-NOT_IMPLEMENTED_BY_USERS = {"CancellationToken", "Child", "Context", "Embedders", "Host", "Planner"}
+NOT_IMPLEMENTED_BY_USERS = {"CancellationToken", "Child", "Context", "Host"}
 """These Protocols may grow as a class may."""
 
 _SPECIAL = {"__call__", "__await__", "__iter__", "__aiter__", "__enter__", "__aenter__", "__add__", "__sub__"}
