@@ -159,7 +159,8 @@ class Runtime:
             **_names(after=after),
         }
         if not isinstance(to, Caller):
-            return await requests.find(self._store, self._tenant, **(filters | _names(to=to)))
+            filters |= _names(to=to)
+            return await requests.find(self._store, self._tenant, **filters)
         return await requests.addressed_to(to, self._store, self._tenant, **filters)
 
     async def approve(
