@@ -1,0 +1,39 @@
+"""The mark on a file that was copied. Two live copies of one run would both perform its effects."""
+
+import sqlite3
+from pathlib import Path
+from typing import NamedTuple
+
+from perdure.kernel.core.errors import ConfigError
+
+_TABLE = "perdure_copied"
+
+
+class Mark(NamedTuple):
+    """The database that the file was copied to."""
+
+    label: str
+    identity: str
+
+    def refusal(self, path: Path) -> ConfigError:
+        return ConfigError(
+            f"{path} was copied to {self.label}, so use that database. If `perdure copy` was cut short, "
+            "run it again. To go back to the file, which repeats whatever the copy has done since, stop "
+            f"using the copy and run this SQL in the file: DROP TABLE {_TABLE};"
+        )
+
+
+def mark_of(db: sqlite3.Connection) -> Mark | None:
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [_TABLE]).fetchall():
+        return None
+    return Mark(*db.execute(f"SELECT label, identity FROM {_TABLE}").fetchall()[0])
+
+
+def retire(db: sqlite3.Connection, mark: Mark) -> None:
+    """One statement, so the table is never there without its row."""
+    db.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} AS SELECT ? AS label, ? AS identity", mark)
+
+
+def refuse_retired(db: sqlite3.Connection, path: Path) -> None:
+    if mark := mark_of(db):
+        raise mark.refusal(path)
