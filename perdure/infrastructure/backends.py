@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from perdure.infrastructure.settings import Settings
@@ -107,6 +108,19 @@ def behind_redis(backend: Any, url: str) -> Any:
     from perdure.infrastructure.redis import RedisBackend
 
     return RedisBackend(backend, url, backend.identity)
+
+
+async def copy_database(source: str, settings: Settings) -> dict[str, int]:
+    """From a SQLite file into the settings' database. Gives the number of rows of each table."""
+    kind, path = address(source)
+    if kind != "sqlite":
+        raise ConfigError("Only SQLite can be copied. Give a source such as sqlite:///.perdure/perdure.db.")
+    if address(settings.url).kind != "postgres":
+        raise ConfigError("The target must be PostgreSQL. Give --url postgresql://user@host/database.")
+    _need("postgres", "PostgreSQL")
+    from perdure.infrastructure.postgres import copying
+
+    return await copying.copy(Path(path), settings.url, migrate=settings.migrate)
 
 
 async def pending_sql(settings: Settings, *, check_role: bool = False) -> list[str]:

@@ -19,7 +19,7 @@ from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.workers.worker import Worker, WorkerOptions
 from perdure.infrastructure import backends, telemetry
-from perdure.infrastructure.backends import EXTRAS, address, installed, pending_sql
+from perdure.infrastructure.backends import EXTRAS, address, copy_database, installed, pending_sql
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.config_file import PROFILE, ConfigFile, KeyPath, merged, nearest
@@ -52,6 +52,7 @@ __all__ = [
     "Settings",
     "address",
     "connect",
+    "copy_database",
     "enqueue",
     "installed",
     "load",

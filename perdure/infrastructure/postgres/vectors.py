@@ -65,7 +65,7 @@ class PgVectorStore:
         if not vectors:
             return
         length = len(vectors[0].values)
-        await self._index(length)
+        await self.index(length)
         sql = f"""INSERT INTO perdure.vectors
             SELECT $1, $2, id, $3, metadata, ($6::real[])[(n - 1) * {length} + 1 : n * {length}]
             FROM unnest($4::text[], $5::jsonb[]) WITH ORDINALITY AS v(id, metadata, n), perdure.sync()
@@ -107,7 +107,7 @@ class PgVectorStore:
                         rows = await db.fetch(_nearest(f"{distance} + 0", length), *arguments)
         return [Match(id, -distance) for id, distance in rows]
 
-    async def _index(self, length: int) -> None:
+    async def index(self, length: int) -> None:
         if not self._schema or length > _MOST_HALVES or length in self._indexed:
             return
         name, kind = f"vectors_hnsw_{length}", f"{self._schema}.{_type(length)}"

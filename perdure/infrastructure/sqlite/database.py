@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure.infrastructure import migrations
+from perdure.infrastructure.sqlite.retiring import refuse_retired
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ def connect(path: Path) -> sqlite3.Connection:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        refuse_retired(db, path)
     except BaseException:
         db.close()
         raise
@@ -95,6 +97,7 @@ def pending_sql(path: Path) -> list[str]:
     # Closing a connection that may write would fold the log into a file that may not be ours.
     read_only = f"{path.as_uri()}?mode=ro"
     with translated(path), closing(sqlite3.connect(read_only, timeout=BUSY_SECONDS, uri=True)) as db:
+        refuse_retired(db, path)
         return _sql(_pending(db, path))
 
 

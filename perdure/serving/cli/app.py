@@ -12,6 +12,7 @@ import typer
 from perdure.serving.cli import exits, terminal
 from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume
+from perdure.serving.cli.commands.copy import copy
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.init import init
@@ -33,7 +34,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
-    *(migrate, prune, doctor),
+    *(migrate, copy, prune, doctor),
     init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""
