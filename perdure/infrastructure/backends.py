@@ -86,7 +86,7 @@ async def copy_database(source: str, settings: Settings) -> dict[str, int]:
         raise ConfigError("Only SQLite can be copied. Give a source such as sqlite:///.perdure/perdure.db.")
     if address(settings.url).kind != "postgres":
         raise ConfigError("The target must be PostgreSQL. Give --url postgresql://user@host/database.")
-    _need("postgres", "PostgreSQL")
+    need("postgres", "The PostgreSQL URL")
     from perdure.infrastructure.postgres import copying
 
     return await copying.copy(Path(path), settings.url, migrate=settings.migrate)
