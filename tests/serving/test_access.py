@@ -64,7 +64,7 @@ def attempts(prefix, approval, question, doubt):
         "schedules.set": ({"name": "yearly", "agent": "chat", "cron": "0 0 2 1 *"}, 403, 200),
         "schedules.delete": ({"name": "yearly"}, 403, 200),
         "agents.list": ({}, 200, 200),
-        "workers.list": ({}, 403, 200),
+        "workers.list": ({}, 403, 403),
         "stats.get": ({}, 403, 200),
         "me.get": ({}, 200, 200),
         "runs.start": (
@@ -208,6 +208,34 @@ async def test_a_user_chooses_nothing_that_would_give_them_more(rt, site):
     assert (await alice.send("runs.cancel", id="asker", force=True)).status_code == 403
 
 
+async def test_a_user_sends_only_the_signals_that_the_gateway_lists(rt, site):
+    alice, owner = await site.client("alice"), await site.client()
+    await alice.call("requests.answer", id=await paused(alice, "asker"), value="This")
+    refusal = await alice.send("runs.signal", id="asker", name="more", value=" is forged")
+    assert refusal.status_code == 403 and "Gateway(signals=)" in refusal.text
+    await owner.call("runs.signal", id="@alice~asker", name="paid")
+    session = Gateway(rt, signals=["more"]).session(Identity("default", perdure.Caller("alice")), "http")
+    with pytest.raises(perdure.NotAllowed):
+        await session.call("runs.signal", id="asker", name="paid")
+    await session.call("runs.signal", id="asker", name="more", value=" is listed")
+    assert (await alice.until("asker", "run.completed"))["data"]["output"] == "This is listed"
+    with pytest.raises(perdure.ConfigError, match="Give a list"):
+        Gateway(rt, signals="more")
+
+
+async def test_only_the_default_tenants_owner_is_told_of_the_workers(tmp_path):
+    url = f"sqlite:///{tmp_path}/db"
+    async with perdure.connect(url, agents=[bank.chat, bank.payer]), perdure.connect(url, worker=False) as rt:
+        gateway, owner = Gateway(rt, agents=["chat"]), perdure.Caller("owner", "owner")
+        ours, theirs = (gateway.session(Identity(tenant, owner), "http") for tenant in ("default", "shop"))
+        assert len((await ours.call("workers.list"))["items"]) == 1
+        with pytest.raises(perdure.NotAllowed, match="default tenant"):
+            await theirs.call("workers.list")
+        for session, counts in [(ours, {"chat": 1, "payer": 1}), (theirs, {"chat": None})]:
+            agents = (await session.call("agents.list"))["items"]
+            assert {each["name"]: each.get("workers") for each in agents} == counts
+
+
 async def test_callers_whose_names_begin_alike_have_separate_threads(site):
     for name, thread in [("a", "b~t"), ("a~b", "t"), ("a%7Eb", "t"), ("é" * 200, "t"), ("é" * 199, "t")]:
         client = await site.client(name)
@@ -233,7 +261,7 @@ async def test_forks_and_resumes_count_against_the_callers_rate():
 
 
 async def test_revoking_a_token_ends_its_silent_streams_and_sockets(site, monkeypatch):
-    monkeypatch.setattr("perdure.serving.gateway.gateway.RECHECK", 0.05)
+    monkeypatch.setattr("perdure.serving.gateway.streams.RECHECK", 0.05)
     alice = await site.client("alice")
     await paused(alice, "booker")
     async with alice.socket() as socket:

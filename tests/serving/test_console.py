@@ -69,12 +69,12 @@ async def page():
 
 
 @asynccontextmanager
-async def console(page, *agents, caller="owner"):
+async def console(page, *agents, caller="owner", tenant="default"):
     """Signs the tab in, and gives the runtime."""
     async with perdure.connect("memory://", agents=agents) as rt, served(rt) as site:
-        await page.goto(f"{site.url}/#token={(await site.client(caller)).token}")
+        await page.goto(f"{site.url}/#token={(await site.client(caller, tenant=tenant)).token}")
         await expect(page.get_by_role("heading", level=1)).to_be_visible()
-        yield rt
+        yield rt.tenant(tenant)
         await page.close()
 
 
@@ -180,6 +180,30 @@ async def test_the_timeline_follows_a_run_and_its_child(page):
         await expect(steps).to_have_text([*before, "refund", "scripted", "Run completed", "Run completed"])
         await expect(page.locator(".step").nth(5)).to_contain_text("approved")
         await expect(page.get_by_role("heading", level=1)).to_have_text("desk completed")
+
+
+async def test_another_tenants_owner_resumes_and_cancels_a_run_and_has_no_page_of_workers(page):
+    mended = False
+
+    @workflow
+    async def desk(ctx: Context) -> str:
+        if not mended:
+            raise ValueError("Not yet.")
+        return await ctx.ask("Which colour?", str)
+
+    async with console(page, desk, tenant="shop") as rt:
+        await expect(page.locator("nav a")).to_have_text(PAGES[:-1])
+        run = await rt.start(desk, id="r")
+        await run.wait()
+        await visit(page, "Runs")
+        await page.get_by_role("link", name="r", exact=True).click()
+        mended = True
+        await button(page, "Resume").click()
+        await expect(page.get_by_role("heading", level=1)).to_have_text("desk waiting")
+        await button(page, "Cancel").click()
+        await button(page.get_by_role("dialog"), "Cancel the run").click()
+        await expect(page.get_by_role("heading", level=1)).to_have_text("desk cancelled")
+        assert (await run.state()).status == "cancelled"
 
 
 async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ from fastapi import FastAPI, Request
 from websockets.exceptions import InvalidStatus
 
 import perdure
-from perdure.serving import Identity, create_app
-from perdure.serving.gateway.gateway import HANDLERS
+from perdure.serving import Gateway, Identity, create_app
+from perdure.serving.gateway.session import HANDLERS
 from perdure.serving.gateway.table import METHODS, STREAM
 from perdure.serving.http.server import bound, listening
 from perdure.testing import FunctionModel, ManualClock
@@ -44,6 +45,19 @@ async def test_the_handlers_the_schema_and_the_manual_follow_the_table(site):
     assert [(*row[:3], re.findall(r"\w+", row[3])) for row in rows] == [
         (each.name, f"{each.verb} {each.path}", each.trust, list(each.params.model_fields)) for each in every
     ]
+
+
+@asynccontextmanager
+async def by_hand(client, line, rest="\r\n"):
+    """A request on a bare connection, which writes and reads no more than the test does."""
+    url = client.site.http.base_url
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    writer.write(f"{line} HTTP/1.1\r\nhost: test\r\nauthorization: Bearer {client.token}\r\n{rest}".encode())
+    try:
+        async with asyncio.timeout(30):
+            yield reader
+    finally:
+        writer.transport.abort()
 
 
 async def pages(client, method, key="after", **params):
@@ -140,6 +154,13 @@ async def test_bodies_that_are_too_large_too_deep_or_no_json_are_refused(site, m
     assert (await owner.send("runs.subscribe", id="r", after="W1tb" * 2000)).status_code == 422
 
 
+async def test_a_body_that_stops_half_way_is_refused(site, monkeypatch):
+    monkeypatch.setattr("perdure.serving.http.guard.BODY_WITHIN", 0.05)
+    async with by_hand(await site.client(), "POST /v1/runs", "content-length: 9\r\n\r\n{") as reader:
+        assert b" 408 " in await reader.readline()
+        await reader.readuntil(b'"code":"too_slow"')
+
+
 async def test_only_its_own_and_the_allowed_origins_may_call(site):
     owner = await site.client()
     for origin, status in [
@@ -156,7 +177,7 @@ async def test_only_its_own_and_the_allowed_origins_may_call(site):
 
 
 async def test_streams_and_connections_are_limited_and_freed(site, monkeypatch):
-    monkeypatch.setattr("perdure.serving.gateway.gateway.MAX_STREAMS_PER_USER", 1)
+    monkeypatch.setattr("perdure.serving.gateway.streams.MAX_STREAMS_PER_USER", 1)
     alice = await site.client("alice")
     await alice.call("runs.start", agent="booker", input="Hi", id="r")
     held = alice.stream("r")
@@ -182,8 +203,35 @@ async def test_a_reader_that_takes_nothing_does_not_hold_up_the_run():
             assert await run.result() == text
 
 
+async def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
+    @perdure.workflow
+    async def hoard(ctx) -> None:
+        for number in range(8):  # more than the buffers of two sockets hold
+            await ctx.call(bank.look, f"{number:900000}")
+        await ctx.ask("Never answered?")
+
+    async with perdure.connect("memory://", agents=[hoard]) as rt, served(rt) as site:
+        owner = await site.client()
+        await (await rt.start(hoard, id="r")).wait()
+        monkeypatch.setattr("perdure.serving.http.lasting.SEND_WITHIN", 0.2)
+        monkeypatch.setattr("perdure.serving.gateway.streams.MAX_STREAMS", 1)
+
+        async def freed():
+            async with by_hand(owner, "GET /v1/runs/r/stream?after=wrong") as probe:
+                return b" 429 " not in await probe.readline()
+
+        async with by_hand(owner, "GET /v1/runs/r/stream") as reader:
+            await reader.readuntil(b"run.started")
+            await eventually(freed)
+            assert b"request.opened" not in await reader.read()
+        async with owner.socket(max_queue=1, max_size=None, compression=None, close_timeout=0) as socket:
+            await ask(socket, "runs.subscribe", id="r")
+            await socket.recv()
+            await eventually(freed)
+
+
 async def test_a_mounted_app_takes_the_applications_login_and_an_augments_webhook(monkeypatch):
-    monkeypatch.setattr("perdure.serving.http.sse.HEARTBEAT", 0.05)
+    monkeypatch.setattr("perdure.serving.http.lasting.HEARTBEAT", 0.05)
 
     class Webhook(perdure.Augment):
         def routes(self, router):
@@ -196,7 +244,10 @@ async def test_a_mounted_app_takes_the_applications_login_and_an_augments_webhoo
         app = FastAPI()
         app.mount(
             "/agents",
-            create_app(rt, authenticate=lambda asked: logins.get(asked.headers.get("authorization"))),
+            create_app(
+                Gateway(rt, signals=["more"]),
+                authenticate=lambda asked: logins.get(asked.headers.get("authorization")),
+            ),
         )
         async with listening(app, bound("127.0.0.1", 0)) as url, visiting(f"{url}/agents") as site:
             alice = Client(site, "cookie")

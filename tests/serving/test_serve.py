@@ -81,13 +81,16 @@ async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(databa
 
 async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path):
     database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db"}, tmp_path / "go on"
-    async with gateway(database) as (process, site):
+    async with gateway(database, "--signal", "more") as (process, site):
         owner = Client(site, re.search(r"/#token=(\S+)", (await process.stderr.readline()).decode())[1])
         assert (await owner.call("me.get"))["trust"] == "owner"
         assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
 
         alice = Client(site, await output(database, "token", "issue", "alice", "--tenant", "shop"))
         assert await alice.call("me.get") == {"tenant": "shop", "caller": "alice", "trust": "user"}
+        await alice.call("runs.start", agent="asker", input="Hi", id="r")
+        sent = [await alice.send("runs.signal", id="r", name=name) for name in ("more", "paid")]
+        assert [each.status_code for each in sent] == [200, 403]
         await site.http.get(f"/v1/me?token={alice.token}")
         id, *rest = (await output(database, "token", "list")).splitlines()[1].split()
         assert rest == ["shop", "user", "never", "alice"]
@@ -114,7 +117,7 @@ async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path)
 async def test_a_token_expires(clock):
     async with perdure.connect("memory://", clock=clock) as rt:
         gate, identity = Gateway(rt), Identity("shop", perdure.Caller("alice"))
-        token, _ = await gate.tokens.issue(identity, 60)
+        token, _ = await gate.tokens.issue(identity, expires=60)
         assert await gate.authenticate(token) == identity
         await clock.advance(61)
         with pytest.raises(Unauthenticated):

@@ -1,6 +1,5 @@
 """`POST /v1/agui/{agent}`."""
 
-from functools import partial
 from importlib.util import find_spec
 
 from fastapi import APIRouter, Request, Response
@@ -40,8 +39,7 @@ async def run_agent(agent: str, request: Request) -> Response:
         body = wire.parsed(await request.body())
     except ClientDisconnect:
         return Response(status_code=400)
-    confirm = partial(request.app.state.login.confirm, request, session.identity)
-    return _Frames(Exchange(session, agent, body).events(), confirm)
+    return _Frames(Exchange(session, agent, body).events(), session.identity)
 
 
 class _Frames(sse.EventStream):

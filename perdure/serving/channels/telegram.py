@@ -15,6 +15,7 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import checked_name, choice
 from perdure.serving.channels.protocol import ChannelError, Inbound, Outbound, Press
+from perdure.serving.tenants import DEFAULT_TENANT
 
 if TYPE_CHECKING:
     import telegram
@@ -59,7 +60,7 @@ class Telegram:
         agent: AgentRef,
         users: Mapping[int, Trust | str] | Mapping[str, Trust | str],
         groups: Iterable[int | str] = (),
-        tenant: str = "default",
+        tenant: str = DEFAULT_TENANT,
         base_url: str = "https://api.telegram.org",
     ) -> None:
         if importlib.util.find_spec("telegram") is None:

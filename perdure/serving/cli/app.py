@@ -11,15 +11,14 @@ import typer
 
 from perdure.serving.cli import exits, terminal
 from perdure.serving.cli.commands.chat import chat
-from perdure.serving.cli.commands.control import cancel, resume
+from perdure.serving.cli.commands.control import cancel, resume, signal
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
-from perdure.serving.cli.commands.messages import answer, signal
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.serve import serve
-from perdure.serving.cli.commands.settle import approve, deny, resolve
+from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
 from perdure.serving.cli.commands.token import issue, listed, revoke

@@ -11,8 +11,7 @@ from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import PROFILE, address, connect, load
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
-
-DEFAULT_TENANT = "default"
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,12 @@ def _read(line: Future[bytes]) -> None:
 
 def _discard_typed_ahead() -> None:
     """What was typed before a call was shown must not approve it."""
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)

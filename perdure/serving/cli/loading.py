@@ -2,25 +2,18 @@
 
 import difflib
 import functools
-import importlib
-import importlib.util
-import os
 import re
-import sys
-import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from perdure.infrastructure.serving_factory import ConfigFile, load, nearest
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
+from perdure.serving.cli.importing import imported
 
 if TYPE_CHECKING:
     from perdure.serving.declared.team import Team
-
-FORMS = "file.py, file.py:attribute, module:attribute or a name from perdure.toml"
 
 
 def declared_names() -> list[str]:
@@ -131,51 +124,4 @@ def _agents_in(module: ModuleType) -> dict[str, AgentProtocol[Any]]:
 
 
 def _import(source: str) -> ModuleType:
-    if source.endswith(".py"):
-        if not os.path.isfile(source):
-            raise ConfigError(f"There is no file {source}. Name an agent as {FORMS}.")
-        return _explained(source, lambda: _import_file(Path(source).resolve()))
-    if not all(part.isidentifier() for part in source.split(".")):
-        raise ConfigError(f"{source!r} is no Python file or module. Name an agent as {FORMS}.")
-    _search_first(Path.cwd())
-    return _explained(source, lambda: importlib.import_module(source))
-
-
-def _search_first(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-
-
-def _import_file(path: Path) -> ModuleType:
-    _search_first(path.parent)
-    # Under its own name, a neighbour that imports it gets the same agents. That name may be taken.
-    name = path.stem
-    while name in sys.modules:
-        if getattr(sys.modules[name], "__file__", None) == str(path):
-            return sys.modules[name]
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _explained(source: str, load: Callable[[], ModuleType]) -> ModuleType:
-    try:
-        return load()
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-            if names := declared_names():
-                advice = nearest(source, names, "declared agents")
-                raise ConfigError(f"There is no agent or module {source}. {advice}") from None
-            raise ConfigError(f"There is no module {source}. Name an agent as {FORMS}.") from None
-        problem = f"{type(error).__name__}: {error}"
-        raise ConfigError(f"{source} could not be imported{_place(error)}. {problem}") from None
-
-
-def _place(error: BaseException) -> str:
-    """The innermost statement at the top of a module, which is the user's line rather than a library's."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return imported(source, declared_names())

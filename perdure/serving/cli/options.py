@@ -49,6 +49,9 @@ By = Annotated[
 Limit = Annotated[int, typer.Option("--limit", metavar="N", help="The most to list.")]
 After = Annotated[str | None, typer.Option("--after", metavar="ID", help="The last id of the page before.")]
 OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only those of this run.")]
+Concurrency = Annotated[
+    int | None, typer.Option("--concurrency", metavar="N", help="The runs to execute at once.")
+]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="An id from `perdure runs`.")]
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `perdure requests`.")]
 

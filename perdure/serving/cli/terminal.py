@@ -96,7 +96,7 @@ class _LogHandler(logging.Handler):
             self.handleError(record)
 
 
-log = _LogHandler()
+_log = _LogHandler()
 """Where the engine's log goes."""
 
 
@@ -104,10 +104,15 @@ def prepare() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("perdure")
-    logger.addHandler(log)
+    logger.addHandler(_log)
     logger.propagate = False
+
+
+def stamp_log() -> None:
+    """For a command that runs unattended, whose log is read later."""
+    _log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
 
 def hide_logged_requests() -> None:
     """For a command that shows requests itself, as the worker logs each one too."""
-    log.addFilter(lambda record: "needs a person" not in str(record.msg))
+    _log.addFilter(lambda record: "needs a person" not in str(record.msg))

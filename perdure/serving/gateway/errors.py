@@ -22,12 +22,17 @@ class TooLarge(PerdureError):
     """The message is over the limit on size."""
 
 
+class TooSlow(PerdureError):
+    """The message did not arrive in time."""
+
+
 CODES: dict[type[Exception], tuple[int, str]] = {
     Unauthenticated: (401, "unauthenticated"),
     errors.NotAllowed: (403, "not_allowed"),
     NotFound: (404, "not_found"),
     errors.RunNotFound: (404, "not_found"),
     errors.RequestNotFound: (404, "not_found"),
+    TooSlow: (408, "too_slow"),
     errors.Conflict: (409, "conflict"),
     errors.ThreadBusy: (409, "thread_busy"),
     errors.RunEnded: (409, "run_ended"),

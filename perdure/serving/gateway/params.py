@@ -58,7 +58,7 @@ class Events(ById):
     limit: Limit = MAX_PAGE
 
 
-class Follow(ById):
+class Subscribe(ById):
     after: str | None = Field(
         None, max_length=2**20, description="The cursor of the last event that you have."
     )

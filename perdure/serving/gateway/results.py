@@ -128,7 +128,10 @@ class Tool(Result):
 
 
 class Agent(Result):
-    """Only owners are told of tools, models, health and workers. `kind` is null if only a worker has it."""
+    """Only owners are told of tools, models and health, and only the default tenant's of workers.
+
+    `kind` is null if only a worker has the agent.
+    """
 
     name: str
     kind: Literal["agent", "workflow"] | None

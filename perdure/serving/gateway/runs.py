@@ -1,17 +1,13 @@
 """The methods of runs."""
 
-import base64
-from typing import Any
-
 from perdure.agents.agent import Agent
 from perdure.fabric.log.store import new_id
 from perdure.infrastructure.serving_factory import plain
-from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord, Status
 from perdure.serving.gateway import params, views
-from perdure.serving.gateway.errors import NotFound
+from perdure.serving.gateway.inputs import input_for
 from perdure.serving.gateway.space import Space
 from perdure.serving.gateway.tokens import digest
 from perdure.serving.gateway.views import Json
@@ -20,7 +16,7 @@ MAX_TREE = 1000
 
 
 async def runs_start(space: Space, asked: params.Start) -> Json:
-    await check_agent(space, asked.agent)
+    await space.check_agent(asked.agent)
     if asked.input is None and isinstance(space.backstage.agents.get(asked.agent), Agent):
         raise InvalidInput(f'{asked.agent} needs a message. Give one as in "input": "Hello".')
     id, thread = asked.id, asked.thread
@@ -39,42 +35,7 @@ async def runs_start(space: Space, asked: params.Start) -> Json:
         delay=asked.delay,
         metadata=asked.metadata,
     )
-    return await _outcome(space, await space.run(run.id if space.is_owner else space.shown(run.id)))
-
-
-async def check_agent(space: Space, name: str) -> None:
-    """A gateway that has no agents goes by those of the live workers, and takes an owner's word."""
-    names = set(space.backstage.agents)
-    if not names:
-        if space.is_owner:
-            return
-        names = {each for worker in await space.backstage.workers() for each in worker.agents}
-    if name not in (offered := sorted(filter(space.offers, names))):
-        raise NotFound(f"There is no agent {name} for you. The agents are: {', '.join(offered) or 'none'}.")
-
-
-def input_for(space: Space, name: str, input: Any) -> Any:
-    agent = space.backstage.agents.get(name)
-    if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
-        return [_block(part) for part in input]
-    return input
-
-
-def _block(part: Any) -> Any:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "image" | "file" as kind, "data": str(encoded), "media_type": str(media_type)}:
-            try:
-                data = base64.b64decode(encoded, validate=True)
-            except ValueError:
-                raise InvalidInput(f"The data of the {kind} is not base64. Encode it.") from None
-            return (
-                Image(data, media_type)
-                if kind == "image"
-                else File(data, media_type, str(part.get("name", "")))
-            )
-    return part
+    return await _outcome(space, await space.run(space.shown(run.id)))
 
 
 async def _outcome(space: Space, run: RunRecord) -> Json:
@@ -155,5 +116,6 @@ async def runs_resume(space: Space, asked: params.ById) -> Json:
 
 async def runs_signal(space: Space, asked: params.Signal) -> Json:
     run = await space.run_to_change(asked.id)
+    space.check_signal(asked.name)
     await (await space.rt.get(run.id)).signal(asked.name, asked.value, id=asked.signal_id)
     return {}

@@ -6,14 +6,15 @@ from typing import Any
 from perdure.agents.agent import Agent
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.extensions import Health
+from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import params
-from perdure.serving.gateway.runs import check_agent, input_for
+from perdure.serving.gateway.inputs import input_for
 from perdure.serving.gateway.space import Space
 from perdure.serving.gateway.views import Json
 
 
 async def topics_follow(space: Space, asked: params.Follower) -> Json:
-    await check_agent(space, asked.agent)
+    await space.check_agent(asked.agent)
     await space.rt.follow(asked.agent, asked.topic, thread=asked.thread)
     return {}
 
@@ -32,7 +33,7 @@ async def schedules_list(space: Space, _: params.Params) -> Json:
 
 
 async def schedules_set(space: Space, asked: params.SetSchedule) -> Json:
-    await check_agent(space, asked.agent)
+    await space.check_agent(asked.agent)
     await space.backstage.count(space.caller)
     options = asked.model_dump(exclude={"name", "agent", "input"})
     input = input_for(space, asked.agent, asked.input)
@@ -45,16 +46,21 @@ async def schedules_delete(space: Space, asked: params.OfSchedule) -> Json:
 
 
 async def agents_list(space: Space, _: params.Params) -> Json:
-    workers = Counter(name for worker in await space.backstage.workers() for name in worker.agents)
+    live = await space.backstage.workers() if space.sees_workers else ()
+    workers = Counter(name for worker in live for name in worker.agents)
     report = await space.rt.health() if space.is_owner else {}
     # Two augments can have one name. The report is in their order, and is empty without a worker.
     health = dict(zip(map(id, space.backstage.augments), report.items(), strict=False))
     items = []
-    for name in filter(space.offers, space.backstage.agents or sorted(workers)):
+    for name in await space.agents():
         agent = space.backstage.agents.get(name)
         kind = agent and ("agent" if isinstance(agent, Agent) else "workflow")
         item: Json = {"name": name, "kind": kind, "description": agent.profile.description if agent else ""}
-        items.append(item | _workings(agent, health) | {"workers": workers[name]} if space.is_owner else item)
+        if space.is_owner:
+            item |= _workings(agent, health)
+        if space.sees_workers:
+            item["workers"] = workers[name]
+        items.append(item)
     return {"items": items}
 
 
@@ -79,6 +85,8 @@ def _tool(tool: Any) -> Json:
 
 
 async def workers_list(space: Space, _: params.Params) -> Json:
+    if not space.sees_workers:
+        raise NotAllowed("Workers serve every tenant, so only the default tenant's owner may list them.")
     return {"items": plain(await space.backstage.workers())}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from typing import NamedTuple
 from urllib.parse import quote
 
 from perdure.fabric.backstage import Backstage
@@ -10,7 +11,9 @@ from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.runtime.records import BENEATH, RunRecord
 from perdure.serving.gateway.aliases import Aliases
+from perdure.serving.gateway.errors import NotFound
 from perdure.serving.gateway.tokens import Identity
+from perdure.serving.tenants import DEFAULT_TENANT
 
 LONGEST_LABEL = 64
 
@@ -25,16 +28,26 @@ def prefix_of(caller: Caller) -> str:
     return f"@{label}~"
 
 
+class Offer(NamedTuple):
+    """What the application opens to callers who are no owners. Without `agents`, trust alone decides."""
+
+    agents: Collection[str] | None
+    signals: Collection[str]
+
+    def has_agent(self, name: str) -> bool:
+        return self.agents is None or name in self.agents
+
+
 class Space:
     """An owner's is the whole tenant. Anybody else's is the threads with their prefix."""
 
-    def __init__(
-        self, rt: Runtime, identity: Identity, offered: Collection[str] | None, aliases: Aliases
-    ) -> None:
+    def __init__(self, rt: Runtime, identity: Identity, offer: Offer, aliases: Aliases) -> None:
         self.rt, self.backstage = rt, Backstage(rt)
-        self.tenant, self.caller = identity.tenant, identity.caller
+        self.identity, self.tenant, self.caller = identity, identity.tenant, identity.caller
         self.is_owner, self.prefix = self.caller.trust is Trust.OWNER, prefix_of(self.caller)
-        self._offered, self.aliases = offered, aliases
+        self.sees_workers = self.is_owner and self.tenant == DEFAULT_TENANT
+        """Workers serve every tenant, and their ids name hosts."""
+        self._offer, self.aliases = offer, aliases
 
     def shown(self, stored: str) -> str:
         return stored.removeprefix(self.prefix)
@@ -82,10 +95,31 @@ class Space:
     def settles(self, addressee: str | None) -> bool:
         return self.is_owner or addressee == self.caller.id
 
-    def offers(self, name: str) -> bool:
-        agent = self.backstage.agents.get(name)
-        trusted = agent is None or self.caller.trust.reaches(agent.profile.trust)
-        return self.is_owner or (trusted and (self._offered is None or name in self._offered))
+    async def agents(self) -> list[str]:
+        """Those that the caller is offered. A gateway that has none goes by those of the live workers."""
+        if own := self.backstage.agents:
+            return [
+                name
+                for name, agent in own.items()
+                if self.is_owner
+                or (self.caller.trust.reaches(agent.profile.trust) and self._offer.has_agent(name))
+            ]
+        names = {name for worker in await self.backstage.workers() for name in worker.agents}
+        return sorted(names if self.sees_workers else filter(self._offer.has_agent, names))
+
+    async def check_agent(self, name: str) -> None:
+        """A gateway that has no agents takes an owner's word, as the worker may start later."""
+        if self.is_owner and not self.backstage.agents:
+            return
+        if name not in (offered := await self.agents()):
+            known = ", ".join(sorted(offered)) or "none"
+            raise NotFound(f"There is no agent {name} for you. The agents are: {known}.")
+
+    def check_signal(self, name: str) -> None:
+        if name not in self._offer.signals:
+            self.require_owner(
+                f"send the signal {name}. To let users send it, list it with --signal or Gateway(signals=)"
+            )
 
     def require_owner(self, to: str) -> None:
         if not self.is_owner:

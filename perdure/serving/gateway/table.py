@@ -40,7 +40,8 @@ METHODS = {each.name: each for each in [
     Method("runs.cancel", "POST", f"{_RUN}/cancel", _ALL, p.Cancel, r.RunOutcome, "Ask a run to stop"),
     Method("runs.resume", "POST", f"{_RUN}/resume", _USER, p.ById, r.RunOutcome,
            "Continue a blocked or failed run"),
-    Method("runs.signal", "POST", f"{_RUN}/signal", _USER, p.Signal, r.Result, "Send a run a signal"),
+    Method("runs.signal", "POST", f"{_RUN}/signal", _USER, p.Signal, r.Result,
+           "Send a run a signal. A user may send only those that the gateway lists"),
     Method("threads.list", "GET", "/threads", _ALL, p.FindThreads, r.Page[r.Thread],
            "List threads, by their newest run"),
     Method("threads.history", "GET", f"{_THREAD}/history", _ALL, p.History, r.Page[r.Message],
@@ -67,12 +68,13 @@ METHODS = {each.name: each for each in [
     Method("schedules.delete", "DELETE", _SCHEDULE, _OWNER, p.OfSchedule, r.Count, "Remove a schedule"),
     Method("agents.list", "GET", "/agents", _ALL, p.Params, r.Items[r.Agent],
            "List the agents that you can start"),
-    Method("workers.list", "GET", "/workers", _OWNER, p.Params, r.Items[r.Worker], "List the live workers"),
+    Method("workers.list", "GET", "/workers", _OWNER, p.Params, r.Items[r.Worker],
+           "List the live workers, for the default tenant's owner"),
     Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
     Method("me.get", "GET", "/me", _ALL, p.Params, r.Me, "Say who you are"),
 ]}
 
-STREAM = Method("runs.subscribe", "GET", f"{_RUN}/stream", _ALL, p.Follow, r.StreamEvent,
+STREAM = Method("runs.subscribe", "GET", f"{_RUN}/stream", _ALL, p.Subscribe, r.StreamEvent,
                 "Follow a run's tree, with live text")
 # fmt: on
 

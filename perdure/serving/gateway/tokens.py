@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -11,9 +12,12 @@ from perdure.fabric.backstage import Backstage
 from perdure.fabric.log.store import Data
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.identity import OWNER, Caller, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds
+from perdure.serving.gateway.errors import Unauthenticated
+from perdure.serving.tenants import DEFAULT_TENANT
 
+_SHELF = "token"
 _FORM = re.compile(r"perdure_([0-9a-f]{16})_[0-9a-f]{64}")
 
 
@@ -51,9 +55,9 @@ class Tokens:
 
     def __init__(self, rt: Runtime) -> None:
         self._backstage = Backstage(rt)
-        self._shelf, self._codec = self._backstage.common_shelf("token"), self._backstage.codec
+        self._shelf, self._codec = self._backstage.common_shelf(_SHELF), self._backstage.codec
 
-    async def issue(self, identity: Identity, lifetime: Duration | None = None) -> tuple[str, Token]:
+    async def issue(self, identity: Identity, *, expires: Duration | None = None) -> tuple[str, Token]:
         """The secret, which cannot be had again, and its record."""
         id, now = secrets.token_hex(8), self._backstage.now()
         secret = f"perdure_{id}_{secrets.token_hex(32)}"
@@ -63,12 +67,12 @@ class Tokens:
             "caller": identity.caller.id,
             "trust": identity.caller.trust.value,
             "created_at": now,
-            "expires_at": None if lifetime is None else now + seconds(lifetime, "The token's lifetime"),
+            "expires_at": None if expires is None else now + seconds(expires, "The token's lifetime"),
         }
         await self._shelf.put(id, data, None)
         return secret, _token(id, data)
 
-    async def all(self) -> list[Token]:
+    async def list(self) -> Sequence[Token]:
         found = [_token(slip.key, self._codec.decode(slip.data)) async for slip in self._shelf.all()]
         return sorted(found, key=lambda token: token.created_at)
 
@@ -78,15 +82,29 @@ class Tokens:
         id = whole[1] if whole else id
         return bool(re.fullmatch("[0-9a-f]{16}", id)) and await self._shelf.remove(id)
 
-    async def identify(self, secret: str) -> Identity | None:
-        if not (form := _FORM.fullmatch(secret)) or not (data := await self._live(form[1])):
-            return None
-        if not hmac.compare_digest(data["hash"], digest(secret)):
-            return None
-        return Identity(data["tenant"], Caller(data["caller"], data["trust"]), token_id=form[1])
 
-    async def is_live(self, id: str) -> bool:
-        return await self._live(id) is not None
+class Verifier:
+    """It says whose a token is. Its methods raise `Unauthenticated`."""
+
+    def __init__(self, rt: Runtime, owner_token: str | None) -> None:
+        self._backstage = Backstage(rt)
+        self._shelf, self._codec = self._backstage.common_shelf(_SHELF), self._backstage.codec
+        self._owner = digest(owner_token) if owner_token else ""
+
+    async def identify(self, secret: str | None) -> Identity:
+        if not secret:
+            raise Unauthenticated("This needs a token. Send it as `Authorization: Bearer TOKEN`.")
+        if hmac.compare_digest(digest(secret), self._owner):
+            return Identity(DEFAULT_TENANT, OWNER)
+        form = _FORM.fullmatch(secret)
+        if form and (data := await self._live(form[1])) and hmac.compare_digest(data["hash"], digest(secret)):
+            return Identity(data["tenant"], Caller(data["caller"], data["trust"]), token_id=form[1])
+        raise Unauthenticated("The token is wrong, expired or revoked. `perdure token issue` gives one.")
+
+    async def confirm(self, identity: Identity) -> None:
+        """For a connection that lasts: the token that vouched for it may have ended since."""
+        if identity.token_id and not await self._live(identity.token_id):
+            raise Unauthenticated("The token has expired or been revoked.")
 
     async def _live(self, id: str) -> Data | None:
         if not (slip := await self._shelf.get(id)):

@@ -1,13 +1,14 @@
 """The FastAPI app, to serve or to mount."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import WebSocketRoute
 
+from perdure.fabric.backstage import Backstage
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.agui import route as agui
@@ -18,6 +19,7 @@ from perdure.serving.gateway.delivery import check_channels, delivering
 from perdure.serving.http import openapi, wire
 from perdure.serving.http.guard import Guard
 from perdure.serving.http.login import Authenticate, Login, session_for
+from perdure.serving.http.probes import probes
 from perdure.serving.http.routes import PREFIX, routes
 from perdure.serving.rpc.connection import converse
 
@@ -38,9 +40,13 @@ def create_app(
         channels: Chat platforms, which are served for the app's lifespan.
     """
     gateway, origins = rt if isinstance(rt, Gateway) else Gateway(rt), _checked(origins)
-    check_channels(gateway, served := list(channels))
+    rt, verifier, streams = gateway._rt, gateway._verifier, gateway._streams
+    check_channels(rt, served := list(channels))
     app = FastAPI(
-        docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lambda _: delivering(gateway, served)
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        lifespan=lambda _: delivering(rt, gateway, served),
     )
     app.state.gateway, app.state.login = gateway, Login(gateway, authenticate)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]
@@ -55,11 +61,11 @@ def create_app(
             allow_headers=["*"],
             allow_credentials=True,
         )
-    app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", converse)]
+    app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", partial(converse, verifier, streams))]
     app.include_router(agui.router)
     app.router.routes += console_routes()
-    app.include_router(_probes(gateway))
-    app.include_router(_hooks(gateway))
+    app.include_router(probes(rt, streams))
+    app.include_router(_hooks(rt))
     return app
 
 
@@ -83,29 +89,14 @@ async def _report(request: Request, error: Exception) -> Response:
     return wire.answer({"error": problem}, error.status_code, error.headers)
 
 
-def _probes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(tags=["health"])
-
-    @router.get("/healthz", summary="Say that the process is alive")
-    async def health() -> Response:
-        return wire.answer({"ok": True})
-
-    @router.get("/readyz", summary="Say whether it can serve", responses={503: {"description": "It cannot."}})
-    async def readiness() -> Response:
-        ready = await gateway.ready()
-        return wire.answer({"ok": ready}, 200 if ready else 503)
-
-    return router
-
-
-def _hooks(gateway: Gateway) -> APIRouter:
+def _hooks(rt: Runtime) -> APIRouter:
     """The routes of augments. Each needs a login, and finds its session in `request.state.session`."""
 
     async def sign_in(request: Request) -> None:
         request.state.session = await session_for(request)
 
     router = APIRouter(prefix=f"{PREFIX}/hooks", dependencies=[Depends(sign_in)], tags=["hooks"])
-    for augment in gateway.augments:
+    for augment in Backstage(rt).augments:
         if add := getattr(augment, "routes", None):
             add(router)
     return router

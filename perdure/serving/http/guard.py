@@ -6,8 +6,8 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from perdure.kernel.core.errors import InvalidInput, NotAllowed, PerdureError, Refused
-from perdure.serving.gateway.errors import TooLarge
+from perdure.kernel.core.errors import NotAllowed, PerdureError, Refused
+from perdure.serving.gateway.errors import TooLarge, TooSlow
 from perdure.serving.http import wire
 
 MAX_CONNECTIONS = 12_000
@@ -57,7 +57,7 @@ def _bounded(receive: Receive) -> Receive:
             async with asyncio.timeout_at(None if complete else deadline):
                 message = await receive()
         except TimeoutError:
-            raise InvalidInput(f"The body took over {BODY_WITHIN} s to arrive. Send it again.") from None
+            raise TooSlow(f"The body took over {BODY_WITHIN} s to arrive. Send it again.") from None
         size, complete = size + len(message.get("body", b"")), not message.get("more_body")
         if size > wire.MAX_BODY:
             raise _too_large()

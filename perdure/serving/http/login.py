@@ -30,7 +30,7 @@ class Login:
             raise Unauthenticated("You have been signed out. Sign in again.")
 
 
-async def session_for(connection: HTTPConnection, transport: str = "http") -> Session:
+async def session_for(connection: HTTPConnection) -> Session:
     """For any route of the app. Raises `Unauthenticated`."""
     login: Login = connection.app.state.login
-    return login.gateway.session(await login.identify(connection), transport)
+    return login.gateway.session(await login.identify(connection), "http")

@@ -11,8 +11,9 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from perdure.kernel.core.errors import InvalidInput
-from perdure.serving.gateway import METHODS, Session, params
-from perdure.serving.gateway.table import STREAM, Method, checked
+from perdure.serving.gateway import METHODS, Session
+from perdure.serving.gateway.session import subscribe
+from perdure.serving.gateway.table import STREAM, Method
 from perdure.serving.http import wire
 from perdure.serving.http.login import session_for
 from perdure.serving.http.sse import EventStream
@@ -70,6 +71,6 @@ async def _call(name: str, _: Request, session: Session, given: dict[str, Any]) 
 
 
 async def _stream(request: Request, session: Session, given: dict[str, Any]) -> Response:
-    asked = checked(params.Follow, given)
-    events = await session.open_stream(asked.id, request.headers.get("last-event-id") or asked.after)
-    return EventStream(events, partial(request.app.state.login.confirm, request, session.identity))
+    if cursor := request.headers.get("last-event-id"):
+        given["after"] = cursor
+    return EventStream(await subscribe(session, given), session.identity)

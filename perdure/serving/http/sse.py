@@ -1,21 +1,18 @@
 """A stream as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any
 
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from perdure.serving.gateway import Identity
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.views import Json
-from perdure.serving.http import wire
-
-HEARTBEAT = 15
-"""Proxies drop a connection that is silent for long."""
-SEND_WITHIN = 60
-"""A reader that takes nothing for this long is dropped. It can come back with its cursor."""
+from perdure.serving.http import lasting, wire
+from perdure.serving.http.login import Login
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,24 +21,12 @@ _HEADERS = [
 ]
 
 
-async def first_of(*work: Coroutine[Any, Any, None]) -> None:
-    """End as the first of these does, and stop the others."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    done.pop().result()
-
-
 class EventStream(Response):
-    """`confirm` is called with each heartbeat, and ends the stream by raising."""
+    """With each heartbeat, the login must still give `identity`."""
 
-    def __init__(self, events: AsyncGenerator[Json, None], confirm: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, events: AsyncGenerator[Json, None], identity: Identity) -> None:
         super().__init__()
-        self._events, self._confirm = events, confirm
+        self._events, self._identity = events, identity
 
     def frame(self, event: Json) -> str:
         return f"id: {event['cursor']}\nevent: {event['kind']}\ndata: {wire.written(event)}\n\n"
@@ -51,7 +36,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
-            async with asyncio.timeout(SEND_WITHIN):
+            async with asyncio.timeout(lasting.SEND_WITHIN):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def forward() -> None:
@@ -60,9 +45,11 @@ class EventStream(Response):
                     await write(self.frame(event))
 
         async def beat() -> None:
+            connection = HTTPConnection(scope)
+            login: Login = connection.app.state.login
             while True:
-                await asyncio.sleep(HEARTBEAT)
-                await self._confirm()
+                await asyncio.sleep(lasting.HEARTBEAT)
+                await login.confirm(connection, self._identity)
                 await write(":\n\n")
 
         async def listen() -> None:
@@ -72,7 +59,7 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         last = ""
         try:
-            await first_of(forward(), beat(), listen())
+            await lasting.first_of(forward(), beat(), listen())
         except OSError:  # the reader has gone, or stalled
             return
         except Exception as error:

@@ -12,9 +12,12 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway import METHODS, Session, Unauthenticated, params
 from perdure.serving.gateway.errors import NotFound, TooLarge, described
+from perdure.serving.gateway.session import subscribe
+from perdure.serving.gateway.streams import Streams
 from perdure.serving.gateway.table import STREAM, checked
+from perdure.serving.gateway.tokens import Verifier
 from perdure.serving.gateway.views import Json
-from perdure.serving.http import sse, wire
+from perdure.serving.http import lasting, wire
 from perdure.serving.http.login import Login
 
 SIGN_IN_WITHIN = 10
@@ -36,11 +39,11 @@ class Unsubscribe(params.Params):
     subscription: int
 
 
-async def converse(socket: WebSocket) -> None:
+async def converse(verifier: Verifier, streams: Streams, socket: WebSocket) -> None:
     await socket.accept()
     code = 1000
     try:
-        await _Connection(socket, socket.app.state.login).serve()
+        await _Connection(socket, socket.app.state.login, verifier).serve(streams)
     except (WebSocketDisconnect, OSError):  # it has gone, or stalled
         code = 1008
     except Exception as error:
@@ -68,14 +71,14 @@ def _is_request(request: Any) -> bool:
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, login: Login) -> None:
-        self._socket, self._login = socket, login
+    def __init__(self, socket: WebSocket, login: Login, verifier: Verifier) -> None:
+        self._socket, self._login, self._verifier = socket, login, verifier
         self._room, self._numbers = asyncio.Semaphore(MAX_IN_FLIGHT), itertools.count(1)
         self._tasks: set[asyncio.Task[None]] = set()
         self._subscriptions: dict[int, asyncio.Task[None]] = {}
         self._broken = asyncio.Event()
 
-    async def serve(self) -> None:
+    async def serve(self, streams: Streams) -> None:
         gateway, by_handshake = self._login.gateway, True
         try:
             session = gateway.session(await self._login.identify(self._socket), "rpc")
@@ -84,8 +87,8 @@ class _Connection:
                 raise
             session, by_handshake = await self._sign_in(), False
         try:
-            await sse.first_of(
-                self._listen(session), gateway.watch(session.identity), self._attend(session, by_handshake)
+            await lasting.first_of(
+                self._listen(session), streams.watch(session.identity), self._attend(session, by_handshake)
             )
         finally:
             for task in self._tasks:
@@ -114,7 +117,7 @@ class _Connection:
         """Ends when a send has failed, or the application's login has ended."""
         while not self._broken.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._broken.wait(), sse.HEARTBEAT)
+                await asyncio.wait_for(self._broken.wait(), lasting.HEARTBEAT)
             if by_handshake:
                 await self._login.confirm(self._socket, session.identity)
 
@@ -159,11 +162,9 @@ class _Connection:
     async def _handle(self, session: Session, request: Json) -> None:
         method, given, events = request["method"], request.get("params", {}), None
         try:
-            if (id := session.identity.token_id) and not await self._login.gateway.tokens.is_live(id):
-                raise Unauthenticated("The token has expired or been revoked.")
+            await self._verifier.confirm(session.identity)
             if method == STREAM.name:
-                asked = checked(params.Follow, given)
-                events = await session.open_stream(asked.id, asked.after)
+                events = await subscribe(session, given)
                 reply: Json = {"result": {"subscription": next(self._numbers)}}
             elif method == UNSUBSCRIBE:
                 task = self._subscriptions.get(checked(Unsubscribe, given).subscription)
@@ -196,7 +197,7 @@ class _Connection:
             await self._send({"id": request["id"], **reply})
 
     async def _send(self, message: Json) -> None:
-        async with asyncio.timeout(sse.SEND_WITHIN):
+        async with asyncio.timeout(lasting.SEND_WITHIN):
             try:
                 await self._socket.send_text(wire.written({"jsonrpc": "2.0", **message}))
             except RuntimeError:  # how a send after the close is refused

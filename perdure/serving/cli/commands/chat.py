@@ -12,11 +12,13 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.cli import keyboard, terminal
 from perdure.serving.cli.casting import choose, team_of
 from perdure.serving.cli.chat.link import Link, Local
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, declared_names, default_name
+from perdure.serving.cli.importing import FORMS
+from perdure.serving.cli.loading import declared_names, default_name
 from perdure.serving.cli.options import Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 def chat(

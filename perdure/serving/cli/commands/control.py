@@ -1,5 +1,6 @@
-"""`perdure resume` and `perdure cancel`."""
+"""`perdure signal`, `resume` and `cancel`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -7,10 +8,39 @@ import typer
 from perdure.fabric.run import RunState
 from perdure.kernel.core.errors import RunEnded
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import views
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli import options, views
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
+from perdure.serving.tenants import DEFAULT_TENANT
+
+
+async def signal(
+    run_id: RunId,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name given to ctx.receive.")],
+    value: Annotated[
+        str | None, typer.Argument(metavar="[VALUE]", help="JSON if it parses, or else text.")
+    ] = None,
+    signal_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="A second signal with this id is dropped.")
+    ] = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Send a signal to a run. It is kept until the run asks for it."""
+    async with Database(url, tenant).client() as rt:
+        run = await rt.get(run_id)
+        # Read first: the signal wakes the run, which then has no reason until it waits again.
+        before = await run.state()
+        await run.signal(name, None if value is None else options.value(value), id=signal_id)
+    if as_json:
+        out.json({"run_id": run_id, "signal": name})
+    else:
+        out.say(f"Run {run_id} has been sent the signal {name}.")
+        awaited = re.match(rf"the signal {re.escape(name)}($|, until | \(and |; )", before.reason)
+        if before.status is Status.WAITING and not awaited:
+            out.say(f"It was waiting for {before.reason}")
 
 
 async def resume(

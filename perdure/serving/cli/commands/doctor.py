@@ -26,7 +26,8 @@ from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import DEFAULT_TENANT
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, declared_names, load_agents
+from perdure.serving.cli.importing import FORMS
+from perdure.serving.cli.loading import declared_names, load_agents
 from perdure.serving.cli.options import Json, Url
 from perdure.serving.cli.terminal import out, styled
 

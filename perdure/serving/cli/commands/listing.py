@@ -9,9 +9,10 @@ from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import views, wording
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import After, Json, Limit, OfRun, Tenant, Url
 from perdure.serving.cli.terminal import Part, err, out
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def runs(

@@ -18,11 +18,13 @@ from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import keyboard, options, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
 from perdure.serving.cli.casting import choose, team_of
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.loading import FORMS, declared_names, default_name, is_prompt
+from perdure.serving.cli.importing import FORMS
+from perdure.serving.cli.loading import declared_names, default_name, is_prompt
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
+from perdure.serving.tenants import DEFAULT_TENANT
 
 _USAGE = 'Write: perdure run app.py "your prompt", or: perdure run --model provider:name "your prompt".'
 

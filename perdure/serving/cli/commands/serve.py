@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import os
 import secrets
 import socket
@@ -19,8 +18,9 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.loading import FORMS, load_all
-from perdure.serving.cli.options import Url
+from perdure.serving.cli.importing import FORMS
+from perdure.serving.cli.loading import load_all
+from perdure.serving.cli.options import Concurrency, Url
 from perdure.serving.cli.terminal import err
 
 SHORTEST_TOKEN = 16
@@ -37,8 +37,12 @@ def serve(
     origin: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="Another origin whose pages may call it.")
     ] = None,
+    signal: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A signal that users may send to their runs. By default none."),
+    ] = None,
     worker: Annotated[bool, typer.Option(help="Whether this process also executes runs.")] = True,
-    concurrency: Annotated[int | None, typer.Option(metavar="N", help="The runs to execute at once.")] = None,
+    concurrency: Concurrency = None,
     url: Url = None,
 ) -> Coroutine[Any, Any, None]:
     """Serve these agents over HTTP and WebSocket, and execute their runs.
@@ -50,10 +54,16 @@ def serve(
     if not worker:
         database.check_durable()
     agents = load_all(names)
-    terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    terminal.stamp_log()
     server.allow_many_files()
     return _serve(
-        database, agents, server.bound(host, port), origin or [], worker=worker, concurrency=concurrency
+        database,
+        agents,
+        server.bound(host, port),
+        origin or [],
+        signal or [],
+        worker=worker,
+        concurrency=concurrency,
     )
 
 
@@ -69,6 +79,7 @@ async def _serve(
     agents: Sequence[AgentProtocol[Any]],
     listener: socket.socket,
     origins: list[str],
+    signals: list[str],
     **options: Any,
 ) -> None:
     from perdure.serving.declared.channels import declared_channels
@@ -77,8 +88,8 @@ async def _serve(
 
     token, channels = _owner_token(listener), declared_channels([agent.name for agent in agents])
     async with database.worker(agents, **options) as rt, AsyncExitStack() as stack:
-        temporary = "" if token or await Tokens(rt).all() else secrets.token_urlsafe(32)
-        gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents)
+        temporary = "" if token or await Tokens(rt).list() else secrets.token_urlsafe(32)
+        gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents, signals=signals)
         app = serving.create_app(gateway, origins=origins, channels=channels)
         url = await stack.enter_async_context(listening(app, listener))
 

@@ -1,4 +1,4 @@
-"""`perdure approve`, `deny` and `resolve`."""
+"""`perdure approve`, `deny`, `resolve` and `answer`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,15 +6,17 @@ from typing import Annotated, Literal
 
 import typer
 
+from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.runtime.records import RequestKind
-from perdure.serving.cli import exits, options
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli import answers, exits, options
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import By, Json, OfRun, RequestId, Tenant, Url
 from perdure.serving.cli.terminal import err, out
+from perdure.serving.tenants import DEFAULT_TENANT
 
 Outcome = Literal["done", "retry", "failed"]
 _OUTCOMES: dict[str, Outcome] = {"done": "done", "retry": "retry", "failed": "failed"}
@@ -34,7 +36,7 @@ async def approve(
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
         await rt.approve(request_id, arguments=edits, by=options.caller(by))
-    confirm([request_id], "approved", as_json)
+    _confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
 
@@ -50,7 +52,7 @@ async def deny(
     """Refuse a call."""
     async with Database(url, tenant).client() as rt:
         await rt.deny(request_id, reason, by=options.caller(by))
-    confirm([request_id], "denied", as_json)
+    _confirm([request_id], "denied", as_json)
 
 
 async def resolve(
@@ -86,26 +88,54 @@ async def resolve(
     value = options.value(result) if result is not None and outcome == "done" else result
     caller = options.caller(by)
     async with Database(url, tenant).client() as rt:
-        ids = list(dict.fromkeys(ids)) or await _open_doubts(rt, run, tool)
+        if every:
+            ids = [each.id for each in await _open(rt, RequestKind.DOUBT, run) if tool in (None, each.tool)]
+        ids = list(dict.fromkeys(ids))
         settling = [rt.resolve(id, outcome, result=value, by=caller) for id in ids]
         errors = await asyncio.gather(*settling, return_exceptions=True)
     if not ids:
         err.say("No open doubts.")
-    confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
+    _confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
     codes = [exits.report(error) for error in errors if error]
     return codes[0] if codes else Exit.OK
 
 
-async def _open_doubts(rt: Runtime, run: str | None, tool: str | None) -> list[str]:
-    ids: list[str] = []
+async def answer(
+    request_id: RequestId,
+    value: Annotated[
+        str, typer.Argument(metavar="VALUE", help="As typed if text is expected. Otherwise JSON, or text.")
+    ],
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Answer a workflow's question."""
+    caller = options.caller(by)
+    async with Database(url, tenant).client() as rt:
+        question = next(
+            (each for each in await _open(rt, RequestKind.QUESTION) if each.id == request_id), None
+        )
+        try:
+            await rt.answer(request_id, answers.read(value, question.schema if question else None), by=caller)
+        except InvalidInput:
+            if question:
+                raise
+            # A settled question's type is not listed, and the same answer again must stay harmless.
+            await rt.answer(request_id, value, by=caller)
+    _confirm([request_id], "answered", as_json)
+
+
+async def _open(rt: Runtime, kind: RequestKind, run: str | None = None) -> list[Request]:
+    found: list[Request] = []
     after = None
-    while page := await rt.requests(kind=RequestKind.DOUBT, run_id=run, limit=MAX_LISTED, after=after):
-        ids += [doubt.id for doubt in page if tool in (None, doubt.tool)]
+    while page := await rt.requests(kind=kind, run_id=run, limit=MAX_LISTED, after=after):
+        found += page
         after = page[-1].id
-    return ids
+    return found
 
 
-def confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
+def _confirm(ids: Sequence[str], outcome: str, as_json: bool) -> None:
     if as_json:
         out.json({"settled": ids, "outcome": outcome})
     else:

@@ -8,9 +8,10 @@ from perdure.fabric.log.measures import COST, DOWNTIME, MEASURES
 from perdure.fabric.views.stats import Figure
 from perdure.kernel.runtime.telemetry import Measure
 from perdure.serving.cli import options, wording
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def stats(

@@ -8,9 +8,10 @@ from perdure.infrastructure.serving_factory import connect, plain
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.serving.cli import wording
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, Tenant, Url, age
 from perdure.serving.cli.terminal import err, out
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def issue(
@@ -19,19 +20,17 @@ async def issue(
     expires: Annotated[str | None, typer.Option(metavar="AGE", help="Its lifetime, such as 30d.")] = None,
     tenant: Tenant = DEFAULT_TENANT,
     url: Url = None,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     from perdure.serving.gateway.tokens import Identity, Tokens
 
-    identity, lifetime = (
-        Identity(tenant, Caller(caller, trust)),
-        None if expires is None else age(expires, "--expires"),
-    )
+    identity = Identity(tenant, Caller(caller, trust))
+    lifetime = None if expires is None else age(expires, "--expires")
     Database(url).check_durable()
     async with connect(url, worker=False) as rt:
-        secret, token = await Tokens(rt).issue(identity, lifetime)
-    if json:
+        secret, token = await Tokens(rt).issue(identity, expires=lifetime)
+    if as_json:
         return out.json({**plain(token), "token": secret})
     out.say(secret)
     return err.say(
@@ -39,13 +38,13 @@ async def issue(
     )
 
 
-async def listed(url: Url = None, json: Json = False) -> None:
+async def listed(url: Url = None, as_json: Json = False) -> None:
     """List the tokens of every tenant, without their secrets."""
     from perdure.serving.gateway.tokens import Tokens
 
     async with Database(url).client() as rt:
-        tokens = await Tokens(rt).all()
-    if json:
+        tokens = await Tokens(rt).list()
+    if as_json:
         return out.json(tokens)
     if not tokens:
         return err.say("No tokens. `perdure token issue` makes one.")

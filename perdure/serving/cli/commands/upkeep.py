@@ -6,10 +6,11 @@ import typer
 
 from perdure.infrastructure.serving_factory import load, open_backend, pending_sql
 from perdure.serving.cli import options, wording
-from perdure.serving.cli.database import DEFAULT_TENANT, Database
+from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
+from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def migrate(

@@ -1,7 +1,6 @@
 """`perdure worker`."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine, Sequence
 from typing import Annotated, Any
 
@@ -10,8 +9,9 @@ import typer
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.loading import FORMS, load_all
-from perdure.serving.cli.options import Url
+from perdure.serving.cli.importing import FORMS
+from perdure.serving.cli.loading import load_all
+from perdure.serving.cli.options import Concurrency, Url
 from perdure.serving.cli.terminal import err
 
 
@@ -19,7 +19,7 @@ def worker(
     names: Annotated[
         list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
     ] = None,
-    concurrency: Annotated[int | None, typer.Option(metavar="N", help="The runs to execute at once.")] = None,
+    concurrency: Concurrency = None,
     lease: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="How long it keeps its runs if it goes silent.")
     ] = None,
@@ -32,7 +32,7 @@ def worker(
     database = Database(url)
     database.check_durable()
     agents = load_all(names)
-    terminal.log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    terminal.stamp_log()
     return _serve(database, agents, concurrency=concurrency, lease=lease)
 
 

@@ -12,15 +12,16 @@ import { workers } from "./pages/workers.js";
 import { shell } from "./parts/shell.js";
 import { link } from "./parts/widgets.js";
 
+const owns = (me) => me.trust === "owner";
 const PAGES = {
-  overview: { title: "Overview", view: overview, owners: true },
+  overview: { title: "Overview", view: overview, for: owns },
   runs: { title: "Runs", view: runs },
   run: { title: "Run", view: run, under: "runs" },
   inbox: { title: "Inbox", view: inbox },
   chat: { title: "Chat", view: chat },
   agents: { title: "Agents", view: agents },
-  schedules: { title: "Schedules", view: schedules, owners: true },
-  workers: { title: "Workers", view: workers, owners: true },
+  schedules: { title: "Schedules", view: schedules, for: owns },
+  workers: { title: "Workers", view: workers, for: (me) => owns(me) && me.tenant === "default" },
 };
 
 const app = document.getElementById("app");
@@ -29,7 +30,7 @@ let visit = new AbortController();
 
 async function enter(signal) {
   const me = await call("me.get");
-  const pages = new Map(Object.entries(PAGES).filter(([, page]) => !page.owners || me.trust === "owner"));
+  const pages = new Map(Object.entries(PAGES).filter(([, page]) => page.for?.(me) ?? true));
   if (signal.aborted) return;
   frame = { ...shell(me, pages), pages };
   fill(app, frame.root);

@@ -8,6 +8,7 @@ from functools import partial
 
 from perdure.fabric.backstage import Backstage
 from perdure.fabric.log.store import logger
+from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.gateway.delivery.conversations import Conversations
@@ -17,8 +18,8 @@ from perdure.serving.gateway.delivery.reception import Reception
 from perdure.serving.gateway.gateway import Gateway
 
 
-def check_channels(gateway: Gateway, channels: Sequence[Channel]) -> None:
-    agents, accounts = Backstage(gateway.rt).agents, [_label(each) for each in channels]
+def check_channels(rt: Runtime, channels: Sequence[Channel]) -> None:
+    agents, accounts = Backstage(rt).agents, [_label(each) for each in channels]
     for channel in channels:
         if agents and channel.agent not in agents:
             raise ConfigError(
@@ -30,12 +31,12 @@ def check_channels(gateway: Gateway, channels: Sequence[Channel]) -> None:
 
 
 @asynccontextmanager
-async def delivering(gateway: Gateway, channels: Sequence[Channel]) -> AsyncIterator[None]:
-    store, tasks = Backstage(gateway.rt).store, []
+async def delivering(rt: Runtime, gateway: Gateway, channels: Sequence[Channel]) -> AsyncIterator[None]:
+    store, tasks = Backstage(rt).store, []
     for channel in channels:
         lease = Lease(store, channel.tenant, _label(channel))
         tasks.append(
-            asyncio.create_task(_persist(channel, partial(lease.hold, partial(_serve, gateway, channel))))
+            asyncio.create_task(_persist(channel, partial(lease.hold, partial(_serve, rt, gateway, channel))))
         )
     try:
         yield
@@ -49,9 +50,9 @@ def _label(channel: Channel) -> str:
     return f"{channel.name}:{channel.account}"
 
 
-async def _serve(gateway: Gateway, channel: Channel) -> None:
+async def _serve(rt: Runtime, gateway: Gateway, channel: Channel) -> None:
     async with channel.connect(), asyncio.TaskGroup() as tasks:
-        conversations = Conversations(gateway, channel, tasks)
+        conversations = Conversations(rt, gateway, channel, tasks)
         await conversations.resume()
         await _persist(channel, partial(_listen, channel, Reception(conversations)))
 

@@ -4,20 +4,22 @@ import asyncio
 
 from perdure.fabric.backstage import Backstage
 from perdure.fabric.log.slips import Shelf
+from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.serving.channels.protocol import Channel, Inbound
 from perdure.serving.gateway.delivery.courier import Courier
 from perdure.serving.gateway.delivery.cursor import SHELF, Cursor
 from perdure.serving.gateway.delivery.post import Post
-from perdure.serving.gateway.gateway import Gateway, Session
+from perdure.serving.gateway.gateway import Gateway
+from perdure.serving.gateway.session import Session
 from perdure.serving.gateway.space import prefix_of
 from perdure.serving.gateway.tokens import Identity
 
 
 class Conversations:
-    def __init__(self, gateway: Gateway, channel: Channel, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, rt: Runtime, gateway: Gateway, channel: Channel, tasks: asyncio.TaskGroup) -> None:
         self._gateway, self.channel, self._tasks = gateway, channel, tasks
-        self._rt = gateway.rt.tenant(channel.tenant)
+        self._rt = rt.tenant(channel.tenant)
         self.backstage, self._post = Backstage(self._rt), Post(channel)
         self._prefix = f"{channel.name}:{channel.account} {channel.agent} "
         self._couriers: dict[tuple[str, str], Courier] = {}

@@ -1,0 +1,33 @@
+"""A run's input, from the JSON that a caller sent."""
+
+import base64
+from typing import Any
+
+from perdure.agents.agent import Agent
+from perdure.kernel.core.content import File, Image
+from perdure.kernel.core.errors import InvalidInput
+from perdure.serving.gateway.space import Space
+
+
+def input_for(space: Space, name: str, input: Any) -> Any:
+    agent = space.backstage.agents.get(name)
+    if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
+        return [_block(part) for part in input]
+    return input
+
+
+def _block(part: Any) -> Any:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image" | "file" as kind, "data": str(encoded), "media_type": str(media_type)}:
+            try:
+                data = base64.b64decode(encoded, validate=True)
+            except ValueError:
+                raise InvalidInput(f"The data of the {kind} is not base64. Encode it.") from None
+            return (
+                Image(data, media_type)
+                if kind == "image"
+                else File(data, media_type, str(part.get("name", "")))
+            )
+    return part

@@ -1,0 +1,22 @@
+"""What the connections that last have in common: streams and WebSockets."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+HEARTBEAT = 15
+"""Proxies drop a connection that is silent for long."""
+SEND_WITHIN = 60
+"""A reader that takes nothing for this long is dropped. It can come back with its cursor."""
+
+
+async def first_of(*work: Coroutine[Any, Any, None]) -> None:
+    """End as the first of these does, and stop the others."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()

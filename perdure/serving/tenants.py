@@ -1,0 +1,3 @@
+"""The tenant that is meant where none is named. Its owner runs the deployment."""
+
+DEFAULT_TENANT = "default"
