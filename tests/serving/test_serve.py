@@ -124,6 +124,18 @@ async def test_a_token_expires(clock):
             await gate.authenticate(token)
 
 
-def test_other_commands_import_no_web_framework():
-    check = "import sys, perdure.serving.cli.app; sys.exit(bool({'starlette', 'uvicorn'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+WITHOUT_POSIX = """
+import asyncio, importlib, os, pkgutil, signal, sys
+import perdure.serving.cli.app
+assert not {"starlette", "uvicorn"} & set(sys.modules)
+for name in [name for name in sys.modules if name.startswith("perdure.serving")]:
+    del sys.modules[name]
+sys.modules |= dict.fromkeys(["termios", "tty", "fcntl", "resource", "pwd", "grp"])
+del os.killpg, signal.SIGKILL, signal.SIGHUP
+found = pkgutil.walk_packages(importlib.import_module("perdure.serving").__path__, "perdure.serving.")
+assert len([importlib.import_module(each.name) for each in found]) > 90
+"""
+
+
+def test_other_commands_import_no_web_framework_and_no_module_needs_posix():
+    subprocess.run([sys.executable, "-c", WITHOUT_POSIX], cwd=ROOT, check=True)

@@ -25,14 +25,14 @@ class Attendant:
         """`agents` are those that this process can execute."""
         self._rt, self._run, self._agents = rt, run, agents
         self._interview = Interview(rt) if interactive else None
-        self.narrator = Narrator(run, live, agents)
+        self.narrator = Narrator(run.id, live, agents)
         self.signal: signal.Signals | None = None
 
     async def attend(self) -> RunState:
         """The state of the run, or of the one ahead of it on its thread if that one needs a person."""
         try:
             async with asyncio.TaskGroup() as group:
-                narrating = group.create_task(self.narrator.narrate())
+                narrating = group.create_task(self.narrator.narrate(self._run.stream()))
                 state = await self._until_stopped()
                 if not state.status.ended:
                     narrating.cancel()

@@ -17,10 +17,8 @@ def choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]
     if name is not None:
         return load_agent(name), [name]
     # An agent's name is stored with its runs, so each model needs one of its own.
-    return Agent("model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:], model=model, omit=["identity"]), [
-        "--model",
-        model,
-    ]
+    name = "model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:]
+    return Agent(name, model=model, omit=["identity"]), ["--model", model]
 
 
 def team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:

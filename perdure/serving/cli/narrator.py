@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.run import Run
 from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent
@@ -40,8 +38,8 @@ CATCH_UP = 5
 
 
 class Narrator:
-    def __init__(self, run: Run[Any], live: bool, team: Collection[str]) -> None:
-        self._run, self._live, self._team = run, live, team
+    def __init__(self, run_id: str, live: bool, team: Collection[str]) -> None:
+        self._run_id, self._live, self._team = run_id, live, team
         self._floor = asyncio.Condition()
         self._reached: set[str] = set()
         self._agents: dict[str, str] = {}
@@ -49,10 +47,10 @@ class Narrator:
         self.answered = False
         """Whether the run's last reply was printed, so that its output need not be."""
 
-    async def narrate(self) -> None:
+    async def narrate(self, events: AsyncIterator[StreamEvent]) -> None:
         """Until the run ends."""
         try:
-            async for event in self._run.stream():
+            async for event in events:
                 async with self._floor:
                     self._tell(event)
                     self._floor.notify_all()
@@ -77,7 +75,7 @@ class Narrator:
     def _tell(self, event: StreamEvent) -> None:
         if event.kind is Kind.CHILD_STARTED:
             self._agents[event.data["child"]] = event.data["tool"]
-        own = event.run_id == self._run.id
+        own = event.run_id == self._run_id
         who = "" if own else f"[{self._agents.get(event.run_id, event.run_id)}] "
         if event.kind is Kind.REQUEST_OPENED:
             self._reached.add(event.data["id"])

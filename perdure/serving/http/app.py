@@ -26,6 +26,7 @@ from perdure.serving.rpc.connection import converse
 
 def create_app(
     rt: Runtime | Gateway,
+    /,
     *,
     authenticate: Authenticate | None = None,
     origins: Iterable[str] = (),

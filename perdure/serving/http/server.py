@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from perdure.kernel.core.errors import ConfigError
+from perdure.serving.http import lasting
 from perdure.serving.http.guard import MAX_CONNECTIONS
 from perdure.serving.http.wire import MAX_BODY
 
@@ -34,6 +35,10 @@ def bound(host: str, port: int) -> socket.socket:
         ) from None
     # asyncio sets this only on sockets that it has made. Connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Closing a socket waits for its unsent bytes, so without this a stalled reader keeps it for ever.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(2000 * lasting.SEND_WITHIN))
     return listener
 
 

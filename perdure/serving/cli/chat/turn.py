@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, cast
 
-from perdure.fabric.run import Run, RunState
+from perdure.fabric.run import RunState
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent
@@ -30,12 +29,11 @@ class Turn:
         self.id, self._link, self._typed_here = id, link, typed_here
         self._cursor: str | None = None
         self._page, self._answered, self._may_pause = Page(), False, True
-        # A narrator needs only a run's `id` and `stream`.
-        self._narrator = Narrator(cast(Run[Any], self), live=False, team=link.team)
+        self._narrator = Narrator(id, live=False, team=link.team)
 
     async def follow(self, interview: Interview | None) -> RunState:
         """Until the run ends or, with an interview, needs something that it does not get here."""
-        narrating = asyncio.create_task(self._narrator.narrate())
+        narrating = asyncio.create_task(self._narrator.narrate(self._events()))
         self._may_pause, ticks = True, 0
         try:
             while not (await asyncio.wait([narrating], timeout=TICK))[0]:
@@ -56,7 +54,7 @@ class Turn:
             await asyncio.wait([narrating])
             self._page.finish()
 
-    async def stream(self) -> AsyncIterator[StreamEvent]:
+    async def _events(self) -> AsyncIterator[StreamEvent]:
         async for event in self._link.stream(self.id, self._cursor):
             if event.kind is not Kind.TEXT_DELTA:
                 self._page.finish()

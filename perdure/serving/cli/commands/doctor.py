@@ -1,49 +1,20 @@
 """`perdure doctor`. It changes nothing."""
 
-import asyncio
-import os
 import sys
-import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
-from tempfile import TemporaryDirectory
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 
-from perdure.capabilities.shell import check_sandbox
-from perdure.fabric.dispatch import schedules
-from perdure.fabric.log.mailbox import SIGNAL, STEER
-from perdure.fabric.run import MAX_LISTED
-from perdure.fabric.views.fleet import STRANDED, Fleet, survey
-from perdure.infrastructure import serving_factory as factory
-from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.core.options import checked_name
-from perdure.kernel.runtime.backend import Backend
-from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
-from perdure.serving.cli import wording
-from perdure.serving.cli.database import DEFAULT_TENANT
+from perdure.serving.cli.checkup import examine
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.importing import FORMS
-from perdure.serving.cli.loading import declared_names, load_agents
 from perdure.serving.cli.options import Json, Url
 from perdure.serving.cli.terminal import out, styled
+from perdure.serving.tenants import DEFAULT_TENANT
 
-OVERDUE = 60
-"""The seconds after its time at which a schedule counts as overdue."""
-LISTED = 20
-
-_KEYS = ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_COMPATIBLE_API_KEY"]
 _STYLES = {"ok": "green", "note": "dim", "problem": "bold red"}
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "note", "problem"]
-    check: str
-    detail: str
 
 
 def doctor(
@@ -61,158 +32,10 @@ def doctor(
 ) -> Exit:
     """Check settings, connections, the schema, extras, keys and the sandbox, and name stranded runs."""
     checked_name(tenant, "The tenant")
-
-    async def examine() -> list[Finding]:
-        return [*[each async for each in _connections(url, tenant)], await _sandbox()]
-
     with redirect_stdout(sys.stderr):
-        findings = [*asyncio.run(examine()), *_installation()]
-        # Agents of one team bring each other along, and a broken file has been reported with the settings.
-        told = {each.detail for each in findings}
-        findings += dict.fromkeys(each for each in _agents(names or []) if each.detail not in told)
+        findings = examine(url, tenant, names or [])
     if as_json:
         out.json(findings)
     else:
         out.columns([(styled(each.level, _STYLES[each.level]), each.check, each.detail) for each in findings])
     return Exit.FAILED if any(each.level == "problem" for each in findings) else Exit.OK
-
-
-async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
-    try:
-        settings = factory.load(url=url)
-        factory.address(settings.url)
-    except PerdureError as error:
-        yield Finding("problem", "settings", str(error))
-        return
-    yield Finding("ok", "settings", f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
-    for check, findings in [("database", _database(settings, tenant)), ("redis", _redis(settings))]:
-        try:
-            async for finding in findings:
-                yield finding
-        except PerdureError as error:
-            yield Finding("problem", check, str(error))
-
-
-async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Finding]:
-    kind, path = factory.address(settings.url)
-    if kind == "memory" or (path and not os.path.exists(path)):
-        yield Finding(
-            "note", "database", f"{path} is made on first use" if path else "memory:// keeps nothing"
-        )
-        return
-    pending = await factory.pending_sql(settings, check_role=True)
-    yield Finding("ok", "database", f"{path or kind} answers")
-    if pending:
-        advice = "connecting applies it, and so does" if settings.migrate else "run"
-        yield Finding(
-            "note" if settings.migrate else "problem",
-            "schema",
-            f"needs a migration; {advice}: perdure migrate",
-        )
-        return
-    yield Finding("ok", "schema", "up to date")
-    async with factory.open_backend(settings.url, redis="") as backend:
-        for finding in _fleet(await survey(backend)):
-            yield finding
-        for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:
-            yield finding
-
-
-async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
-    dead = await backend.inbox.dead(tenant, (SIGNAL, STEER), ("", 0), MAX_LISTED)
-    if not dead:
-        return []
-    number = wording.count(len(dead), "dead letter") + " or more" * (len(dead) == MAX_LISTED)
-    advice = f"`perdure show {dead[0].run_id}` has one, and rt.dead_letters() lists all"
-    return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
-
-
-async def _overdue(backend: Backend) -> list[Finding]:
-    due = await backend.register.due(time.time() - OVERDUE, MAX_LISTED)
-    late = [slip for slip in due if slip.shelf == schedules.SHELF]
-    details = [
-        f"{_of_tenant(slip.key, slip.tenant)} was due at {wording.moment(slip.due or 0)}. Start a worker."
-        for slip in late[:LISTED]
-    ]
-    if late[LISTED:]:
-        details.append(f"At least {len(late) - LISTED:,} more are overdue.")
-    return [Finding("problem", "schedule", detail) for detail in details]
-
-
-def _of_tenant(name: str, tenant: str) -> str:
-    return name if tenant == DEFAULT_TENANT else f"{name} (tenant {tenant})"
-
-
-async def _redis(settings: factory.Settings) -> AsyncIterator[Finding]:
-    if not settings.redis:
-        return
-    # Redis opens in front of a database, and the real one may be absent, behind or down.
-    with TemporaryDirectory() as folder:
-        async with factory.open_backend(f"sqlite:///{folder}/empty.db", migrate=True) as backend:
-            if ping := getattr(backend, "ping", None):
-                yield Finding("ok", "redis", f"{await ping()} answers")
-
-
-def _fleet(fleet: Fleet) -> Iterator[Finding]:
-    for worker in fleet.workers:
-        yield Finding("ok", "worker", f"{worker.id} has {', '.join(worker.agents) or 'no agent'}")
-    if not fleet.workers:
-        yield Finding("note", "worker", "none is live")
-    groups: dict[tuple[str, bool], list[RunRecord]] = defaultdict(list)
-    for run in fleet.stranded:
-        groups[run.agent, run.format > FORMAT].append(run)
-    cut = len(fleet.stranded) == STRANDED
-    for (agent, newer), runs in groups.items():
-        advice = "Upgrade the workers" if newer else f"Start a worker that has the agent {agent}"
-        if blocked := [run for run in runs if run.status is Status.BLOCKED]:
-            advice += (
-                f". A person must also settle the doubt or mend the fault that blocks {_named(blocked, cut)}"
-                ": `perdure show RUN` says which"
-            )
-        yield Finding("problem", "runs", f"No live worker can take {_named(runs, cut)}. {advice}.")
-
-
-def _named(runs: Sequence[RunRecord], cut: bool) -> str:
-    ids = [_of_tenant(run.id, run.tenant) for run in runs[:10]]
-    return ", ".join(ids) + ("" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' * cut} others")
-
-
-async def _sandbox() -> Finding:
-    try:
-        await check_sandbox(factory.Bubblewrap())
-    except (PerdureError, OSError) as error:
-        return Finding("note", "sandbox", f"{error} Only Shell needs it.")
-    return Finding("ok", "sandbox", "bubblewrap runs commands")
-
-
-def _installation() -> Iterator[Finding]:
-    for check, present in [
-        ("extras", {extra: factory.installed(extra) for extra in factory.EXTRAS}),
-        ("keys", {key: bool(os.environ.get(key, "").strip()) for key in _KEYS}),
-    ]:
-        have, lack = (
-            [name for name, found in present.items() if found is wanted] for wanted in (True, False)
-        )
-        yield Finding(
-            "note", check, f"present: {', '.join(have) or 'none'}; absent: {', '.join(lack) or 'none'}"
-        )
-
-
-def _agents(names: Sequence[str]) -> Iterator[Finding]:
-    try:
-        names = names or declared_names()
-    except PerdureError as error:
-        yield Finding("problem", "agent", str(error))
-    for name in names:
-        agents: list[Any] = []
-        try:
-            agents = load_agents(name)
-        except PerdureError as error:
-            yield Finding("problem", "agent", str(error))
-        for agent in agents:
-            try:
-                for model in agent.profile.models:
-                    factory.resolve(model)
-                yield Finding("ok", "agent", " uses ".join([agent.name, *agent.profile.models]))
-            except PerdureError as error:
-                yield Finding("problem", "agent", f"{agent.name}: {error}")

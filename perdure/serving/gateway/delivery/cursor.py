@@ -41,11 +41,8 @@ class Cursor:
 
     async def owed(self) -> list[RunRecord]:
         """The runs whose ending the chat has not had, in the thread's order."""
-        store, known, floor = (
-            self._store,
-            self._data["runs"],
-            max(self._store.clock.now() - SLACK, self._data["floor"]),
-        )
+        store, known = self._store, self._data["runs"]
+        floor = max(store.clock.now() - SLACK, self._data["floor"])
         runs = await self._recent()
         newest = next(iter(runs), None)
         for id in known.keys() - runs.keys():

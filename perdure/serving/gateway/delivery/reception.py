@@ -89,10 +89,8 @@ class Reception:
         return taken
 
     async def _cancel(self, message: Inbound) -> str | None:
-        thread, session = (
-            self._conversations.thread(message.chat, message.user),
-            self._conversations.session(message.user),
-        )
+        thread = self._conversations.thread(message.chat, message.user)
+        session = self._conversations.session(message.user)
         unfinished = {status for status in Status if not status.ended}
         runs = await self._backstage.runs(
             statuses=unfinished, agent=thread.name, thread=thread.key, limit=MAX_PAGE
