@@ -18,9 +18,9 @@ class Site:
     def __init__(self, url, http, gateway=None):
         self.url, self.http, self.gateway = url, http, gateway
 
-    async def client(self, caller="owner", trust=None, tenant="default"):
+    async def client(self, caller="owner", trust=None, tenant="default", roles=()):
         trust = trust or ("owner" if caller == "owner" else "user")
-        token, _ = await self.gateway.tokens.issue(Identity(tenant, Caller(caller, trust)))
+        token, _ = await self.gateway.tokens.issue(Identity(tenant, Caller(caller, trust, roles)))
         return Client(self, token)
 
 

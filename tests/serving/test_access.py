@@ -190,6 +190,23 @@ async def test_an_addressee_sees_and_settles_a_request_of_anothers_run(site):
     assert (await alice.send("requests.deny", id=request)).status_code == 409
 
 
+async def test_a_token_with_a_role_pages_through_and_settles_what_is_addressed_to_it():
+    @perdure.workflow
+    async def poll(ctx, to: str) -> str:
+        return await ctx.ask(to, to=to)
+
+    async with perdure.connect("memory://", agents=[poll]) as rt, served(rt) as site:
+        for to in ("role:manager", "mia", "role:clerk", "role:manager"):
+            await (await rt.start(poll, to)).wait()
+        mia, bob = await site.client("mia", roles=["manager"]), await site.client("bob")
+        first = await mia.call("requests.list", limit=2)
+        found = first["items"] + (await mia.call("requests.list", after=first["next"]))["items"]
+        assert [each["prompt"] for each in found] == ["role:manager", "mia", "role:manager"]
+        assert (await bob.send("requests.answer", id=found[0]["id"], value="No")).status_code == 404
+        await mia.call("requests.answer", id=found[0]["id"], value="Yes")
+        assert await (await rt.get(found[0]["run_id"])).result() == "Yes"
+
+
 async def test_a_user_chooses_nothing_that_would_give_them_more(rt, site):
     alice = await site.client("alice")
     for extra, status in [

@@ -86,14 +86,21 @@ async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path)
         assert (await owner.call("me.get"))["trust"] == "owner"
         assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
 
-        alice = Client(site, await output(database, "token", "issue", "alice", "--tenant", "shop"))
-        assert await alice.call("me.get") == {"tenant": "shop", "caller": "alice", "trust": "user"}
+        alice = Client(
+            site, await output(database, "token", "issue", "alice", "--tenant", "shop", "--role", "clerk")
+        )
+        assert await alice.call("me.get") == {
+            "tenant": "shop",
+            "caller": "alice",
+            "trust": "user",
+            "roles": ["clerk"],
+        }
         await alice.call("runs.start", agent="asker", input="Hi", id="r")
         sent = [await alice.send("runs.signal", id="r", name=name) for name in ("more", "paid")]
         assert [each.status_code for each in sent] == [200, 403]
         await site.http.get(f"/v1/me?token={alice.token}")
         id, *rest = (await output(database, "token", "list")).splitlines()[1].split()
-        assert rest == ["shop", "user", "never", "alice"]
+        assert rest == ["shop", "user", "never", "alice", "(clerk)"]
         secret = alice.token[-64:].encode()
         assert not any(secret in each.read_bytes() for each in tmp_path.glob("agents.db*") if each.is_file())
         await output(database, "token", "revoke", id)

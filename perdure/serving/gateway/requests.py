@@ -8,13 +8,13 @@ from perdure.serving.gateway.views import Json
 
 
 async def requests_list(space: Space, asked: params.FindRequests) -> Json:
-    found = await space.rt.requests(
-        kind=asked.kind,
-        to=None if space.is_owner else space.caller.id,
-        run_id=asked.run_id and (await space.run(asked.run_id)).id,
-        limit=asked.limit + 1,
-        after=asked.after,
-    )
+    run_id, found = asked.run_id and (await space.run(asked.run_id)).id, []
+    for to in [None] if space.is_owner else space.caller.addresses:
+        found += await space.rt.requests(
+            kind=asked.kind, to=to, run_id=run_id, limit=asked.limit + 1, after=asked.after
+        )
+    if not space.is_owner and space.caller.roles:
+        found.sort(key=lambda each: (each.opened_at, each.id))
     return views.page([views.request(space, each) for each in found], asked.limit)
 
 

@@ -46,6 +46,10 @@ class Request(Result):
     to: str | None
     expires_at: datetime | None
     answer_schema: dict[str, Any] | None = Field(alias="schema")
+    opened_at: datetime
+    agent: str
+    thread: str
+    caller: str
     can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
 
 
@@ -153,3 +157,4 @@ class Me(Result):
     tenant: str
     caller: str
     trust: Trust
+    roles: list[str]

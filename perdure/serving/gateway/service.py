@@ -95,4 +95,10 @@ async def stats_get(space: Space, asked: params.Figures) -> Json:
 
 
 async def me_get(space: Space, _: params.Params) -> Json:
-    return {"tenant": space.tenant, "caller": space.caller.id, "trust": space.caller.trust.value}
+    caller = space.caller
+    return {
+        "tenant": space.tenant,
+        "caller": caller.id,
+        "trust": caller.trust.value,
+        "roles": [*caller.roles],
+    }

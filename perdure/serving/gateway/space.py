@@ -93,7 +93,7 @@ class Space:
         return self.is_owner or len(run.lineage) == 1
 
     def settles(self, addressee: str | None) -> bool:
-        return self.is_owner or addressee == self.caller.id
+        return self.is_owner or addressee in self.caller.addresses
 
     async def agents(self) -> list[str]:
         """Those that the caller is offered. A gateway that has none goes by those of the live workers."""

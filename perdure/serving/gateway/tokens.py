@@ -41,6 +41,7 @@ class Token:
     tenant: str
     caller: str
     trust: Trust
+    roles: tuple[str, ...]
     created_at: datetime
     expires_at: datetime | None
 
@@ -66,6 +67,7 @@ class Tokens:
             "tenant": identity.tenant,
             "caller": identity.caller.id,
             "trust": identity.caller.trust.value,
+            "roles": list(identity.caller.roles),
             "created_at": now,
             "expires_at": None if expires is None else now + seconds(expires, "The token's lifetime"),
         }
@@ -98,7 +100,9 @@ class Verifier:
             return Identity(DEFAULT_TENANT, OWNER)
         form = _FORM.fullmatch(secret)
         if form and (data := await self._live(form[1])) and hmac.compare_digest(data["hash"], digest(secret)):
-            return Identity(data["tenant"], Caller(data["caller"], data["trust"]), token_id=form[1])
+            return Identity(
+                data["tenant"], Caller(data["caller"], data["trust"], data["roles"]), token_id=form[1]
+            )
         raise Unauthenticated("The token is wrong, expired or revoked. `perdure token issue` gives one.")
 
     async def confirm(self, identity: Identity) -> None:
@@ -116,4 +120,6 @@ class Verifier:
 def _token(id: str, data: Data) -> Token:
     created, expires = datetime.fromtimestamp(data["created_at"], UTC), data["expires_at"]
     expires = expires and datetime.fromtimestamp(expires, UTC)
-    return Token(id, data["tenant"], data["caller"], Trust(data["trust"]), created, expires)
+    return Token(
+        id, data["tenant"], data["caller"], Trust(data["trust"]), tuple(data["roles"]), created, expires
+    )

@@ -45,7 +45,8 @@ def page(items: Sequence[Json], limit: int, key: str = "id") -> Json:
 def request(space: Space, asked: Request) -> Json:
     shown: Json = plain(asked)
     del shown["tenant"]
-    shown |= {"run_id": space.shown(asked.run_id), "can_settle": space.settles(asked.to)}
+    shown |= {"run_id": space.shown(asked.run_id), "thread": space.shown(asked.thread)}
+    shown["can_settle"] = space.settles(asked.to)
     return shown if shown["can_settle"] else shown | {"arguments": {}, "prompt": "", "schema": None}
 
 

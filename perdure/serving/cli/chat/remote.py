@@ -15,6 +15,7 @@ from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
+from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.messaging.events import EventKind, StreamEvent
 from perdure.serving.gateway.params import MAX_PAGE
 from perdure.serving.gateway.table import METHODS, STREAM, Method
@@ -91,7 +92,8 @@ class Remote:
             raise ConfigError(f"The gateway has no agent {self._agent} for you. Its agents are: {known}.")
 
     def settles(self, addressee: str | None) -> bool:
-        return bool(self._me["trust"] == "owner" or self._me["caller"] == addressee)
+        me = Caller(self._me["caller"], self._me["trust"], self._me["roles"])
+        return me.trust is Trust.OWNER or addressee in me.addresses
 
     async def history(self, limit: int) -> list[Json]:
         page = await self._call("threads.history", agent=self._agent, thread=self._thread, limit=limit)

@@ -17,6 +17,9 @@ from perdure.serving.tenants import DEFAULT_TENANT
 async def issue(
     caller: Annotated[str, typer.Argument(metavar="CALLER", help="Whom it stands for.")],
     trust: Annotated[Trust, typer.Option(help="What its holder may do.")] = Trust.USER,
+    role: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Its holder settles requests to role:NAME.")
+    ] = None,
     expires: Annotated[str | None, typer.Option(metavar="AGE", help="Its lifetime, such as 30d.")] = None,
     tenant: Tenant = DEFAULT_TENANT,
     url: Url = None,
@@ -25,7 +28,7 @@ async def issue(
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     from perdure.serving.gateway.tokens import Identity, Tokens
 
-    identity = Identity(tenant, Caller(caller, trust))
+    identity = Identity(tenant, Caller(caller, trust, role or ()))
     lifetime = None if expires is None else age(expires, "--expires")
     Database(url).check_durable()
     async with connect(url, worker=False) as rt:
@@ -54,7 +57,7 @@ async def listed(url: Url = None, as_json: Json = False) -> None:
             each.tenant,
             each.trust,
             wording.moment(each.expires_at) if each.expires_at else "never",
-            each.caller,
+            each.caller + (f" ({', '.join(each.roles)})" if each.roles else ""),
         ]
         for each in tokens
     ]
