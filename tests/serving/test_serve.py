@@ -81,16 +81,26 @@ async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(databa
 
 async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path):
     database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db"}, tmp_path / "go on"
-    async with gateway(database) as (process, site):
+    async with gateway(database, "--signal", "more") as (process, site):
         owner = Client(site, re.search(r"/#token=(\S+)", (await process.stderr.readline()).decode())[1])
         assert (await owner.call("me.get"))["trust"] == "owner"
         assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
 
-        alice = Client(site, await output(database, "token", "issue", "alice", "--tenant", "shop"))
-        assert await alice.call("me.get") == {"tenant": "shop", "caller": "alice", "trust": "user"}
+        alice = Client(
+            site, await output(database, "token", "issue", "alice", "--tenant", "shop", "--role", "clerk")
+        )
+        assert await alice.call("me.get") == {
+            "tenant": "shop",
+            "caller": "alice",
+            "trust": "user",
+            "roles": ["clerk"],
+        }
+        await alice.call("runs.start", agent="asker", input="Hi", id="r")
+        sent = [await alice.send("runs.signal", id="r", name=name) for name in ("more", "paid")]
+        assert [each.status_code for each in sent] == [200, 403]
         await site.http.get(f"/v1/me?token={alice.token}")
         id, *rest = (await output(database, "token", "list")).splitlines()[1].split()
-        assert rest == ["shop", "user", "never", "alice"]
+        assert rest == ["shop", "user", "never", "alice", "(clerk)"]
         secret = alice.token[-64:].encode()
         assert not any(secret in each.read_bytes() for each in tmp_path.glob("agents.db*") if each.is_file())
         await output(database, "token", "revoke", id)
@@ -114,13 +124,25 @@ async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path)
 async def test_a_token_expires(clock):
     async with perdure.connect("memory://", clock=clock) as rt:
         gate, identity = Gateway(rt), Identity("shop", perdure.Caller("alice"))
-        token, _ = await gate.tokens.issue(identity, 60)
+        token, _ = await gate.tokens.issue(identity, expires=60)
         assert await gate.authenticate(token) == identity
         await clock.advance(61)
         with pytest.raises(Unauthenticated):
             await gate.authenticate(token)
 
 
-def test_other_commands_import_no_web_framework():
-    check = "import sys, perdure.serving.cli.app; sys.exit(bool({'starlette', 'uvicorn'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+WITHOUT_POSIX = """
+import asyncio, importlib, os, pkgutil, signal, sys
+import perdure.serving.cli.app
+assert not {"starlette", "uvicorn"} & set(sys.modules)
+for name in [name for name in sys.modules if name.startswith("perdure.serving")]:
+    del sys.modules[name]
+sys.modules |= dict.fromkeys(["termios", "tty", "fcntl", "resource", "pwd", "grp"])
+del os.killpg, signal.SIGKILL, signal.SIGHUP
+found = pkgutil.walk_packages(importlib.import_module("perdure.serving").__path__, "perdure.serving.")
+assert len([importlib.import_module(each.name) for each in found]) > 90
+"""
+
+
+def test_other_commands_import_no_web_framework_and_no_module_needs_posix():
+    subprocess.run([sys.executable, "-c", WITHOUT_POSIX], cwd=ROOT, check=True)

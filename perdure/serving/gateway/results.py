@@ -46,6 +46,10 @@ class Request(Result):
     to: str | None
     expires_at: datetime | None
     answer_schema: dict[str, Any] | None = Field(alias="schema")
+    opened_at: datetime
+    agent: str
+    thread: str
+    caller: str
     can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
 
 
@@ -128,7 +132,10 @@ class Tool(Result):
 
 
 class Agent(Result):
-    """Only owners are told of tools, models, health and workers. `kind` is null if only a worker has it."""
+    """Only owners are told of tools, models and health, and only the default tenant's of workers.
+
+    `kind` is null if only a worker has the agent.
+    """
 
     name: str
     kind: Literal["agent", "workflow"] | None
@@ -150,3 +157,4 @@ class Me(Result):
     tenant: str
     caller: str
     trust: Trust
+    roles: list[str]

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -9,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from perdure.kernel.core.errors import ConfigError
+from perdure.serving.http import lasting
 from perdure.serving.http.guard import MAX_CONNECTIONS
 from perdure.serving.http.wire import MAX_BODY
 
@@ -33,14 +35,20 @@ def bound(host: str, port: int) -> socket.socket:
         ) from None
     # asyncio sets this only on sockets that it has made. Connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Closing a socket waits for its unsent bytes, so without this a stalled reader keeps it for ever.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(2000 * lasting.SEND_WITHIN))
     return listener
 
 
 def allow_many_files() -> None:
     """A usual soft limit is 1,024, and each stream takes one."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
+    if sys.platform == "win32":
+        return
+    import resource
 
+    with suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, hard)
         if 0 <= soft < wanted:
