@@ -79,7 +79,7 @@ async def client(rt):
     await rt.schedule("yearly", app.echo, {"year": (1,)}, cron="0 9 1 6 *", tz="Europe/Paris", thread="cron")
     await rt.tenant("acme").schedule("theirs", app.echo, cron="0 0 1 7 *", overlap="skip")
     tokens, bob = Gateway(rt).tokens, Identity("acme", Caller("bob"))
-    say(token=(await tokens.issue(bob))[0], expired_token=(await tokens.issue(bob, 60))[0])
+    say(token=(await tokens.issue(bob))[0], expired_token=(await tokens.issue(bob, expires=60))[0])
 
 
 LIVES = {each.__name__: each for each in (first, second, client)}
