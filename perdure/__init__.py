@@ -1,4 +1,4 @@
-"""Agents that survive crashes, deploys and week-long waits, and never repeat a side effect."""
+"""Agents that survive crashes, deploys and week-long waits, and never repeat a side effect on their own."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -124,3 +124,10 @@ def test_an_env_file_with_accents_loads_under_an_ascii_locale():
 def test_defining_agents_does_not_import_the_settings_library():
     code = "from perdure import Agent; import sys; print({'pydantic_settings', 'dotenv'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_a_url_from_an_unset_variable_does_not_fall_back_to_sqlite():
+    write(".env", "PERDURE_URL=${NO_SUCH_DATABASE}")
+    with pytest.raises(perdure.ConfigError, match="NO_SUCH_DATABASE, which is unset"):
+        async with perdure.connect(worker=False):
+            pass

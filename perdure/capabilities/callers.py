@@ -5,4 +5,4 @@ from perdure.kernel.core.identity import OWNER, Caller
 
 def scope_of(caller: Caller, kind: str) -> str:
     """A user whose id happens to be "owner" is not the owner."""
-    return kind if caller == OWNER else f"{kind}/{caller.id}"
+    return kind if (caller.id, caller.trust) == (OWNER.id, OWNER.trust) else f"{kind}/{caller.id}"

@@ -71,7 +71,7 @@ class Runtime:
         asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
         started = await self._door.start(asked)
         if asked.busy is Busy.INTERRUPT:
-            await control.cancel_ahead(self._services, self._tenant, started.id)
+            await control.cancel_ahead(self._services, self._tenant, started.id, asked.data["caller"])
         self._attend(started.thread)
         return Run(
             self._services, self._door, started.id, known.profile.output if known else Any

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perdure.infrastructure.extras import need
-from perdure.infrastructure.settings import Settings
+from perdure.infrastructure.settings import DEFAULT_URL, Settings
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 
@@ -67,9 +68,22 @@ async def opened(settings: Settings) -> AsyncIterator[Backend]:
         return
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(backend)
+        if address(settings.url).kind == "postgres":
+            _warn_of_runs_left_behind()
         if settings.redis:
             backend = await stack.enter_async_context(behind_redis(backend, settings.redis))
         yield backend
+
+
+def _warn_of_runs_left_behind() -> None:
+    if (path := Path(address(DEFAULT_URL).path)).is_file():
+        from perdure.infrastructure.sqlite.retiring import holds_uncopied_runs
+
+        if holds_uncopied_runs(path):
+            warn_once(
+                f"{path} holds runs that PostgreSQL does not know of, so their ids would run again. "
+                f"Before any run starts there: perdure copy {DEFAULT_URL}. Or delete the file."
+            )
 
 
 def behind_redis(backend: Any, url: str) -> Any:

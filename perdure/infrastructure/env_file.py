@@ -121,6 +121,12 @@ def _parse(text: str) -> dict[str, _Entry]:
                 atoms = list(parse_variables(value))
                 used = {atom.name for atom in atoms if isinstance(atom, Variable)} - known.keys()
                 fault = max((entries[name].fault for name in used if name in entries), default="")
+                needed = [each.name for each in atoms if isinstance(each, Variable) and each.default is None]
+                # An empty PERDURE_URL would quietly mean a SQLite file.
+                if key.upper().startswith("PERDURE_") and (unset := [n for n in needed if not scope.get(n)]):
+                    fault = (
+                        fault or f"{key} in {place} uses {unset[0]}, which is unset. Set it, above that line."
+                    )
                 value = "".join(atom.resolve(scope) for atom in atoms)
             scope[key] = known.get(key, value)
             # Under an ASCII locale, the environment takes other characters only as their bytes.

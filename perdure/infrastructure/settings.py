@@ -16,13 +16,15 @@ Seconds = Annotated[
     Field(ge=0, le=86_400),
 ]
 
+DEFAULT_URL = "sqlite:///.perdure/perdure.db"
+
 
 class Settings(BaseModel):
     """Each can also be given as `PERDURE_<NAME>`, or as a key of `perdure.toml`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
-    url: str = Field("sqlite:///.perdure/perdure.db", repr=False)
+    url: str = Field(DEFAULT_URL, repr=False)
     redis: str | None = Field(None, repr=False)
     migrate: bool = True
     """Whether connecting brings the schema up to date."""

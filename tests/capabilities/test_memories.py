@@ -81,7 +81,7 @@ async def test_a_memory_outlasts_its_runtime_for_its_tenant_and_caller_alone(con
             assert await recall(reader, "peanut", **stranger) == []
             assert "no memory" in await forget(reader, stored, **stranger)
         assert await recall(rt, "peanut") == ["Allergic to peanuts\ufffd"]
-        assert "Forgot" in await forget(rt, stored)
+        assert "Forgot" in await forget(rt, stored, caller=Caller("owner", "owner", ["clerk"]))
         assert await recall(rt, "peanut") == []
 
 

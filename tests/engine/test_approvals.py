@@ -265,3 +265,21 @@ async def test_a_child_gains_no_role(connect):
     async with connect(climb) as rt:
         with pytest.raises(perdure.RunFailed, match="cannot have the role manager"):
             await rt.run(climb, caller=Caller("alice"))
+
+
+async def test_an_edit_cannot_turn_a_clerks_approval_into_an_owners(connect):
+    paid = []
+
+    @tool(approval=lambda cents: cents > 5000 or Approval(to="role:clerk"))
+    async def refund(cents: int) -> None:
+        paid.append(cents)
+
+    agent = Agent("desk", model=ScriptedModel([call("refund", cents=10), "done"]), tools=[refund])
+    async with connect(agent) as rt:
+        run, clerk = await rt.start(agent, "go"), Caller("cal", roles=["clerk"])
+        [small] = (await run.wait()).requests
+        await rt.via("http").approve(small.id, arguments={"cents": 999_999}, by=clerk)
+        [large] = await eventually(rt.requests)
+        assert (large.to, large.arguments, paid) == (None, {"cents": 999_999}, [])
+        with pytest.raises(NotAllowed):
+            await rt.via("http").approve(large.id, by=clerk)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import asyncpg
 import pytest
 
 import perdure
@@ -161,7 +162,7 @@ async def test_every_table_is_copied_and_unfinished_runs_finish_with_no_effect_r
     assert cli.effects == [*effects, "refund 900", first_try]
 
 
-async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_that_is_undone(cli, url):
+async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_that_is_undone(cli, url, sql):
     crash = ("run", "shop.py:crasher", "hi", "--id", "r")
     cli.env["PERDURE_LEASE"] = "600"
     await cli(*crash, code=-signal.SIGKILL)
@@ -174,6 +175,13 @@ async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_th
 
     assert "already copied" in (await cli("copy", SOURCE, "--url", url, code=6)).err
     async with new_database(url) as another:
+        await cli("migrate", "--url", another)
+        clone, identity = (
+            await asyncpg.connect(another),
+            await sql.fetchval("SELECT identity FROM perdure.meta"),
+        )
+        await clone.execute("UPDATE perdure.meta SET identity = $1", identity)
+        await clone.close()
         assert "was copied to" in (await cli("copy", SOURCE, "--url", another, code=2)).err
     await cli.refused(2, {"run shop.py:echo hi": "was copied to", "migrate --check": "was copied to"})
     in_file((await cli("runs", code=2)).err.rpartition(": ")[2])
@@ -232,3 +240,12 @@ async def test_what_cannot_be_copied_is_refused_with_the_way_out_and_no_password
     await sql.execute("INSERT INTO perdure.tombstones VALUES ('default', 'old')")
     await refused(6, "already holds Perdure data (tombstones)")
     assert len((await cli("runs", "--json")).json) == 1
+
+
+async def test_runs_that_are_left_in_the_default_file_are_warned_of_until_they_are_copied(cli, url):
+    default = "sqlite:///.perdure/perdure.db"
+    await cli("run", "shop.py:echo", "hi", "--url", default)
+    await cli("migrate", "--url", url)
+    assert "would run again" in (await cli("runs", "--url", url)).err
+    await cli("copy", default, "--url", url)
+    assert (await cli("runs", "--url", url)).err == ""

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import asyncpg
 import psycopg
 import pytest
 from psycopg.rows import dict_row
@@ -193,3 +194,11 @@ async def test_such_a_tool_needs_postgresql_and_must_be_async():
         tool(effect="transaction")(plain)
     async with perdure.connect("memory://", agents=[keeper()]) as rt:
         assert "needs a postgresql:// database" in await rt.run("a", "go")
+
+
+async def test_enqueue_refuses_a_pool_and_warns_outside_a_transaction(url, sql, caplog):
+    async with perdure.connect(url, worker=False), asyncpg.create_pool(url, min_size=0) as pool:
+        with pytest.raises(InvalidInput, match="got a Pool"):
+            perdure.enqueue(pool, parrot, "hi")
+        await perdure.enqueue(sql, parrot, "hi")
+        assert "no open transaction" in caplog.text

@@ -68,6 +68,9 @@ async def test_steering_withdraws_approvals_unless_it_has_less_trust(connect, bo
             with pytest.raises(NotAllowed, match=f"less trust .* cannot {busy}"):
                 await rt.start(bot, "no", thread="t", busy=busy, caller=Caller("guest"))
         assert len(await rt.runs()) == 1
+        queued = await rt.start(bot, "later", thread="t", id="queued")
+        await rt.start(bot, "later", thread="t", id="queued", busy="interrupt", caller=Caller("guest"))
+        await queued.cancel()
         assert await rt.tenant("other").run(bot, "hi", thread="t", busy="steer") == "hi"
         assert len(await rt.requests()) == 1
         assert await rt.run(bot, "stop", thread="t", busy="steer") == "pay+stop"

@@ -11,7 +11,7 @@ from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.runlog import LeaseLost, RunLog
 from perdure.fabric.log.store import Store
 from perdure.kernel.core.errors import Conflict, RunEnded
-from perdure.kernel.core.identity import AgentId, Trust
+from perdure.kernel.core.identity import AgentId, Caller, Trust
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
@@ -69,17 +69,16 @@ async def trust_of(store: Store, run: RunRecord) -> Trust:
     return Trust((await store.start_of(run))["caller"]["trust"])
 
 
-async def cancel_ahead(services: Services, tenant: str, run_id: str) -> None:
+async def cancel_ahead(services: Services, tenant: str, run_id: str, by: Caller) -> None:
     """Cancel the runs that hold this one up, last first, so that none is let in meanwhile.
 
-    One with more trust stays, and this one queues behind it.
+    One with more trust than `by` stays, and this one queues behind it.
     """
     store = services.store
     run = await store.run(tenant, run_id)
     ahead = [each for each in await unfinished(store, run.address) if 0 < each.turn < run.turn]
-    trust = await trust_of(store, run)
     for each in sorted(ahead, key=lambda each: -each.turn):
-        if trust.reaches(await trust_of(store, each)):
+        if by.trust.reaches(await trust_of(store, each)):
             await cancel(services, tenant, each.id, f"Run {run_id} interrupted it.", force=False)
 
 

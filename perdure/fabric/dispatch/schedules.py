@@ -11,7 +11,7 @@ from perdure.fabric.dispatch.cron import Cron
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.log.slips import GRACE, Shelf
-from perdure.fabric.log.store import Data, Store, logger
+from perdure.fabric.log.store import Data, Store, logger, rebuilt
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
 from perdure.kernel.core.identity import AgentId, Caller
@@ -148,7 +148,7 @@ async def _decide(store: Store, slip: Slip, data: Data) -> Data:
 
 async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:
     """Gives the run that has the input, unless `busy` refuses it."""
-    data = {**run["data"], "caller": Caller(**run["data"]["caller"])}
+    data = {**run["data"], "caller": rebuilt(Caller, run["data"]["caller"])}
     asked = Start(id, run["agent"], run["thread"], data, Busy(run["busy"]), run["priority"])
     try:
         started = await starting.start(services.store, tenant, asked)
@@ -158,5 +158,5 @@ async def _start(services: Services, tenant: str, id: str, run: Data) -> str | N
         logger.warning("The scheduled run %s is skipped: %s", id, error)
         return None
     if asked.busy is Busy.INTERRUPT:
-        await control.cancel_ahead(services, tenant, id)
+        await control.cancel_ahead(services, tenant, id, data["caller"])
     return started.id

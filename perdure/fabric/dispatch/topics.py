@@ -11,7 +11,7 @@ from typing import Any
 
 from perdure.fabric.dispatch import starting
 from perdure.fabric.log.slips import GRACE, Shelf
-from perdure.fabric.log.store import Data, Store, new_id
+from perdure.fabric.log.store import Data, Store, new_id, rebuilt
 from perdure.kernel.core.errors import Conflict
 from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.runtime.register import Slip
@@ -39,7 +39,7 @@ async def take_over(store: Store, slip: Slip) -> None:
 
 async def _spread(store: Store, slip: Slip) -> int:
     shelf, data, reached = Shelf(store, slip.tenant, SHELF), store.codec.decode(slip.data), 0
-    topic, after = TopicId(slip.tenant, data["topic"]), data["after"] and AgentId(**data["after"])
+    topic, after = TopicId(slip.tenant, data["topic"]), data["after"] and rebuilt(AgentId, data["after"])
     while True:
         page = await store.ask(lambda: store.backend.follows.followers(topic, after, PAGE))  # noqa: B023
         await asyncio.gather(*(_deliver(store, follower, data) for follower in page))
@@ -52,7 +52,7 @@ async def _spread(store: Store, slip: Slip) -> int:
 
 
 async def _deliver(store: Store, follower: AgentId, data: Data) -> None:
-    asked = _start_for(store, follower, data, Caller(**data["caller"]))
+    asked = _start_for(store, follower, data, rebuilt(Caller, data["caller"]))
     with suppress(Conflict):  # it has had a publication with this id
         await starting.start(store, follower.tenant, asked)
 

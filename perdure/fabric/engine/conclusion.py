@@ -10,7 +10,7 @@ from perdure.fabric.engine.body import REAL_IO, Restart
 from perdure.fabric.engine.failures import leaves, place
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.mailbox import CHILD
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.store import Data, rebuilt
 from perdure.fabric.log.wording import moment
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import RunCancelled, RunFailed, Stopped, ToolFailed, Unstorable
@@ -55,7 +55,9 @@ class Conclusion:
             start = {**ledger.start, "input": self._restart.args[0], "usage": ledger.usage()}
             return [log.draft(Kind.RUN_RESTARTED, start)], _AGAIN
         if self._error and self.is_retried:
-            until = log.store.clock.now() + Retry(**self._supervision["backoff"]).pause(ledger.restarts + 1)
+            until = log.store.clock.now() + rebuilt(Retry, self._supervision["backoff"]).pause(
+                ledger.restarts + 1
+            )
             return [log.draft(Kind.RUN_RETRYING, {**self._failure(self._error), "until": until})], pause(
                 until
             )

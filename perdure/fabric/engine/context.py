@@ -21,7 +21,7 @@ from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.effects.tool_call import ToolCall
 from perdure.fabric.engine.effects.waiting import Question, Receive
 from perdure.fabric.log.mailbox import CANCEL, SIGNAL
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.store import Data, rebuilt
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.options import Duration, checked_name, seconds
@@ -179,7 +179,7 @@ class RunContext:
         return uuid.UUID(self._value("uuid", lambda: str(uuid.uuid4())))
 
     def usage(self) -> Usage:
-        return Usage(**self._value("usage", self._ledger.usage))
+        return rebuilt(Usage, self._value("usage", self._ledger.usage))
 
     def patched(self, name: str) -> bool:
         mark = f"patch:{checked_name(name, 'A patch')}"

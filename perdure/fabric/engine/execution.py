@@ -29,7 +29,7 @@ from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.ledger import AttemptId
 from perdure.fabric.log.mailbox import CANCEL, FORCE, STEER
 from perdure.fabric.log.runlog import LeaseLost, RunLog
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.store import Data, rebuilt
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
 from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -41,7 +41,6 @@ class Execution:
         """`log` is loaded."""
         self.services, self.log = services, log
         run, start = log.run, log.ledger.start
-        caller = start["caller"]
         self.agent = services.agents[run.agent]
         # A deputy's tools must find what they keep for the conversation that it serves.
         home = start.get("acts_for") or {"agent": run.agent, "thread": run.thread}
@@ -49,7 +48,7 @@ class Execution:
             run.id,
             run.tenant,
             home["thread"],
-            Caller(caller["id"], caller["trust"], caller.get("roles", ())),
+            rebuilt(Caller, start["caller"]),
             start["metadata"],
             agent=home["agent"],
             host=services.host,

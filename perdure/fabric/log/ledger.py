@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.store import Data, rebuilt
 from perdure.fabric.log.wording import describe_call
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.usage import Usage
@@ -168,7 +168,7 @@ class Ledger:
         return key
 
     def usage(self) -> Usage:
-        return sum((Usage(**each) for each in [self.start.get("usage", {}), *self.usages]), Usage())
+        return sum((rebuilt(Usage, each) for each in [self.start.get("usage", {}), *self.usages]), Usage())
 
     def forget_facts(self) -> None:
         self._facts = ()

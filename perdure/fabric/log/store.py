@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from perdure.fabric.log.chain import Chain, blob_reference
 from perdure.fabric.log.committer import Committer
@@ -34,6 +34,12 @@ INLINE_BYTES = 64 * 1024
 
 def new_id(prefix: str = "") -> str:
     return prefix + os.urandom(10).hex()
+
+
+def rebuilt(kind: type[T], data: Data) -> T:
+    """A stored dataclass, without the fields that a newer version has added."""
+    known = cast(Any, kind).__dataclass_fields__
+    return kind(**{name: value for name, value in data.items() if name in known})
 
 
 class Store:

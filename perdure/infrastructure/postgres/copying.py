@@ -50,7 +50,8 @@ async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
             with target.translated():
                 await schema.check_server(target, connection)
                 identity = await _identity(target, connection)
-                if (earlier := retiring.mark_of(source)) and earlier.identity != identity:
+                # A database that was cloned from another has its identity, so the address counts too.
+                if (earlier := retiring.mark_of(source)) and earlier != (target.url.label, identity):
                     raise earlier.refusal(path)
                 if identity is None:
                     if not migrate:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from perdure.infrastructure.postgres.wire import Payloads, described, dumps
+from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.runtime.commit import Commit
 
@@ -14,7 +15,7 @@ Row = Sequence[Any] | None
 
 
 def is_async(connection: Any) -> bool:
-    if hasattr(connection, "fetchrow"):
+    if hasattr(connection, "is_in_transaction"):  # a pool of asyncpg can run statements too, and has none
         return True
     if hasattr(connection, "pgconn"):
         return inspect.iscoroutinefunction(connection.execute)
@@ -60,6 +61,11 @@ async def write_async(connection: Any, commit: Commit, blob: tuple[str, bytes] |
     row: Any
     with _explained():
         if hasattr(connection, "fetchrow"):
+            if not connection.is_in_transaction():
+                warn_once(
+                    "enqueue got a connection with no open transaction, so a rollback will not undo it. "
+                    "SQLAlchemy opens one only with its first statement."
+                )
             row = await connection.fetchrow(_SQL.format("$1", "$2", "$3", "$4"), *_arguments(commit, blob))
         else:
             async with _cursor(connection) as cursor:

@@ -1,6 +1,7 @@
 """The mark on a file that was copied. Two live copies of one run would both perform its effects."""
 
 import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,3 +38,10 @@ def retire(db: sqlite3.Connection, mark: Mark) -> None:
 def refuse_retired(db: sqlite3.Connection, path: Path) -> None:
     if mark := mark_of(db):
         raise mark.refusal(path)
+
+
+def holds_uncopied_runs(path: Path) -> bool:
+    """False too if it is missing, busy or not ours."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", 0.1, uri=True)) as db:
+        return not mark_of(db) and bool(db.execute("SELECT 1 FROM runs LIMIT 1").fetchall())
+    return False

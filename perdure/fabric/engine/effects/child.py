@@ -70,7 +70,8 @@ class ChildCall(GatedCall[AgentTool]):
         if not self._handle:
             return await _outcome(self, child, self._labels())
         if self._options.get("busy") == Busy.INTERRUPT:
-            await retrying(lambda: control.cancel_ahead(self.execution.services, log.run.tenant, child))
+            by = self._options.get("caller") or self.execution.meta.caller
+            await retrying(lambda: control.cancel_ahead(self.execution.services, log.run.tenant, child, by))
         return log.draft(Kind.CHILD_ACKNOWLEDGED, {"key": self.key, "child": child})
 
     def _failed(self, why: Data) -> Draft:

@@ -122,7 +122,7 @@ class GatedCall(Effect, Generic[G]):
             # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
             return Approval(trail.asked["to"], prompt=trail.asked["prompt"])
         for needed in approvals:
-            if not any(needed.to in (None, given["to"], given["by"]) for given in trail.approvals):
+            if not any(needed.to in (given["to"], given["by"]) for given in trail.approvals):
                 return needed
         return None
 
