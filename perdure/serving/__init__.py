@@ -9,16 +9,16 @@ if TYPE_CHECKING:
     from perdure.serving.channels.protocol import Channel, ChannelError, Inbound, Outbound, Press
     from perdure.serving.channels.telegram import Telegram
     from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
-    from perdure.serving.http.app import create_app
+    from perdure.serving.http.app import create_app, error_response
 
-__all__ = ["Gateway", "Identity", "Session", "Unauthenticated", "create_app"]
+__all__ = ["Gateway", "Identity", "Session", "Unauthenticated", "create_app", "error_response"]
 __all__ += ["Channel", "ChannelError", "Inbound", "Outbound", "Press", "Telegram"]
 
 _HOMES = {
     **dict.fromkeys(["Channel", "ChannelError", "Inbound", "Outbound", "Press"], "channels.protocol"),
     "Telegram": "channels.telegram",
     **dict.fromkeys(["Gateway", "Identity", "Session", "Unauthenticated"], "gateway"),
-    "create_app": "http.app",
+    **dict.fromkeys(["create_app", "error_response"], "http.app"),
 }
 
 

@@ -86,4 +86,7 @@ async def test_requests_lists_each_with_its_command_and_filters(shell, rt):
     for words in ["wire(cents=5)", "Over the limit.", "alice", f"deny {approval.id}", f"resolve {doubt.id}"]:
         assert words in listed.out
     assert [[each["id"] for each in done.json] for done in (doubts, alices)] == [[doubt.id], [approval.id]]
-    assert (nobodys.out, nobodys.err) == ("", "No open requests.\n")
+    assert (nobodys.out, nobodys.err) == (
+        "",
+        "No open requests in the tenant default. To look in another, add --tenant NAME.\n",
+    )

@@ -79,7 +79,7 @@ async def test_a_worker_serves_its_agents_for_every_tenant_and_logs_requests(she
 
 async def test_a_stopping_worker_lets_a_tool_finish(shell):
     worker = shell.start("worker", "shop.py")
-    await worker.says("Working")
+    await worker.says(".db. Ctrl-C stops.")
     async with shell.connect() as rt:
         run = await rt.start("cashier", "hi")
         await eventually(lambda: shell.effects)

@@ -50,7 +50,7 @@ def attempts(prefix, approval, question, doubt):
         "threads.list": ({}, 200, 200),
         "threads.history": (thread, 200, 200),
         "threads.fork": ({**thread, "at": prefix + "chat/input", "to": "copy"}, 422, 422),
-        "threads.delete": (thread, 200, 200),
+        "threads.delete": (thread, 403, 200),
         "requests.list": ({}, 200, 200),
         "requests.approve": ({"id": approval}, 404, 404),
         "requests.deny": ({"id": approval}, 404, 404),
@@ -176,6 +176,20 @@ async def test_a_user_can_pair_a_workflows_events_on_any_replica_and_learns_noth
         found.append(await keys(rt, alice, "a"))  # so she could not work them out on a database of her own
     assert len(set().union(*found)) == 12
     assert [bank.SECRET in str(each) for each in found] == [False, False, True, False]
+
+
+async def test_a_user_can_tell_what_is_withheld_and_why_a_run_is_queued(site):
+    alice = await site.client("alice")
+    await alice.call("runs.start", agent="looker", input="go", id="looker", thread="t")
+    await alice.until("looker", "run.completed")
+    said = (await alice.call("threads.history", agent="looker", thread="t"))["items"]
+    blocks = [block for each in said for block in each["blocks"]]
+    assert {each["type"] for each in blocks} == {"text", "tool_use", "tool_result"}
+    assert [each["arguments"] for each in blocks if each["type"] == "tool_use"] == [None] * 3
+    await paused(alice, "payer")
+    assert (await alice.call("runs.get", id="payer"))["requests"][0]["arguments"] is None
+    behind = await alice.call("runs.start", agent="payer", input="again", thread="t")
+    assert (behind["status"], behind["reason"]) == ("queued", "the runs ahead of it on its thread")
 
 
 async def test_an_addressee_sees_and_settles_a_request_of_anothers_run(site):

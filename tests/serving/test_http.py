@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, Request
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import perdure
-from perdure.serving import Gateway, Identity, create_app
+from perdure.serving import Gateway, Identity, create_app, error_response
 from perdure.serving.gateway.session import HANDLERS
 from perdure.serving.gateway.table import METHODS, STREAM
 from perdure.serving.http.server import bound, listening
@@ -88,7 +88,9 @@ async def test_a_user_pages_through_runs_threads_history_and_events(connect):
         await alice.call("threads.fork", **thread, at=said[0][0]["id"], to="copy")
         copied = await pages(alice, "threads.history", agent="chat", thread="copy")
         assert only("text", copied) == [["r/1", "One."]]
-        assert await alice.call("threads.delete", **thread) == {"count": 2}
+        assert (await alice.send("threads.delete", **thread)).status_code == 403
+        owner, hers = await site.client(), "@alice~" + thread["thread"]
+        assert await owner.call("threads.delete", agent="chat", thread=hers) == {"count": 2}
         assert len(await rt.history(bank.chat, thread["thread"])) == 2
 
 
@@ -261,6 +263,38 @@ async def test_a_mounted_app_takes_the_applications_login_and_an_augments_webhoo
             async for event in alice.stream("a/b"):  # noqa: B007
                 logins.clear()
             assert event["error"]["code"] == "unauthenticated"
+
+
+async def test_an_app_mounted_once_serves_each_runtime_in_turn_and_503_between():
+    alice, rt, app = Identity("default", perdure.Caller("alice")), None, FastAPI()
+    app.mount("/agents", agents := create_app(lambda: rt, authenticate=lambda _: alice))
+    app.add_exception_handler(perdure.PerdureError, error_response)
+
+    @app.get("/own")
+    async def own():
+        return await anext(Gateway(rt).session(alice, "http").stream(id="none", after=None))
+
+    async with listening(app, bound("127.0.0.1", 0)) as url, visiting(f"{url}/agents") as site:
+        client = Client(site, None)
+        for agent in (bank.chat, bank.payer):
+            assert (await client.send("me.get")).status_code == 503
+            async with client.socket() as socket:
+                with pytest.raises(ConnectionClosed, match="4503"):
+                    await socket.recv()
+            async with (
+                perdure.connect("memory://", agents=[agent]) as rt,
+                agents.router.lifespan_context(agents),
+            ):
+                async with client.socket() as socket:
+                    listed = (await ask(socket, "agents.list"))["result"]["items"]
+                assert [each["name"] for each in listed] == [agent.name]
+                await client.call("runs.start", agent=agent.name, input="Hi", id="a/b")
+                await client.until("a/b", "run.started")
+                missing = await site.http.get(f"{url}/own")
+                assert (missing.status_code, missing.json()["error"]["code"]) == (404, "not_found")
+            rt = None
+    with pytest.raises(perdure.ConfigError, match="an open runtime"):
+        create_app("memory://")
 
 
 async def test_schemathesis_finds_no_server_error(tmp_path):

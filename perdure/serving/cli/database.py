@@ -1,6 +1,7 @@
 """The database and tenant that a command works on."""
 
 import os
+import re
 import shlex
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -32,6 +33,15 @@ class Database:
     async def worker(self, agents: Sequence[AgentProtocol[Any]], **options: Any) -> AsyncIterator[Runtime]:
         async with connect(self.url, agents=agents, **options) as rt:
             yield rt.tenant(self.tenant)
+
+    @property
+    def name(self) -> str:
+        """Of a durable one. Where a password could be mistaken for the host, the host is left out."""
+        url = load(url=self.url).url.strip()
+        if path := address(url).path:
+            return path
+        place = re.fullmatch(r"[^/]*//(?:[^/?@]*@)?([^?@]+)(?:\?[^@]*)?", url)
+        return f"PostgreSQL at {place[1]}" if place else "PostgreSQL"
 
     @property
     def durable(self) -> bool:

@@ -41,7 +41,7 @@ class Request(Result):
     kind: RequestKind
     run_id: str
     tool: str | None
-    arguments: dict[str, Any]
+    arguments: dict[str, Any] | None
     prompt: str
     to: str | None
     expires_at: datetime | None

@@ -46,9 +46,12 @@ class Session:
         with _without_prefix(self._space):
             return await HANDLERS[method](self._space, asked)
 
-    async def stream(self, run_id: str, cursor: str | None = None) -> AsyncGenerator[Json, None]:
-        """The run's tree with live text, until it ends: `cursor`, `run_id`, `kind` and `data`."""
-        async with aclosing(await subscribe(self, {"id": run_id, "after": cursor})) as events:
+    async def stream(self, id: str, after: str | None = None) -> AsyncGenerator[Json, None]:
+        """The run's tree with live text, until it ends: `cursor`, `run_id`, `kind` and `data`.
+
+        `after` is the `cursor` of the last event that the reader has.
+        """
+        async with aclosing(await subscribe(self, {"id": id, "after": after})) as events:
             async for event in events:
                 yield event
 

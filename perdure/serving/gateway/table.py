@@ -48,7 +48,7 @@ METHODS = {each.name: each for each in [
            "Read the last messages, oldest first"),
     Method("threads.fork", "POST", f"{_THREAD}/fork", _USER, p.Fork, r.Result,
            "Copy messages to a new thread"),
-    Method("threads.delete", "DELETE", _THREAD, _USER, p.OfThread, r.Count,
+    Method("threads.delete", "DELETE", _THREAD, _OWNER, p.OfThread, r.Count,
            "Erase an idle thread, and count its runs"),
     Method("requests.list", "GET", "/requests", _ALL, p.FindRequests, r.Page[r.Request],
            "List the open requests that you can settle"),

@@ -19,7 +19,6 @@ Json = dict[str, Any]
 
 FAILED = "The run failed. An owner can see why."
 _REASONS = {Status.FAILED: FAILED, Status.BLOCKED: "an owner to look into it"}
-"""A true reason can quote a tool's error or arguments."""
 
 _OUTLINE = frozenset(
     {"step", "tool", "call_id", "attempt", "seconds", "usage", "verdict", "code", "until", "speaker"}
@@ -47,7 +46,7 @@ def request(space: Space, asked: Request) -> Json:
     del shown["tenant"]
     shown |= {"run_id": space.shown(asked.run_id), "thread": space.shown(asked.thread)}
     shown["can_settle"] = space.settles(asked.to)
-    return shown if shown["can_settle"] else shown | {"arguments": {}, "prompt": "", "schema": None}
+    return shown if shown["can_settle"] else shown | {"arguments": None, "prompt": "", "schema": None}
 
 
 def run(space: Space, state: RunState) -> Json:
@@ -55,8 +54,18 @@ def run(space: Space, state: RunState) -> Json:
     shown["requests"] = [request(space, each) for each in state.requests]
     if not space.is_owner:
         shown |= {name: shown[name] and space.shown(shown[name]) for name in ("id", "thread", "parent")}
-        shown["reason"] = _REASONS.get(state.status, "a person's decision" if state.requests else "")
+        shown["reason"] = _reason(state)
     return shown
+
+
+def _reason(state: RunState) -> str:
+    """A true reason can quote a tool's error or arguments."""
+    if state.status in _REASONS:
+        return _REASONS[state.status]
+    if state.requests:
+        return "a person's decision"
+    # What follows a semicolon is about the runs beneath it.
+    return state.reason.partition(";")[0] if state.status is Status.QUEUED else ""
 
 
 def event(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
@@ -95,7 +104,7 @@ def _blocks(blocks: Iterable[Any]) -> list[Any]:
             case Image() | File():
                 kept.append(block)
             case ToolUse():
-                kept.append(ToolUse(block.name, {}, block.id))
+                kept.append(ToolUse(block.name, None, block.id))
             case ToolResult():
                 kept.append(ToolResult(block.call_id, block.name, (), block.is_error))
     return kept
@@ -104,4 +113,7 @@ def _blocks(blocks: Iterable[Any]) -> list[Any]:
 def message(space: Space, said: ChatMessage) -> Json:
     if not space.is_owner:
         said = ChatMessage(said.role, tuple(_blocks(said.blocks)), space.shown(said.id), said.interrupted)
-    return {**plain(said), "text": said.text}
+    shown: Json = plain(said)
+    if said.role == "tool":
+        shown["blocks"] = [{"type": "tool_result", **each} for each in shown["blocks"]]
+    return shown | {"text": said.text}

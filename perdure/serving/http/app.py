@@ -1,6 +1,6 @@
 """The FastAPI app, to serve or to mount."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -20,12 +20,13 @@ from perdure.serving.http import openapi, wire
 from perdure.serving.http.guard import Guard
 from perdure.serving.http.login import Authenticate, Login, session_for
 from perdure.serving.http.probes import probes
+from perdure.serving.http.relay import relay
 from perdure.serving.http.routes import PREFIX, routes
 from perdure.serving.rpc.connection import converse
 
 
 def create_app(
-    rt: Runtime | Gateway,
+    rt: Runtime | Gateway | Callable[[], Runtime | Gateway | None],
     /,
     *,
     authenticate: Authenticate | None = None,
@@ -34,25 +35,38 @@ def create_app(
 ) -> FastAPI:
     """
     Args:
-        rt: An open runtime, or a `Gateway` on one.
+        rt: An open runtime, or a `Gateway` on one. Or a function that gives the one in use, so that the app
+            can be mounted before any is open. While it gives None, the app answers 503.
         authenticate: The application's own login: a function, sync or async, from a request or a WebSocket
             to an `Identity`. Where it gives None, the bearer token decides.
         origins: Other origins whose pages may call it, such as "https://app.example.com".
         channels: Chat platforms, which are served for the app's lifespan.
     """
-    gateway, origins = rt if isinstance(rt, Gateway) else Gateway(rt), _checked(origins)
+    build = partial(_app, authenticate, _checked(origins), list(channels))
+    return relay(rt, build) if callable(rt) else build(rt)
+
+
+def _app(
+    authenticate: Authenticate | None, origins: list[str], channels: list[Channel], given: Runtime | Gateway
+) -> FastAPI:
+    if not isinstance(given, Runtime | Gateway):
+        raise ConfigError(
+            f"create_app got a {type(given).__name__}. Give it an open runtime, a Gateway, "
+            "or a sync function that gives one of them."
+        )
+    gateway = given if isinstance(given, Gateway) else Gateway(given)
     rt, verifier, streams = gateway._rt, gateway._verifier, gateway._streams
-    check_channels(rt, served := list(channels))
+    check_channels(rt, channels)
     app = FastAPI(
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        lifespan=lambda _: delivering(rt, gateway, served),
+        lifespan=lambda _: delivering(rt, gateway, channels),
     )
     app.state.gateway, app.state.login = gateway, Login(gateway, authenticate)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]
-    app.add_exception_handler(PerdureError, _report)
-    app.add_exception_handler(HTTPException, _report)
+    app.add_exception_handler(PerdureError, error_response)
+    app.add_exception_handler(HTTPException, error_response)
     app.add_middleware(Guard, origins=origins)
     if origins:
         app.add_middleware(
@@ -80,7 +94,8 @@ def _checked(origins: Iterable[str]) -> list[str]:
     return listed
 
 
-async def _report(request: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception) -> Response:
+    """An exception handler for FastAPI, which answers with the gateway's own status and body."""
     if not isinstance(error, HTTPException):
         return wire.failure(error)
     message = str(error.detail)

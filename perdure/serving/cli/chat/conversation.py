@@ -76,7 +76,7 @@ class Conversation:
         await self._find_unfinished()
         said = []
         for message in await self._link.history(SEARCHED):
-            text = "".join(each["text"] for each in message["blocks"] if each["type"] == "text")
+            text = "".join(each["text"] for each in message["blocks"] if each.get("type") == "text")
             # An unfinished run is shown from its own events.
             if text and message["id"].rpartition("/")[0] not in self._turns:
                 said.append((message["role"], text))

@@ -34,7 +34,7 @@ async def runs(
         header = ["RUN", "AGENT", "STATUS", "STARTED", "TOKENS", "COST"]
         header += ["CHILD OF"] if any(state.parent for state in found) else []
         out.columns([_row(state)[: len(header)] for state in found], header)
-    _footnote(found, limit, "runs")
+    _footnote(found, limit, "runs", tenant)
 
 
 async def requests(
@@ -55,7 +55,7 @@ async def requests(
         out.json(found)
     else:
         views.list_requests(out, found, database)
-    _footnote(found, limit, "open requests")
+    _footnote(found, limit, "open requests", tenant)
 
 
 def _row(state: RunState) -> list[Part]:
@@ -71,8 +71,8 @@ def _row(state: RunState) -> list[Part]:
     ]
 
 
-def _footnote(found: Sequence[RunState | Request], limit: int, what: str) -> None:
+def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant: str) -> None:
     if not found:
-        err.say(f"No {what}.")
+        err.say(f"No {what} in the tenant {tenant}. To look in another, add --tenant NAME.")
     elif len(found) == limit:
         err.say(f"There may be more. For the next page, add --after {found[-1].id}")

@@ -41,6 +41,6 @@ async def _serve(database: Database, agents: Sequence[AgentProtocol[Any]], **opt
         serving = asyncio.create_task(rt.serve())
         await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
         names = dict.fromkeys(agent.name for agent in agents)
-        err.say(f"Working on runs of {', '.join(names)}. Ctrl-C stops.")
+        err.say(f"Working on runs of {', '.join(names)} in {database.name}. Ctrl-C stops.")
         await serving
     err.say("Stopped.")

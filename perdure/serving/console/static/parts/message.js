@@ -12,7 +12,7 @@ export const said = (words) => h("p.said.text", null, words);
 function block(part) {
   if (part.type === "text") return markdown(part.text);
   if (part.type === "tool_use") return used(`Called ${part.name}`, text(part.arguments ?? part.raw));
-  if ("call_id" in part) {
+  if (part.type === "tool_result") {
     return used([`Result of ${part.name}`, part.is_error && badge("failed")], textOf(part.content ?? []));
   }
   return ["image", "file"].includes(part.type) && h("p.muted", null, `(${part.type} attached)`);
