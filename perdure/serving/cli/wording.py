@@ -72,3 +72,7 @@ def usage(used: Usage) -> str:
     cached = f" ({used.cache_read_tokens:,} cached)" if used.cache_read_tokens else ""
     price = "cost unknown" if used.cost is None else cost(used.cost)
     return f"{count(used.input_tokens, 'token')} in{cached}, {used.output_tokens:,} out, {price}"
+
+
+def none_in(tenant: str, what: str) -> str:
+    return f"No {what} in the tenant {tenant}. To look in another, add --tenant NAME."

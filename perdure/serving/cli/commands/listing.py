@@ -73,6 +73,6 @@ def _row(state: RunState) -> list[Part]:
 
 def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant: str) -> None:
     if not found:
-        err.say(f"No {what} in the tenant {tenant}. To look in another, add --tenant NAME.")
+        err.say(wording.none_in(tenant, what))
     elif len(found) == limit:
         err.say(f"There may be more. For the next page, add --after {found[-1].id}")

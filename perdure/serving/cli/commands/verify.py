@@ -9,7 +9,7 @@ from perdure.serving.cli import wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import Json, Tenant, Url
-from perdure.serving.cli.terminal import out, styled
+from perdure.serving.cli.terminal import err, out, styled
 from perdure.serving.tenants import DEFAULT_TENANT
 
 
@@ -37,4 +37,6 @@ async def verify(
             )
         checked = f"{wording.count(report.events, 'event')} of {wording.count(report.runs, 'run')}"
         out.say(f"Checked {checked}: {wording.count(len(report.findings), 'finding')}.")
+        if not report.runs:
+            err.say(wording.none_in(tenant, "runs"))
     return Exit.OK if report.ok else Exit.FAILED
