@@ -16,12 +16,12 @@ async def test_the_public_surface_is_the_pinned_one():
 
 SAMPLE = """
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated, Literal, Protocol, Required, TypedDict, Unpack, overload
 import typer
 from pydantic import BaseModel, Field
 
-__all__ = ["start", "wrap", "Box", "Point", "Colour", "Missing", "Store", "Context"]
+__all__ = ["start", "wrap", "Box", "Point", "Colour", "Missing", "Store", "Context", "Middleware"]
 
 class Options(TypedDict, total=False):
     delay: float
@@ -58,6 +58,12 @@ class Store(Protocol):
 class Context(Protocol):
     def now(self): ...
 
+class Middleware(Protocol):
+    def around(self): return 1
+
+class Exit(IntEnum):
+    PAUSED, REFUSED = 3, 6
+
 app = typer.Typer(add_completion=False)
 @app.command()
 def show(id: str, depth: Annotated[int, typer.Option("--depth", "-d")] = 1): ...
@@ -67,6 +73,9 @@ def prune(): ...
 class Asked(BaseModel):
     busy: Literal["queue", "reject"] = "queue"
     page: int = Field(10, le=100)
+    wait: float = Field(1, ge=0, lt=9)
+    label: str = Field("a", max_length=8)
+    slug: str = Field("a", pattern="^a")
 
 class Row(BaseModel):
     cost: float
@@ -105,7 +114,17 @@ BREAKING = [
     ("class Store(Protocol):", "class Store(Protocol):\n    name: str", ".name: it is new and required"),
     ("key: str", "key: str, fresh=False", ".get (fresh): it is new and required"),
     ("key: str", "key: str | int", ".get (key): `type`"),
-    ("return None", "...", ".close: `required`"),
+    ("return None", "...", ".close: `default`"),
+    ("def close", "def flush(self): return 0\n    def close", "Store .flush: it is new and required"),
+    ("def close", "size: int = 0\n    def close", "Store .size: it is new and required"),
+    ("def around", "def after(self): ...\n    def around", "Middleware .after: it is new and required"),
+    ("return 1", "...", ".around: `required`"),
+    ("PAUSED, REFUSED", "REFUSED, PAUSED", "exit PAUSED: `value`"),
+    ("ge=0", "gt=0", "setting .wait: `least`"),
+    ("le=100", "lt=100", "body .page: `most`"),
+    ("max_length=8", "max_length=8, pattern='^a'", "setting .label: `rules`"),
+    ('"^a"', '"^a$"', "body .slug: `rules`"),
+    ("le=100", "le=100, multiple_of=5", "setting .page: `rules`"),
     ("def prune", "def purge", "command perdure prune: it was removed"),
     (', "-d"', "", "show -d: it was removed"),
     ('"-d")] = 1', '"-d")] = 2', "--depth: `default`"),
@@ -136,7 +155,11 @@ COMPATIBLE = [
     ("default_factory=list)", "default_factory=list); z: int = 0"),
     ('RED = "red"', 'RED = "red"; BLUE = "blue"'),
     ("LookupError", "KeyError"),
-    ("class Store(Protocol):", "class Store(Protocol):\n    def flush(self, how): return None"),
+    ("def around", "def after(self, how): return None\n    def around"),
+    ("REFUSED = 3, 6", "REFUSED, LATE = 3, 6, 8"),
+    ("lt=9", "le=9"),
+    ("ge=0", "gt=-1"),
+    (', pattern="^a"', ""),
     ("class Context(Protocol):", "class Context(Protocol):\n    def uuid(self): ..."),
     ("def prune(): ...", "def prune(): ...\n@app.command()\ndef new(id: str): ..."),
     ("prune()", "prune(force: bool = False)"),
@@ -162,7 +185,7 @@ def surface_of(source, folder):
         def route(asked: module.Asked) -> module.Answer: ...
 
         module.__name__ = "sample"  # until now it had its own, because overloads are registered by name
-        found = exports.entries(module) | commands.entries(module.app)
+        found = exports.entries(module) | commands.entries(module.app) | commands.exits(module.Exit)
         return found | schemas.model("setting", module.Asked) | schemas.routes(served.openapi())
 
 

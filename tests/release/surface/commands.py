@@ -15,6 +15,10 @@ def entries(app):
     return _command("command perdure", typer.main.get_command(app))
 
 
+def exits(codes):
+    return {f"exit {name}": {"value": code.value} for name, code in codes.__members__.items()}
+
+
 def _command(key, command):
     found = {key: {}}
     arguments = [each for each in command.params if each.param_type_name == "argument"]

@@ -3,11 +3,24 @@
 A key is words, and the entry with one word fewer is its owner.
 """
 
+import math
+
 ANY = "Any"
 
 
 def _within(some, others):
     return ANY in others or set(some) <= set(others)
+
+
+def bound(value, exclusive):
+    return {"exclusive": value} if exclusive else value
+
+
+def _reach(limit, direction):
+    """It is greater for a bound that lets more through."""
+    if limit is None:
+        return math.inf, True
+    return (direction * limit["exclusive"], False) if isinstance(limit, dict) else (direction * limit, True)
 
 
 # Whether a facet may go from `old` to `new`, where None is its absence. Any other may only be gained.
@@ -16,8 +29,9 @@ _ALLOWED = {
     "has": lambda old, new: set(old or ()) <= set(new or ()),
     "takes": lambda old, new: _within(old or [ANY], new or [ANY]),
     "gives": lambda old, new: _within(new or [ANY], old or [ANY]),
-    "least": lambda old, new: new is None or (old is not None and new <= old),
-    "most": lambda old, new: new is None or (old is not None and new >= old),
+    "least": lambda old, new: _reach(new, -1) >= _reach(old, -1),
+    "most": lambda old, new: _reach(new, 1) >= _reach(old, 1),
+    "rules": lambda old, new: set(new or ()) <= set(old or ()),
 }
 
 

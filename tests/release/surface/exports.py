@@ -31,6 +31,8 @@ NO_CONSTRUCTOR = {"Runtime", "Run", "Session", "FunctionTool", "BackendConforman
 """Users get these, and never make them."""
 NOT_IMPLEMENTED_BY_USERS = {"CancellationToken", "Child", "Context", "Host"}
 """These Protocols may grow as a class may."""
+SUBCLASSED_BY_USERS = {"Augment", "Middleware"}
+"""Only these Protocols hand their default bodies on. Any other may be implemented without inheriting."""
 
 _SPECIAL = {"__call__", "__await__", "__iter__", "__aiter__", "__enter__", "__aenter__", "__add__", "__sub__"}
 _Parameter = inspect.Parameter
@@ -63,9 +65,10 @@ def of_class(key, kind):
     elif not (is_protocol(kind) or kind.__name__ in NO_CONSTRUCTOR or issubclass(kind, BaseModel)):
         found |= _constructor(key, kind)
     implemented = is_protocol(kind) and kind.__name__ not in NOT_IMPLEMENTED_BY_USERS
+    inherited = kind.__name__ in SUBCLASSED_BY_USERS
     for name, (owner, member) in _members(kind).items():
         if name in ONLY_MEMBERS.get(kind.__name__, [name]) and f"{key} .{name}" not in found:
-            found |= _member(f"{key} .{name}", owner, name, member, implemented)
+            found |= _member(f"{key} .{name}", owner, name, member, implemented, inherited)
     return found
 
 
@@ -144,7 +147,7 @@ def _is_stub(function):
     )
 
 
-def _member(key, owner, name, member, implemented):
+def _member(key, owner, name, member, implemented, inherited):
     function = getattr(member, "__func__", member)
     if inspect.isfunction(function):
         # In a Protocol the last overload stands, and it does not know its own name.
@@ -163,8 +166,10 @@ def _member(key, owner, name, member, implemented):
         # Users stand on both sides of it: no type may move, and they must accept every parameter.
         for each, facets in found.items():
             facets["type"] = facets.pop("takes", None) or facets.pop("gives", None)
-            if lacking or each != key:
+            if lacking or not inherited or each != key:
                 facets["required"] = True
+        if not lacking:  # those who do inherit rely on it
+            found[key]["default"] = "inherited"
     return found
 
 

@@ -26,7 +26,7 @@ async def surface():
     found |= exports.of_class("a tool", type(perdure.tool(_plain)))
     found |= {f"event {kind}": {} for kind in perdure.EventKind}
     found |= commands.entries(app)
-    found |= {f"exit {code.value}": {} for code in Exit}
+    found |= commands.exits(Exit)
     found |= schemas.model("setting", perdure.Settings)
     found |= schemas.model("perdure.toml", Declarations) | schemas.model("perdure.toml", Served)
     found |= await _routes() | _methods()

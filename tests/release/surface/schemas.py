@@ -1,12 +1,13 @@
 """The entries of JSON Schemas, and of the routes in an OpenAPI document."""
 
 from tests.release.surface.annotations import shown
-from tests.release.surface.compare import ANY
+from tests.release.surface.compare import ANY, bound
 
 _BOUNDS = {
     **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), "least"),
     **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), "most"),
 }
+_RULES = ("pattern", "format", "multipleOf", "uniqueItems", "minProperties", "maxProperties", "propertyNames")
 
 
 def model(key, kind):
@@ -58,7 +59,11 @@ def _fields(key, schema, root, side, needed=False, above=()):
             facets["has"] = sorted({*facets.get("has", ()), *values})
         types.update(values if values and side == "takes" else [choice.get("type", ANY)])
         if side == "takes":
-            facets |= {facet: choice[name] for name, facet in _BOUNDS.items() if name in choice}
+            for name, facet in _BOUNDS.items():
+                if name in choice:
+                    facets[facet] = bound(choice[name], name.startswith("exclusive"))
+            if rules := [f"{name} {shown(choice[name])}" for name in _RULES if name in choice]:
+                facets["rules"] = sorted({*facets.get("rules", ()), *rules})
         inner = {f".{name}": each for name, each in choice.get("properties", {}).items()}
         for word in ("items", "additionalProperties", "contentSchema"):
             if isinstance(choice.get(word), dict):
