@@ -1,5 +1,6 @@
 """The application whose runs the databases hold. It is frozen: a user's code must go on working as it is."""
 
+import asyncio
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -9,8 +10,25 @@ from zoneinfo import ZoneInfo
 
 from pydantic import SecretStr
 
-from perdure import Agent, Approval, Context, File, Image, ToolContext, tool, workflow
-from perdure.capabilities import Graph, Memories, Tasks
+from perdure import (
+    Agent,
+    Approval,
+    Budget,
+    Caller,
+    Context,
+    File,
+    Image,
+    Middleware,
+    ModelError,
+    RunCancelled,
+    RunFailed,
+    ToolContext,
+    Usage,
+    tool,
+    workflow,
+)
+from perdure.capabilities import Chains, Graph, Memories, Tasks
+from perdure.kernel import LLMResponse, Text
 from perdure.testing import FunctionModel, ScriptedModel, call
 
 MADE_AT = datetime(2025, 3, 1, 12, tzinfo=UTC)
@@ -33,6 +51,9 @@ ODDITIES = {
     ],
     "others": [UUID(int=7), SecretStr("hush"), PICTURE, File(b"%PDF", "application/pdf", "a.pdf")],
 }
+
+
+CAROL = Caller("carol", roles=["finance", "staff"])
 
 
 @dataclass
@@ -78,6 +99,26 @@ async def manual() -> str:
     return LARGE
 
 
+@tool(effect="read", approval=Approval(to="role:finance"))
+async def confirm(ctx: ToolContext[Any]) -> str:
+    """Have it confirmed."""
+    await ctx.deps(ctx, "confirm")
+    return "confirmed"
+
+
+@tool(effect="read", retries=1)
+async def poll(ctx: ToolContext[Any]) -> str:
+    """Ask a service that is often down."""
+    await ctx.deps(ctx, "down once")
+    return "up"
+
+
+@tool(effect="read")
+async def page() -> str:
+    """Read a page."""
+    return "Lorem ipsum. " * 50
+
+
 def _agent(name, *calls, **options):
     """It makes the calls one after another, and answers with their results."""
 
@@ -112,6 +153,54 @@ learner = _agent(
 # The query shares no word with the memory, so only its vector can find it.
 recaller = _agent(
     "recaller", call("memory_recall", query="ae"), call("graph_neighbours", name="ledger"), augments=AUGMENTS
+)
+
+
+class Unsteady(Middleware):
+    """A provider that is busy at first, and stalls after the text of its reply to "Stall"."""
+
+    def __init__(self):
+        self.refused, self.stalled = False, False
+
+    async def on_start(self, meta, input):
+        self.refused = False
+
+    async def model(self, meta, request, call):
+        if request.messages[-1].text == "Check" and not self.refused:
+            self.refused = True
+            raise ModelError("Busy.", "rate_limited", retryable=True)
+        response = await call(request)
+        if request.messages[-1].text == "Stall":
+            self.stalled = True
+            await asyncio.Event().wait()
+        return response
+
+
+def _recite(messages):
+    if messages[-1].role == "tool":
+        return "; ".join(each.text for each in messages if each.text)
+    return "Half a thought" if messages[-1].text == "Stall" else call("confirm")
+
+
+UNSTEADY = Unsteady()
+_COSTLY = LLMResponse((Text("No order."),), usage=Usage(9000, 1))
+
+checker = Agent(
+    "checker",
+    model=ScriptedModel([_COSTLY, call("confirm"), call("confirm"), {"id": "checked", "cents": 1}]),
+    tools=[confirm],
+    output=Order,
+    budget=Budget(tokens=10_000),
+    middleware=[UNSTEADY],
+)
+reciter = Agent("reciter", model=FunctionModel(_recite), tools=[confirm], middleware=[UNSTEADY])
+scholar = Agent(
+    "scholar",
+    model=ScriptedModel([*[call("page")] * 7, call("confirm"), "Read."], context_window=1500),
+    tools=[page, confirm],
+)
+scripter = _agent(
+    "scripter", call("run_script", code="(await confirm()).upper()"), tools=[confirm], augments=[Chains()]
 )
 
 
@@ -158,7 +247,45 @@ async def failing(ctx: Context) -> str:
     return await ctx.call(ship, "broken")
 
 
+@workflow
+async def veteran(ctx: Context, life: int) -> list[Any]:
+    """It has been through much by its last question, and its output shows what replay made of that."""
+    if life == 1:
+        await ctx.restart(2)
+    await ctx.sleep(1)
+    seen = [life, await asyncio.wait_for(ctx.call(poll), 86_400), await ctx.receive("count", int)]
+    try:
+        await ctx.receive("never", timeout=1)
+    except TimeoutError:
+        seen.append("expired")
+    try:
+        await ctx.call(failing)
+    except RunFailed:
+        seen.append("failed")
+    child = await ctx.start(listening, None)
+    await child.signal("early", "bird")
+    await child.cancel("Enough.")
+    try:
+        await child.result()
+    except RunCancelled:
+        seen.append("cancelled")
+    await ctx.publish("gossip", life)
+    seen.append(await ctx.ask("Which?", str, to="role:finance"))
+    return [*seen, await ctx.ask("How many?", int, to="carol"), ctx.caller.roles]
+
+
+@workflow
+async def relapsing(ctx: Context) -> list[Any]:
+    return [await ctx.call(ship, "down twice"), await ctx.ask("How many?", int)]
+
+
+@workflow
+async def edited(ctx: Context) -> list[Any]:
+    return [await ctx.call(charge, "fee"), await ctx.receive("go", str)]
+
+
 AGENTS = [
+    *(checker, reciter, scholar, scripter, veteran, relapsing, edited),
     *(clerk, haggler, payer, shipper, reader, learner, recaller),
     *(echo, billing, asking, listening, sleeping, family, failing),
 ]

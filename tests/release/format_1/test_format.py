@@ -10,7 +10,7 @@ import asyncpg
 import pytest
 
 import perdure
-from perdure import Caller, Conflict, RunCancelled, RunFailed
+from perdure import Caller, Conflict, NotAllowed, RunCancelled, RunFailed
 from perdure.serving import Gateway, Identity, Unauthenticated
 from tests.release.format_1 import app
 from tests.support.services import new_database
@@ -22,11 +22,25 @@ SETTINGS = {"poll": 0.05, "audit_key": app.AUDIT_KEY}
 STORED = {
     "queued": ["queued", "behind", "delayed"],
     "running": ["running", "running-once"],
-    "waiting": ["approval", "expiring", "answer", "signal", "asleep", "parent"],
-    "blocked": ["doubt"],
+    "waiting": [
+        "approval",
+        "expiring",
+        "answer",
+        "signal",
+        "asleep",
+        "parent",
+        "veteran",
+        "relapsing",
+        "steered",
+        "interrupted",
+        "forked",
+        "summarized",
+        "script",
+    ],
+    "blocked": ["doubt", "diverged"],
     "completed": ["completed", "oddities", "learnt"],
     "failed": ["failed"],
-    "cancelled": ["cancelled"],
+    "cancelled": ["cancelled", "stalled"],
 }
 OUTPUTS = {
     "queued": "charged queued",
@@ -41,6 +55,12 @@ OUTPUTS = {
     "parent": ["charged order-1", "charged fee; refunded 500", 42, "shipped 250"],
     "doubt": "charged fee; it went through",
     "failed": "shipped broken",
+    "veteran": [2, "up", 5, "expired", "failed", "cancelled", "this", 21, ("finance", "staff")],
+    "relapsing": ["shipped down twice", 21],
+    "diverged": ["charged fee", "on"],
+    "summarized": "Read.",
+    "script": "CONFIRMED",
+    **dict.fromkeys(["interrupted", "forked"], "Stall; Half a thought; Go on; confirmed"),
 }
 
 
@@ -94,11 +114,18 @@ async def output(rt, id):
 
 async def check_runs(rt):
     roots = {each.id: each.status for each in await rt.runs() if not each.parent}
+    assert [roots.pop(id) for id in list(roots) if id.startswith("fork_")] == ["completed"]
     assert roots == {id: status for status, ids in STORED.items() for id in ids}
     children = {each.agent: each.status for each in await rt.runs() if each.parent == "parent"}
     assert children == {"billing": "completed", "clerk": "waiting", "asking": "waiting"}
     assert [(each.id, each.status) for each in await rt.tenant("acme").runs()] == [("approval", "waiting")]
-    assert Counter(each.kind for each in await rt.requests()) == {"approval": 3, "question": 2, "doubt": 1}
+    assert Counter(each.kind for each in await rt.requests()) == {"approval": 8, "question": 4, "doubt": 1}
+    assert Counter(each.to for each in await rt.requests() if each.to) == {"role:finance": 5, "carol": 1}
+    [hers], [theirs] = await rt.requests(to="carol"), await rt.requests(run_id="steered")
+    with pytest.raises(NotAllowed):
+        await rt.answer(hers.id, 0, by=Caller("dave", roles=["finance"]))
+    with pytest.raises(NotAllowed):
+        await rt.approve(theirs.id, by=Caller("carol"))
     [asked] = await rt.requests(run_id="approval")
     assert (asked.tool, asked.arguments) == ("refund", {"cents": 500})
     assert (await (await rt.get("completed")).state()).created_at == app.MADE_AT
@@ -150,11 +177,13 @@ async def finish(rt):
         for tenant in map(rt.tenant, app.TENANTS):
             for request in await tenant.requests():
                 if request.kind == "question":
-                    await tenant.answer(request.id, 21)
+                    await tenant.answer(request.id, 21, by=app.CAROL if request.to else None)
                 elif request.kind == "doubt":
                     await tenant.resolve(request.id, "done", result="it went through")
                 elif request.tool == "refund":
                     await tenant.approve(request.id)
+                elif request.tool == "confirm":
+                    await tenant.approve(request.id, by=app.CAROL)
             fired = all(each.last_run_id for each in await tenant.schedules())
             states += [fired, *(each.status.ended for each in await tenant.runs())]
         return all(states)
@@ -162,6 +191,8 @@ async def finish(rt):
     await eventually(all_have_ended, 30)
     for id, expected in OUTPUTS.items():
         assert await output(rt, id) == expected, id
+    assert await (await rt.get("steered", output=app.Order)).result() == app.Order("checked", 1)
+    assert "Check again" in [each.text for each in await rt.history("checker", "steered")]
     assert "discounted" not in await output(rt, "expiring")
     assert await output(rt.tenant("acme"), "approval") == OUTPUTS["approval"]
     assert await output(rt, (await rt.schedules())[0].last_run_id) == {"year": (1,)}
@@ -184,6 +215,7 @@ def check_effects(before, after):
     """Only unfinished work ran, each piece once. The call that a kill cut short kept its key."""
     assert Counter(what for _, _, what, _ in after) == {
         "refund": 3,
+        "confirm": 5,
         **dict.fromkeys(["queued", "delayed", "fee", "250", "hang", "broken"], 1),
     }
     assert [run for _, run, what, _ in after if what == "fee"] == ["behind"]

@@ -1,0 +1,33 @@
+"""The newest format's databases hold every kind of event."""
+
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from perdure import EventKind
+from perdure.kernel.runtime.records import FORMAT
+
+NEWEST = Path(__file__).with_name(f"format_{FORMAT}")
+
+ABSENT = {
+    "text.delta": "It is streamed, and never stored.",
+    "text.reset": "It is streamed, and never stored.",
+}
+"""Each with its reason. Released databases are never made again, so a later kind is listed here."""
+
+
+def test_the_sqlite_database_holds_every_kind(tmp_path):
+    with closing(sqlite3.connect(shutil.copyfile(NEWEST / "sqlite.db", tmp_path / "copy.db"))) as db:
+        check({kind for (kind,) in db.execute("SELECT kind FROM events")})
+
+
+def test_the_postgres_dump_holds_every_kind():
+    dump = (NEWEST / "postgres.sql").read_text("utf-8")
+    check(set(re.findall(r"^INSERT INTO perdure\.events .*?'\d+', '([a-z_]+\.[a-z_]+)'", dump, re.MULTILINE)))
+
+
+def check(stored):
+    missing = {kind.value for kind in EventKind} - stored
+    assert missing == ABSENT.keys(), "Add a run that stores the kind, or list it in ABSENT with the reason."
