@@ -200,7 +200,10 @@ scholar = Agent(
     tools=[page, confirm],
 )
 scripter = _agent(
-    "scripter", call("run_script", code="(await confirm()).upper()"), tools=[confirm], augments=[Chains()]
+    "scripter",
+    call("run_script", code="(await confirm()).upper()"),
+    tools=[confirm],
+    augments=[Chains(), *AUGMENTS],
 )
 
 
@@ -284,8 +287,18 @@ async def edited(ctx: Context) -> list[Any]:
     return [await ctx.call(charge, "fee"), await ctx.receive("go", str)]
 
 
+@workflow
+async def undoing(ctx: Context) -> None:
+    try:
+        await ctx.receive("never")
+    except asyncio.CancelledError:
+        await ctx.sleep(timedelta(days=7))
+        await ctx.call(charge, "undo")
+        raise
+
+
 AGENTS = [
-    *(checker, reciter, scholar, scripter, veteran, relapsing, edited),
+    *(checker, reciter, scholar, scripter, veteran, relapsing, edited, undoing),
     *(clerk, haggler, payer, shipper, reader, learner, recaller),
     *(echo, billing, asking, listening, sleeping, family, failing),
 ]

@@ -91,7 +91,11 @@ async def earlier(rt):
         ("summarized", app.scholar),
         ("script", app.scripter),
     ):
-        await comes_to(await rt.start(agent, "Go on", id=id, thread=id), asks="role:finance")
+        await comes_to(
+            await rt.start(agent, "Go on", id=id, thread=id, caller=app.CAROL), asks="role:finance"
+        )
+    await (undoing := await start(rt, "undoing", app.undoing, until="waiting")).cancel("Undo it.")
+    await reaches(undoing, "waiting", "timer")
     await start(rt, "diverged", app.edited, until="waiting")
 
     async def all_are_parked():

@@ -36,6 +36,7 @@ STORED = {
         "forked",
         "summarized",
         "script",
+        "undoing",
     ],
     "blocked": ["doubt", "diverged"],
     "completed": ["completed", "oddities", "learnt"],
@@ -193,6 +194,8 @@ async def finish(rt):
         assert await output(rt, id) == expected, id
     assert await (await rt.get("steered", output=app.Order)).result() == app.Order("checked", 1)
     assert "Check again" in [each.text for each in await rt.history("checker", "steered")]
+    with pytest.raises(RunCancelled, match="Undo it"):
+        await output(rt, "undoing")
     assert "discounted" not in await output(rt, "expiring")
     assert await output(rt.tenant("acme"), "approval") == OUTPUTS["approval"]
     assert await output(rt, (await rt.schedules())[0].last_run_id) == {"year": (1,)}
@@ -216,7 +219,7 @@ def check_effects(before, after):
     assert Counter(what for _, _, what, _ in after) == {
         "refund": 3,
         "confirm": 5,
-        **dict.fromkeys(["queued", "delayed", "fee", "250", "hang", "broken"], 1),
+        **dict.fromkeys(["queued", "delayed", "fee", "250", "hang", "broken", "undo"], 1),
     }
     assert [run for _, run, what, _ in after if what == "fee"] == ["behind"]
     shipped = [each for each in after if each[2] == "hang"]
