@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.runtime.backend import Backend, Stocked
+from perdure.kernel.runtime.backend import Backend
 
 T = TypeVar("T")
 
 
 class LazyHost:
     def __init__(self, backend: Backend) -> None:
-        self.openers: dict[Any, Callable[[], Any]] = (
-            dict(backend.stores) if isinstance(backend, Stocked) else {}
-        )
+        self.openers: dict[Any, Callable[[], Any]] = dict(getattr(backend, "stores", {}))
         self._backend = type(backend).__name__
         self._stores: dict[Any, Any] = {}
         self._opening: dict[Any, asyncio.Lock] = {}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack, cast
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_tools, registered
@@ -118,9 +118,10 @@ async def connect(
         policy: Policies for every agent on this worker. `middleware` applies to all of them too.
         augments: Started with the worker. Their policies and middleware apply to every agent.
     """
-    if isinstance(url, Backend) and redis:
+    # Not isinstance: from Python 3.12 on, that misses a backend which delegates through __getattr__.
+    backend = cast(Backend, url) if hasattr(url, "commit") else None
+    if backend and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
-    backend = url if isinstance(url, Backend) else None
     chosen = load_settings(
         settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease
     )

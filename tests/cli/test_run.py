@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -124,7 +123,7 @@ async def test_a_reader_that_goes_away_ends_the_command_quietly(shell):
     assert (popen.stderr.read(), popen.wait()) == (b"", 141)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It needs pidfd_open.")
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("command", [None, [str(COMMAND)]], ids=["forked", "spawned"])
 def test_a_command_does_not_outlive_a_test_that_is_killed(shell, command):
     script = f"""
@@ -136,9 +135,19 @@ sys.stdin.read()
 """
     shell.env["PYTHONPATH"] = str(Path(__file__).parents[2])
     test = shell.popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    with open(os.pidfd_open(int(test.stdout.readline()))) as process:
-        asyncio.run(eventually((shell.folder / ".perdure").exists))
-        test.kill()
-        if not select.select([process], [], [], 30)[0]:
-            signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
-            pytest.fail("The command was left behind.")
+    pid = int(test.stdout.readline())
+
+    def is_gone():
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] in "ZX"
+        except OSError:
+            return True
+
+    asyncio.run(eventually((shell.folder / ".perdure").exists))
+    assert not is_gone()
+    test.kill()
+    try:
+        asyncio.run(eventually(is_gone))
+    finally:
+        if not is_gone():
+            os.kill(pid, signal.SIGKILL)

@@ -151,7 +151,7 @@ async def test_a_wrong_redis_url_costs_doctor_no_other_check(shell, rt):
 
 
 async def test_a_missing_extra_says_which_url_needs_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "installed", lambda extra: False)
+    monkeypatch.setattr("perdure.infrastructure.extras.installed", lambda extra: False)
     for url, server in [
         (f"postgresql:///x?host={tmp_path}", "PostgreSQL"),
         (f"sqlite:///{tmp_path}/a", "Redis"),

@@ -14,7 +14,7 @@ from perdure.infrastructure.redis.journal import RedisJournal
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
-from perdure.kernel.runtime.backend import Backend, Stocked, Transactional
+from perdure.kernel.runtime.backend import Backend
 
 TIMEOUT = 1
 PING = 5
@@ -51,8 +51,8 @@ class RedisBackend:
             cold.commit,
         )
         self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
-        self.stores = cold.stores if isinstance(cold, Stocked) else {}
-        if isinstance(cold, Transactional):
+        self.stores = getattr(cold, "stores", {})
+        if hasattr(cold, "transaction"):
             self.transaction = cold.transaction
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import cast
 
 from perdure.fabric.dispatch import asking
 from perdure.fabric.engine.effects.attempt import Attempt
@@ -21,13 +22,13 @@ async def transact(
     effect: Effect, attempt: Attempt, invoke: Callable[[], Awaitable[Data | None]], retries: int
 ) -> Data:
     log, store, run = effect.log, effect.log.store, effect.log.run
-    if not isinstance(store.backend, Transactional):
+    if not hasattr(store.backend, "transaction"):
         raise ToolFailed(
             effect.trail.tool, "ConfigError", 'effect="transaction" needs a postgresql:// database.'
         )
     subject, outcome = asking.outcome_subject(log, effect.trail.attempt_id), None
     try:
-        async with store.backend.transaction() as transaction:
+        async with cast(Transactional, store.backend).transaction() as transaction:
             attempt.ctx = replace(attempt.ctx, connection=transaction.connection)
             outcome = await invoke()
             if outcome and outcome["outcome"] == "done":
