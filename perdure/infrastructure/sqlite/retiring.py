@@ -42,6 +42,9 @@ def refuse_retired(db: sqlite3.Connection, path: Path) -> None:
 
 def holds_uncopied_runs(path: Path) -> bool:
     """False too if it is missing, busy or not ours."""
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", 0.1, uri=True)) as db:
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0.1, uri=True)) as db,
+    ):
         return not mark_of(db) and bool(db.execute("SELECT 1 FROM runs LIMIT 1").fetchall())
     return False
