@@ -6,6 +6,7 @@ import pytest
 
 import perdure
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.infrastructure.warning import warn_once
 from perdure.testing import ManualClock
 from tests.support.fleet import Fleet
 
@@ -21,6 +22,11 @@ def no_ambient_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("PERDURE_") and not name.startswith("PERDURE_TEST_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_warning_given_yet():
+    warn_once.cache_clear()
 
 
 SERVERS = {}

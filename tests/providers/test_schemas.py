@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from perdure.infrastructure.warning import warn_once
 from perdure.kernel.tools.tool import ToolSpec
 from tests.providers.wires import CHAT, MESSAGES, NAME, WEATHER, Call, ask, model_for
 from tests.support.model_server import Status
@@ -115,7 +114,6 @@ async def test_the_root_of_a_tools_schema_is_always_one_object(wire, server, mod
 async def test_a_broken_schema_is_reported_and_does_not_take_the_other_tools_down(
     wire, server, model, caplog
 ):
-    warn_once.cache_clear()
     dangling = {"type": "object", "properties": {"x": {"$ref": "#/$defs/Gone"}}}
     tools = await offer(wire, server, model, {"type": "array"}, dangling, WEATHER.schema)
     assert tools == {"t1": {"type": "object", "properties": {"x": {}}}, "t2": WEATHER.schema}
