@@ -42,11 +42,11 @@ _BLOCKS: dict[type[Any], str] = {
     ToolUse: "tool_use",
     Origin: "origin",
 }
+_TAGS = {kind: f"${name}" for kind, name in _BLOCKS.items()}
 # An annotation restores these from their text.
 _TEXTUAL = (PurePath, AnyUrl, Fraction, complex, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
-_ONLY_TEXT = frozenset({str})
-_NUMBERS, _SMALL = frozenset({int, float}), 10**9
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _NESTED = frozenset({dict, list, tuple})
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
@@ -110,20 +110,18 @@ def _packed(value: Any, what: str, *, canonical: bool) -> Any:
 
 def _pack(value: Any, depth: int, canonical: bool) -> Any:
     kind = type(value)
-    if kind is str or value is None or kind is bool:
-        return value
-    if kind is int:
-        return value if _LOWEST_INT < value < _LONGEST_INT else {"$int": hex(value)}
-    if kind is float:
-        return value if math.isfinite(value) else {"$float": repr(value)}
+    if kind in _SCALARS:
+        if kind is float and not math.isfinite(value):
+            return {"$float": repr(value)}
+        return {"$int": hex(value)} if kind is int and not _LOWEST_INT < value < _LONGEST_INT else value
     if not depth:
         raise _Refused(f"a cycle, or more than {MAX_DEPTH} levels. Flatten it")
     if kind is dict:
         return _pack_dict(value, depth - 1, canonical)
     if kind is list:
         return _pack_items(value, depth - 1, canonical)
-    if kind in _BLOCKS:
-        return {f"${_BLOCKS[kind]}": _pack_dict(_fields(value, skip_defaults=True), depth - 1, canonical)}
+    if kind in _TAGS:
+        return {_TAGS[kind]: _pack_dict(_fields(value, skip_defaults=True), depth - 1, canonical)}
     return _pack_other(value, depth - 1, canonical)
 
 
@@ -140,10 +138,13 @@ def _pack_items(items: Iterable[Any], depth: int, canonical: bool) -> list[Any]:
 
 def _pack_dict(value: Mapping[Any, Any], depth: int, canonical: bool) -> Any:
     packed = value.copy() if type(value) is dict else dict(value.items())
+    text_keys = True
     try:
         for key, item in packed.items():
+            if type(key) is not str:
+                text_keys = False
             # The commonest values are as they will be written, and are worth sparing a call.
-            if (kind := type(item)) is str or (kind in _NUMBERS and -_SMALL < item < _SMALL):
+            if (kind := type(item)) is str or (kind is int and 0 <= item < 1_000_000):
                 continue
             if kind is dict and depth:
                 packed[key] = _pack_dict(item, depth - 1, canonical)
@@ -152,7 +153,7 @@ def _pack_dict(value: Mapping[Any, Any], depth: int, canonical: bool) -> Any:
     except _Refused as refusal:
         refusal.path = f"[{key!r}]{refusal.path}"
         raise
-    if _ONLY_TEXT.issuperset(map(type, packed)) and not (len(packed) == 1 and key.startswith("$")):
+    if text_keys and not (len(packed) == 1 and key.startswith("$")):
         return packed
     pairs = list(zip(_pack_keys(packed, depth, canonical), packed.values(), strict=True))
     return {"$dict": sorted(pairs, key=_canonical) if canonical else pairs}
@@ -224,14 +225,18 @@ def _fields(value: Any, *, skip_defaults: bool) -> dict[str, Any]:
     fields = {}
     for name, default, factory in _layout(value.__class__):
         item = getattr(value, name)
-        if not (skip_defaults and item == (default if factory is dataclasses.MISSING else factory())):
+        if not (skip_defaults and item == (factory() if factory else default)):
             fields[name] = item
     return fields
 
 
 @lru_cache(maxsize=4096)
 def _layout(kind: Any) -> list[tuple[str, Any, Any]]:
-    return [(field.name, field.default, field.default_factory) for field in dataclasses.fields(kind)]
+    """Each field's name, default and default factory."""
+    return [
+        (each.name, each.default, each.default_factory if callable(each.default_factory) else None)
+        for each in dataclasses.fields(kind)
+    ]
 
 
 def _datetime(parts: list[Any]) -> datetime:
@@ -241,7 +246,9 @@ def _datetime(parts: list[Any]) -> datetime:
 
 def _block(kind: type[Any]) -> Callable[[dict[str, Any]], Any]:
     known = {field.name for field in dataclasses.fields(kind)}
-    return lambda fields: kind(**{name: item for name, item in fields.items() if name in known})
+    return lambda fields: kind(
+        **(fields if known.issuperset(fields) else {name: fields[name] for name in known & fields.keys()})
+    )
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -259,15 +266,15 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$timedelta": lambda parts: timedelta(*parts),
     "$decimal": Decimal,
     "$uuid": UUID,
-    **{f"${tag}": _block(kind) for kind, tag in _BLOCKS.items()},
+    **{tag: _block(kind) for kind, tag in _TAGS.items()},
 }
 
 
 def _unpack(fields: dict[str, Any]) -> Any:
     if len(fields) == 1:
-        for key, item in fields.items():
-            if key in _READERS:
-                return _READERS[key](item)
+        [key] = fields
+        if key in _READERS:
+            return _READERS[key](fields[key])
     return fields
 
 

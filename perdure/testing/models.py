@@ -43,7 +43,7 @@ class FunctionModel:
         if self.context_window and _tokens(request) > self.context_window:
             raise ModelError(f"The request is over {self.context_window:,} tokens.", "context_overflow")
         reply = _summary(request.messages[-1].text) if request.summarizing else self._fn(request.messages)
-        if inspect.isawaitable(reply):
+        if not isinstance(reply, (str, ToolUse)) and inspect.isawaitable(reply):
             reply = await reply
         blocks = reply.blocks if isinstance(reply, LLMResponse) else _blocks(reply)
         words = [word for block in blocks if isinstance(block, Text) for word in _words(block.text)]

@@ -112,7 +112,7 @@ class Execution:
 
     def agent_named(self, speaker: str | None) -> Agent[Any]:
         """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
-        agent = self.services.agents.get(speaker or "")
+        agent = self.services.agents.get(speaker) if speaker else self.agent
         return agent if isinstance(agent, Agent) else cast("Agent[Any]", self.agent)
 
     def timer_key(self) -> str:

@@ -86,9 +86,11 @@ class RunLog:
         if self.timed_since is not None:
             self.timed_since = self.store.clock.now()
 
-    def name(self, prefix: str, *parts: object) -> str:
+    def name(self, prefix: str, key: str, *parts: object) -> str:
         """An id that every worker derives alike, and that nothing else has."""
-        text = "\0".join([self._seed, self.ledger.start.get("salt", ""), *map(str, parts)])
+        text = f"{self._seed}\0{self.ledger.start.get('salt', '')}\0{key}"
+        for part in parts:
+            text += f"\0{part}"
         return prefix + hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=10).hexdigest()
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:

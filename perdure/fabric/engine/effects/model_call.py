@@ -47,7 +47,8 @@ class ModelCall(Effect):
     def __init__(self, execution: "Execution", step: int, messages: Sequence[ChatMessage]) -> None:
         super().__init__(execution, f"model:{step}")
         self._step, self._messages = step, messages
-        self._take, self._text, self._offset = "", list[str](), 0
+        self._take, self._offset = "", 0
+        self._text: list[str] = []
         self._after, self._recap_at = 0, 0.0
         self._spending = execution.services.quotas.spending(self.log.run.tenant)
         self._cleared = False
@@ -68,8 +69,8 @@ class ModelCall(Effect):
         if self.log.committed < execution.last_reply:
             await self.log.commit()
         while True:
-            trail = self.trail
-            if until := trail.until:
+            trail = self._trails.get(self.key)  # only a call that has failed or waited has one
+            if trail and (until := trail.until):
                 await self.wait(f"a timer, to call the model again at {moment(until)}", until=until)
             if self._spending.caps:
                 await self._wait_for_caps()
@@ -81,7 +82,7 @@ class ModelCall(Effect):
             if nearly_spent:
                 notes.warn(self.log, self._step, nearly_spent)
             try:
-                return await self._infer(await self._model(), trail.failures)
+                return await self._infer(await self._model(), trail.failures if trail else 0)
             except ModelError as error:
                 if error.code == "context_overflow":
                     execution.conversation.refused(error)
@@ -226,7 +227,7 @@ class ModelCall(Effect):
             "model": response.model,
             "usage": response.usage,
             "context": self.execution.conversation.evidence(),
-            "seconds": round(seconds, 3),
+            "seconds": round(seconds * 1000) / 1000,
         }
         data.update(self.execution.conversation.unrecorded())
         if response.route:
@@ -258,10 +259,9 @@ def _unheard(text: str) -> None:
 
 def _numbers(usage: Usage) -> Usage:
     """A custom model may report a `Decimal` or a None, which no backend can add up."""
-    kinds = map(
-        type, (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
-    )
-    if {*kinds} == {int} and type(usage.cost) is float and math.isfinite(usage.cost):
+    whole = type(usage.input_tokens) is type(usage.output_tokens) is int
+    whole = whole and type(usage.cache_read_tokens) is type(usage.cache_write_tokens) is int
+    if whole and type(usage.cost) is float and math.isfinite(usage.cost):
         return usage
     return Usage(
         int(usage.input_tokens or 0),

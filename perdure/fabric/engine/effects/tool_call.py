@@ -163,7 +163,11 @@ class ToolCall(GatedCall[Tool]):
         layers = self.execution.governance.layers(self.agent, "tool")
         invoke = partial(through_tool, layers, tool, bool(self.trail.approvals)) if layers else tool.invoke
         ctx = ToolContext(
-            *(meta.run_id, meta.tenant, meta.thread, meta.caller, meta.metadata),
+            meta.run_id,
+            meta.tenant,
+            meta.thread,
+            meta.caller,
+            meta.metadata,
             agent=meta.agent,
             host=meta.host,
             idempotency_key=self.log.name("idem_", self.key),
@@ -235,5 +239,5 @@ class ToolCall(GatedCall[Tool]):
         if isinstance(self._tool, Handoff) and outcome["outcome"] == "done":
             more["speaker"] = self._tool.target
         if self._began is not None:
-            more["seconds"] = round(time.perf_counter() - self._began, 3)
+            more["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
         return result_event(self.log, trail, outcome, more)
