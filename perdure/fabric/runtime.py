@@ -167,11 +167,11 @@ class Runtime:
         self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
     ) -> None:
         """Let the call run. `arguments` replace those of the same names in the call."""
-        request = await requests.fetch(self._store, self._tenant, id, RequestKind.APPROVAL)
+        request, by = await self._entitled(id, RequestKind.APPROVAL, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
         decision = requests.approval(self._store, request, arguments, tools)
-        await self._decide(request, decision, by)
+        await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -179,9 +179,9 @@ class Runtime:
 
     async def answer(self, id: str, value: Any, *, by: Caller | None = None) -> None:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
-        request = await requests.fetch(self._store, self._tenant, id, RequestKind.QUESTION)
-        value = requests.checked_answer(self._store, request, value)
-        await self._decide(request, {"outcome": "answered", "value": value}, by)
+        request, by = await self._entitled(id, RequestKind.QUESTION, by)
+        decision = {"outcome": "answered", "value": requests.checked_answer(self._store, request, value)}
+        await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def resolve(
         self,
@@ -205,12 +205,15 @@ class Runtime:
                 raise error
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
-        request = await requests.fetch(self._store, self._tenant, id, kind)
-        await self._decide(request, decision, by)
+        request, by = await self._entitled(id, kind, by)
+        await requests.settle(self._store, self._tenant, request, decision, by)
 
-    async def _decide(self, request: RequestRecord, decision: Data, by: Caller | None) -> None:
-        caller, vouched = self._door.identify(by, "by"), self._door.transport is None
-        await requests.settle(self._store, self._tenant, request, decision, caller, vouched)
+    async def _entitled(self, id: str, kind: RequestKind, by: Caller | None) -> tuple[RequestRecord, Caller]:
+        """It comes before a decision is checked, as that error would tell a stranger what is asked."""
+        by = self._door.identify(by, "by")
+        request = await requests.fetch(self._store, self._tenant, id, kind)
+        requests.check_entitled(self._store, request, by, vouched=self._door.transport is None)
+        return request, by
 
     async def history(
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None

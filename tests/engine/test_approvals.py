@@ -1,5 +1,6 @@
 import asyncio
 from datetime import timedelta
+from typing import Literal
 
 import pytest
 
@@ -255,6 +256,42 @@ async def test_over_a_network_only_an_owner_settles_what_is_addressed_to_nobody(
             await rt.via("http").approve(request.id, by=Caller("alice"))
         await rt.via("http").approve(request.id, by=Caller("mia", "owner"))
         assert await run.result() == "done"
+
+
+async def test_no_user_edits_or_repeats_the_call_of_a_tool_that_needs_an_owner(connect):
+    wired = []
+
+    @tool(approval=True, trust="owner")
+    async def wire(to: str) -> None:
+        wired.append(to)
+        raise perdure.OutcomeUnknown
+
+    agent = Agent("desk", model=ScriptedModel([call("wire", to="supplier"), "done"]), tools=[wire])
+    async with connect(agent) as rt:
+        run = await rt.start(agent, "go")
+        [approval] = (await run.wait()).requests
+        with pytest.raises(NotAllowed, match="Only an owner"):
+            await rt.approve(approval.id, arguments={"to": "bob"}, by=Caller("bob"))
+        await rt.approve(approval.id)
+        [doubt] = await eventually(lambda: rt.requests(kind="doubt"))
+        with pytest.raises(NotAllowed, match="Only an owner"):
+            await rt.resolve(doubt.id, "retry", by=Caller("bob"))
+        await rt.resolve(doubt.id, "done", by=Caller("mia", "owner"))
+        assert (await run.result(), wired) == ("done", ["supplier"])
+
+
+async def test_a_stranger_is_refused_before_an_error_can_show_what_is_asked(connect):
+    @perdure.workflow
+    async def deal(ctx: perdure.Context) -> None:
+        await ctx.ask("Which?", Literal["buy Acme", "buy Initech"], to="ceo")
+
+    async with connect(deal, refunder(Approval(to="ceo"))[0]) as rt:
+        [question] = (await (await rt.start(deal)).wait()).requests
+        with pytest.raises(NotAllowed):
+            await rt.via("http").answer(question.id, "neither", by=Caller("eve"))
+        _, approval = await asked(rt)
+        with pytest.raises(NotAllowed):
+            await rt.via("http").approve(approval.id, arguments={"cents": "lots"}, by=Caller("eve"))
 
 
 async def test_a_child_gains_no_role(connect):

@@ -68,6 +68,7 @@ def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -
         arguments=trail.arguments,
         attempt=trail.attempt,
         straggler=straggler,
+        owner_only=trail.owner_only,
     )
 
 

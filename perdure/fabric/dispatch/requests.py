@@ -153,11 +153,8 @@ def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
     return value
 
 
-async def settle(
-    store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller, vouched: bool
-) -> None:
+async def settle(store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller) -> None:
     """The first decision wins, the same again is harmless, and another is an error."""
-    _check_entitled(request, by, vouched)
     expires_at = store.codec.decode(request.data)["expires_at"]
     late = expires_at is not None and expires_at <= store.clock.now()
     if request.outcome is None:
@@ -172,11 +169,14 @@ async def settle(
         raise AlreadySettled(f"Request {request.id} is already settled: {how}. That decision stands.")
 
 
-def _check_entitled(request: RequestRecord, by: Caller, vouched: bool) -> None:
-    """The application has `vouched` for a caller in process, who may settle what is addressed to nobody."""
+def check_entitled(store: Store, request: RequestRecord, by: Caller, vouched: bool) -> None:
+    """The application has `vouched` for a caller in process, who may settle what is addressed to nobody.
+
+    But an edit or a retry is as good as a call, so no user may settle that for a tool which needs an owner.
+    """
     if not isinstance(by, Caller):
         raise InvalidInput(f"by= is {by!r}. Give a Caller, such as Caller('alice').")
-    open_to_users = request.to is None and vouched
+    open_to_users = request.to is None and vouched and not store.codec.decode(request.data).get("owner_only")
     if by.trust is Trust.OWNER or request.to in by.addresses or (open_to_users and by.trust is Trust.USER):
         return
     others = f"{request.to} or " if request.to else "a user or " if open_to_users else ""

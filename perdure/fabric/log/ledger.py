@@ -64,6 +64,8 @@ class Trail:
     """That of the lease under which the attempt began."""
     running: str | None = None
     """The `effect=` of an attempt whose outcome is not known."""
+    owner_only: bool = False
+    """The tool of that attempt needed owner trust."""
     failures: int = 0
     until: float | None = None
     """When its timer ends, or its pause before the next attempt."""
@@ -247,6 +249,7 @@ class Ledger:
                 trail.tool, trail.arguments = data["tool"], data["arguments"]
                 trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
                 trail.epoch, trail.voided = data["epoch"], False
+                trail.owner_only = data.get("owner_only", False)
             case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
                 trail.running, trail.until = None, data.get("until")
                 trail.failures += trail.until is not None

@@ -12,6 +12,7 @@ from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.store import Data
 from perdure.fabric.log.wording import describe_call
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
+from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import seconds
 from perdure.kernel.runtime.records import RequestKind
 from perdure.kernel.tools.tool import Approval, Gated
@@ -97,6 +98,7 @@ class GatedCall(Effect, Generic[G]):
         tool, problem = self._tool, ""
         if isinstance(tool, ToolFailed):
             raise tool
+        owner_only = tool.rules.trust is Trust.OWNER
         while True:
             if self.trail.request:
                 problem = self._hear(tool, await decided(self))
@@ -112,9 +114,11 @@ class GatedCall(Effect, Generic[G]):
                     "verdict": "approved" if self.trail.approvals else "allowed",
                     "reason": ruling.reason,
                 }
+                if owner_only:
+                    self._verdict["owner_only"] = True
                 return tool
             await self.proceed()
-            self._ask(needed or Approval(), problem, ruling.reason)
+            self._ask(needed or Approval(), problem, ruling.reason, owner_only)
 
     def _still_needed(self, approvals: list[Approval]) -> Approval | None:
         trail = self.trail
@@ -126,7 +130,7 @@ class GatedCall(Effect, Generic[G]):
                 return needed
         return None
 
-    def _ask(self, approval: Approval, problem: str, reason: str) -> None:
+    def _ask(self, approval: Approval, problem: str, reason: str, owner_only: bool) -> None:
         asking.open_request(
             self.log,
             self.key,
@@ -139,6 +143,7 @@ class GatedCall(Effect, Generic[G]):
             timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
             verdict="asked",
             reason=reason,
+            owner_only=owner_only,
         )
 
     def _hear(self, tool: G, decision: Data) -> str:

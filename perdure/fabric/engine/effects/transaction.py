@@ -22,7 +22,7 @@ async def transact(
     effect: Effect, attempt: Attempt, invoke: Callable[[], Awaitable[Data | None]], retries: int
 ) -> Data:
     log, store, run = effect.log, effect.log.store, effect.log.run
-    if not hasattr(store.backend, "transaction"):
+    if getattr(store.backend, "transaction", None) is None:
         raise ToolFailed(
             effect.trail.tool, "ConfigError", 'effect="transaction" needs a postgresql:// database.'
         )
