@@ -1,6 +1,8 @@
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -124,6 +126,14 @@ def test_an_env_file_with_accents_loads_under_an_ascii_locale():
 def test_defining_agents_does_not_import_the_settings_library():
     code = "from perdure import Agent; import sys; print({'pydantic_settings', 'dotenv'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_what_only_looks_like_a_backend_is_refused_by_name():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        for wrong, says in [(connection, "Connection, which is no Backend"), (type(connection), "the class")]:
+            with pytest.raises(perdure.ConfigError, match=says):
+                async with perdure.connect(wrong):
+                    pass
 
 
 async def test_a_url_from_an_unset_variable_does_not_fall_back_to_sqlite():

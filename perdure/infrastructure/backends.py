@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from perdure.infrastructure.extras import need
 from perdure.infrastructure.settings import DEFAULT_URL, Settings
@@ -21,6 +21,21 @@ class Address(NamedTuple):
     kind: str
     """`memory`, `sqlite` or `postgres`."""
     path: str = ""
+
+
+def given(url: object) -> Backend | None:
+    """The backend, if `connect` was given one in place of a URL."""
+    # Not isinstance: from Python 3.12 on, that misses a backend which delegates through __getattr__.
+    if not hasattr(url, "commit"):
+        return None
+    if isinstance(url, type):
+        raise ConfigError(f"connect() was given the class {url.__name__}. Give an instance of it, or a URL.")
+    if lacks := [name for name in vars(Backend) if not name.startswith("_") and not hasattr(url, name)]:
+        raise ConfigError(
+            f"connect() was given a {type(url).__name__}, which is no Backend: it lacks {', '.join(lacks)}. "
+            f"Give a Backend, or one of {_URLS}."
+        )
+    return cast(Backend, url)
 
 
 def address(url: str) -> Address:

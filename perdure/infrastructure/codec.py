@@ -225,7 +225,7 @@ def _fields(value: Any, *, skip_defaults: bool) -> dict[str, Any]:
     fields = {}
     for name, default, factory in _layout(value.__class__):
         item = getattr(value, name)
-        if not (skip_defaults and item == (factory() if factory else default)):
+        if not (skip_defaults and item == (default if factory is None else factory())):
             fields[name] = item
     return fields
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Literal, TypeVar, Unpack, cast
+from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_tools, registered
@@ -118,8 +118,7 @@ async def connect(
         policy: Policies for every agent on this worker. `middleware` applies to all of them too.
         augments: Started with the worker. Their policies and middleware apply to every agent.
     """
-    # Not isinstance: from Python 3.12 on, that misses a backend which delegates through __getattr__.
-    backend = cast(Backend, url) if hasattr(url, "commit") else None
+    backend = backends.given(url)
     if backend and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
     chosen = load_settings(

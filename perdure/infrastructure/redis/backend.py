@@ -52,8 +52,7 @@ class RedisBackend:
         )
         self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
         self.stores = getattr(cold, "stores", {})
-        if hasattr(cold, "transaction"):
-            self.transaction = cold.transaction
+        self.transaction = getattr(cold, "transaction", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)
 
