@@ -19,6 +19,7 @@ Job = Callable[[], Figures | None]
 OURS, OUR_FILE = "perdure/postgres/default", "perdure/sqlite/default"
 LANGGRAPH, DBOS, ABSURD = (f"{peer}/postgres/default" for peer in ("langgraph", "dbos", "absurd"))
 ON_POSTGRES = [OURS, LANGGRAPH, "langgraph/postgres/delta", DBOS, ABSURD, "absurd/postgres/fastpoll"]
+WITH_FIVE_WORKERS = [OURS, "absurd/postgres/five"]
 ON_SQLITE = [OUR_FILE, "langgraph/sqlite/default", "dbos/sqlite/default", "dbos/sqlite/wal"]
 IN_MEMORY = [f"{name}/memory/default" for name in ("perdure", "langgraph", "pydantic_ai", "openai_agents")]
 IN_MEMORY += ["langgraph/memory/plain"]
@@ -136,6 +137,7 @@ ROWS: dict[str, Callable[[Plan], Taken]] = {
     "floor": floor,
     "step": lambda plan: plan.interleaved(plan.loops("single", ON_POSTGRES)),
     "postgres": lambda plan: plan.interleaved(plan.loops("throughput", ON_POSTGRES)),
+    "five": lambda plan: plan.interleaved(plan.loops("throughput", WITH_FIVE_WORKERS)),
     "sqlite": lambda plan: plan.interleaved(plan.loops("throughput", ON_SQLITE)),
     "memory": lambda plan: plan.interleaved(plan.loops("throughput", IN_MEMORY)),
     "cost": lambda plan: plan.interleaved(plan.loops("cost", [OURS])),

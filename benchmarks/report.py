@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks.measures import OURS
+from benchmarks.measures import OURS, WITH_FIVE_WORKERS
 from benchmarks.results import Missing, Results, label, number
 from benchmarks.targets import TARGETS
 
 COMPARED = [
     ("step", "step_ms", "ms a step, PostgreSQL"),
     ("postgres", "rate", "Runs a second, PostgreSQL"),
+    ("five", "rate", "Runs a second, PostgreSQL, beside five Absurd workers"),
     ("sqlite", "rate", "Runs a second, SQLite"),
     ("memory", "rate", "Runs a second, in memory"),
     ("import", "import_ms", "ms to import"),
@@ -49,6 +50,14 @@ def samples(results: Results) -> Iterator[str]:
                 yield f"| {title} | {label(target)} | {number(middle)} | {_spread(values)} | {len(values)} |"
             except Missing:
                 yield f"| {title} | {label(target)} | failed | | |"
+
+
+def five(results: Results) -> Iterator[str]:
+    ours, theirs = (results.median("five", target, "rate") for target in WITH_FIVE_WORKERS)
+    yield (
+        f"Five Absurd workers in one process do {number(theirs)} runs a second. "
+        f"One of Perdure's does {number(ours)} in the same rounds, or {ours / theirs:.1f} times as many."
+    )
 
 
 def kill(results: Results) -> Iterator[str]:
@@ -115,7 +124,7 @@ def capacity(results: Results) -> Iterator[str]:
 
 
 PARTS: dict[str, Callable[[Results], Iterator[str]]] = {
-    part.__name__: part for part in (targets, machine, samples, kill, floor, ahead, capacity)
+    part.__name__: part for part in (targets, machine, samples, five, kill, floor, ahead, capacity)
 }
 
 

@@ -1,6 +1,7 @@
 """Absurd: an async task whose steps are the model and the tool, with worker and client in one process.
 
 By default it waits as its SDK does. The variant `fastpoll` polls for work and for results every 10 ms.
+A worker has one connection. The variant `five` polls as fast, and shares the tasks among five workers.
 Installing its schema needs `psql` on PATH.
 """
 
@@ -20,7 +21,7 @@ FAST_POLL = 0.01
 
 @asynccontextmanager
 async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
-    add, fast = workload.adder(sample.case.payload), sample.variant == "fastpoll"
+    add, fast = workload.adder(sample.case.payload), sample.variant != "default"
 
     async def tool_loop(prompt: str, ctx: AsyncTaskContext) -> str:
         return await workload.tool_loop(
@@ -42,16 +43,19 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
     absurdctl = Path(sys.executable).with_name("absurdctl")
     if not await databases.value(sample.url, "SELECT to_regnamespace('absurd') IS NOT NULL"):
         subprocess.run([absurdctl, "init", "-d", sample.url], check=True, stdout=subprocess.DEVNULL)
-    client, worker = AsyncAbsurd(sample.url), AsyncAbsurd(sample.url)
+    client = AsyncAbsurd(sample.url)
+    workers = [AsyncAbsurd(sample.url) for _ in range(5 if sample.variant == "five" else 1)]
     await client.create_queue()
-    for app in (client, worker):
+    for app in (client, *workers):
         app.register_task("tool-loop")(tool_loop)
     polling = {"poll_interval": FAST_POLL} if fast else {}
-    working = asyncio.create_task(worker.start_worker(concurrency=sample.case.concurrency, **polling))
+    share = sample.case.concurrency // len(workers)
+    working = [asyncio.create_task(each.start_worker(concurrency=share, **polling)) for each in workers]
     try:
         yield run
     finally:
-        working.cancel()
-        await asyncio.gather(working, return_exceptions=True)
-        await worker.close()
-        await client.close()
+        for task in working:
+            task.cancel()
+        await asyncio.gather(*working, return_exceptions=True)
+        for app in (*workers, client):
+            await app.close()
