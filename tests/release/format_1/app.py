@@ -79,7 +79,7 @@ async def ship(ctx: ToolContext[Any], what: str) -> str:
     return f"shipped {what}"
 
 
-@tool(approval=True)
+@tool(approval=True, trust="owner")
 async def refund(ctx: ToolContext[Any], cents: int) -> str:
     """Give money back."""
     await ctx.deps(ctx, "refund")

@@ -129,6 +129,8 @@ async def check_runs(rt):
         await rt.approve(theirs.id, by=Caller("carol"))
     [asked] = await rt.requests(run_id="approval")
     assert (asked.tool, asked.arguments) == ("refund", {"cents": 500})
+    with pytest.raises(NotAllowed):
+        await rt.approve(asked.id, by=Caller("carol"))
     assert (await (await rt.get("completed")).state()).created_at == app.MADE_AT
     with pytest.raises(RunFailed, match="The van is broken"):
         await output(rt, "failed")
