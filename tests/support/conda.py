@@ -8,13 +8,14 @@ from tests.support.installing import install_once
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perdure-tests"
 _INSTALL = """
-import asyncio, sys, rattler
+import asyncio, os, sys, rattler
 
 async def install(prefix, *specs):
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # rattler's threads can crash an interpreter that shuts down under them
 """
 
 
