@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+import perdure
 from perdure import Agent, Caller, Conflict, Context, NotAllowed, RunCancelled, ThreadBusy, tool, workflow
+from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import FunctionModel, call, settle
 
 
@@ -58,6 +60,31 @@ async def test_steering_is_heard_once_before_the_next_model_call(connect, bot, g
             gate.open.set()
             assert await run.result() == f"{first}+more"
         assert [each.role for each in await rt.history(bot, "t")] == ["user", *between, "user", "assistant"]
+
+
+async def test_a_model_call_does_not_overtake_steering_that_is_being_fetched(bot, gate, monkeypatch):
+    async with open_backend("memory://") as backend:
+        fetch, unread = Gate(), backend.inbox.unread
+
+        async def slow_at_first(*args):
+            if not fetch.reached.is_set():
+                await fetch.hold()
+            return await unread(*args)
+
+        async with perdure.connect(backend, agents=[bot]) as rt:
+            run = await rt.start(bot, "slow", thread="t")
+            async for event in run.events():  # a commit that was still to come would show the mail as well
+                if event.kind == "tool.started":
+                    break
+            monkeypatch.setattr(backend.inbox, "unread", slow_at_first)
+            await rt.start(bot, "more", thread="t", busy="steer")
+            await fetch.reached.wait()
+            gate.open.set()
+            async for event in run.events():
+                if event.kind == "model.completed" and event.data["step"] == 2:
+                    fetch.open.set()
+            roles = [each.role for each in await rt.history(bot, "t")]
+            assert roles == ["user", "assistant", "tool", "user", "assistant"]
 
 
 async def test_steering_withdraws_approvals_unless_it_has_less_trust(connect, bot):

@@ -30,7 +30,8 @@ class Mailbox:
         self.seen = 0
         """The mail counter up to which everything has been read."""
         self._known = run.mail
-        self._hinted = False
+        self._hints = self._hints_read = 0
+        """A hint stands until a read that began after it has finished."""
         self.arrived: list[str] = []
         """The subjects of new mail, until somebody has looked."""
         self.behind = run.mail > 0
@@ -40,19 +41,18 @@ class Mailbox:
     def hear(self, counter: int | None = None) -> None:
         """The counter has reached this value, or may have moved."""
         if counter is None:
-            self._hinted = True
+            self._hints += 1
         else:
             self._known = max(self._known, counter)
         self._review()
 
     def _review(self) -> None:
-        self.behind = self._hinted or self._known > self.seen
+        self.behind = self._hints > self._hints_read or self._known > self.seen
         self.has_cancel = CANCEL in self._mail or FORCE in self._mail
 
     async def read(self, patience: float = math.inf) -> None:
         """Catch up. Several tasks may do so at once."""
-        known, self._hinted = self._known, False
-        self._review()
+        known, hints = self._known, self._hints
         inbox = self._store.backend.inbox
         while True:
             page = await self._store.ask(
@@ -67,7 +67,7 @@ class Mailbox:
             self._review()
             if len(page) < PAGE:
                 break
-        self.seen = max(self.seen, known)
+        self.seen, self._hints_read = max(self.seen, known), max(self._hints_read, hints)
         self._review()
 
     def subjects(self, prefix: str) -> list[str]:
