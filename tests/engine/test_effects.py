@@ -14,14 +14,17 @@ from perdure import (
     Agent,
     AlreadySettled,
     Caller,
+    ConfigError,
     InvalidInput,
+    NotAllowed,
     NotExecuted,
     OutcomeUnknown,
     Retry,
     ToolContext,
     tool,
 )
-from perdure.testing import call
+from perdure.kernel import ToolRules
+from perdure.testing import ScriptedModel, call
 from tests.engine.test_loop import echoing
 from tests.support.waiting import eventually, logged, reaches
 
@@ -276,3 +279,18 @@ async def test_a_tool_that_blocks_the_event_loop_past_the_lease_keeps_its_run(co
         run = await rt.start(agent, "go")
         assert await run.result() == "paid"
         assert (await logged(run, "run.recovered"), len(attempts)) == ([], 1)
+
+
+async def test_a_tool_whose_rules_are_given_as_text_is_held_to_them(connect):
+    @tool
+    async def wire() -> None:
+        raise OutcomeUnknown
+
+    wire.rules = ToolRules(effect="once", trust="owner")
+    agent = Agent("desk", model=ScriptedModel([call("wire"), "done"]), tools=[wire])
+    async with connect(agent) as rt:
+        [doubt] = (await (await rt.start(agent, "go")).wait()).requests
+        with pytest.raises(NotAllowed, match="Only an owner"):
+            await rt.resolve(doubt.id, "retry", by=Caller("bob"))
+    with pytest.raises(ConfigError, match="Use one of"):
+        ToolRules(effect="onse")

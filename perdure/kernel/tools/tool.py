@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
-from perdure.kernel.core.options import Duration, checked_name, seconds
+from perdure.kernel.core.options import Duration, checked_name, choice, seconds
 
 if TYPE_CHECKING:  # type checkers have this module built in, and `typing` has no defaults before 3.13
     import typing_extensions
@@ -90,6 +90,10 @@ class ToolRules:
     timeout: float | None = None
     retries: int = 0
     blocking: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "effect", choice(Effect, self.effect, "A tool's effect", ConfigError))
+        object.__setattr__(self, "trust", choice(Trust, self.trust, "A tool's trust", ConfigError))
 
 
 class Gated(Protocol):
