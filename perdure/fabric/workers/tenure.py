@@ -57,6 +57,8 @@ class Tenure:
 
     def _reuse(self, kept: Execution | None) -> bool:
         if kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered:
+            if self.log.mailbox.behind:
+                kept.log.mailbox.hear()
             self.execution, self.log = kept, kept.log
             self.log.renew(self.lease.run)
         elif kept:

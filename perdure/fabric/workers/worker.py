@@ -64,6 +64,8 @@ class Worker:
         self._chores = Chores(services)
         self._chores_task: asyncio.Task[None] | None = None
         self._claiming = asyncio.Lock()
+        self._mailed: set[Key] = set()
+        """The runs that got mail during this claim, whose reply may be too old to show it."""
         self._tenant = ""
         self._families: set[str] | None = set() if options.own_only else None
         self._full = self._leaving = False
@@ -135,7 +137,11 @@ class Worker:
     def _hear(self, hint: Hint) -> None:
         if hint.kind is HintKind.WORK:
             self._bell.ring()
-        elif tenure := self._tenures.get((hint.tenant, hint.run_id)):
+            return
+        key = hint.tenant, hint.run_id
+        if self._claiming.locked():
+            self._mailed.add(key)
+        if tenure := self._tenures.get(key):
             tenure.hear_mail()
 
     async def _claim_until_stopped(self) -> None:
@@ -158,6 +164,7 @@ class Worker:
             await self._bell.wait(min(self._store.hub.poll, UPKEEP))
 
     async def _claim(self) -> None:
+        self._mailed.clear()
         limit = min(self._options.concurrency - len(self._tasks), CLAIM)
         self._full = limit <= 0
         if self._full or self._leaving:
@@ -202,6 +209,8 @@ class Worker:
         key = lease.run.tenant, lease.run.id
         previous = self._tenures.get(key)
         tenure = self._tenures[key] = Tenure(self._services, lease, self._quarantine)
+        if key in self._mailed:
+            tenure.hear_mail()
         if self._leaving:
             tenure.leave(False)
         tenure.task = asyncio.create_task(self._work(key, tenure, previous))
