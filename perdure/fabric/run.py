@@ -13,7 +13,7 @@ from perdure.fabric.dispatch import control, requests
 from perdure.fabric.dispatch.admission import Door
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.log.mailbox import CANCEL, CHILD, FORCE
+from perdure.fabric.log.subjects import CANCEL, CHILD, FORCE
 from perdure.fabric.log.wording import moment
 from perdure.fabric.views import evidence, holdups, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed

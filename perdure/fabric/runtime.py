@@ -15,9 +15,9 @@ from perdure.fabric.dispatch.schedules import Overlap, Schedule
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import AgentRef, Start, agent_name
 from perdure.fabric.log import history
-from perdure.fabric.log.mailbox import SIGNAL, STEER
 from perdure.fabric.log.slips import Shelf
 from perdure.fabric.log.store import Data, new_id
+from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
 from perdure.fabric.signals import until_told_to_stop
 from perdure.fabric.views import audit, stats

@@ -1,4 +1,4 @@
-"""A cancel that comes while the worker waits for the backend's reply to something else."""
+"""Mail that comes while the worker waits for the backend's reply to something else."""
 
 import asyncio
 
@@ -101,3 +101,29 @@ async def test_a_cancel_that_comes_while_the_run_is_claimed_stops_the_tool(
         await clock.advance(60)
         await reaches(run, "cancelled")
         assert ran == []
+
+
+@pytest.mark.parametrize("effect", ["read", "once"])
+async def test_signals_that_never_pause_do_not_keep_a_run_from_its_calls(backend, monkeypatch, effect):
+    ran, unread = [], backend.inbox.unread
+
+    async def overtaken(*args):
+        page = await unread(*args)
+        if len(ran) < 5:
+            await (await rt.get("r")).signal("other", 1)
+        return page
+
+    @tool(effect=effect)
+    async def act() -> None:
+        ran.append(1)
+        await (await rt.get("r")).signal("other", 1)
+
+    @workflow
+    async def job(ctx: Context) -> None:
+        for _ in range(5):
+            await ctx.call(act)
+
+    monkeypatch.setattr(backend.inbox, "unread", overtaken)
+    async with perdure.connect(backend, agents=[job]) as rt:
+        await reaches(await rt.start(job, id="r"), "completed")
+        assert len(ran) == 5

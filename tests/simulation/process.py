@@ -103,7 +103,7 @@ class Link:
 
     def send(self, hint, sender):
         world = self._world
-        if hint.kind not in ("work", "mail"):  # the others are for readers, and there are none
+        if hint.kind not in ("work", "mail", "cancel"):  # the others are for readers, and there are none
             return
         for listener, (process, hear) in world.listeners.items():
             if listener == sender or not process.mortal:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from perdure.fabric.dispatch import control, starting
 from perdure.fabric.dispatch.quotas import RECOUNT, Quotas
 from perdure.fabric.dispatch.starting import Start, Started
-from perdure.fabric.log.mailbox import SIGNAL, STEER
 from perdure.fabric.log.store import new_id
+from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import InvalidInput, Refused, Unavailable
 from perdure.kernel.core.identity import OWNER, AgentId, Caller

@@ -6,10 +6,10 @@ from typing import Any
 from perdure.fabric.dispatch import ending
 from perdure.fabric.dispatch.requests import WITHDRAWN
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.log.mailbox import CANCEL, FORCE, SIGNAL
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.runlog import LeaseLost, RunLog
 from perdure.fabric.log.store import Store
+from perdure.fabric.log.subjects import CANCEL, FORCE, SIGNAL
 from perdure.kernel.core.errors import Conflict, RunEnded
 from perdure.kernel.core.identity import AgentId, Caller, Trust
 from perdure.kernel.core.options import checked_name

@@ -7,9 +7,9 @@ from perdure.fabric.dispatch.outcomes import result_event
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Trail
-from perdure.fabric.log.mailbox import CANCEL, CHILD, FORCE
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import INLINE_BYTES
+from perdure.fabric.log.subjects import CANCEL, CHILD, FORCE
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Transition, Wakeup

@@ -4,9 +4,9 @@ from typing import Any
 
 from perdure.fabric.dispatch.control import ALL
 from perdure.fabric.log import history
-from perdure.fabric.log.mailbox import STEER
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data, Store
+from perdure.fabric.log.subjects import STEER
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.messaging.events import EventKind as Kind
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
 from perdure.fabric.dispatch import control, notes
-from perdure.fabric.log.mailbox import STEER
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store, new_id
+from perdure.fabric.log.subjects import STEER
 from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions

@@ -9,8 +9,8 @@ from perdure.fabric.dispatch import ending, notes
 from perdure.fabric.engine.body import REAL_IO, Restart
 from perdure.fabric.engine.failures import leaves, place
 from perdure.fabric.log.changes import Changes, Draft
-from perdure.fabric.log.mailbox import CHILD
 from perdure.fabric.log.store import Data, rebuilt
+from perdure.fabric.log.subjects import CHILD
 from perdure.fabric.log.wording import moment
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import RunCancelled, RunFailed, Stopped, ToolFailed, Unstorable

@@ -20,8 +20,8 @@ from perdure.fabric.engine.effects.publish import Publish
 from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.effects.tool_call import ToolCall
 from perdure.fabric.engine.effects.waiting import Question, Receive
-from perdure.fabric.log.mailbox import CANCEL, SIGNAL
 from perdure.fabric.log.store import Data, rebuilt
+from perdure.fabric.log.subjects import CANCEL, SIGNAL
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.options import Duration, checked_name, seconds

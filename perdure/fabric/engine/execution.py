@@ -27,9 +27,9 @@ from perdure.fabric.engine.waits import Wait, Waits
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.ledger import AttemptId
-from perdure.fabric.log.mailbox import CANCEL, FORCE, STEER
 from perdure.fabric.log.runlog import LeaseLost, RunLog
 from perdure.fabric.log.store import Data, rebuilt
+from perdure.fabric.log.subjects import CANCEL, FORCE, STEER
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
 from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.messaging.events import EventKind as Kind

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from perdure.fabric.log.hub import Hub
+from perdure.fabric.log.subjects import CANCEL, FORCE
 from perdure.kernel.core.errors import Contended, PerdureError, Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Backend
@@ -155,5 +156,7 @@ class Committer:
             self._hub.emit(Hint(HintKind.STATE, commit.tenant, commit.run_id, root))
         elif commit.events:
             self._hub.emit(Hint(HintKind.LOG, commit.tenant, commit.run_id, root))
-        for run_id in dict.fromkeys(message.run_id for message in commit.deliver) if commit.deliver else ():
-            self._hub.emit(Hint(HintKind.MAIL, commit.tenant, run_id))
+        if commit.deliver:
+            mail = dict.fromkeys((each.run_id, each.subject in (CANCEL, FORCE)) for each in commit.deliver)
+            for run_id, cancel in mail:
+                self._hub.emit(Hint(HintKind.CANCEL if cancel else HintKind.MAIL, commit.tenant, run_id))

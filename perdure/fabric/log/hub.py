@@ -16,6 +16,8 @@ WATCHERS_PER_POLL = 100
 DELTAS_KEPT = 10_000
 """A reader that falls further behind gets the rest of the text when the model call ends."""
 
+_FOR_WORKERS = frozenset({HintKind.WORK, HintKind.MAIL, HintKind.CANCEL})
+
 
 class Bell:
     """Wakes one waiter. A ring while nobody waits is kept for the next wait."""
@@ -97,7 +99,7 @@ class Hub:
             watch.last = last
 
     def _hear(self, hint: Hint) -> None:
-        if hint.kind is HintKind.WORK or hint.kind is HintKind.MAIL:
+        if hint.kind in _FOR_WORKERS:
             if self.worker:
                 self.worker(hint)
             return

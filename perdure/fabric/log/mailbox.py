@@ -5,14 +5,8 @@ from collections import deque
 from typing import NamedTuple
 
 from perdure.fabric.log.store import Data, Store
+from perdure.fabric.log.subjects import CANCEL, FORCE
 from perdure.kernel.runtime.records import RunRecord
-
-CANCEL = "cancel"
-FORCE = "force"
-STEER = "steer"
-SIGNAL = "signal:"
-CHILD = "child:"
-"""The last two are followed by the signal's name, or the child's id."""
 
 PAGE = 500
 
@@ -30,7 +24,7 @@ class Mailbox:
         self.seen = 0
         """The mail counter up to which everything has been read."""
         self._known = run.mail
-        self._hints = self._hints_read = 0
+        self._hints = self._hints_read = self._cancel_hint = 0
         """A hint stands until a read that began after it has finished."""
         self.arrived: list[str] = []
         """The subjects of new mail, until somebody has looked."""
@@ -38,10 +32,16 @@ class Mailbox:
         """Whether there may be mail that it has not read."""
         self.has_cancel = False
 
-    def hear(self, counter: int | None = None) -> None:
+    @property
+    def hinted(self) -> bool:
+        return self._hints > self._hints_read
+
+    def hear(self, counter: int | None = None, *, cancel: bool = False) -> None:
         """The counter has reached this value, or may have moved."""
         if counter is None:
             self._hints += 1
+            if cancel:
+                self._cancel_hint = self._hints
         else:
             self._known = max(self._known, counter)
         self._review()
@@ -51,7 +51,15 @@ class Mailbox:
         self.has_cancel = CANCEL in self._mail or FORCE in self._mail
 
     async def read(self, patience: float = math.inf) -> None:
-        """Catch up. Several tasks may do so at once."""
+        """Catch up. Several tasks may do so at once.
+
+        Of what is announced meanwhile only a cancel is fetched too, as other mail might never pause.
+        """
+        await self._fetch(patience)
+        while self._cancel_hint > self._hints_read and not self.has_cancel:
+            await self._fetch(patience)
+
+    async def _fetch(self, patience: float) -> None:
         known, hints = self._known, self._hints
         inbox = self._store.backend.inbox
         while True:

@@ -6,9 +6,9 @@ from perdure.fabric.dispatch import ending
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.engine import conclusion
 from perdure.fabric.engine.failures import place
-from perdure.fabric.log.mailbox import CANCEL, FORCE
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import logger
+from perdure.fabric.log.subjects import CANCEL, FORCE
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Fence
 from perdure.kernel.runtime.records import RunRecord, Status

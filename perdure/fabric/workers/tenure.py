@@ -22,8 +22,8 @@ class Tenure:
         self.log = RunLog(services.store, lease.run)
         self.execution: Execution | None = None
 
-    def hear_mail(self, counter: int | None = None) -> None:
-        self.log.mailbox.hear(counter)
+    def hear_mail(self, counter: int | None = None, *, cancel: bool = False) -> None:
+        self.log.mailbox.hear(counter, cancel=cancel)
         if self.log.mailbox.behind:
             self.log.on_news()
 
@@ -57,7 +57,7 @@ class Tenure:
 
     def _reuse(self, kept: Execution | None) -> bool:
         if kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered:
-            if self.log.mailbox.behind:
+            if self.log.mailbox.hinted:
                 kept.log.mailbox.hear()
             self.execution, self.log = kept, kept.log
             self.log.renew(self.lease.run)

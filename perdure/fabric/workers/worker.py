@@ -142,7 +142,7 @@ class Worker:
         if self._claiming.locked():
             self._mailed.add(key)
         if tenure := self._tenures.get(key):
-            tenure.hear_mail()
+            tenure.hear_mail(cancel=hint.kind is HintKind.CANCEL)
 
     async def _claim_until_stopped(self) -> None:
         upkeep_at, failing = 0.0, False

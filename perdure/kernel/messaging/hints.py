@@ -11,6 +11,8 @@ class HintKind(StrEnum):
     """Some run can be claimed."""
     MAIL = "mail"
     """The run has a message."""
+    CANCEL = "cancel"
+    """The run has a message that cancels it."""
     LOG = "log"
     """The run's log has grown."""
     STATE = "state"

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from perdure.capabilities.shell import check_sandbox
 from perdure.fabric.dispatch import schedules
-from perdure.fabric.log.mailbox import SIGNAL, STEER
+from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory

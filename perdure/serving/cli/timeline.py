@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from perdure.fabric.log.mailbox import SIGNAL
+from perdure.fabric.log.subjects import SIGNAL
 from perdure.fabric.run import UnreadMessage
 from perdure.kernel.core.content import File, Image, Text, ToolUse
 from perdure.kernel.core.usage import Usage

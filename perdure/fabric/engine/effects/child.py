@@ -14,9 +14,9 @@ from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.engine.effects.gated import GatedCall
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.mailbox import CHILD
 from perdure.fabric.log.patience import retrying
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.subjects import CHILD
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import (
     Conflict,

@@ -76,7 +76,7 @@ class Effect(ABC):
 
     async def proceed(self) -> None:
         """Hold new work back while a cancel is on its way to the body, or the worker is leaving."""
-        while self.log.mailbox.behind:
+        if self.log.mailbox.behind:
             await self.log.mailbox.read()
         if self.abandoned or self.execution.holding:
             await self.wait("its turn", until=0)

@@ -151,7 +151,7 @@ class ToolCall(GatedCall[Tool]):
         while True:
             began = time.monotonic()
             await self.log.commit()
-            while self.log.mailbox.behind:
+            if self.log.mailbox.behind:
                 await self.log.mailbox.read()
             # A worker that was paused meanwhile may have lost the run, so it asks again.
             sure = self.execution.services.leases_held_since(began) or time.monotonic() - began < 0.05

@@ -8,8 +8,8 @@ from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.mailbox import SIGNAL
 from perdure.fabric.log.store import logger
+from perdure.fabric.log.subjects import SIGNAL
 from perdure.fabric.log.wording import describe_call, moment
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import EventKind as Kind
