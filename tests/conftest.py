@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from contextlib import asynccontextmanager
@@ -27,6 +28,13 @@ def no_ambient_settings(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_warning_given_yet():
     warn_once.cache_clear()
+
+
+@pytest.fixture
+def own_log(caplog):
+    """`caplog`, without what the garbage of earlier tests may log as it is collected."""
+    gc.collect()
+    return caplog
 
 
 SERVERS = {}

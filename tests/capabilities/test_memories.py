@@ -200,7 +200,7 @@ async def test_a_role_that_cannot_have_pgvector_still_searches_by_meaning(postgr
             assert await recall(rt, "pet") == ["Has a dog"]
 
 
-async def test_hnsw_serves_a_large_tenant_and_does_not_crowd_out_a_filter(postgres, tmp_path, caplog):
+async def test_hnsw_serves_a_large_tenant_and_does_not_crowd_out_a_filter(postgres, tmp_path, own_log):
     rng, space = random.Random(0), Namespace("large", "space")
     crowd = [Vector(str(n), [rng.gauss(0, 1) for _ in range(8)]) for n in range(2000)]
     far = Vector("far", [-x for x in crowd[0].values], {"kind": "rare"})
@@ -221,4 +221,4 @@ async def test_hnsw_serves_a_large_tenant_and_does_not_crowd_out_a_filter(postgr
             await vectors.put(space, "m", [Vector("wide", [1] * length)])
             [match] = await vectors.search(space, "m", [1] * length, 1, {})
             assert (match.id, match.score) == ("wide", pytest.approx(1, 0.01))
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not [record for record in own_log.records if record.levelno >= logging.WARNING]

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import traceback
 from urllib.parse import quote
 
@@ -8,6 +9,7 @@ import perdure
 from perdure import ConfigError, Unavailable
 from tests.engine.test_threads import parrot
 from tests.support.services import Postgres
+from tests.support.waiting import eventually
 
 PASSWORD = "p@ss/w:rd#1 +é?"
 
@@ -125,3 +127,33 @@ async def test_connections_that_the_server_ended_or_that_sat_idle_are_replaced(u
         await rt.start("a")
         assert await sql.fetchval(f"SELECT pid {ours} AND pid <> $1", before)
         assert len(await rt.runs()) == 3
+
+
+async def test_a_cancel_just_as_the_socket_opens_logs_nothing_and_leaves_no_connection(
+    url, sql, monkeypatch, own_log
+):
+    loop = asyncio.get_running_loop()
+    create_connection = loop.create_connection
+
+    async def cancelling(protocol, *address):
+        monkeypatch.setattr(loop, "create_connection", create_connection)
+        return await create_connection(lambda: opening.cancel() and protocol(), *address)
+
+    async def all_closed():
+        return await sql.fetchval(
+            "SELECT count(*) = 0 FROM pg_stat_activity WHERE datname = current_database() "
+            "AND application_name = 'perdure'"
+        )
+
+    async def use():
+        async with perdure.connect(url):
+            pass
+
+    monkeypatch.setattr(loop, "create_connection", cancelling)
+    opening = asyncio.create_task(use())
+    await asyncio.wait([opening])
+    assert opening.cancelled()
+    opening = None  # its traceback holds the driver's future
+    await eventually(all_closed)
+    gc.collect()
+    assert own_log.messages == []

@@ -32,7 +32,7 @@ def paid_once(outcome):
     assert (outcome.output, outcome.deps) == ("Paid.", [5])
 
 
-def test_the_worker_dies_on_both_sides_of_each_call_and_commit(caplog):
+def test_the_worker_dies_on_both_sides_of_each_call_and_commit(own_log):
     checked = []
     points = crash_test(payer(), "Pay.", setup=list, check=checked.append)
     places = [
@@ -44,7 +44,7 @@ def test_the_worker_dies_on_both_sides_of_each_call_and_commit(caplog):
     assert {f"{side} {place}" for side in ("before", "after") for place in places} <= set(points)
     assert len(checked) >= len(points) + 2
     assert all((each.output, each.deps) == ("Paid.", [5]) for each in checked)
-    assert caplog.records == []
+    assert own_log.records == []
 
 
 @pytest.mark.parametrize("effect", ["idempotent", "read"])

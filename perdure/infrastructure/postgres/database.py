@@ -78,6 +78,27 @@ async def _no_reset(connection: Connection) -> None:
     """We set nothing on a connection, so there is no need for a round trip to undo it."""
 
 
+async def _connect(*arguments: Any, **options: Any) -> Connection:
+    """Cancelled just as its socket opens, asyncpg logs an error. So an attempt gets a moment to finish."""
+    attempt = asyncio.create_task(asyncpg.connect(*arguments, **options))
+    try:
+        await asyncio.wait([attempt])
+    except asyncio.CancelledError:
+        attempt.add_done_callback(_discard)
+        try:
+            await asyncio.wait([attempt], timeout=0.05)
+        finally:
+            if attempt.cancel():
+                await asyncio.wait([attempt])
+        raise
+    return attempt.result()
+
+
+def _discard(attempt: "asyncio.Task[Connection]") -> None:
+    if not attempt.cancelled() and not attempt.exception():
+        attempt.result().terminate()
+
+
 class Database:
     def __init__(self, url: str) -> None:
         self.url = urls.parse(url, "PostgreSQL")
@@ -109,7 +130,7 @@ class Database:
     async def connect(self) -> Connection:
         with self.translated():
             try:
-                return await asyncpg.connect(**self._arguments())
+                return await _connect(**self._arguments())
             except tls.SSLError:  # a bad certificate is also a ValueError
                 raise
             except asyncpg.InsufficientPrivilegeError as error:
@@ -122,7 +143,9 @@ class Database:
 
     async def pool(self, size: int, *, reset: bool = False) -> "Pool":
         options: dict[str, Any] = {} if reset else {"reset": _no_reset}
-        pool = await asyncpg.create_pool(min_size=0, max_size=size, **options, **self._arguments())
+        pool = await asyncpg.create_pool(
+            min_size=0, max_size=size, connect=_connect, **options, **self._arguments()
+        )
         return Pool(self, pool, 0 if reset else KEPT)
 
     @contextmanager
