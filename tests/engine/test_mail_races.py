@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 import perdure
-from perdure import Context, tool, workflow
+from perdure import Agent, Context, tool, workflow
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.testing import FunctionModel
 from tests.support.waiting import reaches
 
 
@@ -127,3 +128,109 @@ async def test_signals_that_never_pause_do_not_keep_a_run_from_its_calls(backend
     async with perdure.connect(backend, agents=[job]) as rt:
         await reaches(await rt.start(job, id="r"), "completed")
         assert len(ran) == 5
+
+
+@pytest.fixture
+def flood(backend, monkeypatch):
+    """Has a signal overtake every fetch of a run's mail, until an event is set."""
+    unread = backend.inbox.unread
+
+    async def start(run, over):
+        async def overtaken(*args):
+            page = await unread(*args)
+            if not over.is_set():
+                await run.signal("other", 1)
+                await asyncio.sleep(0)
+            return page
+
+        monkeypatch.setattr(backend.inbox, "unread", overtaken)
+        await run.signal("other", 1)
+
+    return start
+
+
+async def test_signals_that_never_pause_do_not_keep_a_cancel_from_the_tool(backend, flood):
+    started, stopped = asyncio.Event(), asyncio.Event()
+
+    @tool(effect="idempotent")
+    async def act() -> None:
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    @workflow
+    async def job(ctx: Context) -> None:
+        await ctx.call(act)
+
+    async with perdure.connect(backend, agents=[job]) as rt:
+        run = await rt.start(job)
+        await started.wait()
+        await flood(run, stopped)
+        await run.cancel()
+        await reaches(run, "cancelled")
+
+
+async def test_signals_that_never_pause_do_not_keep_waits_from_ending_in_order(backend, flood):
+    names, started, heard = ["a", "b", "c"], asyncio.Event(), asyncio.Event()
+
+    @tool(effect="read")
+    async def stay() -> None:
+        started.set()
+        await heard.wait()
+
+    @tool(effect="read")
+    async def report() -> None:
+        heard.set()
+
+    @workflow
+    async def job(ctx: Context) -> list[str]:
+        order = []
+
+        async def hear(name):
+            await ctx.receive(name)
+            order.append(name)
+            if len(order) == len(names):
+                await ctx.call(report)
+
+        await asyncio.gather(*map(hear, names), ctx.call(stay))
+        return order
+
+    async def after_three_signals(*args):
+        """They are sent after the fetch began, and it brings them all."""
+        while unsent:
+            await run.signal(unsent.pop(0), 1)
+        return await unread(*args)
+
+    async with perdure.connect(backend, agents=[job]) as rt:
+        run, unsent = await rt.start(job), list(names)
+        await started.wait()
+        await flood(run, heard)
+        unread, backend.inbox.unread = backend.inbox.unread, after_three_signals
+        await reaches(run, "completed")
+        assert await run.result() == names
+
+
+async def test_a_cancel_that_comes_while_the_model_is_chosen_stops_the_request(backend, monkeypatch):
+    asked, choosing, chosen, unread = [], asyncio.Event(), asyncio.Event(), backend.inbox.unread
+
+    async def choose(meta):
+        choosing.set()
+        await cancelled.wait()
+        chosen.set()
+        return FunctionModel(lambda messages: asked.append(1) or "Hello")
+
+    async def late(*args):
+        await chosen.wait()
+        return await unread(*args)
+
+    agent, cancelled = Agent("clerk", model=choose), asyncio.Event()
+    async with perdure.connect(backend, agents=[agent]) as rt:
+        run = await rt.start(agent, "Hi")
+        await choosing.wait()
+        monkeypatch.setattr(backend.inbox, "unread", late)
+        await run.cancel()
+        cancelled.set()
+        await reaches(run, "cancelled")
+        assert asked == []

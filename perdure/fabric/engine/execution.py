@@ -211,9 +211,13 @@ class Execution:
             raise LeaseLost
         if log.mailbox.behind:
             await log.mailbox.read()
-        elif self._fatal or self.replay.finished or log.mailbox.peek(FORCE):
+            if log.lost or not log.mailbox.behind:
+                return None
+            # Mail may never pause, so go on as of the time up to which all of it is here.
+            now = min(max(now, log.mailbox.newest), log.store.clock.now())
+        if self._fatal or self.replay.finished or log.mailbox.peek(FORCE):
             return await self._conclude()
-        elif self.cancelling:
+        if self.cancelling:
             await self._cancel()
         elif not self._leaving and (wait := self._waits.end_next(now)):
             self._active.add(self.replay.asked[wait.key])

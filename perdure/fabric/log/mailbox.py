@@ -23,6 +23,8 @@ class Mailbox:
         self._mail: dict[str, deque[Mail]] = {}
         self.seen = 0
         """The mail counter up to which everything has been read."""
+        self.newest = 0.0
+        """When the latest message that has been read was sent."""
         self._known = run.mail
         self._hints = self._hints_read = self._cancel_hint = 0
         """A hint stands until a read that began after it has finished."""
@@ -68,7 +70,7 @@ class Mailbox:
             )
             for message in page:
                 if message.number > self.seen:
-                    self.seen = message.number
+                    self.seen, self.newest = message.number, max(self.newest, message.at)
                     mail = Mail(message.id, message.at, self._store.codec.decode(message.data))
                     self._mail.setdefault(message.subject, deque()).append(mail)
                     self.arrived.append(message.subject)

@@ -125,6 +125,7 @@ class ModelCall(Effect):
         if self._spending.caps and not self._cleared:  # a summary came first
             await self._wait_for_caps()
         self._cleared = False
+        await self.proceed()  # again, as choosing the model and making the request take time
         layers = self.execution.governance.layers(self._agent, "model")
         self._withheld = bool(layers) and not all(each.live_text for each in layers)
         on_text = _unheard if request.summarizing or self._withheld else self._on_text
