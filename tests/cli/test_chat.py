@@ -15,6 +15,20 @@ from tests.support.waiting import eventually
 PROMPT = "\n> "
 REDRAW = re.compile(r"\x1b\[(?:[0-9;]*m|\?25[hl]|1A|2K)")
 
+HASTY = """
+import signal
+from shop import cashier
+from perdure.serving.cli.terminal import err
+
+def say(*parts, say=err.say, **options):
+    say(*parts, **options)
+    if any({words!r} in str(part) for part in parts):
+        signal.raise_signal(signal.{signal})
+
+err.say = say
+"""
+"""An agent's file that has the chat signal itself as soon as it has said some words."""
+
 
 @pytest.fixture(autouse=True)
 def agents(shell):
@@ -202,6 +216,29 @@ async def test_a_second_ctrl_c_stops_waiting_for_a_once_tool_and_sigterm_ends_th
     await terminal.says("charge -> charged")
     await terminal.says(PROMPT)
     terminal.popen.send_signal(signal.SIGTERM)
+    assert await terminal.code() == 143
+
+
+async def test_a_ctrl_c_at_the_instant_of_the_word_cancelling_loses_neither_chat_nor_cancel(shell):
+    (shell.folder / "hasty.py").write_text(HASTY.format(words="Cancelling", signal="SIGINT"))
+    terminal = shell.terminal("chat", "hasty.py:cashier")
+    await terminal.answer(PROMPT, "hi")
+    await eventually(lambda: shell.effects)
+    terminal.type(CTRL_C)
+    await terminal.says("Cancelling")
+    await terminal.says(PROMPT)
+    shell.go()
+    terminal.type("\n")
+    await terminal.says("The run is cancelled.")
+    await quit(terminal)
+    assert "Enter takes up" in terminal.screen
+
+
+async def test_a_sigterm_between_two_prompts_ends_the_chat_in_good_order(shell):
+    (shell.folder / "hasty.py").write_text(HASTY.format(words="/retry", signal="SIGTERM"))
+    terminal = shell.terminal("chat", "hasty.py:cashier")
+    await terminal.answer(PROMPT, "/help")
+    await terminal.says("To pick this conversation up again")
     assert await terminal.code() == 143
 
 

@@ -15,7 +15,7 @@ from perdure.serving.cli.chat.turn import Turn
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.interview import Interview
 from perdure.serving.cli.keyboard import Keyboard
-from perdure.serving.cli.signals import unless_signalled
+from perdure.serving.cli.signals import Listener
 from perdure.serving.cli.terminal import err, out, styled
 
 RECALLED = 10
@@ -33,7 +33,7 @@ class _Terminated(Exception):
 
 class Conversation:
     def __init__(self, link: Link) -> None:
-        self._link, self._keyboard = link, Keyboard()
+        self._link, self._keyboard, self._listener = link, Keyboard(), Listener()
         self._interview = Interview(link.desk, self._keyboard)
         self._turns: dict[str, Turn] = {}
         """The runs whose end has not been shown, in the order of the thread."""
@@ -43,9 +43,10 @@ class Conversation:
     async def hold(self) -> Exit:
         await self._recall()
         try:
-            await self._attend(self._catch_up())
-            while True:
-                await self._exchange()
+            with self._listener:
+                await self._attend(self._catch_up())
+                while True:
+                    await self._exchange()
         except EOFError:
             return Exit.OK
         except _Terminated:
@@ -54,7 +55,7 @@ class Conversation:
     async def _exchange(self) -> None:
         err.say()
         try:
-            typed = await unless_signalled(read_message(self._keyboard))
+            typed = await self._listener.unless_signalled(read_message(self._keyboard))
         except InvalidInput as error:
             exits.report(error)
             return
@@ -95,13 +96,21 @@ class Conversation:
     async def _attend(self, work: Coroutine[Any, Any, None]) -> None:
         """Ctrl-C cancels the run on the screen. No error ends the chat."""
         try:
-            if await _interrupted(work) and self._turns:
-                _note("\nCancelling. A `once` tool in flight finishes first. Ctrl-C again stops waiting.")
-                await _interrupted(self._cancel())
+            if not (await self._interrupted(work) and self._turns):
+                return
+            err.say()
+            if not await self._interrupted(self._cancel(by_ctrl_c=True)):
+                return
+            err.say()
         except PerdureError as error:
             exits.report(error)
-            if self._turns:
-                _note("Enter takes up the unfinished run again.")
+        if self._turns:
+            _note("Enter takes up the unfinished run again.")
+
+    async def _interrupted(self, work: Coroutine[Any, Any, None]) -> bool:
+        if (heard := await self._listener.unless_signalled(work)) is signal.SIGTERM:
+            raise _Terminated
+        return heard is not None
 
     async def _send(self, text: str) -> None:
         await self._find_unfinished()
@@ -128,7 +137,7 @@ class Conversation:
         )
         await self._catch_up()
 
-    async def _cancel(self) -> None:
+    async def _cancel(self, *, by_ctrl_c: bool = False) -> None:
         if not (turn := next(iter(self._turns.values()), None)):
             raise InvalidInput("This thread has no run to cancel.")
         try:
@@ -136,6 +145,9 @@ class Conversation:
         except RunNotFound:
             del self._turns[turn.id]
             return
+        if by_ctrl_c:
+            # Not before the cancel is stored: whoever reads this may stop waiting at once.
+            _note("Cancelling. A `once` tool in flight finishes first. Ctrl-C again stops waiting.")
         await self._follow(turn, None)
         if self._turns:
             _note("A message is still queued. Enter shows its run.")
@@ -166,12 +178,6 @@ class Conversation:
             err.say(f"Run {state.id} is {state.status}: {state.reason}")
             _note("/retry continues it, and /cancel ends it.")
         return state.status.ended
-
-
-async def _interrupted(work: Coroutine[Any, Any, None]) -> bool:
-    if (heard := await unless_signalled(work)) is signal.SIGTERM:
-        raise _Terminated
-    return heard is not None
 
 
 def _note(words: str) -> None:
