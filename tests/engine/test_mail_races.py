@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 import perdure
-from perdure import Agent, Context, tool, workflow
+from perdure import Agent, Context, Middleware, tool, workflow
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.kernel.llm.client import LLMResponse
 from perdure.testing import FunctionModel
 from tests.support.waiting import reaches
 
@@ -234,3 +235,39 @@ async def test_a_cancel_that_comes_while_the_model_is_chosen_stops_the_request(b
         cancelled.set()
         await reaches(run, "cancelled")
         assert asked == []
+
+
+async def test_on_end_is_not_called_while_announced_steering_is_unread(backend, monkeypatch):
+    ends, asked, steered, unread = [], asyncio.Event(), asyncio.Event(), backend.inbox.unread
+    answers, answered = ["first", "second"], asyncio.Event()
+
+    class Model:
+        async def generate(self, request, on_text):
+            asked.set()
+            await steered.wait()
+            answered.set()
+            return LLMResponse((perdure.Text(answers.pop(0)),))
+
+    class Bill(Middleware):
+        async def on_end(self, meta, status, output):
+            ends.append(output)
+
+    async def overtaken(*args):
+        """Steering and the model's last answer both come before this fetch is back."""
+        monkeypatch.setattr(backend.inbox, "unread", unread)
+        page = await unread(*args)
+        await rt.start(agent, "And more", thread="t", busy="steer")
+        steered.set()
+        await answered.wait()
+        for _ in range(50):  # the body takes some turns of the loop to return
+            await asyncio.sleep(0)
+        return page
+
+    agent = Agent("clerk", model=Model(), middleware=[Bill()])
+    async with perdure.connect(backend, agents=[agent]) as rt:
+        run = await rt.start(agent, "Hi", thread="t")
+        await asked.wait()
+        monkeypatch.setattr(backend.inbox, "unread", overtaken)
+        await run.signal("other", 1)
+        await reaches(run, "completed")
+        assert ends == ["second"]

@@ -337,7 +337,8 @@ class Execution:
             elif effect not in self.protected:  # the next try takes it up from its trail
                 self._stop(effect)
         if not self.protected:
-            return await conclusion.commit()
+            # Unread mail would have the end refused, when `on_end` has already been called.
+            return None if self.log.mailbox.behind else await conclusion.commit()
         await self._bell.wait()
         return None
 
