@@ -28,6 +28,19 @@ def say(*parts, say=err.say, **options):
 err.say = say
 """
 """An agent's file that has the chat signal itself as soon as it has said some words."""
+DOUBLE_TAP = """
+import asyncio, signal
+from shop import cashier
+from perdure.serving.cli.chat.link import Local
+
+async def cancel(self, id, cancel=Local.cancel):
+    signal.raise_signal(signal.SIGINT)
+    await asyncio.sleep(0)
+    await {storing}
+
+Local.cancel = cancel
+"""
+"""An agent's file that has a second Ctrl-C come while the cancel of the first is on its way."""
 
 
 @pytest.fixture(autouse=True)
@@ -232,6 +245,26 @@ async def test_a_ctrl_c_at_the_instant_of_the_word_cancelling_loses_neither_chat
     await terminal.says("The run is cancelled.")
     await quit(terminal)
     assert "Enter takes up" in terminal.screen
+
+
+@pytest.mark.parametrize(
+    ("storing", "end"),
+    [("cancel(self, id)", "cancelled"), ("asyncio.Event().wait()", "completed")],
+    ids=["stored", "never answered"],
+)
+async def test_a_double_tap_on_ctrl_c_cancels_the_run_or_says_that_it_may_not_have(shell, storing, end):
+    (shell.folder / "hasty.py").write_text(DOUBLE_TAP.format(storing=storing))
+    terminal = shell.terminal("chat", "hasty.py:cashier")
+    await terminal.answer(PROMPT, "hi")
+    await eventually(lambda: shell.effects)
+    terminal.type(CTRL_C)
+    await terminal.says(PROMPT)
+    shell.go()
+    terminal.type("\n")
+    await quit(terminal)
+    assert ("may not be cancelled" in terminal.screen) == (end == "completed")
+    async with shell.connect() as rt:
+        assert [state.status for state in await rt.runs()] == [end]
 
 
 async def test_a_sigterm_between_two_prompts_ends_the_chat_in_good_order(shell):

@@ -1,5 +1,6 @@
 """The loop of `perdure chat`, whether the agent is here or behind a gateway."""
 
+import asyncio
 import signal
 import uuid
 from collections.abc import Coroutine
@@ -22,6 +23,8 @@ RECALLED = 10
 """The messages of a thread that are shown when it is picked up, not counting tool calls and results."""
 SEARCHED = 100
 """The last messages and runs of a thread that are read."""
+GRACE = 5
+"""The seconds that a cancel on its way still gets after a second Ctrl-C."""
 HELP = """/retry   Continue a failed or blocked run.
 /cancel  Cancel an unfinished run. Ctrl-C cancels the one on the screen.
 /quit    End the chat, as Ctrl-D does."""
@@ -98,7 +101,6 @@ class Conversation:
         try:
             if not (await self._interrupted(work) and self._turns):
                 return
-            err.say()
             if not await self._interrupted(self._cancel(by_ctrl_c=True)):
                 return
             err.say()
@@ -141,16 +143,28 @@ class Conversation:
         if not (turn := next(iter(self._turns.values()), None)):
             raise InvalidInput("This thread has no run to cancel.")
         try:
-            await self._link.cancel(turn.id)
+            await self._store_cancel(turn.id)
         except RunNotFound:
             del self._turns[turn.id]
             return
         if by_ctrl_c:
             # Not before the cancel is stored: whoever reads this may stop waiting at once.
-            _note("Cancelling. A `once` tool in flight finishes first. Ctrl-C again stops waiting.")
+            _note("\nCancelling. A `once` tool in flight finishes first. Ctrl-C again stops waiting.")
         await self._follow(turn, None)
         if self._turns:
             _note("A message is still queued. Enter shows its run.")
+
+    async def _store_cancel(self, run_id: str) -> None:
+        """A double tap on Ctrl-C must not undo the first, nor a silent gateway hold the chat."""
+        storing = asyncio.create_task(self._link.cancel(run_id))
+        try:
+            await asyncio.shield(storing)
+        except asyncio.CancelledError:
+            try:
+                await asyncio.wait_for(storing, GRACE)
+            except (TimeoutError, PerdureError):
+                _note("\nThe run may not be cancelled. /cancel tries again.")
+            raise
 
     async def _catch_up(self) -> None:
         for turn in list(self._turns.values()):
