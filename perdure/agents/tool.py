@@ -10,10 +10,10 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment
-from perdure.kernel.core.errors import ConfigError, OutcomeUnknown, Stopped
+from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds, whole
-from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
+from perdure.kernel.tools.tool import QUIET, Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -36,6 +36,7 @@ class FunctionTool(Generic[P, R]):
         timeout: Duration | None = None,
         retries: int = 0,
         reconcile: Callable[..., Any] | None = None,
+        quiet: Duration = QUIET,
     ) -> None:
         if not callable(fn) or isinstance(fn, type):
             raise ConfigError(f"{fn!r} is no tool. Give a function; @tool takes its options by keyword.")
@@ -55,6 +56,7 @@ class FunctionTool(Generic[P, R]):
             timeout=None if timeout is None else seconds(timeout, f"{what}'s timeout", ConfigError),
             retries=whole(retries, f"{what}'s retries", 0, 10**6, ConfigError),
             blocking=not is_async(fn),
+            quiet=seconds(quiet, f"{what}'s quiet", ConfigError),
         )
         if self.rules.effect is Effect.TRANSACTION and (
             self.rules.blocking or not self.signature.takes_context
@@ -84,12 +86,9 @@ class FunctionTool(Generic[P, R]):
         return self.spec.name
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self.rules.effect is not Effect.READ and getattr(asyncio._get_running_loop(), "replays", False):
-            raise Stopped(
-                f"A workflow's body called {self.name} itself, so every replay would run it again. "
-                f"Use `await ctx.call({self.name}, ...)`.",
-                "real_io",
-            )
+        # Only the event loop of a run's body has this method.
+        if check := getattr(asyncio._get_running_loop(), "check_direct_call", None):
+            check(self.name, self.rules.effect)
         result: R = self.fn(*args, **kwargs)
         return result
 
@@ -162,6 +161,7 @@ def tool(
     timeout: Duration | None = None,
     retries: int = 0,
     reconcile: Callable[..., Any] | None = None,
+    quiet: Duration = QUIET,
 ) -> _Decorator: ...
 def tool(fn: Any = None, /, **options: Any) -> Any:
     """Make a function a tool. Its signature is the schema, and its docstring the description.
@@ -176,5 +176,7 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
         retries: Further attempts after a failure. A "once" tool gets them only for `NotExecuted`.
         reconcile: Called as `reconcile(ctx, **arguments)` when an attempt is in doubt. It returns the
             result, or raises `NotExecuted` or `OutcomeUnknown`.
+        quiet: How long after an attempt `reconcile` must still say `NotExecuted` to be believed, as a
+            request may be on its way. 0 suits a system that enforces the idempotency key.
     """
     return functools.partial(FunctionTool, **options) if fn is None else FunctionTool(fn, **options)

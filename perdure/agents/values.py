@@ -29,7 +29,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
         return TypeAdapter(kind)
 
 
-def restore(value: Any, kind: Any, what: str) -> Any:
+def validate(value: Any, kind: Any, what: str) -> Any:
     if kind in (Any, NoReturn, Never) or type(value) is kind:
         return value
     try:
@@ -38,10 +38,10 @@ def restore(value: Any, kind: Any, what: str) -> Any:
         raise InvalidInput(f"{what} is not a valid {type_name(kind)}: {explain(error)}") from None
 
 
-def restore_if_valid(value: Any, kind: Any) -> Any:
+def restore(value: Any, kind: Any) -> Any:
     """For a result. What has happened must not turn into an error because an annotation is wrong."""
     try:
-        return restore(value, kind, "The result")
+        return validate(value, kind, "The result")
     except InvalidInput:
         return value
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 
 from perdure.agents.extensions import collect
 from perdure.agents.signature import annotations, checked_identifier
-from perdure.agents.values import restore, type_name
+from perdure.agents.values import type_name, validate
 from perdure.kernel.agent.bounds import Budget
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import Context, Profile
@@ -37,6 +37,7 @@ class Workflow(Generic[Output]):
         middleware: Iterable[Middleware] = (),
         augments: Iterable[Augment] = (),
         concurrency: int | None = None,
+        strict: bool = True,
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
             raise ConfigError(
@@ -60,6 +61,7 @@ class Workflow(Generic[Output]):
                 "Make `ctx: Context` its first parameter, and the input its second."
             )
         self.fn: Callable[..., Awaitable[Output]] = fn
+        self.strict = strict
         self.parameter = parameters[1] if parameters[1:] else None
         self.profile = Profile(
             input=hints.get(self.parameter.name, Any) if self.parameter else None,
@@ -81,7 +83,7 @@ class Workflow(Generic[Output]):
             return None
         if input is None and self.parameter.default is not self.parameter.empty:
             return self.parameter.default
-        return restore(input, self.profile.input, f"The input of workflow {self.name}")
+        return validate(input, self.profile.input, f"The input of workflow {self.name}")
 
     async def run(self, ctx: Context, input: Any) -> Output:
         output = await (self.fn(ctx, input) if self.parameter else self.fn(ctx))
@@ -110,6 +112,7 @@ def workflow(
     middleware: Iterable[Middleware] = (),
     augments: Iterable[Augment] = (),
     concurrency: int | None = None,
+    strict: bool = True,
 ) -> _Decorator: ...
 def workflow(fn: Any = None, /, **options: Any) -> Any:
     """Make `async def name(ctx, input)` a workflow. It is replayed, so it does everything through `ctx`.

@@ -8,7 +8,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
-from perdure.agents.values import restore, restore_if_valid
+from perdure.agents.values import restore, validate
 from perdure.fabric.dispatch import control, requests
 from perdure.fabric.dispatch.admission import Door
 from perdure.fabric.dispatch.requests import Request
@@ -183,9 +183,9 @@ class Run(Generic[Output]):
             speaker = self._services.agents.get(data["speaker"])
             output = speaker.profile.output if speaker else Any
         restored = (
-            restore_if_valid(data["output"], output)
+            restore(data["output"], output)
             if self._by_agent
-            else restore(data["output"], output, f"The output of run {self.id}")
+            else validate(data["output"], output, f"The output of run {self.id}")
         )
         return cast(Output, restored)
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from pydantic import AnyUrl, BaseModel, Field, SecretBytes, SecretStr, field_serializer
 
 from perdure import File, Image, Reasoning, Text, ToolUse, Unstorable
-from perdure.agents.values import restore
+from perdure.agents.values import validate
 from perdure.infrastructure.codec import MAX_DEPTH, JsonCodec
 from perdure.kernel.core.content import Origin, ProviderPart
 
@@ -163,7 +163,7 @@ def test_a_type_is_restored_from_an_annotation_and_never_stored(value):
     kind = type(value)
     assert kind.__name__.encode() not in codec.encode(value)
     assert type(round_trip(value)) is not kind
-    assert exactly(restore(round_trip(value), kind, "The value")) == exactly(value)
+    assert exactly(validate(round_trip(value), kind, "The value")) == exactly(value)
 
 
 def test_unknown_tags_stay_data_and_unknown_fields_are_ignored():

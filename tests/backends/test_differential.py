@@ -14,7 +14,7 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Wakeup
-from perdure.kernel.runtime.records import RequestKind, RequestRecord, Spend, Status
+from perdure.kernel.runtime.records import FORMAT, RequestKind, RequestRecord, Spend, Status
 from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 from perdure.testing.conformance.driver import ALL, alive
@@ -66,7 +66,7 @@ class Dice(Random):
             priority=self.randint(-1, 1),
             not_before=self.maybe(self.time(), 0.2),
             alone=self.chance(0.2),
-            format=2 if self.chance(0.1) else 1,
+            format=FORMAT + 1 if self.chance(0.1) else FORMAT,
             fresh=fresh,
         )
 
@@ -210,7 +210,9 @@ class Pair:
     async def claim(self, dice):
         agents = {agent: dice.maybe(dice.randint(1, 3)) for agent in AGENTS if dice.chance(0.8)}
         claim = Claim(worker=dice.choice(WORKERS), agents=agents, limit=dice.randint(1, 4), now=dice.time())
-        claim = replace(claim, after_tenant=dice.choice(["", *TENANTS]), format=dice.randint(1, 2))
+        claim = replace(
+            claim, after_tenant=dice.choice(["", *TENANTS]), format=dice.randint(FORMAT, FORMAT + 1)
+        )
         claim = replace(claim, families=dice.maybe({Claim.family(dice.tenant(), dice.choice(THREADS))}, 0.1))
         leases = await self.ask("scheduler.claim", claim, shape=list)
         self.seen["recovered"] += sum(lease.recovered for lease in leases)

@@ -1,4 +1,4 @@
-"""The newest format's databases hold every kind of event."""
+"""The newest pinned format's databases hold every kind of event."""
 
 import re
 import shutil
@@ -7,9 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 from perdure import EventKind
-from perdure.kernel.runtime.records import FORMAT
 
-NEWEST = Path(__file__).with_name(f"format_{FORMAT}")
+NEWEST = max(Path(__file__).parent.glob("format_*"), key=lambda path: int(path.name.partition("_")[2]))
 
 ABSENT = {
     "text.delta": "It is streamed, and never stored.",

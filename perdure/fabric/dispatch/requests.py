@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from perdure.agents.values import restore
+from perdure.agents.values import validate
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store, new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
@@ -141,7 +141,7 @@ def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
     schema = store.codec.decode(request.data)["schema"]
     value = store.codec.decode(store.codec.encode(answer, "The answer"))
     if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
-        value = restore(value, kind, "The answer")
+        value = validate(value, kind, "The answer")
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and value not in choices:
         raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, choices))}.")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 from perdure.fabric.log.store import logger
 from perdure.kernel.core.errors import Stopped
+from perdure.kernel.tools.tool import Effect
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -100,10 +101,8 @@ else:
 
 
 class BodyLoop(_Loop):  # type: ignore[misc]
-    replays = True
-    """Tells a tool that it is being called where it must not be."""
-
-    def __init__(self, now: float, start_timer: Callable[[float], Future[Any]]) -> None:
+    def __init__(self, now: float, start_timer: Callable[[float], Future[Any]], strict: bool) -> None:
+        self._strict = strict
         self.now = now
         """The time of the last result that the body was handed."""
         self.numbers = count()
@@ -112,6 +111,14 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._ready: deque[asyncio.Handle] = deque()
         self._tasks: dict[Task[Any], None] = {}
         self._timers: dict[int, Future[Any]] = {}
+
+    def check_direct_call(self, tool: str, effect: Effect) -> None:
+        if self._strict or effect is not Effect.READ:
+            raise Stopped(
+                f"A workflow's body called {tool} itself, so every replay would run it again. "
+                f"Use `await ctx.call({tool}, ...)`.",
+                "real_io",
+            )
 
     def run_until_idle(self) -> None:
         if self._ready:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from perdure.agents.agent import Agent
 from perdure.agents.deputy import Deputy
+from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch import asking, ending
 from perdure.fabric.dispatch.outcomes import settle_doubt
 from perdure.fabric.dispatch.services import Services
@@ -57,7 +58,9 @@ class Execution:
         self.governance = Governance(services, log, self.meta)
         self.conversation = Conversation(services, log, self.meta, self.governance)
         self._timers = count(1)
-        self.replay = Replay(log.ledger, lambda delay: Timer(self, self.timer_key(), delay))
+        # Format 1 had no checks on a body, and a run that began under it must still finish.
+        strict = isinstance(self.agent, Workflow) and self.agent.strict and run.format > 1
+        self.replay = Replay(log.ledger, lambda delay: Timer(self, self.timer_key(), delay), strict)
         self._marks: list[Draft] = []
         self.last_reply = 0
         """The place among the log's recorded events of the model's last reply."""

@@ -25,9 +25,9 @@ class Diverged(Exception):
 
 
 class Replay:
-    def __init__(self, ledger: Ledger, timer: Callable[[float], Effect]) -> None:
+    def __init__(self, ledger: Ledger, timer: Callable[[float], Effect], strict: bool) -> None:
         self._ledger = ledger
-        self.loop = BodyLoop(ledger.started_at, lambda delay: self.ask(timer(delay)))
+        self.loop = BodyLoop(ledger.started_at, lambda delay: self.ask(timer(delay)), strict)
         self.asked: dict[str, Effect] = {}
         """The effects that have no result yet."""
         self.fresh: dict[str, Effect] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.usage import Usage
 
-FORMAT = 1
+FORMAT = 2
 """The version of what a run stores. A worker claims only runs whose format it knows."""
 
 SECONDS_PER_PRIORITY = 60

@@ -19,6 +19,9 @@ else:
 
 LEAF = "A tool cannot wait, ask or call others. Make it a @workflow, which an agent can be given as a tool."
 
+QUIET = 30
+"""Most clients and proxies give up on a request within this many seconds, so by then it has landed."""
+
 
 class Effect(StrEnum):
     """What a second execution of a tool would do."""
@@ -90,6 +93,8 @@ class ToolRules:
     timeout: float | None = None
     retries: int = 0
     blocking: bool = False
+    quiet: float = QUIET
+    """The seconds after an attempt in which `reconcile` cannot yet tell that it did not happen."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effect", choice(Effect, self.effect, "A tool's effect", ConfigError))

@@ -5,7 +5,7 @@ import asyncio
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.backend import Backend, Claim
 from perdure.kernel.runtime.commit import Outcome, Settlement
-from perdure.kernel.runtime.records import BENEATH
+from perdure.kernel.runtime.records import BENEATH, FORMAT
 from perdure.testing.conformance.driver import AGENT, ALL, END, NOW, Driver, alive, ids, request
 
 THREAD = AgentId("tenant", AGENT, "thread")
@@ -81,8 +81,8 @@ class UpkeepChecks:
             ]
         assert list(await backend.scheduler.workers()) == []
         await db.start("fine")
-        await db.start("newer", format=2)
+        await db.start("newer", format=FORMAT + 1)
         await db.start("unknown", agent="unknown")
         await db.start("ended", agent="unknown")
         await db.write("ended", next=END)
-        assert ids(await backend.scheduler.stranded({AGENT: 1}, ALL)) == ["newer", "unknown"]
+        assert ids(await backend.scheduler.stranded({AGENT: FORMAT}, ALL)) == ["newer", "unknown"]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.agents.delegation import AgentTool
 from perdure.agents.deputy import Deputy
-from perdure.agents.values import restore_if_valid
+from perdure.agents.values import restore
 from perdure.fabric.dispatch import control, starting
 from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.engine import budget, lineage
@@ -245,7 +245,7 @@ def _result(effect: Effect, fact: Fact, tool: AgentTool | ToolFailed) -> Any:
     if fact.kind == Kind.CHILD_COMPLETED:
         agent = tool.agent if isinstance(tool, AgentTool) else None
         agent = effect.execution.services.agents.get(data["output_of"]) if "output_of" in data else agent
-        return restore_if_valid(data["result"], agent.profile.output if agent else Any)
+        return restore(data["result"], agent.profile.output if agent else Any)
     match data["type"]:
         case "RunFailed":
             raise RunFailed(data["child"], data["code"], data["message"])

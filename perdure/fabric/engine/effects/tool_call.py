@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
 from perdure.agents.tool import FunctionTool
-from perdure.agents.values import restore_if_valid
+from perdure.agents.values import restore
 from perdure.fabric.dispatch import asking
 from perdure.fabric.dispatch.outcomes import result_event, settle_doubt
 from perdure.fabric.engine.effects.attempt import Attempt, Token
@@ -57,7 +57,7 @@ class ToolCall(GatedCall[Tool]):
         if fact.kind == Kind.TOOL_FAILED:
             raise ToolFailed(self.name, fact.data["type"], fact.data["message"])
         returns = self._tool.signature.returns if isinstance(self._tool, FunctionTool) else Any
-        return restore_if_valid(fact.data["result"], returns)
+        return restore(fact.data["result"], returns)
 
     def interrupt(self) -> None:
         if self._token:

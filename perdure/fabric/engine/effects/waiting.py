@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perdure.agents.values import restore, schema_of
+from perdure.agents.values import schema_of, validate
 from perdure.fabric.dispatch import asking
 from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
@@ -36,7 +36,7 @@ class Receive(Effect):
         reason = f"the signal {self._name}" + ("" if until is None else f", until {moment(until)}")
         while signal := await self.wait(reason, subject=SIGNAL + self._name, until=until):
             try:
-                restore(signal["value"], self._kind, "Its value")
+                validate(signal["value"], self._kind, "Its value")
             except InvalidInput as error:
                 why = self.execution.services.error_text(error)
                 log.record(Kind.SIGNAL_SKIPPED, **about, value=signal["value"], message=why)
@@ -79,7 +79,7 @@ class Question(Effect):
                 why = f"The question got no answer, and is {decision['outcome']}."
                 return self.log.draft(Kind.WAIT_EXPIRED, {"key": self.key, "message": why})
             try:
-                restore(decision["value"], self._kind, "The last answer")
+                validate(decision["value"], self._kind, "The last answer")
             except InvalidInput as error:
                 left = None if expires_at is None else max(0, expires_at - self.now())
                 self._open(self.execution.services.error_text(error), left)
@@ -107,4 +107,4 @@ class Question(Effect):
 def _value(fact: Fact, kind: Any) -> Any:
     if fact.kind == Kind.WAIT_EXPIRED:
         raise TimeoutError(fact.data["message"])
-    return restore(fact.data["value"], kind, "The value")
+    return validate(fact.data["value"], kind, "The value")
