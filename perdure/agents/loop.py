@@ -6,7 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.agents.delegation import AgentTool, Handoff
-from perdure.kernel.core.content import ChatMessage, ToolUse
+from perdure.kernel.core.content import ChatMessage, File, Image, ToolUse
 from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed
 from perdure.kernel.llm.client import StopReason
 from perdure.kernel.tools.native import HostedTool
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from perdure.agents.agent import Agent
 
 REPAIRS = 2
-"""How many times in a row a model is asked to mend a cut-off or invalid reply."""
+"""How many times in a row a model is asked to mend a cut-off, empty or invalid reply."""
 
 Callee = Tool | AgentTool | HostedTool
 
@@ -76,7 +76,11 @@ async def converse(ctx: TurnContext) -> Any:
             messages.append(await result)
 
         fault = _fault(reply)
-        if not calls and not fault and reply.stop is StopReason.END:
+        is_last = not calls and not fault and reply.stop is StopReason.END
+        # If the log goes on with more input and no rejection, that input is what asked the model again.
+        if is_last and _is_empty(reply.message) and (ctx.rejected(step) or not ctx.steered(step)):
+            fault = Stopped("The model's reply held no answer and no tool call.", "empty_reply")
+        elif is_last:
             try:
                 output = agent.format.parse(reply.message)
             except InvalidInput as error:
@@ -91,6 +95,11 @@ async def converse(ctx: TurnContext) -> Any:
         if not calls and (fault or ctx.rejected(step)):
             messages.append(await ctx.reject(step, f"{fault} Answer again."))
     raise AssertionError("unreachable")
+
+
+def _is_empty(message: ChatMessage) -> bool:
+    """True if the message has nothing for its reader. Reasoning does not count."""
+    return not message.text.strip() and not any(isinstance(block, Image | File) for block in message.blocks)
 
 
 def _fault(reply: Reply) -> Stopped | None:

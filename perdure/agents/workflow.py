@@ -1,5 +1,6 @@
 """`@workflow`: an async function that is as durable as an agent."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -86,6 +87,9 @@ class Workflow(Generic[Output]):
         return validate(input, self.profile.input, f"The input of workflow {self.name}")
 
     async def run(self, ctx: Context, input: Any) -> Output:
+        # Only the event loop of a run's body has this method.
+        if check := getattr(asyncio.get_running_loop(), "check_body", None):
+            check(self.fn)
         output = await (self.fn(ctx, input) if self.parameter else self.fn(ctx))
         if isinstance(output, Coroutine):
             output.close()
@@ -125,5 +129,6 @@ def workflow(fn: Any = None, /, **options: Any) -> Any:
         policy: Functions of an `Action`. They judge its calls, and those of its children.
         augments: They are started for it, and their policies and middleware apply.
         concurrency: The most of its runs that execute at once, over all workers.
+        strict: Fail a run whose body does blocking I/O, or reads the time or a random source.
     """
     return functools.partial(Workflow, **options) if fn is None else Workflow(fn, **options)

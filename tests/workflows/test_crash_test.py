@@ -225,7 +225,7 @@ def test_a_call_that_later_trials_never_reach_fails():
 def test_a_mistyped_signal_and_a_random_body_get_advice_that_fits():
     pay = payer().tools["pay"]
 
-    @workflow
+    @workflow(strict=False)
     async def gamble(ctx: Context) -> None:
         await ctx.receive("go", int)
         await ctx.call(pay, random.randrange(10**12))

@@ -5,6 +5,7 @@ so the same results in the same order always lead the body the same way.
 """
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
@@ -13,6 +14,8 @@ from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
+from perdure.fabric.engine.guard import Guard, Refusal
+from perdure.fabric.engine.source_check import first_unrepeatable_call, home_of
 from perdure.fabric.log.store import logger
 from perdure.kernel.core.errors import Stopped
 from perdure.kernel.tools.tool import Effect
@@ -101,8 +104,11 @@ else:
 
 
 class BodyLoop(_Loop):  # type: ignore[misc]
-    def __init__(self, now: float, start_timer: Callable[[float], Future[Any]], strict: bool) -> None:
-        self._strict = strict
+    def __init__(
+        self, now: float, start_timer: Callable[[float], Future[Any]], strict: bool, is_new: bool
+    ) -> None:
+        """`is_new` says that the run has had no effect yet."""
+        self._guard = Guard(checks_values=is_new) if strict else None
         self.now = now
         """The time of the last result that the body was handed."""
         self.numbers = count()
@@ -112,8 +118,17 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._tasks: dict[Task[Any], None] = {}
         self._timers: dict[int, Future[Any]] = {}
 
+    def check_body(self, body: Callable[..., Any]) -> None:
+        """Called by a workflow just before its function starts."""
+        if guard := self._guard:
+            guard.home = home_of(body)
+            if guard.checks_values and (message := first_unrepeatable_call(body, guard.home)):
+                raise Stopped(message, "nondeterministic")
+
     def check_direct_call(self, tool: str, effect: Effect) -> None:
-        if self._strict or effect is not Effect.READ:
+        if self._guard:
+            self._guard.check(f"calls {tool} itself", sys._getframe(1), f"Use `await ctx.call({tool}, ...)`.")
+        elif effect is not Effect.READ:
             raise Stopped(
                 f"A workflow's body called {tool} itself, so every replay would run it again. "
                 f"Use `await ctx.call({tool}, ...)`.",
@@ -125,7 +140,10 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             self._as_running_loop(self._run_ready)
 
     def _run_ready(self) -> None:
+        guard = self._guard
         for _ in range(MAX_CALLBACKS):
+            if guard and guard.failure:
+                raise guard.failure
             if not self._ready:
                 return
             handle = self._ready.popleft()
@@ -148,7 +166,8 @@ class BodyLoop(_Loop):  # type: ignore[misc]
 
     def _unwind(self) -> None:
         for task in [task for task in self._tasks if not task.done()]:
-            with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError):
+            # A clean-up that is refused here fails the run when the body really gets to it.
+            with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError, Refusal):
                 cast(Any, task.get_coro()).close()
 
     def _as_running_loop(self, work: Callable[[], None]) -> None:
@@ -159,7 +178,10 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             asyncio._leave_task(real, task)
         asyncio._set_running_loop(self)
         try:
-            work()
+            if self._guard:
+                self._guard.watch(work)
+            else:
+                work()
         finally:
             asyncio._set_running_loop(real)
             if task:
@@ -234,6 +256,8 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if self._guard and asyncio._get_running_loop() is self:
+            self._guard.check("awaits real I/O", sys._getframe(1))
         raise Stopped(REAL_IO, "real_io")
 
     run_in_executor = call_soon_threadsafe = getaddrinfo = getnameinfo = _refuse

@@ -27,7 +27,8 @@ class Diverged(Exception):
 class Replay:
     def __init__(self, ledger: Ledger, timer: Callable[[float], Effect], strict: bool) -> None:
         self._ledger = ledger
-        self.loop = BodyLoop(ledger.started_at, lambda delay: self.ask(timer(delay)), strict)
+        is_new = not (ledger.replay or ledger.trails)
+        self.loop = BodyLoop(ledger.started_at, lambda delay: self.ask(timer(delay)), strict, is_new)
         self.asked: dict[str, Effect] = {}
         """The effects that have no result yet."""
         self.fresh: dict[str, Effect] = {}
