@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from perdure.agents.values import resolved
-from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.core.identity import RunMeta
 
 PathLike = str | os.PathLike[str]
@@ -31,12 +31,12 @@ class Folder:
             raise ConfigError(self._fault(self.fixed))
 
     async def of(self, meta: RunMeta) -> Path:
-        """With its links resolved. Raises `ConfigError` if it is not there."""
+        """With its links resolved. Raises `NotExecuted` if it is not there."""
         path = await self.named_for(meta)
         if not path.is_dir():
             # A model reads the error, so only the log gets the path.
             logger.warning("%s", self._fault(path))
-            raise ConfigError(f"{self._what} has no folder for this run. The worker's log has the details.")
+            raise NotExecuted(f"{self._what} has no folder for this run. The worker's log has the details.")
         return path.resolve()
 
     async def named_for(self, meta: RunMeta) -> Path:

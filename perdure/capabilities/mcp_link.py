@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TextIO, cast
 
-from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown, PerdureError
+from perdure.capabilities.mcp_failures import call_failure, http_statuses, note_status, with_status
+from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown
 
 CONNECT_TIMEOUT = 60
 PROBE_TIMEOUT = 10
@@ -17,19 +18,6 @@ MAX_EVENT = 32 * 2**20
 SHORTEST_SECRET = 6
 
 _SECRET_NAME = re.compile("key|token|secret|passw|auth|cookie|credential", re.IGNORECASE)
-_UNREADABLE = -32700
-_NO_VERDICT = (
-    "Server returned an error response",
-    "Unexpected content type",
-    "server answered a request with 202",
-    "SSE stream failed",
-    "Connection closed",
-)
-"""The SDK's words for a result that went missing. It gives them the type and codes of a server's refusal."""
-
-
-class MCPToolError(PerdureError):
-    """The server said that the call failed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +45,8 @@ class Server:
                 yield client
             return
         timeout = httpx2.Timeout(None, connect=PROBE_TIMEOUT)
-        async with httpx2.AsyncClient(headers=dict(self.headers), timeout=timeout) as http:
+        hooks = {"response": [note_status]}
+        async with httpx2.AsyncClient(headers=dict(self.headers), timeout=timeout, event_hooks=hooks) as http:
             transport = streamable_http_client(
                 self.url, http_client=http, max_sse_event_size=MAX_EVENT, keep_open_on_network_error=True
             )
@@ -77,10 +66,6 @@ class Server:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return self.masked(f"{type(error).__name__}: {error}".removesuffix(": "), every=True)
-
-
-def _is_verdict(error: Any) -> bool:
-    return bool(error.code != _UNREADABLE and not error.message.startswith(_NO_VERDICT))
 
 
 class Link:
@@ -114,13 +99,14 @@ class Link:
     async def _reopen(self) -> None:
         await self.close()
         opened, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
-        self._owner = asyncio.create_task(self._own(opened, self._closing))
-        await asyncio.wait([opened], timeout=CONNECT_TIMEOUT)
+        with http_statuses() as statuses:
+            self._owner = asyncio.create_task(self._own(opened, self._closing))
+            await asyncio.wait([opened], timeout=CONNECT_TIMEOUT)
         outcome = opened.result() if opened.done() else TimeoutError(f"no answer in {CONNECT_TIMEOUT} s")
         if isinstance(outcome, Exception):
             await self.close()
             raise NotExecuted(
-                f"{self._label} cannot be reached ({self._server.explain(outcome)}). "
+                f"{self._label} cannot be reached ({with_status(self._server.explain(outcome), statuses)}). "
                 "Check that it runs, and its address and credentials."
             )
         self._client = outcome
@@ -150,10 +136,12 @@ class Link:
         async with self.connected() as client:
             for _ in range(MAX_PAGES):
                 try:
-                    async with asyncio.timeout(CONNECT_TIMEOUT):
-                        page = await client.list_tools(cursor=cursor)
+                    with http_statuses() as statuses:
+                        async with asyncio.timeout(CONNECT_TIMEOUT):
+                            page = await client.list_tools(cursor=cursor)
                 except Exception as error:
-                    raise ConfigError(f"It did not list its tools. {self._server.explain(error)}") from None
+                    why = with_status(self._server.explain(error), statuses)
+                    raise ConfigError(f"It did not list its tools. {why}") from None
                 tools += page.tools
                 if not (cursor := page.next_cursor):
                     return tools
@@ -166,17 +154,18 @@ class Link:
         lost = None
         for last in (False, True):
             async with self.connected(lost) as client:
-                try:
-                    async with asyncio.timeout(timeout):
-                        return await client.call_tool(name, dict(arguments))
-                except Exception as error:
-                    problem, why = error, self._server.explain(error)
+                with http_statuses("tools/call") as statuses:
+                    try:
+                        async with asyncio.timeout(timeout):
+                            return await client.call_tool(name, dict(arguments))
+                    except Exception as error:
+                        problem, why = error, self._server.explain(error)
             if isinstance(problem, TimeoutError):
                 raise TimeoutError(f"{self._label} gave no answer in {timeout:g} s")
             if isinstance(problem, sdk.SessionNotFoundError):
                 lost = client
-            elif type(problem) is sdk.MCPError and _is_verdict(problem):
-                raise MCPToolError(why)
-            elif last or not repeatable:
-                raise OutcomeUnknown(f"{self._label} was lost during the call: {why}")
+                continue
+            failure = call_failure(self._label, problem, statuses, why)
+            if last or not (repeatable and isinstance(failure, OutcomeUnknown)):
+                raise failure
         raise NotExecuted(f"{self._label} refused the call: {why}")

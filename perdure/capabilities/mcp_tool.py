@@ -2,18 +2,21 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from perdure.agents.signature import portable
-from perdure.capabilities.mcp_link import Link, MCPToolError, Server
+from perdure.capabilities.mcp_failures import reported_failure
+from perdure.capabilities.mcp_link import Link, Server
 from perdure.kernel.core.content import File, Image, Text
 from perdure.kernel.core.errors import InvalidInput, OutcomeUnknown
 from perdure.kernel.tools.tool import Approval, Effect, ToolContext, ToolRules, ToolSpec
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_UNMISTAKABLE = 32
+"""Base64 of this length does not occur in other text by chance."""
 
 
 def validator(schema: Mapping[str, Any]) -> Any:
@@ -68,37 +71,82 @@ class MCPTool:
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         repeatable = self.rules.effect is not Effect.ONCE
         result = await self._link().call(self._name, arguments, self._timeout, repeatable)
-        parts = [self._part(block) for block in result.content]
-        text = "\n".join(part.text for part in parts if isinstance(part, Text))
         if result.is_error:
-            raise MCPToolError(self._server.masked(text, every=True) or "The server gave no reason.")
-        data = self._masked(result.structured_content)
-        if not all(isinstance(part, Text) for part in parts):
-            return parts if data is None or text else [*parts, Text(json.dumps(data, ensure_ascii=False))]
-        if data is None or (isinstance(data, dict) and list(data.values()) == [text]):
-            return text
-        # The official SDK wraps whatever is not an object like this.
-        return data["result"] if isinstance(data, dict) and list(data) == ["result"] else data
+            texts = [part.text for part in map(self._part, result.content) if isinstance(part, Text)]
+            reason = self._server.masked("\n".join(texts), every=True)
+            raise reported_failure(reason or "The server gave no reason.")
+        attached = [encoded for block in result.content if (encoded := _encoded(block))]
+        parts = [self._part(block, attached) for block in result.content]
+        return _value(parts, self._cleaned(result.structured_content, attached))
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         raise OutcomeUnknown
 
-    def _masked(self, data: Any) -> Any:
+    def _cleaned(self, data: Any, attached: Sequence[str]) -> Any:
+        """Without secrets, and without a second copy, in base64, of what is `attached`."""
         if isinstance(data, dict):
-            return {self._masked(key): self._masked(value) for key, value in data.items()}
+            return {self._server.masked(key): self._cleaned(value, attached) for key, value in data.items()}
         if isinstance(data, list):
-            return list(map(self._masked, data))
-        return self._server.masked(data) if isinstance(data, str) else data
+            return [self._cleaned(each, attached) for each in data]
+        if not isinstance(data, str):
+            return data
+        for encoded in attached:
+            if data == encoded or len(encoded) >= _UNMISTAKABLE:
+                data = data.replace(encoded, "(attached)")
+        return self._server.masked(data)
 
-    def _part(self, block: Any) -> Text | Image | File:
+    def _part(self, block: Any, attached: Sequence[str] = ()) -> Text | Image | File:
         item = getattr(block, "resource", block)
         if hasattr(item, "text"):
-            return Text(self._server.masked(item.text))
+            return Text(self._cleaned(item.text, attached))
         if block.type == "resource_link":
             return Text(self._server.masked(f"Resource {block.name}: {block.uri}"))
         media_type = item.mime_type or "application/octet-stream"
         try:
-            data = base64.b64decode(item.blob if hasattr(item, "blob") else item.data)
+            data = base64.b64decode(_encoded(block))
         except ValueError:
             return Text(f"(The server sent {media_type} that is not valid base64.)")
         return Image(data, media_type) if media_type in _PICTURES else File(data, media_type)
+
+
+def _encoded(block: Any) -> str:
+    """The base64 of an image, a sound or a file. Other blocks have none."""
+    item = getattr(block, "resource", block)
+    return str(getattr(item, "blob", None) or getattr(item, "data", ""))
+
+
+def _value(parts: list[Text | Image | File], data: Any) -> Any:
+    """A result's blocks and structured data as one value, in which nothing is lost or said twice."""
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    if len(texts) < len(parts):
+        if data is None or any(_parsed(each) == data for each in texts):
+            return parts
+        return [*parts, Text(json.dumps(data, ensure_ascii=False))]
+    text = "\n".join(texts)
+    if data is None or (isinstance(data, dict) and list(data.values()) == [text]):
+        return text
+    held = set(map(_canonical, _values_in(data))) if texts else set()
+    new = [each for each in texts if each.strip() and held.isdisjoint(map(_canonical, (each, _parsed(each))))]
+    if new:
+        # One more key leaves the data where a workflow or a script looks for it.
+        fields = data if isinstance(data, dict) and "_text" not in data else {"result": data}
+        return {"_text": "\n".join(new), **fields}
+    # The official SDK wraps whatever is not an object like this.
+    return data["result"] if isinstance(data, dict) and list(data) == ["result"] else data
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _values_in(data: Any) -> Iterator[Any]:
+    yield data
+    for child in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _values_in(child)

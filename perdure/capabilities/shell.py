@@ -14,7 +14,7 @@ from perdure.capabilities.decoding import storable
 from perdure.capabilities.folders import Folder, FolderSource, PathLike
 from perdure.capabilities.reading import application_paths
 from perdure.kernel.agent.extensions import Augment
-from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
@@ -121,7 +121,10 @@ class Shell(Augment):
             raise InvalidInput("The command has a NUL or a lone surrogate. Remove it.")
         if len(command.encode()) > MAX_COMMAND:
             raise InvalidInput(f"A command has at most {MAX_COMMAND:,} bytes. Split it up.")
-        sandbox = await self._sandbox(ctx.host)
+        try:
+            sandbox = await self._sandbox(ctx.host)
+        except ConfigError as error:
+            raise NotExecuted(str(error)) from None
         root = await self._root.of(ctx)
         hidden = [str(each) for each in application_paths() if root in each.parents]
         running = asyncio.create_task(sandbox.run(command, str(root), replace(self._within, hidden=hidden)))

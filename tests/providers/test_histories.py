@@ -124,7 +124,8 @@ async def test_a_text_file_is_shown_as_text_and_an_unreadable_one_is_named(wire,
 async def test_a_server_that_reuses_or_garbles_call_ids_still_gets_every_result(wire, server, model):
     thread = [user("Hi")]
     for turn, labels in enumerate([["same", "same"], ["same", "", "not valid!", "t3_0"], ["x" * 200], [""]]):
-        server.answer(wire.reply("", *(Call(id=label) for label in labels)))
+        calls = [Call(raw=f'{{"city": "{n}"}}', id=label) for n, label in enumerate(labels)]
+        server.answer(wire.reply("", *calls))
         thread += recorded(await ask(model, *thread), f"t{turn}")
     server.answer(wire.reply("Done"))
     await ask(model, *thread)

@@ -48,7 +48,7 @@ async def test_a_call_cut_off_by_the_token_limit_has_no_arguments(wire, server, 
 
 
 async def test_arguments_that_are_no_json_object_are_kept_as_text_and_never_replaced(wire, server, model):
-    texts = ["{city: Paris}", "[1]", "null", '{"n": NaN}', '{"n": 1e999}', "{}{}", "[" * 100_000]
+    texts = ["{city: Paris}", "[1]", "null", '{"n": NaN}', '{"n": 1e999}', '{}{"n": 1}', "[" * 100_000]
     server.answer(wire.reply("", *(Call(raw=raw, id=f"c{n}") for n, raw in enumerate(texts))))
     assert [(call.arguments, call.raw) for call in (await ask(model)).blocks] == [
         (None, raw) for raw in texts

@@ -132,7 +132,10 @@ class Files(Augment):
             journal = Journal.of(tree, ctx.tenant, ctx.idempotency_key)
             return journal.applied() or journal.apply(planned(tree, changes))
 
-        return _report(await self._in_root(ctx, apply))
+        try:
+            return _report(await self._in_root(ctx, apply))
+        except InvalidInput as error:  # raised only while the workspace is as it was
+            raise NotExecuted(str(error)) from None
 
     async def _reconcile(self, ctx: ToolContext[Any], changes: list[Change]) -> str:
         done = await self._in_root(

@@ -119,11 +119,11 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._timers: dict[int, Future[Any]] = {}
 
     def check_body(self, body: Callable[..., Any]) -> None:
-        """Called by a workflow just before its function starts."""
+        """Called by a workflow just before its function starts. A failure is raised at its first wait."""
         if guard := self._guard:
             guard.home = home_of(body)
             if guard.checks_values and (message := first_unrepeatable_call(body, guard.home)):
-                raise Stopped(message, "nondeterministic")
+                guard.failure = Stopped(message, "nondeterministic")
 
     def check_direct_call(self, tool: str, effect: Effect) -> None:
         if self._guard:

@@ -20,7 +20,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import cache
 from types import FrameType, TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 from perdure.fabric.engine.own_code import is_own, package_of
 from perdure.fabric.engine.unrepeatable import unrepeatable
@@ -157,11 +157,11 @@ class Guard:
         """Refuse what `frame` is about to do, if it does that for the body."""
         if frames := _body_frames(frame):
             own = next((each for each in frames if self._is_own(each)), frames[-1])
-            self._refuse(
-                f"A workflow's body {does} at {_line(own)}, which every replay would do again. {way_out}",
-                "real_io",
-                own,
+            message = (
+                f"A workflow's body {does} at {_line(own)}, which every replay would do again. {way_out}"
             )
+            self._fail(message, "real_io", own)
+            raise Refusal(message)
 
     def audit(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
         if event == "open":
@@ -236,16 +236,15 @@ class Guard:
             if frames and package_of(frame.f_globals) not in ("asyncio", "perdure"):
                 callers = [each for each in frames if package_of(each.f_globals) not in passed_over]
                 if callers and all(map(self._is_own, callers)):
-                    self._refuse(found.message(_line(callers[0])), "nondeterministic", callers[0])
+                    self._fail(found.message(_line(callers[0])), "nondeterministic", callers[0])
 
     def _is_own(self, frame: FrameType) -> bool:
         return is_own(frame.f_code, frame.f_globals, self.home)
 
-    def _refuse(self, message: str, code: str, frame: FrameType) -> NoReturn:
+    def _fail(self, message: str, code: str, frame: FrameType) -> None:
         if self.failure is None:
             place = TracebackType(None, frame, frame.f_lasti, frame.f_lineno)
             self.failure = Stopped(message, code).with_traceback(place)
-        raise Refusal(message)
 
 
 def _body_frames(innermost: FrameType) -> list[FrameType]:

@@ -7,6 +7,7 @@ over, and left to `guard`, which sees the calls that are really made.
 """
 
 import ast
+import builtins
 import importlib
 import inspect
 import linecache
@@ -253,7 +254,7 @@ def _lookup(name: str, scope: Scope) -> Values:
                 return [cell.cell_contents]
             except ValueError:  # not assigned yet
                 return []
-    return [names[name] for names in (function.__globals__, function.__builtins__) if name in names][:1]
+    return [names[name] for names in (function.__globals__, vars(builtins)) if name in names][:1]
 
 
 def _attribute(owner: Any, name: str) -> Values:

@@ -14,7 +14,7 @@ from perdure.infrastructure.providers.connection import Connection
 from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
 from perdure.infrastructure.providers.failures import unavailable
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
-from perdure.infrastructure.providers.reply import Reader, Reply
+from perdure.infrastructure.providers.reply import Reader, Reply, without_repeated_calls
 from perdure.infrastructure.providers.transcript import Transcript
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError
@@ -222,7 +222,7 @@ class StreamingModel(ABC):
         names = {sendable.name(tool.name): tool.name for tool in request.tools}
         blocks = (
             replace(block, name=names.get(block.name, block.name)) if isinstance(block, ToolUse) else block
-            for block in reply.blocks
+            for block in without_repeated_calls(reply.blocks)
         )
         usage = replace(reply.bill.usage if reply.bill else Usage(), cost=self._cost(reply))
         offered = {definition(tool)["type"]: tool.name for tool in prompt.tools if tool.hosted}

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers import inline_thinking, schemas, sendable
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.failures import rejected, unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
@@ -27,6 +27,8 @@ STOPS = {
     "content_filter": StopReason.REFUSAL,
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+# These models' templates put the opening <think> in the prompt.
+STARTS_THINKING = re.compile(r"deepseek.?r1|qwq|thinking", re.IGNORECASE)
 # Gemini refuses a step whose first call has no signature, and takes this one for a call that it did not make.
 STAND_IN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -45,6 +47,8 @@ class OpenAICompatibleModel(StreamingModel):
     # Some models' templates read the tool's name out of an id such as "functions.search:0".
     _label = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
     _follows_references = False
+    _started_thinking = False
+    """True once a reply of this model has closed thinking that it never opened."""
 
     def _client(self, sdk: Any, **settings: Any) -> Any:
         return sdk.AsyncOpenAI(**settings)
@@ -92,7 +96,10 @@ class OpenAICompatibleModel(StreamingModel):
         }
 
     def _reader(self, options: GenerationOptions) -> "_Reader":
-        return _Reader()
+        def remember() -> None:
+            self._started_thinking = True
+
+        return _Reader(self._started_thinking or bool(STARTS_THINKING.search(self.name)), remember)
 
 
 def _messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
@@ -161,7 +168,9 @@ class _Call:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, may_start_thinking: bool, on_unopened_thinking: Callable[[], None]) -> None:
+        self._answer = inline_thinking.AnswerStream(may_start_thinking)
+        self._on_unopened_thinking = on_unopened_thinking
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._reasoning_field = ""
@@ -184,6 +193,7 @@ class _Reader:
         if field := next((field for field in REASONING_FIELDS if delta.get(field)), None):
             self._reasoning_field = field
             self._reasoning.append(delta[field])
+            self._answer.may_start_thinking = False  # this server separates it
         for fragment in delta.get("tool_calls") or ():
             self._extend(fragment)
         self._refused = self._refused or bool(delta.get("refusal"))
@@ -191,7 +201,7 @@ class _Reader:
         if not isinstance(text, str):
             text = "".join(part["text"] for part in text if part["type"] == "text")
         self._text.append(text)
-        return text
+        return self._answer.feed(text)
 
     def finish(self) -> Reply:
         if not self._finish:
@@ -202,8 +212,14 @@ class _Reader:
         blocks: list[ContentBlock] = []
         if self._reasoning:
             blocks.append(Reasoning("".join(self._reasoning), origin(bound={"field": self._reasoning_field})))
-        if text := "".join(self._text):
-            blocks.append(Text(text))
+        text = "".join(self._text)
+        thinking, answer = inline_thinking.split(text, may_lack_opening=not self._reasoning)
+        if thinking:
+            blocks.append(Reasoning(thinking))
+            if not text.lstrip().startswith(inline_thinking.OPEN):
+                self._on_unopened_thinking()
+        if answer:
+            blocks.append(Text(answer))
         for call in self._calls:
             source = origin(id=call.id, bound=present(extra_content=call.extra_content))
             blocks.append(tool_use(call.name, call.arguments, whole=stop is StopReason.END, origin=source))

@@ -1,7 +1,8 @@
 """A streamed reply, read to its end."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,8 +51,33 @@ def tool_use(name: object, given: object, *, whole: bool, origin: Origin) -> Too
     """Only a whole call gets arguments: a cut can fall where the text so far looks complete."""
     raw = as_text(given)
     # A call without arguments is streamed as no text at all.
-    arguments = json_object(raw.strip() or "{}") if whole else None
+    arguments = json_object(_said_once(raw.strip()) or "{}") if whole else None
     return ToolUse(str(name or ""), arguments, raw=raw if arguments is None else "", origin=origin)
+
+
+def _said_once(raw: str) -> str:
+    """A stream that repeats a call may add its whole arguments to those that it has sent."""
+    with suppress(ValueError, RecursionError):
+        first, end = json.JSONDecoder().raw_decode(raw)
+        if json_object(raw[end:]) == first:
+            return raw[:end]
+    return raw
+
+
+def without_repeated_calls(blocks: Iterable[ContentBlock]) -> Iterator[ContentBlock]:
+    """Some gateways send a call again at the end of the stream, under the same id.
+
+    An id alone does not show that, as some servers give every call the same one.
+    """
+    seen: dict[tuple[str, str], set[str]] = {}
+    for block in blocks:
+        if isinstance(block, ToolUse) and block.origin and (label := block.origin.data.get("id")):
+            earlier = seen.setdefault((str(label), block.name), set())
+            arguments = json.dumps(block.arguments, sort_keys=True)
+            if arguments in earlier or (earlier and block.arguments == {}):
+                continue
+            earlier.add(arguments)
+        yield block
 
 
 def json_object(raw: str) -> dict[str, Any] | None:
