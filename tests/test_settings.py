@@ -118,7 +118,7 @@ def test_the_command_line_refuses_any_broken_line():
 
 def test_an_env_file_with_accents_loads_under_an_ascii_locale():
     write(".env", "GREETING=caf\u00e9")
-    code = "import os, perdure.infrastructure.env_file as f; f.export(); print(os.environb[b'GREETING'])"
+    code = "import os, perdure.infrastructure.serving_factory as f; f.load(); print(os.environb[b'GREETING'])"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "b'caf\\xc3\\xa9'\n"
 

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from perdure.infrastructure import env_file, project
 from perdure.infrastructure.extras import need
 from perdure.infrastructure.settings import DEFAULT_URL, Settings
 from perdure.infrastructure.warning import warn_once
@@ -81,6 +82,8 @@ async def opened(settings: Settings) -> AsyncIterator[Backend]:
 
         yield InMemoryBackend()
         return
+    if note := second_database_note(settings):
+        warn_once(note)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(backend)
         if address(settings.url).kind == "postgres":
@@ -90,14 +93,38 @@ async def opened(settings: Settings) -> AsyncIterator[Backend]:
         yield backend
 
 
+def _default_database(folder: Path) -> Path:
+    return Path(os.path.abspath(folder / DEFAULT_URL.removeprefix("sqlite:///")))
+
+
+def second_database_note(settings: Settings) -> str:
+    """What to say if a default database is about to be made in a project that lies inside another."""
+    path = address(settings.url).path
+    if not path or os.path.exists(path):
+        return ""
+    folders = env_file.project_folders()
+    if Path(path) != _default_database(folders[-1]):
+        return ""
+    for outer in project.folders_upwards()[len(folders) :]:
+        if os.path.exists(_default_database(outer)) or os.path.exists(outer / project.CONFIG_FILE):
+            return (
+                f"{path} is a new database, apart from that of {outer.resolve()}, because "
+                f"{folders[-1].resolve()} has its own .perdure, perdure.toml or pyproject.toml. "
+                "To share one, give its URL."
+            )
+    return ""
+
+
 def _warn_of_runs_left_behind() -> None:
-    if (path := Path(address(DEFAULT_URL).path)).is_file():
+    folder = env_file.project_folders()[-1]
+    if (path := _default_database(folder)).is_file():
         from perdure.infrastructure.sqlite.retiring import holds_uncopied_runs
 
         if holds_uncopied_runs(path):
+            source = f"sqlite:///{os.path.relpath(path)}"
             warn_once(
                 f"{path} holds runs that PostgreSQL does not know of, so their ids would run again. "
-                f"Before any run starts there: perdure copy {DEFAULT_URL}. Or delete the file."
+                f"Before any run starts there: perdure copy {source}. Or delete the file."
             )
 
 

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from perdure.infrastructure import env_file
+from perdure.infrastructure import env_file, project
 from perdure.infrastructure.config_keys import KeyPath, dotted, explained, holds, merged, nearest
 from perdure.kernel.core.errors import ConfigError
 
-FILE = "perdure.toml"
 PROFILE = "PERDURE_PROFILE"
 
 Table = TypeVar("Table", bound=BaseModel)
@@ -29,7 +28,7 @@ _PASTED = {
 
 
 class ConfigFile:
-    """That of the working folder. A missing file is an empty one.
+    """That of the project's folder. A missing file is an empty one.
 
     Given no `environment`, it is the command line's, and first exports `.env`.
     """
@@ -38,12 +37,14 @@ class ConfigFile:
     """The keys that are declarations rather than settings."""
 
     def __init__(self, environment: env_file.Environment | None = None) -> None:
-        if environment is None:
-            env_file.export()
         self._environment = environment or env_file.Environment()
-        self.secrets = Path(env_file.ENV_FILE).absolute()
-        self._text = env_file.text_of(Path(FILE))
-        self._whole = _parse(self._text)
+        if environment is None:
+            self._environment.export()
+        self.folder = self._environment.folders[-1]
+        self.path = self.folder / project.CONFIG_FILE
+        self.secrets = (self.folder / env_file.ENV_FILE).absolute()
+        self._text = env_file.text_of(self.path)
+        self._whole = _parse(self._text, self.path)
         self._substituted: dict[str, str] = {}
         self.profile = self._environment.get(PROFILE)
         own = {key: value for key, value in self._whole.items() if key != "profiles"}
@@ -55,7 +56,7 @@ class ConfigFile:
             raise ConfigError(f"{self.place(('profiles',))} is wrong. Give each a table: [profiles.NAME].")
         if self.profile and self.profile not in profiles:
             advice = nearest(self.profile, profiles, "profiles")
-            raise ConfigError(f"{FILE} has no profile {self.profile} (--profile or {PROFILE}). {advice}")
+            raise ConfigError(f"{self.path} has no profile {self.profile} (--profile or {PROFILE}). {advice}")
         return dict(profiles.get(self.profile, {}))
 
     def mentions(self, variable: str) -> bool:
@@ -66,18 +67,49 @@ class ConfigFile:
         for size in range(len(path), 0, -1):
             for prefix in (("profiles", self.profile), ()):
                 if holds(self._whole, key := (*prefix, *path[:size])):
-                    return f"{dotted((*prefix, *path))} in {FILE} (line {_line(self._text, key)})"
-        return f"{dotted(path)} in {FILE}"
+                    return f"{dotted((*prefix, *path))} in {self.path} (line {_line(self._text, key)})"
+        return f"{dotted(path)} in {self.path}"
 
     def expanded(self, value: Any, path: KeyPath = (), verbatim: Collection[str] = ()) -> Any:
-        """With its variables filled in, except in the text of the keys that are `verbatim`."""
+        """With its variables filled in, except in the text of the keys that are `verbatim`.
+
+        The paths of declared agents start at the file's folder, wherever the program was started.
+        """
         if isinstance(value, dict):
+            if path[:-1] == ("mcp",) and "command" in value and self.folder != Path():
+                value = {"cwd": ".", **value}
             return {key: self.expanded(each, (*path, key), verbatim) for key, each in value.items()}
         if isinstance(value, list):
             return [self.expanded(each, (*path, index), verbatim) for index, each in enumerate(value)]
         if isinstance(value, str) and path[-1] not in verbatim:
-            return _REFERENCE.sub(lambda found: self._variable(found, path), value)
+            text = _REFERENCE.sub(lambda found: self._variable(found, path), value)
+            return self._anchored(text, path)
         return value
+
+    def _anchored(self, text: str, path: KeyPath) -> str:
+        match path:
+            case (*_, "augments", "files" | "shell", "root"):
+                root = project.anchored(text, self.folder)
+                self._check_holds_no_secrets(root, path)
+                return root
+            case (
+                (*_, "augments", "knowledge" | "skills", "path")
+                | (*_, "augments", "shell", "readable", int())
+                | ("mcp", _, "cwd")
+            ):
+                return project.anchored(text, self.folder)
+        return text
+
+    def _check_holds_no_secrets(self, root: str, path: KeyPath) -> None:
+        """Files and Shell hide the working folder's `.env`, and not those above it."""
+        opened = Path(root).expanduser().resolve()
+        for folder in self._environment.folders[1:]:
+            secrets = folder / env_file.ENV_FILE
+            if secrets.is_file() and secrets.resolve().is_relative_to(opened):
+                raise ConfigError(
+                    f"{self.place(path)} would let the agent read the keys in {secrets}. "
+                    f'Start in {folder.resolve()}, or give another folder, such as "workspace".'
+                )
 
     def _variable(self, found: re.Match[str], path: KeyPath) -> str:
         name, default = found[1], found[2]
@@ -111,18 +143,18 @@ class ConfigFile:
             raise explained(error, table, self.place, settings) from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str, path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise ConfigError(f"{FILE} cannot be read: it is nested too deeply.") from None
+        raise ConfigError(f"{path} cannot be read: it is nested too deeply.") from None
     except tomllib.TOMLDecodeError as error:
         found = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1 if found else -1]
         advice = next((f"That line has {name}." for sign, name in _PASTED.items() if sign in line), "")
         if not advice and "\\" in line:
             advice = "A Windows path needs 'single quotes'."
-        raise ConfigError(f"{FILE} cannot be read: {error}. {advice or 'Mend or remove it.'}") from None
+        raise ConfigError(f"{path} cannot be read: {error}. {advice or 'Mend or remove it.'}") from None
 
 
 def _line(text: str, path: KeyPath) -> int:

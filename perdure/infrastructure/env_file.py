@@ -7,37 +7,63 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from perdure.infrastructure.warning import warn_once
+from perdure.infrastructure import project
 from perdure.kernel.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from dotenv.parser import Binding
 
 ENV_FILE = ".env"
+URL_VARIABLE = "PERDURE_URL"
 MAX_BYTES = 2**20
 _CURLY = "\u201c\u201d\u2018\u2019\u201e"
 _NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
-_NOT_TEXT = re.compile("[\0\ufffd]")
+_NOT_TEXT = re.compile("\ufffd")
 
 
 class _Entry(NamedTuple):
     value: str
+    file: Path
     line: int
     fault: str = ""
 
 
-class Environment:
-    """The process's variables, and beneath them those of the working folder's `.env`. It changes neither.
+def project_folders() -> list[Path]:
+    """The folders from the working one up to the project's, which is the last."""
+    folders = project.folders_upwards()
+    # Where nothing marks a project, a `.env` that chooses the database must still hold for its subfolders.
+    for marks_project in (project.is_project, _may_choose_database):
+        for index, folder in enumerate(folders):
+            if marks_project(folder):
+                return folders[: index + 1]
+    return folders[:1]
 
-    The file may be the host application's, so a line is at fault only when its variable is asked for.
+
+def _may_choose_database(folder: Path) -> bool:
+    path = folder / ENV_FILE
+    try:
+        return URL_VARIABLE in map(str.upper, _parse(_decoded(path), path, {}))
+    except ConfigError:
+        return os.path.lexists(path)
+
+
+class Environment:
+    """The process's variables, and beneath them those of each `.env` in `project_folders`, nearest first.
+
+    A file may be the host application's, so a line is at fault only when its variable is asked for.
     """
 
     def __init__(self) -> None:
-        try:
-            self._entries = _parse(_decoded(Path(ENV_FILE)))
-        except ConfigError as error:
-            warn_once(f"{error} Until then, it is ignored.")
-            self._entries = {}
+        self.folders = project_folders()
+        self.unreadable: list[str] = []
+        """What is wrong with each file that had to be left out."""
+        self._entries: dict[str, _Entry] = {}
+        for folder in reversed(self.folders):
+            path = folder / ENV_FILE
+            try:
+                self._entries = _parse(_decoded(path), path, self._entries)
+            except ConfigError as error:
+                self.unreadable.append(str(error))
 
     def get(self, name: str) -> str:
         """Empty if it is unset. Raises `ConfigError` if its line cannot be read."""
@@ -56,20 +82,18 @@ class Environment:
             if name.upper().startswith(prefix) and self.get(name)
         ]
 
-    def line_of(self, name: str) -> int | None:
-        """The line of `.env` that gives this variable its value, if one does."""
+    def place_of(self, name: str) -> tuple[Path, int] | None:
+        """The `.env` and the line that give this variable its value, if one does."""
         entry = self._entries.get(name)
-        return entry.line if entry and entry.value.strip() == self.get(name) else None
+        return (entry.file, entry.line) if entry and entry.value.strip() == self.get(name) else None
 
-
-def export() -> None:
-    """For a program that owns its process and its `.env`. A variable that is set, and not empty, stays."""
-    entries = _parse(text_of(Path(ENV_FILE)))
-    if faults := [entry for entry in entries.values() if entry.fault]:
-        raise ConfigError(min(faults, key=lambda entry: entry.line).fault)
-    for name, entry in entries.items():
-        if entry.value and not os.environ.get(name, "").strip():
-            os.environ[name] = entry.value
+    def export(self) -> None:
+        """For a program that owns its process and its `.env`. A variable that has a value keeps it."""
+        if faults := [entry for entry in self._entries.values() if entry.fault]:
+            raise ConfigError(min(faults, key=lambda entry: entry.line).fault)
+        for name, entry in self._entries.items():
+            if entry.value and not os.environ.get(name, "").strip():
+                os.environ[name] = entry.value
 
 
 def text_of(path: Path) -> str:
@@ -86,6 +110,8 @@ def _decoded(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
+        if path.is_symlink():
+            raise ConfigError(f"{path} cannot be read: it is a link to nothing. Mend or remove it.") from None
         return ""
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Mend or remove it.") from None
@@ -93,28 +119,31 @@ def _decoded(path: Path) -> str:
         raise ConfigError(f"{path} is too large: the limit is {MAX_BYTES:,} bytes.")
     # Windows editors and PowerShell save with a byte order mark, or as UTF-16.
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if "\0" in text:  # UTF-16 without the mark, in which no name would be recognized
+        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def _parse(text: str) -> dict[str, _Entry]:
+def _parse(text: str, path: Path, above: dict[str, _Entry]) -> dict[str, _Entry]:
+    """The entries of this file, over those of the files `above` it."""
     if not text:
-        return {}
+        return above
     from dotenv.variables import Variable, parse_variables
 
-    entries: dict[str, _Entry] = {}
+    entries = dict(above)
     known = {name: value for name, value in os.environ.items() if value}
-    scope = dict(known)
+    scope = {name: entry.value for name, entry in above.items()} | known
     for line, (key, value, (source, _), failed) in _bindings(text):
         # The line is never quoted, as it may hold a secret.
-        place = f"{ENV_FILE}, line {line},"
+        place = f"{path}, line {line},"
         if key is None or value is None or failed or not _NAME.fullmatch(key):
             meant = _NAME.search(source.strip().removeprefix("export ").removeprefix("set "))
             fault = f"{place} cannot be read. Write NAME=value, and close quotes."
-            entries[meant[0] if meant else ""] = _Entry("", line, fault)
+            entries[meant[0] if meant else ""] = _Entry("", path, line, fault)
         elif value and value[0] in _CURLY and value[-1] in _CURLY:
-            entries[key] = _Entry("", line, f'{key} in {place} has curly quotes. Use straight ones: ".')
+            entries[key] = _Entry("", path, line, f'{key} in {place} has curly quotes. Use straight ones: ".')
         elif _NOT_TEXT.search(value):
-            entries[key] = _Entry("", line, f"{key} in {place} is not UTF-8. Save the file as UTF-8.")
+            entries[key] = _Entry("", path, line, f"{key} in {place} is not UTF-8. Save the file as UTF-8.")
         else:
             fault = ""
             if not source.partition("=")[2].lstrip().startswith("'"):
@@ -128,9 +157,11 @@ def _parse(text: str) -> dict[str, _Entry]:
                         fault or f"{key} in {place} uses {unset[0]}, which is unset. Set it, above that line."
                     )
                 value = "".join(atom.resolve(scope) for atom in atoms)
+            if key in above and not (value or fault):  # an empty variable counts as unset
+                continue
             scope[key] = known.get(key, value)
             # Under an ASCII locale, the environment takes other characters only as their bytes.
-            entries[key] = _Entry(os.fsdecode(value.encode(errors="surrogateescape")), line, fault)
+            entries[key] = _Entry(os.fsdecode(value.encode(errors="surrogateescape")), path, line, fault)
     return entries
 
 

@@ -1,6 +1,7 @@
 """The one place that turns settings into a wired `Runtime`."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Literal, TypeVar, Unpack
@@ -18,8 +19,8 @@ from perdure.fabric.log.chain import Chain
 from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.workers.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends, env_file, telemetry
-from perdure.infrastructure.backends import address, copy_database, pending_sql
+from perdure.infrastructure import backends, env_file, interrupts, telemetry
+from perdure.infrastructure.backends import address, copy_database, pending_sql, second_database_note
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.config_file import PROFILE, ConfigFile
@@ -66,6 +67,7 @@ __all__ = [
     "plain",
     "resolve",
     "run",
+    "second_database_note",
 ]
 
 T = TypeVar("T")
@@ -76,7 +78,7 @@ plain = JsonCodec(0).plain
 
 def load(**arguments: Any) -> Settings:
     """The settings of the command line, which owns its process and so exports `.env` first."""
-    env_file.export()
+    env_file.Environment().export()
     return load_settings(**arguments)
 
 
@@ -122,7 +124,12 @@ async def connect(
     if backend and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
     chosen = load_settings(
-        settings, url=None if backend else url, redis=redis, concurrency=concurrency, lease=lease
+        settings,
+        has_database=backend is not None,
+        url=None if backend else url,
+        redis=redis,
+        concurrency=concurrency,
+        lease=lease,
     )
     registry = registered(agents, complete=bool(worker))
     chain = _chain(chosen)
@@ -214,13 +221,21 @@ def run(
 ) -> T:
     """Run an agent to its end, from a script. Raises `RunPaused` if a person is needed.
 
-    `agents` are those that a workflow calls.
+    `agents` are those that a workflow calls. Ctrl-C cancels the run, and then raises `KeyboardInterrupt`.
     """
+
+    async def cancel_afresh(run_id: str) -> None:
+        if address(load_settings(url=url).url).kind != "memory":
+            async with connect(url, worker=False) as rt:
+                await (await rt.get(run_id)).cancel(interrupts.REASON)
+
+    script = interrupts.InterruptibleScript(cancel_afresh)
 
     async def main() -> T:
         async with connect(url, agents=[agent, *agents], worker="own", deps=deps) as rt:
-            started = await rt.start(agent, input, **options)
-            state = await started.wait(ahead=True)
+            started, state = await script.follow(
+                rt.start(agent, input, **options), lambda started: started.wait(ahead=True)
+            )
             if not state.paused:
                 return await started.result()
         behind = "" if state.id == started.id else f"Run {started.id} is queued behind run {state.id}. "
@@ -239,7 +254,7 @@ def run(
         raise PerdureError(
             "perdure.run blocks, so it cannot be used in async code. Use `async with perdure.connect()`."
         )
-    return asyncio.run(main())
+    return script.execute(main())
 
 
 def enqueue(
@@ -248,24 +263,29 @@ def enqueue(
     input: Any = None,
     *,
     tenant: str = "default",
+    require_transaction: bool = True,
     **options: Unpack[StartOptions],
 ) -> Any:
     """Start a run inside your own PostgreSQL transaction, so that a rollback starts nothing.
 
-    Gives the run's id. With asyncpg, or psycopg's `AsyncConnection`, await it.
+    Gives the run's id. Await it if the connection is async.
+
+    Args:
+        connection: A connection of psycopg, asyncpg or Django, or a Session or Connection of SQLAlchemy.
+        require_transaction: With False, a connection in no transaction starts the run at once.
     """
     from perdure.infrastructure.postgres import enqueue as driver
 
-    is_async = driver.is_async(connection)
-    chosen = load_settings()
+    chosen = load_settings(has_database=True)
     codec = JsonCodec(chosen.max_value_bytes)
     new = Enqueued(
         codec, _chain(chosen), SystemClock().now(), tenant, agent, input, telemetry.current(), **options
     )
-    if not is_async:
-        return new.run_id(driver.write(connection, new.commit, new.blob))
+    written = driver.write(connection, new.commit, new.blob, require_transaction)
+    if not inspect.isawaitable(written):
+        return new.run_id(written)
 
-    async def write() -> str:
-        return new.run_id(await driver.write_async(connection, new.commit, new.blob))
+    async def run_id() -> str:
+        return new.run_id(await written)
 
-    return write()
+    return run_id()

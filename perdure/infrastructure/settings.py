@@ -58,12 +58,14 @@ class Settings(BaseModel):
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
 
 
-def load(given: Settings | Mapping[str, Any] | None = None, **arguments: Any) -> Settings:
-    """An argument that is None was not given."""
+def load(
+    given: Settings | Mapping[str, Any] | None = None, *, has_database: bool = False, **arguments: Any
+) -> Settings:
+    """An argument that is None was not given. `has_database` says that the caller needs no URL."""
     # pydantic-settings is slow to import, and a process that only defines agents never needs it.
     from perdure.infrastructure.settings_sources import resolved
 
     if isinstance(given, Settings):
         given = given.model_dump(exclude_unset=True)
     passed = {name: value for name, value in arguments.items() if value is not None}
-    return resolved(Settings, {**(given or {}), **passed})
+    return resolved(Settings, {**(given or {}), **passed}, has_database)

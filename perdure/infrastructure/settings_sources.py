@@ -2,14 +2,16 @@
 
 import difflib
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
-from perdure.infrastructure import env_file
+from perdure.infrastructure import env_file, project
 from perdure.infrastructure.config_file import PROFILE, ConfigFile, Table
 from perdure.infrastructure.config_keys import KeyPath, dotted, explained, holds, merged, nearest
 from perdure.infrastructure.warning import warn_once
@@ -19,6 +21,7 @@ PREFIX = "PERDURE_"
 _NOT_SETTINGS = (PROFILE, "PERDURE_TOKEN")
 # Kubernetes sets PORT and SERVICE variables for each service whose name starts with perdure.
 _FOREIGN = re.compile(r"PERDURE_(TEST_.*|(.*_)?(PORT|SERVICE)(_.*)?)")
+_SQLITE_FILE = re.compile(r"(sqlite(?:\+\w+)?:///)(?!:memory:)(.+)", re.IGNORECASE)
 
 
 class _Layer(NamedTuple):
@@ -26,8 +29,10 @@ class _Layer(NamedTuple):
     values: Mapping[str, Any]
 
 
-def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
+def resolved(table: type[Table], given: Mapping[str, Any], has_database: bool) -> Table:
+    """`has_database` says that the caller has an open one, and needs no URL."""
     environment = env_file.Environment()
+    _check_readable(environment, has_database or "url" in given)
     file = ConfigFile(environment)
     layers: list[_Layer] = [*_variables(table, environment, file), _Layer("", given)]
     above: dict[str, Any] = functools.reduce(merged, (layer.values for layer in layers), {})
@@ -44,11 +49,32 @@ def resolved(table: type[Table], given: Mapping[str, Any]) -> Table:
                 return f"{dotted(path)}{layer.origin}"
         return file.place(path) if holds(below, path) else dotted(path)
 
+    defaults = {"url": table.model_fields["url"].default}
     try:
-        return table.model_validate(merged(file.expanded(below), above))
+        return table.model_validate(merged(_anchored(defaults | file.expanded(below), file.folder), above))
     except ValidationError as error:
         sections = [name for name in (*file.SECTIONS, "profiles") if name not in given]
         raise explained(error, table, place, [*table.model_fields, *sections]) from None
+
+
+def _check_readable(environment: env_file.Environment, url_given: bool) -> None:
+    """A `.env` outranks `perdure.toml`, so only an argument or the environment makes its URL irrelevant."""
+    for problem in environment.unreadable:
+        if not (url_given or os.environ.get(env_file.URL_VARIABLE, "").strip()):
+            raise ConfigError(
+                f"{problem} It may name the database. To do without it, give a URL or set PERDURE_URL."
+            )
+        warn_once(f"{problem} Until then, it is ignored.")
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Settings from a file in `folder`, with their relative paths starting there."""
+    values = dict(values)
+    if isinstance(url := values.get("url"), str) and (found := _SQLITE_FILE.fullmatch(url.strip())):
+        values["url"] = found[1] + project.anchored(found[2], folder)
+    if isinstance(artifacts := values.get("artifacts"), str):
+        values["artifacts"] = project.anchored(artifacts, folder)
+    return values
 
 
 def _variables(
@@ -57,10 +83,10 @@ def _variables(
     """One for each variable, the weakest first."""
     known = [PREFIX + name.upper() for name in table.model_fields]
     for name in sorted(
-        environment.names(PREFIX), key=lambda name: (not environment.line_of(name), name.upper())
+        environment.names(PREFIX), key=lambda name: (not environment.place_of(name), name.upper())
     ):
-        line = environment.line_of(name)
-        variable = f"{name} in {env_file.ENV_FILE} (line {line})" if line else name
+        path, line = environment.place_of(name) or (Path(), 0)
+        variable = f"{name} in {path} (line {line})" if line else name
         if name.upper().partition("__")[0] in known:
             source = EnvSettingsSource(_shape(table), env_prefix=PREFIX, env_nested_delimiter="__")
             source.env_vars = {name.lower(): environment.get(name)}
@@ -69,7 +95,7 @@ def _variables(
             except SettingsError:
                 raise ConfigError(f"The setting {variable} is wrong: it is not JSON.") from None
             if values:
-                yield _Layer(f" from {variable}", values)
+                yield _Layer(f" from {variable}", _anchored(values, path.parent))
                 continue
         if name in _NOT_SETTINGS or _FOREIGN.fullmatch(name) or file.mentions(name):
             continue

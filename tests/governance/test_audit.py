@@ -227,7 +227,7 @@ async def test_an_enqueued_run_is_keyed(url, monkeypatch):
     monkeypatch.setenv("PERDURE_AUDIT_KEY", NEW)
     async with perdure.connect(url, agents=[helper]) as rt:
         db = await asyncpg.connect(url)
-        id = await perdure.enqueue(db, helper, LARGE)
+        id = await perdure.enqueue(db, helper, LARGE, require_transaction=False)
         await db.close()
         await (await rt.get(id)).result()
         assert await rt.verify() == perdure.Verification(1, 6, ())

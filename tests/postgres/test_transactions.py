@@ -63,7 +63,7 @@ async def test_enqueueing_an_id_again_is_harmless_unless_the_input_differs(url, 
 
 
 async def test_enqueue_says_what_is_wrong(enqueue):
-    with pytest.raises(InvalidInput, match="psycopg 3 or asyncpg"):
+    with pytest.raises(InvalidInput, match="psycopg, asyncpg or Django"):
         perdure.enqueue("postgresql://", parrot, "hi")
     with pytest.raises(InvalidInput, match="Leave busy= out"):
         await enqueue(["hi"], busy="reject")
@@ -196,9 +196,7 @@ async def test_such_a_tool_needs_postgresql_and_must_be_async():
         assert "needs a postgresql:// database" in await rt.run("a", "go")
 
 
-async def test_enqueue_refuses_a_pool_and_warns_outside_a_transaction(url, sql, caplog):
-    async with perdure.connect(url, worker=False), asyncpg.create_pool(url, min_size=0) as pool:
+async def test_enqueue_refuses_a_pool(url):
+    async with asyncpg.create_pool(url, min_size=0) as pool:
         with pytest.raises(InvalidInput, match="got a Pool"):
             perdure.enqueue(pool, parrot, "hi")
-        await perdure.enqueue(sql, parrot, "hi")
-        assert "no open transaction" in caplog.text

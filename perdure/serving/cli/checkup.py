@@ -54,6 +54,9 @@ async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
         yield Finding("problem", "settings", str(error))
         return
     yield Finding("ok", "settings", f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
+    yield Finding("ok", "project", os.path.abspath(factory.ConfigFile().folder))
+    if note := factory.second_database_note(settings):
+        yield Finding("note", "project", note)
     for check, findings in [("database", _database(settings, tenant)), ("redis", _redis(settings))]:
         try:
             async for finding in findings:

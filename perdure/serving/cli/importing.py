@@ -15,15 +15,18 @@ from perdure.kernel.core.errors import ConfigError
 FORMS = "file.py, file.py:attribute, module:attribute or a name from perdure.toml"
 
 
-def imported(source: str, declared: Collection[str]) -> ModuleType:
-    """`declared` are the agents of perdure.toml, for one of which a missing module may be a slip."""
+def imported(source: str, declared: Collection[str], folder: Path) -> ModuleType:
+    """Import a file or module, looking in `folder` first.
+
+    `declared` are the agents of perdure.toml, for one of which a missing module may be a slip.
+    """
     if source.endswith(".py"):
-        if not os.path.isfile(source):
+        if not os.path.isfile(folder / source):
             raise ConfigError(f"There is no file {source}. Name an agent as {FORMS}.")
-        return _explained(source, declared, lambda: _import_file(Path(source).resolve()))
+        return _explained(source, declared, lambda: _import_file((folder / source).resolve()))
     if not all(part.isidentifier() for part in source.split(".")):
         raise ConfigError(f"{source!r} is no Python file or module. Name an agent as {FORMS}.")
-    _search_first(Path.cwd())
+    _search_first(folder.resolve())
     return _explained(source, declared, lambda: importlib.import_module(source))
 
 

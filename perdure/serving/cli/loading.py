@@ -4,6 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +101,7 @@ def _team() -> "Team":
 
 def _load_tools(name: str) -> list[Any]:
     source, attribute = _split(name)
-    names = vars(_import(source))
+    names = vars(imported(source, declared_names(), ConfigFile().folder))
     if attribute not in names:
         public = [each for each, value in names.items() if callable(value) and not each.startswith("_")]
         raise ConfigError(f"{source} has no {attribute}. {nearest(attribute, public, 'functions')}")
@@ -124,4 +125,4 @@ def _agents_in(module: ModuleType) -> dict[str, AgentProtocol[Any]]:
 
 
 def _import(source: str) -> ModuleType:
-    return imported(source, declared_names())
+    return imported(source, declared_names(), Path())

@@ -16,7 +16,7 @@ Url = Annotated[
     typer.Option(
         "--url",
         metavar="URL",
-        help="The database. By default PERDURE_URL, then perdure.toml, then sqlite:///.perdure/perdure.db.",
+        help="The database. By default PERDURE_URL, then perdure.toml, then the project's SQLite file.",
     ),
 ]
 
