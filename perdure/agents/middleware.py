@@ -38,6 +38,26 @@ class Withheld(PerdureError):
     """Middleware raised after the tool had taken effect."""
 
 
+class Prevented(PerdureError):
+    """Middleware refused the call before the tool began. Its refusal is the cause."""
+
+
+class Replaced(PerdureError):
+    """Middleware raised `error` in place of a `once` tool's own, which is the cause."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__("Middleware raised another error than the tool's.")
+        self.error = error
+
+
+class Masked(PerdureError):
+    """Middleware gave a result in place of a `once` tool's error, which is the cause."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("Middleware gave a result in place of the tool's error.")
+        self.result = result
+
+
 async def through_tool(
     layers: Sequence[Middleware],
     tool: Tool,
@@ -48,9 +68,10 @@ async def through_tool(
     """Middleware can do to a call only what keeps the guarantees."""
     name, once, agreed = tool.spec.name, tool.rules.effect is Effect.ONCE, deepcopy(arguments)
     began = done = False
+    failure: BaseException | None = None
 
     async def innermost(given: Mapping[str, Any]) -> Any:
-        nonlocal began, done
+        nonlocal began, done, failure
         if approved and given != agreed:
             raise NotAllowed(f"Middleware changed the arguments of {name} after they were approved.")
         if began and (once or tool.rules.effect is Effect.TRANSACTION):
@@ -61,6 +82,9 @@ async def through_tool(
         except NotExecuted:
             began = False
             raise
+        except BaseException as error:
+            failure = error
+            raise
         done = True
         return result
 
@@ -68,16 +92,24 @@ async def through_tool(
     for layer in reversed(layers):
         call = partial(_tool_layer, layer, ctx, name, call)
     try:
-        return await call(arguments)
+        result = await call(arguments)
     except Exception as error:
         if once and done:
             raise Withheld(
                 f"The call ran and took effect, so do not repeat it. {type(error).__name__}: {error}"
             ) from error
-        if once and not began and not isinstance(error, NotExecuted | NotAllowed):
+        if once and not began and isinstance(error, NotAllowed):
+            raise Prevented from error
+        if once and not began and not isinstance(error, NotExecuted):
             # Its own broken connection, say, leaves nothing in doubt.
             raise NotExecuted(f"{type(error).__name__}: {error}") from error
+        if once and began and error is not failure:
+            # What middleware raises cannot vouch for the tool, so the tool's own error is judged too.
+            raise Replaced(error) from failure
         raise
+    if once and began and not done:
+        raise Masked(result) from failure
+    return result
 
 
 async def _tool_layer(

@@ -16,6 +16,11 @@ from perdure.kernel.runtime.records import RequestKind, RequestRecord
 
 ANNOUNCE_TIMEOUT = 30
 
+_AVOIDING_DOUBTS = (
+    'To avoid the next doubt, give the tool reconcile=, or effect="read" or "idempotent" if it is, '
+    "or raise NotExecuted where nothing has happened"
+)
+
 
 def open_request(
     log: RunLog,
@@ -57,17 +62,22 @@ def outcome_subject(log: RunLog, attempt: AttemptId) -> str:
     return log.name("req_", *attempt)
 
 
-def open_doubt(log: RunLog, trail: Trail, cause: str, straggler: bool = False) -> None:
+def doubt_prompt(cause: str, tool: str, more: str = "") -> str:
+    return f"{cause}, so {tool} may or may not have happened. {more}{_AVOIDING_DOUBTS}."
+
+
+def open_doubt(log: RunLog, trail: Trail, cause: str, ended_at: float | None = None) -> None:
+    """`ended_at` is None if the attempt may still be running."""
     open_request(
         log,
         trail.key,
         outcome_subject(log, trail.attempt_id),
         RequestKind.DOUBT,
-        prompt=f"{cause}, so {trail.tool} may or may not have happened.",
+        prompt=doubt_prompt(cause, trail.tool),
         tool=trail.tool,
         arguments=trail.arguments,
         attempt=trail.attempt,
-        straggler=straggler,
+        ended_at=ended_at,
         owner_only=trail.owner_only,
     )
 
@@ -80,10 +90,11 @@ def reason(log: RunLog, request: Data) -> str:
             return f"an approval of {request['tool']}. To settle it: {command}"
         case RequestKind.QUESTION:
             return f"an answer to a question. To give it: {command}"
+    if request.get("about", {}).get("done"):
+        return f"{request['tool']} has taken effect, and is asked for again. To decide: {command}"
     return (
-        f"{request['tool']} is in doubt: it was interrupted, and may or may not have happened. "
-        f"Check, then: {command}. "
-        'To settle this automatically, give the tool reconcile= or effect="idempotent"'
+        f"{request['tool']} is in doubt: it may or may not have happened. "
+        f"Check, then: {command}. {_AVOIDING_DOUBTS}"
     )
 
 
@@ -131,6 +142,6 @@ async def make_way(log: RunLog) -> bool:
 
 
 def withdraw(log: RunLog, trail: Trail) -> None:
-    """Close an approval or question that is no longer wanted. A doubt stays listed."""
-    if trail.request and trail.request["kind"] != RequestKind.DOUBT:
+    """Close a request that is no longer wanted. A doubt about the call's own attempt stays listed."""
+    if trail.request and (trail.request["kind"] != RequestKind.DOUBT or "about" in trail.request):
         close(log, trail, log.take(trail.request["id"]) or WITHDRAWN)

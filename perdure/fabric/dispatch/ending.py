@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure.fabric.dispatch import asking
-from perdure.fabric.dispatch.outcomes import result_event
+from perdure.fabric.dispatch.outcomes import for_parent, result_event, unconfirmed
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Trail
@@ -71,24 +71,28 @@ def _close_child(log: RunLog, trail: Trail) -> None:
 
 
 def _close_call(log: RunLog, trail: Trail) -> None:
-    spoken = {"call_id": trail.call_id} if trail.call_id else {}
+    spoken: dict[str, Any] = {"call_id": trail.call_id} if trail.call_id else {}
     if trail.running and (outcome := log.take(asking.outcome_subject(log, trail.attempt_id))):
         if trail.request:
             asking.close(log, trail, outcome)
         if outcome["outcome"] != "retry":
-            log.append(result_event(log, trail, outcome, spoken))
+            log.append(result_event(log, trail, outcome, spoken, unseen=not trail.call_id))
             return
         trail.running = None
     if trail.running == Effect.ONCE and not trail.request:
         asking.open_doubt(log, trail, "The run was ended during the call")
     if trail.request:
         error, message = "OutcomeUnknown", "The call was interrupted, and may or may not have happened."
+        call = unconfirmed(log, trail, "It was interrupted")
+        spoken["unconfirmed"] = [{**call, "over_at": trail.doubt.get("ended_at"), "listed": True}]
     elif trail.running == Effect.IDEMPOTENT:
         error, message = "Interrupted", "The call was stopped part-way, and may have taken effect."
     elif trail.running:
         error, message = "Interrupted", "The call was stopped before it finished."
     else:
         error, message = "NotExecuted", "The call was stopped before it could run."
+    if trail.settles:
+        spoken["settles"] = list(trail.settles)
     log.record(
         Kind.TOOL_FAILED, key=trail.key, tool=trail.tool, type=error, message=message, closed=True, **spoken
     )
@@ -125,5 +129,5 @@ def _outcome(log: RunLog, last: Draft, status: Status) -> tuple[Message, ...]:
     if len(run.lineage) == 1:
         return ()
     data = last.fact.data if len(last.encoded) <= INLINE_BYTES else {"seq": log.end + 1}
-    outcome = {**data, "status": status, "usage": log.ledger.usage()}
+    outcome = {**data, "status": status, "usage": log.ledger.usage(), **for_parent(log, status)}
     return (log.store.message(run.lineage[-2], CHILD + run.id, outcome, f"{CHILD}{run.id}/{run.epoch}"),)

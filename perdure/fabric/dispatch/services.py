@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.artifacts import Artifacts
@@ -16,6 +17,11 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.runtime.backend import Presence
+from perdure.kernel.tools.tool import Tool
+
+LINGERING = "-threads"
+"""Ends the id under which a stopped worker stays present while its `once` tools' threads run on."""
 
 MAX_ERROR = 8000
 """The characters of an error's text that are kept."""
@@ -38,6 +44,8 @@ class Services:
     redact: Callable[[str], str] | None = None
     leases_held_since: Callable[[float], bool] = lambda then: False
     """Whether this worker's leases have surely held since that monotonic time."""
+    instrument: Callable[[Tool], Tool] = lambda tool: tool
+    """What is invoked in a tool's place. `crash_test` makes tools fail through this."""
     _background: set[asyncio.Task[None]] = field(default_factory=set)
 
     @property
@@ -49,6 +57,19 @@ class Services:
         if callable(self.deps) and (inspect.isroutine(self.deps) or isinstance(self.deps, partial)):
             return await resolved(self.deps(meta))
         return self.deps
+
+    @property
+    def shows_presence(self) -> bool:
+        """Whether other workers can see that this one's process is alive."""
+        return bool(getattr(self.store.backend.scheduler, "shows_presence", False))
+
+    async def is_present(self, worker: str) -> bool:
+        """Whether that worker, or a tool's thread that has outlived it, may still be running."""
+        presence = cast(Presence, self.store.backend.scheduler)
+        for name in (worker, worker + LINGERING):
+            if await self.store.ask(partial(presence.is_present, name), math.inf):
+                return True
+        return False
 
     def error_text(self, error: BaseException | str) -> str:
         """What may be stored, logged or shown to a model."""

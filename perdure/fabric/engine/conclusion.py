@@ -53,6 +53,7 @@ class Conclusion:
             for subject in log.mailbox.subjects(CHILD):  # outcomes that nobody will ask for now
                 log.take(subject)
             start = {**ledger.start, "input": self._restart.args[0], "usage": ledger.usage()}
+            start["unconfirmed"] = ledger.unconfirmed.carried()
             return [log.draft(Kind.RUN_RESTARTED, start)], _AGAIN
         if self._error and self.is_retried:
             until = log.store.clock.now() + rebuilt(Retry, self._supervision["backoff"]).pause(

@@ -170,13 +170,19 @@ class RunContext:
         return self._execution.mark(self._key("value", name), make)
 
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._value("now", self._execution.log.store.clock.now), UTC)
+        now = datetime.fromtimestamp(self._value("now", self._execution.log.store.clock.now), UTC)
+        self._ledger.generated.add(now)
+        return now
 
     def random(self) -> float:
-        return float(self._value("random", random.SystemRandom().random))
+        number = float(self._value("random", random.SystemRandom().random))
+        self._ledger.generated.add(number)
+        return number
 
     def uuid(self) -> uuid.UUID:
-        return uuid.UUID(self._value("uuid", lambda: str(uuid.uuid4())))
+        id = uuid.UUID(self._value("uuid", lambda: str(uuid.uuid4())))
+        self._ledger.generated.add(id)
+        return id
 
     def usage(self) -> Usage:
         return rebuilt(Usage, self._value("usage", self._ledger.usage))

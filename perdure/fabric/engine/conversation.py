@@ -58,6 +58,7 @@ class Conversation:
     async def earlier(self) -> history.Earlier:
         if self._earlier is None:
             self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
+            self._ledger.unconfirmed.inherit(self._earlier.unconfirmed)
         return self._earlier
 
     async def request(
@@ -242,6 +243,7 @@ class Conversation:
             usage=response.usage,
             memory=memory,
             speaker=agent.name,
+            unconfirmed=self._ledger.unconfirmed.carried(),
         )
         self._last = {}  # the prefix has changed, so an old refusal need not shorten results any longer
 

@@ -43,7 +43,7 @@ class DeputyTurn(Turn):
         if nested or isinstance(tool, Handoff) or tool is self._execution.conversation.reader:
             tool = ToolFailed(name, "NotHere", "A script cannot call this tool. Call it directly.")
         key, stored = self._key("tool", name, arguments), self._stored(arguments, f"An argument of {name}")
-        return self._codec.plain(await self._perform(key, self._principal, name, stored, tool))
+        return self._codec.plain(await self._ask(self._effect(key, self._principal, name, stored, tool)))
 
     def compute(self, work: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
         return self._ask(Computation(self._execution, self._key("compute", "step"), work))

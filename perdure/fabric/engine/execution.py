@@ -11,7 +11,7 @@ from perdure.agents.agent import Agent
 from perdure.agents.deputy import Deputy
 from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch import asking, ending
-from perdure.fabric.dispatch.outcomes import settle_doubt
+from perdure.fabric.dispatch.outcomes import report_end, settle_doubt
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import check_trust
 from perdure.fabric.engine.budget import Allowance
@@ -21,6 +21,7 @@ from perdure.fabric.engine.conversation import Conversation
 from perdure.fabric.engine.deputy import DeputyTurn
 from perdure.fabric.engine.effects.effect import Abandoned, Effect
 from perdure.fabric.engine.effects.timer import Timer
+from perdure.fabric.engine.exits import IN_EFFECT
 from perdure.fabric.engine.governance import Governance
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.turn import Turn
@@ -66,6 +67,8 @@ class Execution:
         """The place among the log's recorded events of the model's last reply."""
         self.protected: set[Effect] = set()
         """Effects that must not be interrupted: a `once` tool is running, or being reconciled."""
+        self.given_up: dict[str, Effect] = {}
+        """The protected effects that the body has stopped waiting for, by key."""
         self.wake_at: float | None = None
         self.wake_on_start = False
         """Whether a worker that starts may have the settings that let this run go on."""
@@ -73,9 +76,11 @@ class Execution:
         self._waits = Waits(log.mailbox)
         self._bell = Bell()
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        self._context.run(IN_EFFECT.set, True)
         self._leaving = False
         self._fatal: BaseException | None = None
         self._outcomes: deque[tuple[int, AttemptId, Data]] = deque()
+        self._ended_unknown: list[AttemptId] = []
         self._deps: list[Any] = []
         self.on_progress: Callable[[], None] = _nothing
         log.on_news = self._bell.ring
@@ -107,8 +112,11 @@ class Execution:
         if effect.abandoned or not self.log.held:
             raise Abandoned
 
-    def keep_outcome(self, attempt: AttemptId, outcome: Data) -> None:
+    def keep_outcome(self, attempt: AttemptId, outcome: Data | None) -> None:
         """Remember the outcome that is about to be recorded, in case it can never be committed."""
+        if outcome is None:
+            self._ended_unknown.append(attempt)
+            return
         while self._outcomes and self._outcomes[0][0] <= self.log.committed:
             self._outcomes.popleft()
         self._outcomes.append((self.log.recorded + 1, attempt, outcome))
@@ -252,11 +260,17 @@ class Execution:
 
     def _hand(self, draft: Draft) -> None:
         self.log.append(draft)
+        self._ended(draft.fact.data.get("key", ""))
         try:
             self.replay.hand(draft.fact)
         except Stopped as error:
             self._fatal = error
         self._advance()
+
+    def _ended(self, key: str) -> None:
+        self.given_up.pop(key, None)
+        if self._waits.release(key):
+            self._bell.ring()
 
     def _advance(self) -> None:
         """The body is idle: stop what it has given up, and start what it has asked for."""
@@ -303,13 +317,16 @@ class Execution:
         if effect.key in self.replay.asked and not effect.abandoned:
             effect.abandoned = True
             effect.interrupt()
-            if effect not in self.protected:
+            if effect in self.protected:
+                self.given_up[effect.key] = effect
+            else:
                 self._close(effect)
 
     def _close(self, effect: Effect) -> None:
         self._stop(effect)
         del self.replay.asked[effect.key]
         self.replay.fresh.pop(effect.key, None)
+        self._ended(effect.key)
         if trail := self.log.ledger.trails.get(effect.key):
             ending.close_trail(self.log, trail)
 
@@ -362,6 +379,8 @@ class Execution:
             if position > self.log.committed:
                 doubt = asking.outcome_subject(self.log, attempt)
                 await settle_doubt(self.log.store, self.log.run, doubt, outcome)
+        for attempt in self._ended_unknown:
+            await report_end(self.log.store, self.log.run, asking.outcome_subject(self.log, attempt))
 
 
 def _nothing() -> None:

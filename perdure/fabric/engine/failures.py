@@ -1,28 +1,9 @@
-"""Reading exceptions: what they say, and whether they leave an outcome open."""
+"""Reading exceptions: their causes, and where they were raised."""
 
-import errno
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-# Matched by name anywhere among an error's base classes, so that no client has to be imported.
-_UNKNOWN_OUTCOME = frozenset(
-    {
-        *("OutcomeUnknown", "TimeoutError", "ConnectionError", "CancelledError"),
-        *("IncompleteRead", "IncompleteReadError", "BadStatusLine", "SMTPServerDisconnected"),
-        *("SSLEOFError", "SSLZeroReturnError", "SSLSyscallError"),
-        *("TransportError", "TimeoutException", "NetworkError", "RemoteProtocolError"),  # httpx, httpcore
-        *("Timeout", "ChunkedEncodingError", "ProtocolError"),  # requests, urllib3
-        *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
-        *(
-            "APIConnectionError",
-            "BrokenResourceError",
-            "ConnectionClosedError",
-            "ConnectionDoesNotExistError",
-        ),
-    }
-)
-_NETWORK_ERRNOS = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTUNREACH})
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -37,15 +18,6 @@ def chain(error: BaseException) -> Iterator[BaseException]:
             stack += [each.__context__, each.__cause__]
             if isinstance(each, BaseExceptionGroup):
                 stack += each.exceptions[::-1]
-
-
-def leaves_outcome_unknown(error: BaseException) -> bool:
-    abrupt = not isinstance(error, Exception | SystemExit)
-    return abrupt or any(
-        any(kind.__name__ in _UNKNOWN_OUTCOME for kind in type(each).__mro__)
-        or (isinstance(each, OSError) and each.errno in _NETWORK_ERRNOS)
-        for each in chain(error)
-    )
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

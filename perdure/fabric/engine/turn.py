@@ -10,6 +10,7 @@ from perdure.agents.gate import why_hidden
 from perdure.agents.loop import Reply
 from perdure.fabric.engine.context import RunContext
 from perdure.fabric.engine.effects.child import ChildCall
+from perdure.fabric.engine.effects.duplicate import DuplicateCall
 from perdure.fabric.engine.effects.gated import GatedCall
 from perdure.fabric.engine.effects.model_call import ModelCall, Rejection
 from perdure.fabric.engine.effects.tool_call import ToolCall
@@ -20,11 +21,15 @@ from perdure.kernel.core.content import ChatMessage, ToolUse
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.tools.native import HostedTool
-from perdure.kernel.tools.tool import Tool
+from perdure.kernel.tools.tool import Effect, Tool
 
 
 class Turn(RunContext):
     """The loop's `TurnContext`."""
+
+    _once_calls: list[GatedCall[Any]]
+    """Those of the last reply."""
+    _by_arguments: dict[str, GatedCall[Any]]
 
     def opening(self) -> ChatMessage:
         return history.message(self.run_id, Kind.RUN_STARTED, self._ledger.start, self._codec)
@@ -35,9 +40,31 @@ class Turn(RunContext):
     def act(
         self, step: int, index: int, agent: Agent[Any], call: ToolUse, tool: Tool | AgentTool | ToolFailed
     ) -> Awaitable[ChatMessage]:
-        return self._perform(call_key(step, index), agent, call.name, call.arguments or {}, tool, call.id)
+        key = call_key(step, index)
+        effect = self._effect(key, agent, call.name, call.arguments or {}, tool, call.id)
+        if index == 0:
+            self._once_calls = []
+            self._by_arguments = {}
+        if isinstance(tool, ToolFailed) or tool.rules.effect is not Effect.ONCE:
+            return self._ask(effect)
+        first = self._first_equal(effect)
+        # A call that an older release has begun is seen through.
+        trail = self._ledger.trails.get(key)
+        if first is effect or (trail and (trail.attempt or trail.child or trail.requests)):
+            return self._ask(effect)
+        return self._ask(DuplicateCall(self._execution, key, call.id, first))
 
-    def _perform(
+    def _first_equal(self, effect: GatedCall[Any]) -> GatedCall[Any]:
+        """The reply's first call that is equal to this one. Most replies have one call, and hash nothing."""
+        if not (self._once_calls or self._by_arguments):
+            self._once_calls.append(effect)
+            return effect
+        for each in [*self._once_calls, effect]:
+            first = self._by_arguments.setdefault(each.digest_as_asked(), each)
+        self._once_calls = []
+        return first
+
+    def _effect(
         self,
         key: str,
         agent: Agent[Any],
@@ -45,7 +72,7 @@ class Turn(RunContext):
         arguments: Data,
         tool: Tool | AgentTool | ToolFailed,
         call_id: str = "",
-    ) -> Awaitable[Any]:
+    ) -> GatedCall[Any]:
         # A deploy may have turned a tool into an agent, or the reverse. What has begun is seen through.
         trail = self._ledger.trails.get(key)
         if trail and trail.child:
@@ -58,7 +85,7 @@ class Turn(RunContext):
         else:
             effect = ToolCall(self._execution, key, tool, arguments, agent.retries, call_id)
         effect.agent = agent
-        return self._ask(effect)
+        return effect
 
     def tool(self, agent: Agent[Any], name: str) -> Tool | AgentTool | ToolFailed:
         tools, policies = agent.tools, self._execution.governance.policies(agent)

@@ -18,6 +18,8 @@ class Wait:
     blocks: bool
     """Whether the run shows as blocked while it waits for this."""
     over: asyncio.Future[None]
+    after: str | None = None
+    """The key of another effect, whose end ends this wait."""
 
 
 class Waits:
@@ -28,6 +30,7 @@ class Waits:
         self._waits: dict[str, Wait] = {}
         self._blocking: dict[str, Wait] = {}
         self._by_subject: dict[str, dict[Wait, None]] = {}
+        self._by_effect: dict[str, list[Wait]] = {}
         self._due: list[tuple[float, int, Wait]] = []
         self._numbers = count()
 
@@ -38,11 +41,20 @@ class Waits:
         self._waits[wait.key] = wait
         if wait.blocks:
             self._blocking[wait.key] = wait
+        if wait.after is not None:
+            self._by_effect.setdefault(wait.after, []).append(wait)
         if wait.until is not None:
             heappush(self._due, (wait.until, next(self._numbers), wait))
         if wait.subject is not None:
             self._by_subject.setdefault(wait.subject, {})[wait] = None
             self._mailbox.arrived.append(wait.subject)
+
+    def release(self, key: str) -> bool:
+        """The effect with this key has ended. Gives whether anything waited for that."""
+        waits = self._by_effect.pop(key, ())
+        for wait in waits:
+            heappush(self._due, (0, next(self._numbers), wait))
+        return bool(waits)
 
     def remove(self, key: str) -> None:
         wait = self._waits.pop(key, None)

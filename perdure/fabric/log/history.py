@@ -9,6 +9,7 @@ from typing import NamedTuple
 from perdure.agents.content import input_parts, result_parts
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store
+from perdure.fabric.log.unconfirmed import UnconfirmedCall, UnconfirmedCalls
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import AgentId
@@ -111,12 +112,15 @@ class Earlier:
     memory: Data = field(default_factory=dict)
     context: Data | None = None
     """What its last reply says of its request."""
+    unconfirmed: list[UnconfirmedCall] = field(default_factory=list)
 
 
 async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
     found, speaker_known = Earlier(), False
     if turn == 1:
         return found
+    results: list[Data] = []
+    """Those since the last summary, which carries what is left of the ones before."""
     async with aclosing(backwards(store, thread, turn, math.inf, whole=True)) as said:
         async for each, kind, data in said:
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
@@ -126,11 +130,17 @@ async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
                 found.context = data.get("context", {})
             if found.summary and each.id == found.summary["through"]:
                 break
+            if kind in _RESULTS and not found.summary:
+                results.append(data)
             if kind == Kind.CONTEXT_SUMMARIZED:
                 found.summary = found.summary or data
             elif kind != Kind.CONTEXT_INJECTED or data["message"]:
                 found.messages.append(each)
     found.messages.reverse()
+    calls = UnconfirmedCalls()
+    for data in [found.summary or {}, *reversed(results)]:
+        calls.fold(data)
+    found.unconfirmed = calls.carried()
     return found
 
 

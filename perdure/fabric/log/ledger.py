@@ -2,15 +2,19 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
+from perdure.fabric.log.fingerprints import Generated
 from perdure.fabric.log.store import Data, rebuilt
+from perdure.fabric.log.unconfirmed import CARRIED, UnconfirmedCall, UnconfirmedCalls
 from perdure.fabric.log.wording import describe_call
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RequestKind
+from perdure.kernel.tools.tool import Effect
 
 RESULTS = frozenset(
     {
@@ -32,6 +36,26 @@ RESULTS = frozenset(
 _CHILD_ENDINGS = (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
 
 AttemptId = tuple[str, int, int]
+
+LATE_RESULT = "late result"
+"""Who has settled a doubt, if it was the worker that made the attempt."""
+
+
+class Risk(StrEnum):
+    """What the failure of a `once` call shows about its effect."""
+
+    NONE = "none"
+    """The tool did not begin, or said that nothing happened."""
+    CORRECTION = "correction"
+    """The tool objected to the arguments."""
+    POSSIBLE = "possible"
+
+
+def may_have_happened(failure: Data) -> bool:
+    if "risk" in failure:
+        return bool(failure["risk"] != Risk.NONE)
+    # It is a person's or `reconcile`'s word that the call failed, or else an error that format 1 stored.
+    return bool(failure["type"] != "NotExecuted" and failure.get("by", LATE_RESULT) == LATE_RESULT)
 
 
 @dataclass(slots=True)
@@ -64,6 +88,18 @@ class Trail:
     """That of the lease under which the attempt began."""
     running: str | None = None
     """The `effect=` of an attempt whose outcome is not known."""
+    worker: str | None = ""
+    """Who made that attempt. None if nobody can see whether its process is alive, and empty if unrecorded."""
+    doubt: Data = field(default_factory=dict)
+    """What is known of that attempt's end."""
+    as_asked: Data | None = None
+    """Its arguments before validation and edits. Only the worker that performs it has them."""
+    intent_after: int = 0
+    """An event before that attempt's intent, if this worker made the attempt."""
+    idempotency_key: str = ""
+    """That of the earlier call which it tries again, if there is one."""
+    settles: tuple[str, ...] = ()
+    """The unconfirmed calls that it has settled."""
     owner_only: bool = False
     """The tool of that attempt needed owner trust."""
     failures: int = 0
@@ -126,7 +162,19 @@ class Ledger:
         """The attached children whose outcomes are not in the log."""
         self.speaker: str | None = None
         """The agent that has the conversation, once this run has an event that says so."""
+        self.child_calls: dict[str, list[str]] = {}
+        """The fingerprints of the call that started each attached child, until that child completes."""
+        self.unfinished_calls: dict[str, str] = {}
+        """By fingerprint, the children that failed or were given up, which an equal call takes up again."""
+        self.given_up: set[str] = set()
+        """Those of them whose outcome is not in the log."""
+        self.unconfirmed = UnconfirmedCalls()
+        self.completed_once: deque[Trail | UnconfirmedCall] = deque(maxlen=CARRIED)
+        """In a child, its own and its children's `once` calls, of which its parent is told if it fails."""
+        self.generated = Generated()
         self.usages: list[Data] = []
+        self._child_usages: dict[str, Data] = {}
+        """A child that is resumed reports its total again."""
         self.passed = Passed()
         self.context: Data | None = None
         """Its injected context."""
@@ -154,10 +202,28 @@ class Ledger:
         self.just_resumed = facts[-1].kind == Kind.RUN_RESUMED
         for index, fact in enumerate(facts):
             if index in retried:
-                key, child = fact.data["key"], fact.data.get("child", "")
-                self.trails[key] = Trail(key, attempt=fact.data.get("attempt", 0), child=child, voided=True)
+                self._void(fact.data)
             elif self.fold(fact.kind, fact.data):
                 self.replay.append(fact)
+
+    def _void(self, failure: Data) -> None:
+        """The run died of this failure and has been resumed, so the effect is open again."""
+        key = failure["key"]
+        before = self.trails.get(key) or Trail(key)
+        trail = Trail(key, attempt=failure.get("attempt", 0), child=failure.get("child", ""), voided=True)
+        trail.idempotency_key = before.idempotency_key
+        # Generated defaults stay as they were. Under ctx.step, mended code may give other arguments.
+        if before.attempt and not key.startswith("tool:step:"):
+            trail.arguments = before.arguments
+        if before.running == Effect.ONCE and "unconfirmed" not in failure and may_have_happened(failure):
+            # Format 1 noted no unconfirmed calls, so the attempt itself is put in doubt.
+            trail.tool = before.tool
+            trail.arguments = before.arguments
+            trail.running = before.running
+            trail.epoch = before.epoch
+            trail.doubt = {"cause": f"It raised {failure['type']} ({failure['message']})"}
+        self.trails[key] = trail
+        self.unconfirmed.fold(failure)
 
     def describe(self, key: str) -> str:
         """A stored effect, for a message."""
@@ -170,7 +236,8 @@ class Ledger:
         return key
 
     def usage(self) -> Usage:
-        return sum((rebuilt(Usage, each) for each in [self.start.get("usage", {}), *self.usages]), Usage())
+        usages = [self.start.get("usage", {}), *self.usages, *self._child_usages.values()]
+        return sum((rebuilt(Usage, each) for each in usages), Usage())
 
     def forget_facts(self) -> None:
         self._facts = ()
@@ -181,8 +248,14 @@ class Ledger:
         if key is None:
             return self._fold_run(kind, data)
         self.blocked, self.begun = "", True
-        if kind in _CHILD_ENDINGS:
-            self.children.discard(data.get("child", ""))
+        if kind in _CHILD_ENDINGS and "child" in data:
+            self._fold_child_ending(kind, data)
+        elif kind == Kind.TOOL_COMPLETED and (done := self.trails.get(key)) and done.running == Effect.ONCE:
+            self.unconfirmed.effects += 1
+            if "parent" in self.start and "unconfirmed" not in data:
+                self.completed_once.append(done)
+        if "unconfirmed" in data or "settles" in data:
+            self.unconfirmed.fold(data)
         if kind in RESULTS and not data.get("closed"):
             self._fold_result(key, kind, data)
             return True
@@ -195,8 +268,45 @@ class Ledger:
             self._fold_trail(trail, kind, data)
         return False
 
+    def _fold_child_ending(self, kind: str, data: Data) -> None:
+        child = data["child"]
+        self.children.discard(child)
+        self.completed_once.extend(data.get("completed", ()))
+        self.forget_unfinished(child)
+        if kind == Kind.CHILD_COMPLETED or data.get("final"):
+            self.child_calls.pop(child, None)
+            return
+        for fingerprint in self.child_calls.get(child, ()):
+            self.unfinished_calls[fingerprint] = child
+        if data.get("closed"):
+            self.given_up.add(child)
+
+    def forget_unfinished(self, child: str) -> None:
+        self.given_up.discard(child)
+        for fingerprint in self.child_calls.get(child, ()):
+            if self.unfinished_calls.get(fingerprint) == child:
+                del self.unfinished_calls[fingerprint]
+
+    def _fold_child_start(self, trail: Trail, data: Data) -> None:
+        child = data["child"]
+        trail.tool = data["tool"]
+        trail.child = child
+        trail.voided = False
+        if data.get("detached"):
+            return
+        self.children.add(child)
+        self.forget_unfinished(data.get("replaces", child))
+        if "fingerprints" in data:
+            self.child_calls[child] = data["fingerprints"]
+        # A child that goes on answers for its own calls again.
+        for id in self.unconfirmed.of_child(child):
+            self.unconfirmed.settle(id)
+            trail.settles += (id,)
+
     def _fold_run(self, kind: str, data: Data) -> bool:
         match kind:
+            case Kind.RUN_STARTED | Kind.RUN_RESTARTED:
+                self.unconfirmed.fold(data)
             case Kind.RUN_RECOVERED:
                 self.crashes += 1
             case Kind.RUN_BLOCKED:
@@ -226,7 +336,9 @@ class Ledger:
     def _fold_result(self, key: str, kind: str, data: Data) -> None:
         self.trails.pop(key, None)
         self.crashes = 0
-        if "usage" in data:
+        if "usage" in data and "child" in data:
+            self._child_usages[data["child"]] = data["usage"]
+        elif "usage" in data:
             self.usages.append(data["usage"])
         if "speaker" in data:
             self.speaker, self.route = data["speaker"], None
@@ -234,6 +346,7 @@ class Ledger:
             self.rejected.add(key)
         elif kind == Kind.MODEL_COMPLETED:
             self.steps, self.route = data["step"], data.get("route")
+            self.unconfirmed.step = self.steps
             for index, name in enumerate(data.get("hosted", ())):
                 self.passed.add(name, f"{key}.{index}")
             # From here on each call must get a result, even if it never starts.
@@ -250,26 +363,39 @@ class Ledger:
                 trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
                 trail.epoch, trail.voided = data["epoch"], False
                 trail.owner_only = data.get("owner_only", False)
+                trail.worker = data.get("worker", "")
+                if trail.doubt:
+                    trail.doubt = {}
             case Kind.TOOL_RETRYING | Kind.MODEL_RETRYING:
                 trail.running, trail.until = None, data.get("until")
                 trail.failures += trail.until is not None
+                trail.settles += tuple(data.get("settles", ()))
+                trail.idempotency_key = data.get("idempotency_key", trail.idempotency_key)
+                trail.arguments = data.get("arguments", trail.arguments)
+            case Kind.TIMER_STARTED if "doubt" in data:
+                trail.doubt = data["doubt"]
             case Kind.TIMER_STARTED if "limit" in data:
                 trail.capped_until = data["until"]
             case Kind.TIMER_STARTED | Kind.SIGNAL_AWAITED:
                 trail.until = data["until"]
             case Kind.CHILD_STARTED:
-                trail.tool, trail.child, trail.voided = data["tool"], data["child"], False
-                if not data.get("detached"):
-                    self.children.add(trail.child)
+                self._fold_child_start(trail, data)
             case Kind.REQUEST_OPENED:
                 trail.request, trail.announced = data, False
                 trail.requests, trail.voided = trail.requests + 1, False
                 if data["kind"] == RequestKind.APPROVAL:
                     trail.tool, trail.arguments, trail.asked = data["tool"], data["arguments"], data
+                    trail.running = None  # format 1 went on past a failure that `_void` has put in doubt
+                elif "about" in data:
+                    self.unconfirmed.askers[data["about"]["id"]] = trail.key
+                elif data["kind"] == RequestKind.DOUBT:
+                    trail.doubt = {**trail.doubt, "ended_at": data.get("ended_at")}
             case Kind.REQUEST_ANNOUNCED:
                 trail.announced = True
             case Kind.REQUEST_CLOSED:
                 trail.request, self.crashes = None, 0
+                if data["kind"] == RequestKind.DOUBT:
+                    self.unconfirmed.settle(data["id"])
                 if data["outcome"] == "approved" and "invalid" not in data:
                     trail.approvals = (data,) if "arguments" in data else (*trail.approvals, data)
                     trail.arguments = data.get("arguments", trail.arguments)

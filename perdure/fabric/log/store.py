@@ -91,10 +91,12 @@ class Store:
             return await self.data(run.tenant, run.id, first)
         raise RunNotFound(f"Run {run.id} has been erased.")
 
-    async def entries(self, tenant: str, run_id: str, after: int = 0) -> AsyncIterator[Entry]:
+    async def entries(
+        self, tenant: str, run_id: str, after: int = 0, patience: float = PATIENCE
+    ) -> AsyncIterator[Entry]:
         """Those that are in the log now."""
         while True:
-            found = await self.ask(partial(self.backend.events.read, tenant, run_id, after, PAGE))
+            found = await self.ask(partial(self.backend.events.read, tenant, run_id, after, PAGE), patience)
             for entry in found:
                 yield entry
             if len(found) < PAGE:

@@ -5,10 +5,12 @@ import gc
 import os
 import socket
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from perdure.fabric.dispatch import ending
 from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine import exits
 from perdure.fabric.engine.execution import Execution
 from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.store import logger, new_id
@@ -69,9 +71,11 @@ class Worker:
         self._tenant = ""
         self._families: set[str] | None = set() if options.own_only else None
         self._full = self._leaving = False
+        self._installed = ExitStack()
 
     async def start(self) -> None:
         _collect_less_often()
+        self._installed.enter_context(exits.contained())
         await self._heartbeat.start()
         await self._store.ask(
             lambda: self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
@@ -115,6 +119,7 @@ class Worker:
             try:
                 await self._services.close(0)
             finally:
+                self._installed.close()
                 await self._heartbeat.stop()
 
     async def is_idle(self) -> bool:

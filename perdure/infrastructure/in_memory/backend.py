@@ -206,6 +206,7 @@ class InMemoryScheduler:
     _tables: MemoryTables
     # Heartbeat threads write here, each only to its own key.
     _expiry: dict[WorkerRecord, float] = field(default_factory=dict)
+    shows_presence = True
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         return tables.claim(self._tables, claim)
@@ -219,6 +220,9 @@ class InMemoryScheduler:
             yield beat
         finally:
             self._expiry.pop(worker, None)
+
+    async def is_present(self, worker: str) -> bool:
+        return any(each.id == worker for each in list(self._expiry))
 
     async def reap(self, worker: str, now: float) -> int:
         others = {run.worker for run in self._tables.leased.values() if run.worker and run.worker != worker}

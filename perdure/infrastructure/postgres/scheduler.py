@@ -17,6 +17,10 @@ from perdure.kernel.runtime.records import RunRecord, WorkerRecord
 _BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
 
+# The server frees this lock when the heartbeat's connection closes, as it does when its process dies.
+_PRESENCE_KEY = "hashtextextended('perdure worker ' || $1, 0)"
+_BEAT_AND_BE_PRESENT = f"{_BEAT} RETURNING pg_advisory_lock_shared({_PRESENCE_KEY})"
+
 _CLAIM = f"""SELECT {RUN}, recovered, e.*
     FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY, LATERAL (SELECT (run).*) r
     LEFT JOIN LATERAL perdure.only_event(tenant, id, base, seq)
@@ -45,7 +49,8 @@ class PostgresScheduler:
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         async def beat() -> None:
-            await own.rows(_BEAT, worker.id, worker.agents, worker.lease, worker.format)
+            sql = _BEAT_AND_BE_PRESENT if self.shows_presence else _BEAT
+            await own.rows(sql, worker.id, worker.agents, worker.lease, worker.format)
 
         own = await self._pool.database.pool(1)
         try:
@@ -54,6 +59,14 @@ class PostgresScheduler:
             with suppress(Unavailable, TimeoutError):
                 await asyncio.wait_for(own.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), 2)
             await own.close()
+
+    @property
+    def shows_presence(self) -> bool:
+        # A pooler would lend the connection, with its lock, to other clients.
+        return not self._pool.database.pooled
+
+    async def is_present(self, worker: str) -> bool:
+        return not (await self._pool.rows(f"SELECT pg_try_advisory_xact_lock({_PRESENCE_KEY})", worker))[0][0]
 
     async def reap(self, worker: str, now: float) -> int:
         return int((await self._pool.rows("SELECT perdure.reap($1, $2)", worker, now))[0][0])

@@ -23,6 +23,7 @@ class SqliteScheduler:
     _path: Path
     _reader: Connection
     _writer: Connection
+    shows_presence = True
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         return await self._writer.write(lambda db: tables.claim(SqliteTables(db), claim))
@@ -57,6 +58,9 @@ class SqliteScheduler:
                 with suppress(sqlite3.Error):
                     db.execute("DELETE FROM workers WHERE id = ?", [worker.id])
         file.unlink(missing_ok=True)
+
+    async def is_present(self, worker: str) -> bool:
+        return await self._reader.read(lambda _: self._lock_file(worker).exists() and not self._died(worker))
 
     def _died(self, worker: str) -> bool:
         file = self._lock_file(worker)

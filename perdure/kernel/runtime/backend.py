@@ -172,6 +172,20 @@ class Scheduler(Protocol):
         """Unfinished runs of any tenant whose agent is not in `formats`, or is there with a lower format."""
 
 
+class Presence(Protocol):
+    """A `Scheduler` that can tell a dead worker from one that is paused or cut off.
+
+    Without it, a person settles each call that `reconcile` cannot find after its worker has gone silent.
+    """
+
+    @property
+    def shows_presence(self) -> bool:
+        """Whether the heartbeats that are entered here can be seen by `is_present`."""
+
+    async def is_present(self, worker: str) -> bool:
+        """Whether that worker's process is still inside its heartbeat, whatever has become of its lease."""
+
+
 @runtime_checkable
 class Backend(Protocol):
     @property

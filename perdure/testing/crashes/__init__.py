@@ -15,7 +15,7 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import choice
 from perdure.kernel.runtime.records import Status
 from perdure.testing.crashes.calling import Points, to_its_end
-from perdure.testing.crashes.fuse import Fuse
+from perdure.testing.crashes.fuse import RAISES, Fuse
 from perdure.testing.crashes.person import Person
 from perdure.testing.crashes.trial import Case, Failure, Trial
 
@@ -26,13 +26,23 @@ MAX_POINTS = 2000
 TRIES = 3
 """The trials that a point gets to be reached, since real time can vary a run's path."""
 
+_AFTER_AN_ERROR = (
+    " A call that raises may have taken effect, so do not do its work another way. Call it again with equal "
+    "arguments, which settles it first, or let the run fail. If this outcome is right, have check allow for "
+    "`outcome.raised`."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class TrialOutcome:
-    """What `check` is given. `deps` is what `setup` made for this trial."""
+    """What `check` is given. `deps` is what `setup` made for this trial.
+
+    `raised` says that a `once` tool was made to raise after its effect, so the run may have gone another way.
+    """
 
     output: Any
     deps: Any
+    raised: bool = False
 
 
 def crash_test(
@@ -51,7 +61,9 @@ def crash_test(
 ) -> Points:
     """Kill the worker before and after each commit, model call and tool call, one trial for each.
 
-    Gives the points at which it was killed, or raises an `AssertionError` that names the first to fail.
+    Further trials make each call of a `once` tool raise after its effect, and resume the run if it fails.
+
+    Gives the points that were tried, or raises an `AssertionError` that names the first to fail.
     In async code the trials have a thread and a loop of their own, and `await` is optional.
 
     Args:
@@ -124,10 +136,18 @@ class _Series:
         return [point for point in points if await self._kill(point)]
 
     async def _kill(self, point: str) -> bool:
+        headline = (
+            f"It fails with {point}."
+            if point.startswith(RAISES)
+            else f"It fails when the worker is killed {point}."
+        )
         for _ in range(TRIES):
-            if point in await self._trial(point, f"It fails when the worker is killed {point}."):
+            if point in await self._trial(point, headline):
                 return True
-        missed = f"The worker was never killed {point}: {TRIES} trials did not reach that point."
+        never = (
+            f"There was never {point}" if point.startswith(RAISES) else f"The worker was never killed {point}"
+        )
+        missed = f"{never}: {TRIES} trials did not reach that point."
         # Real time decides whether a run parks, and so whether some commits happen at all.
         if not point.startswith(("before committing ", "after committing ")):
             raise AssertionError(f"{missed} Make each trial take the same path, and reset state in setup=.")
@@ -140,11 +160,11 @@ class _Series:
             deps = await self._set_up(stack)
             trial = Trial(self.case, fuse, deps)
             try:
-                await self._judge(*await trial.play(), deps)
+                await self._judge(*await trial.play(), deps, fuse.raised)
             except ConfigError:
                 raise
             except Exception as error:
-                advice = _advice(fuse.repeated()) if point else ""
+                advice = _AFTER_AN_ERROR if fuse.raised else _advice(fuse.repeated()) if point else ""
                 cause = None if isinstance(error, Failure) else error
                 what = f"{type(error).__name__}: {error}" if cause else str(error)
                 report = [headline + advice, *trial.guesses, what, *trial.failures]
@@ -170,10 +190,12 @@ class _Series:
             deps = await resolved(self.setup()) if self.setup else None
         return deps
 
-    async def _judge(self, status: str, reason: str, output: Any, deps: Any) -> None:
+    async def _judge(self, status: str, reason: str, output: Any, deps: Any, raised: bool) -> None:
+        if raised and status == Status.FAILED and status != self.status:
+            return  # it has given up, as a saga does, and `check` knows nothing of that ending
         if status != self.status:
             raise Failure(f"The run's status is {status}, not {self.status}. {reason}".strip())
-        outcome = TrialOutcome(output, deps)
+        outcome = TrialOutcome(output, deps, raised)
         verdict = await resolved(self.check(outcome))
         if verdict is not None and not verdict:
             raise Failure(f"check returned {verdict!r} for {repr(outcome)[:2000]}")

@@ -4,20 +4,28 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.runtime.backend import Backend, Claim, Lease
 from perdure.kernel.runtime.commit import Commit, Verdict
-from perdure.kernel.tools.tool import ToolContext
+from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 __tracebackhide__ = True
 
 GRACE = 5
 """The seconds that the calls in flight at a death get to finish, as a request on the wire would."""
+
+
+RAISES = "an error from tool "
+"""How the points begin at which no worker dies, and a `once` tool raises after its effect."""
+
+
+class RaisedAfterEffect(Exception):
+    """Stands for any error that the runtime has never heard of, such as a bug behind a payment."""
 
 
 @dataclass
@@ -44,6 +52,9 @@ class Fuse(Middleware):
         self.invoked: Counter[tuple[str, str]] = Counter()
         """By tool and idempotency key."""
         self.dead = asyncio.Event()
+        self.raised = False
+        self.hidden: dict[tuple[str, int], Any] = {}
+        """The result of the attempt that was made to raise."""
         self._seen: Counter[str] = Counter()
         self._flying: set[asyncio.Future[None]] = set()
 
@@ -96,6 +107,19 @@ class Fuse(Middleware):
             raise seen.error
         return seen.result
 
+    def instrument(self, tool: Tool) -> Tool:
+        return cast(Tool, _FailingOnce(tool, self)) if tool.rules.effect is Effect.ONCE else tool
+
+    def took_effect(self, ctx: ToolContext[Any], name: str, result: Any) -> None:
+        """A `once` tool has returned. Raises if this is the trial's point."""
+        self._seen[RAISES + name] += 1
+        point = f"{RAISES}{name} after its effect #{self._seen[RAISES + name]}"
+        self.passed.append(point)
+        if point == self.target:
+            self.raised = True
+            self.hidden[ctx.idempotency_key, ctx.attempt] = result
+            raise RaisedAfterEffect(f"crash_test made {name} raise after its effect.")
+
     def view_of(self, backend: Backend) -> Backend:
         """The same data, as the worker sees it."""
 
@@ -118,6 +142,23 @@ class Fuse(Middleware):
     def repeated(self) -> list[str]:
         """The tools of which some call ran more than once."""
         return sorted({tool for (tool, _), times in self.invoked.items() if times > 1})
+
+
+class _FailingOnce:
+    """A `once` tool that can be made to raise. No request is ever on its way here, so it needs no `quiet`."""
+
+    def __init__(self, tool: Tool, fuse: Fuse) -> None:
+        self._tool = tool
+        self._fuse = fuse
+        self.rules = replace(tool.rules, quiet=0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tool, name)
+
+    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        result = await self._tool.invoke(ctx, arguments)
+        self._fuse.took_effect(ctx, self._tool.spec.name, result)
+        return result
 
 
 def _contents(commit: Commit) -> list[str]:

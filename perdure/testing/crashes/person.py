@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.agents.values import resolved
+from perdure.fabric.dispatch.outcomes import idempotency_key
 from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.engine.failures import leaves_outcome_unknown
+from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.runtime import Runtime
@@ -65,10 +66,17 @@ async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | N
     await log.load()
     for trail in log.ledger.trails.values():
         if trail.request and trail.request["id"] == doubt.id:
-            call = fuse.calls.get((log.name("idem_", trail.key), trail.attempt))
+            earlier = trail.request.get("about")
+            attempt = (
+                earlier["idempotency_key"] if earlier else idempotency_key(log, trail),
+                trail.request["attempt"],
+            )
+            if attempt in fuse.hidden:
+                return "done", fuse.hidden[attempt]
+            call = fuse.calls.get(attempt)
             if call is None or isinstance(call.error, NotExecuted):
                 return "retry", None
             if call.error:
-                return None if leaves_outcome_unknown(call.error) else ("failed", str(call.error))
+                return None if is_lost_reply(call.error) else ("failed", str(call.error))
             return ("done", call.result) if call.ended else None
     return None

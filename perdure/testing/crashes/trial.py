@@ -70,6 +70,9 @@ class Trial:
                     successor = Fuse(None)
                     successor.calls, successor.invoked = fuse.calls, fuse.invoked
                     await self._live(client, successor)
+                elif fuse.raised and (await run.state()).status is Status.FAILED:
+                    await run.resume()  # as its operator would
+                    await self._live(client, fuse)
             finally:
                 await self._read_logs(client)
             if self._miscalled:
@@ -108,6 +111,7 @@ class Trial:
                     settings={"drain": 0},
                 )
             )
+            worker._services.instrument = fuse.instrument
             driving = asyncio.create_task(self._drive(client, worker, fuse))
             dying = asyncio.create_task(fuse.dead.wait())
             try:

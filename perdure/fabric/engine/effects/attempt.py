@@ -7,9 +7,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from perdure.agents.middleware import Withheld
+from perdure.agents.middleware import Masked, Prevented, Replaced, Withheld
 from perdure.fabric.dispatch.services import Services
-from perdure.fabric.engine.failures import leaves_outcome_unknown, place
+from perdure.fabric.engine.failures import place
+from perdure.fabric.engine.risk import is_correction, is_lost_reply
+from perdure.fabric.log.ledger import Risk
 from perdure.fabric.log.store import Data
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
@@ -52,6 +54,9 @@ class Attempt:
         """Why the outcome is unknown."""
         self.straggler: asyncio.Task[Data | None] | None = None
         """A thread that went past the timeout, and may still take effect."""
+        self.ended_at: float | None = None
+        """When it ended with an unknown outcome."""
+        self._task = asyncio.current_task()
 
     async def invoke(self, retry: bool) -> Data | None:
         """`retry` says whether the tool has a retry left."""
@@ -85,24 +90,39 @@ class Attempt:
             return {"outcome": "done", "result": await call}
         except BaseException as error:
             self._pass_on(error)
-            failure = self.failure(error)
-            if isinstance(error, Withheld):
-                return {"outcome": "failed", "final": True, **failure}
-            safe = self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted)
-            if not safe and leaves_outcome_unknown(error):
-                self.cause = f"It raised {failure['type']} ({failure['message']})"
-                return None
-            return (
-                {"outcome": "retry", "backoff": True, **failure}
-                if safe and retry
-                else {"outcome": "failed", **failure}
-            )
+            if self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted):
+                outcome = {"outcome": "retry", "backoff": True} if retry else {"outcome": "failed"}
+                return {**outcome, **self.failure(error)}
+            return self._outcome_of_once(error)
+
+    def _outcome_of_once(self, error: BaseException) -> Data | None:
+        """Any error may have come after the effect, unless the tool itself says `NotExecuted`."""
+        if isinstance(error, Withheld):
+            return {"outcome": "failed", "final": True, **self.failure(error)}
+        if isinstance(error, Prevented):
+            return {"outcome": "failed", "risk": Risk.NONE, **self.failure(error.__cause__ or error)}
+        # Middleware chooses what the caller is shown, and the tool's own error decides the risk.
+        own = error.__cause__ or error if isinstance(error, Masked | Replaced) else error
+        failure = self.failure(error.error if isinstance(error, Replaced) else own)
+        if is_lost_reply(error):
+            self.cause = f"It raised {failure['type']} ({failure['message']})"
+            self.ended_at = self._services.store.clock.now()
+            return None
+        risk = Risk.CORRECTION if is_correction(own) else Risk.POSSIBLE
+        if isinstance(error, Masked):
+            return {"outcome": "done", "result": error.result, "risk": risk, **failure}
+        return {"outcome": "failed", "risk": risk, **failure}
 
     def failure(self, error: BaseException) -> Data:
         return {"type": type(error).__name__, "message": self._services.error_text(error), "at": place(error)}
 
     def _pass_on(self, error: BaseException) -> None:
-        if isinstance(error, KeyboardInterrupt | GeneratorExit) or (not self.straggler and self._stopped()):
+        if isinstance(error, KeyboardInterrupt) or (not self.straggler and self._stopped()):
+            raise error
+        # A coroutine is closed from outside its task. Inside it, this is the tool's own error.
+        if isinstance(error, GeneratorExit) and not (
+            asyncio._get_running_loop() and asyncio.current_task() is self._task
+        ):
             raise error
 
     async def reconcile(self) -> Data | None:

@@ -1,6 +1,7 @@
 """Children: starting one, waiting for its outcome, and sending it messages."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.patience import retrying
 from perdure.fabric.log.store import Data
 from perdure.fabric.log.subjects import CHILD
+from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import (
     Conflict,
@@ -29,10 +31,13 @@ from perdure.kernel.core.errors import (
 )
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Outcome
-from perdure.kernel.runtime.records import Spend, Status
+from perdure.kernel.runtime.records import RunRecord, Spend, Status
 
 if TYPE_CHECKING:
     from perdure.fabric.engine.execution import Execution
+
+CALLS_TOLD = 20
+"""How many of a failed child's calls its parent's model is shown, so that they do not fill its window."""
 
 
 class ChildCall(GatedCall[AgentTool]):
@@ -52,6 +57,8 @@ class ChildCall(GatedCall[AgentTool]):
     ) -> None:
         super().__init__(execution, key, tool, arguments, call_id)
         self._options, self._handle, self._detach = options or {}, handle, detach
+        self._retry: dict[str, Any] = {}
+        """What lets a later call find this one, and which earlier child this one stands in for."""
 
     async def perform(self) -> Draft:
         try:
@@ -95,6 +102,14 @@ class ChildCall(GatedCall[AgentTool]):
             asked = replace(
                 asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}}
             )
+        if not self._detach:
+            self._retry = {"fingerprints": self.fingerprints()}
+            if self._call_id:
+                await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
+            if await self._take_up_earlier_child():
+                return None
+            if calls := log.ledger.unconfirmed.for_child(self._retry["fingerprints"]):
+                asked = replace(asked, data={**asked.data, "unconfirmed": calls})
         await self.proceed()
         if asked.busy is not Busy.STEER:
             return await self._commit_start(asked)
@@ -107,7 +122,42 @@ class ChildCall(GatedCall[AgentTool]):
         log.append(self._started(steered.id, steered.thread))
         return None
 
-    def _started(self, child: str, thread: str) -> Draft:
+    async def _take_up_earlier_child(self) -> bool:
+        """Go on with the child that an equal call left unfinished. Gives whether that was done."""
+        log, ledger = self.log, self.log.ledger
+        found = [ledger.unfinished_calls.pop(each, None) for each in self._retry["fingerprints"]]
+        if not (child := next(filter(None, found), None)):
+            return False
+        if child in ledger.given_up:
+            # It was told to stop, and only its outcome can say what it had done by then.
+            mail = await self.wait(
+                f"its child {child} ({self.name}) to stop", subject=CHILD + child, take=False
+            )
+            assert mail is not None
+            if mail["status"] == Status.COMPLETED and not self._options.get("id"):
+                log.append(self._started(child, (await self._row(child)).thread))
+                return True
+            self._retry |= {"replaces": child, **_calls_of(self, child, mail)}
+            ledger.unconfirmed.fold(self._retry)
+            return False
+        run = await self._row(child)
+        named = self._options.get("thread")
+        if self._options.get("id", child) not in (None, child) or (
+            named and not run.thread.endswith(f"/{named}")
+        ):
+            return False
+        await log.commit()
+        await self.proceed()
+        if await _resume(self, child):
+            self._retry["replaces"] = child
+            return False
+        log.append(self._started(child, run.thread, after=run.seq))
+        return True
+
+    async def _row(self, child: str) -> RunRecord:
+        return await retrying(lambda: self.log.store.run(self.log.run.tenant, child))
+
+    def _started(self, child: str, thread: str, **more: Any) -> Draft:
         data = {
             "key": self.key,
             "tool": self.name,
@@ -115,6 +165,8 @@ class ChildCall(GatedCall[AgentTool]):
             "child": child,
             "thread": thread,
             **self._verdict,
+            **self._retry,
+            **more,
         }
         return self.log.draft(Kind.CHILD_STARTED, {**data, "detached": True} if self._detach else data)
 
@@ -188,8 +240,20 @@ class ChildMessage(Effect):
 async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     log, store, tenant = effect.log, effect.log.store, effect.log.run.tenant
     about = {"key": effect.key, "child": child, **labels}
-    if effect.trail.voided and (refusal := await _resume(effect, child, about)):
-        return refusal
+    log.ledger.forget_unfinished(child)  # a resumed run waits again for one that it had given up
+    if effect.trail.voided:  # the run died of this child's failure, and has been resumed
+        run = await retrying(lambda: store.run(tenant, child))
+        if problem := await _resume(effect, child):
+            why = {"type": "RunFailed", "code": "error", "message": problem, "final": True}
+            return log.draft(Kind.CHILD_FAILED, {**about, **why})
+        log.record(
+            Kind.CHILD_STARTED,
+            key=effect.key,
+            tool=about["tool"],
+            child=child,
+            thread=run.thread,
+            after=run.seq,
+        )
     mail = await effect.wait(f"its child {child} ({labels['tool']})", subject=CHILD + child)
     assert mail is not None
     data = mail
@@ -201,7 +265,7 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
         )
         data = await store.data(tenant, child, last, math.inf)
         log.pending.consume += (taken,)
-    about["usage"] = mail["usage"]
+    about |= {"usage": mail["usage"], **_calls_of(effect, child, mail)}
     if mail["status"] == Status.CANCELLED:
         why = {
             "type": "RunCancelled",
@@ -218,25 +282,49 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
             return log.draft(Kind.CHILD_COMPLETED, {**about, "result": data["output"]}, "The child's output")
         except Unstorable as error:
             why = {"type": "RunFailed", "message": str(error), "code": "unstorable", "final": True}
+    if "call_id" in about and "unconfirmed" in about:
+        account = _account(about["unconfirmed"], resumable=not why.get("final"))
+        why["message"] = f"{why['message']}\n{account}"
     return log.draft(Kind.CHILD_FAILED, {**about, **why})
 
 
-async def _resume(effect: Effect, child: str, about: Data) -> Draft | None:
-    """The run died of this child's failure, and has been resumed. So is the child, with its effects kept."""
+def _calls_of(effect: Effect, child: str, mail: Data) -> dict[str, Any]:
+    """What the parent's log keeps of a child's `once` calls, which from now on count as its own."""
+    origin = {"child": child, "child_fingerprints": effect.log.ledger.child_calls.get(child, [])}
+    kept = {
+        "unconfirmed": [{**call, **origin} for call in mail.get("unconfirmed", ())],
+        "settles": [*effect.trail.settles, *mail.get("settles", ())],
+        "completed": mail.get("completed"),
+    }
+    return {name: value for name, value in kept.items() if value}
+
+
+def _account(calls: Sequence[UnconfirmedCall], resumable: bool) -> str:
+    """What a model is told of a failed child's calls."""
+    lines = []
+    for heading, chosen in [
+        ("These calls took effect, and are not undone", [each for each in calls if each.get("done")]),
+        ("These may have taken effect", [each for each in calls if not each.get("done")]),
+    ]:
+        if chosen:
+            more = f", and {len(chosen) - CALLS_TOLD} before those" if len(chosen) > CALLS_TOLD else ""
+            lines.append(f"{heading}: {', '.join(each['call'] for each in chosen[-CALLS_TOLD:])}{more}.")
+    if resumable:
+        lines.append("To go on from where it stopped, call it again with the same input.")
+    return "\n".join(lines)
+
+
+async def _resume(effect: Effect, child: str) -> str | None:
+    """Resume a failed child, with its effects kept. Gives the reason if that cannot be done."""
     log, store = effect.log, effect.log.store
     run = await retrying(lambda: store.run(log.run.tenant, child))
-    await (
-        log.mailbox.read()
-    )  # after the row, so that a failure that is on its way is not taken for the old one
+    # After the row, so that a failure that is on its way is not taken for the old one.
+    await log.mailbox.read()
     if run.status is Status.FAILED and not log.mailbox.peek(CHILD + child):
         try:
             await retrying(lambda: control.resume(store, run.tenant, child, by_parent=True))
         except Conflict as error:
-            why = {"type": "RunFailed", "code": "error", "message": str(error), "final": True}
-            return log.draft(Kind.CHILD_FAILED, {**about, **why})
-    log.record(
-        Kind.CHILD_STARTED, key=effect.key, tool=about["tool"], child=child, thread=run.thread, after=run.seq
-    )
+            return str(error)
     return None
 
 

@@ -22,6 +22,8 @@ class Effect(ABC):
     """It may be stopped and performed again on another worker, so it starts from its `trail`."""
 
     future: Future[Any]
+    owner_only = False
+    """Whether it calls a tool that needs owner trust."""
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key
@@ -58,9 +60,18 @@ class Effect(ABC):
         return self.log.store.clock.now()
 
     async def wait(
-        self, reason: str, *, subject: str | None = None, until: float | None = None, blocks: bool = False
+        self,
+        reason: str,
+        *,
+        subject: str | None = None,
+        until: float | None = None,
+        blocks: bool = False,
+        take: bool = True,
     ) -> Data | None:
-        """The next message on `subject`, or None once `until` has come. The run may park meanwhile."""
+        """The next message on `subject`, or None once `until` has come. The run may park meanwhile.
+
+        Without `take`, the message stays unread.
+        """
         while True:
             if self.abandoned:
                 raise Abandoned
@@ -70,9 +81,18 @@ class Effect(ABC):
             expired = until is not None and until <= self.now()
             mail = self.log.mailbox.peek(subject)
             if subject and mail and not (expired and until is not None and mail.at > until):
-                return self.log.take(subject)
+                return self.log.take(subject) if take else mail.data
             if expired:
                 return None
+
+    async def wait_for(self, key: str, reason: str) -> None:
+        """Wait until the effect with that key has a result or is closed. The run may park meanwhile."""
+        while key in self.execution.replay.asked:
+            if self.abandoned:
+                raise Abandoned
+            over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self.execution.suspend(self, Wait(self.key, None, None, reason, False, over, after=key))
+            await over
 
     async def proceed(self) -> None:
         """Hold new work back while a cancel is on its way to the body, or the worker is leaving."""

@@ -44,11 +44,15 @@ class GatedCall(Effect, Generic[G]):
         self._verdict: Data = {}
         self._checked: tuple[Data, Data] | None = None
         self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
+        self.owner_only = not isinstance(tool, ToolFailed) and tool.rules.trust is Trust.OWNER
+        self.ending: Fact | None = None
+        """The event that ended it, once the body has been handed that."""
 
     def __str__(self) -> str:
         return describe_call(self.name, self._asked)
 
     def value(self, fact: Fact) -> Any:
+        self.ending = fact
         if self._call_id:
             return history.message(self.log.run.id, fact.kind, fact.data, self.log.store.codec)
         return self._value(fact)
@@ -62,6 +66,14 @@ class GatedCall(Effect, Generic[G]):
         """What was approved or begun stands, whatever the code asks for now."""
         recorded = self.trail.arguments
         return self._asked if recorded is None else recorded
+
+    def digest_as_asked(self) -> str:
+        return self.log.store.codec.digest([self.name, self._asked])
+
+    def fingerprints(self) -> list[str]:
+        """Two calls are equal if they share one."""
+        forms = [self._asked] if self._arguments is self._asked else [self._asked, self._arguments]
+        return self.log.ledger.generated.fingerprints(self.log.store.codec, self.name, *forms)
 
     def _labels(self) -> dict[str, Any]:
         """What the event that ends the call says of it."""
@@ -98,7 +110,6 @@ class GatedCall(Effect, Generic[G]):
         tool, problem = self._tool, ""
         if isinstance(tool, ToolFailed):
             raise tool
-        owner_only = tool.rules.trust is Trust.OWNER
         while True:
             if self.trail.request:
                 problem = self._hear(tool, await decided(self))
@@ -114,11 +125,11 @@ class GatedCall(Effect, Generic[G]):
                     "verdict": "approved" if self.trail.approvals else "allowed",
                     "reason": ruling.reason,
                 }
-                if owner_only:
+                if self.owner_only:
                     self._verdict["owner_only"] = True
                 return tool
             await self.proceed()
-            self._ask(needed or Approval(), problem, ruling.reason, owner_only)
+            self._ask(needed or Approval(), problem, ruling.reason)
 
     def _still_needed(self, approvals: list[Approval]) -> Approval | None:
         trail = self.trail
@@ -130,7 +141,7 @@ class GatedCall(Effect, Generic[G]):
                 return needed
         return None
 
-    def _ask(self, approval: Approval, problem: str, reason: str, owner_only: bool) -> None:
+    def _ask(self, approval: Approval, problem: str, reason: str) -> None:
         asking.open_request(
             self.log,
             self.key,
@@ -143,7 +154,7 @@ class GatedCall(Effect, Generic[G]):
             timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
             verdict="asked",
             reason=reason,
-            owner_only=owner_only,
+            owner_only=self.owner_only,
         )
 
     def _hear(self, tool: G, decision: Data) -> str:

@@ -14,7 +14,7 @@ from perdure.agents.router import client_of, members
 from perdure.fabric.dispatch import notes
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.engine.failures import leaves_outcome_unknown
+from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.log import history
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact, call_key
@@ -149,7 +149,7 @@ class ModelCall(Effect):
         except ModelError:
             raise
         except Exception as error:
-            outage = leaves_outcome_unknown(error)
+            outage = is_lost_reply(error)
             code = "model_unavailable" if outage else "model_error"
             raise ModelError(
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage

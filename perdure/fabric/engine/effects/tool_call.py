@@ -3,22 +3,23 @@
 import asyncio
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import restore
 from perdure.fabric.dispatch import asking
-from perdure.fabric.dispatch.outcomes import result_event, settle_doubt
+from perdure.fabric.dispatch.outcomes import idempotency_key, report_end, result_event, settle_doubt
 from perdure.fabric.engine.effects.attempt import Attempt, Token
-from perdure.fabric.engine.effects.deciding import decided
+from perdure.fabric.engine.effects.doubt import EarlierAttempt, OwnAttempt
 from perdure.fabric.engine.effects.gated import GatedCall
 from perdure.fabric.engine.effects.transaction import ROLLED_BACK, transact
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.runlog import LeaseLost
 from perdure.fabric.log.store import Data
+from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.fabric.log.wording import moment
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ToolFailed
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
     from perdure.fabric.engine.execution import Execution
 
 ONCE, READ, TRANSACTION = kernel.Effect.ONCE, kernel.Effect.READ, kernel.Effect.TRANSACTION
-
-RECONCILED_RETRIES = 3
-"""How often a tool that keeps timing out is tried again on the word of `reconcile`, if `retries` is less."""
 
 _NOT_STARTED: Data = {"outcome": "retry", "type": "NotExecuted", "message": "Stopped before it began."}
 
@@ -56,6 +54,9 @@ class ToolCall(GatedCall[Tool]):
     def _value(self, fact: Fact) -> Any:
         if fact.kind == Kind.TOOL_FAILED:
             raise ToolFailed(self.name, fact.data["type"], fact.data["message"])
+        for call in fact.data.get("unconfirmed", ()):
+            if call.get("done"):  # the body had given it up, and has been resumed before that point
+                self.log.ledger.unconfirmed.settle(call["id"])
         returns = self._tool.signature.returns if isinstance(self._tool, FunctionTool) else Any
         return restore(fact.data["result"], returns)
 
@@ -77,9 +78,16 @@ class ToolCall(GatedCall[Tool]):
         return trail.running in (ONCE, TRANSACTION) or now_once or trail.request is not None
 
     async def perform(self) -> Draft:
+        if trail := self._trails.get(self.key):
+            trail.as_asked = self._asked
         while True:
             try:
-                outcome = await (self._recover() if self._in_doubt else self._try())
+                if self._in_doubt:
+                    outcome: Data | None = await self._recover()
+                elif earlier := (self.trail.request or {}).get("about"):
+                    outcome = await self._settle(earlier)
+                else:
+                    outcome = await self._try()
             except ToolFailed as refusal:
                 outcome = {"outcome": "failed", **self._refused(refusal)}
             if outcome and (result := self._conclude(outcome)):
@@ -92,19 +100,21 @@ class ToolCall(GatedCall[Tool]):
             await self.execution.allowance.check("seconds")
         tool = await self._authorize()
         number = self.trail.attempt + 1
-        attempt = await self._attempt(tool, number)
+        key = idempotency_key(self.log, self.trail)
+        attempt = await self._attempt(tool, self._arguments, key, number)
+        once = tool.rules.effect is ONCE
+        if once and self._call_id:
+            await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
         await self.proceed()
-        self.log.record(
-            Kind.TOOL_STARTED,
-            key=self.key,
-            tool=self.name,
-            arguments=self._arguments,
-            effect=str(tool.rules.effect),
-            attempt=number,
-            epoch=self.log.run.epoch,
-            **self._verdict,
-        )
-        if tool.rules.effect is ONCE:
+        # Nothing is awaited from here to the intent, or a call could become unconfirmed unnoticed.
+        if once and (self.log.ledger.unconfirmed or self.execution.given_up):
+            if ahead := self._equal_call_in_flight():
+                await self.wait_for(ahead, f"an equal call of {self.name}, which is still running")
+                return None
+            if earlier := self.log.ledger.unconfirmed.repeated_by(self.name, self.fingerprints()):
+                return await self._settle(earlier)
+        self._record_intent(tool, number)
+        if once:
             return await self._once(attempt, tool)
         if tool.rules.effect is TRANSACTION:
             self.execution.protected.add(self)
@@ -115,6 +125,41 @@ class ToolCall(GatedCall[Tool]):
             return _NOT_STARTED
         return await self._invoke(attempt, tool)
 
+    def _record_intent(self, tool: Tool, number: int) -> None:
+        log, before = self.log, self.log.end
+        intent = {
+            "key": self.key,
+            "tool": self.name,
+            "arguments": self._arguments,
+            "effect": str(tool.rules.effect),
+            "attempt": number,
+            "epoch": log.run.epoch,
+            **self._verdict,
+        }
+        if tool.rules.effect is ONCE:
+            intent["worker"] = log.run.worker if self.execution.services.shows_presence else None
+        log.append(log.draft(Kind.TOOL_STARTED, intent))
+        self.trail.intent_after = before
+        self.trail.as_asked = self._asked
+
+    def _equal_call_in_flight(self) -> str | None:
+        """The key of one that the body has stopped waiting for, as after a timeout of its own."""
+        for other in self.execution.given_up.values():
+            same_tool = isinstance(other, ToolCall) and other.name == self.name
+            if same_tool and not set(self.fingerprints()).isdisjoint(cast(ToolCall, other).fingerprints()):
+                return other.key
+        return None
+
+    async def _settle(self, earlier: UnconfirmedCall) -> Data | None:
+        """Settle the call that this one would repeat. None means that another call has done so."""
+        asker = self.log.ledger.unconfirmed.askers.get(earlier["id"], self.key)
+        if asker != self.key and asker in self.execution.replay.asked:
+            await self.wait_for(asker, f"an earlier call of {self.name} to be settled")
+            return None
+        self.log.ledger.unconfirmed.askers[earlier["id"]] = self.key
+        equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
+        return await EarlierAttempt(self, earlier, equal, self._reconciler, self._quiet).outcome()
+
     async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
         """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
         execution, which = self.execution, self.trail.attempt_id
@@ -124,11 +169,11 @@ class ToolCall(GatedCall[Tool]):
         except LeaseLost:
             execution.keep_outcome(which, _NOT_STARTED)
             raise
-        if outcome:
-            execution.keep_outcome(which, outcome)
-        elif attempt.straggler:
+        if attempt.straggler:
             doubt = asking.outcome_subject(self.log, which)
             execution.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
+        else:
+            execution.keep_outcome(which, outcome)
         if not self.log.held:
             raise LeaseLost
         self._last = None if outcome else attempt
@@ -145,6 +190,8 @@ class ToolCall(GatedCall[Tool]):
     async def _follow(self, straggler: asyncio.Task[Data | None], doubt: str) -> None:
         if outcome := await straggler:
             await settle_doubt(self.log.store, self.log.run, doubt, outcome)
+        else:
+            await report_end(self.log.store, self.log.run, doubt)
 
     async def _barrier(self) -> bool:
         """Commit the intent. Gives whether the tool may start."""
@@ -158,8 +205,9 @@ class ToolCall(GatedCall[Tool]):
             if sure or self.trail.running != ONCE:
                 return not (self.abandoned or self.execution.cancelling)
 
-    async def _attempt(self, tool: Tool, number: int) -> Attempt:
+    async def _attempt(self, tool: Tool, arguments: Data, key: str, number: int) -> Attempt:
         meta, self._token = self.execution.meta, Token()
+        tool = self.execution.services.instrument(tool)
         layers = self.execution.governance.layers(self.agent, "tool")
         invoke = partial(through_tool, layers, tool, bool(self.trail.approvals)) if layers else tool.invoke
         ctx = ToolContext(
@@ -170,7 +218,7 @@ class ToolCall(GatedCall[Tool]):
             meta.metadata,
             agent=meta.agent,
             host=meta.host,
-            idempotency_key=self.log.name("idem_", self.key),
+            idempotency_key=key,
             attempt=number,
             deps=await self.execution.deps(),
             cancellation=self._token,
@@ -180,49 +228,30 @@ class ToolCall(GatedCall[Tool]):
             tool,
             invoke,
             ctx,
-            self._validated(tool, self._arguments),
+            self._validated(tool, arguments),
             lambda: self.stopped,
         )
 
     async def _recover(self) -> Data:
-        """The outcome of the attempt in doubt, from the first of: its worker, `reconcile`, a person."""
-        doubt = asking.outcome_subject(self.log, self.trail.attempt_id)
+        """The outcome of the attempt in doubt."""
         if self.trail.running == TRANSACTION:  # its result was committed with its writes, or neither was
-            return self.log.take(doubt) or ROLLED_BACK
-        if not self.trail.request:
-            outcome, cause = (None, "") if self.log.mailbox.peek(doubt) else await self._reconcile()
-            if self.log.mailbox.behind:
-                await self.log.mailbox.read()
-            if outcome := self.log.take(doubt) or outcome:
-                return outcome
-            asking.open_doubt(self.log, self.trail, cause, bool(self._last and self._last.straggler))
-        elif self.log.ledger.just_resumed and not self.log.mailbox.peek(doubt):
-            # It may know by now, or a deploy may have added it. It competes with people on the request's row.
-            found, _ = await self._reconcile()
-            if found:
-                await settle_doubt(self.log.store, self.log.run, doubt, found, required=True)
-        outcome = await decided(self)
-        asking.close(self.log, self.trail, outcome)
-        return outcome
+            return self.log.take(asking.outcome_subject(self.log, self.trail.attempt_id)) or ROLLED_BACK
+        retries = 0 if isinstance(self._tool, ToolFailed) else self._tool.rules.retries
+        return await OwnAttempt(self, self._reconciler, self._quiet, retries, self._last).outcome()
 
-    async def _reconcile(self) -> tuple[Data | None, str]:
-        """What `reconcile` says, and why the call is in doubt if it cannot say."""
-        last, tool = self._last, self._tool
-        cause = last.cause if last else "The worker died or lost its lease during the call"
-        if isinstance(tool, ToolFailed):
-            return None, cause
+    @property
+    def _quiet(self) -> float:
+        if isinstance(self._tool, ToolFailed):
+            return 0
+        return self.execution.services.instrument(self._tool).rules.quiet
+
+    async def _reconciler(self, arguments: Data, key: str, number: int) -> Attempt | None:
+        if isinstance(self._tool, ToolFailed):
+            return None
         try:
-            attempt = await self._attempt(tool, self.trail.attempt)
+            return await self._attempt(self._tool, arguments, key, number)
         except ToolFailed:  # a deploy has changed its parameters
-            return None, cause
-        outcome = await attempt.reconcile()
-        again = outcome and outcome["outcome"] == "retry"
-        if again and ((last and last.straggler) or (self.trail.request or {}).get("straggler")):
-            return None, cause  # its thread may yet take effect
-        if outcome and again and last:
-            spent = self.trail.failures >= max(tool.rules.retries, RECONCILED_RETRIES)
-            outcome = {**outcome, "outcome": "failed"} if spent else {**outcome, "backoff": True}
-        return outcome, " and ".join(filter(None, [cause, attempt.cause]))
+            return None
 
     def _conclude(self, outcome: Data) -> Draft | None:
         """The event that ends the call, or None if it is to be tried again."""
@@ -240,4 +269,4 @@ class ToolCall(GatedCall[Tool]):
             more["speaker"] = self._tool.target
         if self._began is not None:
             more["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
-        return result_event(self.log, trail, outcome, more)
+        return result_event(self.log, trail, outcome, more, unseen=self.abandoned and not self._call_id)

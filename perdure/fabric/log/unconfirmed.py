@@ -1,0 +1,166 @@
+"""The `once` calls that a run must not simply make again.
+
+A `once` call can take effect without its caller getting the result: the tool raises after its payment, the
+body's timeout passes first, or the child that made it fails. The caller may then try again. Nobody is asked
+while it does not, so such a call is only noted here, as *unconfirmed*. A later call that would repeat it
+waits until it has been settled (see `engine/effects/doubt.py`).
+
+An event adds calls in its field `unconfirmed`, and removes them in `settles`. They also travel:
+
+- to later runs of the thread, in the results and summaries that make up its history;
+- up to the parent, in the message with a child's outcome;
+- down to a new child, and across a restart, in the first event.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+from perdure.fabric.log.store import Data
+
+CARRIED = 1000
+"""The most calls that a summary, a restart or a child's outcome carries. The newest are kept."""
+
+HANDED_DOWN = 100
+"""The most that a child is given besides those of its own earlier tries. Each of its siblings stores them."""
+
+
+class UnconfirmedCall(TypedDict):
+    id: str
+    tool: str
+    call: str
+    """The call as a person or a model is shown it."""
+    fingerprints: list[str]
+    idempotency_key: str
+    run: str
+    key: str
+    attempt: int
+    after: int
+    """The attempt's intent, with its arguments, is in the log of `run` after this event."""
+    cause: str
+    """Why its caller has no result."""
+    over_at: float | None
+    """When the attempt ended. None if it may still be running."""
+    done: NotRequired[bool]
+    """It did take effect."""
+    result: NotRequired[Any]
+    """Given by whoever settled it. Otherwise a call that is done has its result in the log of `run`."""
+    superseded: NotRequired[bool]
+    """Later calls may have undone it, so its result may be out of date."""
+    correction: NotRequired[bool]
+    """The tool objected to the arguments, so a call with other ones is no retry."""
+    listed: NotRequired[bool]
+    """A doubt with this id was left open."""
+    child: NotRequired[str]
+    child_fingerprints: NotRequired[list[str]]
+    """The child through which it came, and the call that started that child."""
+    inherited: NotRequired[bool]
+    """It was made outside this run and its children."""
+    any_call: NotRequired[bool]
+    """A model further up has seen it fail, so any call of the tool may be its retry."""
+
+
+@dataclass(slots=True)
+class _Noted:
+    call: UnconfirmedCall
+    step: float
+    """How many replies the model had given by then."""
+    effects: int
+    """How many `once` calls had completed by then."""
+
+
+class UnconfirmedCalls:
+    def __init__(self) -> None:
+        self.step = 0
+        """How many replies the model has given. In a workflow it stays 0."""
+        self.effects = 0
+        """How many `once` calls have completed."""
+        self.settled: set[str] = set()
+        self.askers: dict[str, str] = {}
+        """For each call that is being settled, the key of the later call that is doing so."""
+        self._noted: dict[str, _Noted] = {}
+        # Dicts serve as ordered sets of ids. A workflow that goes on past many failures stays linear.
+        self._by_fingerprint: dict[str, dict[str, None]] = {}
+        self._by_child: dict[str, dict[str, None]] = {}
+        self._by_tool: dict[str, dict[str, None]] = {}
+        """Only those that a call with other arguments can repeat."""
+
+    def __bool__(self) -> bool:
+        return bool(self._noted)
+
+    def fold(self, data: Data) -> None:
+        """Take in an event."""
+        for id in data.get("settles", ()):
+            self.settle(id)
+        for call in data.get("unconfirmed", ()):
+            self._add(call, self.step)
+
+    def inherit(self, calls: Iterable[UnconfirmedCall]) -> None:
+        """Take in those of the thread's earlier runs, which only an equal call repeats."""
+        for call in calls:
+            if call["id"] not in self.settled and call["id"] not in self._noted:
+                self._add({**call, "inherited": True, "superseded": True}, math.inf)
+
+    def _add(self, call: UnconfirmedCall, step: float) -> None:
+        self.settled.discard(call["id"])
+        self._noted[call["id"]] = _Noted(call, step, self.effects)
+        for ids in self._indexes(call):
+            ids[call["id"]] = None
+        if call.get("any_call") or 0 < step < math.inf:
+            self._by_tool.setdefault(call["tool"], {})[call["id"]] = None
+
+    def settle(self, id: str) -> None:
+        self.settled.add(id)
+        self.askers.pop(id, None)
+        if noted := self._noted.pop(id, None):
+            for ids in (*self._indexes(noted.call), self._by_tool.get(noted.call["tool"], {})):
+                ids.pop(id, None)
+
+    def _indexes(self, call: UnconfirmedCall) -> list[dict[str, None]]:
+        children = [call["child"], *call["child_fingerprints"]] if "child" in call else []
+        return [
+            *(self._by_fingerprint.setdefault(each, {}) for each in call["fingerprints"]),
+            *(self._by_child.setdefault(each, {}) for each in children),
+        ]
+
+    def repeated_by(self, tool: str, fingerprints: Sequence[str]) -> UnconfirmedCall | None:
+        """The call that a new one would try again. An equal call goes before any other."""
+        for fingerprint in fingerprints:
+            for id in self._by_fingerprint.get(fingerprint, ()):
+                return self._current(self._noted[id])
+        for id in self._by_tool.get(tool, ()):
+            if self._any_call_repeats(self._noted[id]):
+                return self._current(self._noted[id])
+        return None
+
+    def _any_call_repeats(self, noted: _Noted) -> bool:
+        """A model rewords its retries, so once it has seen a failure, its next call of the tool counts."""
+        if noted.call.get("correction"):
+            return False
+        if noted.call.get("done"):
+            # It was settled during this step, so the model chose the step's other calls without knowing.
+            return "result" in noted.call and 0 < noted.step == self.step
+        return noted.call.get("any_call", False) or noted.step < self.step
+
+    def _current(self, noted: _Noted) -> UnconfirmedCall:
+        return {**noted.call, "superseded": True} if noted.effects < self.effects else noted.call
+
+    def of_child(self, child: str) -> list[str]:
+        return list(self._by_child.get(child, ()))
+
+    def carried(self) -> list[UnconfirmedCall]:
+        return [self._current(each) for each in list(self._noted.values())[-CARRIED:]]
+
+    def for_child(self, fingerprints: Sequence[str]) -> list[UnconfirmedCall]:
+        """What a new child must know: all that its earlier tries left, and the newest of the rest."""
+        chosen = {id: self._noted[id] for each in fingerprints for id in self._by_child.get(each, ())}
+        for _, noted in zip(range(HANDED_DOWN), reversed(self._noted.values()), strict=False):
+            # A workflow that gives a child other input has gone on to other work. A model may have reworded.
+            if self.step or noted.call.get("inherited") or not noted.call.get("done"):
+                chosen[noted.call["id"]] = noted
+        return [self._handed_down(each) for each in chosen.values()]
+
+    def _handed_down(self, noted: _Noted) -> UnconfirmedCall:
+        any_call = self._any_call_repeats(noted) and not noted.call.get("done")
+        return {**self._current(noted), "inherited": True, "any_call": any_call}
