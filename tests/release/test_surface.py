@@ -215,11 +215,60 @@ def test_a_compatible_change_is_noticed_and_let_through(pinned, changed, old, ne
     assert breaks(pinned, current) == []
 
 
-def test_an_addition_fails_until_it_is_written_and_a_break_cannot_be_written(pinned, changed, tmp_path):
-    file, grown = tmp_path / "snapshot.json", changed("limit=5", "limit=5, new=0")
-    assert snapshot.write(pinned, file) is None
-    assert "--write" in snapshot.check(grown, file)
-    assert snapshot.write(grown, file) is None
-    assert "start (new): it was removed" in snapshot.check(pinned, file)
-    assert "start (new): it was removed" in snapshot.write(pinned, file)
-    assert snapshot.check(grown, file) is None
+@pytest.fixture
+def root(pinned, tmp_path):
+    """A repository whose docs show part of the sample, with that part pinned."""
+    (tmp_path / snapshot.FILE).parent.mkdir(parents=True)
+    (tmp_path / snapshot.FILE).write_text("{}")
+    (tmp_path / "CHANGELOG.md").write_text("")
+    (tmp_path / "README.md").write_text("Open the Box.\n```python\nawait start(1, 'a', limit=2)\n```")
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/architecture.md").write_text("`Point`")
+    assert snapshot.write(pinned, tmp_path) is None
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"Box", ', ""), ("x: int", "y: int"), ("delay: float", "pause: float")]
+)
+def test_what_no_user_doc_shows_changes_freely(root, changed, old, new):
+    assert snapshot.check(changed(old, new), root) is None
+
+
+def test_an_addition_is_pinned_once_the_docs_show_it_and_stays_so(root, pinned, changed):
+    grown = changed("limit=5", "limit=5, extra=0")
+    assert snapshot.check(grown, root) is None
+    (root / "docs/more.md").write_text("Give `extra=`.")
+    assert "--write" in snapshot.check(grown, root)
+    assert snapshot.write(grown, root) is None
+    (root / "docs/more.md").unlink()
+    assert snapshot.write(grown, root) is None
+    assert "start (extra): it was removed" in snapshot.check(pinned, root)
+
+
+NAMED = "## Unreleased\n\n- The limit is 6.\n  Upgrade: pass 5.\n  Breaks: `sample.start (limit)`.\n"
+
+
+@pytest.mark.parametrize(
+    "changelog",
+    [
+        "",
+        NAMED.replace("Upgrade: pass 5.", "Sorry."),
+        NAMED.replace("Breaks:", "See"),
+        NAMED.replace("(limit)", "(input)"),
+        NAMED.replace("Unreleased", "Unreleased\n\n## 1.1.0"),
+    ],
+    ids=["empty", "no upgrade step", "a mere mention", "another entry", "an earlier release"],
+)
+def test_a_break_that_the_changelog_does_not_name_is_refused(root, pinned, changed, changelog):
+    (root / "CHANGELOG.md").write_text(changelog)
+    for act in (snapshot.check, snapshot.write):
+        assert "start (limit): `default` was 5" in act(changed("limit=5", "limit=6"), root)
+    assert snapshot.check(pinned, root) is None
+
+
+def test_a_break_that_the_changelog_names_is_accepted_and_no_other(root, changed):
+    (root / "CHANGELOG.md").write_text(NAMED)
+    assert "(new): it is new and required" in snapshot.write(changed("limit=5", "limit=6, new"), root)
+    assert snapshot.write(changed("limit=5", "limit=6"), root) is None
+    assert snapshot.check(changed("limit=5", "limit=6"), root) is None

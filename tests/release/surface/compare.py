@@ -35,7 +35,7 @@ _ALLOWED = {
 }
 
 
-def _owner(key):
+def owner_of(key):
     return key.rpartition(" ")[0]
 
 
@@ -50,7 +50,7 @@ def _successor(key, pinned, current):
     ways = pinned[key].get("has", [])
     if len(ways) == 1 and ways[0].startswith("position "):
         for other, facets in current.items():
-            if _owner(other) == _owner(key) and other not in pinned and ways[0] in facets.get("has", ()):
+            if owner_of(other) == owner_of(key) and other not in pinned and ways[0] in facets.get("has", ()):
                 return other
     return None
 
@@ -61,7 +61,7 @@ def breaks(pinned, current):
     found = []
     for key, successor in successors.items():
         if successor is None:
-            if successors.get(_owner(key), "no owner"):
+            if successors.get(owner_of(key), "no owner"):
                 found.append(f"{key}: it was removed")
             continue
         for facet in sorted({*pinned[key], *current[successor]}):
@@ -69,7 +69,7 @@ def breaks(pinned, current):
             if old != new and not _ALLOWED.get(facet, lambda old, new: old is None)(old, new):
                 found.append(f"{key}: `{facet}` was {_worded(old)}, and is now {_worded(new)}")
     for key in sorted(current.keys() - successors.values()):
-        if current[key].get("required") and _owner(key) in pinned:
+        if current[key].get("required") and owner_of(key) in pinned:
             found.append(f"{key}: it is new and required")
     return found
 
