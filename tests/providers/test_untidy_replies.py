@@ -29,6 +29,7 @@ async def chat(server):
     [
         ("\n<think>a < b</think>\n\nYes, <b>so</b>.", "Yes, <b>so</b>."),
         ("<think></think>Yes.", "Yes."),
+        ("<think>a</think>\n<think>b</think>\n<think></think> Yes.", "Yes."),
         ("<table> it is", None),
         ("Wrap it in <think> and </think>.", None),
         ("It ends with `</think>`.", None),

@@ -1,6 +1,7 @@
 """What a strict workflow's body may not do, and what it may."""
 
 import asyncio
+import csv
 import dataclasses
 import datetime as dt
 import functools
@@ -24,6 +25,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 from pydantic import BaseModel, Field
 
 import perdure
@@ -86,6 +89,7 @@ FORBIDDEN = [
     lambda w: asyncio.get_running_loop().run_in_executor(None, w.new.touch),
     lambda w: w.new.write_text("x"),
     lambda w: w.file.write("more\n"),
+    lambda w: csv.writer(w.file).writerow([5]),
     lambda w: w.kept.unlink(),
     lambda w: w.kept.rename(w.new),
     lambda w: w.new.mkdir(),
@@ -178,6 +182,7 @@ async def test_imports_reads_logs_and_the_engines_own_work_are_let_through(tmp_p
         random.Random(ctx.random()).shuffle([ctx.now(), ctx.uuid()])
         np.random.default_rng(7).random()
         time.strftime("%Y", time.gmtime(0))
+        csv.writer(io.StringIO()).writerow("x")
         io.StringIO().write("x")
         with closing(sqlite3.connect(":memory:")) as scratch:
             scratch.cursor().execute("SELECT 1")
@@ -223,6 +228,42 @@ def apply(function):
     return function()
 
 
+def year(today=None):
+    return (today or dt.date.today()).year
+
+
+def month(*, today=None):
+    if today is None:
+        today = dt.date.today()
+    return today.month
+
+
+def label(today=None):
+    return year(today), month(today=today)
+
+
+def seeded(seed):
+    generator = np.random.RandomState(seed)
+    return generator.rand(), np.random.Generator(np.random.PCG64(seed)).random()
+
+
+class Invoice(BaseModel):
+    cents: int = 5
+    lines: list[str] = Field(default_factory=list)
+    number: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclasses.dataclass
+class Visit:
+    at: float = dataclasses.field(default_factory=time.time)
+
+
+def renumbered():
+    invoice = Invoice()
+    invoice.number = "7"
+    return invoice.number
+
+
 SHARED = random.Random(1)
 UTC_NOW = functools.partial(dt.datetime.now, dt.UTC)
 UNREPEATABLE = [
@@ -239,6 +280,12 @@ UNREPEATABLE = [
     lambda: np.random.default_rng(),
     lambda: apply(uuid.uuid4),
     lambda: sorted("ab", key=lambda _: random.random()),
+    lambda: year(None),
+    lambda: month(),
+    lambda: label(),
+    lambda: np.random.RandomState(),
+    lambda: Invoice(cents=7).number,
+    lambda: Visit().at,
     decorated,
     imports_late,
     nested,
@@ -260,6 +307,66 @@ async def test_a_body_that_reads_the_time_or_a_random_source_fails_before_any_ef
     error = await failure(late)
     assert (error.code, paid) == ("nondeterministic", [])
     assert "test_strict.py:" in error.message
+
+
+REPEATABLE = [
+    lambda now: year(now),
+    lambda now: month(today=now),
+    lambda now: label(now),
+    lambda now: seeded(3),
+    lambda now: (Invoice().cents, Invoice().lines, Invoice(number="7").number, renumbered()),
+    lambda now: Visit(now.timestamp()).at,
+]
+
+
+@pytest.mark.parametrize("compute", REPEATABLE)
+async def test_a_clock_or_seed_that_is_only_a_fallback_is_no_fault_when_the_value_is_given(compute):
+    @workflow
+    async def careful(ctx: Context) -> bool:
+        now = ctx.now()
+        return compute(now) == compute(now)
+
+    assert await output(careful)
+
+
+async def test_an_object_with_a_generated_default_may_go_to_one_call_and_not_to_two():
+    numbers = []
+
+    async def book(invoice: Invoice) -> None:
+        numbers.append(invoice.number)
+
+    @workflow
+    async def once(ctx: Context) -> None:
+        invoice = Invoice()
+        await ctx.call(book, invoice)
+
+    @workflow
+    async def twice(ctx: Context) -> None:
+        invoice = Invoice()
+        await ctx.call(book, invoice)
+        await ctx.call(book, invoice=invoice)
+
+    assert "Invoice.number" in (await failure(twice)).message
+    assert numbers == []
+    await output(once)
+    assert len(numbers) == 1
+
+
+async def test_a_span_lets_its_export_through_and_not_the_code_that_it_wraps(world, tmp_path_factory):
+    spans = tmp_path_factory.mktemp("spans") / "spans"
+    provider = TracerProvider(shutdown_on_exit=False)
+    tracer = provider.get_tracer("shop")
+
+    @workflow
+    async def traced(ctx: Context) -> None:
+        tracer.start_span("cart").end()
+        await ctx.sleep(0)
+        tracer.start_as_current_span("pay")(world.new.touch)()
+
+    with spans.open("w") as file:
+        provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter(out=file)))
+        assert (await failure(traced)).code == "real_io"
+    assert "cart" in spans.read_text()
 
 
 async def test_a_read_that_the_source_does_not_show_fails_when_it_is_made():

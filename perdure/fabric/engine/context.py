@@ -20,6 +20,7 @@ from perdure.fabric.engine.effects.publish import Publish
 from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.effects.tool_call import ToolCall
 from perdure.fabric.engine.effects.waiting import Question, Receive
+from perdure.fabric.engine.guard import unprofiled
 from perdure.fabric.log.store import Data, rebuilt
 from perdure.fabric.log.subjects import CANCEL, SIGNAL
 from perdure.kernel.agent.bounds import Retry
@@ -77,6 +78,10 @@ class RunContext:
 
     @numbered
     async def _call_tool(self, target: Any, args: Sequence[Any], kwargs: Data) -> Any:
+        return await self._ask_tool(target, args, kwargs)
+
+    @unprofiled
+    def _ask_tool(self, target: Any, args: Sequence[Any], kwargs: Data) -> asyncio.Future[Any]:
         tool = _plain_tool(target) if callable(target) and target.__hash__ else as_tool(target)
         if isinstance(tool, FunctionTool):
             kwargs = tool.signature.bind(args, kwargs)
@@ -84,7 +89,7 @@ class RunContext:
             raise InvalidInput(f"Tool {tool.spec.name} takes its arguments by name.")
         arguments = self._stored(kwargs, f"An argument of {tool.spec.name}")
         key = self._key("tool", tool.spec.name, kwargs)
-        return await self._ask(ToolCall(self._execution, key, tool, arguments, _PAUSES))
+        return self._ask(ToolCall(self._execution, key, tool, arguments, _PAUSES))
 
     @numbered
     async def _call_agent(self, agent: AgentRef, input: Any = None, *more: Any, **options: Any) -> Any:
@@ -97,6 +102,7 @@ class RunContext:
         tool = self._callee(agent, input, more, options, detach)
         return Handle(self, await self._child(tool, input, options, handle=True, detach=detach), tool, detach)
 
+    @unprofiled
     def _callee(
         self, agent: AgentRef, input: Any, more: Sequence[Any], options: Data, detach: bool = False
     ) -> AgentTool:
@@ -117,6 +123,7 @@ class RunContext:
             known.admit(input)
         return AgentTool(name, known)
 
+    @unprofiled
     def _child(
         self, tool: AgentTool, input: Any, options: Data, handle: bool = False, detach: bool = False
     ) -> asyncio.Future[Any]:

@@ -18,13 +18,16 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from functools import cache
-from types import FrameType, TracebackType
-from typing import Any
+from functools import cache, wraps
+from types import BuiltinMethodType, FrameType, TracebackType
+from typing import Any, ParamSpec, TypeVar
 
 from perdure.fabric.engine.own_code import is_own, package_of
 from perdure.fabric.engine.unrepeatable import unrepeatable
 from perdure.kernel.core.errors import Stopped
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 _USE_A_TOOL = "Move it into a tool, and call that with `await ctx.call(tool, ...)`."
 
@@ -53,6 +56,7 @@ _C_CALLS: dict[str, tuple[str, set[str]]] = {
     "sqlite3": (_DATABASE, _STATEMENTS),
     "psycopg2": (_DATABASE, _STATEMENTS),
     "_io": (_FILE, {"write", "writelines", "truncate"}),
+    "_csv": (_FILE, {"writerow", "writerows"}),
     "posix": (_FILE, {"write", "writev", "pwrite", "sendfile"}),
 }
 """Functions written in C, by the package of their class or module."""
@@ -79,14 +83,19 @@ _UNREPEATABLE_NAMES = frozenset(
 _FREE_PACKAGES = frozenset(
     {
         *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
-        *("logging", "warnings", "loguru", "structlog", "opentelemetry"),
-        *("bdb", "pdb", "coverage", "platform", "weakref"),
+        *("logging", "warnings", "loguru", "structlog"),
+        *("bdb", "pdb", "pydevd", "_pydevd_bundle", "coverage", "platform", "weakref"),
     }
 )
 """Whatever happens beneath these is let through: imports, logs, debuggers and finalizers."""
 
+_FREE_MODULES = (
+    *("perdure.fabric.engine.context", "perdure.fabric.engine.execution"),
+    # Not their whole packages, which also wrap the user's functions and HTTP clients.
+    *("opentelemetry.sdk.", "tqdm._monitor"),
+)
 _FREE_FUNCTIONS = frozenset({"__del__", "_get_default_tempdir"})
-_ENGINE = frozenset(f"perdure.fabric.engine.{module}" for module in ("context", "execution"))
+_WRAPS_THE_USERS_CODE = ("loguru._logger", "catch_wrapper")
 
 
 class Refusal(BaseException):
@@ -116,6 +125,23 @@ def _install_hooks() -> None:
     """An audit hook cannot be removed, so a process gets it only when it first runs a strict body."""
     sys.addaudithook(_on_audit_event)
     gc.callbacks.append(_on_collection)
+
+
+def unprofiled(function: Callable[P, T]) -> Callable[P, T]:
+    """For the engine's own work inside a body, which is let through anyway. The profile hook slows it."""
+
+    @wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        hook = sys.getprofile()
+        if type(getattr(hook, "__self__", None)) is not Guard:
+            return function(*args, **kwargs)
+        sys.setprofile(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(hook)
+
+    return paused
 
 
 class Guard:
@@ -218,6 +244,9 @@ class Guard:
 
     def _is_harmless(self, owner: Any) -> bool:
         """True for the terminal, a buffer in memory, and a database that the body made in memory."""
+        if type(owner).__module__ == "_csv":  # a writer holds its file's `write`, and has no attribute for it
+            files = [each.__self__ for each in gc.get_referents(owner) if isinstance(each, BuiltinMethodType)]
+            return all(self._is_harmless(each) for each in files if isinstance(each, io.IOBase))
         if isinstance(owner, io.IOBase):
             try:
                 return _is_stdout(owner) or owner.fileno() in _terminal()
@@ -230,6 +259,8 @@ class Guard:
         owner = function.__self__
         if isinstance(owner, random.Random) and owner is not random.random.__self__:  # type: ignore[attr-defined]
             return  # the body may have seeded it
+        if frame.f_code.co_name == "getrandbits" and frame.f_back and self._is_own(frame.f_back):
+            return  # numpy's `RandomState(seed)` draws bits, from compiled code, and then discards them
         if found := unrepeatable(function, 0):
             passed_over = ("random", "secrets", "uuid", "asyncio", "perdure")
             frames = _body_frames(frame)
@@ -254,10 +285,12 @@ def _body_frames(innermost: FrameType) -> list[FrameType]:
     frames = []
     frame: FrameType | None = innermost
     while frame:
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if (module, function) in (("perdure.agents.workflow", "run"), (__name__, "watch")):
             break
-        if module in _ENGINE or function in _FREE_FUNCTIONS or package_of(frame.f_globals) in _FREE_PACKAGES:
+        if module.startswith(_FREE_MODULES) or function in _FREE_FUNCTIONS:
+            return []
+        if package_of(frame.f_globals) in _FREE_PACKAGES and (module, function) != _WRAPS_THE_USERS_CODE:
             return []
         if function in ("write", "flush") and _is_stdout(frame.f_locals.get("self")):
             return []  # `print` in a notebook, say

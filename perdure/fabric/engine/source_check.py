@@ -21,12 +21,18 @@ from typing import Any
 
 from perdure.agents.tool import FunctionTool
 from perdure.fabric.engine.own_code import is_own, package_of
-from perdure.fabric.engine.unrepeatable import unrepeatable
+from perdure.fabric.engine.source_nodes import (
+    Definition,
+    assigned_fields,
+    optional_parameters,
+    reachable_nodes,
+    uses_of_fields,
+)
+from perdure.fabric.engine.unrepeatable import Unrepeatable, default_factories, unrepeatable
 
 MAX_DEPTH = 40
 """How many calls deep the search goes, which keeps it well inside Python's recursion limit."""
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Values = list[Any]
 """Everything that an expression may stand for. Empty if that is not known."""
 
@@ -40,6 +46,22 @@ class Scope:
     function: FunctionType
     parent: "Scope | None" = None
     names: dict[str, list[Callable[[], Values]]] = field(default_factory=dict)
+    passed: set[str] = field(default_factory=set)
+    """The parameters whose default is None, and for which the caller gave a value."""
+    omitted: set[str] = field(default_factory=set)
+    """Those for which it gave none."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    positional: list[Values] = field(default_factory=list)
+    passed: frozenset[int | str] = frozenset()
+    """The positions and names of those that are not None, as far as the source shows."""
+
+    def after(self, first: list[Any]) -> "Arguments":
+        """With the arguments that a method or a `partial` puts before them."""
+        moved = frozenset(each + len(first) if isinstance(each, int) else each for each in self.passed)
+        return Arguments([[each] for each in first] + self.positional, moved)
 
 
 @dataclass(frozen=True)
@@ -55,21 +77,23 @@ class Instance:
     """An object that the body makes as it runs."""
 
     kind: type
+    given: frozenset[int | str | None] = frozenset()
+    """The positions and names of its constructor's arguments. None stands for `*` or `**`."""
 
 
 @lru_cache(maxsize=1024)  # more workflows than an application has
 def first_unrepeatable_call(body: Callable[..., Any], home: str) -> str | None:
     """The message for the first such call, if there is one."""
-    return next(_Search(home).follow(body, [], 0), None)
+    return next(_Search(home).follow(body, Arguments(), 0), None)
 
 
 class _Search:
     def __init__(self, home: str) -> None:
         self._home = home
         self._trees: dict[str, ast.AST] = {}
-        self._followed: dict[tuple[object, ...], list[Values]] = {}
+        self._followed: dict[tuple[object, ...], Arguments] = {}
 
-    def follow(self, callee: Any, arguments: list[Values], depth: int) -> Iterator[str]:
+    def follow(self, callee: Any, arguments: Arguments, depth: int) -> Iterator[str]:
         """Search the code that a call of `callee` runs."""
         if depth > MAX_DEPTH:
             return
@@ -77,9 +101,9 @@ class _Search:
             scope = Scope(callee.scope.function, callee.scope)
             yield from self._search(callee.definition, scope, arguments, depth)
         elif isinstance(callee, MethodType):
-            yield from self.follow(callee.__func__, [[callee.__self__], *arguments], depth)
+            yield from self.follow(callee.__func__, arguments.after([callee.__self__]), depth)
         elif isinstance(callee, partial):
-            yield from self.follow(callee.func, [[each] for each in callee.args] + arguments, depth)
+            yield from self.follow(callee.func, arguments.after(list(callee.args)), depth)
         elif isinstance(callee, type):
             for name in ("__init__", "__post_init__"):
                 for method in _attribute(Instance(callee), name):
@@ -94,36 +118,51 @@ class _Search:
                     yield from self.follow(inner, arguments, depth + 1)
 
     def _search(
-        self, definition: Definition, scope: Scope, arguments: list[Values], depth: int
+        self, definition: Definition, scope: Scope, arguments: Arguments, depth: int
     ) -> Iterator[str]:
-        passed = [_identity(each) for values in arguments for each in values]
-        key = (definition, None if scope.parent else scope.function, *passed)
+        known = [_identity(each) for values in arguments.positional for each in values]
+        key = (definition, None if scope.parent else scope.function, arguments.passed, *known)
         if key in self._followed:
             return
         self._followed[key] = arguments  # kept, so that no other object gets one of their ids
         _bind_parameters(definition, scope, arguments)
-        nodes = list(_own_nodes(definition))
+        nodes = list(reachable_nodes(definition, scope.passed))
         _bind_locals(nodes, scope)
         for node in nodes:
             if isinstance(node, ast.Call):
                 yield from self._check(node, scope, depth)
+        yield from self._check_defaults(nodes, scope, depth)
 
     def _check(self, call: ast.Call, scope: Scope, depth: int) -> Iterator[str]:
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
-        count = sum(not (isinstance(each, ast.Constant) and each.value is None) for each in given)
+        given: dict[int | str, ast.expr] = dict(enumerate(call.args))
+        given |= {keyword.arg or "**": keyword.value for keyword in call.keywords}
+        passed = frozenset(place for place, each in given.items() if not _is_absent(each, scope))
         callees = _values(call.func, scope)
-        arguments = [_values(each, scope) for each in call.args] if callees else []
+        arguments = Arguments([_values(each, scope) for each in call.args] if callees else [], passed)
         callbacks = [keyword.value for keyword in call.keywords if keyword.arg == "key"]
         if any(callee is each for callee in callees for each in _CALL_THEIR_ARGUMENTS):
             callees = [value for each in call.args[:1] + callbacks for value in _values(each, scope)]
-            arguments = []
+            arguments = Arguments([], frozenset({0}))
         for callee in callees:
-            function = callee.func if isinstance(callee, partial) else callee
-            bound = len(callee.args) + len(callee.keywords) if isinstance(callee, partial) else 0
-            is_named = inspect.isroutine(function) or isinstance(function, type)
-            if is_named and (found := unrepeatable(function, count + bound)):
-                yield found.message(f"{scope.function.__code__.co_filename}:{call.lineno}")
+            if found := _unrepeatable(callee, len(arguments.passed)):
+                yield found.message(_line(call, scope))
             yield from self.follow(callee, arguments, depth + 1)
+
+    def _check_defaults(self, nodes: list[ast.AST], scope: Scope, depth: int) -> Iterator[str]:
+        """Finds a use of a field that was filled by a `default_factory` such as `uuid4`."""
+        assigned = assigned_fields(nodes)
+        for node, used in uses_of_fields(nodes):
+            for made in [each for each in _values(node, scope) if isinstance(each, Instance)]:
+                for name, factory in default_factories(made.kind, made.given | assigned).items():
+                    if used in (name, None) and self._varies(factory, depth):
+                        yield (
+                            f"A workflow's body uses {made.kind.__name__}.{name} at {_line(node, scope)}. "
+                            "Its default is the time or a random value, so a replay would get another. "
+                            f"Give {name}= from ctx.now() or ctx.uuid(), or make the object in a tool."
+                        )
+
+    def _varies(self, factory: Callable[..., Any], depth: int) -> bool:
+        return bool(_unrepeatable(factory, 0)) or any(self.follow(factory, Arguments(), depth + 1))
 
     def _definition(self, function: FunctionType) -> Definition | None:
         code = function.__code__
@@ -147,6 +186,23 @@ def home_of(body: Callable[..., Any]) -> str:
     return package_of(getattr(function, "__globals__", {}))
 
 
+def _line(node: ast.expr, scope: Scope) -> str:
+    return f"{scope.function.__code__.co_filename}:{node.lineno}"
+
+
+def _is_absent(argument: ast.expr, scope: Scope) -> bool:
+    """True for None, and for a parameter that is handed on though its own caller left it out."""
+    if isinstance(argument, ast.Name):
+        return argument.id in scope.omitted
+    return isinstance(argument, ast.Constant) and argument.value is None
+
+
+def _unrepeatable(callee: Any, arguments: int) -> Unrepeatable | None:
+    if isinstance(callee, partial):
+        return _unrepeatable(callee.func, arguments + len(callee.args) + len(callee.keywords))
+    return unrepeatable(callee, arguments) if inspect.isroutine(callee) or isinstance(callee, type) else None
+
+
 def _identity(value: Any) -> object:
     """Equal for values that lead the search the same way, so that it ends on recursive code."""
     if isinstance(value, Nested):
@@ -168,23 +224,18 @@ def _defines(node: Definition, code: CodeType) -> bool:
     return (code.co_name, code.co_firstlineno) == (node.name, first_line)
 
 
-def _own_nodes(definition: Definition) -> Iterator[ast.AST]:
-    """The nodes of a function in the order of its source, without the insides of nested definitions."""
-    pending: list[ast.AST] = [definition.body] if isinstance(definition, ast.Lambda) else [*definition.body]
-    pending.reverse()
-    while pending:
-        node = pending.pop()
-        yield node
-        if not isinstance(node, Definition | ast.ClassDef):
-            pending += reversed(list(ast.iter_child_nodes(node)))
-
-
-def _bind_parameters(definition: Definition, scope: Scope, arguments: list[Values]) -> None:
-    for parameter in ast.iter_child_nodes(definition.args):
+def _bind_parameters(definition: Definition, scope: Scope, arguments: Arguments) -> None:
+    parameters = definition.args
+    for parameter in ast.iter_child_nodes(parameters):
         if isinstance(parameter, ast.arg):
             scope.names[parameter.arg] = []
-    for parameter, values in zip(definition.args.posonlyargs + definition.args.args, arguments, strict=False):
-        scope.names[parameter.arg] = [values.copy]
+    positional = [each.arg for each in parameters.posonlyargs + parameters.args]
+    for name, values in zip(positional, arguments.positional, strict=False):
+        scope.names[name] = [values.copy]
+    by_position = {name for at, name in enumerate(positional) if at in arguments.passed}
+    optional = optional_parameters(definition)
+    scope.passed = optional & (by_position | arguments.passed)
+    scope.omitted = optional - scope.passed
 
 
 def _bind_locals(nodes: list[ast.AST], scope: Scope) -> None:
@@ -195,6 +246,7 @@ def _bind_locals(nodes: list[ast.AST], scope: Scope) -> None:
         match node:
             case ast.Name(id=name, ctx=ast.Store()):
                 scope.names.setdefault(name, [])
+                scope.omitted.discard(name)
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
@@ -234,7 +286,9 @@ def _values(node: ast.expr, scope: Scope) -> Values:
         case ast.IfExp():
             return _values(node.body, scope) + _values(node.orelse, scope)
         case ast.Call():
-            return [Instance(kind) for kind in _values(node.func, scope) if isinstance(kind, type)]
+            places = [None if isinstance(each, ast.Starred) else at for at, each in enumerate(node.args)]
+            given = frozenset([*places, *(keyword.arg for keyword in node.keywords)])
+            return [Instance(kind, given) for kind in _values(node.func, scope) if isinstance(kind, type)]
     return []
 
 
@@ -273,6 +327,9 @@ def _attribute(owner: Any, name: str) -> Values:
     is_method = owner is not kind and found is inspect.getattr_static(kind, name, None)
     if is_method and isinstance(found, FunctionType):
         return [MethodType(found, owner)]
-    if is_method and type(found).__name__ == "method_descriptor" and not isinstance(owner, Instance):
+    if is_method and isinstance(owner, Instance) and inspect.ismethoddescriptor(found):
+        # A compiled method, such as a numpy generator's. Its constructor was checked for a seed.
+        return [found] if isinstance(getattr(found, "__wrapped__", None), FunctionType) else []
+    if is_method and type(found).__name__ == "method_descriptor":
         return [found.__get__(owner)]
     return [] if found is None else [found]

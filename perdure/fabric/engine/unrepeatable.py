@@ -2,7 +2,11 @@
 
 import datetime
 import random
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
 
 _CLOCK = "the time", "ctx.now()"
 _RANDOM = "a random source", "ctx.random(), ctx.uuid() or random.Random(ctx.random())"
@@ -67,3 +71,19 @@ def unrepeatable(function: object, arguments: int) -> Unrepeatable | None:
             or name in _RANDOM_SOURCES.get(package, ())
         )
     return Unrepeatable(name, *_RANDOM) if reads_random else None
+
+
+def default_factories(kind: type, given: Set[int | str | None]) -> dict[str, Callable[..., Any]]:
+    """The factories that a model or dataclass calls for the fields that are not `given`, by field."""
+    declared: list[tuple[str, object, Any]] = []
+    if issubclass(kind, BaseModel):
+        declared = [
+            (name, each.alias or name, each.default_factory) for name, each in kind.model_fields.items()
+        ]
+    elif is_dataclass(kind):
+        declared = [(each.name, at, each.default_factory) for at, each in enumerate(fields(kind))]
+    return {
+        name: factory
+        for name, alias_or_position, factory in declared
+        if callable(factory) and given.isdisjoint({name, alias_or_position, None})
+    }

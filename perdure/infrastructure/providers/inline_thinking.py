@@ -19,26 +19,34 @@ class AnswerStream:
 
     def feed(self, delta: str) -> str:
         text, self._held = self._held + delta, ""
-        if self._state == "start":
+        while self._state != "answer":
+            if self._state == "thinking":
+                if CLOSE not in text:
+                    self._held = text[-len(CLOSE) :]  # the tag may be split across deltas
+                    return ""
+                text, self._state = text.partition(CLOSE)[2], "gap"
+            if self._state == "gap":
+                text = text.lstrip()
             if OPEN.startswith(text.lstrip()):  # too little to tell
                 self._held = text
                 return ""
-            is_thinking = self.may_start_thinking or text.lstrip().startswith(OPEN)
-            self._state = "thinking" if is_thinking else "answer"
-        if self._state == "thinking":
-            if CLOSE not in text:
-                self._held = text[-len(CLOSE) :]  # the tag may be split across deltas
-                return ""
-            text = text.partition(CLOSE)[2]
-            self._state = "gap"
-        if self._state == "gap":
-            text = text.lstrip()
-            self._state = "answer" if text else "gap"
+            is_unopened = self._state == "start" and self.may_start_thinking
+            self._state = "thinking" if is_unopened or text.lstrip().startswith(OPEN) else "answer"
         return text
 
 
 def split(text: str, may_lack_opening: bool) -> tuple[str, str]:
     """The thinking and the answer of a whole reply. Tags that an answer only mentions stay in it."""
+    thoughts: list[str] = []
+    while True:  # a model may think, stop, and think again
+        thinking, answer = _split_once(text, may_lack_opening and not thoughts)
+        if answer == text:
+            return "\n\n".join(filter(None, thoughts)), answer
+        thoughts.append(thinking)
+        text = answer
+
+
+def _split_once(text: str, may_lack_opening: bool) -> tuple[str, str]:
     thinking, closed, answer = text.partition(CLOSE)
     if thinking.lstrip().startswith(OPEN):
         return thinking.lstrip().removeprefix(OPEN).strip(), answer.lstrip()
