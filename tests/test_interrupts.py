@@ -12,7 +12,7 @@ from tests.conftest import fresh_database
 from tests.support.waiting import eventually
 
 SCRIPT = """
-import asyncio, os, signal, sys, time, perdure
+import asyncio, logging, os, signal, sys, time, perdure
 from pathlib import Path
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner may have it ignored
@@ -48,6 +48,10 @@ async def work():
     async with perdure.connect(agents=[order]) as rt:
         await (await rt.get("r")).result()
 
+if sys.argv[1] == "twice":  # the second Ctrl-C comes while the script's own task is running
+    logging.getLogger("perdure").addFilter(
+        lambda record: "Cancelling" in record.msg and signal.raise_signal(signal.SIGINT)
+    )
 if sys.argv[1] == "worker":
     sys.exit(asyncio.run(work()))
 try:
@@ -108,6 +112,13 @@ async def test_a_second_ctrl_c_gets_out_of_a_tool_that_never_ends(paying):
     assert process.wait(30) == 130
     assert notes() == ["paying", "interrupted"]
     assert next_worker_cancels()
+
+
+async def test_a_second_ctrl_c_that_lands_in_the_scripts_own_task_does_not_wait_for_the_tool(paying):
+    process = await paying("twice")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(15) == 130
+    assert notes() == ["paying", "interrupted"]
 
 
 async def test_the_cancel_is_stored_even_if_a_tool_blocks_the_event_loop(paying):

@@ -17,8 +17,8 @@ from tests.support.missing import missing
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-BROUGHT_BY_THE_CALLER = {"psycopg", "pytest"}
-"""Imported only for a caller who passes a psycopg connection, or who runs the conformance tests."""
+BROUGHT_BY_THE_CALLER = {"psycopg", "psycopg2", "pytest", "sqlalchemy"}
+"""Imported only for a caller who passes that library's connection, or who runs the conformance tests."""
 
 
 def python(*arguments, cwd=ROOT):

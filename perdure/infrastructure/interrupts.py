@@ -100,13 +100,21 @@ class InterruptibleScript:
         asyncios_handler = signal.getsignal(signal.SIGINT)
         if not (self._owns_signal and callable(asyncios_handler)):
             return
+        loop = asyncio.get_running_loop()
 
         def hear(number: int, frame: FrameType | None) -> None:
             self._presses += 1
             self._store_cancel()
+            if self._presses > 1:
+                # asyncio raises in whichever task is running, and that task's clean-up may wait for a tool.
+                loop.call_soon_threadsafe(self._leave_loop)
             asyncios_handler(number, frame)
 
         signal.signal(signal.SIGINT, hear)
+
+    def _leave_loop(self) -> None:
+        if not self._quitting:
+            raise KeyboardInterrupt
 
     async def _started(self, start: Awaitable[RunT]) -> RunT:
         run = await start

@@ -14,7 +14,7 @@ from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
-from perdure.fabric.engine.guard import Guard, Refusal
+from perdure.fabric.engine.guard import Guard, Refusal, unprofiled
 from perdure.fabric.engine.source_check import first_unrepeatable_call, home_of
 from perdure.fabric.log.store import logger
 from perdure.kernel.core.errors import Stopped
@@ -118,6 +118,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._tasks: dict[Task[Any], None] = {}
         self._timers: dict[int, Future[Any]] = {}
 
+    @unprofiled
     def check_body(self, body: Callable[..., Any]) -> None:
         """Called by a workflow just before its function starts. A failure is raised at its first wait."""
         if guard := self._guard:

@@ -21,6 +21,18 @@ class Text:
     text: str
     origin: Origin | None = None
 
+    @staticmethod
+    def _on_own_lines(texts: list[str]) -> str:
+        """Join separate texts so that "12" and "5" cannot be read as "125"."""
+        if len(texts) == 1:
+            return texts[0]
+        pieces: list[str] = []
+        for text in filter(None, texts):
+            if pieces and not (pieces[-1].endswith("\n") or text.startswith("\n")):
+                pieces.append("\n")
+            pieces.append(text)
+        return "".join(pieces)
+
 
 @dataclass(frozen=True, slots=True)
 class Image:
@@ -78,24 +90,12 @@ class ToolResult:
 
     @property
     def text(self) -> str:
-        return _on_own_lines([part.text for part in self.content if isinstance(part, Text)])
+        return Text._on_own_lines([part.text for part in self.content if isinstance(part, Text)])
 
     @property
     def shown(self) -> tuple[Text | Image | File, ...]:
         """What a model is shown: the content, then the note."""
         return (*self.content, Text(f"\n[{self.note}]")) if self.note else self.content
-
-
-def _on_own_lines(texts: list[str]) -> str:
-    """Join separate texts so that "12" and "5" cannot be read as "125"."""
-    if len(texts) == 1:
-        return texts[0]
-    pieces: list[str] = []
-    for text in filter(None, texts):
-        if pieces and not (pieces[-1].endswith("\n") or text.startswith("\n")):
-            pieces.append("\n")
-        pieces.append(text)
-    return "".join(pieces)
 
 
 ContentBlock: TypeAlias = Text | Image | File | Reasoning | ProviderPart | ToolUse | ToolResult
@@ -117,7 +117,7 @@ class ChatMessage:
     def text(self) -> str:
         texts = [block.text for block in self.blocks if isinstance(block, (Text, ToolResult))]
         # A provider may split one sentence of a reply into blocks, as it does around a citation.
-        return "".join(texts) if self.role == "assistant" else _on_own_lines(texts)
+        return "".join(texts) if self.role == "assistant" else Text._on_own_lines(texts)
 
     @property
     def calls(self) -> tuple[ToolUse, ...]:
