@@ -3,11 +3,11 @@
 import asyncio
 import functools
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from perdure.agents.signature import Signature, checked_identifier
+from perdure.agents.threads import run_in_thread
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
@@ -127,12 +127,7 @@ async def _call(
 ) -> Any:
     if not blocking:
         return await fn(*first, **arguments)
-    import anyio.to_thread
-
-    # The worker's concurrency is the bound. A second queue here would eat into tools' timeouts.
-    unbounded = anyio.CapacityLimiter(math.inf)
-    work = functools.partial(fn, *first, **arguments)
-    return await resolved(await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=unbounded))
+    return await resolved(await run_in_thread(functools.partial(fn, *first, **arguments)))
 
 
 def as_tool(candidate: Any) -> Tool:

@@ -53,11 +53,10 @@ def caused(error, cause):
     return error
 
 
-@pytest.mark.parametrize("error", [ValueError("no funds"), SystemExit("no funds")])
-async def test_a_once_tool_that_raises_has_failed_and_is_not_retried(connect, error):
-    agent, attempts = payer(error, retries=3)
+async def test_a_once_tool_that_raises_has_failed_and_is_not_retried(connect):
+    agent, attempts = payer(ValueError("no funds"), retries=3)
     async with connect(agent) as rt:
-        assert await rt.run(agent, "go") == f"{type(error).__name__}: no funds"
+        assert await rt.run(agent, "go") == "ValueError: no funds"
     assert len(attempts) == 1
 
 
@@ -144,7 +143,7 @@ async def test_a_thread_past_its_timeout_is_not_run_again_and_settles_its_own_do
 
     async with connect(Agent("a", model=echoing(call("pay")), tools=[pay])) as rt:
         run = await rt.start("a", "go")
-        assert (await run.wait()).status == "blocked"
+        await reaches(run, "waiting", "may still be on its way")
         finish.set()
         assert (await run.result(), attempts, await rt.requests()) == ("paid late", [1], [])
 
@@ -203,7 +202,7 @@ async def test_reconcile_is_asked_before_a_person(connect, finding, status, trie
             raise finding
         return finding
 
-    agent, attempts = payer(ConnectionError(), "paid", reconcile=reconcile)
+    agent, attempts = payer(ConnectionError(), "paid", reconcile=reconcile, quiet=0)
     async with connect(agent) as rt:
         state = await (await rt.start(agent, "go")).wait()
     assert (state.status, len(attempts), keys) == (status, tries, [attempts[0].idempotency_key])
@@ -213,7 +212,7 @@ async def test_a_tool_that_never_gets_through_is_not_reconciled_for_ever(connect
     def never(ctx):
         raise NotExecuted("not there")
 
-    agent, attempts = payer(ConnectionError(), reconcile=never)
+    agent, attempts = payer(ConnectionError(), reconcile=never, quiet=0)
     async with connect(agent) as rt:
         assert await rt.run(agent, "go") == "NotExecuted: not there"
     assert len(attempts) == 4

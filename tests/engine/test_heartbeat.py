@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from perdure import Unavailable
+from perdure.agents.threads import OnceThreads
 from perdure.fabric.workers.heartbeat import BEATS_PER_LEASE, Heartbeat
 from perdure.kernel.runtime.records import WorkerRecord
 from tests.support.waiting import eventually
@@ -31,7 +32,7 @@ class DownAfterOneBeat:
 @pytest.fixture
 async def outage():
     scheduler = DownAfterOneBeat()
-    heartbeat = Heartbeat(scheduler, WorkerRecord("w", (), LEASE), stuck_after=60)
+    heartbeat = Heartbeat(scheduler, WorkerRecord("w", (), LEASE), stuck_after=60, once_threads=OnceThreads())
     await heartbeat.start()
     yield heartbeat, scheduler.beats
     await heartbeat.stop()

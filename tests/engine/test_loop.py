@@ -102,11 +102,11 @@ async def test_parallel_calls_run_together_and_their_results_keep_the_order_of_t
 async def test_sync_tools_run_in_threads_at_once(connect):
     together = threading.Barrier(50, timeout=30)
 
-    def meet() -> bool:
+    def meet(number: int) -> bool:
         together.wait()
         return threading.current_thread() is not threading.main_thread()
 
-    agent = Agent("a", model=echoing([call("meet")] * 50), tools=[meet])
+    agent = Agent("a", model=echoing([call("meet", number=n) for n in range(50)]), tools=[meet])
     async with connect(agent) as rt:
         assert await rt.run(agent, "go") == "|".join(["true"] * 50)
 

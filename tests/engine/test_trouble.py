@@ -116,7 +116,7 @@ async def test_a_once_tool_that_ends_abruptly_is_in_doubt(connect, behaviour):
         assert (await (await rt.start("a", "go")).wait()).status == "blocked"
 
 
-async def test_resume_does_not_take_reconciles_word_against_a_thread_that_may_still_run(connect):
+async def test_resume_does_not_take_reconciles_word_against_a_thread_that_may_still_run(connect, clock):
     finish, asked = threading.Event(), []
 
     def not_yet(ctx):
@@ -127,13 +127,16 @@ async def test_resume_does_not_take_reconciles_word_against_a_thread_that_may_st
     def pay():
         return finish.wait(60)
 
-    async with connect(Agent("a", model=echoing(call("pay")), tools=[pay])) as rt:
+    async with connect(Agent("a", model=echoing(call("pay")), tools=[pay]), clock=clock) as rt:
         run = await rt.start("a", "go")
+        await reaches(run, "waiting")
+        await clock.advance(901)
         await run.wait()
+        asked.clear()
         await run.resume()
         await reaches(run, "blocked")
         finish.set()
-        assert (await run.result(), len(asked), len(await logged(run, "tool.started"))) == ("true", 2, 1)
+        assert (await run.result(), len(asked), len(await logged(run, "tool.started"))) == ("true", 1, 1)
 
 
 async def test_a_doubt_that_was_settled_just_before_a_cancel_is_recorded_as_settled(connect):

@@ -103,7 +103,11 @@ async def test_an_allowed_call_is_recorded_with_its_reason_and_a_policy_sees_the
 
 @pytest.mark.parametrize("cap", [cap_calls(3, "pay"), cap_calls(3)])
 async def test_parallel_calls_cannot_pass_a_cap_together(pay, paid, cap):
-    bot = agent([PAY] * 10, tools=[pay], policy=[lambda action: asyncio.sleep(0, Allow()), cap])
+    bot = agent(
+        [call("pay", cents=n) for n in range(10)],
+        tools=[pay],
+        policy=[lambda action: asyncio.sleep(0, Allow()), cap],
+    )
     async with perdure.connect("memory://", agents=[bot]) as rt:
         assert len(await data(await finished(rt, bot), "tool.failed")) == 7
     assert len(paid) == 3

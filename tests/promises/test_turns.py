@@ -43,7 +43,7 @@ async def test_a_denial_holds_for_every_kind_of_tool(shape):
     given, use = {
         "class": (Handmade(), call("pay")),
         "agent": (
-            Agent("pay", model=FunctionModel(lambda _: ran.append(shape) or "")),
+            Agent("pay", model=FunctionModel(lambda _: ran.append(shape) or "Paid.")),
             call("pay", input="x"),
         ),
         "workflow": (workflow(name="pay")(body), call("pay")),

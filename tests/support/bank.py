@@ -66,6 +66,7 @@ async def at_the_gate(run):
 
 
 def look_up(ctx, run):
+    note("looked", run)
     if ["paid", run] not in [json.loads(line)[:2] for line in (FOLDER / "notes").read_text().splitlines()]:
         raise NotExecuted
     return "paid"
@@ -91,7 +92,7 @@ AGENTS = [
     teller("read", effect="read"),
     teller("idempotent", effect="idempotent"),
     teller("once"),
-    teller("reconciled", reconcile=look_up),
+    teller("reconciled", reconcile=look_up, quiet=0),
     teller("approved", approval=True),
 ]
 

@@ -12,6 +12,7 @@ import pytest
 from perdure import (
     Context,
     InvalidInput,
+    NotExecuted,
     RunCancelled,
     RunFailed,
     Supervision,
@@ -137,7 +138,7 @@ async def test_a_failed_tool_can_be_caught_or_tried_again_by_supervision(connect
     async def flaky(name: str) -> str:
         calls.append(name)
         if name != "fine" and calls.count(name) < 3:
-            raise ValueError("not yet")
+            raise NotExecuted("not yet")
         return name
 
     @workflow
@@ -158,7 +159,7 @@ async def test_a_failed_tool_can_be_caught_or_tried_again_by_supervision(connect
         with pytest.raises(RunFailed, match=r"tool_failed.*not yet"):
             await run.result()
         await run.resume()
-        assert await run.result() == "ValueError not yet x"
+        assert await run.result() == "NotExecuted not yet x"
     assert calls == ["fine", "caught x", "x", "x", "x"]
 
 

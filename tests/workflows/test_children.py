@@ -10,6 +10,7 @@ from perdure import (
     Caller,
     Context,
     NotAllowed,
+    NotExecuted,
     RunCancelled,
     RunFailed,
     Supervision,
@@ -104,7 +105,8 @@ async def test_resuming_the_root_resumes_the_child_that_it_died_of(connect):
 
     async def work(name: str) -> str:
         calls.append(name)
-        assert calls != ["first", "second"]
+        if calls == ["first", "second"]:
+            raise NotExecuted
         return name
 
     @workflow
@@ -182,7 +184,8 @@ async def test_a_supervised_child_keeps_its_effects_and_its_parent_hears_only_th
 
     async def work(name: str) -> None:
         calls.append(name)
-        assert name == "first"
+        if name == "second":
+            raise NotExecuted
 
     @workflow
     async def child(ctx: Context) -> None:
@@ -210,7 +213,8 @@ async def test_a_supervised_parent_keeps_the_siblings_of_the_child_that_failed(c
 
     async def work(name: str) -> str:
         calls.append(name)
-        assert calls.count("flaky") != 1 or name != "flaky"
+        if name == "flaky" and calls.count(name) == 1:
+            raise NotExecuted
         return name
 
     @workflow

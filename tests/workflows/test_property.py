@@ -197,7 +197,7 @@ class World:
         self.cancel_at = self.rng.choice([0, 1, 2, *[None] * 9])
         self.fuse, self.dead = -1, asyncio.Event()
         self.done, self.labels, self.traces = {}, Counter(), {}
-        self.once = tool(name="once", reconcile=self._look_up)(self._once)
+        self.once = tool(name="once", reconcile=self._look_up, quiet=0)(self._once)
         self.read = tool(name="read", effect="read")(self._harmless)
         self.idempotent = tool(name="idempotent", effect="idempotent")(self._harmless)
         self.follow = workflow(name="follow")(self._follow)
@@ -255,6 +255,13 @@ class World:
             if second == self.cancel_at:
                 await run.cancel()
             await settle(rt, timeout=20)
+            while doubts := await rt.requests():
+                # The body gave an equal call up, and means this one as a second.
+                assert all(
+                    each.arguments["label"] is None and "took effect" in each.prompt for each in doubts
+                )
+                await rt.resolve([each.id for each in doubts], "retry")
+                await settle(rt, timeout=20)
             runs = await rt.runs(limit=1000)
             assert [each.reason for each in runs if each.status == "blocked"] == []
             if all(each.status.ended for each in runs):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.artifacts import Artifacts
 from perdure.fabric.dispatch.quotas import Quotas
@@ -19,9 +20,6 @@ from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.runtime.backend import Presence
 from perdure.kernel.tools.tool import Tool
-
-LINGERING = "-threads"
-"""Ends the id under which a stopped worker stays present while its `once` tools' threads run on."""
 
 MAX_ERROR = 8000
 """The characters of an error's text that are kept."""
@@ -46,6 +44,7 @@ class Services:
     """Whether this worker's leases have surely held since that monotonic time."""
     instrument: Callable[[Tool], Tool] = lambda tool: tool
     """What is invoked in a tool's place. `crash_test` makes tools fail through this."""
+    once_threads: OnceThreads = field(default_factory=OnceThreads)
     _background: set[asyncio.Task[None]] = field(default_factory=set)
 
     @property
@@ -66,10 +65,7 @@ class Services:
     async def is_present(self, worker: str) -> bool:
         """Whether that worker, or a tool's thread that has outlived it, may still be running."""
         presence = cast(Presence, self.store.backend.scheduler)
-        for name in (worker, worker + LINGERING):
-            if await self.store.ask(partial(presence.is_present, name), math.inf):
-                return True
-        return False
+        return await self.store.ask(partial(presence.is_present, worker), math.inf)
 
     def error_text(self, error: BaseException | str) -> str:
         """What may be stored, logged or shown to a model."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from threading import Thread
 
+from perdure.agents.threads import OnceThreads
 from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.patience import PATIENCE, retrying
 from perdure.fabric.log.store import logger
@@ -19,7 +20,10 @@ RETRIES_PER_LEASE = 16
 
 
 class Heartbeat:
-    def __init__(self, scheduler: Scheduler, worker: WorkerRecord, stuck_after: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, worker: WorkerRecord, stuck_after: float, once_threads: OnceThreads
+    ) -> None:
+        self._once_threads = once_threads
         self._scheduler, self._worker, self._stuck_after = scheduler, worker, stuck_after
         self._main = asyncio.get_running_loop()
         self._own = asyncio.new_event_loop()
@@ -44,10 +48,12 @@ class Heartbeat:
         await asyncio.shield(asyncio.wrap_future(self._started))
 
     async def stop(self) -> None:
+        outlived = self._once_threads.close()
         self._stopping = True
         with suppress(RuntimeError):  # it has already ended
             self._own.call_soon_threadsafe(self._bell.ring)
-        await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=self._worker.lease)
+        if not outlived:
+            await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=self._worker.lease)
 
     def _thread(self) -> None:
         try:
@@ -88,3 +94,5 @@ class Heartbeat:
                 if self._failing or time.monotonic() - self._renewed > lease:
                     self._steady_since = time.monotonic()
                 self._renewed, self._failing = sent, False
+            # The leases now run out, but the worker stays present while a `once` tool can still take effect.
+            self._once_threads.join()

@@ -55,7 +55,7 @@ class Worker:
         host = "".join(filter(str.isalnum, socket.gethostname()))[:40]
         self.id = f"{host}-{os.getpid()}-{new_id()[:8]}"
         record = WorkerRecord(self.id, tuple(services.agents), options.lease)
-        self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after)
+        self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after, services.once_threads)
         services.leases_held_since = self._heartbeat.unbroken_since
         self._tenures: dict[Key, Tenure] = {}
         self._tasks: set[asyncio.Task[None]] = set()

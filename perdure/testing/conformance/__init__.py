@@ -13,6 +13,7 @@ from perdure.testing.conformance.letters import LetterChecks
 from perdure.testing.conformance.log import LogChecks
 from perdure.testing.conformance.meter import MeterChecks
 from perdure.testing.conformance.names import NameChecks
+from perdure.testing.conformance.presence import PresenceChecks
 from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
@@ -34,6 +35,7 @@ class BackendConformance(
     BlobStoreChecks,
     SchedulerChecks,
     LeaseChecks,
+    PresenceChecks,
     CommitChecks,
     ThreadChecks,
     BatchChecks,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
+from perdure.agents.threads import ONCE_THREADS
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import restore
 from perdure.fabric.dispatch import asking
@@ -164,6 +165,7 @@ class ToolCall(GatedCall[Tool]):
         """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
         execution, which = self.execution, self.trail.attempt_id
         execution.protected.add(self)
+        ONCE_THREADS.set(execution.services.once_threads)
         try:
             outcome = await self._invoke(attempt, tool) if await self._barrier() else _NOT_STARTED
         except LeaseLost:

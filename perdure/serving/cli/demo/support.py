@@ -43,7 +43,6 @@ def find_refund(ctx: ToolContext[Shop], order_id: str, cents: int) -> str:
     for entry in ctx.deps.ledger.entries("refund"):
         if entry.reference == ctx.idempotency_key:
             return _receipt(entry)
-    # Safe here only because the demo's first worker is dead, not paused, before the second starts.
     raise NotExecuted("The ledger has no such refund.")
 
 
