@@ -68,7 +68,16 @@ LOST_REPLIES = {
     "killed subprocess": raising(subprocess.CalledProcessError(-9, "sendmail")),
 }
 
+
+def fail_while_handling_a_404():
+    try:
+        raise http_error(404)
+    except httpx2.HTTPStatusError:
+        return {}["receipt"]
+
+
 UNKNOWN = {
+    "after a handled 404": fail_while_handling_a_404,
     "new class": raising(NeverHeardOf("?")),
     "subclass of ValueError": raising(Declined("?")),
     "ValueError of a builtin": lambda: int("receipt"),
@@ -173,6 +182,15 @@ async def test_later_in_the_thread_only_an_equal_call_is_held(connect, again, st
     async with connect(agent) as rt:
         assert (await (await rt.start(agent, "Again.", thread="t")).wait()).status == status
     assert sent.count("ann") == 1
+
+
+async def test_a_fork_does_not_forget_an_unconfirmed_call():
+    agent, sent = mailer(UNKNOWN["new class"], [ANN, "It failed.", ANN])
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        await rt.run(agent, "Mail Ann.", thread="t")
+        await rt.fork(agent, "t", at=(await rt.history(agent, "t"))[-1].id, to="u")
+        state = await (await rt.start(agent, "Again.", thread="u")).wait()
+    assert (state.status, sent) == ("blocked", ["ann"])
 
 
 async def test_a_summary_does_not_forget_an_unconfirmed_call():

@@ -47,8 +47,12 @@ async def test_a_workflow_goes_on_past_failed_items_with_no_person(connect):
         lambda ctx: str(ctx.uuid()),
         lambda ctx: f"order-{ctx.uuid().hex[:8]}",
         lambda ctx: f"at {ctx.now().isoformat()}",
+        lambda ctx: f"100234-{ctx.uuid()}",
+        lambda ctx: f"invoice{ctx.uuid().hex.upper()}",
+        lambda ctx: f"ref{ctx.now():%Y%m%d%H%M%S%f}",
+        lambda ctx: f"ref-{int(ctx.random() * 1e12)}",
     ],
-    ids=["equal", "uuid", "short uuid", "now"],
+    ids=["equal", "uuid", "short uuid", "now", "after digits", "after a word", "strftime", "random"],
 )
 async def test_a_retry_loop_is_held_whatever_it_generates(connect, reference):
     shipper = Shipper()

@@ -15,8 +15,12 @@ from perdure.kernel.storage.history import Entry
 _SPOKEN = (
     *("input", "blocks", "text", "message", "speaker"),
     *("call_id", "tool", "result", "type", "note"),
+    *("unconfirmed", "settles"),
 )
-"""The fields of which messages are made. Usage and keys stay behind, as the copy has no effects."""
+"""The fields of which messages are made, and the calls that must not be repeated.
+
+Usage and keys stay behind, as the copy has no effects.
+"""
 
 
 async def fork(store: Store, source: AgentId, at: str, to: str) -> None:

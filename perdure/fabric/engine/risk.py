@@ -54,7 +54,11 @@ def is_correction(error: BaseException) -> bool:
         return False  # its other tasks may have taken effect
     if type(error) in (ValueError, InvalidInput) and _raised_on_purpose(error):
         return True
-    statuses = [status for each in chain(error) if (status := _http_status(each))]
+    # Only what the error was raised `from`. A tool may handle a 404, pay, and then fail on something else.
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    statuses = [status for each in causes if (status := _http_status(each))]
     # 409 often means that an earlier request with this key got through.
     return bool(statuses) and 409 not in statuses
 

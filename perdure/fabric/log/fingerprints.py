@@ -8,6 +8,7 @@ fingerprints, and two calls are equal if they share one.
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from os.path import commonprefix
 from typing import Any
 from uuid import UUID
 
@@ -17,10 +18,12 @@ _BLANK = "<generated>"
 _PREFIX = 6
 """Code often shortens a UUID. With fewer digits than this, ordinary text would match by chance."""
 
+_HEX = re.compile(rf"[0-9a-fA-F-]{{{_PREFIX},}}")
 _PARTS_OF_TEXT = re.compile(
-    r"(?P<time>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?)"
-    r"|(?P<number>(?<![\w.])\d+\.\d+(?![\w.]))"
-    rf"|(?P<hex>[0-9a-fA-F]{{{_PREFIX},}}(-[0-9a-fA-F]{{4,}})*)"
+    r"(?<!\d)(?P<day>20\d\d[-/]?\d\d[-/]?\d\d)[T _-]?(?P<time>\d\d[:-]?\d\d[:-]?\d\d)"
+    r"(\.\d+|\d{6}|\d{3})?(?P<zone>Z|[+-]\d\d:\d\d)?(?!\d)"
+    # 13 digits hold a time in milliseconds, and `_scaled` leaves at least four.
+    r"|(?<![\d.])(\d{1,13}\.\d+|\d{4,13})(?!\d)"
 )
 
 
@@ -41,7 +44,7 @@ class Generated:
             self._latest_now = value.timestamp()
             self._seconds.add(int(self._latest_now))
         else:
-            self._numbers.add(value)
+            self._numbers.update([value, *_scaled(value)])
 
     def fingerprints(self, codec: Codec, name: str, *forms: Mapping[str, Any]) -> list[str]:
         """`forms` are one call's arguments: as they were asked for, and as they were validated."""
@@ -60,7 +63,8 @@ class Generated:
         if isinstance(value, list):
             return [self._blanked(item, relative_to) for item in value]
         if isinstance(value, str):
-            return _PARTS_OF_TEXT.sub(lambda part: self._blanked_text(part, relative_to), value)
+            text = _HEX.sub(self._without_uuids, value) if self._uuids else value
+            return _PARTS_OF_TEXT.sub(lambda part: self._blanked_text(part, relative_to), text)
         if isinstance(value, int | float) and self._is_generated(value):
             return _BLANK
         return value
@@ -69,25 +73,34 @@ class Generated:
         # A reading of the clock may be given in seconds or in milliseconds.
         return number in self._numbers or int(number) in self._seconds or number // 1000 in self._seconds
 
+    def _without_uuids(self, found: re.Match[str]) -> str:
+        """A UUID may stand anywhere in a run of hex digits, as in f"invoice{id.hex}" or f"100234-{id}"."""
+        text, kept, position = found[0].lower(), [], 0
+        while position < len(text):
+            if digits := self._uuids.get(text[position : position + _PREFIX]):
+                rest = text[position : position + len(str(UUID(digits)))]
+                position += max(len(commonprefix([rest, each])) for each in (digits, str(UUID(digits))))
+                kept.append(_BLANK)
+            else:
+                kept.append(found[0][position])
+                position += 1
+        return "".join(kept)
+
     def _blanked_text(self, part: re.Match[str], relative_to: float | None) -> str:
         text = part[0]
-        if part["time"]:
-            return self._blanked_time(text, relative_to)
-        if part["number"]:
+        if not part["time"]:
             return _BLANK if self._is_generated(float(text)) else text
-        digits = text.replace("-", "").lower()
-        if (uuid := self._uuids.get(digits[:_PREFIX])) and uuid.startswith(digits[: len(uuid)]):
-            return _BLANK + digits[len(uuid) :]
-        # 13 digits hold a time in milliseconds.
-        return _BLANK if text.isdigit() and len(text) <= 13 and self._is_generated(int(text)) else text
-
-    def _blanked_time(self, text: str, relative_to: float | None) -> str:
+        day, time = (re.sub(r"\D", "", part[name]) for name in ("day", "time"))
         try:
-            moment = datetime.fromisoformat(text)
             # `ctx.now()` is in UTC, also where the body has dropped its zone.
-            seconds = (moment if moment.tzinfo else datetime.fromisoformat(text + "Z")).timestamp()
+            seconds = datetime.fromisoformat(f"{day}T{time}{part['zone'] or 'Z'}").timestamp()
         except ValueError:
             return text
         if relative_to is not None:
             return f"{_BLANK}{int(seconds) - int(relative_to):+}"
         return _BLANK if int(seconds) in self._seconds else text
+
+
+def _scaled(fraction: float) -> list[int]:
+    """The whole numbers that code makes of a random one. Small ones would match ordinary amounts by chance."""
+    return [number for power in range(5, 13) if (number := int(fraction * 10**power)) >= 1000]
