@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure.fabric.dispatch import asking
-from perdure.fabric.dispatch.outcomes import for_parent, result_event, unconfirmed
+from perdure.fabric.dispatch.outcomes import for_parent, result_event, stopped_child, unconfirmed
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Trail
@@ -36,8 +36,8 @@ def close_trail(log: RunLog, trail: Trail) -> None:
     if trail.closed:
         return
     asking.withdraw(log, trail)
-    if trail.child:
-        _close_child(log, trail)
+    if child := trail.child or trail.resuming:
+        _close_child(log, trail, child)
     elif trail.tool:
         _close_call(log, trail)
     elif trail.key.startswith("timer:"):
@@ -61,13 +61,13 @@ def _cancel_child(log: RunLog, child: str) -> None:
     log.ledger.children.discard(child)
 
 
-def _close_child(log: RunLog, trail: Trail) -> None:
-    _cancel_child(log, trail.child)
-    spoken = {"call_id": trail.call_id} if trail.call_id else {}
+def _close_child(log: RunLog, trail: Trail, child: str) -> None:
+    _cancel_child(log, child)
+    spoken: dict[str, Any] = {"call_id": trail.call_id} if trail.call_id else {}
+    if trail.call_id and child in log.ledger.unheard:  # a later run of the thread may call it again
+        spoken["unconfirmed"] = [stopped_child(log, child)]
     why = {"type": "Interrupted", "message": "It was stopped part-way, and may have taken effect."}
-    log.record(
-        Kind.CHILD_FAILED, key=trail.key, tool=trail.tool, child=trail.child, closed=True, **why, **spoken
-    )
+    log.record(Kind.CHILD_FAILED, key=trail.key, tool=trail.tool, child=child, closed=True, **why, **spoken)
 
 
 def _close_call(log: RunLog, trail: Trail) -> None:

@@ -43,6 +43,25 @@ def unconfirmed(log: RunLog, trail: Trail, cause: str) -> UnconfirmedCall:
     }
 
 
+def stopped_child(log: RunLog, child: str) -> UnconfirmedCall:
+    """A note in place of the calls of a child whose outcome this run may never hear."""
+    tool = log.ledger.unheard[child]
+    return {
+        "id": f"stopped:{child}",
+        "tool": tool,
+        "call": f"the calls of {tool}",
+        "fingerprints": log.ledger.child_calls.get(child, []),
+        "idempotency_key": "",
+        "run": child,
+        "key": "",
+        "attempt": 0,
+        "after": 0,
+        "cause": "It was stopped part-way",
+        "over_at": None,
+        "stopped_child": True,
+    }
+
+
 def result_event(log: RunLog, trail: Trail, outcome: Data, more: Data, unseen: bool = False) -> Draft:
     """The event for an outcome that is done or failed. `unseen` says that the body will not be handed it."""
     data = {"key": trail.key, "tool": trail.tool, "attempt": trail.attempt, **more, **outcome}
@@ -80,7 +99,9 @@ def _unstorable(error: Unstorable) -> Data:
 def for_parent(log: RunLog, status: Status) -> dict[str, Any]:
     """What a child's outcome says of its `once` calls, and of those that it was handed."""
     ledger = log.ledger
-    calls = [each for each in ledger.unconfirmed.carried() if not each.get("inherited")]
+    own = [each for each in ledger.unconfirmed.carried() if not each.get("inherited")]
+    stopped = [stopped_child(log, child) for child in ledger.unheard]
+    calls = [*{each["id"]: each for each in (*stopped, *own)}.values()][-CARRIED:]
     handed = [each["id"] for each in ledger.start.get("unconfirmed", ())]
     report: dict[str, Any] = {
         "unconfirmed": calls,

@@ -69,6 +69,8 @@ class Execution:
         """Effects that must not be interrupted: a `once` tool is running, or being reconciled."""
         self.given_up: dict[str, Effect] = {}
         """The protected effects that the body has stopped waiting for, by key."""
+        self.taken_up: dict[str, str] = {}
+        """By key, the unfinished child that each open call goes on with. No two calls share one."""
         self.wake_at: float | None = None
         self.wake_on_start = False
         """Whether a worker that starts may have the settings that let this run go on."""
@@ -269,6 +271,7 @@ class Execution:
 
     def _ended(self, key: str) -> None:
         self.given_up.pop(key, None)
+        self.taken_up.pop(key, None)
         if self._waits.release(key):
             self._bell.ring()
 

@@ -1,7 +1,7 @@
 """What a run's events add up to. Stored events and new ones go through the same fold."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -100,6 +100,8 @@ class Trail:
     """That of the earlier call which it tries again, if there is one."""
     settles: tuple[str, ...] = ()
     """The unconfirmed calls that it has settled."""
+    heard: tuple[str, ...] = ()
+    """The notes of stopped children whose calls its child was handed."""
     owner_only: bool = False
     """The tool of that attempt needed owner trust."""
     failures: int = 0
@@ -118,6 +120,8 @@ class Trail:
     edited: bool = False
     child: str = ""
     """The run that it has started."""
+    resuming: str = ""
+    """The failed child that it is about to resume, and so may have resumed."""
     voided: bool = False
     """It failed, the run died of that, and it is to be tried again."""
     closed: bool = False
@@ -168,6 +172,8 @@ class Ledger:
         """By fingerprint, the children that failed or were given up, which an equal call takes up again."""
         self.given_up: set[str] = set()
         """Those of them whose outcome is not in the log."""
+        self.unheard: dict[str, str] = {}
+        """The attached children, running or stopped, that have not said what they did. Each has its tool."""
         self.unconfirmed = UnconfirmedCalls()
         self.completed_once: deque[Trail | UnconfirmedCall] = deque(maxlen=CARRIED)
         """In a child, its own and its children's `once` calls, of which its parent is told if it fails."""
@@ -250,6 +256,8 @@ class Ledger:
         self.blocked, self.begun = "", True
         if kind in _CHILD_ENDINGS and "child" in data:
             self._fold_child_ending(kind, data)
+        elif "confirms" in data:
+            self.completed_once.append(data["confirms"])
         elif kind == Kind.TOOL_COMPLETED and (done := self.trails.get(key)) and done.running == Effect.ONCE:
             self.unconfirmed.effects += 1
             if "parent" in self.start and "unconfirmed" not in data:
@@ -271,6 +279,8 @@ class Ledger:
     def _fold_child_ending(self, kind: str, data: Data) -> None:
         child = data["child"]
         self.children.discard(child)
+        if not data.get("closed"):
+            self.unheard.pop(child, None)
         self.completed_once.extend(data.get("completed", ()))
         self.forget_unfinished(child)
         if kind == Kind.CHILD_COMPLETED or data.get("final"):
@@ -280,6 +290,11 @@ class Ledger:
             self.unfinished_calls[fingerprint] = child
         if data.get("closed"):
             self.given_up.add(child)
+
+    def unfinished_child(self, fingerprints: Sequence[str], taken: Mapping[str, str]) -> str | None:
+        """The child that a call with these fingerprints goes on with, unless another call has `taken` it."""
+        found = (self.unfinished_calls.get(each) for each in fingerprints)
+        return next((child for child in found if child and child not in taken.values()), None)
 
     def forget_unfinished(self, child: str) -> None:
         self.given_up.discard(child)
@@ -294,7 +309,11 @@ class Ledger:
         trail.voided = False
         if data.get("detached"):
             return
+        self.children.discard(data.get("replaces", child))
         self.children.add(child)
+        self.unheard.pop(data.get("replaces", child), None)
+        self.unheard[child] = data["tool"]
+        trail.heard = tuple(data.get("heard", ()))
         self.forget_unfinished(data.get("replaces", child))
         if "fingerprints" in data:
             self.child_calls[child] = data["fingerprints"]
@@ -380,6 +399,10 @@ class Ledger:
                 trail.until = data["until"]
             case Kind.CHILD_STARTED:
                 self._fold_child_start(trail, data)
+            case Kind.CHILD_RESUMING:
+                trail.tool, trail.resuming = data["tool"], data["child"]
+                self.children.add(data["child"])
+                self.unheard[data["child"]] = data["tool"]
             case Kind.REQUEST_OPENED:
                 trail.request, trail.announced = data, False
                 trail.requests, trail.voided = trail.requests + 1, False

@@ -55,6 +55,8 @@ class UnconfirmedCall(TypedDict):
     child: NotRequired[str]
     child_fingerprints: NotRequired[list[str]]
     """The child through which it came, and the call that started that child."""
+    stopped_child: NotRequired[bool]
+    """It stands for all the calls of the child `run`, which was stopped and has not said what they were."""
     inherited: NotRequired[bool]
     """It was made outside this run and its children."""
     any_call: NotRequired[bool]
@@ -133,6 +135,13 @@ class UnconfirmedCalls:
             if self._any_call_repeats(self._noted[id]):
                 return self._current(self._noted[id])
         return None
+
+    def stopped_children(self, tool: str, fingerprints: Sequence[str]) -> list[UnconfirmedCall]:
+        """The notes of those that a new call of a child would try again."""
+        equal = [id for each in fingerprints for id in self._by_fingerprint.get(each, ())]
+        reworded = [id for id in self._by_tool.get(tool, ()) if self._any_call_repeats(self._noted[id])]
+        found = [self._noted[id] for id in dict.fromkeys([*equal, *reworded])]
+        return [self._handed_down(each) for each in found if each.call.get("stopped_child")]
 
     def _any_call_repeats(self, noted: _Noted) -> bool:
         """A model rewords its retries, so once it has seen a failure, its next call of the tool counts."""

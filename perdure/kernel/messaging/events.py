@@ -35,6 +35,7 @@ class EventKind(StrEnum):
     TIMER_FIRED = "timer.fired"
     TIMER_CANCELLED = "timer.cancelled"
     CHILD_STARTED = "child.started"
+    CHILD_RESUMING = "child.resuming"
     CHILD_ACKNOWLEDGED = "child.acknowledged"
     CHILD_SIGNALLED = "child.signalled"
     CHILD_CANCELLING = "child.cancelling"

@@ -13,6 +13,7 @@ from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.engine import budget, lineage
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.patience import retrying
@@ -108,6 +109,7 @@ class ChildCall(GatedCall[AgentTool]):
                 await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
             if await self._take_up_earlier_child():
                 return None
+            await self._hear_stopped_children()
             if calls := log.ledger.unconfirmed.for_child(self._retry["fingerprints"]):
                 asked = replace(asked, data={**asked.data, "unconfirmed": calls})
         await self.proceed()
@@ -125,10 +127,15 @@ class ChildCall(GatedCall[AgentTool]):
     async def _take_up_earlier_child(self) -> bool:
         """Go on with the child that an equal call left unfinished. Gives whether that was done."""
         log, ledger = self.log, self.log.ledger
-        found = [ledger.unfinished_calls.pop(each, None) for each in self._retry["fingerprints"]]
-        if not (child := next(filter(None, found), None)):
+        if not (child := ledger.unfinished_child(self._retry["fingerprints"], self.execution.taken_up)):
             return False
+        self.execution.taken_up[self.key] = child
         if child in ledger.given_up:
+            await log.commit()  # its start or its cancel may not be committed yet
+            # If it was given up just before it was resumed, it has yet to see its cancel.
+            if await _resume(self, child):
+                self._retry["replaces"] = child
+                return False
             # It was told to stop, and only its outcome can say what it had done by then.
             mail = await self.wait(
                 f"its child {child} ({self.name}) to stop", subject=CHILD + child, take=False
@@ -146,6 +153,9 @@ class ChildCall(GatedCall[AgentTool]):
             named and not run.thread.endswith(f"/{named}")
         ):
             return False
+        await self.proceed()
+        # The child is resumed by a commit of its own, and whatever ends this call must then cancel it.
+        log.record(Kind.CHILD_RESUMING, key=self.key, tool=self.name, child=child)
         await log.commit()
         await self.proceed()
         if await _resume(self, child):
@@ -153,6 +163,21 @@ class ChildCall(GatedCall[AgentTool]):
             return False
         log.append(self._started(child, run.thread, after=run.seq))
         return True
+
+    async def _hear_stopped_children(self) -> None:
+        """Take in the calls of other runs' children that this one would try again."""
+        unconfirmed, retry = self.log.ledger.unconfirmed, self._retry
+        for note in unconfirmed.stopped_children(self.name, retry["fingerprints"]):
+            report = await calls_of_stopped_child(self, note["run"])
+            origin = {"child": note["run"], "child_fingerprints": note["fingerprints"]}
+            calls = [
+                {**call, **origin, "any_call": note.get("any_call", False)}
+                for call in report.get("unconfirmed", ())
+                if call["id"] not in unconfirmed.settled
+            ]
+            retry["unconfirmed"] = [*retry.get("unconfirmed", ()), *calls]
+            retry["heard"] = [*retry.get("heard", ()), note["id"]]
+            unconfirmed.fold({"unconfirmed": calls})
 
     async def _row(self, child: str) -> RunRecord:
         return await retrying(lambda: self.log.store.run(self.log.run.tenant, child))
@@ -278,6 +303,9 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     else:
         if "speaker" in data:  # it was handed to an agent with an output of its own
             about["output_of"] = data["speaker"]
+        # Only now, as later runs of the thread know a stopped child's calls through its note alone.
+        if heard := effect.trail.heard:
+            about["settles"] = [*about.get("settles", ()), *heard]
         try:
             return log.draft(Kind.CHILD_COMPLETED, {**about, "result": data["output"]}, "The child's output")
         except Unstorable as error:

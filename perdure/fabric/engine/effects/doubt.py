@@ -256,7 +256,13 @@ class EarlierAttempt:
             note = (
                 "An equal call had taken effect already, so this one was not run. That call's result is shown"
             )
-            return {"outcome": "done", "result": found["result"], "note": note, **by}
+            outcome = {"outcome": "done", "result": found["result"], "note": note, **by}
+            # A child that fails later must account for it, though it made no attempt.
+            return (
+                {**outcome, "confirms": self._as_done(found)}
+                if "parent" in self._log.ledger.start
+                else outcome
+            )
         if found["outcome"] == "done":
             # The new call may be the same thing in other words, and only its caller can tell.
             message = (
@@ -264,10 +270,8 @@ class EarlierAttempt:
                 f"{str(self._log.store.codec.plain(found['result']))[:2000]}. "
                 "Call again only if something more is to be done."
             )
-            done = {**earlier, "id": earlier["id"] + ".done", "done": True, "result": found["result"]}
-            done |= {"listed": False, "inherited": False, "superseded": False}
             refusal = {"type": "NotExecuted", "message": message, "risk": Risk.NONE}
-            return {"outcome": "failed", **refusal, "unconfirmed": [done], **by}
+            return {"outcome": "failed", **refusal, "unconfirmed": [self._as_done(found)], **by}
         if found["outcome"] == "failed" and self._equal:
             return found
         retry = {"outcome": "retry", "type": "NotExecuted", "message": found["message"], **by}
@@ -277,6 +281,11 @@ class EarlierAttempt:
             if "arguments" in recorded and not self._call.trail.approvals:
                 retry["arguments"] = recorded["arguments"]
         return retry
+
+    def _as_done(self, found: Data) -> Data:
+        """The earlier call, now that it is known to have taken effect."""
+        done = {**self._earlier, "id": self._earlier["id"] + ".done", "done": True, "result": found["result"]}
+        return done | {"listed": False, "inherited": False, "superseded": False}
 
 
 def _quiet_reason(tool: str, until: float) -> str:

@@ -1,7 +1,9 @@
 // Turns a run's events into the steps of its timeline. The events of one effect make one step.
 import { text, textOf } from "./format.js";
 
-const HIDDEN = new Set(["run.opened", "request.announced", "child.acknowledged", "value.recorded", "message.copied"]);
+const HIDDEN = new Set([
+  "run.opened", "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
+]);
 const OPENS = new Set(["tool.started", "child.started", "request.opened", "timer.started", "signal.awaited"]);
 const SYMBOLS = { model: "model", tool: "tool", child: "agents", request: "person", timer: "schedules" };
 
