@@ -9,14 +9,22 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from perdure.fabric.dispatch import ending, requests, schedules
+from perdure.fabric.engine import risk
 from perdure.fabric.engine.conclusion import Conclusion
 from perdure.fabric.engine.context import RunContext
+from perdure.fabric.engine.effects.attempt import Attempt
+from perdure.fabric.engine.effects.child import ChildCall
+from perdure.fabric.engine.effects.doubt import EarlierAttempt, OwnAttempt
 from perdure.fabric.engine.effects.gated import GatedCall
 from perdure.fabric.engine.effects.model_call import ModelCall
 from perdure.fabric.engine.effects.tool_call import ToolCall
 from perdure.fabric.engine.execution import Execution
+from perdure.fabric.engine.turn import Turn
+from perdure.fabric.log import history
+from perdure.fabric.log.fingerprints import Generated
 from perdure.fabric.log.patience import Backoff
 from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.unconfirmed import UnconfirmedCalls
 from perdure.fabric.workers.worker import Worker
 from perdure.infrastructure import tables
 
@@ -56,7 +64,7 @@ BREAKAGES = {
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=15,
+        seed=6,
     ),
     "no-barrier": Breakage("intent_before_effect", ToolCall._once, "await self._barrier()", "True"),
     "no-mail-counter": Breakage(
@@ -66,56 +74,91 @@ BREAKAGES = {
         "commit.next.status.ended and commit.mail != run.mail",
         seed=18,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False", seed=3),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False", seed=9),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
         ending._close_call,
         "trail.running == Effect.ONCE and not trail.request",
         "False",
-        seed=50,
+        seed=249,
+    ),
+    "unknown-error-trusted": Breakage(
+        "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=4
+    ),
+    "every-value-error-corrects": Breakage(
+        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=4
+    ),
+    "no-quiet": Breakage(
+        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._quiet", "over_at", seed=57
+    ),
+    "no-quiet-before-a-retry": Breakage(
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._quiet", "over_at", seed=186
+    ),
+    "paused-worker-taken-for-dead": Breakage(
+        "once_never_repeats",
+        OwnAttempt._over_at,
+        "await services.is_present(trail.worker)",
+        "False",
+        seed=129,
+    ),
+    "reworded-retry-let-through": Breakage(
+        "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=4
+    ),
+    "generated-values-compared": Breakage(
+        "once_never_repeats", Generated.add, "self._uuids[value.hex[:_PREFIX]] = value.hex", "pass", seed=24
+    ),
+    "equal-calls-both-run": Breakage(
+        "once_never_repeats", Turn.act, "first is effect or", "True or", seed=18
+    ),
+    "thread-forgets-failed-calls": Breakage(
+        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=24
+    ),
+    "child-not-told-of-calls": Breakage(
+        "once_never_repeats", ChildCall._start, '"unconfirmed": calls', '"unconfirmed": []', seed=4
+    ),
+    "stopped-child-forgotten": Breakage(
+        "once_never_repeats", ChildCall._start, "await self._hear_stopped_children()", "pass", seed=24
     ),
     "key-changes-with-attempt": Breakage(
-        "stable_idempotency_key", ToolCall._attempt, '"idem_", self.key', '"idem_", self.key, number', seed=6
+        "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self.pending.consume += (mail.id,)", "pass", seed=1
+        "signals_arrive_once", RunLog.take, "self.pending.consume += (mail.id,)", "pass", seed=20
     ),
-    "no-takeover": Breakage("every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:"),
+    "no-takeover": Breakage(
+        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=3
+    ),
     "lost-claim-kept": Breakage(
         "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=9
     ),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=34
+        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=71
     ),
     "no-approval": Breakage(
-        "approval_before_call", GatedCall._authorize, "not (problem or needed)", "True", seed=2
+        "approval_before_call", GatedCall._authorize, "not (problem or needed)", "True", seed=12
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", requests.settle, "required=True", "required=False", seed=12
+        "first_decision_stands", requests.settle, "required=True", "required=False", seed=48
     ),
     "no-thread-queue": Breakage(
-        "thread_in_order",
-        tables._start,
-        "joins and tables.first_unfinished(thread) is None",
-        "joins",
-        seed=2,
+        "thread_in_order", tables._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=75
+        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=65
     ),
     "children-left-running": Breakage(
         "ending_closes_all",
         ending._cancel_child,
         "if child in log.ledger.children and",
         "if False and",
-        seed=7,
+        seed=1,
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
         ModelCall.perform,
         "self.log.committed < execution.last_reply",
         "False",
-        seed=11,
+        seed=4,
     ),
     "ancestors-not-charged": Breakage(
         "spend_reaches_ancestors", RunLog._build, "self.payers if changes.spend else ()", "()"
@@ -126,18 +169,16 @@ BREAKAGES = {
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
     ),
-    "one-child-too-many": Breakage(
-        "budget_holds", tables._judge, "children >= most", "children > most", seed=1
-    ),
+    "one-child-too-many": Breakage("budget_holds", tables._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
-        "budget_holds", ModelCall.perform, "execution.allowance.counts and", "False and", seed=20
+        "budget_holds", ModelCall.perform, "execution.allowance.counts and", "False and", seed=8
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
-        seed=112,
+        seed=95,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
@@ -151,10 +192,10 @@ BREAKAGES = {
         "return await self._invoke(attempt, tool)",
         "return {'outcome': 'done', 'result': self._arguments['label']} "
         "if self.name == 'put' and self.trail.attempt > 1 else await self._invoke(attempt, tool)",
-        seed=6,
+        seed=48,
     ),
     "every-run-gets-the-first-turn": Breakage(
-        "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=2
+        "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
     ),
     "due-time-dropped": Breakage(
         "schedule_fires_once",
@@ -164,18 +205,16 @@ BREAKAGES = {
         seed=6,
     ),
     "chain-not-carried": Breakage("log_is_whole", RunLog.load, "self._link = entry.link", "pass"),
-    "values-not-recorded": Breakage(
-        "replay_agrees", Execution.mark, "if name not in marks:", "if True:", seed=7
-    ),
+    "values-not-recorded": Breakage("replay_agrees", Execution.mark, "if name not in marks:", "if True:"),
     "cancel-ignored-at-the-end": Breakage(
         "cancel_is_honoured",
         Conclusion.commit,
         "self._error and not execution.cancelling",
         "not (self._main and self._main.cancelled()) and not log.mailbox.peek('force')",
-        seed=23,
+        seed=38,
     ),
     "timers-ring-early": Breakage(
-        "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0"
+        "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0", seed=1
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._patience == math.inf or", seed=1

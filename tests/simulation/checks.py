@@ -7,17 +7,19 @@ from collections import Counter
 from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.kernel.runtime.commit import Outcome
-from tests.simulation.workload import is_script
+from tests.simulation.loop import PROCESS
+from tests.simulation.model import is_script
+from tests.simulation.tools import ONCE, RAISED, deed
 
 CHECKS = {
-    "once_never_repeats": "No `once` call takes effect twice, and no attempt begins twice.",
+    "once_never_repeats": "No deed takes effect twice, unless a person said so. No attempt begins twice.",
     "intent_before_effect": "A `once` or `idempotent` tool starts only after its intent is committed.",
-    "stable_idempotency_key": "Every attempt of a call has the same key, and no other call has it.",
-    "no_effect_lost": "What is logged as done took effect. A `once` effect is logged, or left in doubt.",
+    "stable_idempotency_key": "Every attempt of a call has the same key, and no other deed has it.",
+    "no_effect_lost": "What is logged as done took effect. A `once` effect is logged, or known as possible.",
     "one_writer": "Only the holder of the current lease writes to a run's log.",
-    "log_is_whole": "Events are numbered without gaps, their chain verifies, and one ending comes last.",
+    "log_is_whole": "Events have no gaps, their chain verifies, and only a resume follows an ending.",
     "every_run_finishes": "Once the faults stop, every run ends, even if no wake-up arrives.",
-    "only_expected_failures": "A run fails only of a model error or a budget. Timers and answers are right.",
+    "only_expected_failures": "Only a model, a tool or a budget fails a run. Timers and answers are right.",
     "replay_agrees": "No run is blocked as diverged, and a finished run replays.",
     "signals_arrive_once": "Each signal is received once, in the order of sending.",
     "approval_before_call": "A guarded tool starts only after an approval of those arguments.",
@@ -36,24 +38,15 @@ CHECKS = {
     "no_engine_error": "The engine logs no error, and no task dies unobserved.",
 }
 ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
-FAILURES = {
-    "Denied",
-    "Interrupted",
-    "NotExecuted",
-    "OutcomeUnknown",
-    "RunCancelled",
-    "RunFailed",
-    "ValueError",
-}
-
-
-def _call(label):
-    """The part of a label that names its place in the plan."""
-    return label.partition("/")[0]
+FAILURES = {*RAISED, "Denied", "Failed", "Interrupted", "OutcomeUnknown", "RunCancelled", "RunFailed"}
 
 
 def _tokens(replies):
     return sum(data["usage"]["input_tokens"] + data["usage"]["output_tokens"] for _, data in replies)
+
+
+def _rules_out(decision):
+    return decision["outcome"] != "done" and decision.get("risk") != "possible"
 
 
 def _owner(label):
@@ -64,7 +57,9 @@ class Checks:
     def __init__(self, world):
         self._world, self._tables = world, world.backend._tables
         self.violations = []
-        self.effects, self.decisions = Counter(), []
+        self.effects = {}
+        """The outside ledger: the label of each attempt that has taken effect."""
+        self.decisions, self._repeats_allowed = [], Counter()
         self._begun, self._keys, self._tags = set(), {}, {}
         self.served, self._stored = Counter(), set()
         self._events, self._tag_of, self._submitted = {}, {}, {}
@@ -97,35 +92,47 @@ class Checks:
     # As things happen.
 
     def tool_begins(self, ctx, label, once):
-        key, attempt = (ctx.tenant, ctx.run_id), (label, ctx.attempt)
-        self._world.note("tool", *attempt)
+        """Gives the attempt, as (tenant, run, the call's key, number)."""
+        key, worker = (ctx.tenant, ctx.run_id), PROCESS.get().worker
+        self._world.note("tool", label, ctx.attempt)
         self._world.tool_began.set()
         self.expect("tenants_stay_apart", _owner(label) == ctx.tenant, (key, label))
-        for name, value in ((_call(label), ctx.idempotency_key), (ctx.idempotency_key, _call(label))):
+        intents = [
+            (seq, data)
+            for seq, data in self.events(key, Kind.TOOL_STARTED)
+            if (data["arguments"].get("label"), data["attempt"]) == (label, ctx.attempt)
+            and data.get("worker", worker) == worker
+        ]
+        self.expect("intent_before_effect", intents, (label, ctx.attempt))
+        if not intents:
+            return (*key, label, ctx.attempt)
+        seq, intent = intents[-1]
+        call = (*key, intent["key"])
+        attempt = (*call, ctx.attempt)
+        for name, value in ((call, ctx.idempotency_key), (ctx.idempotency_key, deed(label))):
             self.expect("stable_idempotency_key", self._keys.setdefault(name, value) == value, label)
         self.expect("once_never_repeats", not once or attempt not in self._begun, attempt)
         self._begun.add(attempt)
-        intents = [
-            (seq, data["tool"])
-            for seq, data in self.events(key, Kind.TOOL_STARTED)
-            if (data["arguments"].get("label"), data["attempt"]) == attempt
-        ]
-        self.expect("intent_before_effect", intents, attempt)
-        for seq, tool in intents:
-            if seq > self._cancelled_at.get(key, seq):
-                self.expect("no_barrier_past_cancel", self.events(key, Kind.RUN_CANCELLING), attempt)
-            if tool == "guarded":
-                approved = [
-                    json.loads(each.data)["arguments"]
-                    for each in self._requests(key)
-                    if each.outcome and json.loads(each.outcome)["outcome"] == "approved"
-                ]
-                self.expect("approval_before_call", {"label": label} in approved, label)
+        if seq > self._cancelled_at.get(key, seq):
+            self.expect("no_barrier_past_cancel", self.events(key, Kind.RUN_CANCELLING), attempt)
+        if intent["tool"] == "guarded":
+            approved = [
+                json.loads(each.data)["arguments"]
+                for each in self._requests(key)
+                if each.outcome and json.loads(each.outcome)["outcome"] == "approved"
+            ]
+            self.expect("approval_before_call", {"label": label} in approved, label)
+        return attempt
 
-    def takes_effect(self, label):
+    def allows_repeat(self, label):
+        self._world.note("repeat allowed", label)
+        self._repeats_allowed[deed(label)] += 1
+
+    def takes_effect(self, attempt, label):
         self._world.note("effect", label)
-        self.expect("once_never_repeats", _call(label) not in map(_call, self.effects), label)
-        self.effects[label] += 1
+        before = [*map(deed, self.effects.values())].count(deed(label))
+        self.expect("once_never_repeats", before <= self._repeats_allowed[deed(label)], label)
+        self.effects[attempt] = label
 
     def stores(self, label):
         self._world.note("stored", label)
@@ -159,7 +166,10 @@ class Checks:
                 self._submitted.setdefault((commit.tenant, new.agent, new.thread), []).append(new.id)
         for message in commit.deliver:
             target = tables.runs[commit.tenant, message.run_id]
-            if message.subject in ("cancel", "force") and not target.status.ended:
+            # A child that has failed finds its cancel if it is resumed.
+            if message.subject in ("cancel", "force") and (
+                target.status == "failed" or not target.status.ended
+            ):
                 self._cancelled_at.setdefault((target.tenant, target.id), target.seq)
         if commit.fence and commit.events:
             self.expect("one_writer", before.epoch == commit.fence.epoch, key)
@@ -197,7 +207,8 @@ class Checks:
             self._outcome(key, run)
             self._spend(key, run)
             accounted |= self._accounted(key)
-        self.expect("no_effect_lost", accounted >= set(self.effects), sorted(set(self.effects) - accounted))
+        lost = sorted(self.effects.keys() - accounted)
+        self.expect("no_effect_lost", not lost, lost)
         for key, outcome in self.decisions:
             request = self._tables.requests[key]
             logged = self.events((key[0], request.lineage[-1]), Kind.REQUEST_CLOSED)
@@ -209,14 +220,19 @@ class Checks:
     def _log(self, key, run):
         numbers = [each.seq for each in self._tables.logs[key]]
         self.expect("log_is_whole", numbers == list(range(1, run.seq + 1)), key)
-        self.expect("log_is_whole", [seq for seq, _ in self.events(key, *ENDINGS)] == [run.seq], key)
+        resumed = {seq - 1 for seq, _ in self.events(key, Kind.RUN_RESUMED)}
+        failed = {seq for seq, _ in self.events(key, Kind.RUN_FAILED)}
+        endings = {seq for seq, _ in self.events(key, *ENDINGS)}
+        self.expect("log_is_whole", endings - (failed & resumed) == {run.seq}, key)
 
     def _outcome(self, key, run):
         self.expect("cancel_is_honoured", len(self.events(key, Kind.RUN_CANCELLING)) <= 1, key)
         if run.status == "failed" and "has spent its Budget" in run.reason:
             self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, run.reason))
         elif run.status == "failed":
-            expected = "The model is down" in run.reason or self._had_no_restart_left(run)
+            expected = re.search("The model is down|(pay|send) failed", run.reason) or self._flaky_was_final(
+                run
+            )
             self.expect("only_expected_failures", expected, (key, run.reason))
         else:
             told = key in self._cancelled_at or key in self._world.cancelled
@@ -230,11 +246,11 @@ class Checks:
         heard = [data["value"] for _, data in self.events(key, Kind.SIGNAL_RECEIVED)]
         self.expect("signals_arrive_once", heard == list(range(len(heard))), (key, heard))
 
-    def _had_no_restart_left(self, run):
-        """`flaky` fails once, which is final if a spent budget has already taken the run's one restart."""
-        failed = [run.id, *re.findall(r"Its child (\S+) failed", run.reason)][-1]
-        codes = [data["code"] for _, data in self.events((run.tenant, failed), Kind.RUN_RETRYING)]
-        return "flaky failed" in run.reason and codes == ["budget_exceeded"]
+    def _flaky_was_final(self, run):
+        """`flaky` fails once. A supervised run gets over that, unless something else took its one restart."""
+        failed = (run.tenant, [run.id, *re.findall(r"Its child (\S+) failed", run.reason)][-1])
+        restarted = self.events(failed, Kind.RUN_RETRYING)
+        return "flaky failed" in run.reason and (restarted or self._tables.runs[failed].agent == "errand")
 
     def _spend(self, key, run):
         beneath = self._beneath(run)
@@ -260,19 +276,16 @@ class Checks:
         return budget and len(self._beneath(root)) >= budget.children
 
     def _accounted(self, key):
-        """The labels of the calls that the run knows to have happened, or shows to be in doubt."""
-        done = {
-            data["result"]
-            for _, data in self.events(key, Kind.TOOL_COMPLETED)
-            if data["tool"] in ("pay", "send", "guarded")
-        }
-        self.expect("no_effect_lost", done <= set(self.effects), (key, sorted(done)))
-        stored = {
-            data["result"] for _, data in self.events(key, Kind.TOOL_COMPLETED) if data["tool"] == "put"
-        }
+        """The attempts that the run knows to have happened, or shows as possible."""
+        results = [data for _, data in self.events(key, Kind.TOOL_COMPLETED)]
+        done = {data["result"] for data in results if data["tool"] in ONCE}
+        self.expect("no_effect_lost", done <= set(self.effects.values()), (key, sorted(done)))
+        stored = {data["result"] for data in results if data["tool"] == "put"}
         self.expect("no_effect_lost", stored <= self._stored, (key, sorted(stored)))
-        return done | {
-            json.loads(each.data)["arguments"]["label"]
+        warned = [data for _, data in self.events(key, Kind.TOOL_FAILED) if data.get("risk") == "possible"]
+        doubts = [
+            json.loads(each.data)
             for each in self._requests(key)
-            if each.kind == "doubt" and (not each.outcome or json.loads(each.outcome)["outcome"] == "done")
-        }
+            if each.kind == "doubt" and not (each.outcome and _rules_out(json.loads(each.outcome)))
+        ]
+        return {(*key, data["key"], data["attempt"]) for data in (*results, *warned, *doubts)}

@@ -42,11 +42,12 @@ class Loop(asyncio.BaseEventLoop):
         self.frozen = {}
         """The callbacks that each frozen process has missed. A dead one is never thawed."""
         self._soon, self._later, self._tasks = deque(), [], []
+        self.set_task_factory(self._new_task)  # a worker puts its own factory round this one
 
     def time(self):
         return self.now
 
-    def create_task(self, coro, *, name=None, context=None):
+    def _new_task(self, loop, coro, *, context=None, **_):
         self._tasks.append(task := Task(coro, self, context))
         return task
 

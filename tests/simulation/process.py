@@ -17,6 +17,8 @@ class Process:
     def __init__(self, world, name, mortal):
         self.world, self.name, self.mortal = world, name, mortal
         self.stopping, self.cut_until = asyncio.Event(), 0
+        self.worker = None
+        """The id under which it holds leases."""
         self.context = Context()
         self.context.run(PROCESS.set, self)
 
@@ -43,6 +45,7 @@ class Process:
                 loop.call_later(world.rng.random(), world.add_worker, context=Context())
             self.stopping.set()
             if fault == "death":
+                world.dead.add(self)
                 loop.freeze(self)
 
     async def remote(self, name, call, args, kwargs, danger):
@@ -78,8 +81,19 @@ class Port:
 
 
 class SchedulerPort(Port):
+    shows_presence = True
+
+    async def is_present(self, worker):
+        return await self._process.remote("is_present", self._is_present, (worker,), {}, 0.5)
+
+    async def _is_present(self, worker):
+        """A paused process is still inside its heartbeat. So is a dead one here, as it is only frozen."""
+        dead = any(each.worker == worker for each in self._process.world.dead)
+        return not dead and await self._real.is_present(worker)
+
     @asynccontextmanager
     async def heartbeat(self, worker):
+        self._process.worker = worker.id
         async with self._real.heartbeat(worker) as beat:
             yield lambda: self._process.remote("beat", beat, (), {}, 0.05)
 

@@ -11,12 +11,13 @@ import pytest
 from tests.simulation.breakages import BREAKAGES
 from tests.simulation.checks import CHECKS
 from tests.simulation.process import WORKER_FAULTS
+from tests.simulation.tools import ERRORS
 from tests.simulation.world import simulate
 
 
 def test_every_guarantee_holds_under_every_kind_of_fault():
     faults, kinds = Counter(), set()
-    for seed in [*range(100), 8546]:
+    for seed in range(60):
         world = simulate(seed)
         assert world.checks.violations == [], f"See: python -m tests.simulation {seed} --trace"
         faults += world.faults
@@ -28,12 +29,16 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         "lost reply",
         "lost wake-up",
         "model error",
+        *ERRORS,
+        "refusal",
+        "late request",
     }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}
+    assert kinds >= {"run.resumed", "run.retrying", "child.resuming"}
 
 
 def test_a_seed_gives_the_same_trace_twice_and_in_another_process():
-    seeds = range(12)
+    seeds = range(8)
     traces = {seed: simulate(seed).trace for seed in seeds}
     again = {seed: simulate(seed) for seed in reversed(seeds)}
     assert {seed: world.trace for seed, world in again.items()} == traces

@@ -1,31 +1,19 @@
-"""The application: tools with an outside ledger, a model, and a workflow that follows a random plan."""
+"""The application's agents: a clerk with a model, and a workflow that follows a random plan."""
 
 import asyncio
 import json
 from contextlib import suppress
 
-from perdure import (
-    Agent,
-    Approval,
-    Context,
-    ModelError,
-    NotExecuted,
-    Retry,
-    RunCancelled,
-    RunFailed,
-    Supervision,
-    ToolContext,
-    ToolFailed,
-    tool,
-    workflow,
-)
+from perdure import Agent, Context, Retry, RunCancelled, RunFailed, Supervision, ToolFailed, workflow
 from perdure.fabric.log.store import INLINE_BYTES
-from perdure.testing import FunctionModel, call
-from tests.simulation.loop import PROCESS
+from perdure.testing import FunctionModel
+from tests.simulation.model import reply
+from tests.simulation.tools import BY_NAME, deed, flaky, guarded, pay, put, send
 
 TOOLS = ["pay", "pay", "send", "send", "guarded", "put", "look"]
-LEAVES = [*TOOLS, "sleep", "value", "ask", "agent"]
+LEAVES = [*TOOLS, "sleep", "value", "ask", "agent", "again", "again", "delegate", "uncaught", "uncaught"]
 BRANCHES = ["sequence", "gather", "race", "timeout", "finally", "child", "supervised", "handle"]
+TRIES = 3
 
 
 def plan(rng, depth, labels):
@@ -39,94 +27,36 @@ def plan(rng, depth, labels):
 def script(rng, labels):
     """An agent's input: a tag, and the calls of each of its steps."""
     steps = [
-        [[rng.choice([*TOOLS, "errand"]), next(labels)] for _ in range(rng.randint(1, 2))]
+        [[rng.choice([*TOOLS, "errand", "errand", "relay"]), next(labels)] for _ in range(rng.randint(1, 2))]
         for _ in range(rng.randint(1, 2))
     ]
     return json.dumps([next(labels), steps])
 
 
-def is_script(message):
-    """The engine's warning about a budget comes as a user's message too."""
-    return message.role == "user" and message.text.startswith('["')
-
-
-async def _once(ctx: ToolContext, label: str) -> str:
-    process = PROCESS.get()
-    world = process.world
-    world.checks.tool_begins(ctx, label, once=True)
-    await process.passing(2)
-    if world.voided.get(label, 0) >= ctx.attempt:
-        raise NotExecuted("That attempt was called off.")
-    world.checks.takes_effect(label)
-    await process.passing(2)
-    if world.strikes("network", 1):
-        world.fault("broken tool connection")
-        raise ConnectionResetError("The tool's reply was lost.")
-    return label
-
-
-async def _reconcile(ctx, label):
-    process = PROCESS.get()
-    await process.passing()
-    if not process.world.happened(label, ctx.attempt):
-        raise NotExecuted
-    return label
-
-
-pay = tool(name="pay", reconcile=_reconcile)(_once)
-send = tool(name="send")(_once)
-guarded = tool(name="guarded", approval=Approval(timeout=1.5))(_once)
-
-
-@tool(effect="idempotent")
-async def put(ctx: ToolContext, label: str) -> str:
-    process = PROCESS.get()
-    process.world.checks.tool_begins(ctx, label, once=False)
-    await process.passing(2)
-    process.world.checks.stores(label)
-    await process.passing()
-    return label
-
-
-@tool(effect="read")
-async def look(label: str) -> float:
-    await PROCESS.get().passing(2)
-    return PROCESS.get().world.rng.random()
-
-
-@tool(effect="read")
-async def flaky(ctx: ToolContext) -> None:
-    if ctx.attempt == 1:
-        raise ValueError("not yet")
+def _number(label):
+    """It chooses among a workflow's variants, and is the same for every try of a deed."""
+    return int(deed(label).partition(":")[2])
 
 
 @workflow
 async def errand(ctx: Context, label: str) -> str:
-    return await ctx.call(pay, label)
+    number = _number(label)
+    await ctx.call(send if number % 3 == 2 else pay, f"{label}/{number % 2 and ctx.uuid()}")
+    if number % 3 == 1:  # it fails after its effect, and goes on when it is resumed
+        await ctx.call(flaky)
+    return label
 
 
-async def _reply(messages):
-    process = PROCESS.get()
-    world = process.world
-    asked = max(index for index, message in enumerate(messages) if is_script(message))
-    tag, steps = json.loads(messages[asked].text)
-    step = sum(message.role == "assistant" for message in messages[asked:])
-    world.checks.model_begins(tag, step, messages)
-    await process.passing(2)
-    if world.strikes("model", 1):
-        world.fault("model error")
-        raise ModelError("The model is down.", "model_unavailable", retryable=world.rng.random() < 0.9)
-    world.checks.served[tag] += 1  # each reply is one output token
-    if step == len(steps):
-        return tag
-    return [call(name, **{"input" if name == "errand" else "label": label}) for name, label in steps[step]]
+@workflow
+async def relay(ctx: Context, label: str) -> str:
+    if _number(label) % 4 < 2:
+        return await ctx.call(errand, label)
+    child = await ctx.start(errand, label)
+    return await child.result()
 
 
 clerk = Agent(
-    "clerk",
-    model=FunctionModel(_reply),
-    tools=[pay, send, guarded, put, look, errand],
-    retries=Retry(initial=0.1),
+    "clerk", model=FunctionModel(reply), tools=[*BY_NAME.values(), errand, relay], retries=Retry(initial=0.1)
 )
 
 
@@ -140,7 +70,7 @@ class Body:
         kind, label, number, parts = node
         if kind in TOOLS:
             with suppress(ToolFailed):
-                await self.ctx.call(globals()[kind], f"{label}/{self.done}")
+                await self.ctx.call(BY_NAME[kind], f"{label}/{self.done}")
         else:
             with suppress(RunCancelled):
                 await getattr(self, f"_{kind}")(label, number, parts)
@@ -164,6 +94,26 @@ class Body:
         except RunFailed as error:
             assert error.code in ("model_unavailable", "budget_exceeded"), error
 
+    async def _again(self, label, number, _):
+        tool = (pay, pay, send, send, guarded)[number // 2]
+        await self._insist(lambda: self.ctx.call(tool, f"{label}/{number % 2 and self.ctx.uuid()}"))
+
+    async def _delegate(self, label, number, _):
+        await self._insist(lambda: self.ctx.call(errand if number < 6 else relay, label))
+
+    async def _insist(self, call):
+        """Call until that succeeds, and often stop waiting before a call is over."""
+        for _ in range(TRIES):
+            patience = (None, None, 0.03, 0.2)[int(self.ctx.random() * 4)]
+            with suppress(ToolFailed, RunFailed, TimeoutError):
+                async with asyncio.timeout(patience):
+                    await call()
+                return
+
+    async def _uncaught(self, label, number, _):
+        """Its failure fails the run, which a person, a parent or supervision may then resume."""
+        await self.ctx.call((pay, send, errand)[number % 3], f"{label}/{self.done}")
+
     async def _sequence(self, label, number, parts):
         for part in parts:
             await self.do(part)
@@ -173,6 +123,8 @@ class Body:
 
     async def _race(self, label, number, parts):
         tasks = [asyncio.create_task(self.do(part)) for part in parts]
+        for task in tasks:  # if the race itself is cancelled they run on, and may fail unseen
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
@@ -215,4 +167,4 @@ async def follow(ctx: Context, order: dict) -> dict:
     return {"heard": heard, "padding": "x" * INLINE_BYTES * order.get("large", False)}
 
 
-AGENTS = [follow, clerk, errand]
+AGENTS = [follow, clerk, errand, relay]

@@ -12,18 +12,26 @@ from datetime import UTC, datetime
 from itertools import count
 
 import perdure
-from perdure import AlreadySettled, Budget, RunEnded
+from perdure import AlreadySettled, Budget, Conflict, EventKind, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
 from tests.simulation.checks import Checks
 from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
 from tests.simulation.process import LEASE, Link, Process
+from tests.simulation.tools import QUIET
 from tests.simulation.workload import AGENTS, clerk, follow, plan, script
 
 EPOCH = datetime(2030, 1, 1, 0, 0, 59, tzinfo=UTC).timestamp()
 TICK = "tick@2030-01-01T00:01:00Z"
 FAULTY_SECONDS, HEALED_SECONDS = 5, 50
-RATES = {"worker": [0.005, 0.02, 0.04], "network": [0, 0.03, 0.15], "model": [0, 0.1, 0.4]}
+RATES = {
+    "worker": [0.005, 0.02, 0.04],
+    "network": [0, 0.03, 0.15],
+    "model": [0, 0.1, 0.4],
+    "tool": [0, 0.3, 0.6],
+}
+RESUMES = 2
+FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
 
 
 class World:
@@ -32,7 +40,9 @@ class World:
         self.rates = {kind: self.rng.choice(rates) for kind, rates in RATES.items()}
         self.deafness = self.rng.choice([0, 0.3, 1])
         self.checks, self.trace, self.faults = Checks(self), [], Counter()
-        self.listeners, self.voided, self.cancelled = {}, {}, set()
+        self.listeners, self.cancelled, self.dead = {}, set(), set()
+        self.voided = set()
+        """The attempts that a person has called off."""
         self.over, self.tool_began = False, asyncio.Event()
         self.tables, self._workers = self.backend._tables, count(1)
         self._labels = {tenant: map(f"{tenant}:{{}}".format, count()) for tenant in ("default", "other")}
@@ -56,10 +66,15 @@ class World:
         self.faults[name] += 1
         self.note("FAULT", name)
 
-    def happened(self, label, attempt):
-        """If it has not, that attempt is called off, as `NotExecuted` must promise."""
-        self.voided[label] = max(attempt, self.voided.get(label, 0))
-        return label in self.checks.effects
+    def take_effect_later(self, attempt, label):
+        """The request is on its way, whatever becomes of its sender."""
+
+        async def land():
+            await asyncio.sleep(QUIET * self.rng.random())
+            if attempt not in self.voided:
+                self.checks.takes_effect(attempt, label)
+
+        self._errands.append(self.loop.create_task(land(), context=Context()))
 
     def land_later(self, commits):
         """The network still holds them, whatever becomes of their sender."""
@@ -120,18 +135,31 @@ class World:
             options["budget"] = self.budgets[tenant, id] = Budget(**cap)
         thread = rng.choice(["shared", "shared", id])
         if "busy" in options:
-            self.cancelled |= {(tenant, f"run{number}") for number in range(3)}
+            self.cancelled |= {(tenant, f"run{number}{end}") for number in range(3) for end in ("", "+")}
         await self._linger(0.5)
         for _ in range(rng.randint(1, 2)):
             run = await rt.start(agent, input, id=id, thread=thread, **options)
         if rng.random() < 0.3:
             self.cancelled.add((tenant, id))
             self._errands.append(asyncio.create_task(self._cancel(run)))
-        with suppress(RunEnded):
+        with suppress(RunEnded):  # a run that has missed a signal is not resumed, as it would wait for ever
             for number in range(signals):
                 await self._linger(0.3)
                 for name in rng.choice([[None], [f"s{number}"] * 2]):
                     await run.signal("go", number, id=name)
+            await self._resume(run, (tenant, id))
+        if agent is clerk and rng.random() < 0.5 and self.checks.events((tenant, id), *FAILED_CALLS):
+            once_more = json.dumps([next(labels), json.loads(input)[1]])
+            await rt.start(clerk, once_more, id=f"{id}+", thread=thread)
+
+    async def _resume(self, run, key):
+        """Wait until the run has ended, and resume it if it has failed."""
+        for left in range(RESUMES, -1, -1):
+            while not self.tables.runs[key].status.ended:
+                await asyncio.sleep(0.2)
+            if left and self.tables.runs[key].status == "failed":
+                with suppress(Conflict):  # its thread has a later run
+                    await run.resume()
 
     async def _cancel(self, run):
         await self._linger(1)
@@ -154,10 +182,22 @@ class World:
                 await (rt.approve if outcome == "approved" else rt.deny)(request.id)
             else:
                 label = data["arguments"]["label"]
-                outcome = "done" if self.happened(label, data["attempt"]) else "retry"
+                outcome = self._look_into(key[0], request.lineage[-1], data)
                 await rt.resolve(request.id, outcome, result=label)
             if request.kind != "doubt":
                 self.checks.decisions.append((key, outcome))
+
+    def _look_into(self, tenant, run_id, doubt):
+        """A truthful person's word on the one attempt that a doubt names."""
+        about = doubt.get("about") or {**doubt, "run": run_id}
+        attempt = (tenant, about["run"], about["key"], about["attempt"])
+        if about.get("done") and self.rng.random() < 0.2:
+            self.checks.allows_repeat(doubt["arguments"]["label"])
+            return "retry"
+        if about.get("done") or attempt in self.checks.effects:
+            return "done"
+        self.voided.add(attempt)  # to say that it has not happened is to promise that it no longer can
+        return self.rng.choice(["retry", "retry", "retry", "failed"])
 
     async def _attend(self, rt):
         """What people do: two compete for each approval, and one resumes a run that crashed its workers."""
