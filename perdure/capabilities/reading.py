@@ -18,10 +18,12 @@ class Unreadable(Exception):
 
 def application_paths() -> list[Path]:
     """Where the running application keeps its database and its secrets, with links resolved."""
-    # A folder named .env is a virtual environment.
-    names = [PRIVATE] if os.path.isdir(".env") else [PRIVATE, ".env"]
     try:
-        return [Path(os.path.realpath(name)) for name in names]
+        # Settings come from a `.env` in the working folder or one above it.
+        env_files = [folder / ".env" for folder in (Path.cwd(), *Path.cwd().parents)]
+        # A folder named .env is a virtual environment.
+        paths = [Path(PRIVATE), *(each for each in env_files if not os.path.isdir(each))]
+        return [Path(os.path.realpath(each)) for each in paths]
     except FileNotFoundError:  # the working folder has been deleted
         return []
 

@@ -42,7 +42,7 @@ class ConfigFile:
             self._environment.export()
         self.folder = self._environment.folders[-1]
         self.path = self.folder / project.CONFIG_FILE
-        self.secrets = (self.folder / env_file.ENV_FILE).absolute()
+        self.env_files = [(each / env_file.ENV_FILE).absolute() for each in self._environment.folders]
         self._text = env_file.text_of(self.path)
         self._whole = _parse(self._text, self.path)
         self._substituted: dict[str, str] = {}
@@ -88,28 +88,14 @@ class ConfigFile:
 
     def _anchored(self, text: str, path: KeyPath) -> str:
         match path:
-            case (*_, "augments", "files" | "shell", "root"):
-                root = project.anchored(text, self.folder)
-                self._check_holds_no_secrets(root, path)
-                return root
             case (
-                (*_, "augments", "knowledge" | "skills", "path")
+                (*_, "augments", "files" | "shell", "root")
+                | (*_, "augments", "knowledge" | "skills", "path")
                 | (*_, "augments", "shell", "readable", int())
                 | ("mcp", _, "cwd")
             ):
                 return project.anchored(text, self.folder)
         return text
-
-    def _check_holds_no_secrets(self, root: str, path: KeyPath) -> None:
-        """Files and Shell hide the working folder's `.env`, and not those above it."""
-        opened = Path(root).expanduser().resolve()
-        for folder in self._environment.folders[1:]:
-            secrets = folder / env_file.ENV_FILE
-            if secrets.is_file() and secrets.resolve().is_relative_to(opened):
-                raise ConfigError(
-                    f"{self.place(path)} would let the agent read the keys in {secrets}. "
-                    f'Start in {folder.resolve()}, or give another folder, such as "workspace".'
-                )
 
     def _variable(self, found: re.Match[str], path: KeyPath) -> str:
         name, default = found[1], found[2]

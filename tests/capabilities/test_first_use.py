@@ -129,10 +129,11 @@ async def test_a_script_is_told_to_name_its_arguments():
         assert "not one of your tools" in await use(rt, "run_script", code="await add(1, 2)")
 
 
-async def test_files_keeps_the_applications_env_file_closed(tmp_path, monkeypatch):
-    (tmp_path / "app").mkdir()
+@pytest.mark.parametrize("working_folder", ["app", "app/jobs"])
+async def test_files_keeps_the_applications_env_file_closed(tmp_path, monkeypatch, working_folder):
+    (tmp_path / "app/jobs").mkdir(parents=True)
     (tmp_path / "app/.env").write_text("PASSWORD_OF_APP=hunter2")
-    monkeypatch.chdir(tmp_path / "app")
+    monkeypatch.chdir(tmp_path / working_folder)
     async with serving(Files(tmp_path)) as rt:
         assert "closed to agents" in await use(rt, "read_file", path="app/.env")
-        assert await use(rt, "list_files", path="app") == "[empty]"
+        assert await use(rt, "list_files", path="app") == "jobs/"

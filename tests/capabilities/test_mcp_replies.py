@@ -9,8 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import perdure
-from perdure import ConfigError, Context, Image, ToolFailed, workflow
+from perdure import Agent, ConfigError, Context, Image, ToolFailed, workflow
 from perdure.capabilities import MCP
+from perdure.testing import FunctionModel, call
 
 HANDSHAKE = {
     "initialize": {
@@ -128,3 +129,26 @@ async def test_an_attachment_comes_once_and_the_rest_of_the_data_stays(address):
     assert Image(picture, "image/gif") in parts
     assert "640" in parts[-1].text
     assert encoded not in parts[-1].text
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [
+        (200, result("No such order", isError=True)),
+        (200, error(-32602, "Give a date")),
+        (429, error(0, "Wait")),
+    ],
+)
+async def test_a_model_corrects_a_refused_call_without_a_person(address, status, body):
+    server = MCP(url=f"{address}/mcp")
+    attempts = iter([{"status": status, "body": body}, {"status": 200, "body": result("Booked")}])
+
+    def reply(said):
+        arguments = next(attempts, None)
+        return call(server.tools[0].spec.name, **arguments) if arguments else said[-1].text
+
+    agent = Agent("a", model=FunctionModel(reply), augments=[server])
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        run = await rt.start(agent, "Book it")
+        assert (await run.wait()).status == "completed"
+        assert await run.result() == "Booked"

@@ -137,5 +137,3 @@ async def test_a_declared_agents_paths_start_at_its_file(shell, lay_out, tmp_pat
     lay_out({"perdure.toml": TEAM.replace("ROOT", "work"), **files})
     shell.folder = Path.cwd()
     assert "clerk uses ollama:none" in (await shell("doctor")).out
-    (tmp_path / "perdure.toml").write_text(TEAM.replace("ROOT", "."))
-    assert "read the keys in ../../.env" in str((await shell("doctor", "--json", code=1)).json)

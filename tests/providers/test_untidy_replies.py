@@ -78,3 +78,14 @@ async def test_the_texts_of_a_result_stay_apart(server, wire, model):
     assert "76 left" in sent
     assert "9876" not in sent
     assert "left54" not in sent
+
+
+async def test_an_answer_that_was_held_back_for_a_tag_that_never_came_is_still_streamed(server):
+    model = model_for(CHAT, server, "qwen3-thinking")
+    server.answer(in_pieces("No thinking today.", 4))
+    agent = Agent("a", model=model)
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        run = await rt.start(agent, "Go")
+        deltas = [event.data["text"] async for event in run.stream() if event.kind == "text.delta"]
+    await model.aclose()
+    assert "".join(deltas) == "No thinking today."

@@ -117,18 +117,17 @@ class Team:
                 yield self._agent(name, callers)
 
     def _augment(self, kind: str, options: dict[str, Any], path: KeyPath) -> Augment:
-        secrets = self._file.secrets
         with blamed(self._file, path):
-            # Files and a sandboxed Shell hide it in their root.
-            exposed = options.get("sandbox") is False or secrets.is_symlink()
-            root = options.get("root") if exposed else None
-            for folder in filter(None, [root, *options.get("readable", ())]):
-                opened = Path(folder).expanduser().resolve()
-                if secrets.is_file() and secrets.resolve().is_relative_to(opened):
-                    raise ConfigError(
-                        f"The agent could read the keys in {secrets.name}. Give a folder that does not "
-                        'hold it, such as "workspace".'
-                    )
+            for secrets in filter(Path.is_file, self._file.env_files):
+                # Files and a sandboxed Shell hide it in their root.
+                exposed = options.get("sandbox") is False or secrets.is_symlink()
+                root = options.get("root") if exposed else None
+                for folder in filter(None, [root, *options.get("readable", ())]):
+                    if secrets.resolve().is_relative_to(Path(folder).expanduser().resolve()):
+                        raise ConfigError(
+                            f"The agent could read the keys in {secrets.name}. Give a folder that does not "
+                            'hold it, such as "workspace".'
+                        )
             augment: Augment = getattr(capabilities, kind.capitalize())(**options)
         return augment
 
