@@ -11,6 +11,7 @@ from perdure import EventKind
 NEWEST = max(Path(__file__).parent.glob("format_*"), key=lambda path: int(path.name.partition("_")[2]))
 
 ABSENT = {
+    "child.resuming": "It came with format 2, which is not pinned until its release.",
     "text.delta": "It is streamed, and never stored.",
     "text.reset": "It is streamed, and never stored.",
 }
