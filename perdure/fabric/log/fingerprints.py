@@ -8,7 +8,6 @@ fingerprints, and two calls are equal if they share one.
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from os.path import commonprefix
 from typing import Any
 from uuid import UUID
 
@@ -79,7 +78,7 @@ class Generated:
         while position < len(text):
             if digits := self._uuids.get(text[position : position + _PREFIX]):
                 rest = text[position : position + len(str(UUID(digits)))]
-                position += max(len(commonprefix([rest, each])) for each in (digits, str(UUID(digits))))
+                position += max(_shared_length(rest, each) for each in (digits, str(UUID(digits))))
                 kept.append(_BLANK)
             else:
                 kept.append(found[0][position])
@@ -102,5 +101,13 @@ class Generated:
 
 
 def _scaled(fraction: float) -> list[int]:
-    """The whole numbers that code makes of a random one. Small ones would match ordinary amounts by chance."""
+    """The whole numbers that code makes of a random one. Small ones would match amounts by chance."""
     return [number for power in range(5, 13) if (number := int(fraction * 10**power)) >= 1000]
+
+
+def _shared_length(one: str, other: str) -> int:
+    """The number of characters with which both begin."""
+    return next(
+        (index for index, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1),
+        min(len(one), len(other)),
+    )
