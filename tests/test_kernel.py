@@ -30,8 +30,9 @@ PURE_MODULES = {
 }
 IMPURE_BUILTINS = {"open", "print", "input", "breakpoint", "eval", "exec", "__import__"}
 CLOCK_READINGS = {"now", "utcnow", "today"}
-# The checks that the dataclasses make of their fields.
-MAY_HOLD_FUNCTIONS = "perdure.kernel.core.options"
+# The checks that the dataclasses make of their fields, and the walks over stored objects, which the codec
+# shares with layers that it cannot import.
+MAY_HOLD_FUNCTIONS = {"perdure.kernel.core.options", "perdure.kernel.storage.codec"}
 
 
 def foreign_imports(source):
@@ -61,7 +62,7 @@ def impure_names(source):
 
 def belongs(thing):
     if not isinstance(thing, type):
-        return thing.__module__ == MAY_HOLD_FUNCTIONS
+        return thing.__module__ in MAY_HOLD_FUNCTIONS
     if "__dataclass_params__" in vars(thing):
         return thing.__dataclass_params__.frozen
     return getattr(thing, "_is_protocol", False) or is_typeddict(thing) or issubclass(thing, Enum | Exception)

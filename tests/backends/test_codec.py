@@ -22,7 +22,8 @@ from pydantic import AnyUrl, BaseModel, Field, SecretBytes, SecretStr, field_ser
 
 from perdure import File, Image, Reasoning, Text, ToolUse, Unstorable
 from perdure.agents.values import validate
-from perdure.infrastructure.codec import MAX_DEPTH, JsonCodec
+from perdure.infrastructure.codec import JsonCodec
+from perdure.infrastructure.codec.packing import MAX_DEPTH
 from perdure.kernel.core.content import Origin, ProviderPart
 
 codec = JsonCodec(2**20)
@@ -223,7 +224,9 @@ def test_what_would_come_back_altered_is_refused_by_name(why):
         codec.encode(REFUSALS[why], "The result of refund")
     assert why in str(refusal.value)
     with pytest.raises(Unstorable):
-        codec.digest(REFUSALS[why])
+        codec.flat_digest(REFUSALS[why])
+    with pytest.raises(Unstorable):
+        codec.stored(REFUSALS[why])
 
 
 def test_the_size_limit_counts_encoded_bytes_and_names_its_setting():
