@@ -23,6 +23,7 @@ from perdure.kernel.agent.protocol import AgentProtocol, Context, Profile
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import GenerationOptions
+from perdure.kernel.storage.codec import visible
 from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.policy import Policy
 
@@ -137,6 +138,7 @@ class Agent(Generic[Output]):
         """Whether its system prompt and the tools that it offers stay the same throughout a run."""
 
     def admit(self, input: Any) -> Any:
+        input = visible(input)
         if input is not None and not is_content(input):
             raise InvalidInput(
                 f"Agent {self.name} got a {type(input).__name__} as input. Give a string, "

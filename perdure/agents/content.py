@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from perdure.kernel.core.content import File, Image, Text
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import Codec, visible
 
 Part = Text | Image | File
 
@@ -16,6 +16,7 @@ def is_content(value: Any) -> bool:
 
 
 def input_parts(value: Any, codec: Codec) -> tuple[Part, ...]:
+    value = visible(value)
     if value is None:
         return (Text(""),)
     if not is_content(value):
@@ -26,6 +27,7 @@ def input_parts(value: Any, codec: Codec) -> tuple[Part, ...]:
 
 def result_parts(value: Any, codec: Codec) -> tuple[Part, ...]:
     """A string is shown as it is, and so are blocks. Anything else is shown as JSON."""
+    value = visible(value)
     if isinstance(value, str):
         return (Text(value),)
     parts = value if isinstance(value, list | tuple) else [value]

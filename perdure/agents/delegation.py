@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from perdure.agents.deputy import Deputy
+from perdure.agents.editing import Editing
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.tool import FunctionTool
 from perdure.agents.workflow import Workflow
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
+from perdure.kernel.storage.codec import ObjectCodec, holds_objects, visible
 from perdure.kernel.tools.tool import Approval, Effect, ToolRules, ToolSpec
 
 
@@ -57,9 +59,38 @@ class AgentTool:
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._signature:
             return self._signature.validate(arguments)
+        input = visible(self._input(arguments))
+        return {"input": self.agent.admit(input) if self.agent else input}
+
+    def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> Mapping[str, Any]:
+        if self._signature:
+            return self._signature.fix(arguments, codec)
+        if isinstance(self.agent, Workflow):
+            return {"input": self.agent.fix(self._input(arguments), codec)}
+        self.validate(arguments)
+        return arguments
+
+    def fix_edit(
+        self, fixed: Mapping[str, Any], edited: Mapping[str, Any], codec: ObjectCodec
+    ) -> Mapping[str, Any]:
+        if self._signature:
+            return self._signature.fix_edit(fixed, edited, codec)
+        merged = Editing(codec).merged(fixed["input"], self._input(edited), self.fix(edited, codec)["input"])
+        if isinstance(self.agent, Workflow) and holds_objects(merged):
+            merged = codec.stored(self.agent.restore(merged))  # this renews its view
+        return {"input": merged}
+
+    def restore(self, fixed: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._signature:
+            return self._signature.restore(fixed)
+        if isinstance(self.agent, Workflow):
+            return {"input": self.agent.restore(fixed["input"])}
+        return self.validate(fixed)
+
+    def _input(self, arguments: Mapping[str, Any]) -> Any:
         if arguments.keys() != {"input"}:
             raise InvalidInput(f"Agent {self.spec.name} takes one argument, input.")
-        return {"input": self.agent.admit(arguments["input"])} if self.agent else arguments
+        return arguments["input"]
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
         return None

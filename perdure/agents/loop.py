@@ -77,17 +77,17 @@ async def converse(ctx: TurnContext) -> Any:
 
         fault = _fault(reply)
         is_last = not calls and not fault and reply.stop is StopReason.END
-        # If the log goes on with more input and no rejection, that input is what asked the model again.
-        if is_last and _is_empty(reply.message) and (ctx.rejected(step) or not ctx.steered(step)):
-            fault = Stopped("The model's reply held no answer and no tool call.", "empty_reply")
-        elif is_last:
-            try:
-                output = agent.format.parse(reply.message)
-            except InvalidInput as error:
-                fault = Stopped(str(error), "invalid_output")
+        # Validators may depend on the time, so an answer that the log has judged is not judged again.
+        if is_last and ctx.rejected(step):
+            fault = Stopped("The answer was rejected.", "invalid_output")
+        elif is_last and not ctx.steered(step):
+            if _is_empty(reply.message):
+                fault = Stopped("The model's reply held no answer and no tool call.", "empty_reply")
             else:
-                if not (ctx.rejected(step) or ctx.steered(step)):
-                    return output
+                try:
+                    return agent.format.parse(reply.message)
+                except InvalidInput as error:
+                    fault = Stopped(str(error), "invalid_output")
 
         strikes = strikes + 1 if fault and not ctx.forgiven(step) else 0
         if fault and strikes > (0 if reply.stop is StopReason.REFUSAL else REPAIRS):

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from perdure.agents.values import explain, type_name
+from perdure.agents.annotations import check_storable, for_pydantic, type_name
+from perdure.agents.values import explain
 from perdure.kernel.core.content import ChatMessage, Text
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 
@@ -23,13 +24,14 @@ class OutputFormat:
         if kind is str:
             return
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+            self._adapter: TypeAdapter[Any] = TypeAdapter(for_pydantic(kind))
             schema = self._adapter.json_schema()
         except PydanticUserError:
             raise ConfigError(
                 f"{what} has output={type_name(kind)}, which a model cannot write as JSON. "
                 "Use JSON types, dataclasses or pydantic models."
             ) from None
+        check_storable(kind, f"{what}'s output")
         self._wrapped = schema.get("type") != "object"
         if self._wrapped:
             shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}

@@ -41,3 +41,12 @@ def check_tools(agents: Collection[AgentProtocol[Any]], policies: Iterable[Polic
         logging.getLogger("perdure").warning(
             "A policy names the tool %s, which no agent has. Did you mean %s?", name, near
         )
+
+
+def check_is_registered(agent: AgentProtocol[Any] | str, known: AgentProtocol[Any] | None) -> None:
+    """A run names its agent, so the one that is registered would run in place of this one."""
+    if known is not None and known is not agent and not isinstance(agent, str):
+        raise ConfigError(
+            f"This runtime has another agent named {agent.name}. Give the object that is in "
+            "connect(agents=...), or its name. To use the new one, connect again with it."
+        )

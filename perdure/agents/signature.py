@@ -2,18 +2,26 @@
 
 import hashlib
 import inspect
+import json
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, Json, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from perdure.agents.values import explain
+from perdure.agents import values
+from perdure.agents.annotations import bare, for_pydantic, has_fields, members
+from perdure.agents.arriving import OWN_DECODERS, prepared
+from perdure.agents.editing import Editing
+from perdure.agents.values import SCALARS, explain
 from perdure.kernel.agent.protocol import Context
-from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.errors import ConfigError, InvalidInput, Unstorable
+from perdure.kernel.storage.codec import ObjectCodec, holds_objects, visible
 from perdure.kernel.tools.tool import LEAF, ToolContext
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -34,9 +42,33 @@ def portable(name: str) -> str:
     return f"{plain[:57]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
-def annotations(fn: Callable[..., Any], what: str) -> dict[str, Any]:
+def unbound(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """What a `partial` calls in the end."""
     while isinstance(fn, partial):
         fn = fn.func
+    return fn
+
+
+def _open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Python lets a caller replace the keywords that a `partial` binds. A model must not."""
+    parameters = dict(inspect.signature(fn).parameters)
+    fn = inspect.unwrap(fn, stop=lambda each: isinstance(each, partial))
+    while isinstance(fn, partial):
+        for name in fn.keywords:
+            parameters.pop(name, None)
+        fn = fn.func
+    return list(parameters.values())
+
+
+def _docstring(fn: Callable[..., Any]) -> str:
+    own = vars(fn).get("__doc__") if isinstance(fn, partial) else None
+    fn = unbound(fn)
+    of_call = None if inspect.isroutine(fn) else type(fn).__call__.__doc__
+    return inspect.cleandoc(own or of_call or inspect.getdoc(fn) or "")
+
+
+def annotations(fn: Callable[..., Any], what: str) -> dict[str, Any]:
+    fn = unbound(inspect.unwrap(unbound(fn)))
     target = fn if inspect.isroutine(fn) else type(fn).__call__
     try:
         return typing.get_type_hints(target, include_extras=True)
@@ -56,7 +88,7 @@ class Signature:
     def __init__(self, fn: Callable[..., Any], what: str) -> None:
         self._what = what
         hints = annotations(fn, what)
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = _open_parameters(fn)
         self.takes_context = bool(parameters) and _is_context(hints.get(parameters[0].name))
         if parameters and parameters[0].name == "ctx" and "ctx" not in hints:
             raise ConfigError(f"{what} would ask the model for `ctx`. Annotate it: `ctx: ToolContext`.")
@@ -64,7 +96,8 @@ class Signature:
             raise ConfigError(f"{what} takes a workflow's Context. {LEAF}")
         self.returns: Any = hints.get("return", Any)
         self.parameters = parameters[self.takes_context :]
-        self.description, notes = _read_docstring(inspect.getdoc(getattr(fn, "func", fn)) or "")
+        self.description, notes = _read_docstring(_docstring(fn))
+        self._types = {each.name: hints.get(each.name, Any) for each in self.parameters}
         # Fields get neutral names, so that a parameter may be called `schema`, `json` or `_id`.
         fields: dict[str, Any] = {
             f"p{index}": self._field(parameter, hints.get(parameter.name, Any), notes.get(parameter.name))
@@ -76,7 +109,19 @@ class Signature:
         except PydanticUserError:
             raise self._no_schema(fields) from None
         del self.schema["title"]
-        self._names = dict(zip(fields, (each.name for each in self.parameters), strict=True))
+        self._fields = fields
+        self._names = dict(zip(fields, self._types, strict=True))
+        self._info = {name: self._model.__pydantic_fields__[field] for field, name in self._names.items()}
+        self._generated = [
+            name for name, info in self._info.items() if info.default_factory or info.validate_default
+        ]
+        self._scalars = {
+            name: bare(kind)
+            for name, kind in self._types.items()
+            if type(bare(kind)) is type and bare(kind) in SCALARS
+        }
+        """The commonest parameters, whose values are stored as they are."""
+        self._structured = {name for name, info in self._info.items() if _is_structured(info)}
 
     @staticmethod
     def _build(fields: dict[str, Any]) -> type[BaseModel]:
@@ -90,6 +135,8 @@ class Signature:
             )
         if _is_context(kind):
             raise ConfigError(f"{self._what} takes a ToolContext as {parameter.name}. Make it the first.")
+        note = note or _annotated_note(kind)
+        kind = for_pydantic(kind)
         named = Field(alias=parameter.name, description=note) if note else Field(alias=parameter.name)
         return Annotated[kind, named], ... if parameter.default is parameter.empty else parameter.default
 
@@ -98,8 +145,13 @@ class Signature:
         for parameter, (name, field) in zip(self.parameters, fields.items(), strict=True):
             try:
                 self._build({name: field}).model_json_schema()
-            except PydanticUserError:
+            except PydanticUserError as error:
                 culprit = f"its parameter {parameter.name}"
+                if error.code == "typed-dict-version":
+                    return ConfigError(
+                        f"{self._what} cannot be given a schema: {culprit} has a typing.TypedDict inside a "
+                        "class. Before Python 3.12, import TypedDict from typing_extensions."
+                    )
                 break
         return ConfigError(
             f"{self._what} cannot be given a schema: {culprit} has a type that a model cannot write as JSON. "
@@ -116,17 +168,127 @@ class Signature:
         return {name: value for name, value in bound.items() if not _same(value, defaults[name])}
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        for name in arguments:
-            if name not in self.schema["properties"]:
-                problem = f"it has no parameter {str(name)[:100]!r}"
-                raise InvalidInput(f"{self._what} got wrong arguments: {problem}.")
+        """Every parameter's value, for arguments that enter."""
+        self._check_names(arguments)
+        model = self._model
+        if self._structured or not SCALARS.issuperset(map(type, arguments.values())):
+            arguments = {name: self._prepared(name, value) for name, value in arguments.items()}
+            if values.holds_instances(arguments):
+                model = self._sparing_model
         try:
-            checked = self._model.__pydantic_validator__.validate_python(
+            checked = model.__pydantic_validator__.validate_python(
                 arguments, strict=False, by_alias=True, by_name=True
             )
         except ValidationError as error:
-            raise InvalidInput(f"{self._what} got wrong arguments: {explain(error)}") from None
+            raise self._wrong(explain(error)) from None
         return {self._names[field]: value for field, value in vars(checked).items()}
+
+    def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> dict[str, Any]:
+        """Validate the arguments, and give what is to be recorded: they and the generated defaults."""
+        valid = self.validate(arguments)
+        fixed = {name: self._fixed(name, given, valid[name], codec) for name, given in arguments.items()}
+        for name in self._generated:
+            if name not in fixed:
+                with suppress(Unstorable):  # such as a client, which is made anew each time
+                    fixed[name] = self._fixed(name, valid[name], valid[name], codec)
+        return fixed
+
+    def _fixed(self, name: str, given: Any, valid: Any, codec: ObjectCodec) -> Any:
+        if type(valid) is self._scalars.get(name):
+            return valid
+        return values.fixed(given, valid, self._types[name], codec, f"The argument {name}")
+
+    def fix_edit(
+        self, fixed: Mapping[str, Any], edited: Mapping[str, Any], codec: ObjectCodec
+    ) -> dict[str, Any]:
+        """Like `fix`, for a person's edit of `fixed`. What they left as it was is not validated again."""
+        self._check_names(edited)
+        editing = Editing(codec)
+        result = dict(fixed)
+        for name, edit in edited.items():
+            if name in fixed and editing.is_unchanged(fixed[name], edit):
+                continue
+            after = self._fixed(name, edit, self._validate_one(name, edit), codec)
+            merged = editing.merged(fixed[name], edit, after) if name in fixed else after
+            # Storing it again renews its view, and the computed fields in that.
+            result[name] = self._fixed(name, edit, self._restored(name, merged), codec)
+        return result
+
+    def _validate_one(self, name: str, value: Any) -> Any:
+        [field] = [field for field, each in self._names.items() if each == name]
+        kind, default = self._fields[field]
+        model = self._build({field: (values.sparing_objects(kind), default)})
+        try:
+            checked = model.model_validate({name: self._prepared(name, value)}, strict=False, by_name=True)
+        except ValidationError as error:
+            raise self._wrong(explain(error)) from None
+        return getattr(checked, field)
+
+    def restore(self, fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's value, for arguments that `fix` gave. Each caller gets objects of its own."""
+        self._check_names(fixed)
+        restored = {}
+        for name, info in self._info.items():
+            if name in fixed:
+                restored[name] = self._restored(name, fixed[name])
+            elif info.is_required():
+                raise self._wrong(f"{name}: Field required.")
+            else:
+                restored[name] = info.get_default(call_default_factory=True, validated_data=restored)
+        return restored
+
+    def _restored(self, name: str, value: Any) -> Any:
+        if type(value) is self._scalars.get(name):
+            return value
+        return values.restore(value, self._info[name].rebuild_annotation(), f"The argument {name}")
+
+    def _check_names(self, arguments: Mapping[str, Any]) -> None:
+        for name in arguments:
+            if name not in self._types:
+                raise self._wrong(f"it has no parameter {str(name)[:100]!r}.")
+
+    def _prepared(self, name: str, value: Any) -> Any:
+        if holds_objects(value):
+            try:
+                return prepared(value, self._types[name])
+            except InvalidInput as error:
+                raise self._wrong(f"{name}: {error}") from None
+        # Models often send a list or an object as a string of JSON.
+        if name in self._structured and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError, RecursionError):
+                return json.loads(value)
+        return visible(value)  # a copy, as validators may change what they are given
+
+    @cached_property
+    def _sparing_model(self) -> type[BaseModel]:
+        fields = {
+            name: (values.sparing_objects(kind), default) for name, (kind, default) in self._fields.items()
+        }
+        return self._build(fields)
+
+    def _wrong(self, problem: str) -> InvalidInput:
+        return InvalidInput(f"{self._what} got wrong arguments: {problem}")
+
+
+def _annotated_note(kind: Any) -> str | None:
+    """The text in `Annotated[str, "The city"]`, or in a `Doc` there."""
+    for each in kind.__metadata__ if typing.get_origin(kind) is Annotated else ():
+        if isinstance(note := getattr(each, "documentation", each), str):
+            return note
+    notes = map(_annotated_note, typing.get_args(kind)) if len(members(kind)) > 1 else ()
+    return next(filter(None, notes), None)
+
+
+def _is_structured(info: FieldInfo) -> bool:
+    """Whether a parameter takes a list or an object, and would make nothing of a string."""
+    if any(isinstance(each, (*OWN_DECODERS, Json)) for each in info.metadata):  # type: ignore[misc]
+        return False
+    classes = [typing.get_origin(each) or each for each in members(info.annotation)]
+    if not all(
+        isinstance(cls, type) and cls is not Any and not issubclass(cls, str | bytes) for cls in classes
+    ):
+        return False
+    return any(has_fields(cls) or issubclass(cls, Iterable) for cls in classes)
 
 
 def _same(value: Any, default: Any) -> bool:

@@ -4,15 +4,20 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from copy import copy
+from types import MethodType
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+from weakref import WeakValueDictionary
 
-from perdure.agents.signature import Signature, checked_identifier
+from perdure.agents.annotations import check_storable
+from perdure.agents.signature import Signature, checked_identifier, unbound
 from perdure.agents.threads import run_in_thread
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds, whole
+from perdure.kernel.storage.codec import ObjectCodec
 from perdure.kernel.tools.tool import QUIET, Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
 
 P = ParamSpec("P")
@@ -40,7 +45,7 @@ class FunctionTool(Generic[P, R]):
     ) -> None:
         if not callable(fn) or isinstance(fn, type):
             raise ConfigError(f"{fn!r} is no tool. Give a function; @tool takes its options by keyword.")
-        name = checked_identifier(name or getattr(fn, "__name__", repr(fn)), "A tool")
+        name = checked_identifier(name or _name_of(fn), "A tool")
         what = f"Tool {name}"
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise ConfigError(f"{what} is a generator. Return a list instead.")
@@ -48,7 +53,11 @@ class FunctionTool(Generic[P, R]):
             raise ConfigError(f"{what} has approval={approval!r}. Give a bool, an Approval or a function.")
         functools.update_wrapper(self, fn, updated=())
         self.fn: Callable[..., Any] = fn
-        self.signature = Signature(fn, what)
+        self.needs_instance = _is_method(fn)
+        """Whether it is a method that has not been taken from an object yet."""
+        self._bound: WeakValueDictionary[int, FunctionTool[..., Any]] = WeakValueDictionary()
+        self.signature = Signature(MethodType(fn, object()) if self.needs_instance else fn, what)
+        check_storable(self.signature.returns, f"The result of tool {name}")
         self.spec = ToolSpec(name, self.signature.description, self.signature.schema)
         self.rules = ToolRules(
             effect=choice(Effect, effect, f"{what}'s effect", ConfigError),
@@ -73,6 +82,8 @@ class FunctionTool(Generic[P, R]):
 
     def _check_call(self, fn: Callable[..., Any], option: str, shape: str, *first: Any) -> None:
         """Find a mismatch now, and not in the middle of a recovery."""
+        if self.needs_instance and _is_method(fn):
+            first = (None, *first)
         try:
             inspect.signature(fn).bind(*first, **{each.name: None for each in self.signature.parameters})
         except TypeError as error:
@@ -80,6 +91,20 @@ class FunctionTool(Generic[P, R]):
                 f"Tool {self.name}'s {option}= cannot be called as {shape}: {error}. "
                 "Give it the tool's parameters."
             ) from None
+
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+        """A method's tool for one object. An `approval` or `reconcile` that is a method gets it too."""
+        if instance is None or not self.needs_instance:
+            return self
+        if (bound := self._bound.get(id(instance))) is None:
+            bound = self._bound[id(instance)] = copy(self)
+            bound.needs_instance = False
+            bound.fn = MethodType(self.fn, instance)
+            vars(bound)["__wrapped__"] = bound.fn
+            for option in ("_approval", "_reconcile"):
+                if _is_method(method := getattr(self, option)):
+                    setattr(bound, option, MethodType(method, instance))
+        return bound
 
     @property
     def name(self) -> str:
@@ -97,6 +122,17 @@ class FunctionTool(Generic[P, R]):
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.validate(arguments)
+
+    def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> Mapping[str, Any]:
+        return self.signature.fix(arguments, codec)
+
+    def fix_edit(
+        self, fixed: Mapping[str, Any], edited: Mapping[str, Any], codec: ObjectCodec
+    ) -> Mapping[str, Any]:
+        return self.signature.fix_edit(fixed, edited, codec)
+
+    def restore(self, fixed: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.signature.restore(fixed)
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
         rule = await resolved(self._approval(**arguments)) if callable(self._approval) else self._approval
@@ -118,7 +154,46 @@ class FunctionTool(Generic[P, R]):
         return await _call(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
 
 
+def _name_of(fn: Callable[..., Any]) -> str:
+    inner = unbound(fn)
+    return str(getattr(fn, "__name__", None) or getattr(inner, "__name__", type(inner).__name__))
+
+
+def _is_method(fn: Any) -> bool:
+    """Whether this is a function in a class's body that takes its object first."""
+    if not inspect.isfunction(fn):
+        return False
+    home = fn.__qualname__.rpartition(".")[0]
+    first = next(iter(inspect.signature(fn).parameters), None)
+    return bool(home) and not home.endswith("<locals>") and first in ("self", "cls")
+
+
+def _made(fn: Any, **options: Any) -> FunctionTool[..., Any]:
+    """A tool made from another, as by `partial`, keeps that one's rules: it must not lose its approval."""
+    base = unbound(fn)
+    if not isinstance(base, FunctionTool):
+        return FunctionTool(fn, **options)
+    bound: dict[str, Any] = {}
+    while isinstance(fn, functools.partial):
+        bound = {**inspect.signature(fn.func).bind_partial(*fn.args, **fn.keywords).arguments, **bound}
+        fn = fn.func
+
+    def binding(each: Any) -> Any:
+        return functools.partial(each, **bound) if bound and callable(each) else each
+
+    inherited = {
+        name: getattr(base.rules, name) for name in ("effect", "trust", "timeout", "retries", "quiet")
+    }
+    inherited |= {
+        "name": base.name,
+        "approval": binding(base._approval),
+        "reconcile": binding(base._reconcile),
+    }
+    return FunctionTool(binding(as_tool(base).fn), **{**inherited, **options})  # type: ignore[attr-defined]
+
+
 def is_async(fn: Callable[..., Any]) -> bool:
+    fn = unbound(fn)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
@@ -132,20 +207,35 @@ async def _call(
 
 def as_tool(candidate: Any) -> Tool:
     """A tool as it is, or a plain function with `@tool`'s defaults."""
+    if isinstance(candidate, FunctionTool) and candidate.needs_instance:
+        raise ConfigError(
+            f"Tool {candidate.name} is a method. Take it from an object, and not from the class."
+        )
     if hasattr(candidate, "spec") and hasattr(candidate, "invoke"):
         found: Tool = candidate
         return found
     if Augment in (kind := candidate if isinstance(candidate, type) else type(candidate)).__mro__:
         raise ConfigError(f"{kind.__name__} is an augment, not a tool. Give it in augments=[...].")
-    return FunctionTool(candidate)
+    return _made(candidate)
 
 
 class _Decorator(Protocol):
     def __call__(self, fn: Callable[P, T], /) -> FunctionTool[P, T]: ...
 
 
+class _Options(TypedDict, total=False):
+    name: str | None
+    effect: Effect | str
+    approval: ApprovalRule
+    trust: Trust | str
+    timeout: Duration | None
+    retries: int
+    reconcile: Callable[..., Any] | None
+    quiet: Duration
+
+
 @overload
-def tool(fn: Callable[P, T], /) -> FunctionTool[P, T]: ...
+def tool(fn: Callable[P, T], /, **options: Unpack[_Options]) -> FunctionTool[P, T]: ...
 @overload
 def tool(
     *,
@@ -174,4 +264,4 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
         quiet: How long after an attempt `reconcile` must still say `NotExecuted` to be believed, as a
             request may be on its way. 0 suits a system that enforces the idempotency key.
     """
-    return functools.partial(FunctionTool, **options) if fn is None else FunctionTool(fn, **options)
+    return functools.partial(_made, **options) if fn is None else _made(fn, **options)

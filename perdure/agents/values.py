@@ -1,28 +1,45 @@
-"""Giving stored or model-written data the types that the code's annotations name."""
+"""Values between the code and the log.
+
+Validators may change a value, or depend on the time, so each value is validated once, where it enters.
+What that gives is stored, and from then on it is only restored, which runs no validator. Live code gets the
+restored value too, so it sees exactly what a replay will.
+"""
 
 import inspect
-from functools import lru_cache
-from typing import Any, Never, NoReturn, get_origin
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from typing import Annotated, Any, Never, NoReturn, get_origin
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError, WrapValidator
+from typing_extensions import is_typeddict
 
-from perdure.kernel.core.errors import InvalidInput
+from perdure.agents.annotations import for_pydantic, has_fields, rewritten, type_name, typed_dict_twin
+from perdure.agents.arriving import prepared
+from perdure.agents.rebuilding import Match, Misfit, rebuild
+from perdure.kernel.core.errors import InvalidInput, Unstorable
+from perdure.kernel.storage.codec import Form, ObjectCodec, StoredObject, holds_objects, visible
+
+SCALARS = frozenset({str, int, float, bool, type(None)})
+_ANYTHING = (Any, NoReturn, Never)
 
 
-def adapter(kind: Any) -> TypeAdapter[Any]:
+def adapter(kind: Any, sparing: bool = False) -> TypeAdapter[Any]:
     try:
         # The text is part of the key because `int | str` equals `str | int`.
-        return _cached_adapter(kind, repr(kind))
+        return _cached_adapter(kind, sparing, repr(kind))
     except TypeError:
-        return _adapter(kind)
+        return _adapter(kind, sparing)
 
 
 @lru_cache(maxsize=2048)
-def _cached_adapter(kind: Any, text: str) -> TypeAdapter[Any]:
-    return _adapter(kind)
+def _cached_adapter(kind: Any, sparing: bool, text: str) -> TypeAdapter[Any]:
+    return _adapter(kind, sparing)
 
 
-def _adapter(kind: Any) -> TypeAdapter[Any]:
+def _adapter(kind: Any, sparing: bool) -> TypeAdapter[Any]:
+    kind = sparing_objects(kind) if sparing else for_pydantic(kind)
     try:
         return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
     except PydanticUserError:  # it has a config of its own
@@ -30,20 +47,143 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def validate(value: Any, kind: Any, what: str) -> Any:
-    if kind in (Any, NoReturn, Never) or type(value) is kind:
-        return value
+    """A value that enters, live or decoded, as its type. The objects in it are valid already."""
+    if kind in _ANYTHING:
+        return visible(value)
     try:
-        return adapter(kind).validate_python(value, strict=False, by_name=True)
-    except ValidationError as error:
-        raise InvalidInput(f"{what} is not a valid {type_name(kind)}: {explain(error)}") from None
+        if holds_objects(value):
+            value = prepared(value, kind)
+        if type(value) is kind:
+            return value
+        checker = adapter(kind, sparing=holds_instances(value))
+        return checker.validate_python(value, strict=False, by_name=True)
+    except (ValidationError, InvalidInput) as error:
+        problem = explain(error) if isinstance(error, ValidationError) else error
+        raise InvalidInput(f"{what} is not a valid {type_name(kind)}: {problem}") from None
 
 
-def restore(value: Any, kind: Any) -> Any:
-    """For a result. What has happened must not turn into an error because an annotation is wrong."""
-    try:
-        return validate(value, kind, "The result")
-    except InvalidInput:
+def holds_instances(value: Any) -> bool:
+    """Whether a live value is, or has in its containers, a model, a dataclass or an enum."""
+    if type(value) in SCALARS:
+        return False
+    if type(value) in (dict, list, tuple, set, frozenset):
+        return any(map(holds_instances, value.values() if isinstance(value, dict) else value))
+    return has_fields(type(value)) or isinstance(value, Enum)
+
+
+def sparing_objects(kind: Any) -> Any:
+    """The annotation, changed to let objects pass. Pydantic would run their model validators again."""
+
+    classes: list[type] = []
+
+    def spare(leaf: Any) -> Any:
+        cls = get_origin(leaf) or leaf
+        if is_typeddict(cls):
+            return typed_dict_twin(leaf, sparing_objects)
+        if not has_fields(cls):
+            return leaf
+        classes.append(cls)
+        return Annotated[leaf, WrapValidator(partial(_spared, cls, classes))]
+
+    return rewritten(kind, spare)
+
+
+def _spared(cls: type, classes: list[type], value: Any, validate: Callable[[Any], Any]) -> Any:
+    generic = getattr(cls, "__pydantic_generic_metadata__", {}).get("origin")
+    if isinstance(value, cls) or type(value) is generic:
         return value
+    if isinstance(value, tuple(classes)):  # it is for another member of a union, which this one must not take
+        raise ValueError(f"it is a {type(value).__name__}")
+    return validate(value)
+
+
+def fixed(given: Any, valid: Any, kind: Any, codec: ObjectCodec, what: str) -> Any:
+    """What to record of a value that was `given`, and that validation has made `valid`."""
+    with suppress(Unstorable):
+        stored = codec.stored(valid, what)
+        if _fits(stored, kind):
+            return stored
+        if not holds_objects(stored):  # a validator has changed its type
+            return _as_data(stored)
+    # A validator has made something that would not come back, such as a client. It is made anew each time.
+    return unvalidated(codec.stored(given, what))
+
+
+def unvalidated(stored: Any) -> StoredObject:
+    """Mark data as needing validation whenever it is restored."""
+    return StoredObject(Form.UNVALIDATED, stored, visible(stored))
+
+
+def _as_data(stored: Any) -> StoredObject:
+    return StoredObject(Form.MISFIT, stored, visible(stored))
+
+
+def _stays_data(stored: Any) -> bool:
+    return isinstance(stored, StoredObject) and stored.form is Form.MISFIT
+
+
+def _fits(stored: Any, kind: Any) -> bool:
+    try:
+        rebuild(stored, kind, Match.MOVED)
+    except (Misfit, InvalidInput):
+        return False
+    return True
+
+
+def restore(stored: Any, kind: Any, what: str) -> Any:
+    """The value that `fixed` recorded. Raises `InvalidInput` if a deploy has left no type for it."""
+    if _stays_data(stored):
+        return visible(stored)
+    with suppress(Misfit):
+        return rebuild(stored, kind, Match.RENAMED)
+    # Bare data that no longer fits, as when a dict has become a model, has not met its new type's validators.
+    if not _is_whole(stored):
+        return validate(stored, kind, what)
+    raise InvalidInput(
+        f"{what} is not a valid {type_name(kind)}: it was stored with another class, or without a field "
+        "that is now required. Give new fields a default."
+    )
+
+
+def _is_whole(stored: Any) -> bool:
+    """Whether it has objects in it, and is no data that waits for validation."""
+    return bool(stored.classes) if isinstance(stored, StoredObject) else holds_objects(stored)
+
+
+def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_valid: bool = False) -> Any:
+    """What to record of a result. Raises `Unstorable`.
+
+    One that is not of its type yet, such as the data that a person gives for a doubt, is validated here.
+    """
+    if type(result) is kind and kind in SCALARS:
+        return result
+    stored = codec.stored(result, what)
+    # What has happened must not turn into an error because an annotation or a validator is wrong.
+    with suppress(Exception):
+        if kind in _ANYTHING or _fits(stored, kind):
+            return stored
+        if not is_valid:
+            return fixed(stored, validate(stored, kind, what), kind, codec, what)
+    return _as_data(stored)
+
+
+def restore_result(stored: Any, kind: Any) -> Any:
+    """A recorded result. One that does not fit its annotation comes back as data."""
+    if type(stored) is kind and kind in SCALARS:
+        return stored
+    if kind in _ANYTHING or _stays_data(stored):
+        return visible(stored)
+    with suppress(Misfit):
+        return rebuild(stored, kind, Match.RENAMED)
+    return visible(stored) if _is_whole(stored) else validated_result(stored, kind)
+
+
+def validated_result(data: Any, kind: Any) -> Any:
+    """A result that was stored as bare data, which only validation can give a type."""
+    try:
+        return validate(data, kind, "The result")
+    except (InvalidInput, PydanticUserError):
+        return visible(data)
 
 
 def schema_of(kind: Any) -> dict[str, Any]:
@@ -52,16 +192,6 @@ def schema_of(kind: Any) -> dict[str, Any]:
         return adapter(kind).json_schema()
     except PydanticUserError:
         return {}
-
-
-def is_type(kind: Any) -> bool:
-    """Pydantic takes anything else for a type too, and then lets every value pass."""
-    special = type(kind).__module__ in ("typing", "typing_extensions")
-    return kind is None or isinstance(kind, type) or get_origin(kind) is not None or special
-
-
-def type_name(kind: Any) -> str:
-    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
 
 
 def explain(error: ValidationError) -> str:

@@ -6,15 +6,17 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Generic, Protocol, TypeVar, overload
 
+from perdure.agents import values
+from perdure.agents.annotations import check_storable, type_name
 from perdure.agents.extensions import collect
 from perdure.agents.signature import annotations, checked_identifier
-from perdure.agents.values import type_name, validate
 from perdure.kernel.agent.bounds import Budget
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.protocol import Context, Profile
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import choice
+from perdure.kernel.storage.codec import ObjectCodec
 from perdure.kernel.tools.policy import Policy
 
 Output = TypeVar("Output", covariant=True)
@@ -73,6 +75,8 @@ class Workflow(Generic[Output]):
             extensions=collect(what, policy, middleware, augments),
             concurrency=concurrency,
         )
+        check_storable(self.profile.output, f"The output of workflow {self.name}")
+        self._what = f"The input of workflow {self.name}"
 
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
@@ -84,7 +88,25 @@ class Workflow(Generic[Output]):
             return None
         if input is None and self.parameter.default is not self.parameter.empty:
             return self.parameter.default
-        return validate(input, self.profile.input, f"The input of workflow {self.name}")
+        return values.validate(input, self.profile.input, self._what)
+
+    def fix(self, input: Any, codec: ObjectCodec) -> Any:
+        """Validate the input, and give what is to be recorded."""
+        valid = self.admit(input)
+        if self._takes_default(input):
+            return None
+        return values.fixed(input, valid, self.profile.input, codec, self._what)
+
+    def restore(self, fixed: Any) -> Any:
+        """The input as `run` takes it, from what `fix` gave."""
+        if self._takes_default(fixed):
+            return self.admit(fixed)
+        return values.restore(fixed, self.profile.input, self._what)
+
+    def _takes_default(self, input: Any) -> bool:
+        return self.parameter is None or (
+            input is None and self.parameter.default is not self.parameter.empty
+        )
 
     async def run(self, ctx: Context, input: Any) -> Output:
         # Only the event loop of a run's body has this method.

@@ -8,7 +8,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
-from perdure.agents.values import restore, validate
+from perdure.agents.values import restore_result, validate
 from perdure.fabric.dispatch import control, requests
 from perdure.fabric.dispatch.admission import Door
 from perdure.fabric.dispatch.requests import Request
@@ -25,7 +25,7 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import HintKind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.records import RunRecord, Status
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import Codec, visible
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
@@ -72,7 +72,7 @@ class UnreadMessage:
     @classmethod
     def of(cls, message: Message, codec: Codec) -> "UnreadMessage":
         at = datetime.fromtimestamp(message.at, UTC)
-        return cls(message.run_id, message.subject, at, codec.decode(message.data), message.number)
+        return cls(message.run_id, message.subject, at, visible(codec.decode(message.data)), message.number)
 
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
@@ -183,7 +183,7 @@ class Run(Generic[Output]):
             speaker = self._services.agents.get(data["speaker"])
             output = speaker.profile.output if speaker else Any
         restored = (
-            restore(data["output"], output)
+            restore_result(data["output"], output)
             if self._by_agent
             else validate(data["output"], output, f"The output of run {self.id}")
         )

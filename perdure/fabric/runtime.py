@@ -8,13 +8,16 @@ from typing import Any, Literal, Unpack, overload
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
+from perdure.agents.registry import check_is_registered
 from perdure.fabric.dispatch import control, erasing, forking, requests, schedules, starting, topics
 from perdure.fabric.dispatch.admission import Door
+from perdure.fabric.dispatch.outcomes import with_stored_result
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.dispatch.schedules import Overlap, Schedule
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import AgentRef, Start, agent_name
 from perdure.fabric.log import history
+from perdure.fabric.log.recording import recording
 from perdure.fabric.log.slips import Shelf
 from perdure.fabric.log.store import Data, new_id
 from perdure.fabric.log.subjects import SIGNAL, STEER
@@ -68,6 +71,7 @@ class Runtime:
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         asked, known = self._checked(agent, input, options)
+        asked = asked.admitted(known, self._store.codec)
         asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
         started = await self._door.start(asked)
         if asked.busy is Busy.INTERRUPT:
@@ -84,7 +88,6 @@ class Runtime:
         self._door.identify(options.get("caller"), "caller")
         asked = starting.checked_start(name, input, self._store.clock.now(), **options)
         if known:
-            known.admit(input)
             starting.check_trust(known, asked.data["caller"])
             starting.check_steerable(known, asked.busy)
         return asked, known
@@ -109,6 +112,7 @@ class Runtime:
                 f"This runtime has no agent {name}, only: {', '.join(agents) or 'none'}. Add it to "
                 "connect(agents=...), or connect with worker=False to leave the run to another worker."
             )
+        check_is_registered(agent, agents.get(name))
         return name, agents.get(name) if isinstance(agent, str) else agent
 
     async def get(self, id: str, *, output: TypeForm[T] = Any) -> Run[T]:
@@ -170,7 +174,7 @@ class Runtime:
         request, by = await self._entitled(id, RequestKind.APPROVAL, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
-        decision = requests.approval(self._store, request, arguments, tools)
+        decision = requests.approval(recording(run.format, self._store.codec), request, arguments, tools)
         await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
@@ -180,7 +184,9 @@ class Runtime:
     async def answer(self, id: str, value: Any, *, by: Caller | None = None) -> None:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
         request, by = await self._entitled(id, RequestKind.QUESTION, by)
-        decision = {"outcome": "answered", "value": requests.checked_answer(self._store, request, value)}
+        run = await self._store.run(self._tenant, request.lineage[-1])
+        answer = requests.checked_answer(recording(run.format, self._store.codec), request, value)
+        decision = {"outcome": "answered", "value": answer}
         await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def resolve(
@@ -206,6 +212,9 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request, by = await self._entitled(id, kind, by)
+        if decision.get("result") is not None:
+            run = await self._store.run(self._tenant, request.lineage[-1])
+            decision = with_stored_result(self._store, run, decision)
         await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def _entitled(self, id: str, kind: RequestKind, by: Caller | None) -> tuple[RequestRecord, Caller]:
@@ -291,7 +300,11 @@ class Runtime:
         """
         if options.get("id") is not None or options.get("delay") is not None:
             raise InvalidInput("A schedule chooses its runs' ids and times itself. Leave id= and delay= out.")
-        asked, name = self._checked(agent, input, options)[0], checked_name(name, "The schedule's name")
+        asked, known = self._checked(agent, input, options)
+        name = checked_name(name, "The schedule's name")
+        # The input is only checked here. Each run validates it for itself, and gets defaults of its own.
+        asked.admitted(known, self._store.codec)
+        asked = asked.admitted(None, self._store.codec)
         rule = choice(Overlap, overlap, "overlap")
         await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up))
 

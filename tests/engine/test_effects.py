@@ -245,7 +245,7 @@ async def test_the_stricter_effect_applies_across_a_deploy(connect, before, afte
 @pytest.mark.parametrize(
     ("result", "why"),
     [
-        ({"file": sys.stdin}, "it has at ['result']['file'] a value of type"),
+        ({"file": sys.stdin}, "it has at ['file'] a value of type"),
         ("x" * 70_000, "the limit is 65,536"),
     ],
     ids=["type", "size"],

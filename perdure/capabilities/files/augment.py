@@ -33,7 +33,13 @@ class _ProposingTool(FunctionTool[..., Any]):
     """It marks its arguments. A policy also sees the calls of child agents, which may have other roots."""
 
     def validate(self, arguments: Mapping[str, Any]) -> _Proposal:
-        proposal = _Proposal(super().validate(arguments))
+        return self._marked(super().validate(arguments))
+
+    def restore(self, fixed: Mapping[str, Any]) -> _Proposal:
+        return self._marked(super().restore(fixed))
+
+    def _marked(self, arguments: Mapping[str, Any]) -> _Proposal:
+        proposal = _Proposal(arguments)
         proposal.tool_id = id(self)
         return proposal
 

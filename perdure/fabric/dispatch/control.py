@@ -7,6 +7,7 @@ from perdure.fabric.dispatch import ending
 from perdure.fabric.dispatch.requests import WITHDRAWN
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.recording import recording
 from perdure.fabric.log.runlog import LeaseLost, RunLog
 from perdure.fabric.log.store import Store
 from perdure.fabric.log.subjects import CANCEL, FORCE, SIGNAL
@@ -17,6 +18,7 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Fence, Outcome, Settlement
 from perdure.kernel.runtime.records import FORMAT, RequestKind, RunRecord, Status
+from perdure.kernel.storage.codec import holds_objects
 
 ALL = 100_000
 UNFINISHED = frozenset(status for status in Status if not status.ended)
@@ -34,7 +36,10 @@ async def unfinished(store: Store, thread: AgentId) -> Sequence[RunRecord]:
 async def signal(store: Store, tenant: str, run_id: str, name: str, value: Any, id: str | None) -> None:
     subject = SIGNAL + checked_name(name, "A signal's name")
     id = None if id is None else SIGNAL + checked_name(id, "The signal's id")
-    message = store.message(run_id, subject, {"value": value}, id, "The signal")
+    stored = store.codec.stored(value, "The signal")
+    if holds_objects(stored):  # only then does the run's format matter, which costs a read
+        stored = recording((await store.run(tenant, run_id)).format, store.codec).stored(value, "The signal")
+    message = store.message(run_id, subject, {"value": stored}, id, "The signal")
     if not (await store.send(tenant, run_id, unfinished=True, deliver=(message,))).ok:
         run = await store.run(tenant, run_id)
         raise RunEnded(

@@ -11,7 +11,7 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Commit
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import ObjectCodec
 
 
 class Enqueued:
@@ -19,7 +19,7 @@ class Enqueued:
 
     def __init__(
         self,
-        codec: Codec,
+        codec: ObjectCodec,
         chain: Chain,
         now: float,
         tenant: str,
@@ -29,15 +29,15 @@ class Enqueued:
         /,
         **options: Unpack[StartOptions],
     ) -> None:
-        if not isinstance(agent, str) and agent_name(agent):
-            agent.admit(input)
         if options.get("busy", Busy.QUEUE) != Busy.QUEUE:
             raise InvalidInput(
                 "enqueue always queues, as it cannot hold a thread while you commit. Leave busy= out."
             )
         options["delay"] = options.get("delay") or 0
         self._codec, self._asked = codec, checked_start(agent_name(agent), input, now, **options)
-        self._asked = self._asked.beneath(traceparent)
+        self._asked = self._asked.admitted(None if isinstance(agent, str) else agent, codec).beneath(
+            traceparent
+        )
         encoded = codec.encode(salted(self._asked.data), "The input")
         self.blob = (new_id(), encoded) if len(encoded) > INLINE_BYTES else None
         stowed = codec.encode(blob_reference(*self.blob)) if self.blob else encoded

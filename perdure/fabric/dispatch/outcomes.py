@@ -9,6 +9,7 @@ from perdure.fabric.dispatch.requests import decide
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import LATE_RESULT, Risk, Trail, may_have_happened
 from perdure.fabric.log.patience import retrying
+from perdure.fabric.log.recording import recording
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data, Store
 from perdure.fabric.log.subjects import ENDED
@@ -35,6 +36,7 @@ def unconfirmed(log: RunLog, trail: Trail, cause: str) -> UnconfirmedCall:
         "fingerprints": log.ledger.generated.fingerprints(codec, trail.tool, *forms),
         "idempotency_key": idempotency_key(log, trail),
         "run": log.run.id,
+        "format": log.run.format,
         "key": trail.key,
         "attempt": trail.attempt,
         "after": trail.intent_after,
@@ -62,7 +64,9 @@ def stopped_child(log: RunLog, child: str) -> UnconfirmedCall:
     }
 
 
-def result_event(log: RunLog, trail: Trail, outcome: Data, more: Data, unseen: bool = False) -> Draft:
+def result_event(
+    log: RunLog, trail: Trail, outcome: Data, more: Data, unseen: bool = False, returns: Any = Any
+) -> Draft:
     """The event for an outcome that is done or failed. `unseen` says that the body will not be handed it."""
     data = {"key": trail.key, "tool": trail.tool, "attempt": trail.attempt, **more, **outcome}
     done = data.pop("outcome") == "done"
@@ -78,10 +82,11 @@ def result_event(log: RunLog, trail: Trail, outcome: Data, more: Data, unseen: b
             data["unconfirmed"] = [
                 {**unconfirmed(log, trail, "Its caller had stopped waiting"), "done": True}
             ]
+    what = f"The result of {data['tool']}"
     try:
-        return log.draft(
-            Kind.TOOL_COMPLETED if done else Kind.TOOL_FAILED, data, f"The result of {data['tool']}"
-        )
+        if done:
+            data["result"] = log.values.fix_result(data["result"], returns, what)
+        return log.draft(Kind.TOOL_COMPLETED if done else Kind.TOOL_FAILED, data, what)
     except Unstorable as error:
         return result_event(log, trail, _unstorable(error), more)
 
@@ -121,11 +126,19 @@ def _completed_calls(log: RunLog) -> Sequence[UnconfirmedCall]:
     return [{**call, "cause": cause, "done": True, "superseded": call is not calls[-1]} for call in calls]
 
 
+def with_stored_result(store: Store, run: RunRecord, outcome: Data) -> Data:
+    """An outcome that can go to its run as a message. Raises `Unstorable`."""
+    if "result" not in outcome:
+        return outcome
+    return {**outcome, "result": recording(run.format, store.codec).stored(outcome["result"], "Its result")}
+
+
 async def settle_doubt(
     store: Store, run: RunRecord, doubt: str, outcome: Data, required: bool = False
 ) -> None:
     """Tell a run the outcome of an attempt that it holds, or will hold, in doubt."""
     try:
+        outcome = with_stored_result(store, run, outcome)
         store.codec.encode(outcome, "Its result")
     except Unstorable as error:
         outcome = _unstorable(error)

@@ -7,14 +7,17 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from perdure.agents.editing import Editing
 from perdure.agents.values import validate
 from perdure.fabric.log.patience import PATIENCE
+from perdure.fabric.log.recording import Recording
 from perdure.fabric.log.store import Data, Store, new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.commit import Commit, Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
+from perdure.kernel.storage.codec import StoredObject, visible
 from perdure.kernel.tools.tool import Gated
 
 COMMANDS = {
@@ -67,7 +70,7 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
         run_id,
         tenant,
         data["tool"],
-        data["arguments"],
+        visible(data["arguments"]),
         data["prompt"],
         data["to"],
         expires_at,
@@ -112,16 +115,23 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
 
 
 def approval(
-    store: Store, request: RequestRecord, arguments: Data | None, tools: Mapping[str, Gated]
+    values: Recording, request: RequestRecord, arguments: Data | None, tools: Mapping[str, Gated]
 ) -> Data:
     """If the tool is not among `tools`, its worker checks an edit, and asks again if that is wrong."""
     if not isinstance(arguments, Mapping | None):
         raise InvalidInput(f"arguments= is a {type(arguments).__name__}. Give a dict of names and values.")
-    asked = store.codec.decode(request.data)
-    if not arguments or (edited := {**asked["arguments"], **arguments}) == asked["arguments"]:
+    asked, editing = values.codec.decode(request.data), Editing(values.codec)
+    before = asked["arguments"]
+    edits = {
+        name: edit
+        for name, edit in values.stored(dict(arguments or {}), "The arguments").items()
+        if name not in before or not editing.is_unchanged(before[name], edit)
+    }
+    if not edits:
         return {"outcome": "approved"}
+    edited = {**before, **edits}
     if tool := tools.get(asked["tool"]):
-        tool.validate(edited)
+        values.fix_edit(tool, before, edited)
     return {"outcome": "approved", "arguments": edited}
 
 
@@ -129,28 +139,32 @@ def resolution(outcome: str, result: Any) -> Data:
     decisions: dict[str, Data] = {
         "done": {"result": result},
         "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
-        "failed": {"type": "Failed", "message": str(result or "A person found that the call failed.")},
+        "failed": {
+            "type": "Failed",
+            "message": str(visible(result) or "A person found that the call failed."),
+        },
     }
     if outcome not in decisions:
         raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
     return {"outcome": outcome, **decisions[outcome]}
 
 
-def checked_answer(store: Store, request: RequestRecord, answer: Any) -> Any:
+def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> Any:
     """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
-    schema = store.codec.decode(request.data)["schema"]
-    value = store.codec.decode(store.codec.encode(answer, "The answer"))
+    schema = values.codec.decode(request.data)["schema"]
+    stored = values.stored(answer, "The answer")
+    value = given = visible(stored)
     if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
         value = validate(value, kind, "The answer")
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and value not in choices:
         raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, choices))}.")
     # A model is stored by its fields' names, and the schema has their aliases.
-    if isinstance(answer, dict) and (
-        missing := [each for each in schema.get("required", ()) if each not in answer]
-    ):
+    is_data = isinstance(answer, dict | StoredObject) and isinstance(value, dict)
+    if is_data and (missing := [each for each in schema.get("required", ()) if each not in value]):
         raise InvalidInput(f"The answer lacks the field {missing[0]}.")
-    return value
+    was_read_from_text = isinstance(given, str) and not isinstance(value, str)
+    return value if was_read_from_text else stored
 
 
 async def settle(store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller) -> None:

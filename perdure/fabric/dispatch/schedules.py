@@ -16,6 +16,7 @@ from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.kernel.runtime.register import Slip
+from perdure.kernel.storage.codec import visible
 
 SHELF = "schedule"
 MAX_NAME_BYTES = 300
@@ -107,7 +108,7 @@ async def find(store: Store, tenant: str, prefix: str = "") -> list[Schedule]:
 def _schedule(name: str, data: Data) -> Schedule:
     run, next_at = data["run"], data["next"] and datetime.fromtimestamp(data["next"], UTC)
     return Schedule(
-        *(name, run["agent"], run["data"]["input"], run["thread"], data["cron"], data["tz"]),
+        *(name, run["agent"], visible(run["data"]["input"]), run["thread"], data["cron"], data["tz"]),
         *(Overlap(data["overlap"]), data["catch_up"], next_at, data["last"]),
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
+from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch import control, notes
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store, new_id
@@ -21,7 +22,7 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Outcome
 from perdure.kernel.runtime.records import RequestKind, RunRecord
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import ObjectCodec, holds_objects, visible
 from perdure.kernel.storage.history import Entry
 
 AgentRef = AgentProtocol[Any] | str
@@ -39,10 +40,27 @@ class Start:
     data: Data
     busy: Busy
     priority: int
+    given: Any = None
+    """The input as a client gave it."""
 
     def beneath(self, traceparent: str) -> "Start":
         """The same start, with the span that its run's span is to be a child of."""
         return replace(self, data={**self.data, "trace": traceparent}) if traceparent else self
+
+    def validated(self, fixed: Any, digest: str) -> "Start":
+        """The same start with its input fixed. `digest` is that of the input as it was given."""
+        return replace(self, data={**self.data, "input": fixed, "input_digest": digest})
+
+    def admitted(self, agent: AgentProtocol[Any] | None, codec: ObjectCodec) -> "Start":
+        """The same start with its input as it is stored, and validated if the agent is at hand."""
+        given = self.data["input"]
+        if agent and not isinstance(agent, Workflow):
+            agent.admit(given)
+        stored = codec.stored(given, "The input")
+        asked = replace(self, data={**self.data, "input": stored}, given=given)
+        if isinstance(agent, Workflow):
+            return asked.validated(agent.fix(stored, codec), codec.digest(stored))
+        return asked
 
     def new_run(self, first: Entry) -> NewRun:
         thread = self.thread or new_id("thr_")
@@ -57,18 +75,28 @@ class Start:
             fresh=self.thread is None,
         )
 
-    def check_repeats(self, codec: Codec, agent: str | None, thread: str | None, first: Data | None) -> None:
+    def check_repeats(
+        self, codec: ObjectCodec, agent: str | None, thread: str | None, first: Data | None
+    ) -> None:
         """The id is in use by a run with this agent, thread and first event. Raises `Conflict`."""
         if first is None:
             raise Conflict(f"Run {self.id} has been erased, and its id cannot start another. Use a new id.")
-        input = codec.decode(codec.encode(self.data["input"]))
         for what, same in [
             ("agent", agent == self.agent),
             ("thread", self.thread in (None, thread)),
-            ("input", codec.digest(first["input"]) == codec.digest(input)),
+            ("input", self._has_input_of(first, codec)),
         ]:
             if not same:
                 raise Conflict(f"Run {self.id} exists with another {what}. Use a new id for new work.")
+
+    def _has_input_of(self, first: Data, codec: ObjectCodec) -> bool:
+        mine, theirs = (
+            each.get("input_digest") or codec.digest(each["input"]) for each in (self.data, first)
+        )
+        if mine == theirs or "input_digest" in first or holds_objects(first["input"]):
+            return bool(mine == theirs)
+        # Format 1 stored objects as bare data, with the fields that are at their default.
+        return codec.digest(codec.flatten(self.data["input"] if self.given is None else self.given)) == theirs
 
 
 class Started(NamedTuple):
@@ -229,7 +257,7 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
         run, caller = holders[0], asked.data["caller"]
         await _check_may(store, caller, "steer", run)
         data = store.codec.encode(
-            {"id": asked.id, "input": asked.data["input"], "caller": caller}, "The input"
+            {"id": asked.id, "input": visible(asked.data["input"]), "caller": caller}, "The input"
         )
         await control.tell(
             store, run, [Message(id, run.id, STEER, data, store.clock.now())], {RequestKind.APPROVAL}

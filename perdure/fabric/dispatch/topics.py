@@ -22,6 +22,7 @@ PAGE = 200
 
 async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: Caller) -> int:
     """Gives the number of followers."""
+    payload = store.codec.stored(payload, "The payload")
     data = {"topic": topic.name, "id": id, "payload": payload, "caller": caller, "after": None}
     # A payload that fits the slip and not a run would be tried for ever.
     for each in (data, _start_for(store, AgentId(topic.tenant, "", ""), data, caller).data):

@@ -2,13 +2,14 @@
 
 import asyncio
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from perdure.agents.agent import Agent
 from perdure.fabric.dispatch import ending, notes
 from perdure.fabric.engine.body import REAL_IO, Restart
 from perdure.fabric.engine.failures import leaves, place
 from perdure.fabric.log.changes import Changes, Draft
+from perdure.fabric.log.recording import recording
 from perdure.fabric.log.store import Data, rebuilt
 from perdure.fabric.log.subjects import CHILD
 from perdure.fabric.log.wording import moment
@@ -52,7 +53,7 @@ class Conclusion:
             ending.close_all(log)
             for subject in log.mailbox.subjects(CHILD):  # outcomes that nobody will ask for now
                 log.take(subject)
-            start = {**ledger.start, "input": self._restart.args[0], "usage": ledger.usage()}
+            start = {**ledger.start, **self._restart.args[0], "usage": ledger.usage()}
             start["unconfirmed"] = ledger.unconfirmed.carried()
             return [log.draft(Kind.RUN_RESTARTED, start)], _AGAIN
         if self._error and self.is_retried:
@@ -73,11 +74,21 @@ class Conclusion:
         if error is None:
             assert self._main
             try:
-                data = {"output": self._main.result(), **({"speaker": speaker} if speaker else {})}
+                data = {
+                    "output": self._output(self._main.result()),
+                    **({"speaker": speaker} if speaker else {}),
+                }
                 return self._log.draft(Kind.RUN_COMPLETED, data, "The run's output")
             except (Unstorable, asyncio.CancelledError) as failure:
                 error = failure
         return self._log.draft(Kind.RUN_FAILED, self._failure(error))
+
+    def _output(self, output: Any) -> Any:
+        log, agent = self._log, self._execution.agent
+        if converses := isinstance(agent, Agent):
+            agent = self._execution.agent_named(log.ledger.speaker)
+        values = recording(log.ledger.start.get("output_format", log.run.format), log.store.codec)
+        return values.fix_result(output, agent.profile.output, "The run's output", is_valid=converses)
 
     def _failure(self, error: BaseException) -> Data:
         leaf = next(each for each in leaves(error) if not isinstance(each, Restart))

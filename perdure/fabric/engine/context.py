@@ -9,9 +9,11 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from perdure.agents.annotations import is_type
 from perdure.agents.delegation import AgentTool
+from perdure.agents.registry import check_is_registered
 from perdure.agents.tool import FunctionTool, as_tool
-from perdure.agents.values import is_type
+from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch.starting import AgentRef, agent_name, check_steerable
 from perdure.fabric.engine import lineage
 from perdure.fabric.engine.body import Call, Restart, numbered
@@ -42,6 +44,7 @@ class RunContext:
     def __init__(self, execution: "Execution") -> None:
         self._execution, self._ledger, self._replay = execution, execution.log.ledger, execution.replay
         self._ask, self._codec = execution.replay.ask, execution.log.store.codec
+        self._values = execution.log.values
         self.meta = meta = execution.meta
         self.run_id, self.tenant, self.thread = meta.run_id, meta.tenant, meta.thread
         self.caller, self.metadata = meta.caller, meta.metadata
@@ -60,7 +63,7 @@ class RunContext:
         if self._step is not None:
             name = f"step:{self._step}"
         elif arguments is not None:
-            name = f"{name}:{self._codec.digest(arguments)[:32]}"
+            name = f"{name}:{self._values.digest(arguments)[:32]}"
         return self._counted(f"{kind}:{name}")
 
     def _counted(self, stem: str) -> str:
@@ -69,7 +72,7 @@ class RunContext:
 
     def _stored(self, value: Any, what: str) -> Any:
         """As it is now, and as a replay would see it."""
-        return self._codec.round_trip(value, what)[1]
+        return self._values.stored(value, what)
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Call[Any]:
         if isinstance(target, str) or hasattr(target, "profile"):
@@ -119,7 +122,8 @@ class RunContext:
                 "and give options such as thread= by name."
             )
         lineage.check_options(self.caller, name, options, detach)
-        if known:
+        check_is_registered(agent, known)
+        if known and not self._values.fixes:  # otherwise the call validates it once, and no replay does
             known.admit(input)
         return AgentTool(name, known)
 
@@ -203,8 +207,12 @@ class RunContext:
 
     def restart(self, input: Any = None) -> NoReturn:
         self._replay.check_inside()
-        self._execution.agent.admit(input)
-        raise Restart(self._stored(input, "The input"))
+        agent, stored = self._execution.agent, self._stored(input, "The input")
+        if isinstance(agent, Workflow) and self._values.fixes:
+            fixed = agent.fix(stored, self._codec)
+            raise Restart({"input": fixed, "input_digest": self._codec.digest(stored)})
+        agent.admit(input)
+        raise Restart({"input": stored})
 
 
 class Handle:

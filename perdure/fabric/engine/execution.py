@@ -36,6 +36,10 @@ from perdure.kernel.core.errors import InvalidInput, NotAllowed, Stopped
 from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import Status
+from perdure.kernel.storage.codec import visible
+
+INPUT = "input"
+"""The mark that holds an input which the worker has validated."""
 
 
 class Execution:
@@ -202,13 +206,23 @@ class Execution:
         try:
             check_trust(self.agent, self.meta.caller)
             # A topic's payload may be any data, which a model is shown as JSON.
-            input = None if converses and "topic" in start else self.agent.admit(start["input"])
+            input = None if converses and "topic" in start else self._input()
         except (InvalidInput, NotAllowed) as error:
             raise Stopped(
                 str(error), "denied" if isinstance(error, NotAllowed) else "invalid_input"
             ) from None
         context = DeputyTurn if isinstance(self.agent, Deputy) else Turn if converses else RunContext
         return await self.agent.run(context(self), input)
+
+    def _input(self) -> Any:
+        agent, log, given = self.agent, self.log, self.log.ledger.start["input"]
+        if not (isinstance(agent, Workflow) and log.values.fixes):
+            return agent.admit(visible(given))
+        # Its sender lacked the workflow's type, so it is validated here, unless there is nothing to check.
+        is_checked = "input_digest" in log.ledger.start or agent.profile.input in (None, Any, type(given))
+        if not is_checked or INPUT in log.ledger.marks:
+            return agent.restore(self.mark(INPUT, lambda: agent.fix(given, log.store.codec)))
+        return agent.restore(given)
 
     async def _open(self) -> None:
         try:

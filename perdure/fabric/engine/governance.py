@@ -17,6 +17,7 @@ from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.storage.codec import visible
 from perdure.kernel.tools.policy import Action, Deny, Policy
 from perdure.kernel.tools.tool import Gated
 
@@ -79,7 +80,7 @@ class Governance:
         if not self._log.ledger.begun and (hooks := self.layers(self._own, "on_start")):
             for each in hooks:
                 async with asyncio.timeout(HOOK_TIMEOUT):
-                    await resolved(each.on_start(self._meta, self._log.ledger.start["input"]))
+                    await resolved(each.on_start(self._meta, visible(self._log.ledger.start["input"])))
             self._log.record(Kind.RUN_OPENED)
             await self._log.commit()
 
@@ -89,7 +90,7 @@ class Governance:
             try:
                 async with asyncio.timeout(HOOK_TIMEOUT):
                     status = last.fact.kind.removeprefix("run.")
-                    await resolved(each.on_end(self._meta, status, last.fact.data.get("output")))
+                    await resolved(each.on_end(self._meta, status, visible(last.fact.data.get("output"))))
             except Exception as error:
                 logger.error("%s.on_end failed: %s", type(each).__name__, self._services.error_text(error))
 

@@ -44,6 +44,8 @@ def child_start(parent: "Execution", id: str, agent: str, input: Any, options: D
     given = {name: value for name, value in options.items() if value is not None}
     asked = checked_start(agent, input, parent.log.store.clock.now(), **{**inherited, **given})
     asked = asked.beneath(parent.log.observer.traceparent if parent.log.observer else "")
+    if run.format == 1:  # an older worker may be the one that reads the child's output
+        asked = replace(asked, data={**asked.data, "output_format": 1})
     return replace(asked, data={**asked.data, "parent": run.id, "limits": parent.allowance.limits})
 
 

@@ -1,8 +1,8 @@
 """When two calls are equal.
 
 A retry seldom has exactly the arguments of the call before it: the body has drawn a new `ctx.uuid()`, or
-read `ctx.now()` again. Those values are blanked before the arguments are hashed. A call gets several
-fingerprints, and two calls are equal if they share one.
+read `ctx.now()` again, or a default factory has filled a field anew. Those values are blanked before the
+arguments are hashed. A call gets several fingerprints, and two calls are equal if they share one.
 """
 
 import re
@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import Codec, Form, StoredObject
 
 _BLANK = "<generated>"
 _PREFIX = 6
@@ -35,6 +35,34 @@ class Generated:
         self._numbers: set[float] = set()
         self._seconds: set[int] = set()
         self._latest_now: float | None = None
+        self._received: set[str] = set()
+        """Generated defaults in the objects that the body was handed. They tell its items apart."""
+
+    def receive(self, stored: Any) -> None:
+        """Take in a value that the body is handed."""
+        if isinstance(stored, StoredObject):
+            self._received.update(repr(stored.state[name]) for name in stored.generated)
+            self.receive(stored.state)
+        elif isinstance(stored, dict | list | tuple):
+            for item in stored.values() if isinstance(stored, dict) else stored:
+                self.receive(item)
+
+    def _compared(self, stored: Any) -> Any:
+        """The value with each object as its class and the fields that count, hidden ones too."""
+        if isinstance(stored, dict):
+            return {key: self._compared(item) for key, item in stored.items()}
+        if type(stored) in (list, tuple):
+            return type(stored)(map(self._compared, stored))
+        if not isinstance(stored, StoredObject):
+            return stored
+        if stored.form is not Form.FIELDS:
+            return self._compared(stored.state)
+        fields = {
+            name: item
+            for name, item in {**stored.state, **stored.extra}.items()
+            if (repr(item) in self._received if name in stored.generated else name not in stored.defaulted)
+        }
+        return [stored.classes[0].rpartition(":")[2], self._compared(fields)]
 
     def add(self, value: Any) -> None:
         if isinstance(value, UUID):
@@ -47,9 +75,9 @@ class Generated:
 
     def fingerprints(self, codec: Codec, name: str, *forms: Mapping[str, Any]) -> list[str]:
         """`forms` are one call's arguments: as they were asked for, and as they were validated."""
-        variants: list[Any] = list(forms)
+        variants = [self._compared(each) for each in forms]
         if self._uuids or self._numbers or self._seconds:
-            plain = [codec.plain(each) for each in forms]
+            plain = [codec.plain(each) for each in variants]
             variants += [self._blanked(each, None) for each in plain]
             if self._latest_now is not None:
                 # A deadline such as `ctx.now() + timedelta(hours=1)` is as generated as the reading itself.

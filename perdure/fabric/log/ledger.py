@@ -325,6 +325,7 @@ class Ledger:
     def _fold_run(self, kind: str, data: Data) -> bool:
         match kind:
             case Kind.RUN_STARTED | Kind.RUN_RESTARTED:
+                self.generated.receive(data.get("input"))
                 self.unconfirmed.fold(data)
             case Kind.RUN_RECOVERED:
                 self.crashes += 1
@@ -344,6 +345,7 @@ class Ledger:
                 self.usages.append(data["usage"])
             case Kind.VALUE_RECORDED:
                 self.marks[data["mark"]] = data["value"]
+                self.generated.receive(data["value"])
             case Kind.RUN_STEERED | Kind.BUDGET_WARNED:
                 self.notes.setdefault(data["step"], []).append(Fact(kind, 0, data))
                 self.warned = self.warned or kind == Kind.BUDGET_WARNED
@@ -355,6 +357,8 @@ class Ledger:
     def _fold_result(self, key: str, kind: str, data: Data) -> None:
         self.trails.pop(key, None)
         self.crashes = 0
+        if "call_id" not in data:
+            self.generated.receive(data.get("result", data.get("value")))
         if "usage" in data and "child" in data:
             self._child_usages[data["child"]] = data["usage"]
         elif "usage" in data:

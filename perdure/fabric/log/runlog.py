@@ -14,6 +14,7 @@ from perdure.fabric.log.ledger import Fact, Ledger
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.observer import Observer
 from perdure.fabric.log.patience import Backoff
+from perdure.fabric.log.recording import recording
 from perdure.fabric.log.store import INLINE_BYTES, Data, Store, new_id
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Transition, Verdict
@@ -34,6 +35,7 @@ class RunLog:
     def __init__(self, store: Store, run: RunRecord, patience: float = math.inf) -> None:
         self.store, self.run, self.root = store, run, run.lineage[0]
         self.ledger = Ledger()
+        self.values = recording(run.format, store.codec)
         self.mailbox = Mailbox(store, run)
         self.observer: Observer | None = None
         self.pending = Changes()
@@ -95,6 +97,8 @@ class RunLog:
 
     def draft(self, kind: str, data: Data, what: str = "The value") -> Draft:
         """An event with its data as replay will see it. Raises `Unstorable`."""
+        if not self.values.fixes:  # a message or a child may have brought objects, which format 1 lacks
+            data = self.values.stored(data, what)
         encoded, stored = self.store.codec.round_trip(data, what)
         return Draft(Fact(kind, self.store.clock.now(), stored), encoded)
 

@@ -18,7 +18,7 @@ from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.runtime.telemetry import Telemetry
-from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.codec import ObjectCodec
 from perdure.kernel.storage.history import Entry
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def rebuilt(kind: type[T], data: Data) -> T:
 class Store:
     telemetry: Telemetry | None = None
 
-    def __init__(self, backend: Backend, codec: Codec, clock: Clock, poll: float, chain: Chain) -> None:
+    def __init__(self, backend: Backend, codec: ObjectCodec, clock: Clock, poll: float, chain: Chain) -> None:
         self.backend, self.codec, self.clock, self.chain = backend, codec, clock, chain
         self.hub = Hub(backend.notifier, poll)
         self.committer = Committer(backend, self.hub)

@@ -34,6 +34,8 @@ class UnconfirmedCall(TypedDict):
     fingerprints: list[str]
     idempotency_key: str
     run: str
+    format: NotRequired[int]
+    """That of `run`."""
     key: str
     attempt: int
     after: int

@@ -13,6 +13,7 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
+from perdure.kernel.storage.codec import visible
 
 ENDINGS = frozenset({Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED})
 _KINDS = {kind.value: kind for kind in Kind}
@@ -23,7 +24,7 @@ async def stored(store: Store, tenant: str, run_id: str, after: int) -> AsyncIte
     async for entry in store.entries(tenant, run_id, after):
         if kind := _KINDS.get(entry.kind):
             at = datetime.fromtimestamp(entry.at, UTC)
-            yield Event(run_id, entry.seq, kind, at, await store.data(tenant, run_id, entry))
+            yield Event(run_id, entry.seq, kind, at, visible(await store.data(tenant, run_id, entry)))
 
 
 async def _ended_at(store: Store, tenant: str, run_id: str, seq: int) -> bool:

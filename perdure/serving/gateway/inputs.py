@@ -4,6 +4,7 @@ import base64
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.arriving import from_json
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.space import Space
@@ -12,8 +13,8 @@ from perdure.serving.gateway.space import Space
 def input_for(space: Space, name: str, input: Any) -> Any:
     agent = space.backstage.agents.get(name)
     if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
-        return [_block(part) for part in input]
-    return input
+        input = [_block(part) for part in input]
+    return input if isinstance(agent, Agent) else from_json(input)
 
 
 def _block(part: Any) -> Any:

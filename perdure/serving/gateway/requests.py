@@ -1,5 +1,6 @@
 """The methods of requests. Unlike in process, one with no addressee belongs to the owners alone."""
 
+from perdure.agents.arriving import from_json
 from perdure.kernel.core.errors import NotAllowed, PerdureError, RequestNotFound
 from perdure.serving.gateway import params, views
 from perdure.serving.gateway.errors import described
@@ -31,7 +32,8 @@ async def _check(space: Space, id: str) -> None:
 
 async def requests_approve(space: Space, asked: params.Approve) -> Json:
     await _check(space, asked.id)
-    await space.rt.approve(asked.id, arguments=asked.arguments, by=space.caller)
+    edits = {name: from_json(value) for name, value in (asked.arguments or {}).items()}
+    await space.rt.approve(asked.id, arguments=edits, by=space.caller)
     return {}
 
 
@@ -43,13 +45,13 @@ async def requests_deny(space: Space, asked: params.Deny) -> Json:
 
 async def requests_answer(space: Space, asked: params.Answer) -> Json:
     await _check(space, asked.id)
-    await space.rt.answer(asked.id, asked.value, by=space.caller)
+    await space.rt.answer(asked.id, from_json(asked.value), by=space.caller)
     return {}
 
 
 async def requests_resolve(space: Space, asked: params.Resolve) -> Json:
     await _check(space, asked.id)
-    await space.rt.resolve(asked.id, asked.outcome, result=asked.result, by=space.caller)
+    await space.rt.resolve(asked.id, asked.outcome, result=from_json(asked.result), by=space.caller)
     return {}
 
 

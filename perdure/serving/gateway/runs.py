@@ -1,6 +1,7 @@
 """The methods of runs."""
 
 from perdure.agents.agent import Agent
+from perdure.agents.arriving import from_json
 from perdure.fabric.log.store import new_id
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import InvalidInput
@@ -117,5 +118,5 @@ async def runs_resume(space: Space, asked: params.ById) -> Json:
 async def runs_signal(space: Space, asked: params.Signal) -> Json:
     run = await space.run_to_change(asked.id)
     space.check_signal(asked.name)
-    await (await space.rt.get(run.id)).signal(asked.name, asked.value, id=asked.signal_id)
+    await (await space.rt.get(run.id)).signal(asked.name, from_json(asked.value), id=asked.signal_id)
     return {}

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.arriving import from_json
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.extensions import Health
 from perdure.kernel.core.errors import NotAllowed
@@ -25,7 +26,11 @@ async def topics_unfollow(space: Space, asked: params.Follower) -> Json:
 
 
 async def topics_publish(space: Space, asked: params.Publish) -> Json:
-    return {"count": await space.rt.publish(asked.topic, asked.payload, id=asked.id, caller=space.caller)}
+    return {
+        "count": await space.rt.publish(
+            asked.topic, from_json(asked.payload), id=asked.id, caller=space.caller
+        )
+    }
 
 
 async def schedules_list(space: Space, _: params.Params) -> Json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.agents.delegation import AgentTool
 from perdure.agents.deputy import Deputy
-from perdure.agents.values import restore
+from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch import control, starting
 from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.engine import budget, lineage
@@ -23,6 +23,7 @@ from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import (
     Conflict,
+    InvalidInput,
     RunCancelled,
     RunFailed,
     Stopped,
@@ -97,6 +98,8 @@ class ChildCall(GatedCall[AgentTool]):
             self._options,
             self._detach,
         )
+        if isinstance(tool.agent, Workflow) and log.values.fixes:
+            asked = asked.validated(asked.data["input"], store.codec.digest(self._asked.get(tool.argument)))
         if governors := self.execution.governance.governors(self.agent):
             asked = replace(asked, data={**asked.data, "governors": governors})
         if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
@@ -361,7 +364,7 @@ def _result(effect: Effect, fact: Fact, tool: AgentTool | ToolFailed) -> Any:
     if fact.kind == Kind.CHILD_COMPLETED:
         agent = tool.agent if isinstance(tool, AgentTool) else None
         agent = effect.execution.services.agents.get(data["output_of"]) if "output_of" in data else agent
-        return restore(data["result"], agent.profile.output if agent else Any)
+        return effect.log.values.restore_result(data["result"], agent.profile.output if agent else Any)
     match data["type"]:
         case "RunFailed":
             raise RunFailed(data["child"], data["code"], data["message"])
@@ -369,6 +372,8 @@ def _result(effect: Effect, fact: Fact, tool: AgentTool | ToolFailed) -> Any:
             raise RunCancelled(data["child"], data["reason"])
         case "Stopped":
             raise Stopped(data["message"], data["code"])
+        case "InvalidArguments" if isinstance(tool, AgentTool) and not tool.spec.schema:
+            raise InvalidInput(data["message"])  # it was given by a workflow, and not by a model's script
         case "Conflict":
             raise Conflict(data["message"])
         case "ThreadBusy":

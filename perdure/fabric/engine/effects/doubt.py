@@ -15,6 +15,7 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from perdure.agents.values import unvalidated
 from perdure.fabric.dispatch import asking
 from perdure.fabric.dispatch.outcomes import idempotency_key, settle_doubt
 from perdure.fabric.engine.effects.attempt import Attempt
@@ -190,6 +191,9 @@ class EarlierAttempt:
                     recorded[field] = data[field]
             if all(each in recorded for each in wanted):
                 break
+        if earlier.get("format") == 1 and log.values.fixes and "arguments" in recorded:
+            # Format 1 recorded them as they were before validation.
+            recorded["arguments"] = {name: unvalidated(each) for name, each in recorded["arguments"].items()}
         return recorded
 
     async def _known(self, recorded: Data) -> Data | None:
@@ -278,7 +282,9 @@ class EarlierAttempt:
         if self._equal and not earlier.get("done"):
             # The other system can refuse a late first request only if the second is the same.
             retry["idempotency_key"] = earlier["idempotency_key"]
-            if "arguments" in recorded and not self._call.trail.approvals:
+            # A run of format 1 would validate again what a later format has fixed.
+            can_take = self._log.values.fixes or earlier.get("format") == 1
+            if "arguments" in recorded and can_take and not self._call.trail.approvals:
                 retry["arguments"] = recorded["arguments"]
         return retry
 

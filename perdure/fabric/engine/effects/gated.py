@@ -1,7 +1,8 @@
 """What calls of tools and of children share: the gate, and a person's approval."""
 
 from abc import abstractmethod
-from copy import deepcopy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from perdure.fabric.dispatch import asking
@@ -42,6 +43,8 @@ class GatedCall(Effect, Generic[G]):
         self.agent = execution.agent
         """The one that asks, which after a handoff is not the thread's own."""
         self._verdict: Data = {}
+        self._fixed: Data | None = None
+        """Its arguments once they have been validated, until the log has them."""
         self._checked: tuple[Data, Data] | None = None
         self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
         self.owner_only = not isinstance(tool, ToolFailed) and tool.rules.trust is Trust.OWNER
@@ -64,15 +67,16 @@ class GatedCall(Effect, Generic[G]):
     @property
     def _arguments(self) -> Data:
         """What was approved or begun stands, whatever the code asks for now."""
-        recorded = self.trail.arguments
-        return self._asked if recorded is None else recorded
+        if (recorded := self.trail.arguments) is not None:
+            return recorded
+        return self._asked if self._fixed is None else self._fixed
 
     def digest_as_asked(self) -> str:
         return self.log.store.codec.digest([self.name, self._asked])
 
     def fingerprints(self) -> list[str]:
         """Two calls are equal if they share one."""
-        forms = [self._asked] if self._arguments is self._asked else [self._asked, self._arguments]
+        forms = [self._asked] if self._arguments == self._asked else [self._asked, self._arguments]
         return self.log.ledger.generated.fingerprints(self.log.store.codec, self.name, *forms)
 
     def _labels(self) -> dict[str, Any]:
@@ -94,14 +98,25 @@ class GatedCall(Effect, Generic[G]):
             return {**failure, "verdict": "denied", "reason": text(refusal.__cause__ or refusal.message)}
         return failure
 
-    def _validated(self, tool: G, arguments: Data) -> Data:
+    @contextmanager
+    def _refusing_bad_arguments(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+
+    def _fix(self, tool: G) -> None:
+        """Validate the arguments and generate their defaults, once for every approval and attempt."""
+        if self._fixed is None and self.trail.arguments is None:
+            with self._refusing_bad_arguments():
+                self._fixed = self.log.values.fix_arguments(tool, self._asked)
+
+    def _restored(self, tool: G, arguments: Data) -> Data:
         """Each caller gets its own, as the gate and the tool may change what they are given."""
         if self._checked and self._checked[0] is arguments:
             return dict(self._checked[1])
-        try:
-            checked = tool.validate(dict(arguments) if _is_flat(arguments) else deepcopy(dict(arguments)))
-        except Exception as error:
-            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+        with self._refusing_bad_arguments():
+            checked = self.log.values.restore_arguments(tool, arguments)
         self._checked = (arguments, dict(checked)) if _is_flat(checked) else None
         return checked
 
@@ -110,12 +125,13 @@ class GatedCall(Effect, Generic[G]):
         tool, problem = self._tool, ""
         if isinstance(tool, ToolFailed):
             raise tool
+        self._fix(tool)
         while True:
             if self.trail.request:
                 problem = self._hear(tool, await decided(self))
             try:
                 ruling = await self.execution.governance.judge(
-                    self.agent, tool, self._validated(tool, self._arguments), self.key
+                    self.agent, tool, self._restored(tool, self._arguments), self.key
                 )
             except NotAllowed as error:
                 raise ToolFailed(self.name, "Denied", str(error)) from None
@@ -162,7 +178,9 @@ class GatedCall(Effect, Generic[G]):
         problem = ""
         if "arguments" in decision:
             try:
-                self._validated(tool, decision["arguments"])
+                with self._refusing_bad_arguments():
+                    fixed = self.log.values.fix_edit(tool, self._arguments, decision["arguments"])
+                decision = {**decision, "arguments": fixed}
             except ToolFailed as error:
                 problem = f"The edited arguments were refused. {error.message}"
         asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)

@@ -9,7 +9,6 @@ from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
 from perdure.agents.threads import ONCE_THREADS
 from perdure.agents.tool import FunctionTool
-from perdure.agents.values import restore
 from perdure.fabric.dispatch import asking
 from perdure.fabric.dispatch.outcomes import idempotency_key, report_end, result_event, settle_doubt
 from perdure.fabric.engine.effects.attempt import Attempt, Token
@@ -58,8 +57,13 @@ class ToolCall(GatedCall[Tool]):
         for call in fact.data.get("unconfirmed", ()):
             if call.get("done"):  # the body had given it up, and has been resumed before that point
                 self.log.ledger.unconfirmed.settle(call["id"])
-        returns = self._tool.signature.returns if isinstance(self._tool, FunctionTool) else Any
-        return restore(fact.data["result"], returns)
+        return self.log.values.restore_result(fact.data["result"], self._returns)
+
+    @property
+    def _returns(self) -> Any:
+        """The type that its caller expects. A model is only shown the result."""
+        typed = isinstance(self._tool, FunctionTool) and not self._call_id
+        return cast(FunctionTool[..., Any], self._tool).signature.returns if typed else Any
 
     def interrupt(self) -> None:
         if self._token:
@@ -230,7 +234,7 @@ class ToolCall(GatedCall[Tool]):
             tool,
             invoke,
             ctx,
-            self._validated(tool, arguments),
+            self._restored(tool, arguments),
             lambda: self.stopped,
         )
 
@@ -271,4 +275,5 @@ class ToolCall(GatedCall[Tool]):
             more["speaker"] = self._tool.target
         if self._began is not None:
             more["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
-        return result_event(self.log, trail, outcome, more, unseen=self.abandoned and not self._call_id)
+        unseen = self.abandoned and not self._call_id
+        return result_event(self.log, trail, outcome, more, unseen, self._returns)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from perdure.fabric.dispatch import asking
+from perdure.fabric.dispatch.outcomes import with_stored_result
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log.store import Data, new_id
@@ -32,7 +33,9 @@ async def transact(
             attempt.ctx = replace(attempt.ctx, connection=transaction.connection)
             outcome = await invoke()
             if outcome and outcome["outcome"] == "done":
-                message = store.message(run.id, subject, outcome, what="Its result")
+                message = store.message(
+                    run.id, subject, with_stored_result(store, run, outcome), what="Its result"
+                )
                 # The epoch keeps a worker that has lost the run from committing after its successor.
                 commit = Commit(
                     id=new_id(),

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perdure.agents.values import schema_of, validate
+from perdure.agents.values import schema_of
 from perdure.fabric.dispatch import asking
 from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
@@ -36,19 +36,19 @@ class Receive(Effect):
         reason = f"the signal {self._name}" + ("" if until is None else f", until {moment(until)}")
         while signal := await self.wait(reason, subject=SIGNAL + self._name, until=until):
             try:
-                validate(signal["value"], self._kind, "Its value")
+                value = log.values.fix(signal["value"], self._kind, "Its value")
             except InvalidInput as error:
                 why = self.execution.services.error_text(error)
                 log.record(Kind.SIGNAL_SKIPPED, **about, value=signal["value"], message=why)
                 logger.warning("Run %s skipped a signal %s of the wrong type.", log.run.id, self._name)
             else:
-                return log.draft(Kind.SIGNAL_RECEIVED, {**about, "value": signal["value"]})
+                return log.draft(Kind.SIGNAL_RECEIVED, {**about, "value": value})
         return log.draft(
             Kind.WAIT_EXPIRED, {"key": self.key, "message": f"No signal {self._name} came in time."}
         )
 
     def value(self, fact: Fact) -> Any:
-        return _value(fact, self._kind)
+        return _value(self, fact, self._kind)
 
 
 class Question(Effect):
@@ -79,12 +79,12 @@ class Question(Effect):
                 why = f"The question got no answer, and is {decision['outcome']}."
                 return self.log.draft(Kind.WAIT_EXPIRED, {"key": self.key, "message": why})
             try:
-                validate(decision["value"], self._kind, "The last answer")
+                value = self.log.values.fix(decision["value"], self._kind, "The last answer")
             except InvalidInput as error:
                 left = None if expires_at is None else max(0, expires_at - self.now())
                 self._open(self.execution.services.error_text(error), left)
             else:
-                answer = {"key": self.key, "value": decision["value"], "by": decision["by"]}
+                answer = {"key": self.key, "value": value, "by": decision["by"]}
                 return self.log.draft(Kind.QUESTION_ANSWERED, answer)
 
     def _open(self, problem: str, timeout: float | None) -> None:
@@ -101,10 +101,10 @@ class Question(Effect):
         )
 
     def value(self, fact: Fact) -> Any:
-        return _value(fact, self._kind)
+        return _value(self, fact, self._kind)
 
 
-def _value(fact: Fact, kind: Any) -> Any:
+def _value(effect: Effect, fact: Fact, kind: Any) -> Any:
     if fact.kind == Kind.WAIT_EXPIRED:
         raise TimeoutError(fact.data["message"])
-    return validate(fact.data["value"], kind, "The value")
+    return effect.log.values.restore(fact.data["value"], kind, "The value")
