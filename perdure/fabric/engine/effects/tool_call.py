@@ -206,6 +206,8 @@ class ToolCall(GatedCall[Tool]):
             await self.log.commit()
             if self.log.mailbox.behind:
                 await self.log.mailbox.read()
+                # A client that ends the run by force takes its message away, and only a commit shows that.
+                await self.log.commit()
             # A worker that was paused meanwhile may have lost the run, so it asks again.
             sure = self.execution.services.leases_held_since(began) or time.monotonic() - began < 0.05
             if sure or self.trail.running != ONCE:
