@@ -177,7 +177,9 @@ BREAKAGES = {
         "log_is_whole",
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
-        "run.epoch != commit.fence.epoch", seed=359),
+        "run.epoch != commit.fence.epoch",
+        seed=359,
+    ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
         tables._deliver,
