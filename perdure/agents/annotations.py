@@ -7,10 +7,11 @@ import types
 import typing
 from collections import abc
 from collections.abc import Callable, Iterator
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Annotated, Any, ForwardRef, TypeVar, Union, get_args, get_origin
 
 import typing_extensions
-from pydantic import BaseModel
+from pydantic import BaseModel, IPvAnyAddress, IPvAnyInterface, IPvAnyNetwork
 from typing_extensions import is_typeddict
 
 from perdure.kernel.core.errors import ConfigError
@@ -34,6 +35,10 @@ def bare(kind: Any) -> Any:
             kind = get_args(kind)[0]
         elif isinstance(kind, TypeVar):
             kind = Union[kind.__constraints__] if kind.__constraints__ else kind.__bound__ or Any  # noqa: UP007
+        elif kind is IPvAnyAddress or kind is IPvAnyInterface:  # they only stand for these
+            kind = IPv4Address | IPv6Address
+        elif kind is IPvAnyNetwork:
+            kind = IPv4Network | IPv6Network
         elif isinstance(kind, typing.NewType):
             kind = kind.__supertype__
         elif type(origin or kind).__name__ == "TypeAliasType":
@@ -78,7 +83,7 @@ def rewritten(kind: Any, change: Callable[[Any], Any]) -> Any:
 def _substituted(kind: Any, values: dict[Any, Any]) -> Any:
     if isinstance(kind, TypeVar):
         return values.get(kind, kind)
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
+    if isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not BaseModel:
         parameters = kind.__pydantic_generic_metadata__["parameters"]
     else:
         parameters = getattr(kind, "__parameters__", ()) if get_origin(kind) else ()
@@ -98,6 +103,8 @@ UNREADABLE = ForwardRef("unreadable")
 
 
 def _hints(cls: type) -> dict[str, Any]:
+    if cls is BaseModel:  # it has no fields, and lacks what pydantic gives its subclasses
+        return {}
     if cls in _read:
         return _read[cls]
     if issubclass(cls, BaseModel) and not cls.__pydantic_fields_complete__:

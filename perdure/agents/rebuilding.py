@@ -160,7 +160,10 @@ def _object(stored: StoredObject, cls: type, args: tuple[Any, ...], match: Match
         return re.compile(stored.state) if chosen is re.Pattern else chosen(stored.state)
     if issubclass(chosen, Enum):
         return _enum(stored, chosen)
-    return _built_in(stored, chosen, args, match)
+    built = _built_in(stored, chosen, args, match)
+    for name, item in stored.private.items():
+        object.__setattr__(built, name, rebuild_valid(item, attribute_types(chosen).get(name, Any)))
+    return built
 
 
 def _choose(stored: StoredObject, cls: type, match: Match) -> type[Any]:
@@ -297,5 +300,5 @@ def _built_in(stored: StoredObject, cls: type[Any], args: tuple[Any, ...], match
     if not issubclass(base, abc.MutableSequence | abc.MutableMapping | abc.MutableSet):
         return base.__new__(cls, contents)
     built = base.__new__(cls)
-    base.__init__(built, contents)
+    base.__init__(built, contents, **stored.extra)
     return built

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pydantic import SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from perdure.agents.signature import portable
@@ -41,6 +42,15 @@ def _references(node: Any) -> Iterator[str]:
         yield from _references(child)
 
 
+def _revealed(value: Any) -> Any:
+    """A secret is given so that it reaches the server. Pydantic would send asterisks in its place."""
+    if isinstance(value, SecretStr | SecretBytes):
+        return value.get_secret_value()
+    if isinstance(value, Mapping):
+        return {key: _revealed(item) for key, item in value.items()}
+    return [_revealed(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 class MCPTool:
     """The kernel's `Tool`. The link keeps the `timeout`, so time spent connecting puts no call in doubt."""
 
@@ -60,9 +70,12 @@ class MCPTool:
         self._validator = validator(listed.input_schema)
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        plain: dict[str, Any] = to_jsonable_python(arguments)
+        plain: dict[str, Any] = to_jsonable_python(_revealed(arguments))
         if error := next(self._validator.iter_errors(plain), None):
-            raise InvalidInput(f"{error.json_path}: {error.message[-500:]}")
+            # The message quotes the value.
+            has_secret = plain != to_jsonable_python(arguments)
+            why = f"it does not meet the schema's {error.validator}" if has_secret else error.message[-500:]
+            raise InvalidInput(f"{error.json_path}: {why}")
         return plain
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:

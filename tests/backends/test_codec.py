@@ -18,10 +18,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pydantic import AnyUrl, BaseModel, Field, SecretBytes, SecretStr, field_serializer
+from pydantic import AnyUrl, BaseModel, Field, IPvAnyAddress, SecretBytes, SecretStr, field_serializer
 
 from perdure import File, Image, Reasoning, Text, ToolUse, Unstorable
-from perdure.agents.values import validate
+from perdure.agents.values import restore, validate
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.codec.packing import MAX_DEPTH
 from perdure.kernel.core.content import Origin, ProviderPart
@@ -275,3 +275,38 @@ def test_the_digest_tells_like_values_apart():
     alike = [1, 1.0, True, "1", b"1", [1], (1,), {1}, [1, 2], [2, 1], {1: 1}, {"1": 1}, None, "null"]
     alike += ["\ud83d\ude00", "\U0001f600", SecretStr("a"), SecretStr("b"), {"$tuple": [1]}]
     assert len(set(map(codec.digest, alike))) == len(alike)
+
+
+class Tier(Enum):
+    GOLD = "gold"
+
+
+class Member(BaseModel):
+    tier: Tier
+    points: int = 0
+    note: str = Field("", exclude=True)
+
+
+@dataclass
+class Visit:
+    member: Member
+    rooms: list[int] = field(default_factory=list)
+
+
+def test_the_digest_of_format_1_is_what_that_release_gave():
+    arguments = {"visit": Visit(Member(tier=Tier.GOLD, note="x"))}
+    assert codec.flat_digest(arguments) == "c639555c5c59bc3ad122b69cf9fa231ed2e596c97624fbebfce0ff77d32a1f47"
+
+
+class Tag(str):
+    colour: Tier
+
+
+def test_what_libraries_and_subclasses_add_to_a_value_comes_back():
+    tag = Tag("vip")
+    tag.colour = Tier.GOLD
+    kind = tuple[Tag, deque[int], IPvAnyAddress, BaseModel]
+    given = (tag, deque([1], maxlen=3), IPv4Address("10.0.0.1"), Member(tier=Tier.GOLD))
+    restored = restore(codec.decode(codec.encode(codec.stored(given))), kind, "It")
+    assert restored == given
+    assert (restored[0].colour, restored[1].maxlen) == (Tier.GOLD, 3)

@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from pydantic import SecretStr
 
 import perdure
 from perdure import Agent, ConfigError, Context, Image, ToolFailed, workflow
@@ -152,3 +153,7 @@ async def test_a_model_corrects_a_refused_call_without_a_person(address, status,
         run = await rt.start(agent, "Book it")
         assert (await run.wait()).status == "completed"
         assert await run.result() == "Booked"
+
+
+async def test_a_secret_among_the_arguments_reaches_the_server(address):
+    assert await outcome(f"{address}/mcp", 200, result(SecretStr("open sesame"))) == "open sesame"

@@ -86,8 +86,13 @@ def taken_apart(value: Any, *, with_view: bool) -> StoredObject | None:
     if isinstance(value, TEXTUAL):
         return StoredObject(Form.TEXT, text(value), text(value), _classes(kind))
     if isinstance(value, _COLLECTIONS) or (isinstance(value, _BUILT_IN) and kind.__module__ != "collections"):
+        if kind in _BUILT_IN:
+            return None
         contents = _contents(value)
-        return None if kind in _BUILT_IN else StoredObject(Form.VALUE, contents, contents, _classes(kind))
+        bound = {"maxlen": value.maxlen} if isinstance(value, deque) and value.maxlen is not None else {}
+        return StoredObject(
+            Form.VALUE, contents, contents, _classes(kind), bound, _other_attributes(value, {})
+        )
     return None
 
 

@@ -36,6 +36,7 @@ class StoredObject:
     classes: tuple[str, ...] = ()
     """The `class_name` of its class, and then of that class's bases."""
     extra: Mapping[str, Any] = field(default_factory=dict)
+    """A model's extra fields, or a deque's `maxlen`."""
     private: Mapping[str, Any] = field(default_factory=dict)
     unset: tuple[str, ...] = ()
     """The fields that are not among a model's `model_fields_set`."""
