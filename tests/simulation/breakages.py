@@ -92,7 +92,7 @@ BREAKAGES = {
         "once_never_repeats", OwnAttempt._reconcile, "over_at + self._quiet", "over_at", seed=57
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._quiet", "over_at", seed=186
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._quiet", "over_at", seed=21
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
@@ -108,7 +108,7 @@ BREAKAGES = {
         "once_never_repeats", Generated.add, "self._uuids[value.hex[:_PREFIX]] = value.hex", "pass", seed=24
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", Turn.act, "first is effect or", "True or", seed=18
+        "once_never_repeats", Turn.act, "first is effect or", "True or", seed=20
     ),
     "thread-forgets-failed-calls": Breakage(
         "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=24
@@ -138,7 +138,7 @@ BREAKAGES = {
         "approval_before_call", GatedCall._authorize, "not (problem or needed)", "True", seed=12
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", requests.settle, "required=True", "required=False", seed=48
+        "first_decision_stands", requests.settle, "required=True", "required=False", seed=28
     ),
     "no-thread-queue": Breakage(
         "thread_in_order", tables._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
@@ -192,7 +192,7 @@ BREAKAGES = {
         "return await self._invoke(attempt, tool)",
         "return {'outcome': 'done', 'result': self._arguments['label']} "
         "if self.name == 'put' and self.trail.attempt > 1 else await self._invoke(attempt, tool)",
-        seed=48,
+        seed=62,
     ),
     "every-run-gets-the-first-turn": Breakage(
         "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
@@ -211,7 +211,7 @@ BREAKAGES = {
         Conclusion.commit,
         "self._error and not execution.cancelling",
         "not (self._main and self._main.cancelled()) and not log.mailbox.peek('force')",
-        seed=38,
+        seed=139,
     ),
     "timers-ring-early": Breakage(
         "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0", seed=1

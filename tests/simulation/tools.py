@@ -79,7 +79,7 @@ async def _once(ctx: ToolContext, label: str) -> str:
         raise world.rng.choice([NotExecuted, ValueError])("Not like that.")
     if world.strikes("tool", 0.3):
         await _fail(world)
-    if world.strikes("tool", 0.4):
+    if world.strikes("tool", 0.8):
         world.fault("late request")
         world.take_effect_later(attempt, label)
         await process.passing(2)

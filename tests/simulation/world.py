@@ -70,7 +70,7 @@ class World:
         """The request is on its way, whatever becomes of its sender."""
 
         async def land():
-            await asyncio.sleep(QUIET * self.rng.random())
+            await asyncio.sleep(QUIET * self.rng.uniform(0.3, 1))
             if attempt not in self.voided:
                 self.checks.takes_effect(attempt, label)
 
