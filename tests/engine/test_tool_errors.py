@@ -268,3 +268,19 @@ async def test_an_exit_beneath_a_tool_harms_only_its_own_call(error, where):
             run = await rt.start(agent, "go")
             assert await run.result() == "Still here."
             assert await logged(run, "tool.failed")
+
+
+async def test_calls_are_equal_however_their_numbers_and_defaults_are_written():
+    paid = []
+
+    async def pay(cents: int, memo: str = "") -> None:
+        paid.append(cents)
+
+    calls = [
+        call("pay", cents=5),
+        call("pay", cents="5"),
+        call("pay", cents=5.0, memo=""),
+        call("pay", cents=6),
+    ]
+    await outcome(Agent("a", model=ScriptedModel([calls, "Done."]), tools=[pay]))
+    assert sorted(paid) == [5, 6]

@@ -2,12 +2,25 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from perdure import Agent, Context, ModelError, Retry, RunFailed, Supervision, ToolFailed, tool, workflow
+from perdure import (
+    Agent,
+    Context,
+    ModelError,
+    NotExecuted,
+    Retry,
+    RunFailed,
+    Supervision,
+    ToolContext,
+    ToolFailed,
+    tool,
+    workflow,
+)
 from perdure.testing import FunctionModel, call
-from tests.support.waiting import reaches
+from tests.support.waiting import eventually, reaches
 
 
 class Shipper:
@@ -50,9 +63,20 @@ async def test_a_workflow_goes_on_past_failed_items_with_no_person(connect):
         lambda ctx: f"100234-{ctx.uuid()}",
         lambda ctx: f"invoice{ctx.uuid().hex.upper()}",
         lambda ctx: f"ref{ctx.now():%Y%m%d%H%M%S%f}",
+        lambda ctx: f"{ctx.now():%H:%M:%S.%f}",
         lambda ctx: f"ref-{int(ctx.random() * 1e12)}",
     ],
-    ids=["equal", "uuid", "short uuid", "now", "after digits", "after a word", "strftime", "random"],
+    ids=[
+        "equal",
+        "uuid",
+        "short uuid",
+        "now",
+        "after digits",
+        "after a word",
+        "strftime",
+        "time of day",
+        "random",
+    ],
 )
 async def test_a_retry_loop_is_held_whatever_it_generates(connect, reference):
     shipper = Shipper()
@@ -191,3 +215,151 @@ async def test_a_grandchilds_unconfirmed_call_holds_the_roots_equal_one(connect)
     async with connect(root, middle, inner) as rt:
         [doubt] = (await (await rt.start(root)).wait()).requests
     assert (doubt.kind, shipper.shipped) == ("doubt", ["a"])
+
+
+@pytest.mark.parametrize("then", ["call", "restart", "other child"])
+async def test_a_child_that_was_given_up_keeps_its_call_from_being_repeated(connect, then):
+    shipped = []
+
+    async def ship(order: str) -> None:
+        shipped.append(order)
+        if order == "a":
+            raise TimeoutError
+
+    @workflow
+    async def courier(ctx: Context, name: str) -> None:
+        await ctx.call(ship, "a")
+
+    @workflow
+    async def order(ctx: Context) -> None:
+        first = asyncio.create_task(ctx.call(courier, "first"))
+        await ctx.receive("give up")
+        first.cancel()
+        await ctx.call(ship, "an apology")
+        if then == "restart":
+            ctx.restart()
+        await (ctx.call(ship, "a") if then == "call" else ctx.call(courier, "second"))
+
+    async with connect(order, courier) as rt:
+        run = await rt.start(order)
+        [first] = (await run.wait()).requests
+        await run.signal("give up")
+        await eventually(lambda: len(shipped) > 2 or other_than(first, rt))
+    assert shipped == ["a", "an apology"]
+
+
+async def other_than(first, rt):
+    return [each for each in await rt.requests() if each.id != first.id]
+
+
+async def test_a_detached_child_does_not_repeat_its_parents_failed_call(connect):
+    shipper = Shipper()
+
+    @workflow
+    async def later(ctx: Context) -> None:
+        await ctx.call(shipper.ship, "a")
+
+    @workflow
+    async def order(ctx: Context) -> str:
+        with suppress(ToolFailed):
+            await ctx.call(shipper.ship, "a")
+        return (await ctx.start(later, detach=True)).id
+
+    async with connect(order, later) as rt:
+        state = await (await rt.get(await rt.run(order))).wait()
+    assert (state.status, shipper.shipped) == ("blocked", ["a"])
+
+
+async def test_an_agent_that_is_called_again_cannot_reword_its_failed_call(connect):
+    shipper = Shipper()
+
+    def reply(messages):
+        reworded = call("ship", order="a", reference=f"try {len(shipper.shipped)}")
+        return messages[-1].text if messages[-1].role == "tool" else reworded
+
+    clerk = Agent("clerk", model=FunctionModel(reply), tools=[shipper.ship])
+
+    @workflow
+    async def boss(ctx: Context) -> None:
+        while await ctx.call(clerk, "Ship a.") != "shipped":
+            pass
+
+    async with connect(boss, clerk) as rt:
+        state = await (await rt.start(boss)).wait()
+    assert (state.paused, shipper.shipped) == (True, ["a"])
+
+
+async def test_a_step_is_the_same_call_after_a_resume_with_other_arguments(connect):
+    shipper, reference = Shipper(), ["old"]
+
+    @workflow
+    async def order(ctx: Context) -> None:
+        await ctx.step("ship").call(shipper.ship, "a", reference[0])
+
+    async with connect(order) as rt:
+        run = await rt.start(order)
+        await reaches(run, "failed")
+        reference[0] = "mended"
+        await run.resume()
+        await reaches(run, "blocked")
+    assert shipper.shipped == ["a"]
+
+
+async def test_a_retry_uses_the_reference_that_the_body_goes_on_with(connect):
+    made, keys = [], []
+
+    def never(ctx, reference):
+        raise NotExecuted
+
+    @tool(reconcile=never, quiet=0)
+    async def create(ctx: ToolContext, reference: str) -> None:
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            raise RuntimeError("busy")
+        made.append(reference)
+
+    @workflow
+    async def order(ctx: Context) -> str:
+        while True:
+            with suppress(ToolFailed):
+                await ctx.call(create, reference := str(ctx.uuid()))
+                return reference
+
+    async with connect(order) as rt:
+        assert ([await rt.run(order)], len(set(keys))) == (made, 1)
+
+
+@pytest.mark.parametrize("how", ["partial", "new object", "kept object"])
+async def test_equal_arguments_for_another_account_are_another_call(connect, how):
+    paid = []
+
+    class Client:
+        def __init__(self, account):
+            self.account, self.requests = account, 0
+
+        async def pay(self, cents: int) -> None:
+            self.requests += 1
+            await pay(self.account, cents)
+
+    async def pay(account: str, cents: int) -> None:
+        paid.append(account)
+        if len(paid) == 1:
+            raise KeyError("receipt")
+
+    kept = {account: Client(account) for account in "ab"}
+    bind = {
+        "partial": lambda account: partial(pay, account),
+        "new object": lambda account: Client(account).pay,
+        "kept object": lambda account: kept[account].pay,
+    }[how]
+
+    @workflow
+    async def payroll(ctx: Context) -> None:
+        for account in "aba":
+            with suppress(ToolFailed):
+                await ctx.call(bind(account), 5)
+            await ctx.sleep(0.001)
+
+    async with connect(payroll) as rt:
+        state = await (await rt.start(payroll)).wait()
+    assert (state.status, paid) == ("blocked", ["a", "b"])

@@ -64,7 +64,7 @@ def _cancel_child(log: RunLog, child: str) -> None:
 def _close_child(log: RunLog, trail: Trail, child: str) -> None:
     _cancel_child(log, child)
     spoken: dict[str, Any] = {"call_id": trail.call_id} if trail.call_id else {}
-    if trail.call_id and child in log.ledger.unheard:  # a later run of the thread may call it again
+    if child in log.ledger.unheard:  # a later call may repeat one of its calls
         spoken["unconfirmed"] = [stopped_child(log, child)]
     why = {"type": "Interrupted", "message": "It was stopped part-way, and may have taken effect."}
     log.record(Kind.CHILD_FAILED, key=trail.key, tool=trail.tool, child=child, closed=True, **why, **spoken)

@@ -7,6 +7,7 @@ from typing import Any
 from perdure.fabric.dispatch.asking import outcome_subject
 from perdure.fabric.dispatch.requests import decide
 from perdure.fabric.log.changes import Draft
+from perdure.fabric.log.fingerprints import of_step
 from perdure.fabric.log.ledger import LATE_RESULT, Risk, Trail, may_have_happened
 from perdure.fabric.log.patience import retrying
 from perdure.fabric.log.recording import recording
@@ -29,11 +30,12 @@ def unconfirmed(log: RunLog, trail: Trail, cause: str) -> UnconfirmedCall:
     """The trail's last attempt, of a `once` tool, which has just ended."""
     arguments, codec = trail.arguments or {}, log.store.codec
     forms = [arguments] if trail.as_asked is None else [arguments, trail.as_asked]
+    by_arguments = log.ledger.generated.fingerprints(codec, trail.tool, *forms)
     return {
         "id": outcome_subject(log, trail.attempt_id),
         "tool": trail.tool,
         "call": describe_call(trail.tool, codec.plain(arguments)),
-        "fingerprints": log.ledger.generated.fingerprints(codec, trail.tool, *forms),
+        "fingerprints": [*by_arguments, *of_step(codec, log.run.id, trail.key)],
         "idempotency_key": idempotency_key(log, trail),
         "run": log.run.id,
         "format": log.run.format,
@@ -64,6 +66,12 @@ def stopped_child(log: RunLog, child: str) -> UnconfirmedCall:
     }
 
 
+def carried_calls(log: RunLog) -> list[UnconfirmedCall]:
+    """The run's unconfirmed calls, with a note for each child that has not said what it did."""
+    stopped = [stopped_child(log, child) for child in log.ledger.unheard]
+    return [*{each["id"]: each for each in (*stopped, *log.ledger.unconfirmed.carried())}.values()][-CARRIED:]
+
+
 def result_event(
     log: RunLog, trail: Trail, outcome: Data, more: Data, unseen: bool = False, returns: Any = Any
 ) -> Draft:
@@ -76,7 +84,12 @@ def result_event(
         if ("risk" in outcome or not done) and may_have_happened(outcome):
             call = unconfirmed(log, trail, f"It raised {outcome['type']} ({outcome['message']})")
             data["unconfirmed"] = [{**call, "correction": outcome.get("risk") == Risk.CORRECTION}]
-            if outcome.get("risk") != Risk.CORRECTION and not outcome.get("final"):
+            # A tool raises these two on purpose, before its effect. An HTTP 4xx may come after it.
+            on_purpose = outcome.get("risk") == Risk.CORRECTION and outcome["type"] in (
+                "ValueError",
+                "InvalidInput",
+            )
+            if not (on_purpose or outcome.get("final")):
                 data["note" if done else "message"] = _with_warning(data.get("note" if done else "message"))
         elif done and unseen:
             data["unconfirmed"] = [
@@ -104,9 +117,7 @@ def _unstorable(error: Unstorable) -> Data:
 def for_parent(log: RunLog, status: Status) -> dict[str, Any]:
     """What a child's outcome says of its `once` calls, and of those that it was handed."""
     ledger = log.ledger
-    own = [each for each in ledger.unconfirmed.carried() if not each.get("inherited")]
-    stopped = [stopped_child(log, child) for child in ledger.unheard]
-    calls = [*{each["id"]: each for each in (*stopped, *own)}.values()][-CARRIED:]
+    calls = [each for each in carried_calls(log) if not each.get("inherited")]
     handed = [each["id"] for each in ledger.start.get("unconfirmed", ())]
     report: dict[str, Any] = {
         "unconfirmed": calls,

@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from perdure.agents.agent import Agent
-from perdure.fabric.dispatch import ending, notes
+from perdure.fabric.dispatch import ending, notes, outcomes
 from perdure.fabric.engine.body import REAL_IO, Restart
 from perdure.fabric.engine.failures import leaves, place
 from perdure.fabric.log.changes import Changes, Draft
@@ -54,7 +54,7 @@ class Conclusion:
             for subject in log.mailbox.subjects(CHILD):  # outcomes that nobody will ask for now
                 log.take(subject)
             start = {**ledger.start, **self._restart.args[0], "usage": ledger.usage()}
-            start["unconfirmed"] = ledger.unconfirmed.carried()
+            start["unconfirmed"] = outcomes.carried_calls(log)
             return [log.draft(Kind.RUN_RESTARTED, start)], _AGAIN
         if self._error and self.is_retried:
             until = log.store.clock.now() + rebuilt(Retry, self._supervision["backoff"]).pause(

@@ -8,6 +8,7 @@ arguments are hashed. A call gets several fingerprints, and two calls are equal 
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
@@ -21,9 +22,38 @@ _HEX = re.compile(rf"[0-9a-fA-F-]{{{_PREFIX},}}")
 _PARTS_OF_TEXT = re.compile(
     r"(?<!\d)(?P<day>20\d\d[-/]?\d\d[-/]?\d\d)[T _-]?(?P<time>\d\d[:-]?\d\d[:-]?\d\d)"
     r"(\.\d+|\d{6}|\d{3})?(?P<zone>Z|[+-]\d\d:\d\d)?(?!\d)"
+    r"|(?<!\d)(?P<clock>\d\d:\d\d:\d\d)(\.\d+)?(?!\d)"
     # 13 digits hold a time in milliseconds, and `_scaled` leaves at least four.
     r"|(?<![\d.])(\d{1,13}\.\d+|\d{4,13})(?!\d)"
 )
+
+
+def normalized(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments without what a model varies: defaults spelt out, and how a number is written."""
+    properties, kept = schema.get("properties", {}), {}
+    for name, value in arguments.items():
+        rules = properties.get(name)
+        if isinstance(rules, Mapping):
+            if type(value) in (str, float) and rules.get("type") in ("integer", "number"):
+                value = _number(value)
+            if "default" in rules and rules["default"] == value:
+                continue
+        kept[name] = value
+    return kept
+
+
+def _number(value: str | float) -> Any:
+    try:
+        number = Decimal(str(value))
+        # The bound keeps "1e999999999" from becoming an integer of that many digits.
+        return int(number) if number.adjusted() < 100 and number == int(number) else float(number)
+    except (ArithmeticError, ValueError):
+        return value
+
+
+def of_step(codec: Codec, run_id: str, key: str) -> list[str]:
+    """A call under `ctx.step` is itself when its run is resumed, whatever arguments mended code gives it."""
+    return [codec.digest([run_id, key])[:20]] if key.startswith("tool:step:") else []
 
 
 class Generated:
@@ -34,9 +64,13 @@ class Generated:
         """Their hex digits, by prefix."""
         self._numbers: set[float] = set()
         self._seconds: set[int] = set()
+        self._times_of_day: set[str] = set()
         self._latest_now: float | None = None
         self._received: set[str] = set()
         """Generated defaults in the objects that the body was handed. They tell its items apart."""
+
+    def __bool__(self) -> bool:
+        return bool(self._uuids or self._numbers or self._seconds)
 
     def receive(self, stored: Any) -> None:
         """Take in a value that the body is handed."""
@@ -70,13 +104,14 @@ class Generated:
         elif isinstance(value, datetime):
             self._latest_now = value.timestamp()
             self._seconds.add(int(self._latest_now))
+            self._times_of_day.add(f"{value:%H:%M:%S}")
         else:
             self._numbers.update([value, *_scaled(value)])
 
     def fingerprints(self, codec: Codec, name: str, *forms: Mapping[str, Any]) -> list[str]:
         """`forms` are one call's arguments: as they were asked for, and as they were validated."""
         variants = [self._compared(each) for each in forms]
-        if self._uuids or self._numbers or self._seconds:
+        if self:
             plain = [codec.plain(each) for each in variants]
             variants += [self._blanked(each, None) for each in plain]
             if self._latest_now is not None:
@@ -115,6 +150,8 @@ class Generated:
 
     def _blanked_text(self, part: re.Match[str], relative_to: float | None) -> str:
         text = part[0]
+        if part["clock"]:
+            return _BLANK if part["clock"] in self._times_of_day else text
         if not part["time"]:
             return _BLANK if self._is_generated(float(text)) else text
         day, time = (re.sub(r"\D", "", part[name]) for name in ("day", "time"))

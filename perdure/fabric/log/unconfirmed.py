@@ -13,10 +13,11 @@ An event adds calls in its field `unconfirmed`, and removes them in `settles`. T
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
+from perdure.agents.bindings import Binding
 from perdure.fabric.log.store import Data
 
 CARRIED = 1000
@@ -59,6 +60,10 @@ class UnconfirmedCall(TypedDict):
     """The child through which it came, and the call that started that child."""
     stopped_child: NotRequired[bool]
     """It stands for all the calls of the child `run`, which was stopped and has not said what they were."""
+    other_work: NotRequired[bool]
+    """On a note: it came from a workflow that has gone on to other work, so only unknown outcomes count."""
+    from_note: NotRequired[str]
+    """The id of the note through which it was read."""
     inherited: NotRequired[bool]
     """It was made outside this run and its children."""
     any_call: NotRequired[bool]
@@ -83,6 +88,11 @@ class UnconfirmedCalls:
         self.settled: set[str] = set()
         self.askers: dict[str, str] = {}
         """For each call that is being settled, the key of the later call that is doing so."""
+        self.unread_notes: dict[str, UnconfirmedCall] = {}
+        """The notes of stopped children whose calls have not been read to the end by this worker."""
+        self.notes_added = 0
+        self.bindings: dict[str, Binding] = {}
+        """By key, what the tools of the body's unfinished and failed `once` calls were bound to."""
         self._noted: dict[str, _Noted] = {}
         # Dicts serve as ordered sets of ids. A workflow that goes on past many failures stays linear.
         self._by_fingerprint: dict[str, dict[str, None]] = {}
@@ -106,9 +116,41 @@ class UnconfirmedCalls:
             if call["id"] not in self.settled and call["id"] not in self._noted:
                 self._add({**call, "inherited": True, "superseded": True}, math.inf)
 
+    def read_note(self, note: UnconfirmedCall, calls: Iterable[UnconfirmedCall], ended: bool) -> None:
+        """Take in a stopped child's calls. One that has not `ended` may yet make more, as it cleans up."""
+        if note["id"] not in self._noted:
+            return
+        if ended:
+            self.unread_notes.pop(note["id"], None)
+        origin = note.get("from_note", note["id"])
+        for call in calls:
+            is_known = call["id"] in self.settled or call["id"] in self._noted
+            if not is_known and not (call.get("done") and note.get("other_work")):
+                read: UnconfirmedCall = {**call, "from_note": origin}
+                read["inherited"] = note.get("inherited", False)
+                read["other_work"] = note.get("other_work", False)
+                read["superseded"] = call.get("superseded", False) or note.get("superseded", False)
+                self._add(read, math.inf)
+
+    def in_place_of_note(self, settled: UnconfirmedCall, outcome: Data) -> Data:
+        """The outcome that settles a call from a note. Later runs get the note's other calls instead."""
+        note = settled.get("from_note")
+        if note is None or note in self.unread_notes:
+            return outcome
+        others = [each.call for each in self._noted.values() if each.call.get("from_note") == note]
+        kept = [call for call in others if call["id"] != settled["id"]]
+        return {
+            **outcome,
+            "settles": [*outcome["settles"], note],
+            "unconfirmed": [*kept, *outcome.get("unconfirmed", ())],
+        }
+
     def _add(self, call: UnconfirmedCall, step: float) -> None:
         self.settled.discard(call["id"])
         self._noted[call["id"]] = _Noted(call, step, self.effects)
+        if call.get("stopped_child"):
+            self.unread_notes[call["id"]] = call
+            self.notes_added += 1
         for ids in self._indexes(call):
             ids[call["id"]] = None
         if call.get("any_call") or 0 < step < math.inf:
@@ -117,6 +159,7 @@ class UnconfirmedCalls:
     def settle(self, id: str) -> None:
         self.settled.add(id)
         self.askers.pop(id, None)
+        self.unread_notes.pop(id, None)
         if noted := self._noted.pop(id, None):
             for ids in (*self._indexes(noted.call), self._by_tool.get(noted.call["tool"], {})):
                 ids.pop(id, None)
@@ -128,11 +171,17 @@ class UnconfirmedCalls:
             *(self._by_child.setdefault(each, {}) for each in children),
         ]
 
-    def repeated_by(self, tool: str, fingerprints: Sequence[str]) -> UnconfirmedCall | None:
-        """The call that a new one would try again. An equal call goes before any other."""
+    def repeated_by(
+        self, tool: str, fingerprints: Sequence[str], is_other: Callable[[UnconfirmedCall], bool]
+    ) -> UnconfirmedCall | None:
+        """The call that a new one would try again. An equal call goes before any other.
+
+        `is_other` tells a call with equal arguments that is known to be another.
+        """
         for fingerprint in fingerprints:
             for id in self._by_fingerprint.get(fingerprint, ()):
-                return self._current(self._noted[id])
+                if not is_other(self._noted[id].call):
+                    return self._current(self._noted[id])
         for id in self._by_tool.get(tool, ()):
             if self._any_call_repeats(self._noted[id]):
                 return self._current(self._noted[id])
@@ -165,13 +214,18 @@ class UnconfirmedCalls:
 
     def for_child(self, fingerprints: Sequence[str]) -> list[UnconfirmedCall]:
         """What a new child must know: all that its earlier tries left, and the newest of the rest."""
-        chosen = {id: self._noted[id] for each in fingerprints for id in self._by_child.get(each, ())}
+        own = {id: self._noted[id] for each in fingerprints for id in self._by_child.get(each, ())}
+        handed = {id: self._handed_down(noted, is_retry=True) for id, noted in own.items()}
         for _, noted in zip(range(HANDED_DOWN), reversed(self._noted.values()), strict=False):
             # A workflow that gives a child other input has gone on to other work. A model may have reworded.
-            if self.step or noted.call.get("inherited") or not noted.call.get("done"):
-                chosen[noted.call["id"]] = noted
-        return [self._handed_down(each) for each in chosen.values()]
+            other_work = not (self.step or noted.call.get("inherited"))
+            if noted.call["id"] not in own and not (other_work and noted.call.get("done")):
+                handed[noted.call["id"]] = self._handed_down(noted)
+                if other_work and noted.call.get("stopped_child"):
+                    handed[noted.call["id"]]["other_work"] = True
+        return list(handed.values())
 
-    def _handed_down(self, noted: _Noted) -> UnconfirmedCall:
-        any_call = self._any_call_repeats(noted) and not noted.call.get("done")
+    def _handed_down(self, noted: _Noted, is_retry: bool = False) -> UnconfirmedCall:
+        """`is_retry` says that it goes to a new try of the child that made it, whose model may reword it."""
+        any_call = (is_retry or self._any_call_repeats(noted)) and not noted.call.get("done")
         return {**self._current(noted), "inherited": True, "any_call": any_call}

@@ -115,6 +115,8 @@ class ChildCall(GatedCall[AgentTool]):
             await self._hear_stopped_children()
             if calls := log.ledger.unconfirmed.for_child(self._retry["fingerprints"]):
                 asked = replace(asked, data={**asked.data, "unconfirmed": calls})
+        elif calls := log.ledger.unconfirmed.for_child(()):
+            asked = replace(asked, data={**asked.data, "unconfirmed": calls})
         await self.proceed()
         if asked.busy is not Busy.STEER:
             return await self._commit_start(asked)

@@ -284,7 +284,9 @@ class EarlierAttempt:
             retry["idempotency_key"] = earlier["idempotency_key"]
             # A run of format 1 would validate again what a later format has fixed.
             can_take = self._log.values.fixes or earlier.get("format") == 1
-            if "arguments" in recorded and can_take and not self._call.trail.approvals:
+            # A body that has drawn a new `ctx.uuid()` goes on with it, so the call must use that one.
+            as_asked = self._call.trail.approvals or self._log.ledger.generated or ":step:" in self._call.key
+            if "arguments" in recorded and can_take and not as_asked:
                 retry["arguments"] = recorded["arguments"]
         return retry
 

@@ -9,6 +9,7 @@ from perdure.fabric.dispatch import asking
 from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log import history
+from perdure.fabric.log.fingerprints import normalized, of_step
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.store import Data
 from perdure.fabric.log.wording import describe_call
@@ -72,12 +73,19 @@ class GatedCall(Effect, Generic[G]):
         return self._asked if self._fixed is None else self._fixed
 
     def digest_as_asked(self) -> str:
-        return self.log.store.codec.digest([self.name, self._asked])
+        return self.log.store.codec.digest([self.name, self._normalized()])
 
     def fingerprints(self) -> list[str]:
         """Two calls are equal if they share one."""
-        forms = [self._asked] if self._arguments == self._asked else [self._asked, self._arguments]
-        return self.log.ledger.generated.fingerprints(self.log.store.codec, self.name, *forms)
+        log, asked = self.log, self._normalized()
+        forms = [asked] if self._arguments == asked else [asked, self._arguments]
+        by_arguments = log.ledger.generated.fingerprints(log.store.codec, self.name, *forms)
+        return [*by_arguments, *of_step(log.store.codec, log.run.id, self.key)]
+
+    def _normalized(self) -> Data:
+        if isinstance(self._tool, ToolFailed):
+            return self._asked
+        return normalized(self._asked, self._tool.spec.schema)
 
     def _labels(self) -> dict[str, Any]:
         """What the event that ends the call says of it."""

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from perdure.agents.bindings import Binding, binding_of
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
 from perdure.agents.threads import ONCE_THREADS
@@ -14,6 +15,7 @@ from perdure.fabric.dispatch.outcomes import idempotency_key, report_end, result
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.doubt import EarlierAttempt, OwnAttempt
 from perdure.fabric.engine.effects.gated import GatedCall
+from perdure.fabric.engine.effects.stopped_child import read_stopped_children
 from perdure.fabric.engine.effects.transaction import ROLLED_BACK, transact
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
@@ -50,12 +52,19 @@ class ToolCall(GatedCall[Tool]):
         self._token: Token | None = None
         self._last: Attempt | None = None
         self._began: float | None = None
+        self._binding: Binding | None = None
+        if not call_id and isinstance(tool, FunctionTool) and tool.rules.effect is ONCE:
+            self._binding = binding_of(tool.fn)
+        if self._binding:
+            self.log.ledger.unconfirmed.bindings[key] = self._binding
 
     def _value(self, fact: Fact) -> Any:
         if fact.kind == Kind.TOOL_FAILED:
             raise ToolFailed(self.name, fact.data["type"], fact.data["message"])
+        if self._binding and "unconfirmed" not in fact.data:
+            del self.log.ledger.unconfirmed.bindings[self.key]
         for call in fact.data.get("unconfirmed", ()):
-            if call.get("done"):  # the body had given it up, and has been resumed before that point
+            if call.get("done") and call["key"] == self.key:  # the body gave it up, and was resumed since
                 self.log.ledger.unconfirmed.settle(call["id"])
         return self.log.values.restore_result(fact.data["result"], self._returns)
 
@@ -84,7 +93,7 @@ class ToolCall(GatedCall[Tool]):
 
     async def perform(self) -> Draft:
         if trail := self._trails.get(self.key):
-            trail.as_asked = self._asked
+            trail.as_asked = self._normalized()
         while True:
             try:
                 if self._in_doubt:
@@ -110,13 +119,20 @@ class ToolCall(GatedCall[Tool]):
         once = tool.rules.effect is ONCE
         if once and self._call_id:
             await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
+        notes_added = self.log.ledger.unconfirmed.notes_added
+        if once and self.log.ledger.unconfirmed.unread_notes:
+            await read_stopped_children(self, self.fingerprints())
         await self.proceed()
         # Nothing is awaited from here to the intent, or a call could become unconfirmed unnoticed.
         if once and (self.log.ledger.unconfirmed or self.execution.given_up):
+            if self.log.ledger.unconfirmed.notes_added != notes_added:
+                return None  # a child was stopped meanwhile
             if ahead := self._equal_call_in_flight():
                 await self.wait_for(ahead, f"an equal call of {self.name}, which is still running")
                 return None
-            if earlier := self.log.ledger.unconfirmed.repeated_by(self.name, self.fingerprints()):
+            if earlier := self.log.ledger.unconfirmed.repeated_by(
+                self.name, self.fingerprints(), self._is_other
+            ):
                 return await self._settle(earlier)
         self._record_intent(tool, number)
         if once:
@@ -145,12 +161,21 @@ class ToolCall(GatedCall[Tool]):
             intent["worker"] = log.run.worker if self.execution.services.shows_presence else None
         log.append(log.draft(Kind.TOOL_STARTED, intent))
         self.trail.intent_after = before
-        self.trail.as_asked = self._asked
+        self.trail.as_asked = self._normalized()
+
+    def _is_other(self, earlier: UnconfirmedCall) -> bool:
+        return earlier["run"] == self.log.run.id and self._is_bound_otherwise(earlier["key"])
+
+    def _is_bound_otherwise(self, key: str) -> bool:
+        """Whether this run's call with that key went to another object, such as another account's client."""
+        theirs = self.log.ledger.unconfirmed.bindings.get(key)
+        return bool(self._binding and theirs and self._binding.differs(theirs))
 
     def _equal_call_in_flight(self) -> str | None:
         """The key of one that the body has stopped waiting for, as after a timeout of its own."""
         for other in self.execution.given_up.values():
             same_tool = isinstance(other, ToolCall) and other.name == self.name
+            same_tool = same_tool and not self._is_bound_otherwise(other.key)
             if same_tool and not set(self.fingerprints()).isdisjoint(cast(ToolCall, other).fingerprints()):
                 return other.key
         return None
@@ -163,7 +188,8 @@ class ToolCall(GatedCall[Tool]):
             return None
         self.log.ledger.unconfirmed.askers[earlier["id"]] = self.key
         equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
-        return await EarlierAttempt(self, earlier, equal, self._reconciler, self._quiet).outcome()
+        outcome = await EarlierAttempt(self, earlier, equal, self._reconciler, self._quiet).outcome()
+        return self.log.ledger.unconfirmed.in_place_of_note(earlier, outcome)
 
     async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
         """Nothing interrupts this, and its outcome reaches the run even if the lease is lost."""
