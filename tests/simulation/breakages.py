@@ -117,7 +117,7 @@ BREAKAGES = {
         "once_never_repeats", ChildCall._start, '"unconfirmed": calls', '"unconfirmed": []', seed=4
     ),
     "stopped-child-forgotten": Breakage(
-        "once_never_repeats", ChildCall._start, "await self._hear_stopped_children()", "pass", seed=24
+        "once_never_repeats", ending._close_child, "child in log.ledger.unheard", "False", seed=24
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"

@@ -113,9 +113,7 @@ class ChildCall(GatedCall[AgentTool]):
             if await self._take_up_earlier_child():
                 return None
             await self._hear_stopped_children()
-            if calls := log.ledger.unconfirmed.for_child(self._retry["fingerprints"]):
-                asked = replace(asked, data={**asked.data, "unconfirmed": calls})
-        elif calls := log.ledger.unconfirmed.for_child(()):
+        if calls := log.ledger.unconfirmed.for_child(self._retry.get("fingerprints", ())):
             asked = replace(asked, data={**asked.data, "unconfirmed": calls})
         await self.proceed()
         if asked.busy is not Busy.STEER:
