@@ -5,10 +5,20 @@ a network has them as base64. Only the annotation can say where either is, so th
 """
 
 import base64
+import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from decimal import Decimal
+from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
-from pydantic import BeforeValidator, EncodedBytes, PlainValidator, RootModel, SecretBytes, WrapValidator
+from pydantic import (
+    BeforeValidator,
+    EncodedBytes,
+    PlainValidator,
+    RootModel,
+    SecretBytes,
+    SecretStr,
+    WrapValidator,
+)
 
 from perdure.agents.annotations import attribute_types, has_fields, members, type_name
 from perdure.agents.rebuilding import Match, Misfit, is_imported, rebuild
@@ -25,6 +35,29 @@ def from_json(data: Any) -> Any:
     return StoredObject(Form.JSON, data, data) if isinstance(data, str | list | dict) else data
 
 
+def from_keyboard(text: str) -> Any:
+    """Mark what a person has typed: JSON if it is JSON, or else text.
+
+    Only the annotation can say whether `19.90` is a float, a `Decimal` or text, so all three are kept.
+    """
+    try:
+        shown = json.loads(text, parse_constant=_not_json)
+        exact = json.loads(text, parse_float=_number)
+    except (ValueError, ArithmeticError, RecursionError):
+        return from_json(text)
+    if shown is None or isinstance(shown, str):
+        return from_json(shown)
+    return StoredObject(Form.JSON, exact, shown, extra={"typed": text})
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _number(text: str) -> float | Decimal:
+    return float(text) if repr(float(text)) == text else Decimal(text)
+
+
 def prepared(data: Any, kind: Any, is_json: bool = False) -> Any:
     """Raises `InvalidInput`, whose message continues a sentence about the value."""
     if isinstance(data, StoredObject):
@@ -32,6 +65,8 @@ def prepared(data: Any, kind: Any, is_json: bool = False) -> Any:
     if is_json and _decodes_itself(kind):
         return data
     options = members(kind)
+    if is_json and isinstance(data, Decimal):
+        return data if any(Decimal in _unwrapped(each) for each in options) else float(data)
     if isinstance(data, str):
         wants_bytes = bytes in options or SecretBytes in options
         return _decoded(data) if is_json and wants_bytes and str not in options else data
@@ -50,7 +85,9 @@ def prepared(data: Any, kind: Any, is_json: bool = False) -> Any:
 
 def _object(stored: StoredObject, kind: Any, is_json: bool) -> Any:
     if not stored.classes:
-        return prepared(stored.state, kind, is_json or stored.form is Form.JSON)
+        as_typed = "typed" in stored.extra and all(map(_is_text, members(kind)))
+        data = stored.extra["typed"] if as_typed else stored.state
+        return prepared(data, kind, is_json or stored.form is Form.JSON)
     with suppress(Misfit):
         return rebuild(stored, kind, Match.MOVED)
     name = stored.classes[0]
@@ -61,6 +98,13 @@ def _object(stored: StoredObject, kind: Any, is_json: bool) -> Any:
         )
     # The sender has classes of its own, so to this process the object is data.
     return visible(stored)
+
+
+def _is_text(member: Any) -> bool:
+    """Whether this member of a union takes nothing but text, or None."""
+    classes = map(type, get_args(member)) if get_origin(member) is Literal else [member]
+    texts = (str, bytes, SecretStr, SecretBytes, type(None))
+    return all(isinstance(cls, type) and issubclass(cls, texts) for cls in classes)
 
 
 def _has(kind: Any, name: str) -> bool:
@@ -134,13 +178,13 @@ def _value_type(options: list[Any], key: Any) -> Any:
         cls, args = _class(option), get_args(option)
         if has_fields(cls):
             hints = attribute_types(cls, args)
-            found += [_field_type(cls, name, hints[name]) for name in hints if key in _spellings(cls, name)]
+            found += [_field_type(cls, name, hints[name]) for name in hints if key in spellings(cls, name)]
         elif hasattr(cls, "keys"):
             found += args[1:2]
     return _either(found)
 
 
-def _spellings(cls: type, name: str) -> list[Any]:
+def spellings(cls: Any, name: str) -> list[Any]:
     field = getattr(cls, "__pydantic_fields__", {}).get(name)
     alias = field and field.validation_alias
     return [name, *getattr(alias, "choices", [alias])]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from perdure.agents.arriving import from_json
 from perdure.agents.deputy import Deputy
 from perdure.agents.editing import Editing
 from perdure.agents.signature import Signature, checked_identifier
@@ -61,6 +62,13 @@ class AgentTool:
             return self._signature.validate(arguments)
         input = visible(self._input(arguments))
         return {"input": self.agent.admit(input) if self.agent else input}
+
+    def decoded(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._signature:
+            return self._signature.decoded(arguments)
+        if isinstance(self.agent, Workflow):
+            return {name: from_json(value) for name, value in arguments.items()}
+        return arguments
 
     def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> Mapping[str, Any]:
         if self._signature:

@@ -7,6 +7,7 @@ import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Annotated, Any
 
@@ -152,6 +153,11 @@ class Signature:
                         f"{self._what} cannot be given a schema: {culprit} has a typing.TypedDict inside a "
                         "class. Before Python 3.12, import TypedDict from typing_extensions."
                     )
+                if standard := _standard_type(self._types[parameter.name]):
+                    return ConfigError(
+                        f"{self._what} cannot be given a schema: {culprit} has a type that a model cannot "
+                        f"write as JSON. Annotate it with {standard.__name__}, and convert it in the function."
+                    )
                 break
         return ConfigError(
             f"{self._what} cannot be given a schema: {culprit} has a type that a model cannot write as JSON. "
@@ -166,6 +172,16 @@ class Signature:
             raise InvalidInput(f"{self._what} was called wrongly: {error}.") from None
         defaults = {each.name: each.default for each in self.parameters}
         return {name: value for name, value in bound.items() if not _same(value, defaults[name])}
+
+    def decoded(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments that are JSON, with bytes in place of base64."""
+        try:
+            return {
+                name: prepared(value, self._types.get(name, Any), is_json=True)
+                for name, value in arguments.items()
+            }
+        except InvalidInput as error:
+            raise self._wrong(str(error)) from None
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Every parameter's value, for arguments that enter."""
@@ -268,6 +284,18 @@ class Signature:
 
     def _wrong(self, problem: str) -> InvalidInput:
         return InvalidInput(f"{self._what} got wrong arguments: {problem}")
+
+
+def _standard_type(kind: Any) -> type | None:
+    """The type of the standard library to use in place of a subclass, such as pandas' `Timestamp`."""
+    for member in members(kind):
+        if isinstance(member, type) and member.__module__ != "datetime":
+            for standard in (datetime, timedelta):
+                if issubclass(member, standard):
+                    return standard
+        if inner := next(filter(None, map(_standard_type, typing.get_args(member))), None):
+            return inner
+    return None
 
 
 def _annotated_note(kind: Any) -> str | None:

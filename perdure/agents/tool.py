@@ -123,6 +123,9 @@ class FunctionTool(Generic[P, R]):
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.validate(arguments)
 
+    def decoded(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.signature.decoded(arguments)
+
     def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> Mapping[str, Any]:
         return self.signature.fix(arguments, codec)
 

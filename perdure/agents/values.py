@@ -104,7 +104,7 @@ def fixed(given: Any, valid: Any, kind: Any, codec: ObjectCodec, what: str) -> A
         if _fits(stored, kind):
             return stored
         if not holds_objects(stored):  # a validator has changed its type
-            return _as_data(stored)
+            return as_data(stored)
     # A validator has made something that would not come back, such as a client. It is made anew each time.
     return unvalidated(codec.stored(given, what))
 
@@ -114,7 +114,8 @@ def unvalidated(stored: Any) -> StoredObject:
     return StoredObject(Form.UNVALIDATED, stored, visible(stored))
 
 
-def _as_data(stored: Any) -> StoredObject:
+def as_data(stored: Any) -> StoredObject:
+    """Mark a value as not being of its annotated type."""
     return StoredObject(Form.MISFIT, stored, visible(stored))
 
 
@@ -164,7 +165,20 @@ def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_va
             return stored
         if not is_valid:
             return fixed(stored, validate(stored, kind, what), kind, codec, what)
-    return _as_data(stored)
+    return as_data(stored)
+
+
+def result_problem(stored: Any, kind: Any) -> str:
+    """Why a result that a person has given cannot be handed to code that expects `kind`, if it cannot."""
+    if kind in _ANYTHING or _stays_data(stored) or _fits(stored, kind):
+        return ""
+    try:
+        validate(stored, kind, "The result")
+    except InvalidInput as error:
+        return str(error)
+    except Exception as error:  # a validator raised it, and its message may have the value in it
+        return f"The result is not a valid {type_name(kind)}: validating it raised {type(error).__name__}."
+    return ""
 
 
 def restore_result(stored: Any, kind: Any) -> Any:

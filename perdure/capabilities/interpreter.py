@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
@@ -91,7 +91,7 @@ class Interpreter:
                 at = await at.resume_auto()
         if isinstance(at, monty.AsyncFutureSnapshot):
             due = [self._unstarted.pop(id) for id in sorted(at.pending_call_ids) if id in self._unstarted]
-            return at, {"calls": _plain(due, "The arguments")}
+            return at, {"calls": _arguments(due)}
         if self._unstarted:
             name = next(iter(self._unstarted.values()))[1]
             raise _Unfit(f"{name}() was not awaited, so it did not run. Write `await {name}(...)`.")
@@ -115,9 +115,22 @@ class _Unfit(Exception):
     pass
 
 
-def _plain(value: Any, what: str) -> Any:
+def _arguments(calls: Any) -> Any:
+    """As JSON data, except that bytes stay bytes: as text they would be taken for base64."""
+    return _with_bytes(calls, _plain(calls, "The arguments", "base64"))
+
+
+def _with_bytes(value: Any, plain: Any) -> Any:
+    if isinstance(value, dict) and len(value) == len(plain):
+        return dict(zip(plain, map(_with_bytes, value.values(), plain.values()), strict=True))
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_with_bytes, value, plain))
+    return value if isinstance(value, bytes) else plain
+
+
+def _plain(value: Any, what: str, bytes_as: Literal["utf8", "base64"] = "utf8") -> Any:
     try:
-        text = json.dumps(to_jsonable_python(value))
+        text = json.dumps(to_jsonable_python(value, bytes_mode=bytes_as))
     except (ValueError, TypeError, RecursionError) as error:
         raise _Unfit(f"{what} must be strings, numbers, lists and dicts. {error}") from None
     if len(text) > MAX_STEP:

@@ -212,6 +212,7 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request, by = await self._entitled(id, kind, by)
+        requests.check_result_given(self._store, request, decision)
         if decision.get("result") is not None:
             run = await self._store.run(self._tenant, request.lineage[-1])
             decision = with_stored_result(self._store, run, decision)

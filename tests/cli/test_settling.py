@@ -1,7 +1,9 @@
 """`perdure approve`, `deny`, `resolve`, `resume`, `cancel` and `worker`."""
 
 import signal
+from decimal import Decimal
 
+from perdure import Context, tool, workflow
 from tests.cli import shop
 from tests.support.waiting import eventually, logged, reaches
 
@@ -35,6 +37,30 @@ async def test_resolve_done_gives_the_model_the_result_and_runs_nothing(shell, r
     await run.result()
     assert (await logged(run, "tool.completed"))[0].data["result"] == {"id": 7}
     assert shell.effects == ["send a"]
+
+
+async def test_typed_values_are_read_as_their_annotations_ask(shell):
+    got = []
+
+    @tool(approval=True)
+    async def pay(price: Decimal, rates: list[Decimal], scan: bytes, note: dict) -> str:
+        got.extend([str(price), str(rates[0]), scan, note["n"]])
+        raise TimeoutError
+
+    @workflow
+    async def buy(ctx: Context, _: str) -> list[str]:
+        return [await ctx.call(pay, Decimal(1), [], b"", {}), str(await ctx.receive("tip", Decimal))]
+
+    long = "0.12345678901234567890123"
+    async with shell.connect(buy) as rt:
+        run, [request] = await paused(rt, "buy")
+        edit = f'{{"price": 19.90, "rates": [{long}], "scan": "/wA=", "note": {{"n": 0.10}}}}'
+        await shell("approve", request, "--arguments", edit)
+        [doubt] = (await reaches(run, "blocked")).requests
+        await shell("resolve", doubt.id, "done", "--result", "12345")
+        await shell("signal", run.id, "tip", "2.50")
+        assert await run.result() == ["12345", "2.50"]
+    assert got == ["19.90", long, b"\xff\0", 0.1]
 
 
 async def test_doubts_are_settled_in_bulk_and_one_bad_id_stops_no_other(shell, rt):

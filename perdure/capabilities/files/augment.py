@@ -67,7 +67,13 @@ class Files(Augment):
             raise ConfigError(f"Files has approval={approval!r}. Give a bool, or an Approval with no prompt.")
         self._root = Folder(root, "Files")
         self._proposing = _ProposingTool(
-            self._propose, name="propose_changes", approval=approval, trust=trust, reconcile=self._reconcile
+            self._propose,
+            name="propose_changes",
+            approval=approval,
+            trust=trust,
+            reconcile=self._reconcile,
+            # Nothing can be on its way: each attempt looks for the plan's receipt under the root's lock.
+            quiet=0,
         )
         self.tools = [
             FunctionTool(self._read, name="read_file", effect="read", trust=trust),

@@ -4,7 +4,8 @@ import asyncio
 import math
 from typing import Any
 
-from perdure.agents.values import resolved
+from perdure.agents.annotations import type_name
+from perdure.agents.values import resolved, result_problem
 from perdure.fabric.dispatch.requests import WITHDRAWN, decide, request_from, settling_command
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.ledger import AttemptId, Trail
@@ -15,6 +16,8 @@ from perdure.kernel.runtime.commit import Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
 
 ANNOUNCE_TIMEOUT = 30
+
+REFUSED_RESULT = "The call was said to be done, but its result was refused."
 
 _AVOIDING_DOUBTS = (
     'To avoid the next doubt, give the tool reconcile=, or effect="read" or "idempotent" if it is, '
@@ -66,7 +69,14 @@ def doubt_prompt(cause: str, tool: str, more: str = "") -> str:
     return f"{cause}, so {tool} may or may not have happened. {more}{_AVOIDING_DOUBTS}."
 
 
-def open_doubt(log: RunLog, trail: Trail, cause: str, ended_at: float | None = None) -> None:
+def result_needed(returns: Any) -> dict[str, Any]:
+    """What a doubt says of the result that a workflow waits for, so that a client can insist on one."""
+    return {"needs_result": type_name(returns)} if result_problem(None, returns) else {}
+
+
+def open_doubt(
+    log: RunLog, trail: Trail, cause: str, ended_at: float | None = None, returns: Any = Any
+) -> None:
     """`ended_at` is None if the attempt may still be running."""
     open_request(
         log,
@@ -79,6 +89,25 @@ def open_doubt(log: RunLog, trail: Trail, cause: str, ended_at: float | None = N
         attempt=trail.attempt,
         ended_at=ended_at,
         owner_only=trail.owner_only,
+        **result_needed(returns),
+    )
+
+
+def refused_result(tool: str, problem: str) -> str:
+    return f"{REFUSED_RESULT} {problem} Say done again, with the result of {tool} (--result, or result=)."
+
+
+def reopen_doubt(log: RunLog, trail: Trail, doubt: Data, problem: str) -> None:
+    """Ask again, as the call was said to be done with a result that its caller cannot take."""
+    kept = ("tool", "arguments", "attempt", "ended_at", "owner_only", "needs_result", "about")
+    open_request(
+        log,
+        trail.key,
+        log.name("req_", doubt["id"], trail.requests),
+        RequestKind.DOUBT,
+        prompt=refused_result(doubt["tool"], problem),
+        reopened=True,
+        **{name: doubt[name] for name in kept if name in doubt},
     )
 
 
@@ -90,6 +119,8 @@ def reason(log: RunLog, request: Data) -> str:
             return f"an approval of {request['tool']}. To settle it: {command}"
         case RequestKind.QUESTION:
             return f"an answer to a question. To give it: {command}"
+    if request.get("reopened"):
+        return f"the result of {request['tool']}, as the one given was refused. To give it: {command}"
     if request.get("about", {}).get("done"):
         return f"{request['tool']} has taken effect, and is asked for again. To decide: {command}"
     return (

@@ -101,15 +101,17 @@ def result_event(
             data["result"] = log.values.fix_result(data["result"], returns, what)
         return log.draft(Kind.TOOL_COMPLETED if done else Kind.TOOL_FAILED, data, what)
     except Unstorable as error:
-        return result_event(log, trail, _unstorable(error), more)
+        return result_event(log, trail, _unstorable(error, trail.running), more)
 
 
 def _with_warning(text: str | None) -> str:
     return f"{text or ''} (The call may have taken effect before it failed.)".lstrip()
 
 
-def _unstorable(error: Unstorable) -> Data:
+def _unstorable(error: Unstorable, effect: str | None = Effect.ONCE) -> Data:
     """The outcome of a call that ran. `final` keeps even a resume from running it again."""
+    if effect == Effect.READ:
+        return {"outcome": "failed", "type": "Unstorable", "message": str(error)}
     message = f"The call ran and took effect, so do not repeat it. {error}"
     return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
 

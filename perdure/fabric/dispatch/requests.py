@@ -23,7 +23,7 @@ from perdure.kernel.tools.tool import Gated
 COMMANDS = {
     RequestKind.APPROVAL: "perdure approve {id}, or perdure deny {id}",
     RequestKind.QUESTION: "perdure answer {id} VALUE",
-    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed",
+    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed [--result VALUE]",
 }
 _JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 EXPIRED: Data = {"outcome": "expired"}
@@ -147,6 +147,17 @@ def resolution(outcome: str, result: Any) -> Data:
     if outcome not in decisions:
         raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
     return {"outcome": outcome, **decisions[outcome]}
+
+
+def check_result_given(store: Store, request: RequestRecord, decision: Data) -> None:
+    """The worker has the type itself, and asks again if a result is not of it."""
+    doubt = store.codec.decode(request.data)
+    lacks_result = decision["outcome"] == "done" and decision["result"] is None
+    if lacks_result and "needs_result" in doubt and request.outcome is None:
+        raise InvalidInput(
+            f"A workflow waits for the result of {doubt['tool']}, which is of type {doubt['needs_result']}. "
+            f"Give it for request {request.id} with --result, or result=."
+        )
 
 
 def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> Any:

@@ -42,7 +42,10 @@ class DeputyTurn(Turn):
         nested = isinstance(tool, AgentTool) and isinstance(tool.agent, Deputy)
         if nested or isinstance(tool, Handoff) or tool is self._execution.conversation.reader:
             tool = ToolFailed(name, "NotHere", "A script cannot call this tool. Call it directly.")
-        key, stored = self._key("tool", name, arguments), self._stored(arguments, f"An argument of {name}")
+        key = self._key("tool", name, arguments)
+        if not isinstance(tool, ToolFailed):
+            arguments = self._execution.log.values.decoded_arguments(tool, arguments)
+        stored = self._stored(arguments, f"An argument of {name}")
         return self._codec.plain(await self._ask(self._effect(key, self._principal, name, stored, tool)))
 
     def compute(self, work: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:

@@ -42,6 +42,11 @@ class Recording:
     def restore_result(self, fixed: Any, kind: Any) -> Any:
         return values.restore_result(fixed, kind)
 
+    def decoded_arguments(self, tool: Gated, asked: Arguments) -> Arguments:
+        """For arguments that are JSON, in which bytes are base64. Raises `InvalidInput`."""
+        typed = self._typed(tool)
+        return typed.decoded(asked) if typed else asked
+
     def fix_arguments(self, tool: Gated, asked: Arguments) -> Arguments:
         typed = self._typed(tool)
         return typed.fix(asked, self.codec) if typed else asked

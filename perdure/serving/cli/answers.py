@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.serving.cli import options, wording
+from perdure.agents.arriving import from_json, from_keyboard
+from perdure.serving.cli import wording
 
 Schema = Mapping[str, Any]
 
@@ -16,8 +17,8 @@ _WORDS = {"string": "text", "boolean": "true or false"}
 def read(typed: str, schema: Schema | None) -> Any:
     kinds = {str(each.get("type")) for each in (schema or {}).get("anyOf", [schema or {}])}
     if kinds == {"string"} or (kinds == {"string", "null"} and typed != "null"):
-        return typed
-    return options.value(typed)
+        return from_json(typed)
+    return from_keyboard(typed)
 
 
 def expected(schema: Schema) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
+from perdure.agents.arriving import from_keyboard
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
@@ -86,7 +87,7 @@ class Interview:
         match await self._choose("Check what came of it.", "done", "retry", "failed"):
             case "done":
                 typed = await self._keyboard.ask("Its result (JSON or text, optional):")
-                await self._desk.resolve(request.id, "done", result=options.value(typed) if typed else None)
+                await self._desk.resolve(request.id, "done", result=from_keyboard(typed) if typed else None)
             case "retry":
                 await self._desk.resolve(request.id, "retry")
             case "failed":

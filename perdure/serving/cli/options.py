@@ -1,15 +1,16 @@
 """Options that several commands share, and how their values are read."""
 
-import json
 import os
 import re
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from perdure.agents.arriving import from_keyboard
 from perdure.infrastructure.serving_factory import PROFILE
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Caller
+from perdure.kernel.storage.codec import Form, StoredObject, visible
 
 Url = Annotated[
     str | None,
@@ -69,21 +70,10 @@ def caller(name: str | None) -> Caller | None:
     return None if name is None else Caller(name)
 
 
-def value(typed: str) -> Any:
-    """JSON if it is JSON, or else the text as it is."""
-    try:
-        return json.loads(typed, parse_constant=_not_json)
-    except (ValueError, RecursionError):
-        return typed
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
 def edits(typed: str) -> dict[str, Any]:
-    if not isinstance(arguments := value(typed), dict):
+    given = from_keyboard(typed)
+    if not isinstance(visible(given), dict):
         raise InvalidInput(
             'The arguments are not a JSON object. Give those that are to change, such as {"cents": 500}.'
         )
-    return arguments
+    return {name: StoredObject(Form.JSON, given.state[name], shown) for name, shown in given.view.items()}

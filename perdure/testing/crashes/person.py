@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.agents.values import resolved
+from perdure.agents.values import as_data, resolved
+from perdure.fabric.dispatch.asking import REFUSED_RESULT
 from perdure.fabric.dispatch.outcomes import idempotency_key
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.store import Data
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind
@@ -35,6 +37,8 @@ class Person:
             request.kind, self.resolve
         )
         decision = await resolved(rule(request)) if callable(rule) else rule
+        if decision is not None and request.prompt.startswith(REFUSED_RESULT):
+            raise ConfigError(f"resolve= gave a result of the wrong type. {request.prompt}")
         if decision is None and request.kind is RequestKind.DOUBT:
             decision = await _truth(rt, request, fuse)
         if decision is None:
@@ -60,6 +64,12 @@ def _check_approval(decision: Any) -> None:
         raise ConfigError(f"approve= gave {decision!r}. Give True, False to deny, or None to let it expire.")
 
 
+def _returned(rt: Runtime, doubt: Data, result: Any) -> Any:
+    """What a tool really gave stands, even if its annotation says otherwise."""
+    is_refused = doubt.get("reopened") or (result is None and "needs_result" in doubt)
+    return as_data(rt._store.codec.stored(result)) if is_refused else result
+
+
 async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | None:
     """What became of the call in doubt, unless the tool itself could not tell."""
     log = RunLog(rt._store, await rt._store.run(doubt.tenant, doubt.run_id), PATIENCE)
@@ -72,11 +82,11 @@ async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | N
                 trail.request["attempt"],
             )
             if attempt in fuse.hidden:
-                return "done", fuse.hidden[attempt]
+                return "done", _returned(rt, trail.request, fuse.hidden[attempt])
             call = fuse.calls.get(attempt)
             if call is None or isinstance(call.error, NotExecuted):
                 return "retry", None
             if call.error:
                 return None if is_lost_reply(call.error) else ("failed", str(call.error))
-            return ("done", call.result) if call.ended else None
+            return ("done", _returned(rt, trail.request, call.result)) if call.ended else None
     return None

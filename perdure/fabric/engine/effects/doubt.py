@@ -15,13 +15,13 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.agents.values import unvalidated
+from perdure.agents.values import result_problem, unvalidated
 from perdure.fabric.dispatch import asking
 from perdure.fabric.dispatch.outcomes import idempotency_key, settle_doubt
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.log.ledger import Risk, may_have_happened
+from perdure.fabric.log.ledger import LATE_RESULT, Risk, may_have_happened
 from perdure.fabric.log.store import Data
 from perdure.fabric.log.subjects import ENDED
 from perdure.fabric.log.unconfirmed import UnconfirmedCall
@@ -42,12 +42,40 @@ ASK_AFTER = 900
 _WORKER_LOST = "The worker died or lost its lease during the call"
 
 
+async def _settled(call: Effect, returns: Any) -> Data:
+    """Wait for the call's open doubt to be settled, with a result that its caller can take."""
+    while True:
+        doubt = call.trail.request
+        assert doubt is not None
+        outcome = await decided(call)
+        # Without a result, "done" for a call that is known to have taken effect means its recorded one.
+        uses_recorded = outcome.get("result") is None and doubt.get("about", {}).get("done")
+        problem = "" if uses_recorded else _result_problem(outcome, returns)
+        asking.close(call.log, call.trail, {**outcome, "invalid": problem} if problem else outcome)
+        if not problem:
+            return outcome
+        asking.reopen_doubt(call.log, call.trail, doubt, problem)
+
+
+def _result_problem(outcome: Data, returns: Any) -> str:
+    """Only a person's result is refused. What the tool itself gave stands, whatever its annotation says."""
+    from_person = outcome["outcome"] == "done" and outcome.get("by", LATE_RESULT) != LATE_RESULT
+    return result_problem(outcome["result"], returns) if from_person else ""
+
+
 class OwnAttempt:
     """The call's last attempt, which has no outcome. `last` is that attempt, if this worker made it."""
 
     def __init__(
-        self, call: Effect, reconciler: Reconciler, quiet: float, retries: int, last: Attempt | None
+        self,
+        call: Effect,
+        reconciler: Reconciler,
+        quiet: float,
+        retries: int,
+        last: Attempt | None,
+        returns: Any,
     ) -> None:
+        self._returns = returns
         self._call = call
         self._log = call.log
         self._reconciler = reconciler
@@ -55,6 +83,8 @@ class OwnAttempt:
         self._retries = retries
         self._last = last
         self._subject = asking.outcome_subject(call.log, call.trail.attempt_id)
+        if call.trail.request and call.trail.request.get("reopened"):
+            self._subject = call.trail.request["id"]
         self._cause = last.cause if last else call.trail.doubt.get("cause", _WORKER_LOST)
         self._ended_at: float | None = last.ended_at if last else call.trail.doubt.get("ended_at")
 
@@ -64,13 +94,11 @@ class OwnAttempt:
             found = await self._reconcile()
             if outcome := log.take(self._subject) or found:
                 return outcome
-            asking.open_doubt(log, trail, self._cause, self._ended_at)
+            asking.open_doubt(log, trail, self._cause, self._ended_at, self._returns)
         elif log.ledger.just_resumed and (found := await self._reconcile()):
             # `reconcile` may know by now, or a deploy may have added it. It competes with people.
             await settle_doubt(log.store, log.run, self._subject, found, required=True)
-        outcome = await decided(self._call)
-        asking.close(log, trail, outcome)
-        return outcome
+        return await _settled(self._call, self._returns)
 
     async def _reconcile(self) -> Data | None:
         """What `reconcile` says, once that can be believed. None if it cannot say, or a late result came."""
@@ -150,8 +178,15 @@ class EarlierAttempt:
     """An unconfirmed call, which `call` would try again. `equal` says that their arguments are."""
 
     def __init__(
-        self, call: Effect, earlier: UnconfirmedCall, equal: bool, reconciler: Reconciler, quiet: float
+        self,
+        call: Effect,
+        earlier: UnconfirmedCall,
+        equal: bool,
+        reconciler: Reconciler,
+        quiet: float,
+        returns: Any,
     ) -> None:
+        self._returns = returns if equal else Any  # only an equal call is handed the result
         self._call = call
         self._log = call.log
         self._earlier = earlier
@@ -166,11 +201,13 @@ class EarlierAttempt:
         found = None
         if not self._call.trail.request:
             found = await self._known(recorded) or await self._reconcile(recorded)
+            # A person may have settled it when nothing waited for its result.
+            if problem := _result_problem(found, self._returns) if found else "":
+                found = None
             if found is None:
-                self._open_doubt(recorded)
+                self._open_doubt(recorded, problem)
         if found is None:
-            found = await decided(self._call)
-            asking.close(log, self._call.trail, found)
+            found = await _settled(self._call, self._returns)
         if earlier.get("listed"):
             log.pending.close += (Settlement(earlier["id"], log.store.codec.encode(found)),)
         if found["outcome"] == "done" and earlier.get("done") and found["result"] is None:
@@ -231,9 +268,11 @@ class EarlierAttempt:
             await self._call.wait(_quiet_reason(earlier["tool"], until), until=until)
         return None
 
-    def _open_doubt(self, recorded: Data) -> None:
+    def _open_doubt(self, recorded: Data, problem: str) -> None:
         log, trail, earlier = self._log, self._call.trail, self._earlier
-        if earlier.get("done"):
+        if problem:
+            prompt = asking.refused_result(earlier["tool"], problem)
+        elif earlier.get("done"):
             prompt = (
                 f"An earlier call of {earlier['tool']} took effect. {earlier['cause']}, and now the same "
                 "call is asked for again. Say done to use the earlier result, or retry to run it again."
@@ -251,6 +290,7 @@ class EarlierAttempt:
             attempt=earlier["attempt"],
             owner_only=self._call.owner_only,
             about=earlier,
+            **asking.result_needed(Any if earlier.get("done") else self._returns),
         )
 
     def _consequence(self, found: Data, recorded: Data) -> Data:

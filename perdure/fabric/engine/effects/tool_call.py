@@ -74,6 +74,11 @@ class ToolCall(GatedCall[Tool]):
         typed = isinstance(self._tool, FunctionTool) and not self._call_id
         return cast(FunctionTool[..., Any], self._tool).signature.returns if typed else Any
 
+    @property
+    def _expected(self) -> Any:
+        """The type of result that a person must give for a doubt. Runs of format 1 take any."""
+        return self._returns if self.log.values.fixes else Any
+
     def interrupt(self) -> None:
         if self._token:
             self._token.cancel()
@@ -188,7 +193,9 @@ class ToolCall(GatedCall[Tool]):
             return None
         self.log.ledger.unconfirmed.askers[earlier["id"]] = self.key
         equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
-        outcome = await EarlierAttempt(self, earlier, equal, self._reconciler, self._quiet).outcome()
+        outcome = await EarlierAttempt(
+            self, earlier, equal, self._reconciler, self._quiet, self._expected
+        ).outcome()
         return self.log.ledger.unconfirmed.in_place_of_note(earlier, outcome)
 
     async def _once(self, attempt: Attempt, tool: Tool) -> Data | None:
@@ -271,7 +278,9 @@ class ToolCall(GatedCall[Tool]):
         if self.trail.running == TRANSACTION:  # its result was committed with its writes, or neither was
             return self.log.take(asking.outcome_subject(self.log, self.trail.attempt_id)) or ROLLED_BACK
         retries = 0 if isinstance(self._tool, ToolFailed) else self._tool.rules.retries
-        return await OwnAttempt(self, self._reconciler, self._quiet, retries, self._last).outcome()
+        return await OwnAttempt(
+            self, self._reconciler, self._quiet, retries, self._last, self._expected
+        ).outcome()
 
     @property
     def _quiet(self) -> float:

@@ -17,6 +17,7 @@ from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.messaging.events import EventKind, StreamEvent
+from perdure.kernel.storage.codec import visible
 from perdure.serving.gateway.params import MAX_PAGE
 from perdure.serving.gateway.table import METHODS, STREAM, Method
 
@@ -177,7 +178,7 @@ class Remote:
 
     async def _once(self, method: Method, params: Json) -> Json:
         rest = {name: value for name, value in params.items() if f"{{{name}}}" not in method.path}
-        given: Json = {"content": json.dumps(rest)} if method.verb == "POST" else {"params": rest}
+        given: Json = {"content": json.dumps(visible(rest))} if method.verb == "POST" else {"params": rest}
         with self._reaching():
             return _result(await self._http.request(method.verb, _path(method, params), **given))
 

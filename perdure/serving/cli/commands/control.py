@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
+from perdure.agents.arriving import from_keyboard
 from perdure.fabric.run import RunState
 from perdure.kernel.core.errors import RunEnded
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import options, views
+from perdure.serving.cli import views
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
@@ -33,7 +34,7 @@ async def signal(
         run = await rt.get(run_id)
         # Read first: the signal wakes the run, which then has no reason until it waits again.
         before = await run.state()
-        await run.signal(name, None if value is None else options.value(value), id=signal_id)
+        await run.signal(name, None if value is None else from_keyboard(value), id=signal_id)
     if as_json:
         out.json({"run_id": run_id, "signal": name})
     else:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure.agents.arriving import from_keyboard
 from perdure.agents.workflow import Workflow
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
@@ -15,7 +16,8 @@ from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import Conflict, InvalidInput, RunNotFound
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import keyboard, options, terminal, views, wording
+from perdure.kernel.storage.codec import visible
+from perdure.serving.cli import keyboard, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
 from perdure.serving.cli.casting import choose, team_of
 from perdure.serving.cli.database import Database
@@ -84,14 +86,16 @@ def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
         if _needs_input(agent):
             raise InvalidInput(f"Workflow {agent.name} needs an input. Give it after the workflow's name.")
         return None
-    value = typed if agent.profile.input is str else options.value(typed)
+    value = typed if agent.profile.input is str else from_keyboard(typed)
     try:
         agent.admit(value)
     except InvalidInput as error:
         with suppress(InvalidInput):  # text that only looks like JSON, for a type such as `str | None`
             agent.admit(typed)
             return typed
-        hint = " It was read as text, as it is not JSON." if agent.parameter and value is typed else ""
+        hint = (
+            " It was read as text, as it is not JSON." if agent.parameter and visible(value) == typed else ""
+        )
         raise InvalidInput(f"{error}{hint}") from None
     return value
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from perdure.agents.arriving import from_keyboard
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
@@ -85,7 +86,7 @@ async def resolve(
         raise InvalidInput("--tool and --run narrow --all, and cannot be given with ids.")
     if outcome == "retry" and result is not None:
         raise InvalidInput("A call that is to run again has no result yet. Leave --result out.")
-    value = options.value(result) if result is not None and outcome == "done" else result
+    value = from_keyboard(result) if result is not None and outcome == "done" else result
     caller = options.caller(by)
     async with Database(url, tenant).client() as rt:
         if every:
@@ -96,6 +97,8 @@ async def resolve(
     if not ids:
         err.say("No open doubts.")
     _confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
+    if outcome == "done" and result is not None and not as_json and not all(errors):
+        err.say("If a workflow needs a result of another type, a new request says so.")
     codes = [exits.report(error) for error in errors if error]
     return codes[0] if codes else Exit.OK
 
