@@ -156,7 +156,7 @@ class Signature:
                 if standard := _standard_type(self._types[parameter.name]):
                     return ConfigError(
                         f"{self._what} cannot be given a schema: {culprit} has a type that a model cannot "
-                        f"write as JSON. Annotate it with {standard.__name__}, and convert it in the function."
+                        f"write as JSON. Annotate it with {standard.__name__}, and convert it inside."
                     )
                 break
         return ConfigError(

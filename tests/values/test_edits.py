@@ -70,6 +70,8 @@ async def test_one_line_is_dropped_and_another_edited(connect):
         assert "cannot be told which item" in request.prompt
         await rt.approve(request.id, arguments={"lines": [shown(FOOD, memo="lunch"), shown(FUEL)]})
         assert await run.result() == [changed(FOOD, memo="lunch"), FUEL]
+        # A refused edit may have had a secret in it.
+        assert "EUR" not in repr([event.data async for event in run.events()])
 
 
 NEW = {"amount": 9, "memo": "new", "currency": "USD"}

@@ -191,6 +191,8 @@ class GatedCall(Effect, Generic[G]):
                 decision = {**decision, "arguments": fixed}
             except ToolFailed as error:
                 problem = f"The edited arguments were refused. {error.message}"
+                # The edit is left out: until it is validated, a secret in it is plain text.
+                decision = {name: value for name, value in decision.items() if name != "arguments"}
         asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
         if decision["outcome"] != "approved":
             raise ToolFailed(
