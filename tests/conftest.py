@@ -21,7 +21,7 @@ DURABLE = KINDS[1:]
 @pytest.fixture(autouse=True)
 def no_ambient_settings(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("PERDURE_") and not name.startswith("PERDURE_TEST_"):
+        if name.startswith(("PERDURE_", "OTEL_")) and not name.startswith("PERDURE_TEST_"):
             monkeypatch.delenv(name)
 
 

@@ -4,6 +4,7 @@ import perdure
 from perdure.infrastructure.postgres import wire
 from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
 from perdure.kernel import Commit, Entry, Fence, NewRun, Status, Transition
+from perdure.kernel.runtime.records import FORMAT
 from tests.engine.test_threads import parrot
 from tests.support.waiting import eventually
 
@@ -30,7 +31,7 @@ async def reads(sql, statement, *arguments):
 
 
 async def test_claims_and_history_use_their_indexes(url, sql):
-    claim = "SELECT (run).id FROM perdure.claim('w', '{parrot}', '{NULL}', 10, 2e9, '', 1, NULL)"
+    claim = f"SELECT (run).id FROM perdure.claim('w', '{{parrot}}', '{{NULL}}', 10, 2e9, '', {FORMAT}, NULL)"
     async with perdure.connect(url, agents=[parrot]) as rt:
         for text in "abc":
             await rt.run(parrot, text, thread="t")
@@ -69,7 +70,7 @@ async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(u
             )
             for id in ids
         ]
-        claim = f"SELECT 'applied' FROM perdure.claim('w', '{{a}}', '{{NULL}}', {size}, 2, '', 1, NULL)"
+        claim = f"SELECT 'applied' FROM perdure.claim('w', '{{a}}', '{{NULL}}', {size}, 2, '', {FORMAT}, NULL)"
         rows = 0
         for statement in (
             [wire.COMMIT, *wire.arguments(starts)],

@@ -365,7 +365,7 @@ async def test_a_span_lets_its_export_through_and_not_the_code_that_it_wraps(wor
 
     with spans.open("w") as file:
         provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter(out=file)))
-        assert (await failure(traced)).code == "real_io"
+        assert "changes a file" in (await failure(traced)).message
     assert "cart" in spans.read_text()
 
 
