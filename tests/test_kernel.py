@@ -25,14 +25,19 @@ PURE_MODULES = {
     "enum",
     "math",
     "re",
+    "shlex",
     "typing",
     "uuid",
 }
 IMPURE_BUILTINS = {"open", "print", "input", "breakpoint", "eval", "exec", "__import__"}
 CLOCK_READINGS = {"now", "utcnow", "today"}
-# The checks that the dataclasses make of their fields, and the walks over stored objects, which the codec
-# shares with layers that it cannot import.
-MAY_HOLD_FUNCTIONS = {"perdure.kernel.core.options", "perdure.kernel.storage.codec"}
+# The checks that the dataclasses make of their fields, and the pure functions that adapters share with
+# layers that they cannot import.
+MAY_HOLD_FUNCTIONS = {
+    "perdure.kernel.core.commands",
+    "perdure.kernel.core.options",
+    "perdure.kernel.storage.codec",
+}
 
 
 def foreign_imports(source):

@@ -10,6 +10,7 @@ from perdure.infrastructure import env_file, project
 from perdure.infrastructure.extras import need
 from perdure.infrastructure.settings import DEFAULT_URL, Settings
 from perdure.infrastructure.warning import warn_once
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 
@@ -121,10 +122,10 @@ def _warn_of_runs_left_behind() -> None:
         from perdure.infrastructure.sqlite.retiring import holds_uncopied_runs
 
         if holds_uncopied_runs(path):
-            source = f"sqlite:///{os.path.relpath(path)}"
+            copy = command("copy", f"sqlite:///{os.path.relpath(path)}", tenant=None)
             warn_once(
                 f"{path} holds runs that PostgreSQL does not know of, so their ids would run again. "
-                f"Before any run starts there: perdure copy {source}. Or delete the file."
+                f"Before any run starts there, run `{copy}`. Or delete the file."
             )
 
 

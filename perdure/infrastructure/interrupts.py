@@ -22,7 +22,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
+from perdure.kernel.core.identity import DEFAULT_TENANT
 
 REASON = "Ctrl-C"
 STORE_SECONDS = 5
@@ -74,9 +76,9 @@ class InterruptibleScript:
             self._store_cancel()
             if self._run_id is not None and not self._stored:
                 _logger.warning(
-                    "The cancel of run %s could not be stored, so a worker may continue it. "
-                    "Stop it with `perdure cancel`.",
+                    "The cancel of run %s could not be stored, so a worker may continue it. To stop it: %s",
                     self._run_id,
+                    command("cancel", self._run_id, tenant=DEFAULT_TENANT),
                 )
             if self._presses > 1:
                 threading.Thread(target=_exit_after_script, daemon=True).start()

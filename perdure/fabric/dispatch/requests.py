@@ -1,7 +1,6 @@
 """Requests as people see and settle them."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -12,6 +11,7 @@ from perdure.agents.values import validate
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.recording import Recording
 from perdure.fabric.log.store import Data, Store, new_id
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.core.options import checked_name
@@ -20,10 +20,10 @@ from perdure.kernel.runtime.records import RequestKind, RequestRecord
 from perdure.kernel.storage.codec import StoredObject, visible
 from perdure.kernel.tools.tool import Gated
 
-COMMANDS = {
-    RequestKind.APPROVAL: "perdure approve {id}, or perdure deny {id}",
-    RequestKind.QUESTION: "perdure answer {id} VALUE",
-    RequestKind.DOUBT: "perdure resolve {id} done|retry|failed [--result VALUE]",
+_COMMANDS = {
+    RequestKind.APPROVAL: [("approve", ""), ("deny", "")],
+    RequestKind.QUESTION: [("answer", "VALUE")],
+    RequestKind.DOUBT: [("resolve", "done|retry|failed [--result VALUE]")],
 }
 _JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 EXPIRED: Data = {"outcome": "expired"}
@@ -58,8 +58,12 @@ class Request:
 
 
 def settling_command(kind: str, request_id: str, tenant: str) -> str:
-    option = "" if tenant == "default" else f" --tenant {shlex.quote(tenant)}"
-    return COMMANDS[RequestKind(kind)].format(id=request_id + option)
+    return ", or ".join(settling_commands(kind, request_id, partial(command, tenant=tenant)))
+
+
+def settling_commands(kind: str, request_id: str, build: Callable[..., str]) -> list[str]:
+    """`build` is `command`, with the options that lead to the request."""
+    return [build(name, request_id, to_fill=to_fill) for name, to_fill in _COMMANDS[RequestKind(kind)]]
 
 
 def request_from(tenant: str, run_id: str, data: Data) -> Request:
@@ -106,11 +110,12 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
     if record is None:
         raise RequestNotFound(
             f"Tenant {tenant} has no request {request_id} in this database. "
-            "Check the URL (--url) and the tenant. `perdure requests` lists the open ones."
+            "Check the URL (--url) and the tenant. "
+            f"`{command('requests', tenant=tenant)}` lists the open ones."
         )
     if record.kind is not kind:
-        command = settling_command(record.kind, request_id, tenant)
-        raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {command}.")
+        advice = settling_command(record.kind, request_id, tenant)
+        raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {advice}.")
     return record
 
 

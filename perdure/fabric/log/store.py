@@ -11,6 +11,7 @@ from perdure.fabric.log.chain import Chain, blob_reference
 from perdure.fabric.log.committer import Committer
 from perdure.fabric.log.hub import Hub
 from perdure.fabric.log.patience import PATIENCE, retrying
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import Conflict, RunNotFound
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.message import Message
@@ -81,7 +82,7 @@ class Store:
         if run is None:
             raise RunNotFound(
                 f"Tenant {tenant} has no run {run_id} in this database. "
-                "Check the URL (--url) and the tenant. `perdure runs` lists the runs."
+                f"Check the URL (--url) and the tenant. `{command('runs', tenant=tenant)}` lists the runs."
             )
         return run
 
@@ -123,16 +124,17 @@ class Store:
             await self.ask(lambda: self.backend.blobs.delete(tenant, run_id, key))
 
     async def data(self, tenant: str, run_id: str, entry: Entry, patience: float = PATIENCE) -> Data:
-        data = self._readable(run_id, entry, entry.data)
+        data = self._readable(tenant, run_id, entry, entry.data)
         if key := data.get("blob"):
             blob = await self.ask(lambda: self.backend.blobs.get(tenant, run_id, key), patience)
             if blob is None:
                 raise RunNotFound(f"Event {entry.seq} of run {run_id} has been erased.")
-            data = self._readable(run_id, entry, blob)
+            data = self._readable(tenant, run_id, entry, blob)
         return data
 
-    def _readable(self, run_id: str, entry: Entry, encoded: bytes) -> Data:
+    def _readable(self, tenant: str, run_id: str, entry: Entry, encoded: bytes) -> Data:
         with suppress(ValueError, TypeError, AttributeError):
             if isinstance(data := self.codec.decode(encoded), dict):
                 return data
-        raise Conflict(f"Event {entry.seq} of run {run_id} is damaged. See: perdure verify {run_id}")
+        verify = command("verify", run_id, tenant=tenant)
+        raise Conflict(f"Event {entry.seq} of run {run_id} is damaged. See: {verify}")

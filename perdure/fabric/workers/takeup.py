@@ -9,6 +9,7 @@ from perdure.fabric.engine.failures import place
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import logger
 from perdure.fabric.log.subjects import CANCEL, FORCE
+from perdure.kernel.core.commands import command
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import Fence
 from perdure.kernel.runtime.records import RunRecord, Status
@@ -45,12 +46,12 @@ async def dispose(
             advice = (
                 "It goes on by itself when a worker starts with code that matches: put the change behind "
                 "ctx.patched(name), or undo it. ctx.step(key), used from the start, lets a call's arguments "
-                f"change. Or end it with: perdure cancel {run.id} --force"
+                f"change. Or end it with: {command('cancel', run.id, force=True, tenant=run.tenant)}"
             )
             done = await _block(log, "diverged", f"diverged: {divergence}. {advice}", on_start=True)
         elif log.ledger.crashes >= MAX_CRASHES + bool(cancel):
             reason = f"it crashed its worker {log.ledger.crashes} times in a row"
-            done = await _block(log, "crashed", f"{reason}. Mend the cause, then: perdure resume {run.id}")
+            done = await _block(log, "crashed", f"{reason}. {_how_to_resume(run)}")
         elif log.ledger.crashes >= SUSPECT_AFTER and not cancel and crowded():
             reason = "a timer: workers have died with it, so it waits to run apart from other such runs"
             later = ending.transition(Status.WAITING, reason, at=log.store.clock.now() + 0.5)
@@ -64,7 +65,7 @@ async def dispose(
 async def _block(log: RunLog, code: str, reason: str, on_start: bool = False) -> bool:
     if log.ledger.blocked != reason:
         log.record(Kind.RUN_BLOCKED, code=code, reason=reason)
-        _warn(log.run.id, code)
+        _warn(log.run, code)
     return (await log.commit(next=ending.transition(Status.BLOCKED, reason, on_start=on_start))).ok
 
 
@@ -73,7 +74,7 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
     store = services.store
     run = await store.run(leased.tenant, leased.id)
     problem = f"{type(error).__name__} at {place(error)}: {services.error_text(error)}"
-    reason = f"the worker failed on it with {problem}. Mend the cause, then: perdure resume {run.id}"
+    reason = f"the worker failed on it with {problem}. {_how_to_resume(run)}"
     event = await store.next_entry(run, Kind.RUN_BLOCKED, {"code": "error", "reason": reason})
     blocked = ending.transition(Status.BLOCKED, reason, on_start=True)
     if (
@@ -86,11 +87,14 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
             next=blocked,
         )
     ).ok:
-        _warn(run.id, "error")
+        _warn(run, "error")
 
 
-def _warn(run_id: str, code: str) -> None:
+def _how_to_resume(run: RunRecord) -> str:
+    return f"Mend the cause, then: {command('resume', run.id, tenant=run.tenant)}"
+
+
+def _warn(run: RunRecord, code: str) -> None:
     # The reason can quote arguments, which stay out of the log.
-    logger.warning(
-        "Run %s is blocked (%s). For the cause and the way out: perdure show %s", run_id, code, run_id
-    )
+    show = command("show", run.id, tenant=run.tenant)
+    logger.warning("Run %s is blocked (%s). For the cause and the way out: %s", run.id, code, show)

@@ -9,6 +9,9 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.options import checked_name, choice
 
+DEFAULT_TENANT = "default"
+"""The tenant that is meant where none is named."""
+
 
 class Trust(StrEnum):
     PUBLIC = "public"

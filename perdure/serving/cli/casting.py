@@ -12,13 +12,13 @@ from perdure.serving.cli.loading import load_agent, load_neighbours
 from perdure.serving.cli.terminal import err
 
 
-def choose(name: str | None, model: str) -> tuple[AgentProtocol[Any], list[str]]:
-    """The agent, and the words that name it on a command line."""
+def choose(name: str | None, model: str) -> AgentProtocol[Any]:
+    """The agent of that name, or else one that is only that model."""
     if name is not None:
-        return load_agent(name), [name]
+        return load_agent(name)
     # An agent's name is stored with its runs, so each model needs one of its own.
     name = "model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:]
-    return Agent(name, model=model, omit=["identity"]), ["--model", model]
+    return Agent(name, model=model, omit=["identity"])
 
 
 def team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:

@@ -15,6 +15,7 @@ from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
@@ -95,7 +96,7 @@ async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
     if not dead:
         return []
     number = wording.count(len(dead), "dead letter") + " or more" * (len(dead) == MAX_LISTED)
-    advice = f"`perdure show {dead[0].run_id}` has one, and rt.dead_letters() lists all"
+    advice = f"`{command('show', dead[0].run_id, tenant=tenant)}` has one, and rt.dead_letters() lists all"
     return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
 
 
@@ -139,7 +140,7 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
         if blocked := [run for run in runs if run.status is Status.BLOCKED]:
             advice += (
                 f". A person must also settle the doubt or mend the fault that blocks {_named(blocked, cut)}"
-                ": `perdure show RUN` says which"
+                f": `{command('show', blocked[0].id, tenant=blocked[0].tenant)}` says which"
             )
         yield Finding("problem", "runs", f"No live worker can take {_named(runs, cut)}. {advice}.")
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import PROFILE, address, connect, load
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.tenants import DEFAULT_TENANT
 
@@ -63,15 +63,10 @@ class Database:
                 "or make one with `perdure run` or `perdure worker`."
             )
 
-    def words(self, *words: str) -> str:
-        """These words of a command for a shell, and then the options that lead it to the same runs."""
-        options = [] if self.tenant == DEFAULT_TENANT else ["--tenant", self.tenant]
-        if profile := os.environ.get(PROFILE):
-            options += ["--profile", profile]
+    def command(self, name: str, /, *arguments: str | None, **options: Any) -> str:
+        """A command to suggest, with the options that lead it to the same runs."""
+        options["profile"] = os.environ.get(PROFILE) or None
         if self.url is not None and self.durable:
             # The URL of a server may hold a password.
-            options += ["--url", self.url if self.url.startswith("sqlite") else "URL"]
-        return shlex.join([*words, *options])
-
-    def command(self, *words: str) -> str:
-        return self.words("perdure", *words)
+            options["url"] = self.url if self.url.startswith("sqlite") else "URL"
+        return command(name, *arguments, tenant=self.tenant, **options)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure.fabric.dispatch.requests import COMMANDS, Request
+from perdure.fabric.dispatch.requests import Request, settling_commands
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import answers, diffs, wording
@@ -61,6 +61,5 @@ def _call(tool: str, arguments: Mapping[str, Any], beside_diff: bool) -> str:
 def list_requests(output: Output, requests: Sequence[Request], database: Database) -> None:
     """Each with the commands that settle it."""
     for request in requests:
-        commands = COMMANDS[request.kind].split(", or ")
-        describe_request(output, request, [each.format(id=database.words(request.id)) for each in commands])
+        describe_request(output, request, settling_commands(request.kind, request.id, database.command))
         output.say()

@@ -2,12 +2,12 @@
 
 import asyncio
 import secrets
-import shlex
 from typing import Annotated, Any
 
 import typer
 
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.cli import keyboard, terminal
 from perdure.serving.cli.casting import choose, team_of
@@ -49,15 +49,14 @@ def chat(
     if gateway is not None and (model is not None or url is not None or tenant != DEFAULT_TENANT):
         raise InvalidInput("A gateway has its own models and database, and its token names the tenant.")
     if not (keyboard.present() and out.is_terminal):
-        raise InvalidInput(
-            "A chat needs a terminal. In a script, use: perdure run AGENT PROMPT --thread NAME"
-        )
+        instead = command("run", "AGENT", "PROMPT", thread="NAME", tenant=tenant)
+        raise InvalidInput(f"A chat needs a terminal. In a script, use: {instead}")
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
     if gateway is not None:
         return asyncio.run(_remote(gateway, name or "", thread))
-    agent, named = choose(name, model or "")
+    agent = choose(name, model or "")
     database = Database(url, tenant)
-    again = database.command("chat", *named, "--thread", thread) if database.durable else None
+    again = database.command("chat", name, model=model, thread=thread) if database.durable else None
     terminal.hide_logged_requests()
     return asyncio.run(_local(database, team_of(agent, name), agent.name, thread, again))
 
@@ -72,7 +71,7 @@ async def _local(
 async def _remote(gateway: str, agent: str, thread: str) -> Exit:
     from perdure.serving.cli.chat.remote import reach
 
-    again = shlex.join(["perdure", "chat", agent, "--gateway", gateway, "--thread", thread])
+    again = command("chat", agent, gateway=gateway, thread=thread, tenant=None)  # the token names the tenant
     async with reach(gateway, agent, thread) as link:
         return await _hold(link, agent, thread, again)
 

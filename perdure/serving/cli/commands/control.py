@@ -86,7 +86,7 @@ async def cancel(
     elif state.status.ended:
         raise RunEnded(f"Run {run_id} has already {state.status}, so there is nothing to cancel.")
     else:
-        now = database.command("cancel", run_id, "--force")
+        now = database.command("cancel", run_id, force=True)
         news = f"Run {run_id} is told to stop, and ends once a worker has seen that. To end it now: {now}"
     _tell(news, state, database, as_json)
 

@@ -7,6 +7,7 @@ import typer
 
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.run import RunState
+from perdure.kernel.core.commands import option
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import views, wording
 from perdure.serving.cli.database import Database
@@ -75,4 +76,4 @@ def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant
     if not found:
         err.say(wording.none_in(tenant, what))
     elif len(found) == limit:
-        err.say(f"There may be more. For the next page, add --after {found[-1].id}")
+        err.say(f"There may be more. For the next page, add {option('after', found[-1].id)}")

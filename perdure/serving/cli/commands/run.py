@@ -70,8 +70,8 @@ def run(
     terminal.hide_logged_requests()
     # What the agent's own code prints must not be taken for its answer.
     with redirect_stdout(sys.stderr):
-        agent, named = choose(name, model or "")
-        job = _Job(agent, named, team_of(agent, name), Database(url, tenant), as_json)
+        agent = choose(name, model or "")
+        job = _Job(agent, name, model, team_of(agent, name), Database(url, tenant), as_json)
         return asyncio.run(job.perform(prompt, run_id, thread, live))
 
 
@@ -109,8 +109,9 @@ def _needs_input(agent: AgentProtocol[Any]) -> bool:
 @dataclass(frozen=True)
 class _Job:
     agent: AgentProtocol[Any]
-    named: list[str]
-    """The words that named the agent."""
+    name: str | None
+    model: str | None
+    """This or `name` is how the command line named the agent."""
     team: dict[str, AgentProtocol[Any]]
     database: Database
     as_json: bool
@@ -176,7 +177,7 @@ class _Job:
 
     def _say_how_to_continue(self, run: Run[Any], news: str) -> None:
         if self.database.durable:
-            command = self.database.command("run", *self.named, "--id", run.id)
+            command = self.database.command("run", self.name, model=self.model, id=run.id)
             err.say(f"{news} Any worker can continue it afterwards, and so can:\n  ", styled(command, "cyan"))
         else:
             err.say(f"{news} It was in memory://, so it is lost now. A sqlite:// URL would have kept it.")

@@ -81,7 +81,8 @@ async def resolve(
     if (outcome := _OUTCOMES.get(last)) is None:
         raise InvalidInput(f"The last word is {last!r}. End with the outcome: done, retry or failed.")
     if every == bool(ids):
-        raise InvalidInput("Give either the ids of doubts or --all. `perdure requests` lists them.")
+        listing = Database(url, tenant).command("requests")
+        raise InvalidInput(f"Give either the ids of doubts or --all. `{listing}` lists them.")
     if ids and (tool is not None or run is not None):
         raise InvalidInput("--tool and --run narrow --all, and cannot be given with ids.")
     if outcome == "retry" and result is not None:
