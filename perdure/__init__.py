@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from perdure.agents.agent import Agent
-    from perdure.agents.gate import block_tools, cap_calls
+    from perdure.agents.policies import block_tools, cap_calls
     from perdure.agents.router import Router, Score
     from perdure.agents.tool import tool
     from perdure.agents.workflow import Workflow, workflow
@@ -158,7 +158,7 @@ _HOMES = (
     "perdure.kernel.tools.policy",
     "perdure.kernel.tools.tool",
     "perdure.agents.agent",
-    "perdure.agents.gate",
+    "perdure.agents.policies",
     "perdure.agents.router",
     "perdure.agents.tool",
     "perdure.agents.workflow",

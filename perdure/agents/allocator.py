@@ -18,6 +18,7 @@ from perdure.kernel.core.content import (
     ToolResult,
     ToolUse,
 )
+from perdure.kernel.llm.client import LLMRequest
 from perdure.kernel.tools.tool import ToolSpec
 
 T = TypeVar("T")
@@ -57,6 +58,11 @@ def message_tokens(message: ChatMessage) -> int:
 
 def tool_tokens(spec: ToolSpec) -> int:
     return text_tokens(spec.name + spec.description + json.dumps(spec.schema, default=str))
+
+
+def request_tokens(request: LLMRequest) -> int:
+    messages = sum(map(message_tokens, request.messages))
+    return text_tokens(request.system) + messages + sum(map(tool_tokens, request.tools))
 
 
 def head(text: str, tokens: float) -> str:

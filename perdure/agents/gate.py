@@ -1,15 +1,14 @@
 """The one check that every call passes. It denies by default, and the strictest rule wins."""
 
 import asyncio
-import difflib
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from perdure.kernel.core.errors import ConfigError, NotAllowed
+from perdure.agents.policies import BlockTools
+from perdure.kernel.core.errors import NotAllowed
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.core.options import seconds, whole
+from perdure.kernel.core.options import seconds
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Gated
 
@@ -27,7 +26,7 @@ def why_hidden(tool: Gated, meta: RunMeta, policies: Sequence[Policy] = ()) -> s
     if not meta.caller.trust.reaches(tool.rules.trust):
         return f"{tool.spec.name} needs {tool.rules.trust} trust, and the caller has {meta.caller.trust}."
     for policy in policies:
-        if isinstance(policy, _Blocked) and tool.spec.name in policy.names:
+        if isinstance(policy, BlockTools) and tool.spec.name in policy.tools:
             return f"{tool.spec.name} is blocked."
     return None
 
@@ -63,57 +62,12 @@ async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruli
 
 
 def _merged(approvals: list[Approval]) -> list[Approval]:
-    """One for each addressee. Whoever is named also does for a rule that names nobody."""
+    """One for each addressee, with the strictest of its rules. No `to` is an addressee too: the owners."""
     merged = []
-    for to in dict.fromkeys(each.to for each in approvals if each.to) or [None]:
-        rules = [each for each in approvals if each.to in (to, None)]
+    for to in dict.fromkeys(each.to for each in approvals):
+        rules = [each for each in approvals if each.to == to]
         timeouts = [seconds(each.timeout, "timeout") for each in rules if each.timeout is not None]
         prompt = "\n".join(dict.fromkeys(each.prompt for each in rules if each.prompt))
-        merged.append(Approval(to, min(timeouts, default=None), prompt))
+        allow_self = all(each.allow_self for each in rules)
+        merged.append(Approval(to, min(timeouts, default=None), prompt, allow_self))
     return merged
-
-
-@dataclass(frozen=True)
-class _Blocked:
-    names: frozenset[str]
-
-    def __call__(self, action: Action) -> Allow | Deny:
-        return Deny(f"{action.tool} is blocked.") if action.tool in self.names else Allow()
-
-
-@dataclass(frozen=True)
-class _Capped:
-    names: frozenset[str]
-    limit: int
-
-    def __call__(self, action: Action) -> Allow | Deny:
-        if action.tool in self.names and action.calls >= self.limit:
-            return Deny(f"One run may call {action.tool} at most {self.limit} times.")
-        if not self.names and action.all_calls >= self.limit:
-            return Deny(f"One run may make at most {self.limit} calls.")
-        return Allow()
-
-
-def block_tools(*names: str) -> Policy:
-    """A policy that denies these tools, and hides them from the model."""
-    return _Blocked(_names(names))
-
-
-def cap_calls(limit: int, *names: str) -> Policy:
-    """A policy that lets one run call each of these tools `limit` times. With none, all tools together."""
-    whole(limit, "The cap on calls", 0, 10**9, ConfigError)
-    return _Capped(_names(names), limit)
-
-
-def misspelt(policies: Iterable[Policy], tools: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each name in a policy that is no tool's but is close to one. A workflow's tools are not known."""
-    for policy in policies:
-        for name in sorted(policy.names) if isinstance(policy, _Blocked | _Capped) else ():
-            if name not in tools:
-                yield from ((name, near) for near in difflib.get_close_matches(name, tools, 1, 0.8))
-
-
-def _names(names: Sequence[str]) -> frozenset[str]:
-    if odd := [each for each in names if not isinstance(each, str)]:
-        raise ConfigError(f"{odd[0]!r} is not a tool's name. Give each name as a string.")
-    return frozenset(names)

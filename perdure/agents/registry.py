@@ -1,11 +1,14 @@
 """The agents that a runtime has, by name."""
 
-import logging
+import inspect
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 from perdure.agents.agent import Agent
-from perdure.agents.gate import misspelt
+from perdure.agents.policies import check_spelling, name_of_tool
+from perdure.agents.workflow import Workflow
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.tools.policy import Policy
@@ -34,13 +37,32 @@ def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[
 
 
 def check_tools(agents: Collection[AgentProtocol[Any]], policies: Iterable[Policy]) -> None:
-    """Once the augments have started. One may have added a name that clashes, which raises `ConfigError`."""
-    tools = {name for agent in agents if isinstance(agent, Agent) for name in agent.tools}
+    """Raise `ConfigError` if tools' names clash or are misspelt. Call it once the augments have started."""
+    tools = {name for agent in agents for name in (agent.name, *_callable_by(agent))}
     every = [*policies, *(each for agent in agents for each in agent.profile.extensions.policies)]
-    for name, near in dict.fromkeys(misspelt(every, tools)):
-        logging.getLogger("perdure").warning(
-            "A policy names the tool %s, which no agent has. Did you mean %s?", name, near
-        )
+    check_spelling(every, tools)
+
+
+def _callable_by(agent: AgentProtocol[Any]) -> Iterable[str]:
+    """The names of an agent's tools. A workflow lists none, so they are taken from what its body mentions."""
+    if isinstance(agent, Agent):
+        return agent.tools
+    body = inspect.unwrap(agent.fn) if isinstance(agent, Workflow) else None
+    if not inspect.isfunction(body):
+        return ()
+    names = _names_in(body.__code__)
+    mentioned = [body.__globals__.get(name) for name in names]
+    for cell in body.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            mentioned.append(cell.cell_contents)
+    # As in `ctx.call(billing.refund)`.
+    mentioned += [vars(each).get(name) for each in mentioned if inspect.ismodule(each) for name in names]
+    return [name for each in mentioned if (name := name_of_tool(each))]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def check_is_registered(agent: AgentProtocol[Any] | str, known: AgentProtocol[Any] | None) -> None:

@@ -55,7 +55,7 @@ class Runtime:
     def via(self, transport: str) -> "Runtime":
         """The same runtime for callers from a network, such as "http".
 
-        It has rate and queue limits, and only an owner may settle a request that is addressed to nobody.
+        It has rate and queue limits.
         """
         return Runtime(self._services, self._worker, self._tenant, checked_name(transport, "The transport"))
 
@@ -175,6 +175,7 @@ class Runtime:
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
         decision = requests.approval(recording(run.format, self._store.codec), request, arguments, tools)
+        requests.check_may_approve(self._store, request, by, decision, tools)
         await requests.settle(self._store, self._tenant, request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
@@ -222,7 +223,7 @@ class Runtime:
         """It comes before a decision is checked, as that error would tell a stranger what is asked."""
         by = self._door.identify(by, "by")
         request = await requests.fetch(self._store, self._tenant, id, kind)
-        requests.check_entitled(self._store, request, by, vouched=self._door.transport is None)
+        requests.check_entitled(request, by)
         return request, by
 
     async def history(

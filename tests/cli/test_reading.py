@@ -33,7 +33,7 @@ async def test_runs_lists_newest_first_and_filters_and_pages(shell, rt):
 
 async def test_show_gives_durations_tokens_cost_and_who_decided(shell, rt):
     run = await rt.start("support", ["Refund this.", Image(b"1234", "image/png")])
-    await rt.approve((await run.wait()).requests[0].id, arguments={"cents": 5}, by=Caller("alice"))
+    await rt.approve((await run.wait()).requests[0].id, arguments={"cents": 5}, by=Caller("alice", "owner"))
     await run.result()
     shown = (await shell("show", run.id)).out
     for line in [

@@ -44,7 +44,7 @@ async def test_an_answered_child_goes_on_though_its_sibling_still_waits(shell):
     paused = await shell("run", "team.py:pair", "--id", "r", code=3)
     assert paused.err.count("expects  text") == 2
     for _ in range(2):
-        await shell(*paused.suggested("answer")[:2], "42", "--by", "alice")
+        await shell(*paused.suggested("answer")[:2], "42", "--by", "alice", "--owner")
     assert "stamp -> <42>" in (await shell(*paused.suggested("run"), code=3)).err
     children = (await shell("show", "r", "--json")).json["children"]
     assert sorted(each["status"] for each in children) == ["completed", "waiting"]

@@ -53,7 +53,7 @@ async def test_nothing_runs_until_it_is_approved_and_the_log_says_by_whom(connec
             "Refund?",
         )
         assert request.arguments == {"order": "42", "cents": 500}
-        await rt.approve(request.id, by=Caller("u1"))
+        await rt.approve(request.id, by=Caller("u1", "owner"))
         assert (await run.result(), refunds) == ("refunded 42", [("42", 500)])
         assert (await logged(run, "request.closed"))[0].data["by"] == "u1"
         assert (await logged(run, "tool.started"))[0].data["verdict"] == "approved"

@@ -165,7 +165,7 @@ async def test_a_person_settles_a_doubt_once(connect, outcome, result, answer, t
             await rt.approve(doubt.id)
         with pytest.raises(InvalidInput, match="'done', 'retry' or 'failed'"):
             await rt.resolve(doubt.id, "maybe")
-        await rt.resolve(doubt.id, outcome, result=result, by=Caller("u1"))
+        await rt.resolve(doubt.id, outcome, result=result, by=Caller("u1", "owner"))
         assert (await run.result(), len(attempts)) == (answer, tries)
         await rt.resolve(doubt.id, outcome, result=result)
         with pytest.raises(AlreadySettled, match=f"{outcome} by u1"):

@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from perdure import Agent, Augment, ConfigError, InvalidInput, Middleware, block_tools, cap_calls
+from perdure import Agent, Augment, ConfigError, InvalidInput, Middleware, block_tools
 from perdure.testing import ScriptedModel, call
 
 
@@ -13,12 +13,6 @@ async def refund() -> str:
 
 def clerk(**options):
     return Agent("clerk", model=ScriptedModel([call("refund"), "done"]), tools=[refund], **options)
-
-
-@pytest.mark.parametrize("policy", [block_tools("refunds"), cap_calls(0, "refunds")])
-async def test_a_misspelt_tool_in_a_policy_is_pointed_out(policy, caplog):
-    async with perdure.connect("memory://", agents=[clerk(policy=policy)]):
-        assert "Did you mean refund?" in caplog.text
 
 
 def test_misnamed_members_are_refused():

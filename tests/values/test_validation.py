@@ -366,7 +366,7 @@ async def test_enums_serve_as_names_and_in_metadata(connect):
 
     async with connect(greet) as rt:
         run = await rt.start(greet, caller=Caller(Name.ANN), metadata={"for": Name.ANN})
-        await rt.answer((await run.wait()).requests[0].id, "me", by=Caller("ann"))
+        await rt.answer((await run.wait()).requests[0].id, "me", by=Caller("ann", "owner"))
         assert await run.result() == ["ann", "ann", "me"]
 
 

@@ -88,7 +88,6 @@ def open_doubt(
         arguments=trail.arguments,
         attempt=trail.attempt,
         ended_at=ended_at,
-        owner_only=trail.owner_only,
         **result_needed(returns),
     )
 
@@ -99,7 +98,7 @@ def refused_result(tool: str, problem: str) -> str:
 
 def reopen_doubt(log: RunLog, trail: Trail, doubt: Data, problem: str) -> None:
     """Ask again, as the call was said to be done with a result that its caller cannot take."""
-    kept = ("tool", "arguments", "attempt", "ended_at", "owner_only", "needs_result", "about")
+    kept = ("tool", "arguments", "attempt", "ended_at", "needs_result", "about")
     open_request(
         log,
         trail.key,

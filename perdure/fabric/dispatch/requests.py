@@ -8,12 +8,13 @@ from typing import Any
 
 from perdure.agents.editing import Editing
 from perdure.agents.values import validate
+from perdure.fabric.dispatch import entitlement
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.recording import Recording
 from perdure.fabric.log.store import Data, Store, new_id
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
-from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.identity import Caller
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.commit import Commit, Settlement
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
@@ -188,29 +189,33 @@ async def settle(store: Store, tenant: str, request: RequestRecord, decision: Da
     expires_at = store.codec.decode(request.data)["expires_at"]
     late = expires_at is not None and expires_at <= store.clock.now()
     if request.outcome is None:
-        made = EXPIRED if late else {**decision, "by": by.id}
+        made = EXPIRED if late else {**decision, "by": by.id, "trust": str(by.trust)}
         if await decide(store, tenant, request.lineage, request.id, made, required=True) and not late:
             return
         request = await fetch(store, tenant, request.id, request.kind)
     first = store.codec.decode(request.outcome or b"{}")
     who = first.pop("by", None)
+    first.pop("trust", None)
     if store.codec.digest(first) != store.codec.digest(decision):
         how = first["outcome"] + (f" by {who}" if who else "")
         raise AlreadySettled(f"Request {request.id} is already settled: {how}. That decision stands.")
 
 
-def check_entitled(store: Store, request: RequestRecord, by: Caller, vouched: bool) -> None:
-    """The application has `vouched` for a caller in process, who may settle what is addressed to nobody.
-
-    But an edit or a retry is as good as a call, so no user may settle that for a tool which needs an owner.
-    """
+def check_entitled(request: RequestRecord, by: Caller) -> None:
     if not isinstance(by, Caller):
         raise InvalidInput(f"by= is {by!r}. Give a Caller, such as Caller('alice').")
-    open_to_users = request.to is None and vouched and not store.codec.decode(request.data).get("owner_only")
-    if by.trust is Trust.OWNER or request.to in by.addresses or (open_to_users and by.trust is Trust.USER):
-        return
-    others = f"{request.to} or " if request.to else "a user or " if open_to_users else ""
-    raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {others}an owner may.")
+    if not entitlement.is_addressee(by, request.to):
+        others = f"{request.to} or " if request.to else ""
+        raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {others}an owner may.")
+
+
+def check_may_approve(
+    store: Store, request: RequestRecord, by: Caller, decision: Data, tools: Mapping[str, Gated]
+) -> None:
+    asked = store.codec.decode(request.data)
+    needed = tools[asked["tool"]].rules.trust if asked["tool"] in tools else None
+    if objection := entitlement.objection(asked, by, "arguments" in decision, needed):
+        raise NotAllowed(f"{by.id} may not approve request {request.id}. {objection}")
 
 
 async def decide(

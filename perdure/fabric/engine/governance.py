@@ -1,15 +1,17 @@
 """The policies and middleware that apply in one run."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from perdure.agents import gate
 from perdure.agents.extensions import having
 from perdure.agents.gate import Ruling
+from perdure.agents.policies import CapCalls
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.services import Services
+from perdure.fabric.engine import call_caps
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data, logger
@@ -22,6 +24,9 @@ from perdure.kernel.tools.policy import Action, Deny, Policy
 from perdure.kernel.tools.tool import Gated
 
 HOOK_TIMEOUT = 60
+
+RUNTIME = ""
+"""Stands in place of an agent's name for the policies that were given to `connect`."""
 
 
 class Governance:
@@ -51,6 +56,30 @@ class Governance:
                 policies += known.profile.extensions.policies if known else [partial(_unknown, name)]
         return self._policies[agent.name]
 
+    def _scopes(self, agent: AgentProtocol[Any]) -> dict[str, str]:
+        """For the runtime and each governor, the topmost run under its policies."""
+        inherited = self._log.ledger.start.get("scopes", {})
+        return {
+            name: inherited.get(name) or self._log.name("scope_", name)
+            for name in (RUNTIME, *self.governors(agent))
+        }
+
+    def for_child(self, agent: AgentProtocol[Any]) -> Data:
+        """What a child's first event must hold, for this run's rules to apply in the child too."""
+        inherited: dict[str, Any] = {"scopes": self._scopes(agent)}
+        if governors := self.governors(agent):
+            inherited["governors"] = governors
+        # A child may be given another caller, and the run is still this caller's own.
+        inherited["requesters"] = sorted(
+            {*self._log.ledger.start.get("requesters", ()), self._meta.caller.id}
+        )
+        return inherited
+
+    def _caps(self, agent: AgentProtocol[Any]) -> Iterator[tuple[str, CapCalls]]:
+        for name, scope in self._scopes(agent).items():
+            extensions = self._services.agents[name].profile.extensions if name else self._services.extensions
+            yield from ((scope, each) for each in extensions.policies if isinstance(each, CapCalls))
+
     def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
         # In a deputy's run, tools pass the middleware of the thread that it serves.
         own = self._services.agents[self._meta.agent] if member == "tool" else self._own
@@ -72,6 +101,8 @@ class Governance:
             action = Action(name, arguments, self._meta, *passed.before(name, key), agent.name)
             ruling = await gate.judge(tool, action, policies)
             if key:
+                if any(isinstance(each, CapCalls) for each in policies):
+                    await call_caps.count_call(self._log, key, name, self._caps(agent))
                 passed.add(name, key)
             return ruling
 

@@ -102,8 +102,6 @@ class Trail:
     """The unconfirmed calls that it has settled."""
     heard: tuple[str, ...] = ()
     """The notes of stopped children whose calls its child was handed."""
-    owner_only: bool = False
-    """The tool of that attempt needed owner trust."""
     failures: int = 0
     until: float | None = None
     """When its timer ends, or its pause before the next attempt."""
@@ -385,7 +383,6 @@ class Ledger:
                 trail.tool, trail.arguments = data["tool"], data["arguments"]
                 trail.attempt, trail.running, trail.until = data["attempt"], data["effect"], None
                 trail.epoch, trail.voided = data["epoch"], False
-                trail.owner_only = data.get("owner_only", False)
                 trail.worker = data.get("worker", "")
                 if trail.doubt:
                     trail.doubt = {}

@@ -93,7 +93,11 @@ class StreamingModel(ABC):
     @property
     def priced(self) -> bool:
         """Whether a price is known before any call."""
-        return bool(self.price) or listed_cost(Bill(Usage()), self.name, self._seller()) is not None
+        return self.cost_of(Usage()) is not None
+
+    def cost_of(self, usage: Usage) -> float | None:
+        """What these tokens would cost, in US dollars."""
+        return self.price.of(usage) if self.price else listed_cost(Bill(usage), self.name, self._seller())
 
     async def prepare(self) -> None:
         """Load the price list, so that reading `context_window` or `priced` does not hold up the loop."""

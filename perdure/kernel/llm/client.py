@@ -62,7 +62,8 @@ class LLMClient(Protocol):
     """It may also have a `context_window`: the tokens that a request and its reply can take.
 
     If it has `priced` and that is false, it is never called under a limit on cost. If it has a coroutine
-    `prepare()`, that is awaited at each step before either is read.
+    `prepare()`, that is awaited at each step before either is read. If it has `cost_of(usage)`, that prices
+    the estimate for a call that was cut short.
     """
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:

@@ -38,11 +38,15 @@ class Effect(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """A person must agree first. `to` is a caller's id or "role:NAME". At `timeout` the call is denied."""
+    """A person must agree first. `to` is a caller's id or "role:NAME", and without it an owner must.
+
+    At `timeout` the call is denied. With `allow_self`, the run's own caller may approve by holding the role.
+    """
 
     to: str | None = None
     timeout: Duration | None = None
     prompt: str = ""
+    allow_self: bool = False
 
     def __post_init__(self) -> None:
         if self.to is not None:

@@ -47,6 +47,7 @@ By = Annotated[
         help="Who decides: checked against the addressee, and recorded. By default the owner.",
     ),
 ]
+AsOwner = Annotated[bool, typer.Option("--owner", help="With --by: decide as an owner, under that name.")]
 Limit = Annotated[int, typer.Option("--limit", metavar="N", help="The most to list.")]
 After = Annotated[str | None, typer.Option("--after", metavar="ID", help="The last id of the page before.")]
 OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only those of this run.")]
@@ -66,8 +67,8 @@ def age(typed: str, option: str) -> float:
     return float(found[1]) * _UNITS[found[2]]
 
 
-def caller(name: str | None) -> Caller | None:
-    return None if name is None else Caller(name)
+def caller(name: str | None, owner: bool) -> Caller | None:
+    return None if name is None else Caller(name, "owner" if owner else "user")
 
 
 def edits(typed: str) -> dict[str, Any]:

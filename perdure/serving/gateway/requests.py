@@ -1,4 +1,4 @@
-"""The methods of requests. Unlike in process, one with no addressee belongs to the owners alone."""
+"""The methods of requests."""
 
 from perdure.agents.arriving import from_json
 from perdure.kernel.core.errors import NotAllowed, PerdureError, RequestNotFound

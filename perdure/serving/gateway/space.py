@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch.entitlement import is_addressee
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
 from perdure.kernel.core.identity import Caller, Trust
@@ -93,7 +94,7 @@ class Space:
         return self.is_owner or len(run.lineage) == 1
 
     def settles(self, addressee: str | None) -> bool:
-        return self.is_owner or addressee in self.caller.addresses
+        return is_addressee(self.caller, addressee)
 
     async def agents(self) -> list[str]:
         """Those that the caller is offered. A gateway that has none goes by those of the live workers."""

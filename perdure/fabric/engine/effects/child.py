@@ -100,8 +100,7 @@ class ChildCall(GatedCall[AgentTool]):
         )
         if isinstance(tool.agent, Workflow) and log.values.fixes:
             asked = asked.validated(asked.data["input"], store.codec.digest(self._asked.get(tool.argument)))
-        if governors := self.execution.governance.governors(self.agent):
-            asked = replace(asked, data={**asked.data, "governors": governors})
+        asked = replace(asked, data={**asked.data, **self.execution.governance.for_child(self.agent)})
         if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
             asked = replace(
                 asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}}

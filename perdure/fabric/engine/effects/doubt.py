@@ -288,7 +288,6 @@ class EarlierAttempt:
             tool=earlier["tool"],
             arguments=recorded.get("arguments"),
             attempt=earlier["attempt"],
-            owner_only=self._call.owner_only,
             about=earlier,
             **asking.result_needed(Any if earlier.get("done") else self._returns),
         )

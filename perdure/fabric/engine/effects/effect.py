@@ -22,8 +22,6 @@ class Effect(ABC):
     """It may be stopped and performed again on another worker, so it starts from its `trail`."""
 
     future: Future[Any]
-    owner_only = False
-    """Whether it calls a tool that needs owner trust."""
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from perdure.fabric.dispatch import asking
+from perdure.agents.gate import Ruling
+from perdure.fabric.dispatch import asking, entitlement
+from perdure.fabric.engine import approvals
 from perdure.fabric.engine.effects.deciding import decided
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log import history
@@ -48,7 +50,6 @@ class GatedCall(Effect, Generic[G]):
         """Its arguments once they have been validated, until the log has them."""
         self._checked: tuple[Data, Data] | None = None
         self.name = tool.tool if isinstance(tool, ToolFailed) else tool.spec.name
-        self.owner_only = not isinstance(tool, ToolFailed) and tool.rules.trust is Trust.OWNER
         self.ending: Fact | None = None
         """The event that ended it, once the body has been handed that."""
 
@@ -149,23 +150,18 @@ class GatedCall(Effect, Generic[G]):
                     "verdict": "approved" if self.trail.approvals else "allowed",
                     "reason": ruling.reason,
                 }
-                if self.owner_only:
-                    self._verdict["owner_only"] = True
                 return tool
             await self.proceed()
-            self._ask(needed or Approval(), problem, ruling.reason)
+            self._ask(tool, needed or Approval(), problem, ruling)
 
-    def _still_needed(self, approvals: list[Approval]) -> Approval | None:
-        trail = self.trail
-        if trail.asked and not trail.approvals and not approvals:
+    def _still_needed(self, needed: list[Approval]) -> Approval | None:
+        asked, given = self.trail.asked, self.trail.approvals
+        if asked and not given and not needed:
             # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
-            return Approval(trail.asked["to"], prompt=trail.asked["prompt"])
-        for needed in approvals:
-            if not any(needed.to in (given["to"], given["by"]) for given in trail.approvals):
-                return needed
-        return None
+            return Approval(asked["to"], prompt=asked["prompt"], allow_self=asked.get("allow_self", False))
+        return approvals.missing(needed, given)
 
-    def _ask(self, approval: Approval, problem: str, reason: str) -> None:
+    def _ask(self, tool: G, approval: Approval, problem: str, ruling: Ruling) -> None:
         asking.open_request(
             self.log,
             self.key,
@@ -177,14 +173,26 @@ class GatedCall(Effect, Generic[G]):
             to=approval.to,
             timeout=None if approval.timeout is None else seconds(approval.timeout, "timeout"),
             verdict="asked",
-            reason=reason,
-            owner_only=self.owner_only,
+            reason=ruling.reason,
+            trust=str(tool.rules.trust),
+            allow_self=approval.allow_self,
+            other_approvers=approvals.other_approvers(approval.to, ruling.approvals, self.trail.approvals),
+            requesters=self.log.ledger.start.get("requesters", []),
         )
 
     def _hear(self, tool: G, decision: Data) -> str:
-        """Take a decision on an approval. Gives what is wrong with its edits, if it must be asked again."""
-        problem = ""
-        if "arguments" in decision:
+        """Take a decision on an approval. Gives what is wrong with it, if it must be asked for again."""
+        request, problem = self.trail.request, ""
+        assert request is not None
+        if decision["outcome"] == "approved":
+            by = entitlement.approver(decision)
+            if objection := entitlement.objection(request, by, "arguments" in decision, tool.rules.trust):
+                problem = f"The approval by {by.id} was not enough. {objection}"
+            elif by.trust is not Trust.OWNER and entitlement.is_self_approval(request, by.id):
+                decision = {**decision, "own_run": True}
+            elif approvals.is_override(decision, self.trail.approvals):
+                decision = {**decision, "override": True}
+        if "arguments" in decision and not problem:
             try:
                 with self._refusing_bad_arguments():
                     fixed = self.log.values.fix_edit(tool, self._arguments, decision["arguments"])

@@ -14,6 +14,7 @@ from perdure.agents.router import client_of, members
 from perdure.fabric.dispatch import notes
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.effect import Effect
+from perdure.fabric.engine.estimates import OpenCall
 from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.log import history
 from perdure.fabric.log.changes import Draft
@@ -53,6 +54,8 @@ class ModelCall(Effect):
         self._spending = execution.services.quotas.spending(self.log.run.tenant)
         self._cleared = False
         """Whether the tenant's caps have been checked since the last call."""
+        self._open_calls: set[OpenCall] = set()
+        """The calls that have not been charged for. Middleware may make several at once."""
 
     async def perform(self) -> Draft:
         execution = self.execution
@@ -142,10 +145,33 @@ class ModelCall(Effect):
         for each in members(model) if self._needs_price else ():
             if not getattr(each, "priced", True):
                 raise self._unpriced(getattr(each, "name", ""))
+        open_call = OpenCall(model, request, on_text)
+        self._open_calls.add(open_call)
         try:
-            call, observer = model.generate(request, on_text), self.log.observer
+            response = await self._send(model, request, open_call)
+        except ModelError:
+            if not open_call.text:  # a request that was refused costs nothing
+                self._open_calls.discard(open_call)
+            raise
+        else:
+            self._open_calls.discard(open_call)
+        finally:
+            self._charge_estimate(open_call)
+        usage = _numbers(response.usage)
+        if not usage.tokens and (self._spending.caps or self.execution.allowance.counts):
+            # Some servers report no usage at all.
+            usage = replace(open_call.estimate(needs_price=False), cost=usage.cost)
+        if charging := self._charge(usage):
+            await asyncio.shield(charging)  # a cancel must not make the call free
+        if usage.cost is None and self._needs_price:
+            raise self._unpriced(response.model)
+        return response if usage is response.usage else replace(response, usage=usage)
+
+    async def _send(self, model: LLMClient, request: LLMRequest, open_call: OpenCall) -> LLMResponse:
+        try:
+            call, observer = model.generate(request, open_call.on_text), self.log.observer
             text = self.execution.services.error_text
-            response = await (observer.chat(call, model, request, text, self._withheld) if observer else call)
+            return await (observer.chat(call, model, request, text, self._withheld) if observer else call)
         except ModelError:
             raise
         except Exception as error:
@@ -154,20 +180,22 @@ class ModelCall(Effect):
             raise ModelError(
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage
             ) from error
-        usage = _numbers(response.usage)
-        await self._charge(response.model, usage)
-        return response if usage is response.usage else replace(response, usage=usage)
 
-    async def _charge(self, model: str, usage: Usage) -> None:
+    def _charge_estimate(self, open_call: OpenCall) -> None:
+        if open_call in self._open_calls:
+            self._open_calls.remove(open_call)
+            self._charge(open_call.estimate(self._needs_price))
+
+    def _charge(self, usage: Usage) -> asyncio.Task[None] | None:
+        """Add to the run's spend. Gives the task that adds to the tenant's, if that has caps."""
         unpriced = usage.cost is None and self.execution.allowance.priced
         # An unknown cost would stay unknown, and the run could not be resumed once it has a price.
         self.log.pending.spend += (Spend(replace(usage, cost=0) if unpriced else usage),)
-        if self._spending.caps:
-            charging = asyncio.create_task(self._spending.charge(usage))
-            self.execution.services.adopt(charging)
-            await asyncio.shield(charging)  # a cancel must not make the call free
-        if usage.cost is None and self._needs_price:
-            raise self._unpriced(model)
+        if not self._spending.caps:
+            return None
+        charging = asyncio.create_task(self._spending.charge(usage))
+        self.execution.services.adopt(charging)
+        return charging
 
     @property
     def _needs_price(self) -> bool:
@@ -243,6 +271,9 @@ class ModelCall(Effect):
         return draft
 
     def interrupt(self) -> None:
+        # Now, and not when the task unwinds, as the run's last commit may leave before that.
+        for open_call in list(self._open_calls):
+            self._charge_estimate(open_call)
         if self._text and self.execution.cancelled:
             text, self._text = "".join(self._text), []
             self.log.record(Kind.MODEL_INTERRUPTED, key=self.key, take=self._take, text=text, closed=True)

@@ -15,7 +15,7 @@ from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import answers, exits, options
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.options import By, Json, OfRun, RequestId, Tenant, Url
+from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Tenant, Url
 from perdure.serving.cli.terminal import err, out
 from perdure.serving.tenants import DEFAULT_TENANT
 
@@ -29,6 +29,7 @@ async def approve(
         str | None, typer.Option(metavar="JSON", help="""Arguments to change, such as '{"cents": 500}'.""")
     ] = None,
     by: By = None,
+    owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
@@ -36,7 +37,7 @@ async def approve(
     """Let a call run."""
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
-        await rt.approve(request_id, arguments=edits, by=options.caller(by))
+        await rt.approve(request_id, arguments=edits, by=options.caller(by, owner))
     _confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
@@ -46,13 +47,14 @@ async def deny(
     request_id: RequestId,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the model is told.")] = "",
     by: By = None,
+    owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Refuse a call."""
     async with Database(url, tenant).client() as rt:
-        await rt.deny(request_id, reason, by=options.caller(by))
+        await rt.deny(request_id, reason, by=options.caller(by, owner))
     _confirm([request_id], "denied", as_json)
 
 
@@ -69,6 +71,7 @@ async def resolve(
     tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this tool.")] = None,
     run: OfRun = None,
     by: By = None,
+    owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
@@ -88,7 +91,7 @@ async def resolve(
     if outcome == "retry" and result is not None:
         raise InvalidInput("A call that is to run again has no result yet. Leave --result out.")
     value = from_keyboard(result) if result is not None and outcome == "done" else result
-    caller = options.caller(by)
+    caller = options.caller(by, owner)
     async with Database(url, tenant).client() as rt:
         if every:
             ids = [each.id for each in await _open(rt, RequestKind.DOUBT, run) if tool in (None, each.tool)]
@@ -110,12 +113,13 @@ async def answer(
         str, typer.Argument(metavar="VALUE", help="As typed if text is expected. Otherwise JSON, or text.")
     ],
     by: By = None,
+    owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Answer a workflow's question."""
-    caller = options.caller(by)
+    caller = options.caller(by, owner)
     async with Database(url, tenant).client() as rt:
         question = next(
             (each for each in await _open(rt, RequestKind.QUESTION) if each.id == request_id), None

@@ -19,7 +19,7 @@ from perdure.serving.cli.demo.support import COMPLAINT, ORDER, PRICE
 from perdure.serving.cli.demo.worker import Orders
 from perdure.serving.cli.terminal import Part, joined, out, styled
 
-APPROVER = Caller("demo")
+APPROVER = Caller("demo", "owner")
 LOOK_AGAIN = 0.02
 
 PATIENCE = 600
