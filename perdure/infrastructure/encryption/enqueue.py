@@ -1,0 +1,40 @@
+"""`enqueue` with a key. The keyring is read through the application's connection, in its transaction."""
+
+from perdure.infrastructure.encryption import places, records
+from perdure.infrastructure.encryption.keys import Keys, Secrets
+from perdure.infrastructure.postgres.enqueue import Exchange, Row, Statement, starting
+from perdure.infrastructure.sealing import keyring_of, slip_of
+from perdure.kernel.messaging.events import EventKind
+from perdure.kernel.runtime.commit import Commit
+from perdure.kernel.storage.codec import Codec
+from perdure.kernel.storage.history import Entry
+
+_KEYRING = "SELECT * FROM perdure.held_keyring()"
+_SEAL = "SELECT perdure.seal(CAST({} AS text), CAST({} AS bytea), NULL)"
+_BLOB = """SELECT data FROM perdure.blobs
+    WHERE tenant = CAST({} AS text) AND run_id = CAST({} AS text) AND key = CAST({} AS text)"""
+
+
+def sealed_start(
+    secrets: Secrets, codec: Codec, commit: Commit, blob: tuple[str, bytes] | None
+) -> Exchange:
+    while (stored := (yield Statement(_KEYRING))) is None:
+        slip = slip_of(secrets.lock(Keys.first(), secrets.ids[0]))
+        yield Statement(_SEAL, (slip.stamp, slip.data))
+    keys = secrets.unlock(keyring_of(*stored))
+    tenant, run_id, cipher = commit.tenant, commit.run_id, keys.writer(commit.tenant)
+    if blob:
+        key, data = blob
+        blob = cipher.seal_text(key, places.blob_key(run_id)), cipher.seal(data, places.blob(run_id, key))
+    existing: Row = yield starting(records.seal_commit(keys, commit), blob)
+    if existing is None or existing[2] is None:
+        return existing
+
+    agent, thread, first, _ = existing
+    event = records.open_entry(keys, tenant, run_id, Entry(1, EventKind.RUN_STARTED, 0, bytes(first))).data
+    if key := codec.decode(event).get("blob"):
+        for each in keys.ciphers(tenant):
+            found = yield Statement(_BLOB, (tenant, run_id, each.seal_text(key, places.blob_key(run_id))))
+            if found:
+                return agent, thread, event, each.open(bytes(found[0]), places.blob(run_id, key))
+    return agent, thread, event, None

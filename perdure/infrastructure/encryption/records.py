@@ -1,0 +1,155 @@
+"""The kernel's records, sealed and opened. Whatever a function here leaves as it is stays readable."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from perdure.infrastructure.encryption import places
+from perdure.infrastructure.encryption.cipher import NO_CIPHER, Cipher, Damaged
+from perdure.infrastructure.encryption.keys import Keys
+from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.commit import Commit
+from perdure.kernel.runtime.records import RequestRecord, RunRecord
+from perdure.kernel.runtime.register import Slip
+from perdure.kernel.storage.graph import Edge
+from perdure.kernel.storage.history import Entry
+from perdure.kernel.storage.search import Namespace, Passage
+
+_LINK_LENGTH_BYTES = 2
+
+
+def seal_commit(keys: Keys, commit: Commit) -> Commit:
+    cipher, run_id = keys.writer(commit.tenant), commit.run_id
+    sealed: dict[str, object] = {}
+    if commit.start:
+        sealed["start"] = tuple(
+            replace(new, first=seal_entry(cipher, new.id, new.first)) for new in commit.start
+        )
+    if commit.events:
+        sealed["events"] = tuple([seal_entry(cipher, run_id, entry) for entry in commit.events])
+    if commit.open:
+        sealed["open"] = tuple(
+            replace(each, data=cipher.seal(each.data, places.request(each.id))) for each in commit.open
+        )
+    if commit.close:
+        sealed["close"] = tuple(
+            replace(each, outcome=cipher.seal(each.outcome, places.outcome(each.request_id)))
+            for each in commit.close
+        )
+    if commit.next and commit.next.reason:
+        reason = cipher.seal_text(commit.next.reason, places.reason(run_id))
+        sealed["next"] = replace(commit.next, reason=reason)
+    if commit.deliver:
+        sealed["deliver"] = tuple(
+            replace(each, data=cipher.seal(each.data, places.message(each.run_id, each.id, each.subject)))
+            for each in commit.deliver
+        )
+    return replace(commit, **sealed)  # type: ignore[arg-type]
+
+
+def seal_entry(cipher: Cipher, run_id: str, entry: Entry) -> Entry:
+    """The link goes inside. It is a hash of the plaintext, against which a guess could be checked."""
+    plain = len(entry.link).to_bytes(_LINK_LENGTH_BYTES) + entry.link + entry.data
+    data = cipher.seal(plain, places.event(run_id, entry.seq, entry.kind))
+    return Entry(entry.seq, entry.kind, entry.at, data, entry.spoken)
+
+
+def open_entry(keys: Keys, tenant: str, run_id: str, entry: Entry) -> Entry:
+    place = places.event(run_id, entry.seq, entry.kind)
+    cipher = keys.reader(tenant, entry.data, place)
+    if cipher is NO_CIPHER:
+        return entry
+    plain = cipher.open(entry.data, place)
+    data_at = _LINK_LENGTH_BYTES + int.from_bytes(plain[:_LINK_LENGTH_BYTES])
+    link = plain[_LINK_LENGTH_BYTES:data_at]
+    return Entry(entry.seq, entry.kind, entry.at, plain[data_at:], entry.spoken, link)
+
+
+def open_entry_or_blank(keys: Keys, tenant: str, run_id: str, entry: Entry) -> Entry:
+    """A blank one is reported as any damaged event is, and lets `verify` go on to the next."""
+    try:
+        return open_entry(keys, tenant, run_id, entry)
+    except Damaged:
+        return replace(entry, data=b"", link=b"")
+
+
+def open_run(keys: Keys, run: RunRecord) -> RunRecord:
+    if not run.reason:
+        return run
+    try:
+        return run.changed(reason=keys.open_text(run.tenant, run.reason, places.reason(run.id)))
+    except Damaged as error:  # one row must not break every listing
+        return run.changed(reason=str(error))
+
+
+def open_message(keys: Keys, tenant: str, message: Message) -> Message:
+    place = places.message(message.run_id, message.id, message.subject)
+    return replace(message, data=keys.open(tenant, message.data, place))
+
+
+def open_request(keys: Keys, tenant: str, request: RequestRecord) -> RequestRecord:
+    data, outcome = keys.open(tenant, request.data, places.request(request.id)), request.outcome
+    if outcome is not None:
+        outcome = keys.open(tenant, outcome, places.outcome(request.id))
+    return replace(request, data=data, outcome=outcome)
+
+
+def seal_slip(keys: Keys, slip: Slip) -> Slip:
+    return replace(slip, data=keys.writer(slip.tenant).seal(slip.data, places.slip(slip.shelf, slip.key)))
+
+
+def open_slip(keys: Keys, slip: Slip) -> Slip:
+    return replace(slip, data=keys.open(slip.tenant, slip.data, places.slip(slip.shelf, slip.key)))
+
+
+def seal_edge(cipher: Cipher, scope: str, edge: Edge) -> Edge:
+    return Edge(
+        cipher.seal_text(edge.subject, places.name(scope)),
+        cipher.seal_text(edge.relation, places.relation(scope, edge.subject, edge.object)),
+        cipher.seal_text(edge.object, places.name(scope)),
+    )
+
+
+def open_edge(keys: Keys, tenant: str, scope: str, edge: Edge) -> Edge:
+    subject = keys.open_text(tenant, edge.subject, places.name(scope))
+    object = keys.open_text(tenant, edge.object, places.name(scope))
+    return Edge(subject, keys.open_text(tenant, edge.relation, places.relation(scope, subject, object)), object)
+
+
+def seal_metadata(cipher: Cipher, space: Namespace, metadata: Mapping[str, str]) -> dict[str, str]:
+    sealed = {}
+    for key, value in metadata.items():
+        sealed_key = cipher.seal_text(key, places.metadata_key(space.name))
+        sealed[sealed_key] = cipher.seal_text(value, places.metadata_value(space.name, key))
+    return sealed
+
+
+def open_metadata(keys: Keys, space: Namespace, metadata: Mapping[str, str]) -> dict[str, str]:
+    opened = {}
+    for sealed_key, value in metadata.items():
+        key = keys.open_text(space.tenant, sealed_key, places.metadata_key(space.name))
+        opened[key] = keys.open_text(space.tenant, value, places.metadata_value(space.name, key))
+    return opened
+
+
+def seal_passage(cipher: Cipher, space: Namespace, passage: Passage) -> Passage:
+    term_place = places.term(space.name)
+    return Passage(
+        cipher.seal_text(passage.id, places.passage_id(space.name)),
+        cipher.seal_text(passage.text, places.text(space.name, passage.id)),
+        seal_metadata(cipher, space, passage.metadata),
+        cipher.seal_text(passage.source, places.source(space.name)),
+        cipher.seal_text(passage.version, places.version(space.name)),
+        {cipher.seal_text(term, term_place): weight for term, weight in passage.terms.items()},
+    )
+
+
+def open_passage(keys: Keys, space: Namespace, passage: Passage) -> Passage:
+    """Without its terms, which a store need not give back."""
+    id = keys.open_text(space.tenant, passage.id, places.passage_id(space.name))
+    return Passage(
+        id,
+        keys.open_text(space.tenant, passage.text, places.text(space.name, id)),
+        open_metadata(keys, space, passage.metadata),
+        keys.open_text(space.tenant, passage.source, places.source(space.name)),
+        keys.open_text(space.tenant, passage.version, places.version(space.name)),
+    )

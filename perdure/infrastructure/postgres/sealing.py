@@ -1,0 +1,84 @@
+"""PostgreSQL's part in encryption at rest. The rules that refuse a writer are in `migrations/`."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import asyncpg
+
+from perdure.infrastructure import sealing
+from perdure.infrastructure.postgres.database import Connection, Database, Pool
+from perdure.kernel.core.errors import Contended
+from perdure.kernel.runtime.sealing import Keyring
+
+T = TypeVar("T")
+
+SEAL_SECONDS = 60
+"""How long sealing outwaits the transactions that have written to Perdure's tables."""
+
+_PRIMARY_KEY = """SELECT attname FROM pg_index, unnest(indkey) WITH ORDINALITY k(number, place), pg_attribute
+    WHERE indrelid = $1::text::regclass AND indisprimary AND attrelid = indrelid AND attnum = number
+    ORDER BY place"""
+
+
+async def seal(pool: Pool, keyring: Keyring, replacing: Keyring | None) -> bool:
+    slip, stamp = sealing.slip_of(keyring), sealing.slip_of(replacing).stamp if replacing else None
+    deadline = time.monotonic() + SEAL_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return bool((await pool.rows("SELECT perdure.seal($1, $2, $3)", slip.stamp, slip.data, stamp))[0][0])
+        except Contended:
+            await asyncio.sleep(random.uniform(0.1, 1))  # lets the writers that queued behind it through
+    raise Contended(
+        f"{pool.database.url.label} cannot be sealed while a transaction that has written to Perdure's tables "
+        "stays open. End that transaction, and try again."
+    )
+
+
+@asynccontextmanager
+async def tables(database: Database) -> AsyncIterator["PostgresSql"]:
+    connection = await database.connect()
+    try:
+        with database.translated():
+            yield PostgresSql(connection)
+    finally:
+        connection.terminate()
+
+
+@dataclass
+class PostgresSql:
+    _connection: Connection
+    locking = "FOR UPDATE"
+    postings = "postings"
+
+    async def primary_key(self, table: str) -> list[str]:
+        return [name for (name,) in await self.rows(_PRIMARY_KEY, table)]
+
+    async def rows(self, sql: str, *values: Any) -> Sequence[Any]:
+        if not self._connection.is_in_transaction():
+            return await self.atomically(lambda: self.rows(sql, *values))
+        rows: Sequence[Any] = await self._connection.fetch(sql, *values)
+        return rows
+
+    async def each(self, sql: str, values: Sequence[Sequence[Any]]) -> None:
+        await self._connection.executemany(sql, values)
+
+    async def atomically(self, work: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                async with self._connection.transaction(isolation="read_committed"):
+                    # One statement may have to pass over every row that is already done.
+                    await self._connection.execute(
+                        "SET LOCAL search_path = perdure; SET LOCAL statement_timeout = 0; SELECT perdure.sync()"
+                    )
+                    return await work()
+            except (asyncpg.DeadlockDetectedError, asyncpg.UniqueViolationError):
+                await asyncio.sleep(random.uniform(0, 0.1))
+
+    async def scrub(self) -> None:
+        """The planner's statistics hold samples of the old values. Only VACUUM FULL drops the old rows."""
+        await self.rows(f"ANALYZE {', '.join(sealing.CONTENT_TABLES)}")

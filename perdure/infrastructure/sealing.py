@@ -1,0 +1,61 @@
+"""What the built-in backends share to be `Sealable`, and what a process with no key knows of encryption."""
+
+import hashlib
+import re
+from typing import TypeVar
+
+from perdure.kernel.core.errors import ConfigError, KeyRequired
+from perdure.kernel.runtime.register import Slip
+from perdure.kernel.runtime.sealing import Keyring
+
+T = TypeVar("T")
+
+KEYRING = "", "encryption", "keyring"
+"""The tenant, shelf and key of the slip that holds it. A table of its own would need new grants."""
+
+MARK_LENGTH = 10
+_MARK = re.compile(r"~k[\w-]{8}", re.ASCII)
+
+REFUSAL = (
+    "The database is sealed with an encryption_key that this process lacks. "
+    "Set PERDURE_ENCRYPTION_KEY to that key, and start the process again."
+)
+SQLSTATE = "57K01"
+"""Of PostgreSQL's refusal. Class 57 is an operator's intervention, which every release outwaits."""
+
+
+def missing_key() -> ConfigError:
+    return ConfigError(
+        "The database is sealed, and the setting encryption_key is missing. "
+        "Set PERDURE_ENCRYPTION_KEY to the key that it was sealed with."
+    )
+
+
+def refusal() -> KeyRequired:
+    return KeyRequired(REFUSAL)
+
+
+def mark_of(value: bytes | str) -> str:
+    start = value[:MARK_LENGTH]
+    return start if isinstance(start, str) else start.decode("latin-1")
+
+
+def looks_sealed(value: bytes | str) -> bool:
+    return _MARK.fullmatch(mark_of(value)) is not None
+
+
+def slip_of(keyring: Keyring) -> Slip:
+    stamp = f"{keyring.mark} {keyring.key_id} {hashlib.sha256(keyring.data).hexdigest()[:16]}"
+    return Slip(*KEYRING, stamp, keyring.data)
+
+
+def keyring_of(stamp: str, data: bytes) -> Keyring:
+    mark, key_id, _ = stamp.split(" ")
+    return Keyring(mark, key_id, bytes(data))
+
+
+class NoEncryption:
+    """The `StoreSealer` of a runtime that has no key."""
+
+    def sealed(self, kind: object, store: T) -> T:
+        return store

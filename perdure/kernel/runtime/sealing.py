@@ -1,0 +1,45 @@
+"""What encryption at rest needs of a backend. The encrypting itself is done before a backend is called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Keyring:
+    """A database's data keys. `data` holds them, sealed with the setting `encryption_key`."""
+
+    mark: str
+    """What every value that is sealed with the newest data key begins with."""
+    key_id: str
+    """Names the `encryption_key` that opens `data`. A worker that has it lists it among its agents."""
+    data: bytes
+
+
+class Sealable(Protocol):
+    """A backend that can refuse the processes that lack its key."""
+
+    async def keyring(self) -> Keyring | None:
+        """None unless the database is sealed."""
+
+    async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
+        """Store the keyring, if the stored one is `replacing`. Gives whether it is then the stored one.
+
+        No write that was under way lands after this returns. From then on these raise `KeyRequired`:
+
+        - a write of content that does not begin with `mark`: the data of an event, message, request, blob or
+          slip, an outcome, a reason, a task's title, a passage's text, a vector's id or an edge's relation;
+        - the heartbeats and claims of a worker whose agents do not include `key_id`.
+        """
+
+    async def holds_content(self) -> bool:
+        """Whether there is any run, blob, slip, passage, vector or edge, apart from the keyring."""
+
+
+class StoreSealer(Protocol):
+    """Extends a runtime's encryption to a store that an augment was given."""
+
+    def sealed(self, kind: Callable[..., T], store: T) -> T:
+        """`kind` is `Memory`, `VectorStore` or `GraphStore`. With no key, this gives the store itself."""
