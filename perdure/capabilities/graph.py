@@ -12,6 +12,7 @@ from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.core.options import checked_name
+from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.tools.tool import ToolContext
 
@@ -46,7 +47,9 @@ class Graph(Augment):
         self.tools = [tool(effect="idempotent")(self.graph_add), tool(effect="read")(self.graph_neighbours)]
 
     async def _store(self, meta: RunMeta) -> GraphStore:
-        return await meta.host.store(GraphStore) if self._given is None else self._given
+        if self._given is None:
+            return await meta.host.store(GraphStore)
+        return (await meta.host.store(StoreSealer)).sealed(GraphStore, self._given)
 
     def _place(self, meta: RunMeta) -> tuple[str, str]:
         return meta.tenant, f"shared:{self._shared}" if self._shared else scope_of(meta.caller, "caller")

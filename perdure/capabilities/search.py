@@ -13,6 +13,7 @@ from perdure.capabilities.words import query_terms, weighted
 from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
 from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
+from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
 
 log = logging.getLogger("perdure.search")
@@ -56,6 +57,10 @@ class Index:
         vectors: VectorStore | None = None,
     ) -> "Index":
         """Cheap enough for each call. Stores that are not given are the runtime's."""
+        if memory or vectors:
+            sealer = await host.store(StoreSealer)
+            memory = memory and sealer.sealed(Memory, memory)
+            vectors = vectors and sealer.sealed(VectorStore, vectors)
         memory = memory or await host.store(Memory)
         if embedder is None:
             return cls(memory, vectors)

@@ -16,13 +16,23 @@ from perdure.kernel.core.errors import ConfigError, StorageFull
 T = TypeVar("T")
 
 
-class FolderBlobStore:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._root = Path(folder).expanduser().absolute()
+DRAFT = "tmp"
+"""How the name of a file begins until it is whole."""
 
-    def _path(self, *names: str) -> Path:
-        hashed = (hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32] for name in names)
-        return self._root.joinpath(*hashed)
+
+def hashed(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+class FolderBlobStore:
+    def __init__(self, folder: str | os.PathLike[str], *, file_name: Callable[[str], str] = hashed) -> None:
+        self._root, self._file_name = Path(folder).expanduser().absolute(), file_name
+
+    def _folder(self, tenant: str, run_id: str) -> Path:
+        return self._root / hashed(tenant) / hashed(run_id)
+
+    def _path(self, tenant: str, run_id: str, key: str) -> Path:
+        return self._folder(tenant, run_id) / self._file_name(key)
 
     async def _do(self, work: Callable[[], T]) -> T:
         try:
@@ -41,7 +51,7 @@ class FolderBlobStore:
         folders = path.parents[:3]
         for folder in reversed(folders):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=path.parent)
+        handle, draft = tempfile.mkstemp(prefix=DRAFT, dir=path.parent)
         try:
             with open(handle, "wb") as file:
                 file.write(data)
@@ -64,7 +74,10 @@ class FolderBlobStore:
         await self._do(lambda: _if_there(self._path(tenant, run_id, key).unlink))
 
     async def erase(self, tenant: str, run_id: str) -> None:
-        await self._do(lambda: _if_there(lambda: shutil.rmtree(self._path(tenant, run_id))))
+        await self._do(lambda: _if_there(lambda: shutil.rmtree(self._folder(tenant, run_id))))
+
+    async def files(self, tenant: str, run_id: str) -> list[Path]:
+        return await self._do(lambda: _if_there(lambda: list(self._folder(tenant, run_id).iterdir())) or [])
 
 
 def _if_there(work: Callable[[], T]) -> T | None:

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from perdure.infrastructure.sealing import NoEncryption
+from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 
@@ -13,7 +15,8 @@ T = TypeVar("T")
 
 class LazyHost:
     def __init__(self, backend: Backend) -> None:
-        self.openers: dict[Any, Callable[[], Any]] = dict(getattr(backend, "stores", {}))
+        self.openers: dict[Any, Callable[[], Any]] = {StoreSealer: NoEncryption}
+        self.openers.update(getattr(backend, "stores", {}))
         self._backend = type(backend).__name__
         self._stores: dict[Any, Any] = {}
         self._opening: dict[Any, asyncio.Lock] = {}

@@ -1,4 +1,4 @@
-"""What the built-in backends share to be `Sealable`, and what a process with no key knows of encryption."""
+"""What the built-in backends share for `Sealing`, and what a process with no key knows of encryption."""
 
 import hashlib
 import re
@@ -12,6 +12,12 @@ T = TypeVar("T")
 
 KEYRING = "", "encryption", "keyring"
 """The tenant, shelf and key of the slip that holds it. A table of its own would need new grants."""
+NOT_KEYRING = f"shelf <> '{KEYRING[1]}'"
+
+CONTENT_TABLES = (
+    *("runs", "events", "inbox", "requests", "blobs", "slips"),
+    *("tasks", "edges", "passages", "postings", "vectors"),
+)
 
 MARK_LENGTH = 10
 _MARK = re.compile(r"~k[\w-]{8}", re.ASCII)
@@ -52,6 +58,14 @@ def slip_of(keyring: Keyring) -> Slip:
 def keyring_of(stamp: str, data: bytes) -> Keyring:
     mark, key_id, _ = stamp.split(" ")
     return Keyring(mark, key_id, bytes(data))
+
+
+def holds_content_sql(schema: str) -> str:
+    tests = (
+        f"EXISTS (SELECT 1 FROM {schema}.{table} WHERE {NOT_KEYRING if table == 'slips' else 'true'})"
+        for table in CONTENT_TABLES
+    )
+    return f"SELECT {' OR '.join(tests)}"
 
 
 class NoEncryption:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_tools, registered
+from perdure.fabric.dispatch.artifacts import SHELF as ARTIFACTS
 from perdure.fabric.dispatch.artifacts import Artifacts
 from perdure.fabric.dispatch.enqueue import Enqueued
 from perdure.fabric.dispatch.planner import ThreadPlanner
@@ -19,14 +20,14 @@ from perdure.fabric.log.chain import Chain
 from perdure.fabric.log.store import Store
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.workers.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends, env_file, interrupts, telemetry
+from perdure.infrastructure import backends, encrypting, env_file, interrupts, telemetry
 from perdure.infrastructure.backends import address, copy_database, pending_sql, second_database_note
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.config_file import PROFILE, ConfigFile
 from perdure.infrastructure.config_keys import KeyPath, merged, nearest
 from perdure.infrastructure.extras import EXTRAS, installed
-from perdure.infrastructure.folder_blobs import FolderBlobStore
+from perdure.infrastructure.encrypting import inspected
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve
@@ -58,6 +59,7 @@ __all__ = [
     "connect",
     "copy_database",
     "enqueue",
+    "inspected",
     "installed",
     "load",
     "merged",
@@ -65,6 +67,7 @@ __all__ = [
     "open_backend",
     "pending_sql",
     "plain",
+    "rekey_database",
     "resolve",
     "run",
     "second_database_note",
@@ -84,6 +87,11 @@ def load(**arguments: Any) -> Settings:
 
 def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContextManager[Backend]:
     return backends.opened(load_settings(settings, url=url))
+
+
+async def rekey_database(settings: Settings, age: tuple[str, str] | None = None) -> Mapping[str, Any]:
+    """`age` is the URL and graph of an `AGEGraphStore`. Gives the rows of each store, sealed and damaged."""
+    return await encrypting.rekey(settings, ARTIFACTS, age)
 
 
 @asynccontextmanager
@@ -133,6 +141,7 @@ async def connect(
     )
     registry = registered(agents, complete=bool(worker))
     chain = _chain(chosen)
+    encrypting.secrets_of(chosen)  # a bad key is reported before a database is made
     async with AsyncExitStack() as stack:
         resolve_model = _model_resolver(stack)
         for agent in registry.values() if worker else ():
@@ -140,6 +149,7 @@ async def connect(
                 resolve_model(model)
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
+        backend, folder = await encrypting.encrypted(backend, chosen)
         store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll, chain)
         store.telemetry = observing
         stack.push_async_callback(store.close)
@@ -156,7 +166,7 @@ async def connect(
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
             extensions=extensions.collect("The runtime", policy, middleware, augments),
-            artifacts=Artifacts(store, FolderBlobStore(chosen.artifacts)) if chosen.artifacts else None,
+            artifacts=Artifacts(store, folder) if folder else None,
             deps=deps,
             on_request=on_request,
             redact=redact,
@@ -281,7 +291,13 @@ def enqueue(
     new = Enqueued(
         codec, _chain(chosen), SystemClock().now(), tenant, agent, input, telemetry.current(), **options
     )
-    written = driver.write(connection, new.commit, new.blob, require_transaction)
+    if secrets := encrypting.secrets_of(chosen):
+        from perdure.infrastructure.encryption.enqueue import sealed_start
+
+        exchange = sealed_start(secrets, codec, new.commit, new.blob)
+    else:
+        exchange = driver.plain_start(new.commit, new.blob)
+    written = driver.write(connection, exchange, require_transaction)
     if not inspect.isawaitable(written):
         return new.run_id(written)
 

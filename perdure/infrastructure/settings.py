@@ -56,6 +56,8 @@ class Settings(BaseModel):
     """A folder for the blobs that tools keep. Without one they go in the database."""
     audit_key: SecretStr | None = None
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
+    encryption_key: SecretStr | None = None
+    """The secret that seals all content. The one that it replaces follows it, after a comma."""
 
 
 def load(

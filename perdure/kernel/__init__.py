@@ -22,6 +22,7 @@ from perdure.kernel.core.errors import (
     Conflict,
     Contended,
     InvalidInput,
+    KeyRequired,
     ModelError,
     NotAllowed,
     NotExecuted,
@@ -78,6 +79,7 @@ from perdure.kernel.runtime.commit import (
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess, Meter
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
+from perdure.kernel.runtime.sealing import Keyring, Sealing, StoreSealer
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
 from perdure.kernel.storage.graph import Edge, GraphStore
@@ -144,6 +146,10 @@ __all__ = [
     "Image",
     "Inbox",
     "InvalidInput",
+    "KeyRequired",
+    "Keyring",
+    "Sealing",
+    "StoreSealer",
     "Journal",
     "LLMClient",
     "LLMRequest",

@@ -1,9 +1,11 @@
 """The schedules that agents make for their own threads."""
 
 import asyncio
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from weakref import WeakValueDictionary
 
 from perdure.fabric.dispatch import schedules
@@ -35,11 +37,15 @@ class ThreadPlanner:
         return Shelf(self._store, meta.tenant, schedules.SHELF)
 
     async def add(self, meta: RunMeta, key: str, plan: Plan, *, limit: int, interval: float) -> Plan:
-        store, shelf, name = self._store, self._shelf(meta), schedules.prefix(meta.address) + plan.name
-        once_id = f"{name}@{key}"
-        if await store.ask(lambda: store.backend.runs.get(meta.tenant, once_id)):
-            return replace(plan, next_at=None)
+        store, shelf, prefix = self._store, self._shelf(meta), schedules.prefix(meta.address)
+        # A model writes the name, so it is content. Keys and run ids are never encrypted, and leave it out.
+        unnamed = prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
+        once_id = f"{unnamed}@{key}"
+        for id in (once_id, f"{prefix}{plan.name}@{key}"):  # the second is from a call that format 1 began
+            if await store.ask(partial(store.backend.runs.get, meta.tenant, id)):
+                return replace(plan, next_at=None)
         new = {
+            "name": plan.name,
             "run": await self._run(meta, plan.input),
             "key": key,
             "cron": plan.cron,
@@ -51,14 +57,16 @@ class ThreadPlanner:
         }
         async with self._turns.setdefault(meta.address, asyncio.Lock()):
             while True:
-                slip = await shelf.get(name)
+                slips = await self._by_name(meta)
+                slip = slips.get(plan.name)
                 old = self._changeable(meta, slip) if slip else {"pending": [], "last": None}
                 if old.get("key") == key:
                     return _plan(plan.name, old)
                 data = {**old, **new, "next": _first(plan, store.clock.now(), interval)}
-                if not slip and len(await self.plans(meta)) >= limit:
+                if not slip and len(slips) >= limit:
                     raise InvalidInput(f"This thread may have only {limit} schedules. Remove one first.")
-                if await shelf.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
+                due = store.clock.now() if data["pending"] else data["next"]
+                if await shelf.put(slip.key if slip else unnamed, data, slip, due):
                     return _plan(plan.name, data)
 
     async def _run(self, meta: RunMeta, input: str) -> Data:
@@ -86,16 +94,21 @@ class ThreadPlanner:
             raise NotAllowed(f"A caller with more trust than {meta.caller.id} made that schedule. Ask them.")
         return data
 
-    async def plans(self, meta: RunMeta) -> Sequence[Plan]:
+    async def _by_name(self, meta: RunMeta) -> dict[str, Slip]:
+        """In format 1 the name is the end of the key."""
         prefix = schedules.prefix(meta.address)
-        return [
-            _plan(slip.key.removeprefix(prefix), self._store.codec.decode(slip.data))
+        return {
+            self._store.codec.decode(slip.data).get("name", slip.key.removeprefix(prefix)): slip
             async for slip in self._shelf(meta).all(prefix)
-        ]
+        }
+
+    async def plans(self, meta: RunMeta) -> Sequence[Plan]:
+        slips = await self._by_name(meta)
+        return [_plan(name, self._store.codec.decode(slips[name].data)) for name in sorted(slips)]
 
     async def remove(self, meta: RunMeta, name: str) -> bool:
         shelf = self._shelf(meta)
-        if slip := await shelf.get(schedules.prefix(meta.address) + name):
+        if slip := (await self._by_name(meta)).get(name):
             self._changeable(meta, slip)
             await shelf.remove(slip.key)
         return slip is not None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from perdure.kernel.core.errors import StorageFull, Unavailable
+from perdure.kernel.core.errors import KeyRequired, StorageFull, Unavailable
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Backoff:
 
     def pause(self, error: Exception) -> float:
         """How long to wait before the next try. It raises the error if there is to be none."""
-        hopeless = isinstance(error, StorageFull) and self._patience < math.inf
+        hopeless = isinstance(error, StorageFull | KeyRequired) and self._patience < math.inf
         if hopeless or not isinstance(error, Unavailable) or time.monotonic() - self._since > self._patience:
             raise error
         self._pause = min(self._pause * 2, 1)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from perdure.fabric.log.chain import UNKEYED, Link, blob_reference
 from perdure.fabric.log.store import Data, Store
+from perdure.kernel.core.errors import Conflict
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.storage.history import Entry
@@ -153,7 +154,10 @@ class _Check:
         store, run, seq = self._store, self._run, entry.seq
         data = self._decoded(seq, entry.data)
         if key := data.get("blob"):
-            blob = await store.ask(lambda: store.backend.blobs.get(run.tenant, run.id, str(key)))
+            try:
+                blob = await store.ask(lambda: store.backend.blobs.get(run.tenant, run.id, str(key)))
+            except Conflict:  # it is sealed, and does not open
+                blob = b""
             if not isinstance(blob, bytes) or blob_reference(key, blob) != data:
                 what = "is missing" if blob is None else "was edited"
                 self._find(seq, "blob", f"The blob of event {seq} {what}.")

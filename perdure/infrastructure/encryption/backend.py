@@ -65,6 +65,7 @@ class SealedBackend:
 
         # These carry only ids, times and counts.
         self.follows, self.meter, self.erase = inner.follows, inner.meter, inner.erase
+        self.erasure = getattr(inner, "erasure", None)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return await self.live_keyring.write(

@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure.infrastructure.encryption import places
 from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import Keys
-from perdure.infrastructure.folder_blobs import FolderBlobStore, hashed
+from perdure.infrastructure.folder_blobs import DRAFT, FolderBlobStore, hashed
 from perdure.kernel.storage.blobs import BlobStore
 
 
@@ -55,7 +55,7 @@ class SealedFolder:
     def __init__(self, folder: str | os.PathLike[str], keyring: LiveKeyring) -> None:
         self._files = FolderBlobStore(folder, file_name=str)
         self._sealed = SealedBlobStore(self._files, keyring)
-        self.erase = self._files.erase
+        self.erase, self.files = self._files.erase, self._files.files
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         await self._sealed.put(tenant, run_id, hashed(key), data)
@@ -72,7 +72,7 @@ class SealedFolder:
         stored = None if old.startswith(keys.mark) else await files.get(tenant, run_id, old)
         if stored is None:
             return False
-        if files.is_draft(file):
+        if old.startswith(DRAFT):
             # One that is empty or has the newest mark is being written. A crash left any other.
             if stored and not stored.startswith(keys.mark.encode()):
                 await files.delete(tenant, run_id, old)
@@ -88,6 +88,3 @@ class SealedFolder:
                 await files.delete(tenant, run_id, new)
         await files.delete(tenant, run_id, old)
         return True
-
-    async def files(self, tenant: str, run_id: str) -> list[Path]:
-        return await self._files.files(tenant, run_id)

@@ -14,20 +14,20 @@ from typing import Self, TypeVar
 from perdure.infrastructure.encryption.keys import Keys, Secrets, UnknownMark
 from perdure.infrastructure.sealing import refusal
 from perdure.kernel.core.errors import KeyRequired
-from perdure.kernel.runtime.sealing import Keyring, Sealable
+from perdure.kernel.runtime.sealing import Keyring, Sealing
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 
 class LiveKeyring:
-    def __init__(self, backend: Sealable, secrets: Secrets, stored: Keyring) -> None:
+    def __init__(self, backend: Sealing, secrets: Secrets, stored: Keyring) -> None:
         self._backend, self.secrets = backend, secrets
         self.stored = stored
         self.keys = secrets.unlock(stored)
 
     @classmethod
-    async def open(cls, backend: Sealable, secrets: Secrets) -> Self:
+    async def open(cls, backend: Sealing, secrets: Secrets) -> Self:
         """Seals a database that is not sealed yet. Raises `ConfigError` if it has another key."""
         while (stored := await backend.keyring()) is None:
             stored = secrets.lock(Keys.first(), secrets.ids[0])

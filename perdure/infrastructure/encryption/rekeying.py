@@ -4,7 +4,7 @@ The database refuses writes under any older key before the first row is touched,
 The keyring says that none is left only once that is true. So this can be killed at any point, and run again.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from perdure.infrastructure.encryption import rows
 from perdure.infrastructure.encryption.blobs import SealedFolder
 from perdure.infrastructure.encryption.cipher import Damaged
 from perdure.infrastructure.encryption.keyring import LiveKeyring
-from perdure.infrastructure.encryption.keys import Keys, UnknownMark
+from perdure.infrastructure.encryption.keys import Keys
 from perdure.infrastructure.encryption.rows import Sql, Tally
 from perdure.infrastructure.sealing import mark_of
 from perdure.kernel.core.errors import ConfigError, Conflict
@@ -25,7 +25,9 @@ _RUNS_AT_ONCE = 500
 
 
 class OutsideGraph(Protocol):
-    async def rewrite(self, done: str, change: Callable[[str, str, Edge], Edge]) -> int: ...
+    async def rewrite(
+        self, done: str, change: Callable[[str, str, Sequence[Edge]], Awaitable[Sequence[Edge]]]
+    ) -> int: ...
 
 
 async def rekey(
@@ -45,29 +47,29 @@ async def rekey(
             "Set it as your workers have it. Nothing was rekeyed."
         )
     await _rotate(keyring, scheduler)
-    # A value that only looks sealed is then plaintext. One with a mark from a later rotation is left alone.
-    keys = replace(keyring.keys, latest=True)
-    try:
-        done = {table.name: await rows.reseal(sql, keys, table) for table in rows.TABLES}
-        if folder:
-            done["artifacts"] = await _reseal_folder(sql, keys, SealedFolder(folder, keyring), artifact_shelf)
-        if graph:
-            change = partial(rows.resealed_edge, keys.with_every_mark())
-            done["AGE edges"] = Tally(await graph.rewrite(keys.mark, change))
-    except UnknownMark:
-        raise _overtaken() from None
-    while len((now := await keyring.refresh()).in_use) > 1 and now.mark == keys.mark:
+    keys = keyring.keys
+
+    async def confirm() -> Keys:
+        """Asked after rows are read, or one that a later rotation has sealed could be taken for plaintext."""
+        if (now := await keyring.refresh()).mark != keys.mark:
+            raise Conflict("Another `perdure rekey` has changed the key meanwhile. Let that one finish.")
+        return replace(now, latest=True)
+
+    async def reseal_edges(tenant: str, scope: str, edges: Sequence[Edge]) -> list[Edge]:
+        every = (await confirm()).with_every_mark()
+        return [rows.resealed_edge(every, tenant, scope, edge) for edge in edges]
+
+    done = {table.name: await rows.reseal(sql, table, keys, confirm) for table in rows.TABLES}
+    if folder:
+        done["artifacts"] = await _reseal_folder(sql, SealedFolder(folder, keyring), artifact_shelf, confirm)
+    if graph:
+        done["age"] = Tally(await graph.rewrite(keys.mark, reseal_edges))
+    while len((now := await confirm()).in_use) > 1:
         await keyring.change(now.settled())
-    if now.mark != keys.mark:
-        raise _overtaken()
     if clear_cache:
         await clear_cache()
     await sql.scrub()
     return done
-
-
-def _overtaken() -> Conflict:
-    return Conflict("Another `perdure rekey` has changed the key meanwhile. Let that one finish.")
 
 
 async def _rotate(keyring: LiveKeyring, scheduler: Scheduler) -> None:
@@ -82,14 +84,15 @@ async def _rotate(keyring: LiveKeyring, scheduler: Scheduler) -> None:
         await keyring.change(keyring.keys.rotated())
 
 
-async def _reseal_folder(sql: Sql, keys: Keys, folder: SealedFolder, shelf: str) -> Tally:
+async def _reseal_folder(sql: Sql, folder: SealedFolder, shelf: str, confirm: Callable[[], Awaitable[Keys]]) -> Tally:
     """The shelf has a slip for each run that has files."""
     tally, after = Tally(), ("", "")
     select = f"""SELECT tenant, key FROM slips WHERE shelf = $1 AND (tenant, key) > ($2, $3)
         ORDER BY tenant, key LIMIT {_RUNS_AT_ONCE}"""
     while runs := await sql.rows(select, shelf, *after):
         for tenant, run_id in runs:
-            for file in await folder.files(tenant, run_id):
+            files, keys = await folder.files(tenant, run_id), await confirm()
+            for file in files:
                 try:
                     tally.sealed += await folder.reseal(keys, tenant, run_id, file)
                 except Damaged:

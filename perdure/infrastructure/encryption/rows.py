@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 from perdure.infrastructure.encryption import places, records
 from perdure.infrastructure.encryption.cipher import Damaged, Place
 from perdure.infrastructure.encryption.keys import Keys
-from perdure.infrastructure.sealing import KEYRING, MARK_LENGTH
+from perdure.infrastructure.sealing import MARK_LENGTH, NOT_KEYRING
 from perdure.kernel.storage.graph import Edge
 from perdure.kernel.storage.history import Entry
 from perdure.kernel.storage.search import Namespace, Passage
@@ -139,7 +139,7 @@ TABLES = (
     # An outcome is written after its request's data, so it never has an older mark.
     Table("requests", "data outcome", "data", _request, page=50),
     Table("blobs", "data", "key", _blob, page=4),  # each may have 32 MiB
-    Table("slips", "data", "data", _slip, only=f"shelf <> '{KEYRING[1]}'", page=50),
+    Table("slips", "data", "data", _slip, only=NOT_KEYRING, page=50),
     Table("tasks", "title", "title", _task),
     Table("edges", "", "relation", _edge),
     Table("passages", "text metadata source version", "id", _passage, page=20),
@@ -156,18 +156,19 @@ class Tally:
     damaged: int = 0
 
 
-def _marks(first: int, count: int) -> str:
+def _parameters(first: int, count: int) -> str:
     return ", ".join(f"${number}" for number in range(first, first + count))
 
 
-async def reseal(sql: Sql, keys: Keys, table: Table) -> Tally:
+async def reseal(sql: Sql, table: Table, keys: Keys, confirm: Callable[[], Awaitable[Keys]]) -> Tally:
+    """`confirm` gives the keys as they are now, and raises if their mark is no longer that of `keys`."""
     key, tally = await sql.primary_key(table.name), Tally()
     columns, order = [*key, *table.columns.split()], ", ".join(key)
     mark = keys.mark.encode() if table.marked == _BYTES else keys.mark
     after: list[Any] = []
 
     async def page() -> tuple[list[Row], int]:
-        follows = f"({order}) > ({_marks(2, len(key))})" if after else "true"
+        follows = f"({order}) > ({_parameters(2, len(key))})" if after else "true"
         found = await sql.rows(
             f"""SELECT {", ".join(columns)} FROM {table.name}
             WHERE substr({table.marked}, 1, {MARK_LENGTH}) <> $1 AND {table.only} AND {follows}
@@ -176,7 +177,7 @@ async def reseal(sql: Sql, keys: Keys, table: Table) -> Tally:
             *after,
         )
         rows = [dict(zip(columns, each, strict=True)) for each in found]
-        return rows, await _rewrite(sql, keys, table, key, rows)
+        return rows, await _rewrite(sql, await confirm(), table, key, rows)
 
     while True:
         began = time.monotonic()
@@ -204,7 +205,7 @@ async def _rewrite(sql: Sql, keys: Keys, table: Table, key: list[str], rows: Seq
         return 0
     changed = list(changes[0][1])
     old_keys = [[row[column] for column in key] for row, _ in changes]
-    is_row = f"({', '.join(key)}) = ({_marks(1, len(key))})"
+    is_row = f"({', '.join(key)}) = ({_parameters(1, len(key))})"
     values = {column: f"${number}" for number, column in enumerate(changed, len(key) + 1)}
     update = f"UPDATE {table.name} SET {', '.join(map(' = '.join, values.items()))} WHERE {is_row}"
     moves = bool(values.keys() & set(key))
@@ -221,10 +222,12 @@ async def _rewrite(sql: Sql, keys: Keys, table: Table, key: list[str], rows: Seq
 async def _move_postings(sql: Sql, keys: Keys, passage: Row, new_id: str) -> None:
     tenant, space, id = passage["tenant"], passage["space"], passage["id"]
     where, place = "WHERE tenant = $1 AND space = $2 AND id = $3", places.term(space)
-    postings = []
-    for term, weight in await sql.rows(f"SELECT term, weight FROM {sql.postings} {where}", tenant, space, id):
+    if await sql.rows(f"SELECT 1 FROM passages {where}", tenant, space, new_id):
+        await sql.rows(f"DELETE FROM {sql.postings} {where}", tenant, space, id)
+        return
+    moves = []
+    for (term,) in await sql.rows(f"SELECT term FROM {sql.postings} {where}", tenant, space, id):
         sealed = keys.writer(tenant).seal_text(keys.open_text(tenant, term, place), place)
-        postings.append((tenant, space, sealed, new_id, weight))
-    await sql.rows(f"DELETE FROM {sql.postings} {where}", tenant, space, id)
-    if not await sql.rows(f"SELECT 1 FROM passages {where}", tenant, space, new_id):
-        await sql.each(f"INSERT INTO postings VALUES ({_marks(1, 5)})", postings)
+        moves.append((tenant, space, id, term, new_id, sealed))
+    # Not an insert, which a DELETE that is under way would miss.
+    await sql.each(f"UPDATE postings SET id = $5, term = $6 {where} AND term = $4", moves)

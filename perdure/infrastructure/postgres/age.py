@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -36,6 +36,11 @@ _ADD = "MATCH (s:Name {key: $s}), (o:Name {key: $o}) MERGE (s)-[:Fact {relation:
 _REMOVE = "MATCH (:Name {key: $s})-[f:Fact {relation: $relation}]->(:Name {key: $o}) DELETE f"
 _DROP = "MATCH (n:Name {key: $key}) DELETE n"
 _RETURN = "RETURN [s.name, f.relation, o.name] LIMIT $limit"
+_SCOPES = "MATCH (n:Name) RETURN DISTINCT [n.tenant, n.scope]"
+_UNDONE = f"""MATCH (s:Name {{tenant: $tenant, scope: $scope}})-[f:Fact]->(o:Name)
+    WHERE NOT f.relation STARTS WITH $done {_RETURN}"""
+_REWRITTEN_AT_ONCE = 50
+"""Each takes several statements, and a transaction has `STATEMENT_TIMEOUT`."""
 _TOUCHING = [
     f"MATCH (s:Name {{key: $key}})-[f:Fact]->(o:Name) {_RETURN}",
     f"MATCH (s:Name)-[f:Fact]->(o:Name {{key: $key}}) {_RETURN}",
@@ -124,17 +129,43 @@ class AGEGraphStore:
 
     async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
         async with self._writing(tenant, scope) as connection:
-            for name in _ends(edges):
-                key = _key(tenant, scope, name)
-                await self._cypher(connection, _NAME, key=key, tenant=tenant, scope=scope, name=name)
-            await self._each(connection, _ADD, tenant, scope, edges)
+            await self._add(connection, tenant, scope, edges)
+
+    async def _add(self, connection: Connection, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        for name in _ends(edges):
+            key = _key(tenant, scope, name)
+            await self._cypher(connection, _NAME, key=key, tenant=tenant, scope=scope, name=name)
+        await self._each(connection, _ADD, tenant, scope, edges)
 
     async def remove(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
         async with self._writing(tenant, scope) as connection:
-            await self._each(connection, _REMOVE, tenant, scope, edges)
-            for name in _ends(edges):
-                if not await self._at(connection, key := _key(tenant, scope, name), 1):
-                    await self._cypher(connection, _DROP, key=key)
+            await self._remove(connection, tenant, scope, edges)
+
+    async def _remove(self, connection: Connection, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        await self._each(connection, _REMOVE, tenant, scope, edges)
+        for name in _ends(edges):
+            if not await self._at(connection, key := _key(tenant, scope, name), 1):
+                await self._cypher(connection, _DROP, key=key)
+
+    async def rewrite(
+        self, done: str, change: Callable[[str, str, Sequence[Edge]], Awaitable[Sequence[Edge]]]
+    ) -> int:
+        """For `perdure rekey`: replace each edge whose relation does not begin with `done`, and count them."""
+        async with self._transaction() as connection:
+            await connection.execute(_BEGIN)
+            scopes = await self._cypher(connection, _SCOPES)
+        count = 0
+        for tenant, scope in scopes:
+            values = {"tenant": tenant, "scope": scope, "done": done, "limit": _REWRITTEN_AT_ONCE}
+            while True:
+                async with self._writing(tenant, scope) as connection:
+                    edges = [Edge(*row) for row in await self._cypher(connection, _UNDONE, **values)]
+                    await self._add(connection, tenant, scope, await change(tenant, scope, edges))
+                    await self._remove(connection, tenant, scope, edges)
+                count += len(edges)
+                if len(edges) < _REWRITTEN_AT_ONCE:
+                    break
+        return count
 
     async def _at(self, connection: Connection, key: str, limit: int) -> list[Edge]:
         found = [await self._cypher(connection, query, key=key, limit=limit) for query in _TOUCHING]

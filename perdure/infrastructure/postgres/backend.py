@@ -15,6 +15,7 @@ from perdure.infrastructure.postgres.graph import PostgresGraphStore
 from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
+from perdure.infrastructure.postgres.sealing import PostgresSealing
 from perdure.infrastructure.postgres.search import PostgresMemory
 from perdure.infrastructure.postgres.tasks import PostgresTaskStore
 from perdure.infrastructure.postgres.vectors import PgVectorStore
@@ -74,6 +75,7 @@ class PostgresBackend:
         self.follows = PostgresFollowGraph(pool)
         self.meter = PostgresMeter(pool)
         self.register = PostgresRegister(pool)
+        self.sealing = PostgresSealing(pool)
         self.scheduler = PostgresScheduler(pool)
         self.stores: dict[Any, Callable[[], Any]] = {}
         self.stores[GraphStore] = lambda: PostgresGraphStore(pool)

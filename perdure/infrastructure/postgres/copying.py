@@ -65,6 +65,7 @@ async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
                     # Only under the locks does the answer stay true.
                     await _check_unused(target, connection, path, retired=bool(earlier))
                     counts = {table: await _copy_table(source, connection, table) for table in TABLES}
+                    await connection.execute("SELECT perdure.guard()")  # a sealed file makes a sealed copy
                     retiring.retire(source, retiring.Mark(target.url.label, identity))
                 return counts
         except Unavailable as error:

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlencode
 
 import asyncpg
 
-from perdure.infrastructure import urls
+from perdure.infrastructure import sealing, urls
 from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
 
 CONNECT_TIMEOUT = 10
@@ -170,6 +170,8 @@ class Database:
         except asyncpg.DiskFullError:
             raise StorageFull(f"The disk of {label} is full. Free some space; nothing is lost.") from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            if getattr(error, "sqlstate", None) == sealing.SQLSTATE:
+                raise sealing.refusal() from None
             is_bug = isinstance(error, ValueError) or (
                 isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "08").startswith(_PASSING)
             )

@@ -8,23 +8,20 @@ None of these libraries is a dependency. One is imported only when the caller ha
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
+from perdure.infrastructure import sealing
 from perdure.infrastructure.postgres.wire import Payloads, described, dumps
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.runtime.commit import Commit
 
 Row = Sequence[Any] | None
-"""None, or what the run that already has the id was started with: agent, thread, event and blob."""
 
-_SQL = (
-    "SELECT * FROM perdure.enqueue("
-    "CAST({} AS text)::jsonb, CAST({} AS bytea), CAST({} AS text), CAST({} AS bytea))"
-)
-_DBAPI_SQL = _SQL.format("%s", "%s", "%s", "%s")
+_START = """SELECT * FROM perdure.enqueue(
+    CAST({} AS text)::jsonb, CAST({} AS bytea), CAST({} AS text), CAST({} AS bytea))"""
 _FIRST_STATEMENT = "SELECT 1"
 _IDLE = 0
 """libpq's PQTRANS_IDLE, which both psycopg 2 and 3 report."""
@@ -33,9 +30,15 @@ _NO_SCHEMA = ("3F000", "42883")
 
 
 @dataclass(frozen=True)
-class _Insert:
-    arguments: tuple[Any, ...]
-    require_transaction: bool
+class Statement:
+    sql: str
+    """With {} for each argument, since every library writes them in its own way."""
+    arguments: tuple[Any, ...] = ()
+    require_transaction: bool = True
+
+    def written(self, parameter: str) -> str:
+        """`parameter` is the library's way, with {} for the number."""
+        return self.sql.format(*(parameter.format(index + 1) for index in range(len(self.arguments))))
 
     def check_transaction(self, driver_connection: Any) -> None:
         if self.require_transaction and not _in_transaction(driver_connection):
@@ -46,17 +49,52 @@ class _Insert:
             )
 
 
-def write(
-    connection: Any, commit: Commit, blob: tuple[str, bytes] | None, require_transaction: bool
-) -> Row | Awaitable[Row]:
-    """Gives an awaitable if the connection is async."""
+Exchange = Generator[Statement, Row, Row]
+"""Yields statements, and is sent the first row of each. So one text serves sync and async connections.
+
+It returns None, or what the run that already has the id was started with: agent, thread, event and blob.
+"""
+
+
+def starting(commit: Commit, blob: tuple[str, bytes] | None) -> Statement:
     payloads = Payloads()
     description = dumps(described(commit, payloads))
-    insert = _Insert((description, bytes(payloads.bytes), *(blob or (None, None))), require_transaction)
-    return _writer(connection)(connection, insert)
+    return Statement(_START, (description, bytes(payloads.bytes), *(blob or (None, None))))
 
 
-def _writer(connection: Any) -> Callable[[Any, _Insert], Row | Awaitable[Row]]:
+def plain_start(commit: Commit, blob: tuple[str, bytes] | None) -> Exchange:
+    existing = yield starting(commit, blob)
+    if existing and existing[2] and sealing.looks_sealed(bytes(existing[2])):
+        raise sealing.missing_key()
+    return existing
+
+
+def write(connection: Any, exchange: Exchange, require_transaction: bool) -> Row | Awaitable[Row]:
+    """Gives an awaitable if the connection is async."""
+    writer = _writer(connection)
+
+    def execute(statement: Statement) -> Any:
+        return writer(connection, replace(statement, require_transaction=require_transaction))
+
+    async def write_async() -> Row:
+        row = None
+        try:
+            while True:
+                row = await execute(exchange.send(row))
+        except StopIteration as end:
+            return cast(Row, end.value)
+
+    if inspect.iscoroutinefunction(writer):
+        return write_async()
+    row = None
+    try:
+        while True:
+            row = execute(exchange.send(row))
+    except StopIteration as end:
+        return cast(Row, end.value)
+
+
+def _writer(connection: Any) -> Callable[[Any, Statement], Row | Awaitable[Row]]:
     classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(connection).__mro__}
     for known, writer in _WRITERS.items():
         if known in classes:
@@ -87,63 +125,66 @@ def _explained() -> Iterator[None]:
     except Exception as error:
         # SQLAlchemy and Django raise their own error from the driver's.
         for each in (error, error.__cause__):
-            if (getattr(each, "sqlstate", None) or getattr(each, "pgcode", None)) in _NO_SCHEMA:
+            code = getattr(each, "sqlstate", None) or getattr(each, "pgcode", None)
+            if code == sealing.SQLSTATE:
+                raise ConfigError(sealing.REFUSAL) from None
+            if code in _NO_SCHEMA:
                 raise ConfigError("This database has no Perdure schema yet. Run: perdure migrate") from error
         raise
 
 
-async def _write_asyncpg(connection: Any, insert: _Insert) -> Row:
-    insert.check_transaction(connection)
+async def _write_asyncpg(connection: Any, statement: Statement) -> Row:
+    statement.check_transaction(connection)
     with _explained():
-        row = await connection.fetchrow(_SQL.format("$1", "$2", "$3", "$4"), *insert.arguments)
+        row = await connection.fetchrow(statement.written("${}"), *statement.arguments)
     return None if row is None else tuple(row)
 
 
-def _write_cursor(cursor: Any, driver_connection: Any, insert: _Insert, **options: Any) -> Row:
+def _write_cursor(cursor: Any, driver_connection: Any, statement: Statement, **options: Any) -> Row:
     if not _in_transaction(driver_connection):
         cursor.execute(_FIRST_STATEMENT, **options)
-    insert.check_transaction(driver_connection)
+    statement.check_transaction(driver_connection)
     with _explained():
-        cursor.execute(_DBAPI_SQL, insert.arguments, **options)
+        cursor.execute(statement.written("%s"), statement.arguments, **options)
         row: Row = cursor.fetchone()
     return row
 
 
-def _write_psycopg(connection: Any, insert: _Insert) -> Row:
+def _write_psycopg(connection: Any, statement: Statement) -> Row:
     import psycopg
 
     # A plain cursor gives tuples and takes %s, whatever the connection's own factories are.
     with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-        return _write_cursor(cursor, connection, insert, prepare=False)
+        return _write_cursor(cursor, connection, statement, prepare=False)
 
 
-async def _write_psycopg_async(connection: Any, insert: _Insert) -> Row:
+async def _write_psycopg_async(connection: Any, statement: Statement) -> Row:
     import psycopg
 
     async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
         if not _in_transaction(connection):
             await cursor.execute(_FIRST_STATEMENT, prepare=False)
-        insert.check_transaction(connection)
+        statement.check_transaction(connection)
         with _explained():
-            await cursor.execute(_DBAPI_SQL, insert.arguments, prepare=False)
+            await cursor.execute(statement.written("%s"), statement.arguments, prepare=False)
             return await cursor.fetchone()
 
 
-def _write_psycopg2(connection: Any, insert: _Insert) -> Row:
+def _write_psycopg2(connection: Any, statement: Statement) -> Row:
     from psycopg2.extensions import cursor as plain_cursor  # type: ignore[import-untyped]
 
     with connection.cursor(cursor_factory=plain_cursor) as cursor:
-        return _write_cursor(cursor, connection, insert)
+        return _write_cursor(cursor, connection, statement)
 
 
-def _write_django(connection: Any, insert: _Insert) -> Row:
+def _write_django(connection: Any, statement: Statement) -> Row:
     if connection.vendor != "postgresql":
         raise InvalidInput(f"enqueue got a connection to {connection.vendor}. Give one to PostgreSQL.")
     with connection.cursor() as cursor:
-        return _write_cursor(cursor, connection.connection, insert)
+        return _write_cursor(cursor, connection.connection, statement)
 
 
-def _write_sqlalchemy(connection: Any, insert: _Insert) -> Row:
+def _write_sqlalchemy(connection: Any, statement: Statement) -> Row:
     from sqlalchemy import text
 
     dialect = connection.dialect
@@ -155,28 +196,27 @@ def _write_sqlalchemy(connection: Any, insert: _Insert) -> Row:
     driver_connection = connection.connection.driver_connection
     if not _in_transaction(driver_connection):
         connection.execute(text(_FIRST_STATEMENT)).close()
-    insert.check_transaction(driver_connection)
-    names = ("description", "payloads", "blob_key", "blob")
-    statement = text(_SQL.format(*(f":{name}" for name in names)))
+    statement.check_transaction(driver_connection)
+    values = {f"p{number}": value for number, value in enumerate(statement.arguments, 1)}
     with _explained():
-        row: Row = connection.execute(statement, dict(zip(names, insert.arguments, strict=True))).first()
+        row: Row = connection.execute(text(statement.written(":p{}")), values).first()
     return row
 
 
-def _write_session(session: Any, insert: _Insert) -> Row:
-    return _write_sqlalchemy(session.connection(), insert)
+def _write_session(session: Any, statement: Statement) -> Row:
+    return _write_sqlalchemy(session.connection(), statement)
 
 
-async def _write_sqlalchemy_async(connection: Any, insert: _Insert) -> Row:
-    row: Row = await connection.run_sync(_write_sqlalchemy, insert)
+async def _write_sqlalchemy_async(connection: Any, statement: Statement) -> Row:
+    row: Row = await connection.run_sync(_write_sqlalchemy, statement)
     return row
 
 
-async def _write_session_async(session: Any, insert: _Insert) -> Row:
-    return await _write_sqlalchemy_async(await session.connection(), insert)
+async def _write_session_async(session: Any, statement: Statement) -> Row:
+    return await _write_sqlalchemy_async(await session.connection(), statement)
 
 
-_WRITERS: dict[tuple[str, str], Callable[[Any, _Insert], Row | Awaitable[Row]]] = {
+_WRITERS: dict[tuple[str, str], Callable[[Any, Statement], Row | Awaitable[Row]]] = {
     ("sqlalchemy", "Connection"): _write_sqlalchemy,
     ("sqlalchemy", "Session"): _write_session,
     ("sqlalchemy", "scoped_session"): _write_session,

@@ -25,28 +25,41 @@ _PRIMARY_KEY = """SELECT attname FROM pg_index, unnest(indkey) WITH ORDINALITY k
     ORDER BY place"""
 
 
-async def seal(pool: Pool, keyring: Keyring, replacing: Keyring | None) -> bool:
-    slip, stamp = sealing.slip_of(keyring), sealing.slip_of(replacing).stamp if replacing else None
-    deadline = time.monotonic() + SEAL_SECONDS
-    while time.monotonic() < deadline:
+@dataclass
+class PostgresSealing:
+    _pool: Pool
+
+    async def keyring(self) -> Keyring | None:
+        sql = "SELECT stamp, data FROM perdure.slips WHERE (tenant, shelf, key) = ($1, $2, $3)"
+        rows = await self._pool.rows(sql, *sealing.KEYRING)
+        return sealing.keyring_of(*rows[0]) if rows else None
+
+    async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
+        slip, stamp = sealing.slip_of(keyring), sealing.slip_of(replacing).stamp if replacing else None
+        deadline = time.monotonic() + SEAL_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                rows = await self._pool.rows("SELECT perdure.seal($1, $2, $3)", slip.stamp, slip.data, stamp)
+                return bool(rows[0][0])
+            except Contended:
+                await asyncio.sleep(random.uniform(0.1, 1))  # lets the writers that queued behind it through
+        raise Contended(
+            f"{self._pool.database.url.label} cannot be sealed while a transaction that has written to "
+            "Perdure's tables stays open. End that transaction, and try again."
+        )
+
+    async def holds_content(self) -> bool:
+        return bool((await self._pool.rows(sealing.holds_content_sql("perdure")))[0][0])
+
+    @asynccontextmanager
+    async def tables(self) -> AsyncIterator["PostgresSql"]:
+        """For `perdure rekey`."""
+        connection = await self._pool.database.connect()
         try:
-            return bool((await pool.rows("SELECT perdure.seal($1, $2, $3)", slip.stamp, slip.data, stamp))[0][0])
-        except Contended:
-            await asyncio.sleep(random.uniform(0.1, 1))  # lets the writers that queued behind it through
-    raise Contended(
-        f"{pool.database.url.label} cannot be sealed while a transaction that has written to Perdure's tables "
-        "stays open. End that transaction, and try again."
-    )
-
-
-@asynccontextmanager
-async def tables(database: Database) -> AsyncIterator["PostgresSql"]:
-    connection = await database.connect()
-    try:
-        with database.translated():
-            yield PostgresSql(connection)
-    finally:
-        connection.terminate()
+            with self._pool.database.translated():
+                yield PostgresSql(connection)
+        finally:
+            connection.terminate()
 
 
 @dataclass

@@ -53,6 +53,7 @@ class RedisBackend:
         self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
         self.stores = getattr(cold, "stores", {})
         self.transaction = getattr(cold, "transaction", None)
+        self.sealing = getattr(cold, "sealing", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)
 
@@ -66,12 +67,22 @@ class RedisBackend:
             await self._redis.aclose()
 
     async def ping(self) -> str:
-        """Gives the server's name. Raises `Unavailable`, which nothing else here does for Redis's sake."""
+        """Gives the server's name. Raises `Unavailable`, which no call of a run does for Redis's sake."""
         try:
             await self._redis.ping()
         except (RedisError, OSError, TypeError) as error:
             raise Unavailable(f"{self._url.label} cannot be reached: {self._url.scrub(error)}.") from None
         return self._url.label
+
+    async def clear_cache(self) -> None:
+        """Drop every page of this database. Raises `Unavailable`."""
+        try:
+            await self.journal.clear()
+        except (RedisError, OSError) as error:
+            raise Unavailable(
+                f"{self._url.label} may keep old pages for an hour, as it cannot be reached: "
+                f"{self._url.scrub(error)}. Run this again when it is back."
+            ) from None
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
         erased = await self._cold.erase(thread, before, limit)

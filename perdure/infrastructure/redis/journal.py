@@ -58,6 +58,10 @@ class RedisJournal:
             await self._tried(writes.execute())
         return hot + cold
 
+    async def clear(self) -> None:
+        async for key in self._redis.scan_iter(f"{self._prefix}:journal:*", count=1000):
+            await self._redis.delete(key)
+
     async def forget(self, tenant: str, run_ids: Sequence[str]) -> None:
         await self._tried(self._redis.delete(*(self._key(tenant, run_id) for run_id in run_ids)))
 

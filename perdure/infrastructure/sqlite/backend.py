@@ -17,6 +17,7 @@ from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
+from perdure.infrastructure.sqlite.sealing import SqliteSealing
 from perdure.infrastructure.sqlite.search import SqliteMemory, SqliteVectorStore
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
 from perdure.infrastructure.sqlite.tasks import SqliteTaskStore
@@ -49,6 +50,7 @@ class SqliteBackend:
         self.follows = SqliteFollowGraph(self._reader, self._writer)
         self.meter = SqliteMeter(self._reader, self._writer)
         self.register = SqliteRegister(self._reader, self._writer)
+        self.sealing = SqliteSealing(self._path, self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
         self.stores[GraphStore] = lambda: SqliteGraphStore(self._reader, self._writer)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure.infrastructure import migrations
+from perdure.infrastructure import migrations, sealing
 from perdure.infrastructure.sqlite.retiring import refuse_retired
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 
@@ -26,6 +26,8 @@ def translated(path: Path) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if str(error) == sealing.REFUSAL:
+            raise sealing.refusal() from None
         if code == sqlite3.SQLITE_FULL:
             raise StorageFull(
                 f"The disk that holds {path} is full. Free some space; nothing is lost."

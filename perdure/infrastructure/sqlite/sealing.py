@@ -30,7 +30,7 @@ _GUARDED = (
     ("requests", "data", "INSERT", "true"),
     ("requests", "outcome", "UPDATE OF outcome", "NEW.outcome IS NOT NULL"),
     ("blobs", "data", "INSERT", "true"),
-    ("slips", "data", "INSERT", f"NEW.shelf <> '{sealing.KEYRING[1]}'"),
+    ("slips", "data", "INSERT", f"NEW.{sealing.NOT_KEYRING}"),
     ("tasks", "title", "INSERT", "true"),
     ("passages", "text", "INSERT", "true"),
     ("vectors", "id", "INSERT", "true"),
@@ -51,9 +51,14 @@ def _guards(keyring: Keyring) -> Iterator[tuple[str, str, str]]:
     yield "sealed_claim", "UPDATE OF worker ON runs", f"NEW.status = 'running' AND NOT EXISTS ({keyed})"
 
 
-def seal(db: sqlite3.Connection, keyring: Keyring, replacing: Keyring | None) -> bool:
+def _keyring(db: sqlite3.Connection) -> Keyring | None:
     select = "SELECT stamp, data FROM slips WHERE (tenant, shelf, key) = (?, ?, ?)"
-    stored = next((sealing.keyring_of(*row) for row in db.execute(select, sealing.KEYRING).fetchall()), None)
+    rows = db.execute(select, sealing.KEYRING).fetchall()
+    return sealing.keyring_of(*rows[0]) if rows else None
+
+
+def _seal(db: sqlite3.Connection, keyring: Keyring, replacing: Keyring | None) -> bool:
+    stored = _keyring(db)
     if stored != replacing:
         return stored == keyring
     db.execute("REPLACE INTO slips VALUES (?, ?, ?, ?, ?, ?)", astuple(sealing.slip_of(keyring)))
@@ -64,13 +69,29 @@ def seal(db: sqlite3.Connection, keyring: Keyring, replacing: Keyring | None) ->
     return True
 
 
-@asynccontextmanager
-async def tables(path: Path) -> AsyncIterator["SqliteSql"]:
-    connection = Connection(path)
-    try:
-        yield SqliteSql(connection, path)
-    finally:
-        await connection.close()
+@dataclass
+class SqliteSealing:
+    _path: Path
+    _reader: Connection
+    _writer: Connection
+
+    async def keyring(self) -> Keyring | None:
+        return await self._reader.read(_keyring)
+
+    async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
+        return await self._writer.write(lambda db: _seal(db, keyring, replacing))
+
+    async def holds_content(self) -> bool:
+        return bool((await self._reader.rows(sealing.holds_content_sql("main")))[0][0])
+
+    @asynccontextmanager
+    async def tables(self) -> AsyncIterator["SqliteSql"]:
+        """For `perdure rekey`."""
+        connection = Connection(self._path)
+        try:
+            yield SqliteSql(connection, self._path)
+        finally:
+            await connection.close()
 
 
 def _numbered(sql: str) -> str:

@@ -32,6 +32,13 @@ class StorageFull(Unavailable):
     """The database has no room. The write was not applied."""
 
 
+class KeyRequired(Unavailable):
+    """The database was sealed with an `encryption_key` that this process lacks. Nothing was written.
+
+    To a run it is an outage, so the run goes on with a worker that has the key.
+    """
+
+
 class Conflict(PerdureError):
     """The call contradicts what is already stored, such as a run id used with another input."""
 

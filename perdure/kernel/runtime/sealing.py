@@ -18,8 +18,8 @@ class Keyring:
     data: bytes
 
 
-class Sealable(Protocol):
-    """A backend that can refuse the processes that lack its key."""
+class Sealing(Protocol):
+    """The optional member `sealing` of a backend, with which it refuses the processes that lack its key."""
 
     async def keyring(self) -> Keyring | None:
         """None unless the database is sealed."""

@@ -17,6 +17,7 @@ from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
+from perdure.serving.cli.commands.rekey import rekey
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.serve import serve
 from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
@@ -33,7 +34,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
-    *(migrate, copy, prune, doctor),
+    *(migrate, copy, rekey, prune, doctor),
     init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""

@@ -66,6 +66,14 @@ async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
             yield Finding("problem", check, str(error))
 
 
+_ENCRYPTION = {
+    "unsealed": Finding("note", "encryption", "the next process to connect with this key seals the database"),
+    "partial": Finding("problem", "encryption", "old rows are in the clear or under an old key. Run: perdure rekey"),
+    "rotating": Finding("note", "encryption", "still under an old key. When all workers have both: perdure rekey"),
+    "sealed": Finding("ok", "encryption", "all content is sealed"),
+}
+
+
 async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Finding]:
     kind, path = factory.address(settings.url)
     if kind == "memory" or (path and not os.path.exists(path)):
@@ -84,7 +92,10 @@ async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Fi
         )
         return
     yield Finding("ok", "schema", "up to date")
-    async with factory.open_backend(settings.url, redis="") as backend:
+    async with factory.open_backend(settings.url, redis="") as opened:
+        backend, encryption = await factory.inspected(opened, settings)
+        if finding := _ENCRYPTION.get(encryption):
+            yield finding
         for finding in _fleet(await survey(backend)):
             yield finding
         for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:

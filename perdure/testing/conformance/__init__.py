@@ -18,6 +18,7 @@ from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
+from perdure.testing.conformance.sealing import SealingChecks
 from perdure.testing.conformance.search import SearchChecks
 from perdure.testing.conformance.supervisor import SupervisorChecks
 from perdure.testing.conformance.tasks import TaskStoreChecks
@@ -51,6 +52,7 @@ class BackendConformance(
     TreeChecks,
     LetterChecks,
     BulkChecks,
+    SealingChecks,
 ):
     """Subclass this in pytest, with a fixture `backend` that gives an open and empty `Backend`.
 

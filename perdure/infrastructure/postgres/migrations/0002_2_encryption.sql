@@ -1,4 +1,4 @@
--- Sealable. The keyring is a slip, whose stamp begins with its mark and its key's id.
+-- Sealing. The keyring is a slip, whose stamp begins with its mark and its key's id.
 -- The triggers that refuse other writers are made by sealing, so a database with no key pays nothing for them.
 
 CREATE FUNCTION perdure.refuse_unsealed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
