@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from perdure.infrastructure import sealing
 from perdure.infrastructure.codec.packing import Mode, canonical, dumps, packed
 from perdure.infrastructure.codec.showing import plain
 from perdure.infrastructure.codec.unpacking import loads, unpacked
@@ -46,7 +47,12 @@ class JsonCodec:
         return data
 
     def decode(self, data: bytes) -> Any:
-        return loads(data.decode("utf-8", "surrogatepass"))
+        try:
+            return loads(data.decode("utf-8", "surrogatepass"))
+        except ValueError:
+            if sealing.looks_sealed(data):  # this process connected before the database was sealed
+                raise sealing.refusal() from None
+            raise
 
     def digest(self, value: Any) -> str:
         return _digest(value, Mode.DIGEST)

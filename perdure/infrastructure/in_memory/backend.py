@@ -14,6 +14,7 @@ from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.sealing import InMemorySealing, contents
 from perdure.infrastructure.in_memory.search import InMemoryMemory, InMemoryVectorStore
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
@@ -35,25 +36,28 @@ class InMemoryBackend:
 
     def __init__(self) -> None:
         self._tables = MemoryTables()
+        self.sealing = InMemorySealing()
         self.events = InMemoryEventLog(self._tables)
         self.journal = LogJournal(self.events)
         self.inbox = InMemoryInbox(self._tables)
         self.history = InMemoryHistoryProvider(self._tables)
         self.runs = InMemorySupervisor(self._tables)
         self.requests = InMemoryRequestBook(self._tables)
-        self.scheduler = InMemoryScheduler(self._tables)
-        self.blobs = InMemoryBlobStore(self._tables)
+        self.scheduler = InMemoryScheduler(self._tables, self.sealing)
+        self.blobs = InMemoryBlobStore(self._tables, self.sealing)
         self.follows = InMemoryFollowGraph()
         self.meter = InMemoryMeter(self._tables)
-        self.register = InMemoryRegister()
+        self.register = InMemoryRegister(self.sealing)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
-        self._graph, self._tasks = InMemoryGraphStore(), InMemoryTaskStore()
+        self._graph, self._tasks = InMemoryGraphStore(self.sealing), InMemoryTaskStore(self.sealing)
         self.stores[GraphStore] = lambda: self._graph
         self.stores[TaskStore] = lambda: self._tasks
-        self.stores |= {Memory: cache(InMemoryMemory), VectorStore: cache(InMemoryVectorStore)}
+        self.stores[Memory] = cache(lambda: InMemoryMemory(self.sealing))
+        self.stores[VectorStore] = cache(lambda: InMemoryVectorStore(self.sealing))
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
+        self.sealing.admit(contents(commits))
         return [tables.apply(self._tables, commit) for commit in commits]
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
@@ -204,16 +208,19 @@ class InMemoryRequestBook:
 @dataclass
 class InMemoryScheduler:
     _tables: MemoryTables
+    _sealing: InMemorySealing
     # Heartbeat threads write here, each only to its own key.
     _expiry: dict[WorkerRecord, float] = field(default_factory=dict)
     shows_presence = True
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
+        self._sealing.admit_worker(claim.worker, self._expiry)
         return tables.claim(self._tables, claim)
 
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         async def beat() -> None:
+            self._sealing.admit_worker(worker.id, [worker])
             self._expiry[worker] = time.monotonic() + worker.lease
 
         try:
@@ -248,8 +255,10 @@ class InMemoryScheduler:
 @dataclass
 class InMemoryBlobStore:
     _tables: MemoryTables
+    _sealing: InMemorySealing
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
+        self._sealing.admit([data])
         self._tables.blobs.setdefault((tenant, run_id), {})[key] = data
 
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from heapq import nsmallest
 from itertools import islice, takewhile
 
+from perdure.infrastructure.in_memory.sealing import InMemorySealing
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.runtime.register import Slip
 
@@ -38,7 +39,8 @@ class InMemoryFollowGraph:
 
 
 class InMemoryRegister:
-    def __init__(self) -> None:
+    def __init__(self, sealing: InMemorySealing) -> None:
+        self._sealing = sealing
         self._shelves: dict[tuple[str, str], dict[str, Slip]] = {}
         # Workers ask what is due at every poll, which must not cost a look at each slip.
         self._timers: list[tuple[float, str, str, str]] = []
@@ -55,6 +57,7 @@ class InMemoryRegister:
         return [self._shelves[tenant, shelf][key] for _, tenant, shelf, key in islice(timers, limit)]
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
+        self._sealing.admit([slip.data])
         stored = self._shelves.get((slip.tenant, slip.shelf), {}).get(slip.key)
         stamp = stored.stamp if stored else None
         if stamp != replacing:

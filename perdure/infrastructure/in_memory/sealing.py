@@ -8,22 +8,40 @@ from perdure.kernel.runtime.records import WorkerRecord
 from perdure.kernel.runtime.sealing import Keyring
 
 
-class Guard:
-    keyring: Keyring | None = None
+class InMemorySealing:
+    def __init__(self) -> None:
+        self._keyring: Keyring | None = None
+        self._written = False
 
-    def check(self, contents: Iterable[bytes | str]) -> None:
-        if self.keyring and any(mark_of(each) != self.keyring.mark for each in contents):
+    async def keyring(self) -> Keyring | None:
+        return self._keyring
+
+    async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
+        if self._keyring == replacing:
+            self._keyring = keyring
+        return self._keyring == keyring
+
+    async def holds_content(self) -> bool:
+        return self._written
+
+    def admit(self, contents: Iterable[bytes | str]) -> None:
+        """Called before each write."""
+        if self._keyring and any(mark_of(each) != self._keyring.mark for each in contents):
+            raise refusal()
+        self._written = True
+
+    def admit_worker(self, id: str, records: Iterable[WorkerRecord]) -> None:
+        keyring = self._keyring
+        if keyring and not any(each.id == id and keyring.key_id in each.agents for each in list(records)):
             raise refusal()
 
-    def check_any(self, workers: Iterable[WorkerRecord]) -> None:
-        """One of them must have the key."""
-        if self.keyring and not any(self.keyring.key_id in worker.agents for worker in workers):
-            raise refusal()
 
-
-def contents(commit: Commit) -> Iterator[bytes | str]:
-    yield from (new.first.data for new in commit.start)
-    yield from (each.data for each in (*commit.events, *commit.open, *commit.deliver))
-    yield from (each.outcome for each in commit.close)
-    if commit.next and commit.next.reason:
-        yield commit.next.reason
+def contents(commits: Iterable[Commit]) -> Iterator[bytes | str]:
+    for commit in commits:
+        yield from (new.first.data for new in commit.start)
+        yield from (entry.data for entry in commit.events)
+        yield from (message.data for message in commit.deliver)
+        yield from (request.data for request in commit.open)
+        yield from (settlement.outcome for settlement in commit.close)
+        if commit.next and commit.next.reason:
+            yield commit.next.reason

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from heapq import nsmallest
 from itertools import islice
 
+from perdure.infrastructure.in_memory.sealing import InMemorySealing
 from perdure.kernel.storage.search import Match, Namespace, Passage, Vector
 
 
@@ -39,14 +40,17 @@ class _Shelf:
 
 
 class InMemoryMemory:
-    def __init__(self) -> None:
+    def __init__(self, sealing: InMemorySealing) -> None:
+        self._sealing = sealing
         self._shelves: defaultdict[Namespace, _Shelf] = defaultdict(_Shelf)
 
     async def put(self, space: Namespace, passages: Sequence[Passage]) -> None:
+        self._sealing.admit(passage.text for passage in passages)
         for passage in passages:
             self._shelves[space].add(passage)
 
     async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
+        self._sealing.admit(passage.text for passage in passages)
         await self.delete(space, await self.ids(space, source))
         await self.put(space, passages)
 
@@ -92,15 +96,16 @@ class InMemoryMemory:
 
 
 class InMemoryVectorStore:
-    def __init__(self) -> None:
+    def __init__(self, sealing: InMemorySealing) -> None:
         from perdure.infrastructure import nearest
 
-        self._exact = nearest
+        self._exact, self._sealing = nearest, sealing
         self._spaces: defaultdict[Namespace, dict[str, tuple[str, bytes, Mapping[str, str]]]] = defaultdict(
             dict
         )
 
     async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
+        self._sealing.admit(vector.id for vector in vectors)
         self._spaces[space] |= {v.id: (model, self._exact.packed(v.values), v.metadata) for v in vectors}
 
     async def delete(self, space: Namespace, ids: Sequence[str]) -> None:

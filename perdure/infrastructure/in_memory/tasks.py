@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from perdure.infrastructure.in_memory.sealing import InMemorySealing
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.storage.tasks import Task, TaskStatus
 
@@ -15,11 +16,13 @@ class _Row:
 
 
 class InMemoryTaskStore:
-    def __init__(self) -> None:
+    def __init__(self, sealing: InMemorySealing) -> None:
+        self._sealing = sealing
         self._boards: dict[AgentId, dict[int, _Row]] = {}
         self._threads: dict[tuple[str, str], AgentId] = {}
 
     async def add(self, thread: AgentId, run_id: str, key: str, title: str, limit: int) -> int | None:
+        self._sealing.admit([title])
         board = self._boards.setdefault(thread, {})
         if same := [id for id, row in board.items() if row.key == key]:
             return same[0]

@@ -35,7 +35,7 @@ class Sealing(Protocol):
         """
 
     async def holds_content(self) -> bool:
-        """Whether there is any run, blob, slip, passage, vector or edge, apart from the keyring."""
+        """False only if there is no run, blob, slip, passage, vector or edge, apart from the keyring."""
 
 
 class StoreSealer(Protocol):
