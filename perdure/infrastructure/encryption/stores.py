@@ -24,6 +24,9 @@ from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 S = TypeVar("S")
 T = TypeVar("T")
 
+MAX_TIED = 1000
+"""If more passages than this tie for a search's last place, which of them get it is arbitrary."""
+
 
 @dataclass
 class _Names:
@@ -157,9 +160,15 @@ class SealedMemory:
     async def search(
         self, space: Namespace, terms: Sequence[str], limit: int, where: Mapping[str, str]
     ) -> Sequence[Match]:
-        def search(cipher: Cipher) -> Awaitable[Sequence[Match]]:
+        async def search(cipher: Cipher) -> Sequence[Match]:
             sealed = [cipher.seal_text(term, places.term(space.name)) for term in terms]
-            return self._inner.search(space, sealed, limit, records.seal_metadata(cipher, space, where))
+            fitting = records.seal_metadata(cipher, space, where)
+            found = await self._inner.search(space, sealed, limit + 1, fitting)
+            if len(found) > limit > 0 and found[limit].score == found[limit - 1].score:
+                # The store breaks a tie by the sealed ids. Here it is broken by the real ones.
+                more = await self._inner.search(space, sealed, limit + MAX_TIED, fitting)
+                return [match for match in more if match.score >= found[limit].score]
+            return found
 
         return _best(await self._names.find(space.tenant, search, partial(_open_match, space)), limit)
 
