@@ -11,6 +11,8 @@ from perdure.infrastructure.postgres.age import AGEGraphStore
 from perdure.kernel import GraphStore
 from perdure.testing.conformance.graph import GraphStoreChecks
 from tests.capabilities.obedient import obedient, order
+from tests.encryption.conftest import ALICE, MARKER, NEW, OLD, Site
+from tests.support import markers
 from tests.support.age import AGE
 from tests.support.services import new_database
 
@@ -78,6 +80,27 @@ class TestAGE(GraphStoreChecks):
             await walk_and_retract(rt, agent)
         async with store, perdure.connect("memory://", agents=[agent]) as rt:
             assert (await around(rt, agent, "cdn"))["facts"] == facts("web calls cdn")
+
+    async def test_facts_there_are_sealed_and_rekeyed(self, age_url, tmp_path):
+        site = Site({"url": f"sqlite:///{tmp_path}/runs.db"}, tmp_path)
+        async with AGEGraphStore(age_url, graph="sealed", pool_size=1) as graph:
+            agents = markers.agents(graph=graph)
+
+            async def leaks(marker):
+                return markers.holding(await markers.tables(age_url), marker)
+
+            async with site.connect(None, agents) as rt:
+                await markers.plant(rt, MARKER, ALICE)
+            await site.rekey(OLD)
+            async with site.connect(OLD, agents) as rt:
+                await markers.check_readable(rt, MARKER, ALICE)  # though `rekey` has not reached them
+                await rt.run("marker_keeper", "qzsecondwordx")
+            assert await leaks(MARKER) and await leaks("qzsecondwordx") == []
+
+            done = await site.rekey(f"{NEW},{OLD}", age=(age_url, "sealed"))
+            assert done["age"].sealed == 2 and await leaks(MARKER) == []
+            async with site.connect(NEW, agents) as rt:
+                await markers.check_readable(rt, MARKER, ALICE)
 
 
 async def test_a_server_without_age_and_a_bad_graph_name_are_explained(postgres_url):

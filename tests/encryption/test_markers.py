@@ -77,26 +77,3 @@ async def test_a_backend_in_memory_holds_no_content():
             await markers.check_readable(rt, MARKER, ALICE)
         held = b" ".join(contents([backend, *(opener() for opener in backend.stores.values())], {}))
         assert bool(markers.holding({"memory": held}, MARKER)) is (key is None)
-
-
-async def test_facts_in_age_are_sealed_and_rekeyed(tmp_path):
-    site = Site({"url": f"sqlite:///{tmp_path}/runs.db"}, tmp_path)
-    with AGE() as server:
-        async with AGEGraphStore(server.url, pool_size=1) as graph:
-            agents = markers.agents(graph=graph)
-
-            async def leaks(marker):
-                return markers.holding(await markers.tables(server.url), marker)
-
-            async with site.connect(None, agents) as rt:
-                await markers.plant(rt, MARKER, ALICE)
-            await site.rekey(OLD)
-            async with site.connect(OLD, agents) as rt:
-                await markers.check_readable(rt, MARKER, ALICE)  # though `rekey` has not reached them
-                await rt.run("marker_keeper", "qzsecondwordx")
-            assert len(await leaks(MARKER)) == 2 and await leaks("qzsecondwordx") == []
-
-            done = await site.rekey(f"{NEW},{OLD}", age=(server.url, "perdure_graph"))
-            assert done["age"].sealed == 2 and await leaks(MARKER) == []
-            async with site.connect(NEW, agents) as rt:
-                await markers.check_readable(rt, MARKER, ALICE)

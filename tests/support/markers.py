@@ -4,7 +4,7 @@ import asyncio
 import base64
 import hashlib
 import subprocess
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import asyncpg
@@ -197,7 +197,7 @@ async def tables(url):
         dump = "SELECT coalesce(string_agg(t::text, ' '), '') FROM {} t"
         return {f"table {name}": (await connection.fetchval(dump.format(name))).encode() for (name,) in names}
     finally:
-        await connection.close()
+        connection.terminate()
 
 
 @asynccontextmanager
@@ -219,8 +219,7 @@ async def overheard(database):
             await connection.add_listener("perdure", lambda *message: heard.append(message[-1].encode()))
             yield heard
         finally:
-            with suppress(Exception):
-                await connection.close()
+            connection.terminate()
     else:
         yield heard
 
