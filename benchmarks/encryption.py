@@ -56,7 +56,10 @@ def main() -> None:
         return asyncio.run(work(url, key, int(rounds)))
     for backend in ["memory", "sqlite", *(["postgres"] if options.postgres else [])]:
         clear, sealed = (per_step(backend, options.postgres, key) for key in ("", "k" * 32))
-        print(f"{backend}: {clear:,.0f} in the clear, {sealed:,.0f} sealed, {sealed / clear - 1:+.1%}", flush=True)
+        print(
+            f"{backend}: {clear:,.0f} in the clear, {sealed:,.0f} sealed, {sealed / clear - 1:+.1%}",
+            flush=True,
+        )
     return None
 
 

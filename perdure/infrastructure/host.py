@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from perdure.infrastructure.sealing import NoEncryption
-from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.runtime.sealing import StoreSealer
 
 T = TypeVar("T")
 

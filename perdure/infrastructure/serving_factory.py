@@ -26,8 +26,8 @@ from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.config_file import PROFILE, ConfigFile
 from perdure.infrastructure.config_keys import KeyPath, merged, nearest
-from perdure.infrastructure.extras import EXTRAS, installed
 from perdure.infrastructure.encrypting import inspected
+from perdure.infrastructure.extras import EXTRAS, installed
 from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve

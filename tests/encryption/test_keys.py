@@ -97,7 +97,7 @@ async def test_a_rotation_waits_for_every_worker_to_have_the_new_key(site):
 
 @only("postgres", "redis")
 async def test_live_text_reaches_another_process_that_has_the_key(site):
-    text, seen = f"{MARKER} " + "\U0001f600\"" * 700, asyncio.Event()
+    text, seen = f"{MARKER} " + '\U0001f600"' * 700, asyncio.Event()
 
     class Slow(FunctionModel):
         async def generate(self, request, on_text):

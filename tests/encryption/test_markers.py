@@ -4,10 +4,8 @@ import secrets
 
 import perdure
 from perdure.infrastructure.in_memory import InMemoryBackend
-from perdure.infrastructure.postgres.age import AGEGraphStore
-from tests.encryption.conftest import ALICE, MARKER, NEW, OLD, Site, only
+from tests.encryption.conftest import ALICE, MARKER, NEW, OLD, only
 from tests.support import markers
-from tests.support.age import AGE
 from tests.support.waiting import eventually
 
 

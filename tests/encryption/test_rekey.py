@@ -88,9 +88,8 @@ async def test_the_command_is_killed_halfway_and_run_again(site, cached_bytecode
         # Sealing this row never ends, so the kill comes in the middle of a transaction.
         forever = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
         db.execute(f"CREATE VIEW forever AS {forever}")
-        db.execute(
-            "CREATE TRIGGER stall AFTER UPDATE ON events WHEN NEW.run_id = '0500' BEGIN SELECT * FROM forever; END"
-        )
+        stall = "WHEN NEW.run_id = '0500' BEGIN SELECT * FROM forever; END"
+        db.execute(f"CREATE TRIGGER stall AFTER UPDATE ON events {stall}")
         first = shell.start("rekey")
         await eventually(lambda: clear() == 600)
         first.popen.kill()

@@ -99,7 +99,9 @@ def agents(*, graph=None):
     """`graph` is a store in place of the database's own."""
     stores = [Memories(embedder=Embedder(), offer=0), Graph(store=graph)]
     return [
-        Agent("marker_keeper", model=FunctionModel(_keeping), tools=[keep], augments=[*stores, Tasks(), Cron()]),
+        Agent(
+            "marker_keeper", model=FunctionModel(_keeping), tools=[keep], augments=[*stores, Tasks(), Cron()]
+        ),
         Agent("marker_recaller", model=FunctionModel(_recalling), tools=[fetch], augments=stores),
         marker_echo,
         marker_errand,

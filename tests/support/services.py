@@ -54,7 +54,9 @@ _EMPTY = """DO $$ DECLARE name text; BEGIN
         EXECUTE CASE name WHEN 'meta' THEN 'UPDATE perdure.meta SET identity = gen_random_uuid()'
             ELSE format('DELETE FROM perdure.%I', name) END;
     END LOOP;
-    FOR name IN SELECT format('%I ON %s', tgname, tgrelid::regclass) FROM pg_trigger WHERE tgname ^@ 'sealed_' LOOP
+    FOR name IN SELECT format('%I ON %s', tgname, tgrelid::regclass) FROM pg_trigger
+        WHERE tgname ^@ 'sealed_'
+    LOOP
         EXECUTE 'DROP TRIGGER ' || name;
     END LOOP;
 END $$"""

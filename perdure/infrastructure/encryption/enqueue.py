@@ -15,9 +15,7 @@ _BLOB = """SELECT data FROM perdure.blobs
     WHERE tenant = CAST({} AS text) AND run_id = CAST({} AS text) AND key = CAST({} AS text)"""
 
 
-def sealed_start(
-    secrets: Secrets, codec: Codec, commit: Commit, blob: tuple[str, bytes] | None
-) -> Exchange:
+def sealed_start(secrets: Secrets, codec: Codec, commit: Commit, blob: tuple[str, bytes] | None) -> Exchange:
     while (stored := (yield Statement(_KEYRING))) is None:
         slip = slip_of(secrets.lock(Keys.first(), secrets.ids[0]))
         yield Statement(_SEAL, (slip.stamp, slip.data))

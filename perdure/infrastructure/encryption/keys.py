@@ -113,8 +113,8 @@ class Secrets:
         given = [each.strip() for each in setting.split(",")]
         if any(len(each) < SHORTEST_KEY for each in given):
             raise ConfigError(
-                f"The setting encryption_key has a key of under {SHORTEST_KEY} characters (commas part keys). "
-                "Make one with: openssl rand -hex 32"
+                f"The setting encryption_key has a key of under {SHORTEST_KEY} characters "
+                "(commas part keys). Make one with: openssl rand -hex 32"
             )
         self._ciphers = {
             KEY_ID + derived(secret, b"key id", 8).hex(): AESGCM(derived(secret, b"keyring"))

@@ -112,7 +112,9 @@ def seal_edge(cipher: Cipher, scope: str, edge: Edge) -> Edge:
 def open_edge(keys: Keys, tenant: str, scope: str, edge: Edge) -> Edge:
     subject = keys.open_text(tenant, edge.subject, places.name(scope))
     object = keys.open_text(tenant, edge.object, places.name(scope))
-    return Edge(subject, keys.open_text(tenant, edge.relation, places.relation(scope, subject, object)), object)
+    return Edge(
+        subject, keys.open_text(tenant, edge.relation, places.relation(scope, subject, object)), object
+    )
 
 
 def seal_metadata(cipher: Cipher, space: Namespace, metadata: Mapping[str, str]) -> dict[str, str]:

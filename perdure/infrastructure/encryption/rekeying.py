@@ -6,7 +6,6 @@ The keyring says that none is left only once that is true. So this can be killed
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +15,6 @@ from perdure.infrastructure.encryption.cipher import Damaged
 from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import Keys
 from perdure.infrastructure.encryption.rows import Sql, Tally
-from perdure.infrastructure.sealing import mark_of
 from perdure.kernel.core.errors import ConfigError, Conflict
 from perdure.kernel.runtime.backend import Scheduler
 from perdure.kernel.storage.graph import Edge
@@ -84,7 +82,9 @@ async def _rotate(keyring: LiveKeyring, scheduler: Scheduler) -> None:
         await keyring.change(keyring.keys.rotated())
 
 
-async def _reseal_folder(sql: Sql, folder: SealedFolder, shelf: str, confirm: Callable[[], Awaitable[Keys]]) -> Tally:
+async def _reseal_folder(
+    sql: Sql, folder: SealedFolder, shelf: str, confirm: Callable[[], Awaitable[Keys]]
+) -> Tally:
     """The shelf has a slip for each run that has files."""
     tally, after = Tally(), ("", "")
     select = f"""SELECT tenant, key FROM slips WHERE shelf = $1 AND (tenant, key) > ($2, $3)

@@ -107,7 +107,13 @@ def _passage(keys: Keys, row: Row) -> Row:
     stored = Passage(row["id"], row["text"], json.loads(row["metadata"]), row["source"], row["version"])
     new = records.seal_passage(keys.writer(space.tenant), space, records.open_passage(keys, space, stored))
     metadata = json.dumps(new.metadata)
-    return {"id": new.id, "text": new.text, "metadata": metadata, "source": new.source, "version": new.version}
+    return {
+        "id": new.id,
+        "text": new.text,
+        "metadata": metadata,
+        "source": new.source,
+        "version": new.version,
+    }
 
 
 def _vector(keys: Keys, row: Row) -> Row:

@@ -66,7 +66,10 @@ class _Names:
         await self.call(call_all)
 
     async def put(
-        self, tenant: str, put: Callable[[Cipher], Awaitable[None]], remove: Callable[[Cipher], Awaitable[None]]
+        self,
+        tenant: str,
+        put: Callable[[Cipher], Awaitable[None]],
+        remove: Callable[[Cipher], Awaitable[None]],
     ) -> None:
         async def supersede(keys: Keys) -> None:
             *older, newest = keys.ciphers(tenant)

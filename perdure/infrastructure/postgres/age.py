@@ -150,7 +150,7 @@ class AGEGraphStore:
     async def rewrite(
         self, done: str, change: Callable[[str, str, Sequence[Edge]], Awaitable[Sequence[Edge]]]
     ) -> int:
-        """For `perdure rekey`: replace each edge whose relation does not begin with `done`, and count them."""
+        """For `perdure rekey`: replace and count the edges whose relation does not begin with `done`."""
         async with self._transaction() as connection:
             await connection.execute(_BEGIN)
             scopes = await self._cypher(connection, _SCOPES)

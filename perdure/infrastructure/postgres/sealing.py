@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import asyncpg
 
 from perdure.infrastructure import sealing
-from perdure.infrastructure.postgres.database import Connection, Database, Pool
+from perdure.infrastructure.postgres.database import Connection, Pool
 from perdure.kernel.core.errors import Contended
 from perdure.kernel.runtime.sealing import Keyring
 
@@ -86,7 +86,7 @@ class PostgresSql:
                 async with self._connection.transaction(isolation="read_committed"):
                     # One statement may have to pass over every row that is already done.
                     await self._connection.execute(
-                        "SET LOCAL search_path = perdure; SET LOCAL statement_timeout = 0; SELECT perdure.sync()"
+                        "SET LOCAL search_path = perdure; SET LOCAL statement_timeout = 0; SELECT sync()"
                     )
                     return await work()
             except (asyncpg.DeadlockDetectedError, asyncpg.UniqueViolationError):

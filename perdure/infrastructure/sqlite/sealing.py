@@ -125,7 +125,7 @@ class SqliteSql:
             await self._db.read(lambda db: db.rollback())
 
     async def scrub(self) -> None:
-        """Deleted rows are zeroed, but a page that was once split can keep a copy of one in its spare room."""
+        """Deleted rows are zeroed, but a page that was split can keep a copy of one in its spare room."""
         await self.rows("VACUUM")
         deadline = time.monotonic() + SCRUB_SECONDS
         while (await self.rows("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]:

@@ -68,8 +68,12 @@ async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
 
 _ENCRYPTION = {
     "unsealed": Finding("note", "encryption", "the next process to connect with this key seals the database"),
-    "partial": Finding("problem", "encryption", "old rows are in the clear or under an old key. Run: perdure rekey"),
-    "rotating": Finding("note", "encryption", "still under an old key. When all workers have both: perdure rekey"),
+    "partial": Finding(
+        "problem", "encryption", "old rows are in the clear or under an old key. Run: perdure rekey"
+    ),
+    "rotating": Finding(
+        "note", "encryption", "still under an old key. When all workers have both: perdure rekey"
+    ),
     "sealed": Finding("ok", "encryption", "all content is sealed"),
 }
 

@@ -16,7 +16,8 @@ from perdure.serving.cli.terminal import err, out
 async def rekey(
     url: Url = None,
     age: Annotated[
-        str | None, typer.Option(metavar="URL", help="Also seal the facts of the AGEGraphStore with this URL.")
+        str | None,
+        typer.Option(metavar="URL", help="Also seal the facts of the AGEGraphStore with this URL."),
     ] = None,
     age_graph: Annotated[str, typer.Option(metavar="NAME", help="That store's graph.")] = "perdure_graph",
     as_json: Json = False,
@@ -32,5 +33,7 @@ async def rekey(
         out.columns(rows, ["STORE", "SEALED", "DAMAGED"])
         err.say("Done. Only the first key opens this database now. Older backups are as they were.")
     if damaged:
-        err.say(f"Left {wording.count(damaged, 'damaged row')} unchanged. Restore from a backup what you need.")
+        err.say(
+            f"Left {wording.count(damaged, 'damaged row')} unchanged. Restore from a backup what you need."
+        )
     return Exit.FAILED if damaged else Exit.OK
