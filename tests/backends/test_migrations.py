@@ -12,7 +12,7 @@ from tests.engine.test_threads import parrot
 
 @pytest.fixture
 def ship(database, tmp_path, monkeypatch):
-    """Call it with the statements of migration 2, in which `{}` is what comes before a table's name."""
+    """Call it with the statements of the next migration, in which `{}` is what comes before a table's name."""
     kind, prefix = ("sqlite", "") if database["url"].startswith("sqlite") else ("postgres", "perdure.")
     folder = tmp_path / "release" / "migrations"
     shutil.copytree(files(f"perdure.infrastructure.{kind}") / "migrations", folder)
@@ -20,13 +20,13 @@ def ship(database, tmp_path, monkeypatch):
 
     def ship(*statements):
         for number, statement in enumerate(statements):
-            (folder / f"0002_{number}.sql").write_text(statement.format(prefix))
+            (folder / f"9999_{number}.sql").write_text(statement.format(prefix))
         monkeypatch.setattr(migrations, "files", lambda package: folder.parent)
 
     return ship
 
 
-async def test_a_second_migration_is_applied_whole_and_once_beside_a_running_process(database, ship):
+async def test_a_later_migration_is_applied_whole_and_once_beside_a_running_process(database, ship):
     url, adding = database["url"], "ALTER TABLE {}runs ADD COLUMN note text;"
     async with perdure.connect(url, agents=[parrot]) as old:
         assert await old.run(parrot, "before", id="before") == "before"
