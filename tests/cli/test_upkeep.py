@@ -21,11 +21,11 @@ def url(shell, database):
 
 
 async def test_migrate_checks_prints_and_applies(shell, url):
-    assert "needs 1 migration" in (await shell("migrate", "--check", code=1)).out
+    assert "needs 2 migrations" in (await shell("migrate", "--check", code=1)).out
     with pytest.raises(perdure.ConfigError, match="Run: perdure migrate"):
         async with perdure.connect(url, settings={"migrate": False}):
             pass
-    assert (await shell("migrate")).out == "Applied 1 migration.\n"
+    assert (await shell("migrate")).out == "Applied 2 migrations.\n"
     assert "up to date" in (await shell("migrate", "--check")).out
 
 

@@ -84,7 +84,7 @@ async def test_many_that_boot_at_once_migrate_once(url, sql):
             return await rt.run(parrot, "hi")
 
     assert await asyncio.gather(*(boot() for _ in range(8))) == ["hi"] * 8
-    assert [row["version"] for row in await sql.fetch("SELECT * FROM perdure.meta")] == [1]
+    assert [row["version"] for row in await sql.fetch("SELECT * FROM perdure.meta")] == [2]
     assert await sql.fetchval("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'") == 0
 
 

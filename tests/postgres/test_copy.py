@@ -18,6 +18,7 @@ from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.search import Memory, Namespace, Passage, Vector, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 from perdure.testing import ManualClock, call
+from perdure.infrastructure.sqlite import SqliteBackend
 from tests.cli import shop, team
 from tests.cli.conftest import shell  # noqa: F401
 from tests.support.services import new_database
@@ -166,10 +167,10 @@ async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_th
     crash = ("run", "shop.py:crasher", "hi", "--id", "r")
     cli.env["PERDURE_LEASE"] = "600"
     await cli(*crash, code=-signal.SIGKILL)
-    async with cli.connect() as connected_earlier:
+    async with SqliteBackend(cli.folder / ".perdure/perdure.db") as opened_earlier:
         assert "ROWS" in (await cli("copy", SOURCE, "--url", url)).out
         with pytest.raises(perdure.ConfigError, match="was copied"):
-            await connected_earlier.start("echo", "hi")
+            await opened_earlier.runs.get("default", "r")
     assert "may or may not have happened" in (await cli(*crash, "--url", url, code=3)).err
     assert cli.effects == ["crash"]
 
