@@ -12,13 +12,13 @@ import pytest
 import perdure
 from perdure import ToolContext, tool, workflow
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.infrastructure.sqlite import SqliteBackend
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.meter import Charge
 from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.search import Memory, Namespace, Passage, Vector, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 from perdure.testing import ManualClock, call
-from perdure.infrastructure.sqlite import SqliteBackend
 from tests.cli import shop, team
 from tests.cli.conftest import shell  # noqa: F401
 from tests.support.services import new_database
