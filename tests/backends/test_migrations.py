@@ -12,7 +12,7 @@ from tests.engine.test_threads import parrot
 
 @pytest.fixture
 def ship(database, tmp_path, monkeypatch):
-    """Call it with the statements of the next migration, in which `{}` is what comes before a table's name."""
+    """Call it with the statements of a migration, in which `{}` is what comes before a table's name."""
     kind, prefix = ("sqlite", "") if database["url"].startswith("sqlite") else ("postgres", "perdure.")
     folder = tmp_path / "release" / "migrations"
     shutil.copytree(files(f"perdure.infrastructure.{kind}") / "migrations", folder)
