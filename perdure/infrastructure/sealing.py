@@ -14,11 +14,6 @@ KEYRING = "", "encryption", "keyring"
 """The tenant, shelf and key of the slip that holds it. A table of its own would need new grants."""
 NOT_KEYRING = f"shelf <> '{KEYRING[1]}'"
 
-CONTENT_TABLES = (
-    *("runs", "events", "inbox", "requests", "blobs", "slips"),
-    *("tasks", "edges", "passages", "postings", "vectors"),
-)
-
 MARK_LENGTH = 10
 _MARK = re.compile(r"~k[\w-]{8}", re.ASCII)
 
@@ -60,11 +55,18 @@ def keyring_of(stamp: str, data: bytes) -> Keyring:
     return Keyring(mark, key_id, bytes(data))
 
 
-def holds_content_sql(schema: str) -> str:
-    tests = (
-        f"EXISTS (SELECT 1 FROM {schema}.{table} WHERE {NOT_KEYRING if table == 'slips' else 'true'})"
-        for table in CONTENT_TABLES
-    )
+def holds_unsealed_sql(schema: str, mark_as_bytes: str, mark_as_text: str) -> str:
+    """The marks are parameters. A run's other content need not be looked at, as each run has an event."""
+    unsealed = {
+        "events": f"substr(data, 1, {MARK_LENGTH}) <> {mark_as_bytes}",
+        "slips": f"substr(data, 1, {MARK_LENGTH}) <> {mark_as_bytes} AND {NOT_KEYRING}",
+        "blobs": f"substr(data, 1, {MARK_LENGTH}) <> {mark_as_bytes}",
+        "tasks": f"substr(title, 1, {MARK_LENGTH}) <> {mark_as_text}",
+        "edges": f"substr(relation, 1, {MARK_LENGTH}) <> {mark_as_text}",
+        "passages": f"substr(text, 1, {MARK_LENGTH}) <> {mark_as_text}",
+        "vectors": f"substr(id, 1, {MARK_LENGTH}) <> {mark_as_text}",
+    }
+    tests = (f"EXISTS (SELECT 1 FROM {schema}.{table} WHERE {test})" for table, test in unsealed.items())
     return f"SELECT {' OR '.join(tests)}"
 
 

@@ -1,6 +1,7 @@
 """A missing or wrong key is a clear error, and costs no run."""
 
 import asyncio
+import secrets
 from types import SimpleNamespace
 
 import asyncpg
@@ -10,6 +11,7 @@ import pytest
 import perdure
 from perdure import Agent, ConfigError, Conflict, Context, ToolContext, tool, workflow
 from perdure.infrastructure.in_memory import InMemoryBackend
+from perdure.infrastructure.serving_factory import inspected, open_backend
 from perdure.kernel import KeyRequired
 from perdure.testing import FunctionModel
 from tests.encryption.conftest import MARKER, NEW, OLD, only
@@ -171,3 +173,28 @@ async def test_a_tool_in_the_transaction_commits_a_sealed_result(site):
         await reaches(run, "completed")
         assert await run.result() == MARKER
     assert await site.leaks() == []
+
+
+@only("postgres")
+async def test_workers_that_boot_together_under_a_role_that_owns_nothing_seal_once_and_rekey(site):
+    async with site.client(None):
+        pass
+    role, owner = f"role_{secrets.token_hex(6)}", await asyncpg.connect(site.url)
+    await owner.execute(
+        f"""CREATE ROLE {role} LOGIN PASSWORD 'secret'; GRANT USAGE ON SCHEMA perdure TO {role};
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA perdure TO {role}"""
+    )
+    try:
+        site.settings["url"] = f"postgresql://{role}:secret@{site.url.rpartition('@')[2]}"
+
+        async def boot():
+            async with site.connect(OLD, [markers.marker_echo]) as rt:
+                return await rt.run("marker_echo", MARKER)
+
+        assert await asyncio.gather(boot(), boot(), boot()) == [MARKER] * 3
+        async with open_backend(site.url) as backend:
+            assert (await inspected(backend, perdure.Settings(encryption_key=OLD)))[1] == "sealed"
+        assert (await site.rekey(f"{NEW},{OLD}"))["events"].sealed >= 6
+    finally:
+        await owner.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
+        await owner.close()

@@ -71,8 +71,7 @@ async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(u
             for id in ids
         ]
         claim = (
-            f"SELECT 'applied' FROM perdure.claim('w', '{{a}}', '{{NULL}}', {size}, 2, '', {FORMAT},"
-        claim += " NULL)"
+            f"SELECT 'applied' FROM perdure.claim('w', '{{a}}', '{{NULL}}', {size}, 2, '', {FORMAT}, NULL)"
         )
         rows = 0
         for statement in (

@@ -34,7 +34,7 @@ class LiveKeyring:
             if await backend.seal(stored, None):
                 live = cls(backend, secrets, stored)
                 # Asked only now, when nothing more can be written in the clear.
-                if not await backend.holds_content():
+                if not await backend.holds_unsealed(stored.mark):
                     await live.change(live.keys.settled())
                 return live
         return cls(backend, secrets, stored)

@@ -64,9 +64,9 @@ async def rekey(
         done["age"] = Tally(await graph.rewrite(keys.mark, reseal_edges))
     while len((now := await confirm()).in_use) > 1:
         await keyring.change(now.settled())
+    await sql.scrub()
     if clear_cache:
         await clear_cache()
-    await sql.scrub()
     return done
 
 

@@ -11,7 +11,7 @@ from perdure.kernel.runtime.sealing import Keyring
 class InMemorySealing:
     def __init__(self) -> None:
         self._keyring: Keyring | None = None
-        self._written = False
+        self._holds_unsealed = False
 
     async def keyring(self) -> Keyring | None:
         return self._keyring
@@ -21,14 +21,15 @@ class InMemorySealing:
             self._keyring = keyring
         return self._keyring == keyring
 
-    async def holds_content(self) -> bool:
-        return self._written
+    async def holds_unsealed(self, mark: str) -> bool:
+        return self._holds_unsealed
 
     def admit(self, contents: Iterable[bytes | str]) -> None:
         """Called before each write."""
-        if self._keyring and any(mark_of(each) != self._keyring.mark for each in contents):
+        if self._keyring is None:
+            self._holds_unsealed = True
+        elif any(mark_of(each) != self._keyring.mark for each in contents):
             raise refusal()
-        self._written = True
 
     def admit_worker(self, id: str, records: Iterable[WorkerRecord]) -> None:
         keyring = self._keyring

@@ -20,6 +20,7 @@ T = TypeVar("T")
 SEAL_SECONDS = 60
 """How long sealing outwaits the transactions that have written to Perdure's tables."""
 
+_ANALYZE = "ANALYZE runs, events, inbox, requests, blobs, slips, tasks, edges, passages, postings, vectors"
 _PRIMARY_KEY = """SELECT attname FROM pg_index, unnest(indkey) WITH ORDINALITY k(number, place), pg_attribute
     WHERE indrelid = $1::text::regclass AND indisprimary AND attrelid = indrelid AND attnum = number
     ORDER BY place"""
@@ -48,8 +49,9 @@ class PostgresSealing:
             "Perdure's tables stays open. End that transaction, and try again."
         )
 
-    async def holds_content(self) -> bool:
-        return bool((await self._pool.rows(sealing.holds_content_sql("perdure")))[0][0])
+    async def holds_unsealed(self, mark: str) -> bool:
+        sql = sealing.holds_unsealed_sql("perdure", "$1", "$2")
+        return bool((await self._pool.rows(sql, mark.encode(), mark))[0][0])
 
     @asynccontextmanager
     async def tables(self) -> AsyncIterator["PostgresSql"]:
@@ -94,4 +96,4 @@ class PostgresSql:
 
     async def scrub(self) -> None:
         """The planner's statistics hold samples of the old values. Only VACUUM FULL drops the old rows."""
-        await self.rows(f"ANALYZE {', '.join(sealing.CONTENT_TABLES)}")
+        await self.rows(_ANALYZE)

@@ -81,8 +81,9 @@ class SqliteSealing:
     async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
         return await self._writer.write(lambda db: _seal(db, keyring, replacing))
 
-    async def holds_content(self) -> bool:
-        return bool((await self._reader.rows(sealing.holds_content_sql("main")))[0][0])
+    async def holds_unsealed(self, mark: str) -> bool:
+        sql = sealing.holds_unsealed_sql("main", "?1", "?2")
+        return bool((await self._reader.rows(sql, mark.encode(), mark))[0][0])
 
     @asynccontextmanager
     async def tables(self) -> AsyncIterator["SqliteSql"]:

@@ -34,8 +34,8 @@ class Sealing(Protocol):
         - the heartbeats and claims of a worker whose agents do not include `key_id`.
         """
 
-    async def holds_content(self) -> bool:
-        """False only if there is no run, blob, slip, passage, vector or edge, apart from the keyring."""
+    async def holds_unsealed(self, mark: str) -> bool:
+        """Whether any content is left from before the first keyring, which has this mark."""
 
 
 class StoreSealer(Protocol):

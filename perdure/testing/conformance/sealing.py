@@ -43,17 +43,18 @@ class SealingChecks:
         assert await sealing.keyring() is None
         assert await sealing.seal(FIRST, None) and await sealing.seal(FIRST, None)
         assert not await sealing.seal(SECOND, None)
-        assert await sealing.keyring() == FIRST and not await sealing.holds_content()
+        assert await sealing.keyring() == FIRST
+        await backend.blobs.put("tenant", "run", "key", FIRST.mark.encode())
+        assert not await sealing.holds_unsealed(FIRST.mark)
         assert await sealing.seal(SECOND, FIRST)
         assert await sealing.keyring() == SECOND
-        await backend.blobs.put("tenant", "run", "key", SECOND.mark.encode())
-        assert await sealing.holds_content()
 
     async def test_a_sealed_backend_takes_content_only_with_the_newest_mark(self, backend: Backend) -> None:
         sealing, driver = _sealing(backend), Driver(backend)
         await driver.apply(driver.starting("run"), driver.commit("run", open=(request("old", "run"),)))
         await backend.register.put(Slip("tenant", "shelf", "old", "1", b"clear"), None)
         await sealing.seal(FIRST, None)
+        assert await sealing.holds_unsealed(FIRST.mark)
         await sealing.seal(SECOND, FIRST)
         for text, refused in [("", True), ("clear", True), (FIRST.mark, True), (SECOND.mark + "x", False)]:
             data = text.encode()
