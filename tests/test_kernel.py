@@ -23,10 +23,13 @@ PURE_MODULES = {
     "dataclasses",
     "datetime",
     "enum",
+    "functools",
+    "itertools",
     "math",
     "re",
     "shlex",
     "typing",
+    "urllib.parse",
     "uuid",
 }
 IMPURE_BUILTINS = {"open", "print", "input", "breakpoint", "eval", "exec", "__import__"}
@@ -36,6 +39,7 @@ CLOCK_READINGS = {"now", "utcnow", "today"}
 MAY_HOLD_FUNCTIONS = {
     "perdure.kernel.core.commands",
     "perdure.kernel.core.options",
+    "perdure.kernel.core.secrets",
     "perdure.kernel.storage.codec",
 }
 
@@ -54,7 +58,8 @@ def foreign_imports(source):
     return [
         name
         for name in names
-        if name.split(".")[0] not in PURE_MODULES and not f"{name}.".startswith("perdure.kernel.")
+        if PURE_MODULES.isdisjoint([name, name.split(".")[0]])
+        and not f"{name}.".startswith("perdure.kernel.")
     ]
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from perdure.agents.redaction import redacted
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment, Extensions, Health, Middleware
 from perdure.kernel.core.errors import ConfigError
@@ -79,20 +81,27 @@ async def running(
                 await resolved(augment.prepare(host))
             except Exception as error:
                 kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
+                # Python prints a cause whole, so one with a secret in it is left off.
+                trace = "".join(traceback.format_exception(error))
+                cause = error if redacted(trace) == trace else None
                 raise ConfigError(
                     f"The augment {augment.name} failed to start. {kind}{text(error)}"
-                ) from error
+                ) from cause
         yield
 
 
-async def health(augments: Sequence[Augment], text: Callable[[BaseException], str]) -> dict[str, Health]:
+async def health(
+    augments: Sequence[Augment], text: Callable[[BaseException | str], str]
+) -> dict[str, Health]:
     async def ask(augment: Augment) -> Health:
         try:
             async with asyncio.timeout(HEALTH_TIMEOUT):
                 answer = await resolved(augment.health())
         except Exception as error:
             return Health(False, f"{type(error).__name__}: {text(error)}")
-        return answer if isinstance(answer, Health) else Health(answer is not False)
+        if not isinstance(answer, Health):
+            return Health(answer is not False)
+        return Health(answer.ok, answer.detail and text(answer.detail))
 
     report: dict[str, Health] = {}
     for augment, answer in zip(augments, await asyncio.gather(*map(ask, augments)), strict=True):

@@ -1,23 +1,25 @@
 """The connection to one MCP server, and what its failures say about a call."""
 
 import asyncio
-import re
-import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TextIO, cast
+from itertools import pairwise
+from typing import Any
 
+from perdure.agents.redaction import Redactor, redact_library_logs
 from perdure.capabilities.mcp_failures import call_failure, http_statuses, note_status, with_status
+from perdure.capabilities.mcp_stderr import redacted_stderr
 from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown
+from perdure.kernel.core.secrets import SHORTEST, is_secret_name, secrets_in, without_values
 
 CONNECT_TIMEOUT = 60
 PROBE_TIMEOUT = 10
 MAX_PAGES = 1000
 MAX_EVENT = 32 * 2**20
-SHORTEST_SECRET = 6
 
-_SECRET_NAME = re.compile("key|token|secret|passw|auth|cookie|credential", re.IGNORECASE)
+_LOGGERS = ("httpx2", "mcp.client.streamable_http", "mcp.client.stdio")
+"""Those that quote the server's URL, or what the server said."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +32,15 @@ class Server:
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Any]:
+        redact_library_logs(*_LOGGERS)
+        # Some servers take their secret in the URL's path, or after an option such as --token.
+        given = [("secret", self.url), *self._arguments(), *self.env.items(), *self.headers.items()]
+        with Redactor(given).in_use():
+            async with self._opened() as client:
+                yield client
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[Any]:
         import httpx2
         import mcp
         from mcp.client.stdio import stdio_client
@@ -41,7 +52,10 @@ class Server:
             program = mcp.StdioServerParameters(
                 command=self.command[0], args=list(self.command[1:]), env=dict(self.env), cwd=self.cwd
             )
-            async with mcp.Client(stdio_client(program, cast(TextIO, sys.__stderr__)), **options) as client:
+            async with (
+                redacted_stderr() as stderr,
+                mcp.Client(stdio_client(program, stderr), **options) as client,
+            ):
                 yield client
             return
         timeout = httpx2.Timeout(None, connect=PROBE_TIMEOUT)
@@ -53,14 +67,19 @@ class Server:
             async with mcp.Client(transport, **options) as client:
                 yield client
 
+    def _arguments(self) -> list[tuple[str, str]]:
+        """Each word of the command after the first, with the option that it follows, if any."""
+        return [(before if before.startswith("-") else "", word) for before, word in pairwise(self.command)]
+
     def masked(self, text: str, *, every: bool = False) -> str:
         """Without the values of headers and variables that are named like secrets, or of `every` one."""
         given = [*self.env.items(), *self.headers.items()]
-        values = [value for name, value in given if every or _SECRET_NAME.search(name)]
+        values = [value for name, value in given if every or is_secret_name(name)]
         values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"
-        for value in sorted([*values, self.url * every], key=len, reverse=True):
-            text = text.replace(value, "[secret]") if len(value) >= SHORTEST_SECRET else text
-        return text
+        if every:
+            values += [self.url, *secrets_in("url", self.url)]
+            values += [secret for option, word in self._arguments() for secret in secrets_in(option, word)]
+        return without_values(text, {value for value in values if len(value) >= SHORTEST}, "[secret]")
 
     def explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -82,6 +82,10 @@ class Environment:
             if name.upper().startswith(prefix) and self.get(name)
         ]
 
+    def variables(self) -> list[tuple[str, str]]:
+        """Every name and value, with those of a `.env` that the process overrides."""
+        return [*os.environ.items(), *((name, entry.value) for name, entry in self._entries.items())]
+
     def place_of(self, name: str) -> tuple[Path, int] | None:
         """The `.env` and the line that give this variable its value, if one does."""
         entry = self._entries.get(name)

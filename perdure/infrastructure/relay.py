@@ -24,8 +24,8 @@ LONGEST_GAP = 0.1
 BACKLOG = 10_000
 """Hints beyond this many unsent ones are dropped."""
 
-MESSAGE_BYTES = 5900
-"""In base64 that stays under the 8,000 bytes of a NOTIFY."""
+MESSAGE_BYTES = 5888
+"""Encrypted and in base64, that stays under the 8,000 bytes of a NOTIFY."""
 
 TEXT_PIECE = 500
 
@@ -39,11 +39,21 @@ class Broadcast(Protocol):
         """Call `hear` with each message, until the connection fails."""
 
 
+class Cipher(Protocol):
+    """For a broadcast that strangers can hear and send to."""
+
+    def encrypt(self, message: bytes) -> bytes: ...
+
+    def decrypt(self, message: bytes) -> bytes:
+        """Raises `ValueError` for a message that is not to be believed."""
+
+
 class Relay:
     """A `Notifier` for every runtime on the database. It works between `start` and `stop`."""
 
-    def __init__(self, broadcast: Broadcast, name: str) -> None:
+    def __init__(self, broadcast: Broadcast, name: str, cipher: Cipher | None = None) -> None:
         self._broadcast, self._name = broadcast, name
+        self._cipher = cipher
         self._id = uuid.uuid4().hex[:12]
         self._local = LocalNotifier()
         self.listen = self._local.listen
@@ -77,7 +87,14 @@ class Relay:
 
     async def _flush(self) -> None:
         hints, self._unsent = list(self._unsent.values()), {}
-        await self._broadcast.publish([self._id + base64.b64encode(each).decode() for each in _packed(hints)])
+        await self._broadcast.publish([self._wrapped(each) for each in _packed(hints)])
+
+    def _wrapped(self, packed: bytes) -> str:
+        return self._id + base64.b64encode(self._cipher.encrypt(packed) if self._cipher else packed).decode()
+
+    def _unwrapped(self, message: str) -> bytes:
+        packed = base64.b64decode(message[len(self._id) :])
+        return self._cipher.decrypt(packed) if self._cipher else packed
 
     async def _publish(self) -> None:
         while True:
@@ -105,9 +122,7 @@ class Relay:
     def _hear(self, message: str) -> None:
         if not message.startswith(self._id):
             with suppress(ValueError, TypeError):  # from a newer version, or not from us at all
-                for kind, tenant, run_id, root, *delta in json.loads(
-                    base64.b64decode(message[len(self._id) :])
-                ):
+                for kind, tenant, run_id, root, *delta in json.loads(self._unwrapped(message)):
                     self._local.send(
                         Hint(HintKind(kind), tenant, run_id, root, TextDelta(*delta) if delta else None), ""
                     )

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
+from perdure.agents.redaction import Redactor
 from perdure.agents.registry import check_tools, registered
 from perdure.fabric.dispatch.artifacts import SHELF as ARTIFACTS
 from perdure.fabric.dispatch.artifacts import Artifacts
@@ -124,7 +125,7 @@ async def connect(
         concurrency: The runs executed at once. 100 unless a setting says otherwise.
         lease: How long this worker keeps its runs if it goes silent. 8 s unless a setting says otherwise.
         on_request: Told of each new request, at least once.
-        redact: Rewrites the text of errors before it is stored or shown to a model.
+        redact: Removes more from the text of errors than the secrets that Perdure removes itself.
         policy: Policies for every agent on this worker. `middleware` applies to all of them too.
         augments: Started with the worker. Their policies and middleware apply to every agent.
     """
@@ -143,6 +144,8 @@ async def connect(
     chain = _chain(chosen)
     encrypting.secrets_of(chosen)  # a bad key is reported before a database is made
     async with AsyncExitStack() as stack:
+        variables = [*env_file.Environment().variables(), *chosen.variables()]
+        redactor = stack.enter_context(Redactor(variables, redact).in_use())
         resolve_model = _model_resolver(stack)
         for agent in registry.values() if worker else ():
             for model in agent.profile.models:
@@ -169,7 +172,7 @@ async def connect(
             artifacts=Artifacts(store, folder) if folder else None,
             deps=deps,
             on_request=on_request,
-            redact=redact,
+            redactor=redactor,
         )
         host.openers[Planner] = lambda: ThreadPlanner(services)
         host.openers[BlobStore] = lambda: services.artifacts or store.backend.blobs

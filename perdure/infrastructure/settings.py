@@ -1,7 +1,7 @@
 """Settings, from the first of: arguments, the environment, `.env`, a profile, `perdure.toml`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,6 +58,20 @@ class Settings(BaseModel):
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
     encryption_key: SecretStr | None = None
     """The secret that seals all content. The one that it replaces follows it, after a comma."""
+
+    def variables(self) -> list[tuple[str, str]]:
+        """The names and values of those that are text, among which are the secrets."""
+        return list(_texts("", self.model_dump()))
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, SecretStr):
+        yield "secret", value.get_secret_value()
+    elif isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield from _texts(f"{name}_{key}", each)
 
 
 def load(

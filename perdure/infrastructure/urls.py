@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.secrets import without_values
 
 _MAY_HOLD_AT = {
     *("user", "username", "password", "application_name", "client_name", "host", "options"),
@@ -21,10 +22,7 @@ class ServerUrl:
     _secrets: tuple[str, ...] = field(repr=False)
 
     def scrub(self, error: BaseException) -> str:
-        text = str(error).rstrip(".") or type(error).__name__
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return without_values(str(error).rstrip(".") or type(error).__name__, self._secrets)
 
 
 def parse(url: str, server: str) -> ServerUrl:

@@ -41,6 +41,7 @@ PRINTS = {
     "memory": ["Noted.", "Is allergic to peanuts"],
     "messages": ["shipped"],
     "planning": ["Renew the certificate", "0 9 * * MON"],
+    "secrets": ["Card (card) was refused by https://bank.example.com/pay?***"],
     "workflows": ["Ode to rain\nOde to tea\n2\n"],
 }
 SCENES = {}

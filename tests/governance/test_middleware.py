@@ -88,7 +88,8 @@ async def test_readers_of_the_stream_end_with_the_text_that_middleware_wrote(liv
     listening, heard = asyncio.Event(), asyncio.Event()
 
     class Mask(Middleware):
-        live_text = live
+        if live:
+            live_text = True
 
         async def model(self, meta, request, call):
             await listening.wait()

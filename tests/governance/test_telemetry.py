@@ -237,7 +237,6 @@ def test_an_endpoint_without_the_extra_gets_a_warning(receiver):
 def test_a_reply_that_middleware_holds_back_stays_out_of_the_models_span(receiver):
     hold = """
 class Hold(perdure.Middleware):
-    live_text = False
 
     async def model(self, meta, request, call):
         return await call(request)

@@ -1,7 +1,11 @@
 """NOTIFY and Redis make things sooner, and nothing depends on them."""
 
 import asyncio
+import base64
+import json
+import uuid
 
+import asyncpg
 import pytest
 import redis.asyncio as aioredis
 
@@ -9,11 +13,14 @@ import perdure
 from perdure import Agent, tool
 from perdure.infrastructure.postgres import PostgresBackend
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.kernel.core.options import MAX_NAME_BYTES
+from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 from perdure.testing import ScriptedModel, call
 from tests.engine.test_approvals import refunder
 from tests.engine.test_loop import add
 from tests.engine.test_stream import Dictated, text_of
 from tests.support.services import Redis
+from tests.support.waiting import eventually
 
 NEVER_POLL = {"poll": 3600}
 
@@ -115,3 +122,37 @@ async def test_a_redis_url_with_an_option_that_does_not_suit_us_blocks_no_run(ur
         while requests := (state := await run.wait()).requests:
             await rt.approve(requests[0].id)
         assert state.status == "completed"
+
+
+async def test_another_role_can_neither_read_nor_forge_nor_repeat_hints(url, sql):
+    role, overheard, believed = f"reports_{uuid.uuid4().hex}", [], []
+    longest = '"' * MAX_NAME_BYTES
+    text = Hint(HintKind.TEXT, "acme-corp", "run-4711", longest, TextDelta(1, "1.0", 0, "ninety thousand"))
+    last = Hint(HintKind.TEXT, longest, longest, longest, TextDelta(1, "1.0", 0, "\0" * 500))
+    await sql.execute(f"CREATE ROLE {role} LOGIN")
+    stranger = await asyncpg.connect(url, user=role)
+    try:
+        await stranger.add_listener("perdure", lambda *notice: overheard.append(notice[-1]))
+        async with PostgresBackend(url) as sender, PostgresBackend(url) as reader:
+            with pytest.raises(asyncpg.InsufficientPrivilegeError):
+                await stranger.fetch("SELECT * FROM perdure.meta")
+            reader.notifier.listen("reader", believed.append)
+            # Hints are lost until the reader's connection listens.
+            await eventually(lambda: sender.notifier.send(Hint(HintKind.WORK), "") or believed)
+            sender.notifier.send(text, "")
+            await eventually(lambda: text in believed)
+            await stranger.execute("SELECT")  # by its answer, the stranger has heard it too
+            believed.clear()
+            invented = json.dumps([["text", "acme-corp", "run-4711", "run-4711", 1, "1.0", 0, "Pay me", 0]])
+            forged = "0" * 12 + base64.b64encode(invented.encode()).decode()
+            renamed = ["0" * 12 + each[12:] for each in overheard]
+            for message in [forged, "", "é", *overheard, *renamed]:
+                await stranger.execute("SELECT pg_notify('perdure', $1)", message)
+            sender.notifier.send(last, "")
+            await eventually(lambda: believed)
+            assert believed == [last]
+    finally:
+        await stranger.close()
+        await sql.execute(f"DROP ROLE {role}")
+    heard = b"".join(base64.b64decode(each[12:]) for each in renamed)
+    assert heard and not any(word in heard for word in (b"acme-corp", b"run-4711", b"ninety"))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from perdure.agents.redaction import redacted
 from perdure.fabric.dispatch.asking import outcome_subject
 from perdure.fabric.dispatch.requests import decide
 from perdure.fabric.log.changes import Draft
@@ -111,8 +112,8 @@ def _with_warning(text: str | None) -> str:
 def _unstorable(error: Unstorable, effect: str | None = Effect.ONCE) -> Data:
     """The outcome of a call that ran. `final` keeps even a resume from running it again."""
     if effect == Effect.READ:
-        return {"outcome": "failed", "type": "Unstorable", "message": str(error)}
-    message = f"The call ran and took effect, so do not repeat it. {error}"
+        return {"outcome": "failed", "type": "Unstorable", "message": redacted(error)}
+    message = f"The call ran and took effect, so do not repeat it. {redacted(error)}"
     return {"outcome": "failed", "type": "Unstorable", "message": message, "final": True}
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+from perdure.agents.redaction import Redactor
 from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.artifacts import Artifacts
@@ -39,7 +40,7 @@ class Services:
     """Set if tools' blobs are kept outside the database."""
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
-    redact: Callable[[str], str] | None = None
+    redactor: Redactor = field(default_factory=Redactor)
     leases_held_since: Callable[[float], bool] = lambda then: False
     """Whether this worker's leases have surely held since that monotonic time."""
     instrument: Callable[[Tool], Tool] = lambda tool: tool
@@ -69,11 +70,7 @@ class Services:
 
     def error_text(self, error: BaseException | str) -> str:
         """What may be stored, logged or shown to a model."""
-        try:
-            text = str(error)
-            text = str(self.redact(text)) if self.redact else text
-        except Exception as failure:
-            return f"(withheld, because redact or str raised {type(failure).__name__})"
+        text = self.redactor.redact(error)
         return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
 
     def adopt(self, task: asyncio.Task[None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from perdure.agents import allocator
 from perdure.agents.agent import Agent
 from perdure.agents.gate import why_hidden
+from perdure.agents.redaction import redacted
 from perdure.fabric.engine.governance import Governance
 from perdure.fabric.log.store import Data
 from perdure.kernel.core.errors import NotAllowed, Stopped
@@ -42,7 +43,7 @@ async def hidden_tools(agent: Agent[Any], meta: RunMeta, governance: Governance)
                 if (await governance.judge(agent, tool, {}, None)).approvals:
                     why = f"{name} needs approval, and its provider would not wait for that."
             except NotAllowed as error:
-                why = str(error)
+                why = redacted(error)
         if why:
             hidden[name] = why
     return hidden

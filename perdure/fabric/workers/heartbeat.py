@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from threading import Thread
 
+from perdure.agents.redaction import redacted
 from perdure.agents.threads import OnceThreads
 from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.patience import PATIENCE, retrying
@@ -88,7 +89,9 @@ class Heartbeat:
                     await asyncio.wait_for(beat(), max(lease / 2, 1))
                 except Exception as error:
                     if not self._failing:
-                        logger.warning("The worker cannot renew its leases: %s", str(error) or "no answer")
+                        logger.warning(
+                            "The worker cannot renew its leases: %s", redacted(error) or "no answer"
+                        )
                     self._failing = True
                     continue
                 if self._failing or time.monotonic() - self._renewed > lease:

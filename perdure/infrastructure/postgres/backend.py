@@ -12,6 +12,7 @@ from perdure.infrastructure.postgres import readers, schema, wire
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.graph import PostgresGraphStore
+from perdure.infrastructure.postgres.hint_cipher import HintCipher
 from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
@@ -62,6 +63,7 @@ class PostgresBackend:
                     raise migrations.behind(database.url.label)
                 await schema.migrate(database, connection)
             self.identity: str = await connection.fetchval("SELECT identity FROM perdure.meta")
+            cipher = HintCipher(await connection.fetchval("SELECT hint_key FROM perdure.meta"))
         pool = self._pool = await database.pool(self._pool_size)
         # Tools keep their connections for long and may change them, so they get a pool of their own.
         self._tools = await database.pool(self._pool_size, reset=True)
@@ -84,7 +86,7 @@ class PostgresBackend:
         self.stores[VectorStore] = lambda: PgVectorStore.open(pool)
         # On connections of their own, these wait for no reader, and find their statements planned.
         self._commits, self._hints = await database.pool(1), await database.pool(1)
-        self.notifier = Relay(NotifyBroadcast(self._hints), database.url.label)
+        self.notifier = Relay(NotifyBroadcast(self._hints), database.url.label, cipher)
         if self._notify:
             self.notifier.start()
         return self

@@ -8,9 +8,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from perdure.infrastructure.env_file import Environment
 from perdure.kernel.core.errors import ConfigError
-
-# Shorter keys are placeholders, such as "x", and hiding those would garble every message.
-SHORTEST_KEY = 6
+from perdure.kernel.core.secrets import SHORTEST, without_values
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +30,7 @@ class Endpoint:
     secrets: tuple[str, ...] = field(repr=False)
 
     def hide_secrets(self, text: str) -> str:
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return text
+        return without_values(text, self.secrets)
 
 
 def find_endpoint(
@@ -48,7 +44,7 @@ def find_endpoint(
     key = api_key.strip()
     # A server quotes a header's token without the scheme before it.
     tokens = (value.rpartition(" ")[2] for value in headers.values())
-    secrets = [value for value in (key, *tokens) if len(value) >= SHORTEST_KEY]
+    secrets = [value for value in (key, *tokens) if len(value) >= SHORTEST]
     sent = {"Authorization": f"Bearer {key}"} if key else {}
     if url.username or url.password:
         # The HTTP client logs every URL, so the password moves to the header that it stands for.

@@ -15,8 +15,8 @@ from perdure.kernel.tools.tool import ToolContext
 class Middleware(Protocol):
     """It wraps live calls, never replayed ones. `Stopped` from `model` or `on_start` fails the run."""
 
-    live_text: bool = True
-    """With False, nobody sees the model's text until `model` has returned it."""
+    live_text: bool = False
+    """Nobody sees the model's text until `model` has returned it. Set True if `model` only watches."""
 
     async def model(
         self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]

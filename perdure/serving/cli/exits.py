@@ -5,6 +5,7 @@ import sys
 import traceback
 from enum import IntEnum
 
+from perdure.agents.redaction import redacted, without_secret_values
 from perdure.kernel.core import errors
 from perdure.serving.cli.terminal import err, styled
 
@@ -51,7 +52,9 @@ def report(error: BaseException) -> Exit:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.BROKEN_PIPE
     if isinstance(error, errors.PerdureError):
-        err.say(styled("Error: ", "bold red"), str(error))
+        err.say(styled("Error: ", "bold red"), without_secret_values(str(error)))
         return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
-    err.say("".join(traceback.format_exception(error)), "This is a fault in Perdure. Please report it.")
+    err.say(
+        redacted("".join(traceback.format_exception(error))), "This is a fault in Perdure. Please report it."
+    )
     return Exit.BUG

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
+from perdure.agents.redaction import redacted
 from perdure.infrastructure.serving_factory import nearest
 from perdure.kernel.core.errors import ConfigError
 
@@ -59,7 +60,7 @@ def _explained(source: str, declared: Collection[str], load: Callable[[], Module
                 advice = nearest(source, declared, "declared agents")
                 raise ConfigError(f"There is no agent or module {source}. {advice}") from None
             raise ConfigError(f"There is no module {source}. Name an agent as {FORMS}.") from None
-        problem = f"{type(error).__name__}: {error}"
+        problem = f"{type(error).__name__}: {redacted(error)}"
         raise ConfigError(f"{source} could not be imported{_place(error)}. {problem}") from None
 
 

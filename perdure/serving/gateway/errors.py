@@ -4,6 +4,7 @@ import logging
 import traceback
 from typing import Any
 
+from perdure.agents.redaction import redacted
 from perdure.kernel.core import errors
 from perdure.kernel.core.errors import PerdureError
 
@@ -48,7 +49,7 @@ CODES: dict[type[Exception], tuple[int, str]] = {
 def described(error: Exception) -> tuple[int, dict[str, Any]]:
     """The HTTP status, and `code`, `message` and perhaps `retry_after`. An unforeseen error is logged."""
     status, code = next((CODES[kind] for kind in type(error).__mro__ if kind in CODES), (500, "internal"))
-    problem: dict[str, Any] = {"code": code, "message": str(error)}
+    problem: dict[str, Any] = {"code": code, "message": redacted(error)}
     if isinstance(error, errors.Refused):
         problem["retry_after"] = error.retry_after
     elif status == 503:  # its own text may name the database's host

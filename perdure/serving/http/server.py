@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from perdure.agents.redaction import redact_library_logs
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.http import lasting
 from perdure.serving.http.guard import MAX_CONNECTIONS
@@ -58,6 +59,7 @@ def allow_many_files() -> None:
 @asynccontextmanager
 async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[str]:
     """Serve until the block is left. Gives the URL."""
+    redact_library_logs("uvicorn.error")  # it logs the traceback of whatever a route lets through
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -44,6 +44,8 @@ class Fuse(Middleware):
     events share a commit.
     """
 
+    live_text = True
+
     def __init__(self, target: str | None) -> None:
         self.target = target
         self.passed: list[str] = []

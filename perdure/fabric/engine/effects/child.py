@@ -69,12 +69,16 @@ class ChildCall(GatedCall[AgentTool]):
         except ToolFailed as refusal:
             return self._failed(self._refused(refusal))
         except (Conflict, ThreadBusy) as error:
-            return self._failed({"type": type(error).__name__, "message": str(error)})
+            return self._failed(
+                {"type": type(error).__name__, "message": self.execution.services.error_text(error)}
+            )
         except Stopped as error:
             if self._call_id:
                 raise
             # A workflow gets it as an error, so that its `finally` can undo what it has done.
-            return self._failed({"type": "Stopped", "code": error.code, "message": str(error)})
+            return self._failed(
+                {"type": "Stopped", "code": error.code, "message": self.execution.services.error_text(error)}
+            )
         child, log = self.trail.child, self.log
         if not self._handle:
             return await _outcome(self, child, self._labels())
@@ -311,7 +315,8 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
         try:
             return log.draft(Kind.CHILD_COMPLETED, {**about, "result": data["output"]}, "The child's output")
         except Unstorable as error:
-            why = {"type": "RunFailed", "message": str(error), "code": "unstorable", "final": True}
+            message = effect.execution.services.error_text(error)
+            why = {"type": "RunFailed", "message": message, "code": "unstorable", "final": True}
     if "call_id" in about and "unconfirmed" in about:
         account = _account(about["unconfirmed"], resumable=not why.get("final"))
         why["message"] = f"{why['message']}\n{account}"

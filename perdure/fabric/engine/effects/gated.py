@@ -198,7 +198,8 @@ class GatedCall(Effect, Generic[G]):
                     fixed = self.log.values.fix_edit(tool, self._arguments, decision["arguments"])
                 decision = {**decision, "arguments": fixed}
             except ToolFailed as error:
-                problem = f"The edited arguments were refused. {error.message}"
+                why = self.execution.services.error_text(error.message)
+                problem = f"The edited arguments were refused. {why}"
                 # The edit is left out: until it is validated, a secret in it is plain text.
                 decision = {name: value for name, value in decision.items() if name != "arguments"}
         asking.close(self.log, self.trail, {**decision, "invalid": problem} if problem else decision)
