@@ -186,7 +186,7 @@ async def finish(rt):
                 elif request.tool == "refund":
                     await tenant.approve(request.id)
                 elif request.tool == "confirm":
-                    await tenant.approve(request.id, by=app.CAROL)
+                    await tenant.approve(request.id, by=Caller("dave", roles=["finance"]))
             fired = all(each.last_run_id for each in await tenant.schedules())
             states += [fired, *(each.status.ended for each in await tenant.runs())]
         return all(states)
