@@ -274,6 +274,9 @@ async def _outcome(effect: Effect, child: str, labels: Data) -> Draft:
     log.ledger.forget_unfinished(child)  # a resumed run waits again for one that it had given up
     if effect.trail.voided:  # the run died of this child's failure, and has been resumed
         run = await retrying(lambda: store.run(tenant, child))
+        # The child is resumed by a commit of its own, and whatever ends this call must then cancel it.
+        log.record(Kind.CHILD_RESUMING, key=effect.key, tool=about["tool"], child=child)
+        await log.commit()
         if problem := await _resume(effect, child):
             why = {"type": "RunFailed", "code": "error", "message": problem, "final": True}
             return log.draft(Kind.CHILD_FAILED, {**about, **why})

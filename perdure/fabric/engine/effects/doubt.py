@@ -144,6 +144,8 @@ class OwnAttempt:
         """Wait until `reconcile` is worth asking again. Gives False if a person must be asked instead."""
         trail, now = self._call.trail, self._call.now()
         since = trail.doubt.get("since", now)
+        if self._ended_at is None and self._log.mailbox.peek(ENDED + self._subject):
+            return True  # word of the attempt's end came during the look-up, and is not to be dropped below
         if over_at is not None:
             until = over_at + self._quiet
         elif trail.request or now >= since + ASK_AFTER or (trail.worker is None and not self._last):
