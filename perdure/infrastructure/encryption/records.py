@@ -1,7 +1,7 @@
 """The kernel's records, sealed and opened. Whatever a function here leaves as it is stays readable."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from perdure.infrastructure.encryption import places
 from perdure.infrastructure.encryption.cipher import NO_CIPHER, Cipher, Damaged
@@ -15,6 +15,7 @@ from perdure.kernel.storage.history import Entry
 from perdure.kernel.storage.search import Namespace, Passage
 
 _LINK_LENGTH_BYTES = 2
+_COMMIT_FIELDS = [(each.name, vars(Commit)[each.name].__set__) for each in fields(Commit)]
 
 
 def seal_commit(keys: Keys, commit: Commit) -> Commit:
@@ -43,7 +44,11 @@ def seal_commit(keys: Keys, commit: Commit) -> Commit:
             replace(each, data=cipher.seal(each.data, places.message(each.run_id, each.id, each.subject)))
             for each in commit.deliver
         )
-    return replace(commit, **sealed)  # type: ignore[arg-type]
+    # `replace` would take as long as all the sealing of a usual commit.
+    copy = object.__new__(Commit)
+    for name, set_field in _COMMIT_FIELDS:
+        set_field(copy, sealed[name] if name in sealed else getattr(commit, name))
+    return copy
 
 
 def seal_entry(cipher: Cipher, run_id: str, entry: Entry) -> Entry:
