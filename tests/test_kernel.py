@@ -25,6 +25,7 @@ PURE_MODULES = {
     "enum",
     "functools",
     "itertools",
+    "hashlib",
     "math",
     "re",
     "shlex",
@@ -40,6 +41,7 @@ MAY_HOLD_FUNCTIONS = {
     "perdure.kernel.core.commands",
     "perdure.kernel.core.options",
     "perdure.kernel.core.secrets",
+    "perdure.kernel.runtime.erasure",
     "perdure.kernel.storage.codec",
 }
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 
 from perdure.agents.tool import tool
-from perdure.capabilities.callers import scope_of
+from perdure.capabilities.callers import FACTS, scope_of
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput
-from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.core.host import Host
+from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.sealing import StoreSealer
-from perdure.kernel.storage.graph import Edge, GraphStore
+from perdure.kernel.storage.graph import ClearableGraphStore, Edge, GraphStore
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_FACTS = 200
@@ -52,7 +53,17 @@ class Graph(Augment):
         return (await meta.host.store(StoreSealer)).sealed(GraphStore, self._given)
 
     def _place(self, meta: RunMeta) -> tuple[str, str]:
-        return meta.tenant, f"shared:{self._shared}" if self._shared else scope_of(meta.caller, "caller")
+        return meta.tenant, f"shared:{self._shared}" if self._shared else scope_of(meta.caller, FACTS)
+
+    async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
+        if self._given is None or self._shared:  # the backend clears its own store
+            return
+        if not hasattr(self._given, "clear"):
+            raise ConfigError(
+                f"The facts of a person cannot be erased from a {type(self._given).__name__}, which has no "
+                "`clear`. Implement perdure.kernel.ClearableGraphStore, and forget again."
+            )
+        await cast(ClearableGraphStore, self._given).clear(tenant, scope_of(caller, FACTS))
 
     async def guidance(self, meta: RunMeta) -> str:
         return (

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure.agents.tool import tool
-from perdure.capabilities.callers import scope_of
+from perdure.capabilities.callers import MEMORIES, scope_of
 from perdure.capabilities.decoding import storable
 from perdure.capabilities.search import Hit, Index, check_embedder
 from perdure.kernel.agent.extensions import Augment, ContextBlock
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
-from perdure.kernel.core.identity import RunMeta, Trust
+from perdure.kernel.core.identity import Caller, RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.embedding import EmbeddingClient
 from perdure.kernel.runtime.backend import Clock
@@ -125,6 +125,17 @@ class Memories(Augment):
             f"Forgot {id}." if found else f"There is no memory {id}. Recall gives the ids of those there are."
         )
 
+    async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
+        _, store, vectors = self._parts
+        if store is None and vectors is None:  # the backend clears its own stores
+            return
+        index, space = (
+            await Index.open(host, None, store, vectors),
+            Namespace(tenant, scope_of(caller, MEMORIES)),
+        )
+        for source in await index.sources(space):
+            await index.replace(space, source, [])
+
     async def _index(self, host: Host) -> Index:
         return await Index.open(host, *self._parts)
 
@@ -142,7 +153,7 @@ class Memories(Augment):
 
 
 def _space(meta: RunMeta) -> Namespace:
-    return Namespace(meta.tenant, scope_of(meta.caller, "memories"))
+    return Namespace(meta.tenant, scope_of(meta.caller, MEMORIES))
 
 
 def _id(text: str) -> str:

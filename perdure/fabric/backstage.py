@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.slips import EVERY_TENANT, Shelf
 from perdure.fabric.log.store import Store
 from perdure.fabric.run import RunState, state_of
 from perdure.fabric.runtime import Runtime
@@ -60,8 +60,8 @@ class Backstage:
         await self._door.count(caller)
 
     def common_shelf(self, name: str) -> Shelf:
-        """For what must be found before its tenant is known. No tenant has the empty name."""
-        return Shelf(self._store, "", name)
+        """For what must be found before its tenant is known."""
+        return Shelf(self._store, EVERY_TENANT, name)
 
     async def drain(self) -> None:
         if self._worker:

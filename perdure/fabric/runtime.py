@@ -9,7 +9,16 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_is_registered
-from perdure.fabric.dispatch import control, erasing, forking, requests, schedules, starting, topics
+from perdure.fabric.dispatch import (
+    control,
+    erasing,
+    forgetting,
+    forking,
+    requests,
+    schedules,
+    starting,
+    topics,
+)
 from perdure.fabric.dispatch.admission import Door
 from perdure.fabric.dispatch.outcomes import with_stored_result
 from perdure.fabric.dispatch.requests import Request
@@ -329,6 +338,13 @@ class Runtime:
         return await erasing.prune(
             self._services, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
         )
+
+    async def forget(self, caller_id: str) -> int:
+        """Cancel a person's runs, and erase all that is kept of them. Gives the number of threads.
+
+        Raises `ThreadBusy` if another caller's run is unfinished on one of those, once the rest is erased.
+        """
+        return await forgetting.forget(self._services, self._tenant, caller_id)
 
     async def verify(self, run_id: str | None = None, *, allow_unkeyed: bool = False) -> audit.Verification:
         """Check the chains of a run and its children, or of all the tenant's runs.

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from perdure.infrastructure.links import links_of
 from perdure.kernel.runtime.commit import Commit, Wakeup
 
 
@@ -28,5 +29,6 @@ def routine(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
         return "appends" if commit.mail is None else None
     if len(commit.start) == 1 and not (commit.fence or commit.events or commit.spend or commit.next):
         new = commit.start[0]
-        return "starts" if new.fresh and new.id == commit.run_id and new.not_before is None else None
+        is_plain = new.fresh and new.not_before is None and not links_of(new.attribution)
+        return "starts" if is_plain and new.id == commit.run_id else None
     return None

@@ -46,6 +46,7 @@ def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
         worker=row[20],
         last_commit=row[21],
         spend=Spend(Usage(row[22], row[23], row[24], row[25], row[26]), row[27], row[28]),
+        caller=row[29],
     )
 
 

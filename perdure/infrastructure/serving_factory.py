@@ -197,6 +197,7 @@ async def _working(services: Services, settings: Settings, own_only: bool) -> As
         keep_parked=settings.keep_parked,
         drain=settings.drain,
         stuck_after=settings.stuck_after,
+        retention=settings.retention,
         own_only=own_only,
     )
     worker, patient = Worker(services, options), False

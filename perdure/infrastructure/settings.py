@@ -9,12 +9,24 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from perdure.infrastructure.limits import Limits
+from perdure.kernel.core.options import MAX_SECONDS, typed_seconds
 
 Seconds = Annotated[
     float,
     BeforeValidator(lambda value: value.total_seconds() if isinstance(value, timedelta) else value),
     Field(ge=0, le=86_400),
 ]
+
+
+def _age(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, bool):  # pydantic would read true as one second, and everything would be erased
+        raise ValueError("give a duration, such as 30d")
+    return (typed_seconds(value) or value) if isinstance(value, str) else value
+
+
+Age = Annotated[float, BeforeValidator(_age), Field(gt=0, le=MAX_SECONDS)]
 
 DEFAULT_URL = "sqlite:///.perdure/perdure.db"
 
@@ -54,6 +66,8 @@ class Settings(BaseModel):
     """Rates, queues and spending caps. The environment gives them as JSON."""
     artifacts: Path | None = None
     """A folder for the blobs that tools keep. Without one they go in the database."""
+    retention: Age | None = None
+    """Workers prune every tenant's threads that have been idle for this long: seconds, or such as 30d."""
     audit_key: SecretStr | None = None
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
     encryption_key: SecretStr | None = None

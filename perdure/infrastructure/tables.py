@@ -3,13 +3,15 @@
 The in-memory and SQLite backends both run this code, each inside one transaction at a time.
 """
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
+from perdure.infrastructure.links import Link, links_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, Verdict
+from perdure.kernel.runtime.erasure import STEER, Attribution
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
@@ -52,7 +54,17 @@ class Tables(Protocol):
     def asks(self, run: RunRecord) -> bool:
         """Whether it has an open request."""
 
-    def erase(self, run: RunRecord) -> None: ...
+    def link(self, run: RunRecord, links: Sequence[Link]) -> None: ...
+    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
+        """The runs that have a link to its budget."""
+
+    def erase(self, run: RunRecord) -> None:
+        """With all that it has but its messages."""
+
+    def erase_messages(self, thread: AgentId, run_ids: Set[str]) -> Sequence[tuple[str, str]]:
+        """Those that these runs of the thread got. Gives the id and subject of each."""
+
+    def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None: ...
     def erased(self, tenant: str, run_id: str) -> bool: ...
 
 
@@ -136,8 +148,11 @@ def _start(tables: Tables, commit: Commit, new: NewRun) -> bool:
         admitted=admitted,
         rank=_rank(new.priority, commit.at) if admitted else None,
         wake_at=new.not_before,
+        caller=new.attribution.caller if new.attribution else None,
     )
     tables.insert(run)
+    if links := links_of(new.attribution, new.lineage):
+        tables.link(run, links)
     tables.append(run, [new.first])
     return admitted
 
@@ -252,12 +267,27 @@ def started(tables: Tables, agents: Set[str], now: float) -> None:
             _wake(tables, run, now)
 
 
+def attribute(tables: Tables, tenant: str, attributions: Mapping[str, Attribution]) -> None:
+    for run_id, attribution in attributions.items():
+        if run := tables.run(tenant, run_id):
+            tables.update(run, caller=run.caller or attribution.caller)
+            tables.link(run, links_of(attribution))
+
+
 def erase(tables: Tables, thread: AgentId, before: float | None, limit: int) -> list[str] | None:
+    def is_active(run: RunRecord) -> bool:
+        return not run.status.ended or (before is not None and run.updated_at >= before)
+
     runs = tables.trees(thread)
-    for run in runs:
-        if not run.status.ended or (before is not None and run.updated_at >= before) or tables.asks(run):
-            return None
+    if any(is_active(run) or tables.asks(run) or any(map(is_active, tables.bound_by(run))) for run in runs):
+        return None
     doomed = sorted(runs, key=lambda run: (-len(run.lineage), run.turn, run.id))[:limit]
+    by_thread: dict[AgentId, set[str]] = {}
     for run in doomed:
         tables.erase(run)
-    return [run.id for run in doomed]
+        by_thread.setdefault(run.address, set()).add(run.id)
+    messages = [each for address, ids in by_thread.items() for each in tables.erase_messages(address, ids)]
+    steering = [id.removeprefix(f"{STEER}/") for id, subject in messages if subject == STEER]
+    erased = [run.id for run in doomed]
+    tables.add_tombstones(thread.tenant, erased + steering)
+    return erased

@@ -76,13 +76,14 @@ from perdure.kernel.runtime.commit import (
     Verdict,
     Wakeup,
 )
+from perdure.kernel.runtime.erasure import Attribution, Erasure, tombstone
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess, Meter
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip
 from perdure.kernel.runtime.sealing import Keyring, Sealing, StoreSealer
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
-from perdure.kernel.storage.graph import Edge, GraphStore
+from perdure.kernel.storage.graph import ClearableGraphStore, Edge, GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
 from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
@@ -98,6 +99,7 @@ __all__ = [
     "Allow",
     "AlreadySettled",
     "Approval",
+    "Attribution",
     "Augment",
     "Backend",
     "Backlog",
@@ -110,6 +112,7 @@ __all__ = [
     "ChatMessage",
     "Child",
     "Claim",
+    "ClearableGraphStore",
     "Clock",
     "Codec",
     "CommandResult",
@@ -127,6 +130,7 @@ __all__ = [
     "Effect",
     "EmbeddingClient",
     "Entry",
+    "Erasure",
     "Event",
     "EventKind",
     "EventLog",
@@ -231,4 +235,5 @@ __all__ = [
     "Verdict",
     "Wakeup",
     "WorkerRecord",
+    "tombstone",
 ]

@@ -14,6 +14,7 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.commit import Commit, Fence, NewRun, Outcome, Settlement, Transition, Wakeup
+from perdure.kernel.runtime.erasure import STEER, Attribution, tombstone
 from perdure.kernel.runtime.records import FORMAT, RequestKind, RequestRecord, Spend, Status
 from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
@@ -68,9 +69,16 @@ class Dice(Random):
             alone=self.chance(0.2),
             format=FORMAT + 1 if self.chance(0.1) else FORMAT,
             fresh=fresh,
+            attribution=self.maybe(self.attribution(), 0.7),
         )
 
+    def attribution(self):
+        others = self.several(lambda: self.choice(PEOPLE[1:]), 0.2)
+        return Attribution(self.choice(PEOPLE), others, self.several(lambda: self.choice(RUNS), 0.2))
+
     def message(self, run_id):
+        if self.chance(0.1):
+            return Message(f"{STEER}/{self.choice(RUNS)}", run_id, STEER, b"", self.time())
         return Message(self.choice(MESSAGES), run_id, self.choice("st"), self.choice(DATA), self.time())
 
     def request(self, run):
@@ -230,6 +238,17 @@ class Pair:
         )
         await self.ask("scheduler.stranded", {thread.name: dice.randint(1, 2)}, 3, shape=list)
         await self.ask("erase", thread, dice.maybe(dice.time()), dice.randint(1, 3))
+        digests = [tombstone(thread.tenant, run_id) for run_id in RUNS]
+        await self.ask("erasure.tombstoned", thread.tenant, digests, shape=set)
+
+    async def attribute(self, dice):
+        tenant, after = dice.tenant(), dice.choice(["", "r"])
+        await self.ask(
+            "erasure.unattributed", tenant, dice.chance(0.5), after, dice.randint(1, 3), shape=list
+        )
+        await self.ask("erasure.attribute", tenant, {id: dice.attribution() for id in dice.subset(RUNS)})
+        await self.ask("erasure.runs_of", tenant, dice.choice(PEOPLE[1:]), shape=list)
+        await self.ask("erasure.tenants", dice.choice(["", *TENANTS]), dice.randint(1, 3), shape=list)
 
     async def blob(self, dice):
         place = dice.tenant(), dice.choice(RUNS[:2]), dice.choice("kl")
@@ -327,7 +346,8 @@ OPERATIONS = {
     Pair.reap: 1,
     Pair.started: 1,
     Pair.blob: 1,
-    Pair.erase: 2,
+    Pair.erase: 3,
+    Pair.attribute: 2,
     Pair.follow: 2,
     Pair.slip: 4,
 }
@@ -337,6 +357,7 @@ ANSWERS = [
     *("runs.get", "runs.find", "requests.get", "requests.find"),
     *("scheduler.claim", "scheduler.reap", "scheduler.held", "recovered"),
     *("erase", "runs.threads", "scheduler.stranded"),
+    *("erasure.tombstoned", "erasure.unattributed", "erasure.runs_of", "erasure.tenants"),
     *("inbox.recipient", "inbox.dead", "runs.beneath", "follows.followers"),
     *("register.get", "register.find", "register.due", "register.put", "register.remove"),
 ]

@@ -102,6 +102,16 @@ class TestAGE(GraphStoreChecks):
             async with site.connect(NEW, agents) as rt:
                 await markers.check_readable(rt, MARKER, ALICE)
 
+    async def test_forgetting_a_person_clears_their_facts_there(self, age_url):
+        store, people = AGEGraphStore(age_url, pool_size=1), [perdure.Caller("ann"), perdure.Caller("bob")]
+        agent = obedient(Graph(store=store))
+        async with store, perdure.connect("memory://", agents=[agent]) as rt:
+            for caller in people:
+                await rt.run(agent, order("graph_add", facts=facts("me likes tea")), caller=caller)
+            await rt.forget("ann")
+            left = [await store.touching("default", f"caller/{each.id}", ["me"], 5) for each in people]
+            assert [len(each) for each in left] == [0, 1]
+
 
 async def test_a_server_without_age_and_a_bad_graph_name_are_explained(postgres_url):
     with pytest.raises(ConfigError, match="graph="):

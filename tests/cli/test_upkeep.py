@@ -42,6 +42,15 @@ async def test_the_printed_sql_is_all_that_an_operator_must_run(shell, url):
         assert (await (await rt.start(shop.echo, "hi")).wait()).status == "completed"
 
 
+async def test_forget_erases_one_person_of_one_tenant(shell, rt):
+    for tenant, caller in [("default", "ann"), ("default", "bob"), ("acme", "ann")]:
+        await rt.tenant(tenant).run(shop.echo, "hi", thread=caller, caller=perdure.Caller(caller))
+    assert (await shell("forget", "ann")).out == "Erased ann from tenant default, with 1 thread.\n"
+    assert [run.thread for run in await rt.runs()] == ["bob"]
+    assert (await shell("forget", "ann", "--tenant", "acme", "--json")).json == {"threads": 1}
+    assert "not one person" in (await shell("forget", "owner", code=2)).err
+
+
 async def test_prune_erases_only_what_is_old_enough(shell, rt):
     await rt.run(shop.echo, "hi")
     assert "such as 30d" in (await shell("prune", "--older-than", "30", code=2)).err

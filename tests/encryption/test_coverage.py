@@ -33,13 +33,14 @@ from tests.encryption.conftest import OLD
 
 RECORDS = {
     "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children",
-    "NewRun": "lineage agent thread *first",
+    "NewRun": "lineage agent thread *first attribution",
+    "Attribution": "caller others budgets",
     "Settlement": "request_id *outcome",
     "Transition": "*reason",
     "Entry": "kind *data *link",
     "HistoryEntry": "run_id *entry",
     "Message": "id run_id subject *data",
-    "RunRecord": "tenant id agent thread lineage *reason worker last_commit",
+    "RunRecord": "tenant id agent thread lineage *reason worker last_commit caller",
     "RequestRecord": "id lineage to *data *outcome",
     "WorkerRecord": "id agents",
     "Claim": "worker agents after_tenant families",
@@ -60,12 +61,13 @@ RECORDS = {
 """The fields that can hold text or bytes. Those with a star are sealed."""
 
 COLUMNS = {
-    "runs": "tenant id agent thread lineage status *reason worker last_commit",
+    "runs": "tenant id agent thread lineage status *reason worker last_commit caller",
+    "run_links": "tenant run_id kind name",
     "events": "tenant run_id kind *data *link",
     "inbox": "tenant agent thread id run_id subject *data",
     "requests": "tenant id lineage kind addressee *data *outcome",
     "blobs": "tenant run_id *key *data",
-    "tombstones": "tenant run_id",
+    "tombstones": "tenant digest",
     "follows": "tenant topic agent thread",
     "slips": "tenant shelf key stamp *data",
     "passages": "tenant space *id *source *version model *metadata *text",
@@ -80,6 +82,7 @@ COLUMNS = {
 FORWARDED = {
     "follows": "follow unfollow followers",
     "meter": "add read length",
+    "erasure": "runs_of unattributed attribute tombstoned tenants clear scrub sweep",
 }
 """The members of a backend that are not wrapped, with their methods."""
 

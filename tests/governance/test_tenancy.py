@@ -54,6 +54,7 @@ RUNTIME = {
     "unschedule": (lambda rt, its: rt.unschedule("yearly"), False),
     "schedule": (lambda rt, its: rt.schedule("yearly", payer, "mine", cron="0 0 2 1 *"), None),
     "delete": (lambda rt, its: rt.delete(chat, "t"), 0),
+    "forget": (lambda rt, its: rt.forget("alice"), 0),
     "prune": (lambda rt, its: rt.prune(older_than=0), 0),
     "health": (lambda rt, its: rt.health(), {}),
     "verify": (lambda rt, its: rt.verify(), Verification(0, 0, ())),

@@ -116,6 +116,7 @@ async def test_every_table_is_copied_and_unfinished_runs_finish_with_no_effect_r
         await rt.start(team.office, id="midway")
         await eventually(lambda: rt.requests(kind="question"))
         await acme.run(shop.echo, shop.NASTY, id="said", thread="t")
+        await acme.fork(shop.echo, "t", at="said/input", to="fork")
         await acme.schedule("yearly", shop.echo, "hi", cron="0 0 29 2 *")
         await acme.follow(shop.echo, "news")
     await fill_stores()

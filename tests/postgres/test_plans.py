@@ -10,9 +10,9 @@ from tests.support.waiting import eventually
 
 PARKED = """
     INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority,
-        created_at, updated_at, status, turn, admitted, wake_at)
+        created_at, updated_at, status, turn, admitted, wake_at, caller)
     SELECT 'default', n::text, 'parrot', n::text, ARRAY[n::text], 1, 0,
-        n, n, 'waiting', 1, true, CASE WHEN n % 2 = 0 THEN 4e9 END
+        n, n, 'waiting', 1, true, CASE WHEN n % 2 = 0 THEN 4e9 END, 'owner'
     FROM generate_series(1, 100000) n;
     INSERT INTO perdure.events
     SELECT 'default', n::text, 1, 'run.started', 0, '{}', true, '' FROM generate_series(1, 100000) n;
@@ -136,3 +136,31 @@ async def test_a_whole_run_reads_a_few_rows_however_many_are_parked(url, sql):
         await rt.requests()
         assert await rt.delete(parrot, "t") == 11
     assert await rows_read() < 20_000
+
+
+async def test_erasing_reads_each_of_its_rows_a_few_times_and_no_others(url, sql):
+    tree = """
+        INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority,
+            created_at, updated_at, status, turn)
+        SELECT 'default', '{0}' || n, 'a', CASE WHEN n <= {1} THEN '{0}' ELSE '{0} > ' || n END,
+            CASE WHEN n <= {1} THEN ARRAY['{0}' || n] ELSE ARRAY['{0}1', '{0}' || n] END,
+            2, 0, n, n, 'completed', n
+        FROM generate_series(1, 2 * {1}) n;
+        CREATE TEMP TABLE {0} AS SELECT * FROM perdure.runs WHERE id LIKE '{0}%';
+        INSERT INTO perdure.requests SELECT tenant, id, lineage, 'question', NULL, 0, '', '' FROM {0};
+        INSERT INTO perdure.inbox SELECT tenant, agent, thread, id, id, 'signal:go', NULL, 0, 1 FROM {0};
+        INSERT INTO perdure.tasks SELECT tenant, agent, thread, turn, id, '', '', 'todo' FROM {0};
+        INSERT INTO perdure.run_links SELECT tenant, id, 'person', 'ann' FROM {0};
+    """
+    async with perdure.connect(url, worker=False):
+        pass
+    for name in ("early", "other", "late", "analyzed"):
+        await sql.execute(tree.format(name, 2 if name == "early" else 200))
+        if name == "analyzed":
+            await sql.execute("ANALYZE")
+        if name != "other":
+            [(erased,)], scanned = await reads(
+                sql, "SELECT perdure.erase('default', 'a', $1, NULL, 9999)", name
+            )
+            assert len(erased) == (4 if name == "early" else 400)
+            assert sum(scanned.values()) < 15 * len(erased), (name, scanned)

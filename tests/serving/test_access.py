@@ -72,6 +72,8 @@ def attempts(prefix, approval, question, doubt):
             200,
             200,
         ),
+        # Last, as it takes the token of the other tenant's Alice.
+        "callers.forget": ({"id": "alice"}, 403, 200),
     }
 
 

@@ -91,6 +91,8 @@ async def test_a_user_pages_through_runs_threads_history_and_events(connect):
         assert (await alice.send("threads.delete", **thread)).status_code == 403
         owner, hers = await site.client(), "@alice~" + thread["thread"]
         assert await owner.call("threads.delete", agent="chat", thread=hers) == {"count": 2}
+        assert await owner.call("callers.forget", id="alice") == {"count": 2}  # "other", and the fork
+        assert (await alice.send("me.get")).status_code == 401
         assert len(await rt.history(bank.chat, thread["thread"])) == 2
 
 

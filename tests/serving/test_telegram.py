@@ -79,6 +79,20 @@ async def test_each_chat_has_its_thread_and_strangers_get_nothing(api, bot):
     assert "getFile" not in dict(api.calls)
 
 
+async def test_a_forgotten_user_loses_their_cursor_and_can_write_afresh(api):
+    channel = Telegram(TOKEN, agent=echo, users=USERS, base_url=api.url)
+    async with perdure.connect("memory://", agents=[echo], settings={"poll": 0.02}) as rt:
+        async with serving(rt, channel):
+            api.write(USER, "a")
+            await api.shown(USER, "heard a")
+            await rt.forget(f"telegram:{USER}")
+            api.write(USER, "b")
+            await api.shown(USER, "heard b")
+        await rt.forget(f"telegram:{USER}")
+        cursors = await rt._store.backend.register.find("default", "delivery", "", 10)
+        assert {int(slip.key.split()[-1]) for slip in cursors} == {OWNER, OTHER}
+
+
 async def test_in_a_group_members_share_neither_history_nor_trust(api, bot):
     @workflow
     async def who(ctx: Context, text: str) -> str:

@@ -5,6 +5,7 @@ the work is stored, and so counts for itself. The share is given back if nothing
 """
 
 import math
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from perdure.fabric.dispatch import control, starting
 from perdure.fabric.dispatch.quotas import RECOUNT, Quotas
 from perdure.fabric.dispatch.starting import Start, Started
-from perdure.fabric.log.store import new_id
+from perdure.fabric.log.store import Store, new_id
 from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import InvalidInput, Refused, Unavailable
@@ -180,6 +181,13 @@ class Door:
             name,
             wait,
         )
+
+
+async def forget_rate(store: Store, tenant: str, caller_id: str) -> None:
+    """Delete the counter whose key holds this caller's id. One that falls below zero is deleted."""
+    now = store.clock.now()
+    emptying = Charge(f"caller_per_minute\n{caller_id}", -sys.maxsize, now)
+    await store.ask(lambda: store.backend.meter.add(tenant, [emptying], now))
 
 
 def _unread(run_id: str) -> dict[str, Backlog]:

@@ -17,6 +17,9 @@ class Artifacts:
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         await Shelf(self._store, tenant, SHELF).put(run_id, {}, None)
         await self._outside.put(tenant, run_id, key, data)
+        if await self._store.is_erased(tenant, run_id):  # a tool can outlive its run
+            await self._outside.erase(tenant, run_id)
+            await Shelf(self._store, tenant, SHELF).remove(run_id)
 
     async def erase(self, tenant: str, run_ids: Sequence[str]) -> None:
         shelf = Shelf(self._store, tenant, SHELF)
@@ -29,5 +32,5 @@ class Artifacts:
         """Erase those whose run is gone."""
         store = self._store
         async for slip in Shelf(store, tenant, SHELF).all():
-            if not await store.ask(lambda: store.backend.runs.get(tenant, slip.key)):  # noqa: B023
+            if not await store.find_run(tenant, slip.key):
                 await self.erase(tenant, [slip.key])

@@ -1,46 +1,86 @@
-"""Erasing whole idle threads, in transactions of a bounded size."""
+"""Erasing idle threads.
 
-from perdure.fabric.dispatch import schedules
+A thread's runs go in one transaction, so a message or a crash finds all of them or none. What lies outside
+that transaction is cleared after it: schedules, followed topics, artifacts, cached pages and the database's
+write-ahead log. `delete` leaves a slip first, so that a worker finishes this if the process dies.
+"""
+
+from perdure.fabric.dispatch import attribution, schedules
 from perdure.fabric.dispatch.services import Services
+from perdure.fabric.log.slips import GRACE, Shelf
+from perdure.fabric.log.store import Store, new_id
 from perdure.kernel.core.errors import ThreadBusy
 from perdure.kernel.core.identity import AgentId
+from perdure.kernel.runtime.register import Slip
 
-BATCH = 100
-"""The most runs that one transaction erases."""
+SHELF = "deletion"
+PAGE = 1000
+
+WHOLE = 2**31 - 1
+"""As a limit on the runs of one transaction, this is none."""
 
 
-async def _erase(services: Services, thread: AgentId, before: float | None) -> int | None:
+async def erase(services: Services, thread: AgentId, before: float | None = None) -> int | None:
     """The number of runs erased, or None if the thread is not idle."""
-    store, total = services.store, 0
-    while (erased := await store.ask(lambda: store.backend.erase(thread, before, BATCH))) is not None:
-        if services.artifacts:
-            await services.artifacts.erase(thread.tenant, erased)
-        total += len(erased)
-        if len(erased) < BATCH:
-            return total
-    return None
+    store = services.store
+    erased = await store.ask(lambda: store.backend.erase(thread, before, WHOLE))
+    if erased and services.artifacts:
+        await services.artifacts.erase(thread.tenant, erased)
+    return None if erased is None else len(erased)
 
 
 async def delete(services: Services, thread: AgentId) -> int:
-    store, erased = services.store, await _erase(services, thread, None)
+    store, shelf = services.store, Shelf(services.store, thread.tenant, SHELF)
+    await attribution.fill_in(store, thread.tenant, unfinished_only=True)
+    newest = await store.ask(
+        lambda: store.backend.runs.find(thread.tenant, agent=thread.name, thread=thread.key, limit=1)
+    )
+    key, intent = new_id(), {"agent": thread.name, "thread": thread.key, "runs": [run.id for run in newest]}
+    await shelf.put(key, intent, None, store.clock.now() + GRACE)
+    erased = await erase(services, thread)
+    if erased is not None:
+        await _clear_later_work(store, thread)
+    await shelf.remove(key)
     if erased is None:
         raise ThreadBusy(
-            f"Thread {thread.key} of {thread.name} has an unfinished run or an open doubt. "
-            "Cancel or settle that, and delete it again."
+            f"Thread {thread.key} of {thread.name} has an unfinished run or an open doubt, or its budget "
+            "still binds a detached run. Cancel or settle that, and delete it again."
         )
-    await schedules.clear(store, thread)
-    await store.ask(lambda: store.backend.follows.unfollow(thread, None))
+    await _scrub(store)
     return erased
+
+
+async def finish_deletion(services: Services, slip: Slip) -> None:
+    """Do the rest of a `delete` whose process has died. If it had erased no run yet, nothing is erased."""
+    store, tenant, intent = services.store, slip.tenant, services.store.codec.decode(slip.data)
+    if not any([await store.find_run(tenant, run_id) for run_id in intent["runs"]]):
+        await _clear_later_work(store, AgentId(tenant, intent["agent"], intent["thread"]))
+        if services.artifacts:
+            await services.artifacts.sweep(tenant)
+    await Shelf(store, tenant, SHELF).remove(slip.key)
+    await _scrub(store)
 
 
 async def prune(services: Services, tenant: str, before: float) -> int:
     store, last, pruned = services.store, AgentId(tenant, "", ""), 0
-    while threads := await store.ask(lambda: store.backend.runs.threads(last, before, BATCH)):  # noqa: B023
+    await attribution.fill_in(store, tenant, unfinished_only=True)
+    while threads := await store.ask(lambda: store.backend.runs.threads(last, before, PAGE)):  # noqa: B023
         for thread in threads:
             # A thread that has arranged later work is waiting, and that work will need its history.
             if not await schedules.find(store, tenant, schedules.prefix(thread)):
-                pruned += bool(await _erase(services, thread, before))
+                pruned += bool(await erase(services, thread, before))
         last = threads[-1]
     if services.artifacts:
         await services.artifacts.sweep(tenant)
+    await _scrub(store)
     return pruned
+
+
+async def _clear_later_work(store: Store, thread: AgentId) -> None:
+    await schedules.clear(store, thread)
+    await store.ask(lambda: store.backend.follows.unfollow(thread, None))
+
+
+async def _scrub(store: Store) -> None:
+    if store.erasure:
+        await store.ask(store.erasure.scrub)

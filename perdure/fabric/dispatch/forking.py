@@ -1,6 +1,7 @@
 """A new thread that begins with a copy of another's messages."""
 
 from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch.attribution import callers_in
 from perdure.fabric.dispatch.control import ALL
 from perdure.fabric.log import history
 from perdure.fabric.log.history import Said
@@ -9,15 +10,16 @@ from perdure.kernel.core.errors import Conflict, InvalidInput
 from perdure.kernel.core.identity import OWNER, AgentId
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import NewRun
+from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.storage.history import Entry
 
 _SPOKEN = (
-    *("input", "blocks", "text", "message", "speaker"),
+    *("input", "blocks", "text", "message", "speaker", "caller"),
     *("call_id", "tool", "result", "type", "note"),
     *("unconfirmed", "settles"),
 )
-"""The fields of which messages are made, and the calls that must not be repeated.
+"""The fields of which messages are made, who wrote them, and the calls that must not be repeated.
 
 Usage and keys stay behind, as the copy has no effects.
 """
@@ -31,9 +33,10 @@ async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
     said = _up_to(at, [each async for each in history.backwards(store, source, None)][::-1], source)
     tenant, origin = source.tenant, {"thread": source.key, "at": at}
     stem, find = f"fork_{store.codec.digest([source.name, to])[:20]}", store.backend.runs.find
+    copied = Attribution(OWNER.id, tuple(sorted(await callers_in(store, source, said))))
     erased = 0  # the id of a fork that has been deleted stays used
     while not (runs := await store.ask(lambda: find(tenant, agent=source.name, thread=to, limit=ALL))):
-        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", origin, said):
+        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", origin, said, copied):
             return
         erased += 1
     made = next((run for run in runs if run.id.startswith(stem)), None)
@@ -41,7 +44,9 @@ async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
         raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
 
 
-async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said: list[Said]) -> bool:
+async def _write(
+    store: Store, thread: AgentId, run_id: str, origin: Data, said: list[Said], attribution: Attribution
+) -> bool:
     events: list[tuple[Kind, Data]] = [
         (Kind.RUN_STARTED, {"input": None, "caller": OWNER, "metadata": {}, "budget": {}, "fork": origin}),
         *((Kind.MESSAGE_COPIED, _copy(number, each)) for number, each in enumerate(said, 1)),
@@ -53,7 +58,7 @@ async def _write(store: Store, thread: AgentId, run_id: str, origin: Data, said:
         stowed = await store.stow(tenant, run_id, store.codec.encode(data))
         before = entries[-1].link if entries else b""
         entries.append(seal(before, seq, kind, now, stowed, kind is Kind.MESSAGE_COPIED))
-    new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True)
+    new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True, attribution=attribution)
     done = ending.transition(Status.COMPLETED, "")
     if (await store.send(tenant, run_id, start=(new,), events=tuple(entries[1:]), next=done)).ok:
         return True

@@ -1,5 +1,7 @@
 """What a model is told between its steps: more input, or that its budget is nearly spent."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from perdure.fabric.dispatch.control import ALL
@@ -16,15 +18,22 @@ def steer(log: RunLog, step: int) -> None:
         _note(log, Kind.RUN_STEERED, step, **mail)
 
 
+async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Data, None]:
+    """All the steering that the run has had. It moves from the inbox to the log, never back."""
+    for message in await store.ask(lambda: store.backend.inbox.unread(tenant, run_id, 0, ALL)):
+        if message.subject == STEER:
+            yield store.codec.decode(message.data)
+    async for entry in store.entries(tenant, run_id):
+        if entry.kind == Kind.RUN_STEERED:
+            yield await store.data(tenant, run_id, entry)
+
+
 async def steering(store: Store, tenant: str, run_id: str, id: str) -> Data | None:
-    """The steering with this id that the run has had. It moves from the inbox to the log, never back."""
-    inbox, events = store.backend.inbox, store.backend.events
-    for message in await store.ask(lambda: inbox.unread(tenant, run_id, 0, ALL)):
-        if message.subject == STEER and (data := store.codec.decode(message.data))["id"] == id:
-            return dict(data)
-    for entry in await store.ask(lambda: events.read(tenant, run_id, 0, ALL)):
-        if entry.kind == Kind.RUN_STEERED and (data := await store.data(tenant, run_id, entry))["id"] == id:
-            return dict(data)
+    """The steering with this id that the run has had."""
+    async with aclosing(steerings(store, tenant, run_id)) as had:
+        async for data in had:
+            if data["id"] == id:
+                return data
     return None
 
 

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from perdure.agents.agent import Agent
@@ -21,6 +22,7 @@ from perdure.kernel.core.options import Duration, checked_name, choice, seconds,
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Outcome
+from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import RequestKind, RunRecord
 from perdure.kernel.storage.codec import ObjectCodec, holds_objects, visible
 from perdure.kernel.storage.history import Entry
@@ -73,6 +75,7 @@ class Start:
             self.data.get("not_before"),
             self.busy in (Busy.REJECT, Busy.STEER),
             fresh=self.thread is None,
+            attribution=Attribution(self.data["caller"].id, budgets=tuple(self.data.get("limits", ()))),
         )
 
     def check_repeats(
@@ -244,7 +247,7 @@ async def _check_interrupt(store: Store, tenant: str, asked: Start) -> None:
 async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
     """Give the input to the run that has the thread. None means that a run is to be started instead."""
     existing = await store.ask(lambda: store.backend.runs.get(tenant, asked.id))
-    if existing or asked.thread is None:
+    if existing or asked.thread is None or await store.is_erased(tenant, asked.id):
         return None
     thread, id = AgentId(tenant, asked.agent, asked.thread), f"{STEER}/{asked.id}"
     steered = await store.ask(lambda: store.backend.inbox.recipient(thread, id))
@@ -259,6 +262,10 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
         data = store.codec.encode(
             {"id": asked.id, "input": visible(asked.data["input"]), "caller": caller}, "The input"
         )
+        if store.erasure and caller.id != run.caller:  # first, so that `forget` can always find the words
+            await store.ask(
+                partial(store.erasure.attribute, tenant, {run.id: Attribution(None, (caller.id,))})
+            )
         await control.tell(
             store, run, [Message(id, run.id, STEER, data, store.clock.now())], {RequestKind.APPROVAL}
         )

@@ -33,6 +33,8 @@ class Allowance:
         self.priced, self.counts = "cost" in self._caps, bool(self._caps)
         self.children = [(run_id, int(cap)) for run_id, cap in self._caps.get("children", {}).items()]
         self._counted = {run_id for caps in self._caps.values() for run_id in caps}
+        self._unseen = self._counted - set(log.run.lineage)
+        """Runs of other trees that may have been erased, which would lift their caps on children."""
         log.payers = tuple(sorted({*log.run.lineage, *self._counted} - {log.run.id}))
         if "seconds" in self._caps:
             log.timed_since = log.store.clock.now()
@@ -43,10 +45,14 @@ class Allowance:
         if log.timed_since is not None:
             await log.commit()
         for run_id in sorted(self._counted):
-            if caps := {name: cap for name, cap in self.limits[run_id].items() if name in names}:
+            caps = {name: cap for name, cap in self.limits[run_id].items() if name in names}
+            if caps or run_id in self._unseen:
                 run = await store.ask(lambda: store.backend.runs.get(log.run.tenant, run_id), math.inf)  # noqa: B023
+                if run is None:
+                    raise _erased(run_id)
+                self._unseen.discard(run_id)
                 for name, cap in caps.items():
-                    spent = _amount(run.spend if run else Spend(), name)
+                    spent = _amount(run.spend, name)
                     if spent >= cap:
                         raise exceeded(run_id, name, cap)
                     nearly = name if spent >= cap * NEARLY else nearly
@@ -63,6 +69,14 @@ def _amount(spend: Spend, name: str) -> float:
 def exceeded(run_id: str, name: str, cap: float) -> Stopped:
     return Stopped(
         f"Run {run_id} has spent its Budget({name}={cap:g}). Raise that if the work needs more.",
+        "budget_exceeded",
+    )
+
+
+def _erased(run_id: str) -> Stopped:
+    """Erasing spares a budget while it binds an unfinished run, but a failed one may be resumed later."""
+    return Stopped(
+        f"Run {run_id} has been erased, and with it what was left of its Budget. Start a new run.",
         "budget_exceeded",
     )
 

@@ -10,6 +10,13 @@ PAGE = 500
 GRACE = 10
 """The seconds for which a chore is left to whoever has begun it, before any worker takes it over."""
 
+EVERY_TENANT = ""
+"""In place of a tenant, for the slips that belong to none. No tenant has the empty name."""
+
+# The gateway writes these, and `forget` erases from them.
+TOKEN_SHELF = "token"
+DELIVERY_SHELF = "delivery"
+
 
 class Shelf:
     """One tenant's slips of one kind."""

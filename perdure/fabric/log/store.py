@@ -12,11 +12,12 @@ from perdure.fabric.log.committer import Committer
 from perdure.fabric.log.hub import Hub
 from perdure.fabric.log.patience import PATIENCE, retrying
 from perdure.kernel.core.commands import command
-from perdure.kernel.core.errors import Conflict, RunNotFound
+from perdure.kernel.core.errors import ConfigError, Conflict, RunNotFound
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.erasure import Erasure, tombstone
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.runtime.telemetry import Telemetry
 from perdure.kernel.storage.codec import ObjectCodec
@@ -51,6 +52,18 @@ class Store:
         self.hub = Hub(backend.notifier, poll)
         self.committer = Committer(backend, self.hub)
 
+    @property
+    def erasure(self) -> Erasure | None:
+        return getattr(self.backend, "erasure", None)
+
+    def need_erasure(self, feature: str) -> Erasure:
+        if self.erasure is None:
+            raise ConfigError(
+                f"{feature} needs a backend with the member `erasure`, and this one has none. "
+                "Implement perdure.kernel.Erasure, or use a built-in backend."
+            )
+        return self.erasure
+
     async def close(self) -> None:
         self.hub.close()
         await self.committer.close()
@@ -76,15 +89,25 @@ class Store:
             f"{run_id}/{id or new_id()}", run_id, subject, self.codec.encode(data, what), self.clock.now()
         )
 
+    async def find_run(self, tenant: str, run_id: str) -> RunRecord | None:
+        return await self.ask(lambda: self.backend.runs.get(tenant, run_id))
+
     async def run(self, tenant: str, run_id: str) -> RunRecord:
         checked_name(run_id, "The run's id")
-        run = await self.ask(lambda: self.backend.runs.get(tenant, run_id))
+        run = await self.find_run(tenant, run_id)
         if run is None:
             raise RunNotFound(
                 f"Tenant {tenant} has no run {run_id} in this database. "
                 f"Check the URL (--url) and the tenant. `{command('runs', tenant=tenant)}` lists the runs."
             )
         return run
+
+    async def is_erased(self, tenant: str, id: str) -> bool:
+        """Whether this id has a tombstone, and no run. A backend without `Erasure` cannot say."""
+        if self.erasure is None:
+            return False
+        found = await self.ask(partial(self.erasure.tombstoned, tenant, [tombstone(tenant, id)]))
+        return bool(found) and not await self.find_run(tenant, id)
 
     async def start_of(self, run: RunRecord) -> Data:
         """The data of the run's first event."""

@@ -1,8 +1,10 @@
 """The subjects of the messages that a run can get."""
 
+from perdure.kernel.runtime import erasure
+
 CANCEL = "cancel"
 FORCE = "force"
-STEER = "steer"
+STEER = erasure.STEER
 SIGNAL = "signal:"
 CHILD = "child:"
 """The last two are followed by the signal's name, or the child's id."""

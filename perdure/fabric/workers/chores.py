@@ -1,8 +1,8 @@
-"""What any worker does for all tenants when its time comes: schedules, and publications left half done."""
+"""What any worker does for all tenants when its time comes: schedules, and work left half done."""
 
 import asyncio
 
-from perdure.fabric.dispatch import schedules, topics
+from perdure.fabric.dispatch import erasing, schedules, topics
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.slips import GRACE, Shelf
 from perdure.fabric.log.store import logger
@@ -40,6 +40,8 @@ class Chores:
                 return await schedules.fire(self._services, slip)
             if slip.shelf == topics.SHELF:
                 return await topics.take_over(self._store, slip)
+            if slip.shelf == erasing.SHELF:
+                return await erasing.finish_deletion(self._services, slip)
         except Unavailable:
             return None
         except Exception as error:

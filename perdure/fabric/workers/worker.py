@@ -16,6 +16,7 @@ from perdure.fabric.log.hub import Bell
 from perdure.fabric.log.store import logger, new_id
 from perdure.fabric.workers.chores import Chores
 from perdure.fabric.workers.heartbeat import Heartbeat
+from perdure.fabric.workers.retention import Retention
 from perdure.fabric.workers.tenure import Tenure
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
@@ -44,6 +45,7 @@ class WorkerOptions:
     keep_parked: float
     drain: float
     stuck_after: float
+    retention: float | None = None
     own_only: bool = False
     """Claim only from the threads named to `attend`."""
 
@@ -64,7 +66,10 @@ class Worker:
         self._bell = Bell()
         self._loop: asyncio.Task[None] | None = None
         self._chores = Chores(services)
-        self._chores_task: asyncio.Task[None] | None = None
+        self._retention: Retention | None = None
+        if options.retention and not options.own_only:
+            self._retention = Retention(services, options.retention)
+        self._periodic: list[asyncio.Task[None]] = []
         self._claiming = asyncio.Lock()
         self._mailed: set[Key] = set()
         """The runs that got mail during this claim, whose reply may be too old to show it."""
@@ -83,7 +88,9 @@ class Worker:
         self._store.hub.worker, self._store.hub.executing = self._hear, self._tenures
         self._loop = asyncio.create_task(self._claim_until_stopped())
         if not self._options.own_only:
-            self._chores_task = asyncio.create_task(self._chores.every(UPKEEP))
+            self._periodic.append(asyncio.create_task(self._chores.every(UPKEEP)))
+        if self._retention:
+            self._periodic.append(asyncio.create_task(self._retention.every(UPKEEP)))
 
     async def stop(self, *, patient: bool = True) -> None:
         """Stop claiming, let effects in flight finish, and hand the runs back.
@@ -93,8 +100,9 @@ class Worker:
         deadline = time.monotonic() + self._options.drain
         try:
             self._leaving = True
-            if self._chores_task and self._chores_task.cancel():
-                self._services.adopt(self._chores_task)
+            for task in self._periodic:
+                if task.cancel():
+                    self._services.adopt(task)
             self._bell.ring()
             for tenure in self._tenures.values():
                 tenure.leave(patient)
@@ -125,6 +133,8 @@ class Worker:
     async def is_idle(self) -> bool:
         """Take up whatever is due, and give whether neither this worker nor another has any run."""
         chores = 0 if self._options.own_only else await self._chores.do_due()
+        if self._retention:
+            await self._retention.prune_if_due()
         async with self._claiming:
             await self._claim()
             if self._tasks:

@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
 
 from perdure.infrastructure import tables
+from perdure.infrastructure.in_memory.erasure import InMemoryErasure
 from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
@@ -27,7 +27,7 @@ from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status, WorkerRecord
 from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
-from perdure.kernel.storage.search import Memory, VectorStore
+from perdure.kernel.storage.search import Memory, Namespace, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 
 
@@ -53,8 +53,21 @@ class InMemoryBackend:
         self._graph, self._tasks = InMemoryGraphStore(self.sealing), InMemoryTaskStore(self.sealing)
         self.stores[GraphStore] = lambda: self._graph
         self.stores[TaskStore] = lambda: self._tasks
-        self.stores[Memory] = cache(lambda: InMemoryMemory(self.sealing))
-        self.stores[VectorStore] = cache(lambda: InMemoryVectorStore(self.sealing))
+        self._memory = InMemoryMemory(self.sealing)
+        self._vectors: InMemoryVectorStore | None = None
+        self.stores |= {Memory: lambda: self._memory, VectorStore: self._open_vectors}
+        self.erasure = InMemoryErasure(self._tables, self._clear_stores)
+
+    def _open_vectors(self) -> InMemoryVectorStore:
+        """Only on demand, as it needs an extra."""
+        self._vectors = self._vectors or InMemoryVectorStore(self.sealing)
+        return self._vectors
+
+    async def _clear_stores(self, tenant: str, space: str, scope: str) -> None:
+        await self._memory.clear(Namespace(tenant, space))
+        if self._vectors:
+            await self._vectors.clear(Namespace(tenant, space))
+        await self._graph.clear(tenant, scope)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         self.sealing.admit(contents(commits))
@@ -259,7 +272,8 @@ class InMemoryBlobStore:
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         self._sealing.admit([data])
-        self._tables.blobs.setdefault((tenant, run_id), {})[key] = data
+        if self._tables.run(tenant, run_id) or not self._tables.erased(tenant, run_id):
+            self._tables.blobs.setdefault((tenant, run_id), {})[key] = data
 
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
         return self._tables.blobs.get((tenant, run_id), {}).get(key)

@@ -58,6 +58,9 @@ class InMemoryMemory:
         for id in ids:
             self._shelves[space].drop(id)
 
+    async def clear(self, space: Namespace) -> None:
+        self._shelves.pop(space, None)
+
     async def get(self, space: Namespace, ids: Sequence[str]) -> Sequence[Passage]:
         passages = self._shelves[space].passages
         return [passages[id] for id in set(ids) if id in passages]
@@ -111,6 +114,9 @@ class InMemoryVectorStore:
     async def delete(self, space: Namespace, ids: Sequence[str]) -> None:
         for id in ids:
             self._spaces[space].pop(id, None)
+
+    async def clear(self, space: Namespace) -> None:
+        self._spaces.pop(space, None)
 
     async def search(
         self, space: Namespace, model: str, values: Sequence[float], limit: int, where: Mapping[str, str]

@@ -2,15 +2,17 @@
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from itertools import islice, takewhile
 from operator import attrgetter
 from typing import Any
 
+from perdure.infrastructure.links import BUDGET, Link
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
+from perdure.kernel.runtime.erasure import tombstone
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
@@ -25,13 +27,20 @@ class MemoryTables:
         self.runs: dict[Key, RunRecord] = {}
         self.logs: dict[Key, list[Entry]] = {}
         self.unread: dict[Key, list[Message]] = {}
-        self.message_ids: dict[AgentId, dict[str, tuple[str, int]]] = {}
-        """The run that got each message, and its number there."""
-        self.tombstones: set[Key] = set()
+        self.message_ids: dict[AgentId, dict[str, tuple[str, int, str]]] = {}
+        """The run that got each message, its number there, and its subject."""
+        self.tombstones: set[tuple[str, bytes]] = set()
+        self._links: dict[Key, set[Link]] = {}
+        self.linked: dict[tuple[str, str, str], set[str]] = {}
+        """The runs of a tenant that have each link."""
+        self._requests_of: dict[Key, list[Key]] = {}
         self.requests: dict[Key, RequestRecord] = {}
         self.open_requests: set[Key] = set()
         self.blobs: dict[Key, dict[str, bytes]] = {}
         # Indexes of `runs`.
+        self.by_caller: dict[tuple[str, str | None], set[str]] = {}
+        self._by_thread: dict[AgentId, set[str]] = {}
+        self._by_root: dict[Key, set[str]] = {}
         self.turns: dict[AgentId, list[tuple[int, str]]] = {}
         self.leased: dict[Key, RunRecord] = {}
         self.backlogs: dict[str | AgentId, list[str]] = {}
@@ -47,6 +56,8 @@ class MemoryTables:
     def insert(self, run: RunRecord) -> None:
         self.runs[run.tenant, run.id] = run
         self.logs[run.tenant, run.id] = []
+        for index, key in self._sets(run):
+            index.setdefault(key, set()).add(run.id)
         self._index(run)
 
     def update(self, run: RunRecord, **changes: Any) -> RunRecord:
@@ -54,7 +65,18 @@ class MemoryTables:
         if "rank" in changes:
             self._unindex(run)
             self._index(changed)
+        if "caller" in changes:
+            _discard(self.by_caller, (run.tenant, run.caller), run.id)
+            self.by_caller.setdefault((run.tenant, changed.caller), set()).add(run.id)
         return changed
+
+    def _sets(self, run: RunRecord) -> list[tuple[dict[Any, set[str]], Any]]:
+        """The sets that hold this run's id: each one's index, and its key there."""
+        return [
+            (self.by_caller, (run.tenant, run.caller)),
+            (self._by_thread, run.address),
+            (self._by_root, (run.tenant, run.lineage[0])),
+        ]
 
     def _lists(self, run: RunRecord) -> list[tuple[dict[Any, list[Any]], Any, Any]]:
         """The sorted lists that hold this run: each one's index, its key there, and the run's item."""
@@ -103,7 +125,7 @@ class MemoryTables:
         return message_id in self.message_ids.get(run.address, ())
 
     def deliver(self, run: RunRecord, message: Message, number: int) -> None:
-        self.message_ids.setdefault(run.address, {})[message.id] = run.id, number
+        self.message_ids.setdefault(run.address, {})[message.id] = run.id, number, message.subject
         self.unread.setdefault((run.tenant, run.id), []).append(replace(message, number=number))
 
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
@@ -120,6 +142,7 @@ class MemoryTables:
         if (tenant, request.id) not in self.requests:
             self.requests[tenant, request.id] = request
             self.open_requests.add((tenant, request.id))
+            self._requests_of.setdefault((tenant, request.lineage[-1]), []).append((tenant, request.id))
 
     def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
         if self.is_open(tenant, request_id):
@@ -151,28 +174,50 @@ class MemoryTables:
         return [run for run in self.runs.values() if run.wake_on_start]
 
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
-        runs = [run for run in self.runs.values() if run.tenant == thread.tenant]
-        own = {run.id for run in runs if (run.agent, run.thread) == (thread.name, thread.key)}
-        return [run for run in runs if run.id in own or run.lineage[0] in own]
-
-    def _requests_of(self, run: RunRecord) -> list[Key]:
-        return [
-            key for key, each in self.requests.items() if (key[0], each.lineage) == (run.tenant, run.lineage)
-        ]
+        own = self._by_thread.get(thread, set())
+        beneath = {id for root in own for id in self._by_root.get((thread.tenant, root), ())}
+        return [self.runs[thread.tenant, id] for id in own | beneath]
 
     def asks(self, run: RunRecord) -> bool:
-        return any(key in self.open_requests for key in self._requests_of(run))
+        return not self.open_requests.isdisjoint(self._requests_of.get((run.tenant, run.id), ()))
+
+    def link(self, run: RunRecord, links: Sequence[Link]) -> None:
+        for link in links:
+            self._links.setdefault((run.tenant, run.id), set()).add(link)
+            self.linked.setdefault((run.tenant, *link), set()).add(run.id)
+
+    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
+        return [self.runs[run.tenant, id] for id in self.linked.get((run.tenant, BUDGET, run.id), ())]
 
     def erase(self, run: RunRecord) -> None:
         key = run.tenant, run.id
         self._unindex(run)
-        for table in (self.runs, self.logs, self.unread, self.blobs):
+        for index, place in self._sets(run):
+            _discard(index, place, run.id)
+        for link in self._links.pop(key, ()):
+            _discard(self.linked, (run.tenant, *link), run.id)
+        for table in (self.runs, self.logs, self.blobs):
             table.pop(key, None)
-        for request in self._requests_of(run):
+        for request in self._requests_of.pop(key, ()):
             del self.requests[request]
-        if others := {id: of for id, of in self.message_ids.pop(run.address, {}).items() if of[0] != run.id}:
-            self.message_ids[run.address] = others
-        self.tombstones.add(key)
+
+    def erase_messages(self, thread: AgentId, run_ids: Set[str]) -> Sequence[tuple[str, str]]:
+        for run_id in run_ids:
+            self.unread.pop((thread.tenant, run_id), None)
+        known = self.message_ids.pop(thread, {})
+        if others := {id: place for id, place in known.items() if place[0] not in run_ids}:
+            self.message_ids[thread] = others
+        return [(id, subject) for id, (run_id, _, subject) in known.items() if run_id in run_ids]
+
+    def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None:
+        self.tombstones.update((tenant, tombstone(tenant, id)) for id in ids)
 
     def erased(self, tenant: str, run_id: str) -> bool:
-        return (tenant, run_id) in self.tombstones
+        return (tenant, tombstone(tenant, run_id)) in self.tombstones
+
+
+def _discard(index: dict[Any, set[str]], key: Any, run_id: str) -> None:
+    """An empty set goes too, as its key may be a person's id."""
+    index[key].discard(run_id)
+    if not index[key]:
+        del index[key]

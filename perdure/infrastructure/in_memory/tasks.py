@@ -42,8 +42,8 @@ class InMemoryTaskStore:
         return [row.task for row in self._boards.get(thread, {}).values()]
 
     def erase(self, tenant: str, run_ids: Sequence[str]) -> None:
-        for run_id in run_ids:
-            if thread := self._threads.pop((tenant, run_id), None):
-                board = self._boards.pop(thread)
-                if kept := {id: row for id, row in board.items() if row.run_id != run_id}:
-                    self._boards[thread] = kept
+        erased = set(run_ids)
+        for thread in {each for run_id in erased if (each := self._threads.pop((tenant, run_id), None))}:
+            board = self._boards.pop(thread)
+            if kept := {id: row for id, row in board.items() if row.run_id not in erased}:
+                self._boards[thread] = kept

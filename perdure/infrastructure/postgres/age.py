@@ -35,6 +35,7 @@ _NAME = "MERGE (:Name {key: $key, tenant: $tenant, scope: $scope, name: $name})"
 _ADD = "MATCH (s:Name {key: $s}), (o:Name {key: $o}) MERGE (s)-[:Fact {relation: $relation}]->(o)"
 _REMOVE = "MATCH (:Name {key: $s})-[f:Fact {relation: $relation}]->(:Name {key: $o}) DELETE f"
 _DROP = "MATCH (n:Name {key: $key}) DELETE n"
+_CLEAR = "MATCH (n:Name {tenant: $tenant, scope: $scope}) DETACH DELETE n"
 _RETURN = "RETURN [s.name, f.relation, o.name] LIMIT $limit"
 _SCOPES = "MATCH (n:Name) RETURN DISTINCT [n.tenant, n.scope]"
 _UNDONE = f"""MATCH (s:Name {{tenant: $tenant, scope: $scope}})-[f:Fact]->(o:Name)
@@ -166,6 +167,10 @@ class AGEGraphStore:
                 if len(edges) < _REWRITTEN_AT_ONCE:
                     break
         return count
+
+    async def clear(self, tenant: str, scope: str) -> None:
+        async with self._writing(tenant, scope) as connection:
+            await self._cypher(connection, _CLEAR, tenant=tenant, scope=scope)
 
     async def _at(self, connection: Connection, key: str, limit: int) -> list[Edge]:
         found = [await self._cypher(connection, query, key=key, limit=limit) for query in _TOUCHING]

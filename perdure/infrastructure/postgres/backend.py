@@ -11,6 +11,7 @@ from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.postgres import readers, schema, wire
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
+from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
 from perdure.infrastructure.postgres.graph import PostgresGraphStore
 from perdure.infrastructure.postgres.hint_cipher import HintCipher
 from perdure.infrastructure.postgres.meter import PostgresMeter
@@ -79,6 +80,7 @@ class PostgresBackend:
         self.register = PostgresRegister(pool)
         self.sealing = PostgresSealing(pool)
         self.scheduler = PostgresScheduler(pool)
+        self.erasure = PostgresErasure(pool)
         self.stores: dict[Any, Callable[[], Any]] = {}
         self.stores[GraphStore] = lambda: PostgresGraphStore(pool)
         self.stores[TaskStore] = lambda: PostgresTaskStore(pool)
@@ -103,9 +105,8 @@ class PostgresBackend:
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
         sql = "SELECT perdure.erase($1, $2, $3, $4, $5)"
-        erased: list[str] | None = (
-            await self._pool.rows(sql, thread.tenant, thread.name, thread.key, before, limit)
-        )[0][0]
+        arguments = thread.tenant, thread.name, thread.key, before, limit
+        erased: list[str] | None = (await self._pool.rows(sql, *arguments, timeout=ERASE_TIMEOUT))[0][0]
         return erased
 
     @asynccontextmanager

@@ -18,13 +18,13 @@ from perdure.infrastructure.postgres import schema
 from perdure.infrastructure.postgres.database import Connection, Database
 from perdure.infrastructure.postgres.vectors import PgVectorStore
 from perdure.infrastructure.sqlite import retiring
-from perdure.infrastructure.sqlite.database import APPLICATION_ID, translated
+from perdure.infrastructure.sqlite.database import APPLICATION_ID, digest_tombstones, translated
 from perdure.infrastructure.sqlite.tables import lineage_of
 from perdure.kernel.core.errors import ConfigError, Conflict, Unavailable
 
 TABLES = (
     *("runs", "events", "inbox", "requests", "blobs", "tombstones", "follows", "slips"),
-    *("counters", "tasks", "edges", "passages", "postings", "vectors"),
+    *("run_links", "counters", "tasks", "edges", "passages", "postings", "vectors"),
 )
 """Not `workers`: a run whose worker has no row there is taken over at once."""
 
@@ -89,7 +89,8 @@ def _locked(path: Path) -> Iterator[sqlite3.Connection]:
                 raise Conflict(
                     f"{path} is in use. Stop the workers, servers and other programs that have it open."
                 ) from None
-            db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+            db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
+            digest_tombstones(db)
             yield db
 
 

@@ -189,11 +189,11 @@ class Pool:
         self._kept: list[tuple[Connection, float]] = []
         self._waiting = 0
 
-    async def rows(self, sql: str, *arguments: Any) -> Sequence[Any]:
+    async def rows(self, sql: str, *arguments: Any, timeout: float | None = None) -> Sequence[Any]:
         """Run one statement, which is a transaction of its own."""
         for _ in range(5):
             with self.database.translated(), suppress(*_CONFLICTS):
-                async with self.connection() as connection, asyncio.timeout(STATEMENT_TIMEOUT):
+                async with self.connection() as connection, asyncio.timeout(timeout or STATEMENT_TIMEOUT):
                     rows: Sequence[Any] = await connection.fetch(sql, *arguments)
                     return rows
             # It lost a race and was rolled back. The next try sees the winner.

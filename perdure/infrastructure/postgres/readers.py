@@ -14,7 +14,7 @@ from perdure.kernel.storage.history import Entry, HistoryEntry
 # Named, so that a statement prepared before a migration adds a column still works after it.
 RUN = """tenant, id, agent, thread, lineage, format, priority, created_at, updated_at, status, reason, seq,
     base, epoch, mail, turn, admitted, rank, wake_at, wake_on_start, worker, last_commit,
-    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children"""
+    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children, caller"""
 
 HISTORY = """SELECT e.*, r.id, r.turn FROM (
         SELECT id, turn, seq FROM perdure.runs

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from perdure.infrastructure import appends
+from perdure.infrastructure.links import links_of
 from perdure.infrastructure.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
@@ -112,6 +113,7 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
 
 
 def _new_run(new: NewRun, payloads: Payloads) -> dict[str, Any]:
+    links = links_of(new.attribution, new.lineage)
     return {
         "id": new.id,
         "lineage": new.lineage,
@@ -123,4 +125,6 @@ def _new_run(new: NewRun, payloads: Payloads) -> dict[str, Any]:
         "events": payloads.events([new.first]),
         **({} if new.not_before is None else {"not_before": new.not_before}),
         **({"fresh": True} if new.fresh else {}),
+        **({"caller": new.attribution.caller} if new.attribution else {}),
+        **({"links": links} if links else {}),
     }

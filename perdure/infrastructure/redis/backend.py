@@ -10,6 +10,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
 from perdure.infrastructure import urls
+from perdure.infrastructure.redis.erasure import RedisErasure
 from perdure.infrastructure.redis.journal import RedisJournal
 from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
@@ -55,6 +56,8 @@ class RedisBackend:
         self.transaction = getattr(cold, "transaction", None)
         self.sealing = getattr(cold, "sealing", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
+        erasure = getattr(cold, "erasure", None)
+        self.erasure = erasure and RedisErasure(erasure, self.journal, self._url)
         self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)
 
     async def __aenter__(self) -> Self:

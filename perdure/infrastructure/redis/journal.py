@@ -1,15 +1,17 @@
 """The hot journal: pages of committed events, kept for the next worker that replays the run."""
 
-import hashlib
 import struct
 import time
-from collections.abc import Awaitable, Iterator, Sequence
+from binascii import unhexlify
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from redis.asyncio import Redis
 
 from perdure.infrastructure.journal import read_span
 from perdure.kernel.runtime.backend import EventLog
+from perdure.kernel.runtime.erasure import TOMBSTONE_BYTES, tombstone
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.storage.history import Entry
 
@@ -18,6 +20,8 @@ SHORTEST = 4
 """For fewer events than this, Redis would only add a round trip."""
 REST_SECONDS = 5
 """How long Redis is left alone after it has failed."""
+KEYS_AT_ONCE = 1000
+"""Redis serves nobody else during a command, so one command takes no more than this."""
 
 _HEAD = struct.Struct("<Qd?HHI")
 
@@ -27,8 +31,9 @@ class RedisJournal:
         self._redis, self._prefix, self._log = redis, prefix, log
         self._rest_until = 0.0
 
-    def _key(self, tenant: str, run_id: str) -> str:
-        return f"{self._prefix}:journal:" + hashlib.sha256(f"{tenant}\n{run_id}".encode()).hexdigest()[:32]
+    def _key(self, digest: bytes) -> str:
+        """A key ends in what will be its run's tombstone, so the pages of erased runs can be told."""
+        return f"{self._prefix}:journal:{digest.hex()}"
 
     async def _tried(self, call: Awaitable[Any]) -> Any:
         try:
@@ -40,7 +45,7 @@ class RedisJournal:
     async def load(self, run: RunRecord) -> Sequence[Entry]:
         if run.seq - run.base + 1 < SHORTEST or time.monotonic() < self._rest_until:
             return await read_span(self._log, run, run.base - 1)
-        key = self._key(run.tenant, run.id)
+        key = self._key(tombstone(run.tenant, run.id))
         pages = await self._tried(self._redis.hgetall(key)) or {}
         hot = _assembled(pages, run)
         # The tail overlaps the copy by one event. If that differs, the database went back to a backup.
@@ -63,7 +68,22 @@ class RedisJournal:
             await self._redis.delete(key)
 
     async def forget(self, tenant: str, run_ids: Sequence[str]) -> None:
-        await self._tried(self._redis.delete(*(self._key(tenant, run_id) for run_id in run_ids)))
+        await self._tried(self.drop(tombstone(tenant, run_id) for run_id in run_ids))
+
+    async def drop(self, digests: Iterable[bytes]) -> None:
+        keys = map(self._key, digests)
+        while some := list(islice(keys, KEYS_AT_ONCE)):
+            await self._redis.delete(*some)
+
+    async def cached(self) -> AsyncIterator[list[bytes]]:
+        """The digests of the runs that have pages, some at a time."""
+        cursor, pattern = 0, self._key(b"") + "*"
+        while True:
+            cursor, keys = await self._redis.scan(cursor, pattern, KEYS_AT_ONCE)
+            if keys:
+                yield [unhexlify(key[-2 * TOMBSTONE_BYTES :]) for key in keys]
+            if not cursor:
+                return
 
 
 def _assembled(pages: dict[bytes, bytes], run: RunRecord) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.rows import entry, last_with
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
+from perdure.infrastructure.sqlite.erasure import SqliteErasure
 from perdure.infrastructure.sqlite.graph import SqliteGraphStore
 from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
@@ -51,6 +53,7 @@ class SqliteBackend:
         self.meter = SqliteMeter(self._reader, self._writer)
         self.register = SqliteRegister(self._reader, self._writer)
         self.sealing = SqliteSealing(self._path, self._reader, self._writer)
+        self.erasure = SqliteErasure(self.identity, self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {}
         self.stores[GraphStore] = lambda: SqliteGraphStore(self._reader, self._writer)
@@ -256,7 +259,12 @@ class SqliteBlobStore:
     _KEY = "tenant = ? AND run_id = ? AND key = ?"
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
-        await self._writer.rows("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", tenant, run_id, key, data)
+        def insert(db: sqlite3.Connection) -> None:
+            rows = SqliteTables(db)
+            if rows.run(tenant, run_id) or not rows.erased(tenant, run_id):
+                db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", (tenant, run_id, key, data))
+
+        await self._writer.write(insert)
 
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
         rows = await self._reader.rows(f"SELECT data FROM blobs WHERE {self._KEY}", tenant, run_id, key)

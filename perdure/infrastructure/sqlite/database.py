@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from perdure.infrastructure import migrations, sealing
 from perdure.infrastructure.sqlite.retiring import refuse_retired
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
+from perdure.kernel.runtime.erasure import tombstone
 
 T = TypeVar("T")
 
@@ -117,6 +118,20 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
                 statement = ""
 
 
+def digest_tombstones(db: sqlite3.Connection) -> None:
+    """The part of migration 2 that SQL cannot do. Every opening does it, as an operator may apply the SQL."""
+    exists = "SELECT 1 FROM sqlite_master WHERE name = 'plain_tombstones'"
+    if not db.execute(exists).fetchall():
+        return
+    with transaction(db):
+        if db.execute(exists).fetchall():  # another process may have been first
+            db.create_function("tombstone", 2, tombstone)
+            db.execute(
+                "INSERT INTO tombstones SELECT tenant, tombstone(tenant, run_id) FROM plain_tombstones"
+            )
+            db.execute("DROP TABLE plain_tombstones")
+
+
 def _use_wal(db: sqlite3.Connection) -> None:
     # SQLite does not wait for this lock as it does for the others.
     deadline = time.monotonic() + BUSY_SECONDS
@@ -145,6 +160,7 @@ def prepare(path: Path) -> None:
         pending_sql(path)
     with translated(path), closing(connect(path)) as db:
         _migrate(db, path)
+        digest_tombstones(db)
         _use_wal(db)
 
 

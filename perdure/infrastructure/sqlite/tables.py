@@ -1,15 +1,17 @@
 """Table operations as SQL, inside the caller's transaction."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
+from perdure.infrastructure.links import BUDGET, Link
 from perdure.infrastructure.rows import SPEND_COLUMNS, entry, run_record, spend_values
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
+from perdure.kernel.runtime.erasure import tombstone
 from perdure.kernel.runtime.records import RequestRecord, RunRecord
 from perdure.kernel.storage.history import Entry
 
@@ -162,16 +164,34 @@ class SqliteTables:
             WHERE tenant = ? AND lineage = ? AND outcome IS NULL"""
         return bool(self._value(sql, run.tenant, path_of(run.lineage)))
 
+    def link(self, run: RunRecord, links: Sequence[Link]) -> None:
+        rows = [(run.tenant, run.id, *link) for link in links]
+        self._db.executemany("INSERT OR IGNORE INTO run_links VALUES (?, ?, ?, ?)", rows)
+
+    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
+        where = """WHERE tenant = ? AND id IN (SELECT run_id FROM run_links INDEXED BY run_links_by_name
+            WHERE tenant = ? AND kind = ? AND name = ?)"""
+        return self.runs(where, run.tenant, run.tenant, BUDGET, run.id)
+
     def erase(self, run: RunRecord) -> None:
         key, execute = (run.tenant, run.id), self._db.execute
         execute("DELETE FROM runs WHERE tenant = ? AND id = ?", key)
-        execute("DELETE FROM events WHERE tenant = ? AND run_id = ?", key)
-        execute("DELETE FROM blobs WHERE tenant = ? AND run_id = ?", key)
-        execute(
-            f"DELETE FROM inbox WHERE {_THREAD} AND run_id = ?", (run.tenant, run.agent, run.thread, run.id)
-        )
+        for table in ("events", "blobs", "run_links"):
+            execute(f"DELETE FROM {table} WHERE tenant = ? AND run_id = ?", key)
         execute("DELETE FROM requests WHERE tenant = ? AND lineage = ?", (run.tenant, path_of(run.lineage)))
-        execute("INSERT INTO tombstones VALUES (?, ?)", key)
+
+    def erase_messages(self, thread: AgentId, run_ids: Set[str]) -> Sequence[tuple[str, str]]:
+        # No index finds a run's consumed messages, so the thread's are read, once for all its runs.
+        sql = f"SELECT rowid, run_id, id, subject FROM inbox WHERE {_THREAD}"
+        rows = self._db.execute(sql, (thread.tenant, thread.name, thread.key))
+        doomed = [(rowid, id, subject) for rowid, run_id, id, subject in rows if run_id in run_ids]
+        self._db.executemany("DELETE FROM inbox WHERE rowid = ?", [(rowid,) for rowid, _, _ in doomed])
+        return [(id, subject) for _, id, subject in doomed]
+
+    def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None:
+        rows = [(tenant, tombstone(tenant, id)) for id in ids]
+        self._db.executemany("INSERT OR IGNORE INTO tombstones VALUES (?, ?)", rows)
 
     def erased(self, tenant: str, run_id: str) -> bool:
-        return bool(self._value("SELECT 1 FROM tombstones WHERE tenant = ? AND run_id = ?", tenant, run_id))
+        sql = "SELECT 1 FROM tombstones WHERE tenant = ? AND digest = ?"
+        return bool(self._value(sql, tenant, tombstone(tenant, run_id)))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.host import Host
-from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.core.identity import Caller, RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.tools.policy import Policy
 from perdure.kernel.tools.tool import ToolContext
@@ -90,6 +90,10 @@ class Augment(Protocol):
 
     async def stop(self) -> None:
         return None
+
+    async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
+        """Called by `forget`, perhaps again and without `start`, to erase what this keeps of that person."""
+        return
 
     async def health(self) -> Health:
         return Health()

@@ -15,6 +15,7 @@ MAX_NAME_BYTES = 400
 MAX_SECONDS = 100 * 366 * 86_400
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_AGE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])")
 
 
 def seconds(duration: Duration, what: str, error: type[PerdureError] = InvalidInput) -> float:
@@ -24,6 +25,13 @@ def seconds(duration: Duration, what: str, error: type[PerdureError] = InvalidIn
     if not 0 <= value <= MAX_SECONDS:
         raise error(f"{what} is {duration!r}. Give a duration between zero and 100 years.")
     return float(value)
+
+
+def typed_seconds(text: str) -> float | None:
+    """The seconds of a duration as people type it, such as 90m or 30d. None if it is not one."""
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+    found = _AGE.fullmatch(text.strip())
+    return float(found[1]) * units[found[2]] if found else None
 
 
 def choice(kind: type[E], value: E | str, what: str, error: type[PerdureError] = InvalidInput) -> E:

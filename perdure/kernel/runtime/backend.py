@@ -222,7 +222,7 @@ class Backend(Protocol):
         """
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
-        """Erase up to `limit` of the thread's runs and of their trees, and give their ids.
+        """Erase up to `limit` of the thread's runs and of their trees, all or none, and give their ids.
 
         Children go first, then the oldest. A run's events, messages, requests and blobs go with it, and its
         id can never be used again. Gives None, and erases nothing, if any of those runs is unfinished, has an

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from perdure.kernel.messaging.message import Message
+from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import FORMAT, RequestRecord, Spend, Status
 from perdure.kernel.storage.history import Entry
 
@@ -34,6 +35,8 @@ class NewRun:
     format: int = FORMAT
     fresh: bool = False
     """No other commit knows its thread yet, so a backend need neither lock nor read that."""
+    attribution: Attribution | None = None
+    """For a backend that has `Erasure`."""
 
     @property
     def id(self) -> str:

@@ -87,6 +87,8 @@ class RunRecord:
     """Who holds it. On a run that is not running, this is the worker that died."""
     last_commit: str = ""
     spend: Spend = field(default_factory=Spend)
+    caller: str | None = None
+    """The id of its caller, where the backend has `Erasure` and has been told."""
 
     def changed(self, **changes: Any) -> "RunRecord":
         """As `dataclasses.replace`, which is ten times slower for so many fields."""

@@ -23,3 +23,10 @@ class GraphStore(Protocol):
 
     async def touching(self, tenant: str, scope: str, names: Sequence[str], limit: int) -> Sequence[Edge]:
         """Up to `limit` different edges that have one of the names at either end, in any order."""
+
+
+class ClearableGraphStore(GraphStore, Protocol):
+    """One from which `forget` can erase a person, when it is given to an augment as `store=`."""
+
+    async def clear(self, tenant: str, scope: str) -> None:
+        """Remove all of the scope's edges."""

@@ -24,7 +24,7 @@ from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
 from perdure.serving.cli.commands.token import issue, listed, revoke
-from perdure.serving.cli.commands.upkeep import migrate, prune
+from perdure.serving.cli.commands.upkeep import forget, migrate, prune
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
 from perdure.serving.cli.options import Profile
@@ -34,7 +34,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
-    *(migrate, copy, rekey, prune, doctor),
+    *(migrate, copy, rekey, prune, forget, doctor),
     init,
 ]
 """Each returns an `Exit`, or None for success, or a coroutine that does."""

@@ -1,7 +1,6 @@
 """Options that several commands share, and how their values are read."""
 
 import os
-import re
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +9,7 @@ from perdure.agents.arriving import from_keyboard
 from perdure.infrastructure.serving_factory import PROFILE
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.options import typed_seconds
 from perdure.kernel.storage.codec import Form, StoredObject, visible
 
 Url = Annotated[
@@ -57,14 +57,12 @@ Concurrency = Annotated[
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="An id from `perdure runs`.")]
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `perdure requests`.")]
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-
 
 def age(typed: str, option: str) -> float:
     """In seconds."""
-    if not (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", typed.strip())):
+    if (seconds := typed_seconds(typed)) is None:
         raise InvalidInput(f"{option} is {typed!r}. Give a number and one of s, m, h, d or w, such as 30d.")
-    return float(found[1]) * _UNITS[found[2]]
+    return seconds
 
 
 def caller(name: str | None, owner: bool) -> Caller | None:

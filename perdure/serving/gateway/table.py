@@ -50,6 +50,8 @@ METHODS = {each.name: each for each in [
            "Copy messages to a new thread"),
     Method("threads.delete", "DELETE", _THREAD, _OWNER, p.OfThread, r.Count,
            "Erase an idle thread, and count its runs"),
+    Method("callers.forget", "DELETE", "/callers/{id}", _OWNER, p.ById, r.Count,
+           "Erase a person, and count their threads"),
     Method("requests.list", "GET", "/requests", _ALL, p.FindRequests, r.Page[r.Request],
            "List the open requests that you can settle"),
     Method("requests.approve", "POST", f"{_REQUEST}/approve", _ALL, p.Approve, r.Result, "Let a call run"),

@@ -1,4 +1,4 @@
-"""The methods of threads."""
+"""The methods of threads, and the one that erases all those of a person."""
 
 from datetime import UTC, datetime
 
@@ -56,3 +56,7 @@ async def threads_fork(space: Space, asked: params.Fork) -> Json:
 
 async def threads_delete(space: Space, asked: params.OfThread) -> Json:
     return {"count": await space.rt.delete(asked.agent, space.thread(asked.thread))}
+
+
+async def callers_forget(space: Space, asked: params.ById) -> Json:
+    return {"count": await space.rt.forget(asked.id)}

@@ -4,6 +4,7 @@ from perdure.testing.conformance.batches import BatchChecks
 from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.bulk import BulkChecks
 from perdure.testing.conformance.commits import CommitChecks
+from perdure.testing.conformance.erasure import ErasureChecks
 from perdure.testing.conformance.follows import FollowGraphChecks
 from perdure.testing.conformance.graph import GraphStoreChecks
 from perdure.testing.conformance.history import HistoryChecks
@@ -43,6 +44,7 @@ class BackendConformance(
     NameChecks,
     RaceChecks,
     UpkeepChecks,
+    ErasureChecks,
     FollowGraphChecks,
     RegisterChecks,
     GraphStoreChecks,

@@ -1,4 +1,4 @@
-"""`perdure migrate` and `perdure prune`."""
+"""`perdure migrate`, `prune` and `forget`."""
 
 from typing import Annotated
 
@@ -56,3 +56,18 @@ async def prune(
         out.json({"threads": pruned})
     else:
         out.say(f"Erased {wording.count(pruned, 'thread')} of tenant {tenant}.")
+
+
+async def forget(
+    caller: Annotated[str, typer.Argument(metavar="CALLER", help="The person's id, as their runs have it.")],
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
+) -> None:
+    """Cancel a person's runs, and erase their threads, memories, facts, schedules and tokens."""
+    async with Database(url, tenant).client() as rt:
+        erased = await rt.forget(caller)
+    if as_json:
+        out.json({"threads": erased})
+    else:
+        out.say(f"Erased {caller} from tenant {tenant}, with {wording.count(erased, 'thread')}.")

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from perdure.fabric.log.slips import Shelf
+from perdure.fabric.log.slips import DELIVERY_SHELF, Shelf
 from perdure.fabric.log.store import Store
 from perdure.kernel.core.errors import Conflict
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.records import RunRecord, Status
 from perdure.kernel.runtime.register import Slip
 
-SHELF = "delivery"
+SHELF = DELIVERY_SHELF
 PAGE = 10
 SLACK = 600
 """The seconds by which a run may be stored later than its starter's clock says."""

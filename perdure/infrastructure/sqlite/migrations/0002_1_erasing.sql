@@ -1,0 +1,25 @@
+-- A run of format 1 has no caller here until Perdure has read that from its log.
+ALTER TABLE runs ADD COLUMN caller TEXT;
+CREATE INDEX runs_by_caller ON runs (tenant, caller, created_at, id) WHERE caller IS NOT NULL;
+CREATE INDEX runs_unattributed ON runs (tenant, id) WHERE caller IS NULL;
+CREATE INDEX runs_unattributed_live ON runs (tenant, id)
+    WHERE caller IS NULL AND status IN ('queued', 'running', 'waiting', 'blocked');
+
+-- The other people whose words a run holds, and the runs outside its tree whose budgets bind it.
+CREATE TABLE run_links (
+    tenant TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    kind TEXT NOT NULL, -- 'person' or 'budget'
+    name TEXT NOT NULL,
+    PRIMARY KEY (tenant, run_id, kind, name)
+) WITHOUT ROWID;
+CREATE INDEX run_links_by_name ON run_links (tenant, kind, name);
+
+-- SQLite has no SHA-256. Perdure turns the old rows into digests, and drops their table, when it opens the file.
+ALTER TABLE tombstones RENAME TO plain_tombstones;
+-- The digests of erased ids, which must never start another run.
+CREATE TABLE tombstones (
+    tenant TEXT NOT NULL,
+    digest BLOB NOT NULL,
+    PRIMARY KEY (tenant, digest)
+) WITHOUT ROWID;

@@ -1,2 +1,0 @@
--- Encryption needs no table, as its keyring is a slip. Sealing makes its triggers: see sqlite/sealing.py.
--- This version keeps out the releases that would take a sealed value for a damaged one.
