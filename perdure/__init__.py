@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from perdure.fabric.runtime import Runtime
     from perdure.fabric.views.audit import Finding, Verification
     from perdure.fabric.views.stats import Stats
-    from perdure.infrastructure.serving_factory import Settings, connect, enqueue, run
+    from perdure.infrastructure.serving_factory import App, Settings, connect, enqueue, run
     from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
     from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
     from perdure.kernel.agent.protocol import Child, Context
@@ -59,6 +59,7 @@ __all__ = [
     "Agent",
     "Allow",
     "AlreadySettled",
+    "App",
     "Approval",
     "Augment",
     "Budget",

@@ -63,6 +63,10 @@ class Backstage:
         """For what must be found before its tenant is known."""
         return Shelf(self._store, EVERY_TENANT, name)
 
+    async def check_executable(self, agent: str) -> None:
+        """Raises `ConfigError` if neither this worker nor a live one has the agent's recorded policies."""
+        await self._services.policy_check.check_executable(agent)
+
     async def drain(self) -> None:
         if self._worker:
             await self._worker.stop()

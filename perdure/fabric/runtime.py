@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, Unpack, overload
 
@@ -15,6 +16,7 @@ from perdure.fabric.dispatch import (
     forgetting,
     forking,
     requests,
+    required_policies,
     schedules,
     starting,
     topics,
@@ -39,7 +41,7 @@ from perdure.kernel.agent.extensions import Health
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
-from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.errors import ConfigError, InvalidInput, NotAllowed, RunNotFound
 from perdure.kernel.core.identity import AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, Status
@@ -76,7 +78,20 @@ class Runtime:
     async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     async def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
         """Store a run, and give its handle. The same `id` again gives the same run."""
+        if self._worker and self._worker.is_for_script:
+            await self._check_executable(agent, options.get("id"))
         return (await self._start(agent, input, options))[0]
+
+    async def _check_executable(self, agent: AgentRef, id: str | None) -> None:
+        """Refuse to wait for a run whose recorded policies no live worker has, unless it has ended."""
+        name, check = agent_name(agent), self._services.policy_check
+        if not check.missing.for_run(name):
+            return
+        if id is not None:
+            with suppress(RunNotFound):
+                if (await self._store.run(self._tenant, id)).status.ended:
+                    return
+        await check.check_executable(name)
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
         asked, known = self._checked(agent, input, options)
@@ -111,6 +126,7 @@ class Runtime:
     async def run(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Any: ...
     async def run(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Any:
         """`start`, then `result`."""
+        await self._check_executable(agent, options.get("id"))
         run, new = await self._start(agent, input, options)
         return await run._result(just_started=new)
 
@@ -358,6 +374,16 @@ class Runtime:
         return await stats.read(
             self._store, self._tenant, since, None if agent is None else agent_name(agent)
         )
+
+    async def policies(self) -> dict[str, list[str]]:
+        """The policies that workers must have, by name, each with its agents. They hold for every tenant."""
+        return await required_policies.read(self._store)
+
+    async def retire_policy(self, name: str, *, agent: AgentRef | None = None) -> list[str]:
+        """Stop requiring a policy of workers, for one agent or all. Gives the agents that had needed it."""
+        if self._door.transport is not None:
+            raise NotAllowed("A policy holds for every tenant, so no caller from a network may retire it.")
+        return await required_policies.retire(self._store, name, None if agent is None else agent_name(agent))
 
     async def health(self) -> dict[str, Health]:
         """What each augment of this runtime's worker says of itself."""

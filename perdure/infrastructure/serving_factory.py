@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
@@ -52,6 +53,7 @@ from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
 __all__ = [
     "EXTRAS",
     "PROFILE",
+    "App",
     "Bubblewrap",
     "ConfigFile",
     "KeyPath",
@@ -183,6 +185,56 @@ async def connect(
             services,
             await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,
         )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class App:
+    """One definition of an application, for your own processes and for the command line.
+
+    The fields are the arguments of `connect` that are code.
+    """
+
+    agents: Iterable[AgentProtocol[Any]] = ()
+    deps: Any = None
+    policy: Policy | Iterable[Policy] = ()
+    middleware: Iterable[Middleware] = ()
+    augments: Iterable[Augment] = ()
+    on_request: Callable[[Request], Any] | None = None
+    redact: Callable[[str], str] | None = None
+
+    def __post_init__(self) -> None:
+        # As lists, since a generator would give its policies to the first connection only.
+        what = "The App"
+        alone = isinstance(self.agents, AgentProtocol)
+        self.agents = extensions.listed([self.agents] if alone else self.agents, what, "agents")
+        self.policy = (
+            [self.policy] if callable(self.policy) else extensions.listed(self.policy, what, "policy")
+        )
+        self.middleware = extensions.listed(self.middleware, what, "middleware")
+        self.augments = extensions.listed(self.augments, what, "augments")
+        # A mistake is raised on the line that defines the App.
+        registered(self.agents, complete=False)
+        extensions.collect(what, self.policy, self.middleware, self.augments)
+
+    def connect(
+        self,
+        url: str | Backend | None = None,
+        *,
+        worker: bool | Literal["own"] = True,
+        redis: str | None = None,
+        clock: Clock | None = None,
+        settings: Settings | Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> AbstractAsyncContextManager[Runtime]:
+        """`perdure.connect` with this App's code. Any other keyword is a setting, such as `concurrency`."""
+        code = {each.name: getattr(self, each.name) for each in fields(App)}
+        if misplaced := sorted(code.keys() & more.keys()):
+            raise ConfigError(
+                f"Give {misplaced[0]}= to perdure.App(...), so that every process has the same."
+            )
+        given = settings.model_dump(exclude_unset=True) if isinstance(settings, Settings) else settings or {}
+        chosen = {**given, **{name: value for name, value in more.items() if value is not None}}
+        return connect(url, worker=worker, redis=redis, clock=clock, settings=chosen, **code)
 
 
 def _chain(settings: Settings) -> Chain:

@@ -141,7 +141,8 @@ def serve_two_tenants(page):
         assert ask("acme", "customer", "PUT", "/tickets/1", text="Something else").status_code == 409
         assert ask("acme", "neighbour", "GET", "/tickets/1").status_code == 404
         assert ask("acme", "customer", "GET", "/tickets/1").json() == {"status": "queued", "answer": None}
-        with subprocess.Popen([sys.executable, "worker.py"], stdout=subprocess.PIPE, text=True) as worker:
+        command = [sys.executable, "-m", "perdure", "worker", "worker.py"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
             try:
                 told = sorted(worker.stdout.readline().partition(" about ")[0] for _ in range(2))
                 decide("acme", True)

@@ -49,5 +49,6 @@ def test_commands():
     commands = typer.main.get_command(app).commands
     groups = {name: each.commands for name, each in commands.items() if hasattr(each, "commands")}
     names = {*commands.keys() - groups, *(f"{name} {each}" for name in groups for each in groups[name])}
+    names |= {name for name in groups if commands[name].invoke_without_command}
     usages = [usage.split() for usage in listed("command-line.md", "Command line")]
     assert {" ".join(words[: 2 if words[0] in groups else 1]) for words in usages} == names

@@ -5,13 +5,14 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 from perdure.agents.redaction import Redactor
 from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.dispatch.artifacts import Artifacts
+from perdure.fabric.dispatch.policy_check import PolicyCheck
 from perdure.fabric.dispatch.quotas import Quotas
 from perdure.fabric.log.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
@@ -47,6 +48,10 @@ class Services:
     """What is invoked in a tool's place. `crash_test` makes tools fail through this."""
     once_threads: OnceThreads = field(default_factory=OnceThreads)
     _background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @cached_property
+    def policy_check(self) -> PolicyCheck:
+        return PolicyCheck(self.store, self.agents, self.extensions.policies)
 
     @property
     def augments(self) -> list[Augment]:

@@ -130,6 +130,10 @@ class Execution:
     def agent_named(self, speaker: str | None) -> Agent[Any]:
         """The agent that has the conversation. If a deploy has removed it, the thread's own takes over."""
         agent = self.services.agents.get(speaker) if speaker else self.agent
+        missing = self.services.policy_check.missing
+        if speaker and missing.own(speaker) and not missing.for_run(self.agent.name):
+            # A deploy has removed the handoff, so nothing kept this worker from the run.
+            agent = None
         return agent if isinstance(agent, Agent) else cast("Agent[Any]", self.agent)
 
     def timer_key(self) -> str:

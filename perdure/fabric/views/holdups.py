@@ -1,5 +1,6 @@
-"""What holds a waiting run up from beneath, other than a request."""
+"""What holds a run up, other than a request: a run beneath it, or a policy that its workers lack."""
 
+from perdure.fabric.dispatch.missing_policies import why_unclaimed
 from perdure.fabric.dispatch.services import Services
 from perdure.kernel.runtime.records import RunRecord, Status
 
@@ -10,12 +11,17 @@ MAX_SEARCHED = 1000
 async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
     """The id of a blocked descendant, and what to add to the run's reason."""
     store = services.store
+    if run.rank is not None:
+        return None, await why_unclaimed(store, run.agent)
     if run.status is not Status.WAITING or not run.spend.children:
         return None, ""
     below = await store.ask(lambda: store.backend.runs.beneath(run.tenant, run.lineage, MAX_SEARCHED))
     for each in below:
         if each.status is Status.BLOCKED:
             return each.id, f"; run {each.id} ({each.agent}) is blocked: {each.reason}"
+    for agent in dict.fromkeys(each.agent for each in below if each.rank is not None):
+        if why := await why_unclaimed(store, agent):
+            return None, why
     if foreign := [
         each for each in below if each.status is Status.QUEUED and each.agent not in services.agents
     ]:

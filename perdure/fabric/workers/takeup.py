@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch import ending, missing_policies, required_policies
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.engine import conclusion
 from perdure.fabric.engine.failures import place
@@ -60,6 +60,30 @@ async def dispose(
             return False
         if done:
             return True
+
+
+async def pass_on(services: Services, log: RunLog, worker: str) -> None:
+    """Give up a run for which this worker lacks a recorded policy.
+
+    The run queues again. Only a child that no live worker may execute is blocked instead: a claim
+    cannot see a run's ancestors, so it would be claimed for ever.
+    """
+    store, check = services.store, services.policy_check
+    agent, start = log.run.agent, log.ledger.start
+    above = missing_policies.ancestors(start)
+    await check.report(worker)
+    while not await dispose(services, log):
+        is_served = await missing_policies.has_worker(store, agent, above)
+        gaps = check.gaps(agent, start)
+        if is_served or not gaps or check.missing.for_run(agent):
+            if (await log.commit(next=ending.transition(Status.QUEUED, ""))).ok:
+                return
+        elif await _block(log, "policy", f"its worker {check.explain(gaps)}", on_start=True):
+            # A worker's start or a retirement wakes it, but not one that came just before the commit.
+            await store.ask(check.read)
+            if not check.gaps(agent, start) or await missing_policies.has_worker(store, agent, above):
+                await required_policies.wake_blocked(store, {agent})
+            return
 
 
 async def _block(log: RunLog, code: str, reason: str, on_start: bool = False) -> bool:

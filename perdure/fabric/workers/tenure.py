@@ -1,6 +1,7 @@
 """One lease, from the claim until the run is parked, ended or lost."""
 
 import asyncio
+from collections.abc import Callable
 
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.engine.execution import Execution
@@ -15,8 +16,14 @@ from perdure.kernel.runtime.records import Status
 class Tenure:
     task: asyncio.Task[None]
 
-    def __init__(self, services: Services, lease: Lease, quarantine: set["Tenure"]) -> None:
-        """`quarantine` holds the one run on this worker that is suspected of crashing workers."""
+    def __init__(
+        self, services: Services, lease: Lease, quarantine: set["Tenure"], stand_back: Callable[[str], None]
+    ) -> None:
+        """`quarantine` holds the one run on this worker that is suspected of crashing workers.
+
+        `stand_back` has the worker leave an agent's runs to others for a moment.
+        """
+        self._stand_back = stand_back
         self._services, self.lease, self._quarantine = services, lease, quarantine
         self._leaving = False
         self.log = RunLog(services.store, lease.run)
@@ -32,6 +39,9 @@ class Tenure:
         if self.execution:
             self.execution.leave(patient)
 
+    def lacks_policy(self, log: RunLog) -> bool:
+        return bool(self._services.policy_check.gaps(log.run.agent, log.ledger.start))
+
     async def work(self, kept: Execution | None) -> Execution | None:
         """`kept` is the run as this worker last parked it. Gives the run back if it has parked again."""
         parked = False
@@ -40,7 +50,9 @@ class Tenure:
                 assert self.execution
                 if self._leaving:
                     self.execution.leave(False)
-                parked = await self.execution.drive() in (Status.WAITING, Status.BLOCKED)
+                status = await self.execution.drive()
+                # A body that was told to leave starts nothing more, so it is not worth keeping.
+                parked = status in (Status.WAITING, Status.BLOCKED) and not self._leaving
         except LeaseLost:
             pass
         except Exception as error:
@@ -56,7 +68,8 @@ class Tenure:
         return self.execution if parked else None
 
     def _reuse(self, kept: Execution | None) -> bool:
-        if kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered:
+        is_current = kept and kept.log.seq == self.lease.run.seq and not self.lease.recovered
+        if kept and is_current and not self.lacks_policy(kept.log):
             if self.log.mailbox.hinted:
                 kept.log.mailbox.hear()
             self.execution, self.log = kept, kept.log
@@ -73,6 +86,10 @@ class Tenure:
             log.record(Kind.RUN_RECOVERED)
             await log.commit()
         if await takeup.dispose(services, log, crowded=lambda: bool(self._quarantine)):
+            return False
+        if self.lacks_policy(log):
+            self._stand_back(log.run.agent)
+            await takeup.pass_on(services, log, self.lease.run.worker or "")
             return False
         if log.ledger.crashes >= takeup.SUSPECT_AFTER:
             self._quarantine.add(self)

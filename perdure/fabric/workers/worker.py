@@ -33,6 +33,9 @@ KEPT = 1000
 UPKEEP = 0.5
 """The seconds between looks for dead workers, lost leases and unannounced mail."""
 
+STAND_BACK = 1.0
+"""The seconds for which a worker claims no run of an agent after it has passed one on. Others poll twice."""
+
 PUNCTUAL = 60
 
 Key = tuple[str, str]
@@ -73,6 +76,10 @@ class Worker:
         self._claiming = asyncio.Lock()
         self._mailed: set[Key] = set()
         """The runs that got mail during this claim, whose reply may be too old to show it."""
+        self._policy_check = services.policy_check
+        self._policy_check.on_change = self._obey_recorded_policies
+        self._standing_back: dict[str, float] = {}
+        """By agent, the monotonic time until which its runs are left to others."""
         self._tenant = ""
         self._families: set[str] | None = set() if options.own_only else None
         self._full = self._leaving = False
@@ -81,7 +88,10 @@ class Worker:
     async def start(self) -> None:
         _collect_less_often()
         self._installed.enter_context(exits.contained())
+        await self._policy_check.record()
+        await self._store.ask(self._policy_check.read)
         await self._heartbeat.start()
+        await self._policy_check.report(self.id)
         await self._store.ask(
             lambda: self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
         )
@@ -136,6 +146,7 @@ class Worker:
         if self._retention:
             await self._retention.prune_if_due()
         async with self._claiming:
+            await self._policy_check.read()
             await self._claim()
             if self._tasks:
                 return False
@@ -143,6 +154,10 @@ class Worker:
         return not (
             chores or any([await self._scheduler.held(worker.id) for worker in workers]) or self._tasks
         )
+
+    @property
+    def is_for_script(self) -> bool:
+        return self._options.own_only
 
     def attend(self, tenant: str, thread: str) -> None:
         if self._families is not None:
@@ -184,7 +199,7 @@ class Worker:
         self._full = limit <= 0
         if self._full or self._leaving:
             return
-        agents = {name: agent.profile.concurrency for name, agent in self._services.agents.items()}
+        agents = self._claimable()
         now, families = self._store.clock.now(), None if self._families is None else frozenset(self._families)
         leases = await self._scheduler.claim(
             Claim(
@@ -196,13 +211,38 @@ class Worker:
                 families=families,
             )
         )
+        if leases:
+            # After the claim, so that whatever was recorded before it is seen.
+            await self._policy_check.read()
         for lease in leases:
             self._take(lease)
             self._tenant = lease.run.tenant
         if len(leases) == limit:
             self._bell.ring()
 
+    def _claimable(self) -> dict[str, int | None]:
+        """The agents whose runs this worker may take now, each with its cap."""
+        barred, now = self._policy_check.missing.by_agent, time.monotonic()
+        return {
+            name: agent.profile.concurrency
+            for name, agent in self._services.agents.items()
+            if name not in barred and self._standing_back.get(name, now) <= now
+        }
+
+    def _stand_back(self, agent: str) -> None:
+        # No claim takes a run of an agent that is barred, and none should be put off once it is not.
+        if agent not in self._policy_check.missing.by_agent:
+            self._standing_back[agent] = time.monotonic() + STAND_BACK
+
+    def _obey_recorded_policies(self) -> None:
+        self._standing_back.clear()
+        for tenure in self._tenures.values():
+            if tenure.lacks_policy(tenure.log):
+                tenure.leave(True)
+
     async def _upkeep(self) -> None:
+        await self._policy_check.read()
+        await self._policy_check.report(self.id)
         if self._heartbeat.steady:
             await self._scheduler.reap(self.id, self._store.clock.now())
         known = dict(self._tenures)
@@ -223,7 +263,7 @@ class Worker:
     def _take(self, lease: Lease) -> None:
         key = lease.run.tenant, lease.run.id
         previous = self._tenures.get(key)
-        tenure = self._tenures[key] = Tenure(self._services, lease, self._quarantine)
+        tenure = self._tenures[key] = Tenure(self._services, lease, self._quarantine, self._stand_back)
         if key in self._mailed:
             tenure.hear_mail()
         if self._leaving:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.commands import policies
 from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.control import cancel, resume, signal
 from perdure.serving.cli.commands.copy import copy
@@ -74,7 +75,8 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
                 code = asyncio.run(code)
         except (Exception, KeyboardInterrupt) as error:
             code = exits.report(error)
-        raise typer.Exit(int(code or exits.Exit.OK))
+        if code:  # a group's own function must return, or its subcommand would not run
+            raise typer.Exit(int(code))
 
     signature = inspect.signature(command)
     profile = inspect.Parameter("profile", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Profile)
@@ -90,3 +92,8 @@ _TOKEN: dict[str, Callable[..., Any]] = {"issue": issue, "list": listed, "revoke
 for _name, _command in _TOKEN.items():
     _token.command(_name)(_with_exit_code(_command))
 app.add_typer(_token, name="token", help="Issue, list and revoke the tokens that `perdure serve` accepts.")
+
+_policies = typer.Typer(rich_markup_mode=None)
+_policies.callback(invoke_without_command=True)(_with_exit_code(policies.listed))
+_policies.command("retire")(_with_exit_code(policies.retire))
+app.add_typer(_policies, name="policies")

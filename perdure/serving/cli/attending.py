@@ -105,5 +105,7 @@ class Attendant:
 
     def _is_busy(self, state: RunState) -> bool:
         if state.status is Status.QUEUED:
-            return state.agent in self._agents and state.reason.startswith("a worker")
+            # What follows a semicolon says that no worker may take it.
+            is_claimable = state.reason.startswith("a worker") and ";" not in state.reason
+            return state.agent in self._agents and is_claimable
         return state.status is Status.RUNNING

@@ -1,14 +1,15 @@
 """Which agents a command executes in its own process."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from perdure.agents.agent import Agent
 from perdure.agents.registry import registered
-from perdure.infrastructure.serving_factory import resolve
+from perdure.infrastructure.serving_factory import App, resolve
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
-from perdure.serving.cli.loading import load_agent, load_neighbours
+from perdure.serving.cli.loading import load_agent, load_app, load_neighbours
 from perdure.serving.cli.terminal import err
 
 
@@ -21,7 +22,13 @@ def choose(name: str | None, model: str) -> AgentProtocol[Any]:
     return Agent(name, model=model, omit=["identity"])
 
 
-def team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
+def app_of(agent: AgentProtocol[Any], name: str | None) -> App:
+    """The App of the named file, if it has one, with the agents that a run of this one needs."""
+    app = None if name is None else load_app(name)
+    return replace(app or App(), agents=_team_of(agent, name).values())
+
+
+def _team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
     """The agent, and all that it may call. Only a workflow, or a handoff by name, hides whom it calls."""
     team = registered([agent], complete=False)
     reached = [other for each in team.values() for other in (each, *each.profile.reaches)]

@@ -4,13 +4,18 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+from perdure.agents.extensions import collect
+from perdure.agents.registry import registered
 from perdure.capabilities.shell import check_sandbox
-from perdure.fabric.dispatch import schedules
+from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch import missing_policies, required_policies, schedules
+from perdure.fabric.dispatch.missing_policies import Missing
 from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
@@ -20,7 +25,7 @@ from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli import wording
-from perdure.serving.cli.loading import declared_names, load_agents
+from perdure.serving.cli.loading import declared_names, load_agents, load_all
 from perdure.serving.tenants import DEFAULT_TENANT
 
 OVERDUE = 60
@@ -38,16 +43,30 @@ class Finding:
 
 
 def examine(url: str | None, tenant: str, names: Sequence[str]) -> list[Finding]:
+    # The files are imported first, outside any event loop, as they are for the other commands.
+    of_agents, apps = list(_agents(names)), _apps(names)
+
     async def surroundings() -> list[Finding]:
-        return [*[each async for each in _connections(url, tenant)], await _sandbox()]
+        return [*[each async for each in _connections(url, tenant, apps)], await _sandbox()]
 
     findings = [*asyncio.run(surroundings()), *_installation()]
     # Agents of one team bring each other along, and a broken file has been reported with the settings.
     told = {each.detail for each in findings}
-    return [*findings, *dict.fromkeys(each for each in _agents(names) if each.detail not in told)]
+    return [*findings, *dict.fromkeys(each for each in of_agents if each.detail not in told)]
 
 
-async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
+def _apps(names: Sequence[str]) -> dict[str, factory.App]:
+    """By name, what a worker would be given. `_agents` reports those that do not load."""
+    apps = {}
+    for name in names or [""]:
+        with suppress(PerdureError):
+            apps[name or "perdure.toml"] = load_all([name] if name else None)
+    return apps
+
+
+async def _connections(
+    url: str | None, tenant: str, apps: Mapping[str, factory.App]
+) -> AsyncIterator[Finding]:
     try:
         settings = factory.load(url=url)
         factory.address(settings.url)
@@ -58,7 +77,7 @@ async def _connections(url: str | None, tenant: str) -> AsyncIterator[Finding]:
     yield Finding("ok", "project", os.path.abspath(factory.ConfigFile().folder))
     if note := factory.second_database_note(settings):
         yield Finding("note", "project", note)
-    for check, findings in [("database", _database(settings, tenant)), ("redis", _redis(settings))]:
+    for check, findings in [("database", _database(settings, tenant, apps)), ("redis", _redis(settings))]:
         try:
             async for finding in findings:
                 yield finding
@@ -78,7 +97,9 @@ _ENCRYPTION = {
 }
 
 
-async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Finding]:
+async def _database(
+    settings: factory.Settings, tenant: str, apps: Mapping[str, factory.App]
+) -> AsyncIterator[Finding]:
     kind, path = factory.address(settings.url)
     if kind == "memory" or (path and not os.path.exists(path)):
         yield Finding(
@@ -104,6 +125,25 @@ async def _database(settings: factory.Settings, tenant: str) -> AsyncIterator[Fi
             yield finding
         for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:
             yield finding
+    async with factory.connect(settings.url, redis="", worker=False) as rt:
+        async for finding in _policies(Backstage(rt), apps):
+            yield finding
+
+
+async def _policies(backstage: Backstage, apps: Mapping[str, factory.App]) -> AsyncIterator[Finding]:
+    if not (required := await required_policies.read(backstage.store)):
+        return
+    yield Finding("ok", "policies", f"workers must have {', '.join(required)}")
+    reported = await missing_policies.reports(backstage.store)
+    lacking = {f"Worker {each.id}": reported.get(each.id, Missing()) for each in await backstage.workers()}
+    for name, app in apps.items():
+        shared = collect(name, app.policy, app.middleware, app.augments).policies
+        lacking[name] = Missing.find(required, registered(app.agents, complete=False), shared)
+    for who, missing in lacking.items():
+        if missing.by_agent:
+            barred = ", ".join(missing.by_agent)
+            detail = f"{who} can execute no run of {barred}. It {missing.explain(required)}"
+            yield Finding("problem", "policies", detail)
 
 
 async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import PROFILE, address, connect, load
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.infrastructure.serving_factory import PROFILE, App, address, connect, load
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.tenants import DEFAULT_TENANT
@@ -30,8 +29,8 @@ class Database:
             yield rt.tenant(self.tenant)
 
     @asynccontextmanager
-    async def worker(self, agents: Sequence[AgentProtocol[Any]], **options: Any) -> AsyncIterator[Runtime]:
-        async with connect(self.url, agents=agents, **options) as rt:
+    async def worker(self, app: App, **options: Any) -> AsyncIterator[Runtime]:
+        async with app.connect(self.url, **options) as rt:
             yield rt.tenant(self.tenant)
 
     @property

@@ -1,14 +1,16 @@
-"""From a declared name, `file.py`, `file.py:attribute` or `module:attribute` to agents."""
+"""From a declared name, `file.py`, `file.py:attribute` or `module:attribute` to agents and their App."""
 
 import difflib
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from perdure.infrastructure.serving_factory import ConfigFile, load, nearest
+from perdure.agents.registry import registered
+from perdure.infrastructure.serving_factory import App, ConfigFile, load, nearest
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli.importing import imported
@@ -43,31 +45,65 @@ def is_prompt(word: str) -> bool:
     return bool(names) and not is_code and not difflib.get_close_matches(word, names, 1, 0.85)
 
 
-def load_all(names: Sequence[str] | None) -> list[AgentProtocol[Any]]:
-    """The agents that these name, or without any, all that are declared."""
-    if names:
-        return [agent for name in names for agent in load_agents(name)]
-    default_name()
-    return list(_team().everyone())
+def load_all(names: Sequence[str] | None) -> App:
+    """The agents that these name, or without any, all that are declared, with the App of their files."""
+    if not names:
+        default_name()
+        return App(agents=_team().everyone())
+    agents = [agent for name in names for agent in load_agents(name)]
+    apps = {app: name for name in names if (app := load_app(name))}
+    if len(apps) > 1:
+        raise ConfigError(
+            f"{' and '.join(apps.values())} have different Apps, and a process runs one. "
+            "Start a process for each, or put all the agents in one App."
+        )
+    return replace(next(iter(apps), App()), agents=agents)
+
+
+def load_app(name: str) -> App | None:
+    """The App of a name's file. Naming an agent in place of the App does not get round the App's rules."""
+    if name in declared_names():
+        return None
+    source, attribute = _split(name)
+    module = _import(source)
+    if _is_app(named := vars(module).get(attribute)):
+        return named
+    apps = {value: each for each, value in vars(module).items() if _is_app(value)}
+    if len(apps) <= 1:
+        return next(iter(apps), None)
+    owners = [app for app in apps if _has(app, named)]
+    if len(owners) != 1:
+        choices = ", ".join(f"{source}:{each}" for each in apps.values())
+        raise ConfigError(f"{source} has {len(apps)} Apps. Name one: {choices}.")
+    return owners[0]
+
+
+def _has(app: App, agent: Any) -> bool:
+    return any(each is agent for each in registered(app.agents, complete=False).values())
 
 
 def load_agents(name: str) -> list[AgentProtocol[Any]]:
-    """The agent or list that the attribute holds, or without one, every agent at the top of the file."""
+    """The agent or list that the attribute holds. Otherwise the App's, or all at the top of the file."""
     if name in declared_names():
         return list(_team().around(name))
     source, attribute = _split(name)
     module = _import(source)
-    found = _agents_in(module)
-    if not attribute:
+    app = load_app(name)
+    found = _choices(module, app)
+    if not attribute or _is_app(vars(module).get(attribute)):
+        if app and app.agents:
+            return list(app.agents)
         if not found:
             raise ConfigError(f"{source} has no agent. Define one at its top level: agent = Agent(...).")
         return list(found.values())
+    if attribute in found:
+        return [found[attribute]]
     if not hasattr(module, attribute):
         raise ConfigError(f"{source} has no {attribute}. Its agents are: {', '.join(found) or 'none'}.")
     value = getattr(module, attribute)
     agents = list(value) if isinstance(value, list | tuple) else [value]
     if not agents or not all(map(_is_agent, agents)):
-        raise ConfigError(f"{name} is a {type(value).__name__}. Name an agent, or a list of agents.")
+        raise ConfigError(f"{name} is a {type(value).__name__}. Name an agent, a list of agents or an App.")
     return agents
 
 
@@ -75,16 +111,16 @@ def load_agent(name: str) -> AgentProtocol[Any]:
     first, *others = load_agents(name)
     if others and name not in declared_names():
         source = _split(name)[0]
-        choices = ", ".join(f"{source}:{attribute}" for attribute in _agents_in(_import(source)))
+        choices = ", ".join(f"{source}:{each}" for each in _choices(_import(source), load_app(name)))
         raise ConfigError(f"{name} has {len(others) + 1} agents. Name one: {choices or 'file.py:attribute'}.")
     return first
 
 
 def load_neighbours(name: str) -> list[AgentProtocol[Any]]:
-    """Every agent at the top of the named agent's file, alone or in a list or dict."""
+    """The App's agents, and all at the top of the named agent's file, alone or in a list or dict."""
     if name in declared_names():
         return load_agents(name)
-    found: dict[int, AgentProtocol[Any]] = {}
+    found = {id(each): each for each in (load_app(name) or App()).agents}
     for value in vars(_import(_split(name)[0])).values():
         held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         found |= {id(each): each for each in held if _is_agent(each)}
@@ -117,6 +153,19 @@ def _split(name: str) -> tuple[str, str]:
 def _is_agent(value: Any) -> bool:
     # The class is asked first, because a lazy proxy among a module's names may raise when it is touched.
     return hasattr(type(value), "admit") and isinstance(value, AgentProtocol)
+
+
+def _is_app(value: Any) -> TypeGuard[App]:
+    return issubclass(type(value), App)
+
+
+def _choices(module: ModuleType, app: App | None) -> dict[str, AgentProtocol[Any]]:
+    """The agents of a file, each under the word that names it after a colon."""
+    at_top = _agents_in(module)
+    if not (app and app.agents):
+        return at_top
+    attributes = {id(agent): attribute for attribute, agent in at_top.items()}
+    return {attributes.get(id(agent), agent.name): agent for agent in app.agents}
 
 
 def _agents_in(module: ModuleType) -> dict[str, AgentProtocol[Any]]:

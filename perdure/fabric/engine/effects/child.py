@@ -105,6 +105,9 @@ class ChildCall(GatedCall[AgentTool]):
         if isinstance(tool.agent, Workflow) and log.values.fixes:
             asked = asked.validated(asked.data["input"], store.codec.digest(self._asked.get(tool.argument)))
         asked = replace(asked, data={**asked.data, **self.execution.governance.for_child(self.agent)})
+        policy_check = self.execution.services.policy_check
+        if ancestors := policy_check.ancestors_of_child(log.ledger.start, run.agent, self.agent.name):
+            asked = replace(asked, data={**asked.data, "ancestors": ancestors})
         if isinstance(tool.agent, Deputy) and tool.agent.principal == self.agent.name:
             asked = replace(
                 asked, data={**asked.data, "acts_for": {"agent": run.agent, "thread": run.thread}}

@@ -94,6 +94,8 @@ class Effect(ABC):
 
     async def proceed(self) -> None:
         """Hold new work back while a cancel is on its way to the body, or the worker is leaving."""
+        if self.execution.services.policy_check.is_stale:
+            await self.execution.services.policy_check.renew()  # the worker leaves a run that it may not have
         if self.log.mailbox.behind:
             await self.log.mailbox.read()
         if self.abandoned or self.execution.holding:

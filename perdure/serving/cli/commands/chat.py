@@ -2,15 +2,16 @@
 
 import asyncio
 import secrets
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.fabric.backstage import Backstage
+from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.cli import keyboard, terminal
-from perdure.serving.cli.casting import choose, team_of
+from perdure.serving.cli.casting import app_of, choose
 from perdure.serving.cli.chat.link import Link, Local
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
@@ -58,13 +59,13 @@ def chat(
     database = Database(url, tenant)
     again = database.command("chat", name, model=model, thread=thread) if database.durable else None
     terminal.hide_logged_requests()
-    return asyncio.run(_local(database, team_of(agent, name), agent.name, thread, again))
+    return asyncio.run(_local(database, app_of(agent, name), agent.name, thread, again))
 
 
-async def _local(
-    database: Database, team: dict[str, AgentProtocol[Any]], agent: str, thread: str, again: str | None
-) -> Exit:
-    async with database.worker(list(team.values()), worker="own") as rt:
+async def _local(database: Database, app: App, agent: str, thread: str, again: str | None) -> Exit:
+    team = [each.name for each in app.agents]
+    async with database.worker(app, worker="own") as rt:
+        await Backstage(rt).check_executable(agent)
         return await _hold(Local(rt, team, agent, thread), agent, thread, again)
 
 

@@ -21,7 +21,8 @@ def doctor(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[AGENT]...", help=f"Check these agents' models, in place of the declared ones: {FORMS}."
+            metavar="[AGENT]...",
+            help=f"Check these agents, in place of the declared ones: {FORMS}.",
         ),
     ] = None,
     url: Url = None,

@@ -10,16 +10,17 @@ import typer
 
 from perdure.agents.arriving import from_keyboard
 from perdure.agents.workflow import Workflow
+from perdure.fabric.backstage import Backstage
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
-from perdure.infrastructure.serving_factory import plain
+from perdure.infrastructure.serving_factory import App, plain
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import Conflict, InvalidInput, RunNotFound
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.storage.codec import visible
 from perdure.serving.cli import keyboard, terminal, views, wording
 from perdure.serving.cli.attending import Attendant
-from perdure.serving.cli.casting import choose, team_of
+from perdure.serving.cli.casting import app_of, choose
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.importing import FORMS
@@ -71,7 +72,7 @@ def run(
     # What the agent's own code prints must not be taken for its answer.
     with redirect_stdout(sys.stderr):
         agent = choose(name, model or "")
-        job = _Job(agent, name, model, team_of(agent, name), Database(url, tenant), as_json)
+        job = _Job(agent, name, model, app_of(agent, name), Database(url, tenant), as_json)
         return asyncio.run(job.perform(prompt, run_id, thread, live))
 
 
@@ -112,7 +113,7 @@ class _Job:
     name: str | None
     model: str | None
     """This or `name` is how the command line named the agent."""
-    team: dict[str, AgentProtocol[Any]]
+    app: App
     database: Database
     as_json: bool
 
@@ -121,11 +122,12 @@ class _Job:
         if continues and _needs_input(self.agent):
             self.database.check_exists()
         input = None if continues else _input(self.agent, prompt)
-        async with self.database.worker(list(self.team.values()), worker="own") as rt:
+        async with self.database.worker(self.app, worker="own") as rt:
             run = await self._existing(rt, run_id or "") if continues else None
             run = run or await rt.start(self.agent, input, id=run_id, thread=thread)
             interactive = keyboard.present() and not self.as_json
-            attendant = Attendant(rt, run, self.team, live=live, interactive=interactive)
+            team = [each.name for each in self.app.agents]
+            attendant = Attendant(rt, run, team, live=live, interactive=interactive)
             state = await attendant.attend()
             if self.as_json:
                 out.json(await _document(run, state))
@@ -155,8 +157,11 @@ class _Job:
             if _needs_input(self.agent):
                 raise
             return None
-        if (owner := (await run.state()).agent) != self.agent.name:
+        state = await run.state()
+        if (owner := state.agent) != self.agent.name:
             raise Conflict(f"Run {run_id} is of the agent {owner}, not {self.agent.name}. Name that agent.")
+        if not state.status.ended:
+            await Backstage(rt).check_executable(state.agent)
         return run
 
     def _say_stopped(self, run: Run[Any], state: RunState) -> None:

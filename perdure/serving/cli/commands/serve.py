@@ -5,7 +5,7 @@ import ipaddress
 import os
 import secrets
 import socket
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ import typer
 from perdure import serving
 from perdure.fabric.backstage import Backstage
 from perdure.fabric.signals import until_told_to_stop
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
@@ -53,12 +53,12 @@ def serve(
     server, database = serving._load("http.server"), Database(url)
     if not worker:
         database.check_durable()
-    agents = load_all(names)
+    app = load_all(names)
     terminal.stamp_log()
     server.allow_many_files()
     return _serve(
         database,
-        agents,
+        app,
         server.bound(host, port),
         origin or [],
         signal or [],
@@ -76,7 +76,7 @@ def _owner_token(listener: socket.socket) -> str:
 
 async def _serve(
     database: Database,
-    agents: Sequence[AgentProtocol[Any]],
+    app: App,
     listener: socket.socket,
     origins: list[str],
     signals: list[str],
@@ -86,12 +86,13 @@ async def _serve(
     from perdure.serving.gateway.tokens import Tokens
     from perdure.serving.http.server import listening
 
+    agents = list(app.agents)
     token, channels = _owner_token(listener), declared_channels([agent.name for agent in agents])
-    async with database.worker(agents, **options) as rt, AsyncExitStack() as stack:
+    async with database.worker(app, **options) as rt, AsyncExitStack() as stack:
         temporary = "" if token or await Tokens(rt).list() else secrets.token_urlsafe(32)
         gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents, signals=signals)
-        app = serving.create_app(gateway, origins=origins, channels=channels)
-        url = await stack.enter_async_context(listening(app, listener))
+        web_app = serving.create_app(gateway, origins=origins, channels=channels)
+        url = await stack.enter_async_context(listening(web_app, listener))
 
         async def drain() -> None:
             gateway.close()

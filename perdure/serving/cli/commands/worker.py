@@ -1,12 +1,12 @@
 """`perdure worker`."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from typing import Annotated, Any
 
 import typer
 
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.infrastructure.serving_factory import App
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.importing import FORMS
@@ -31,16 +31,16 @@ def worker(
     """
     database = Database(url)
     database.check_durable()
-    agents = load_all(names)
+    app = load_all(names)
     terminal.stamp_log()
-    return _serve(database, agents, concurrency=concurrency, lease=lease)
+    return _serve(database, app, concurrency=concurrency, lease=lease)
 
 
-async def _serve(database: Database, agents: Sequence[AgentProtocol[Any]], **options: Any) -> None:
-    async with database.worker(agents, **options) as rt:
+async def _serve(database: Database, app: App, **options: Any) -> None:
+    async with database.worker(app, **options) as rt:
         serving = asyncio.create_task(rt.serve())
         await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
-        names = dict.fromkeys(agent.name for agent in agents)
+        names = dict.fromkeys(agent.name for agent in app.agents)
         err.say(f"Working on runs of {', '.join(names)} in {database.name}. Ctrl-C stops.")
         await serving
     err.say("Stopped.")
