@@ -42,7 +42,7 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput, NotAllowed, RunNotFound
-from perdure.kernel.core.identity import AgentId, Caller, TopicId
+from perdure.kernel.core.identity import DEFAULT_TENANT, AgentId, Caller, TopicId
 from perdure.kernel.core.options import Duration, checked_name, choice, seconds, whole
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, Status
 from perdure.kernel.storage.tasks import Task, TaskStore
@@ -381,8 +381,11 @@ class Runtime:
 
     async def retire_policy(self, name: str, *, agent: AgentRef | None = None) -> list[str]:
         """Stop requiring a policy of workers, for one agent or all. Gives the agents that had needed it."""
-        if self._door.transport is not None:
-            raise NotAllowed("A policy holds for every tenant, so no caller from a network may retire it.")
+        if self._tenant != DEFAULT_TENANT or self._door.transport is not None:
+            raise NotAllowed(
+                "A policy holds for every tenant. Retire it on the runtime that connect gave, "
+                "without tenant() or via()."
+            )
         return await required_policies.retire(self._store, name, None if agent is None else agent_name(agent))
 
     async def health(self) -> dict[str, Health]:

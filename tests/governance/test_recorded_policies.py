@@ -221,8 +221,9 @@ async def test_a_policy_is_retired_for_one_agent_while_another_keeps_it(memory):
     async with memory(guarded, claim) as rt:
         with pytest.raises(ConfigError, match=f"{RETIRE} --agent claim$"):
             await rt.run(claim)
-        with pytest.raises(perdure.NotAllowed):
-            await rt.via("http").retire_policy("finance")
+        for restricted in (rt.via("http"), rt.tenant("acme")):
+            with pytest.raises(perdure.NotAllowed):
+                await restricted.retire_policy("finance")
         with pytest.raises(perdure.InvalidInput, match="perdure policies"):
             await rt.retire_policy("finance", agent="other")
         await rt.retire_policy("finance", agent=claim)

@@ -64,7 +64,12 @@ RUNTIME = {
     "run": (lambda rt, its: rt.run(chat, "mine", id=its.done.id, thread="t"), "secret"),
     "start": (lambda rt, its: interrupt(rt, its), "mine"),
 }
-NOT_A_TENANTS = {"tenant": "It chooses the tenant.", "serve": "It waits for a signal to the process."}
+NOT_A_TENANTS = {
+    "policies": "Workers serve every tenant.",
+    "retire_policy": "It is refused to a tenant.",
+    "tenant": "It chooses the tenant.",
+    "serve": "It waits for a signal to the process.",
+}
 
 RUN = {
     "state": (lambda run: run.state(), RunNotFound),
