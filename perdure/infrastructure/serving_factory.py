@@ -68,6 +68,7 @@ __all__ = [
     "merged",
     "nearest",
     "open_backend",
+    "open_store",
     "pending_sql",
     "plain",
     "rekey_database",
@@ -95,6 +96,16 @@ def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContex
 async def rekey_database(settings: Settings, age: tuple[str, str] | None = None) -> Mapping[str, Any]:
     """`age` is the URL and graph of an `AGEGraphStore`. Gives the rows of each store, sealed and damaged."""
     return await encrypting.rekey(settings, ARTIFACTS, age)
+
+
+@asynccontextmanager
+async def open_store(backend: Backend, settings: Settings, clock: Clock | None = None) -> AsyncIterator[Store]:
+    codec = JsonCodec(settings.max_value_bytes)
+    store = Store(backend, codec, clock or SystemClock(), settings.poll, _chain(settings))
+    try:
+        yield store
+    finally:
+        await store.close()
 
 
 @asynccontextmanager
@@ -143,8 +154,9 @@ async def connect(
         lease=lease,
     )
     registry = registered(agents, complete=bool(worker))
-    chain = _chain(chosen)
-    encrypting.secrets_of(chosen)  # a bad key is reported before a database is made
+    # A bad key is reported before a database is made.
+    _chain(chosen)
+    encrypting.secrets_of(chosen)
     async with AsyncExitStack() as stack:
         variables = [*env_file.Environment().variables(), *chosen.variables()]
         redactor = stack.enter_context(Redactor(variables, redact).in_use())
@@ -155,9 +167,8 @@ async def connect(
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         backend, folder = await encrypting.encrypted(backend, chosen)
-        store = Store(backend, JsonCodec(chosen.max_value_bytes), clock or SystemClock(), chosen.poll, chain)
+        store = await stack.enter_async_context(open_store(backend, chosen, clock))
         store.telemetry = observing
-        stack.push_async_callback(store.close)
         host = LazyHost(backend)
         host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
         embedders = NamedEmbedders()

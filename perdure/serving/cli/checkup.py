@@ -13,9 +13,9 @@ from typing import Any, Literal
 from perdure.agents.extensions import collect
 from perdure.agents.registry import registered
 from perdure.capabilities.shell import check_sandbox
-from perdure.fabric.backstage import Backstage
 from perdure.fabric.dispatch import missing_policies, required_policies, schedules
 from perdure.fabric.dispatch.missing_policies import Missing
+from perdure.fabric.log.store import Store
 from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
@@ -125,17 +125,18 @@ async def _database(
             yield finding
         for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:
             yield finding
-    async with factory.connect(settings.url, redis="", worker=False) as rt:
-        async for finding in _policies(Backstage(rt), apps):
-            yield finding
+        async with factory.open_store(backend, settings) as store:
+            async for finding in _policies(store, apps):
+                yield finding
 
 
-async def _policies(backstage: Backstage, apps: Mapping[str, factory.App]) -> AsyncIterator[Finding]:
-    if not (required := await required_policies.read(backstage.store)):
+async def _policies(store: Store, apps: Mapping[str, factory.App]) -> AsyncIterator[Finding]:
+    if not (required := await required_policies.read(store)):
         return
     yield Finding("ok", "policies", f"workers must have {', '.join(required)}")
-    reported = await missing_policies.reports(backstage.store)
-    lacking = {f"Worker {each.id}": reported.get(each.id, Missing()) for each in await backstage.workers()}
+    reported = await missing_policies.reports(store)
+    workers = await store.backend.scheduler.workers()
+    lacking = {f"Worker {each.id}": reported.get(each.id, Missing()) for each in workers}
     for name, app in apps.items():
         shared = collect(name, app.policy, app.middleware, app.augments).policies
         lacking[name] = Missing.find(required, registered(app.agents, complete=False), shared)
