@@ -99,7 +99,9 @@ async def rekey_database(settings: Settings, age: tuple[str, str] | None = None)
 
 
 @asynccontextmanager
-async def open_store(backend: Backend, settings: Settings, clock: Clock | None = None) -> AsyncIterator[Store]:
+async def open_store(
+    backend: Backend, settings: Settings, clock: Clock | None = None
+) -> AsyncIterator[Store]:
     codec = JsonCodec(settings.max_value_bytes)
     store = Store(backend, codec, clock or SystemClock(), settings.poll, _chain(settings))
     try:
