@@ -14,10 +14,15 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.tools.policy import Policy
 
 
+def as_list(agents: Iterable[AgentProtocol[Any]]) -> list[Any]:
+    """`agents=` may be a single agent. Its items are not checked yet."""
+    return [agents] if isinstance(agents, AgentProtocol | str) else list(agents)
+
+
 def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[str, AgentProtocol[Any]]:
     """These, and all that they reach. If it must be `complete`, every handoff by name must lead to one."""
     registry: dict[str, AgentProtocol[Any]] = {}
-    queue: list[Any] = [agents] if isinstance(agents, AgentProtocol | str) else list(agents)
+    queue = as_list(agents)
     for agent in queue:
         if not isinstance(agent, AgentProtocol):
             raise ConfigError(f"agents= holds {agent!r}, which is no agent. Give Agents or workflows.")

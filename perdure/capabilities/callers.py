@@ -1,6 +1,7 @@
 """Keeping one caller's data from another's."""
 
-from perdure.kernel.core.identity import OWNER, Caller
+from perdure.kernel.core.errors import NotAllowed
+from perdure.kernel.core.identity import OWNER, Caller, RunMeta
 
 # The kinds of scope. `forget` clears a person's scope of each.
 MEMORIES = "memories"
@@ -10,3 +11,9 @@ FACTS = "caller"
 def scope_of(caller: Caller, kind: str) -> str:
     """A user whose id happens to be "owner" is not the owner."""
     return kind if (caller.id, caller.trust) == (OWNER.id, OWNER.trust) else f"{kind}/{caller.id}"
+
+
+def check_is_private(meta: RunMeta, in_groups: bool) -> None:
+    """Raise where others would read what a caller said in private, unless the augment allows that."""
+    if meta.in_group and not in_groups:
+        raise NotAllowed("What you know of this person is closed in a group. Ask them to write in private.")

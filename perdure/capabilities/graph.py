@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 from pydantic import Field
 
 from perdure.agents.tool import tool
-from perdure.capabilities.callers import FACTS, scope_of
+from perdure.capabilities.callers import FACTS, check_is_private, scope_of
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
@@ -33,9 +33,14 @@ def _tidy(facts: Sequence[Edge]) -> list[Edge]:
 
 
 class Graph(Augment):
-    """Each caller has a graph of their own. With `shared`, all of a tenant's callers use the one so named."""
+    """Each caller has a graph of their own. With `shared`, all of a tenant's callers use the one so named.
 
-    def __init__(self, *, shared: str | None = None, store: GraphStore | None = None) -> None:
+    A caller's own graph is closed in a group chat, where all read the answers, unless `in_groups`.
+    """
+
+    def __init__(
+        self, *, shared: str | None = None, in_groups: bool = False, store: GraphStore | None = None
+    ) -> None:
         if store is not None and not hasattr(store, "touching"):
             raise ConfigError(f"Graph has a {type(store).__name__} as store=. Give a GraphStore.")
         if not (shared is None or isinstance(shared, str)):
@@ -44,7 +49,7 @@ class Graph(Augment):
             self._shared = None if shared is None else checked_name(shared, "Graph(shared=)")
         except InvalidInput as error:
             raise ConfigError(str(error)) from None
-        self._given = store
+        self._given, self._in_groups = store, in_groups
         self.tools = [tool(effect="idempotent")(self.graph_add), tool(effect="read")(self.graph_neighbours)]
 
     async def _store(self, meta: RunMeta) -> GraphStore:
@@ -53,7 +58,10 @@ class Graph(Augment):
         return (await meta.host.store(StoreSealer)).sealed(GraphStore, self._given)
 
     def _place(self, meta: RunMeta) -> tuple[str, str]:
-        return meta.tenant, f"shared:{self._shared}" if self._shared else scope_of(meta.caller, FACTS)
+        if self._shared:
+            return meta.tenant, f"shared:{self._shared}"
+        check_is_private(meta, self._in_groups)
+        return meta.tenant, scope_of(meta.caller, FACTS)
 
     async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
         if self._given is None or self._shared:  # the backend clears its own store

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure.agents.tool import tool
-from perdure.capabilities.callers import MEMORIES, scope_of
+from perdure.capabilities.callers import MEMORIES, check_is_private, scope_of
 from perdure.capabilities.decoding import storable
 from perdure.capabilities.search import Hit, Index, check_embedder
 from perdure.kernel.agent.extensions import Augment, ContextBlock
@@ -37,6 +37,7 @@ class Memories(Augment):
         offer: How many are offered with an input. With 0, the model has to ask.
         half_life: The age at which a memory has lost half of its bonus for being recent.
         min_similarity: The cosine above which meaning counts as a match. It depends on the embedder.
+        in_groups: With True, a caller's memories are also used in a group chat, where all read the answers.
         store: In place of the database's `Memory`. `vectors` is in place of its `VectorStore`.
     """
 
@@ -48,6 +49,7 @@ class Memories(Augment):
         offer: int = 5,
         half_life: Duration = 30 * 86400,
         min_similarity: float = 0.2,
+        in_groups: bool = False,
         store: Memory | None = None,
         vectors: VectorStore | None = None,
     ) -> None:
@@ -60,6 +62,7 @@ class Memories(Augment):
         if not (isinstance(min_similarity, int | float) and 0 <= min_similarity < 1):
             raise ConfigError(f"Memories' min_similarity is {min_similarity!r}. Give 0 or more, below 1.")
         self._limit, self._offer, self._min_similarity = limit, offer, min_similarity
+        self._in_groups = in_groups
         self._parts = embedder, store, vectors
         self.tools = [
             tool(effect="idempotent")(self.memory_store),
@@ -71,7 +74,7 @@ class Memories(Augment):
         await self._index(host)
 
     async def guidance(self, meta: RunMeta) -> str:
-        if not meta.caller.trust.reaches(Trust.USER):
+        if not self._is_open(meta):
             return ""
         return (
             "You have a memory that lasts between conversations with this person. Store lasting facts and "
@@ -81,7 +84,7 @@ class Memories(Augment):
 
     async def context(self, meta: RunMeta, input: ChatMessage) -> Sequence[ContextBlock]:
         # A caller who may not use the tool must not get its results this way.
-        if not (self._offer and meta.caller.trust.reaches(Trust.USER)):
+        if not (self._offer and self._is_open(meta)):
             return ()
         return [ContextBlock("memories", await self._recalled(meta, input.text, self._offer))]
 
@@ -94,7 +97,7 @@ class Memories(Augment):
         text = " ".join(storable(text).split())
         if not 0 < len(text) <= MAX_CHARS:
             raise InvalidInput(f"A memory has {len(text):,} characters. Give from 1 to {MAX_CHARS:,}.")
-        index, space, id = await self._index(ctx.host), _space(ctx), _id(text)
+        index, space, id = await self._index(ctx.host), self._space(ctx), _id(text)
         known = next((each.metadata for each in await index.memory.get(space, [id])), {})
         # Another attempt of the same call is not another mention.
         times = int(known.get("times", 0)) + (known.get("call") != ctx.idempotency_key)
@@ -117,7 +120,7 @@ class Memories(Augment):
         Args:
             id: As it was given when the memory was stored or recalled.
         """
-        index, space, id = await self._index(ctx.host), _space(ctx), storable(id).strip("[] ")[:100]
+        index, space, id = await self._index(ctx.host), self._space(ctx), storable(id).strip("[] ")[:100]
         # An earlier attempt may have removed it.
         found = ctx.attempt > 1 or await index.memory.get(space, [id])
         await index.delete(space, [id])
@@ -136,12 +139,19 @@ class Memories(Augment):
         for source in await index.sources(space):
             await index.replace(space, source, [])
 
+    def _is_open(self, meta: RunMeta) -> bool:
+        return meta.caller.trust.reaches(Trust.USER) and (self._in_groups or not meta.in_group)
+
+    def _space(self, meta: RunMeta) -> Namespace:
+        check_is_private(meta, self._in_groups)
+        return Namespace(meta.tenant, scope_of(meta.caller, MEMORIES))
+
     async def _index(self, host: Host) -> Index:
         return await Index.open(host, *self._parts)
 
     async def _recalled(self, meta: RunMeta, query: str, limit: int) -> str:
         index = await self._index(meta.host)
-        hits = await index.search(_space(meta), query, MAX_LIMIT, min_similarity=self._min_similarity)
+        hits = await index.search(self._space(meta), query, MAX_LIMIT, min_similarity=self._min_similarity)
         now = (await meta.host.store(Clock)).now()
         hits.sort(key=lambda hit: -self._weighted(hit, now))
         return "\n".join(_line(hit.passage) for hit in hits[:limit])
@@ -150,10 +160,6 @@ class Memories(Augment):
         metadata = hit.passage.metadata
         recency: float = 0.5 ** (max(now - float(metadata["at"]), 0) / self._half_life)
         return hit.score * (1 + _BONUS * recency + _BONUS * (1 - 1 / int(metadata["times"])))
-
-
-def _space(meta: RunMeta) -> Namespace:
-    return Namespace(meta.tenant, scope_of(meta.caller, MEMORIES))
 
 
 def _id(text: str) -> str:

@@ -16,24 +16,6 @@ class Unreadable(Exception):
     """Its text completes a sentence that begins with the file's name."""
 
 
-def application_paths() -> list[Path]:
-    """Where the running application keeps its database and its secrets, with links resolved."""
-    try:
-        # Settings come from a `.env` in the working folder or one above it.
-        env_files = [folder / ".env" for folder in (Path.cwd(), *Path.cwd().parents)]
-        # A folder named .env is a virtual environment.
-        paths = [Path(PRIVATE), *(each for each in env_files if not os.path.isdir(each))]
-        return [Path(os.path.realpath(each)) for each in paths]
-    except FileNotFoundError:  # the working folder has been deleted
-        return []
-
-
-def is_applications(real: Path) -> bool:
-    """Some file systems ignore case."""
-    folded = Path(str(real).casefold())
-    return any(folded.is_relative_to(str(each).casefold()) for each in application_paths())
-
-
 def confined(root: Path, path: Path) -> Path:
     """Where `path` leads, if an agent that is given `root` may go there. `root` has its links resolved."""
     real = Path(os.path.realpath(path))

@@ -5,24 +5,28 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from perdure.agents.extensions import listed
 from perdure.agents.tool import ApprovalRule, FunctionTool
 from perdure.capabilities.decoding import storable
-from perdure.capabilities.folders import Folder, FolderSource, PathLike
-from perdure.capabilities.reading import application_paths
+from perdure.capabilities.folders import FolderSource, PathLike, Workspace
+from perdure.capabilities.private_files import PrivateFiles, checked_exposed
+from perdure.capabilities.shell_guard import Guard
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
-from perdure.kernel.tools.sandbox import Confinement, NoSandbox, Sandbox
+from perdure.kernel.tools.sandbox import Confinement, NoSandbox, RuntimeFiles, Sandbox
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_COMMAND = 100_000
 """In bytes. Linux takes no argument over 128 KiB."""
+MAX_NAMED = 10
+"""The most renamed paths that a command's result names."""
 
 _OPT_OUT = "To run commands with all of this process's access instead, give Shell sandbox=False."
 _TRIAL = Confinement(writable=True, readable=(), env={}, seconds=30, memory=2**30, processes=8, output=1000)
@@ -35,7 +39,7 @@ async def check_sandbox(sandbox: Sandbox, within: Confinement = _TRIAL) -> None:
     if tried.code:
         raise ConfigError(
             f"The sandbox does not work here: {tried.stopped or tried.output.strip()}. "
-            "Bubblewrap must be 0.8 or later, and allowed to make user namespaces."
+            "Bubblewrap must have --bind-fd, as from 0.10 on, and be allowed to make user namespaces."
         )
 
 
@@ -49,6 +53,9 @@ class Shell(Augment):
         memory: The bytes that a command's processes may use together.
         output: The bytes of output that are kept, from its start and its end.
         sandbox: A `Sandbox` in place of bubblewrap, or False for none at all.
+        shared: With True, a root that is given as a path serves every tenant, and not only its first.
+        expose: `.env` files that need not be hidden, as paths from the root, such as ".env.example".
+        writable_git: With True, Git's own files and hooks can be changed too. Git runs those unconfined.
     """
 
     def __init__(
@@ -65,6 +72,9 @@ class Shell(Augment):
         approval: ApprovalRule = False,
         trust: Trust | str = Trust.USER,
         sandbox: Sandbox | Literal[False] | None = None,
+        shared: bool = False,
+        expose: Sequence[PathLike] = (),
+        writable_git: bool = False,
     ) -> None:
         if not (sandbox is None or sandbox is False or hasattr(sandbox, "run")):
             raise ConfigError(f"Shell has sandbox={sandbox!r}. Leave it out, or give a Sandbox or False.")
@@ -73,7 +83,9 @@ class Shell(Augment):
         for name, value in (env or {}).items():
             if not (str(name).isidentifier() and isinstance(value, str) and "\0" not in value):
                 raise ConfigError(f"Shell cannot set the variable {name!r}. Give a plain name and a string.")
-        self._root, self._given = Folder(root, "Shell"), sandbox
+        self._root, self._given = Workspace(root, "Shell", writable=writable, shared=shared), sandbox
+        self._exposed = checked_exposed(listed(expose, "Shell", "expose"), "Shell")
+        self._guards_git = writable and not writable_git and sandbox is not False
         self._within = Confinement(
             writable=writable,
             readable=[
@@ -106,6 +118,7 @@ class Shell(Augment):
             f"Each shell command starts afresh in the workspace, and has {self._within.seconds:g} s.",
             "Nothing stays running after it.",
             "" if self._given is False else "It has no network, and its /tmp is emptied afterwards.",
+            "It can read Git's history, but not commit or make a repository." if self._guards_git else "",
             "" if self._within.writable else "It cannot write to the workspace.",
         ]
         return " ".join(filter(None, rules))
@@ -126,8 +139,33 @@ class Shell(Augment):
         except ConfigError as error:
             raise NotExecuted(str(error)) from None
         root = await self._root.of(ctx)
-        hidden = [str(each) for each in application_paths() if root in each.parents]
-        running = asyncio.create_task(sandbox.run(command, str(root), replace(self._within, hidden=hidden)))
+        if self._given is False:
+            return await self._run(ctx, sandbox, command, root, self._within)
+        guard = await asyncio.to_thread(self._guard, root, await ctx.host.store(RuntimeFiles))
+        try:
+            said = await self._run(ctx, sandbox, command, root, self._confinement(sandbox, root, guard))
+        finally:
+            renamed = await asyncio.shield(asyncio.to_thread(guard.disable_new_controls))
+        if not renamed:
+            return said
+        names = storable(", ".join(renamed[:MAX_NAMED]))
+        return f"{said.rstrip()}\n[renamed to *.disabled-*, as Git would run programs from there: {names}]"
+
+    def _guard(self, root: Path, runtime: RuntimeFiles) -> Guard:
+        return Guard(root, PrivateFiles(root, runtime, self._exposed), self._guards_git, self._within.seconds)
+
+    def _confinement(self, sandbox: Sandbox, root: Path, guard: Guard) -> Confinement:
+        hidden = [str(each) for each in guard.hidden if root in each.parents]
+        elsewhere = [str(each) for each in guard.hidden if root not in each.parents]
+        read_only = list(map(str, guard.read_only))
+        if not getattr(sandbox, "keeps_read_only", False):
+            hidden, read_only = hidden + read_only, []
+        return replace(self._within, hidden=hidden, hidden_elsewhere=elsewhere, read_only=read_only)
+
+    async def _run(
+        self, ctx: ToolContext[Any], sandbox: Sandbox, command: str, root: Path, within: Confinement
+    ) -> str:
+        running = asyncio.create_task(sandbox.run(command, str(root), within))
         # The runtime never interrupts a `once` tool, so this one has to stop itself.
         cancelled = asyncio.create_task(ctx.cancellation.wait())
         try:

@@ -1,8 +1,10 @@
 """What a gateway needs of a runtime, and an application does not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.log.slips import EVERY_TENANT, Shelf
 from perdure.fabric.log.store import Store
 from perdure.fabric.run import RunState, state_of
@@ -28,6 +30,15 @@ class Backstage:
     @property
     def agents(self) -> Mapping[str, AgentProtocol[Any]]:
         return self._services.agents
+
+    @property
+    def named_agents(self) -> Collection[str]:
+        return self._services.named_agents
+
+    def with_origin(self, origin: Origin) -> Runtime:
+        """The same runtime, whose runs and schedules record how their caller came in."""
+        access = replace(self._door.access, origin=origin)
+        return Runtime(self._services, self._worker, self._tenant, access)
 
     @property
     def augments(self) -> Sequence[Augment]:

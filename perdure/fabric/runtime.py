@@ -15,21 +15,23 @@ from perdure.fabric.dispatch import (
     erasing,
     forgetting,
     forking,
+    ownership,
     requests,
     required_policies,
     schedules,
     starting,
     topics,
 )
+from perdure.fabric.dispatch.access import Access
 from perdure.fabric.dispatch.admission import Door
 from perdure.fabric.dispatch.outcomes import with_stored_result
+from perdure.fabric.dispatch.ownership import Privacy
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.dispatch.schedules import Overlap, Schedule
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import AgentRef, Start, agent_name
 from perdure.fabric.log import history
 from perdure.fabric.log.recording import recording
-from perdure.fabric.log.slips import Shelf
 from perdure.fabric.log.store import Data, new_id
 from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
@@ -54,21 +56,34 @@ class Runtime:
     """Get one from `perdure.connect`."""
 
     def __init__(
-        self, services: Services, worker: Worker | None, tenant: str = "default", transport: str | None = None
+        self, services: Services, worker: Worker | None, tenant: str = "default", access: Access | None = None
     ) -> None:
         self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
-        self._door = Door(services.quotas, tenant, transport)
+        self._access = access or Access()
+        self._door = Door(services.quotas, tenant, self._access)
 
     def tenant(self, name: str) -> "Runtime":
         """The same runtime, as one tenant sees it."""
-        return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._door.transport)
+        return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._access)
 
-    def via(self, transport: str) -> "Runtime":
+    def via(self, transport: str, *, caller: Caller | None = None, shared_threads: bool = False) -> "Runtime":
         """The same runtime for callers from a network, such as "http".
 
-        It has rate and queue limits.
+        It has rate and queue limits, and refuses a caller the ids, threads and schedules of another.
+
+        Args:
+            caller: Who makes every call. Methods that take no caller, such as `get` and `history`, then
+                reach only what is theirs too.
+            shared_threads: Lets several callers write to one thread, and so read each other's messages.
         """
-        return Runtime(self._services, self._worker, self._tenant, checked_name(transport, "The transport"))
+        if not isinstance(caller, Caller | None):
+            raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
+        access = Access(
+            checked_name(transport, "The transport"),
+            self._access.identify(caller, "caller") if self._access.caller else caller,
+            Privacy.SHARED if shared_threads else Privacy.PRIVATE,
+        )
+        return Runtime(self._services, self._worker, self._tenant, access)
 
     @overload
     async def start(
@@ -109,12 +124,12 @@ class Runtime:
         self, agent: AgentRef, input: Any, options: StartOptions
     ) -> tuple[Start, AgentProtocol[Any] | None]:
         name, known = self._agent(agent)
-        self._door.identify(options.get("caller"), "caller")
+        options = {**options, "caller": self._access.identify(options.get("caller"), "caller")}
         asked = starting.checked_start(name, input, self._store.clock.now(), **options)
         if known:
             starting.check_trust(known, asked.data["caller"])
             starting.check_steerable(known, asked.busy)
-        return asked, known
+        return self._access.marked(asked), known
 
     def _attend(self, thread: str) -> None:
         if self._worker:
@@ -143,6 +158,7 @@ class Runtime:
     async def get(self, id: str, *, output: TypeForm[T] = Any) -> Run[T]:
         """The run with this id. Its output has its agent's type if this runtime has the agent."""
         run = await self._store.run(self._tenant, id)
+        await self._access.check_run(self._store, run)
         agent = self._services.agents.get(run.agent)
         self._attend(run.thread)
         if agent and output is Any:
@@ -159,6 +175,10 @@ class Runtime:
         after: str | None = None,
     ) -> list[RunState]:
         """Newest first. For the next page, give the last id as `after`."""
+        if agent is None or thread is None:
+            self._access.require_owner("list runs without agent= and thread=")
+        elif self._access.user:
+            await self._address(agent, thread)
         filters: dict[str, Any] = {
             "statuses": None if status is None else {choice(Status, status, "status")},
             "agent": None if agent is None else agent_name(agent),
@@ -181,6 +201,10 @@ class Runtime:
 
         A `Caller` as `to` gives those that are addressed to its id or to one of its roles.
         """
+        if user := self._access.user:
+            if to not in (None, user, *user.addresses):
+                self._access.require_owner("list the requests that are addressed to others")
+            to = to or user
         filters: dict[str, Any] = {
             "kind": None if kind is None else choice(RequestKind, kind, "kind"),
             "under": () if run_id is None else (await self._store.run(self._tenant, run_id)).lineage,
@@ -246,7 +270,7 @@ class Runtime:
 
     async def _entitled(self, id: str, kind: RequestKind, by: Caller | None) -> tuple[RequestRecord, Caller]:
         """It comes before a decision is checked, as that error would tell a stranger what is asked."""
-        by = self._door.identify(by, "by")
+        by = self._access.identify(by, "by")
         request = await requests.fetch(self._store, self._tenant, id, kind)
         requests.check_entitled(request, by)
         return request, by
@@ -255,36 +279,43 @@ class Runtime:
         self, agent: AgentRef, thread: str, *, limit: int | None = None, before: str | None = None
     ) -> list[ChatMessage]:
         """The thread's messages, oldest first: all, or the last `limit` before the message `before`."""
-        address = self._address(agent, thread)
+        address = await self._address(agent, thread)
         limit = None if limit is None else whole(limit, "limit", 1, 2**31)
         return await history.page(self._store, address, limit, before)
 
     async def tasks(self, agent: AgentRef, thread: str) -> list[Task]:
         """The thread's to-do board, which the `Tasks` augment keeps."""
-        address, boards = self._address(agent, thread), await self._services.host.store(TaskStore)
+        address, boards = await self._address(agent, thread), await self._services.host.store(TaskStore)
         return list(await self._store.ask(lambda: boards.board(address)))
 
-    def _address(self, agent: AgentRef, thread: str) -> AgentId:
-        return AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
+    async def _address(self, agent: AgentRef, thread: str) -> AgentId:
+        """Every method finds a thread through this, which refuses a user that of another."""
+        address = AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
+        await self._access.check_thread(self._store, address)
+        return address
 
     async def fork(self, agent: AgentRef, thread: str, *, at: str, to: str) -> None:
         """Begin the thread `to` with a copy of the messages up to the one with id `at`, and no effects."""
-        await forking.fork(self._store, self._address(agent, thread), at, checked_name(to, "to="))
+        source = await self._address(agent, thread)
+        target = AgentId(source.tenant, source.name, checked_name(to, "to="))
+        async with self._access.writing(self._store, target):
+            await forking.fork(self._store, source, at, target.key)
 
     async def follow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
         """Have each publication start a run: on this thread, or without one on a new thread each time."""
         starting.check_follower(self._agent(agent)[1])
-        follower, topic = self._follower(agent, thread), checked_name(topic, "The topic")
+        follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
         await self._store.ask(lambda: self._store.backend.follows.follow(follower, topic))
 
     async def unfollow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
-        follower, topic = self._follower(agent, thread), checked_name(topic, "The topic")
+        follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
         await self._store.ask(lambda: self._store.backend.follows.unfollow(follower, topic))
 
-    def _follower(self, agent: AgentRef, thread: str | None) -> AgentId:
-        return (
-            AgentId(self._tenant, agent_name(agent), "") if thread is None else self._address(agent, thread)
-        )
+    async def _follower(self, agent: AgentRef, thread: str | None) -> AgentId:
+        self._access.require_owner("choose who follows a topic, as that gives them what others publish")
+        if thread is None:
+            return AgentId(self._tenant, agent_name(agent), "")
+        return await self._address(agent, thread)
 
     async def publish(
         self, topic: str, payload: Any, *, id: str | None = None, caller: Caller | None = None
@@ -294,13 +325,18 @@ class Runtime:
             raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
         id = new_id() if id is None else checked_name(id, "The publication's id")
         where = TopicId(self._tenant, checked_name(topic, "The topic"))
-        by = self._door.identify(caller, "caller")
-        return await self._door.publish(by, lambda: topics.publish(self._store, where, payload, id, by))
+        by, origin = self._access.identify(caller, "caller"), self._access.origin
+        if self._access.restricts(by):  # or one user could use up the id of another's publication
+            id = ownership.prefix_of(by) + id
+        return await self._door.publish(
+            by, lambda: topics.publish(self._store, where, payload, id, by, origin)
+        )
 
     async def dead_letters(
         self, *, limit: int = 100, after: UnreadMessage | None = None
     ) -> list[UnreadMessage]:
         """The signals and steering that ended runs never read. `after` is the last of the page before."""
+        self._access.require_owner("list dead letters")
         position, limit = (
             (after.run_id, after.number) if after else ("", 0),
             whole(limit, "limit", 1, MAX_LISTED),
@@ -337,20 +373,21 @@ class Runtime:
 
     async def schedules(self) -> list[Schedule]:
         """By name."""
-        return await schedules.find(self._store, self._tenant)
+        return await schedules.find(self._store, self._tenant, user=self._access.user)
 
     async def unschedule(self, name: str) -> bool:
         """Gives whether there was such a schedule. Its runs go on."""
-        return await Shelf(self._store, self._tenant, schedules.SHELF).remove(
-            checked_name(name, "The schedule's name")
-        )
+        name = checked_name(name, "The schedule's name")
+        return await schedules.remove(self._store, self._tenant, name, self._access.user)
 
     async def delete(self, agent: AgentRef, thread: str) -> int:
         """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""
-        return await erasing.delete(self._services, self._address(agent, thread))
+        self._access.require_owner("delete a thread, which holds the record of what was approved")
+        return await erasing.delete(self._services, await self._address(agent, thread))
 
     async def prune(self, *, older_than: Duration) -> int:
         """Erase the threads that have been idle for this long, and give their number."""
+        self._access.require_owner("prune")
         return await erasing.prune(
             self._services, self._tenant, self._store.clock.now() - seconds(older_than, "older_than")
         )
@@ -360,6 +397,7 @@ class Runtime:
 
         Raises `ThreadBusy` if another caller's run is unfinished on one of those, once the rest is erased.
         """
+        self._access.require_owner("forget a person")
         return await forgetting.forget(self._services, self._tenant, caller_id)
 
     async def verify(self, run_id: str | None = None, *, allow_unkeyed: bool = False) -> audit.Verification:
@@ -367,10 +405,12 @@ class Runtime:
 
         With an `audit_key`, an event that was written without one is a finding, unless `allow_unkeyed`.
         """
+        self._access.require_owner("verify")
         return await audit.verify(self._store, self._tenant, run_id, allow_unkeyed)
 
     async def stats(self, *, since: datetime | Duration = 86_400, agent: AgentRef | None = None) -> Stats:
         """The figures of the runs that started since a time, or within a duration: by default a day."""
+        self._access.require_owner("read the figures")
         return await stats.read(
             self._store, self._tenant, since, None if agent is None else agent_name(agent)
         )
@@ -390,6 +430,7 @@ class Runtime:
 
     async def health(self) -> dict[str, Health]:
         """What each augment of this runtime's worker says of itself."""
+        self._access.require_owner("read the augments' health")
         return await extensions.health(
             self._services.augments if self._worker else (), self._services.error_text
         )

@@ -2,14 +2,15 @@
 
 import asyncio
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
 from perdure.agents.redaction import Redactor
-from perdure.agents.registry import check_tools, registered
+from perdure.agents.registry import as_list, check_tools, registered
 from perdure.fabric.dispatch.artifacts import SHELF as ARTIFACTS
 from perdure.fabric.dispatch.artifacts import Artifacts
 from perdure.fabric.dispatch.enqueue import Enqueued
@@ -48,7 +49,7 @@ from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
-from perdure.kernel.tools.sandbox import NoSandbox, Sandbox
+from perdure.kernel.tools.sandbox import NoSandbox, RuntimeFiles, Sandbox
 
 __all__ = [
     "EXTRAS",
@@ -155,7 +156,8 @@ async def connect(
         concurrency=concurrency,
         lease=lease,
     )
-    registry = registered(agents, complete=bool(worker))
+    named = as_list(agents)
+    registry = registered(named, complete=bool(worker))
     # A bad key is reported before a database is made.
     _chain(chosen)
     encrypting.secrets_of(chosen)
@@ -168,11 +170,13 @@ async def connect(
                 resolve_model(model)
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
+        files = _runtime_files(backend, chosen)
         backend, folder = await encrypting.encrypted(backend, chosen)
         store = await stack.enter_async_context(open_store(backend, chosen, clock))
         store.telemetry = observing
         host = LazyHost(backend)
         host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
+        host.openers[RuntimeFiles] = lambda: files
         embedders = NamedEmbedders()
         stack.push_async_callback(embedders.aclose)
         host.openers |= {Embedders: lambda: embedders, Clock: lambda: store.clock}
@@ -181,6 +185,7 @@ async def connect(
             store=store,
             quotas=Quotas(store, chosen.limits),
             agents=registry,
+            named_agents={agent.name for agent in named},
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
             extensions=extensions.collect("The runtime", policy, middleware, augments),
@@ -248,6 +253,13 @@ class App:
         given = settings.model_dump(exclude_unset=True) if isinstance(settings, Settings) else settings or {}
         chosen = {**given, **{name: value for name, value in more.items() if value is not None}}
         return connect(url, worker=worker, redis=redis, clock=clock, settings=chosen, **code)
+
+
+def _runtime_files(backend: Backend, settings: Settings) -> RuntimeFiles:
+    """Those of the database, if it is a file, and the folder of artifacts."""
+    database: RuntimeFiles = getattr(backend, "files", RuntimeFiles())
+    artifacts = [os.path.realpath(settings.artifacts.expanduser())] if settings.artifacts else []
+    return replace(database, folders=[*database.folders, *artifacts])
 
 
 def _chain(settings: Settings) -> Chain:

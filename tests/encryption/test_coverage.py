@@ -134,9 +134,9 @@ async def backend():
 
 async def test_every_member_of_a_backend_is_wrapped_or_known_to_carry_no_content(backend):
     inner = backend._inner
-    assert public(inner) - public(backend) == {"sealing"}
+    assert public(inner) - public(backend) - {"files"} == {"sealing"}
     forwarded = {}
-    for name in public(inner) - {"sealing", "stores", "notifier"}:
+    for name in public(inner) - {"sealing", "files", "stores", "notifier"}:
         theirs, ours = getattr(inner, name), getattr(backend, name)
         if ours is theirs:
             forwarded[name] = public(theirs)

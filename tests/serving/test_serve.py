@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pty
 import re
 import subprocess
 import sys
@@ -20,13 +21,13 @@ ROOT = Path(__file__).parents[2]
 AGENTS = f"{bank.__file__}:AGENTS"
 
 
-async def launch(database, *words):
+async def launch(database, *words, stderr=asyncio.subprocess.PIPE):
     settings = {f"PERDURE_{name.upper()}": value for name, value in database.items()}
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "perdure", *words),
         env={**os.environ, **settings, "PYTHONPATH": str(ROOT)},
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
+        stderr=stderr,
     )
 
 
@@ -39,7 +40,7 @@ async def output(database, *words):
 
 @asynccontextmanager
 async def gateway(database, *words):
-    process = await launch(database, "serve", AGENTS, "--port", "0", *words)
+    process = await launch(database, "serve", AGENTS, *words, "--port", "0")
     try:
         line = (await process.stderr.readline()).decode()
         url = re.search(r"http://127\.0\.0\.1:\d+", line)
@@ -79,10 +80,28 @@ async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(databa
     assert [kinds.count(each) for each in ("run.started", "run.recovered", "run.completed")] == [1, 1, 1]
 
 
-async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path):
-    database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db"}, tmp_path / "go on"
+async def test_the_link_that_signs_in_is_shown_only_on_a_terminal():
+    async with gateway({"url": "memory://"}) as (process, _):
+        assert b"No token is issued. Set PERDURE_TOKEN" in await process.stderr.readline()
+    screen, terminal = pty.openpty()
+    process = await launch({"url": "memory://"}, "serve", AGENTS, "--port", "0", stderr=terminal)
+    os.close(terminal)
+    try:
+        shown = ""
+        while not (link := re.search(r"(http\S+)/#token=(\S+)\s", shown)):
+            shown += (await asyncio.to_thread(os.read, screen, 1000)).decode()
+        async with visiting(link[1]) as site:
+            assert (await Client(site, link[2]).call("me.get"))["trust"] == "owner"
+    finally:
+        process.kill()
+        await process.wait()
+        os.close(screen)
+
+
+async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
+    database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db", "token": "the-owners"}, tmp_path / "go on"
     async with gateway(database, "--signal", "more") as (process, site):
-        owner = Client(site, re.search(r"/#token=(\S+)", (await process.stderr.readline()).decode())[1])
+        owner = Client(site, database["token"])
         assert (await owner.call("me.get"))["trust"] == "owner"
         assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
 
@@ -117,8 +136,32 @@ async def test_the_link_signs_in_tokens_come_and_go_and_sigterm_drains(tmp_path)
     assert process.returncode == 0, log
     assert alice.token not in log
     assert owner.token not in log
-    async with perdure.connect(**database, worker=False) as rt:
+    async with perdure.connect(database["url"], worker=False) as rt:
         assert "model.completed" in [each.kind async for each in (await rt.get("r")).events(follow=False)]
+
+
+TEAM = """
+from perdure import Agent
+from perdure.testing import ScriptedModel
+clerk = Agent("clerk", model=ScriptedModel(["Paid."]))
+support = Agent("support", model=ScriptedModel(["Hello."]), tools=[clerk])
+"""
+
+
+@pytest.mark.parametrize(("more", "offered"), [([], {"support"}), (["team.py:clerk"], {"support", "clerk"})])
+async def test_an_agent_that_another_calls_is_offered_only_if_it_is_named(
+    tmp_path, monkeypatch, more, offered
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team.py").write_text(TEAM)
+    database = {"url": f"sqlite:///{tmp_path}/agents.db"}
+    async with (
+        gateway(database, "team.py", *more) as (_, site),
+        perdure.connect(**database, worker=False) as rt,
+    ):
+        token, _ = await Gateway(rt).tokens.issue(Identity("default", perdure.Caller("alice")))
+        listed = (await Client(site, token).call("agents.list"))["items"]
+    assert {each["name"] for each in listed} & {"support", "clerk"} == offered
 
 
 async def test_a_token_expires(clock):

@@ -12,6 +12,7 @@ import pytest
 
 import perdure
 from perdure import Agent, Approval, ConfigError, Context, Image, tool, workflow
+from perdure.capabilities import Memories
 from perdure.serving import Telegram
 from perdure.serving.channels import wording
 from perdure.testing import FunctionModel, call
@@ -108,6 +109,38 @@ async def test_in_a_group_members_share_neither_history_nor_trust(api, bot):
         api.write(USER, "two", chat=GROUP, reply_to_message=first)
         await api.shown(GROUP, "two telegram:2 user")
         assert len({run.thread for run in await rt.runs()}) == len(await rt.runs()) == len(api.sent) == 2
+
+
+async def test_each_topic_is_a_thread_and_gets_its_own_answers(api, bot):
+    async with bot(echo):
+        for topic, text, heard in [(77, "a", "heard a"), (88, "b", "heard b"), (77, "c", "heard a+c")]:
+            api.write(OWNER, f"@test_bot {text}", chat=GROUP, message_thread_id=topic, is_topic_message=True)
+            await api.shown(GROUP, heard)
+        api.write(OWNER, "@test_bot d", chat=GROUP, message_thread_id=5)  # a reply, outside any topic
+        await api.shown(GROUP, "heard d")
+    topics = [given.get("message_thread_id") for method, given in api.calls if method == "sendMessage"]
+    assert topics == ["77", "88", "77", None]
+
+
+@pytest.mark.parametrize("in_groups", [False, True])
+async def test_a_group_gets_no_private_memories_even_through_a_child(api, bot, in_groups):
+    def reply(messages):
+        if messages[-1].text == "Remember":
+            return call("memory_store", text="Skips dinner on clinic days")
+        return "shown " + " ".join(each.text for each in messages)
+
+    inner = Agent("inner", model=FunctionModel(reply), augments=[Memories(in_groups=in_groups)])
+
+    def pass_on(messages):
+        return messages[-1].text if messages[-1].role == "tool" else call("inner", input=messages[-1].text)
+
+    async with bot(Agent("outer", model=FunctionModel(pass_on), tools=[inner])):
+        api.write(USER, "Remember")
+        await api.shown(USER, "Stored")
+        api.write(USER, "@test_bot dinner?", chat=GROUP)
+        assert ("clinic" in (await api.shown(GROUP, "dinner?"))["text"]) == in_groups
+        api.write(USER, "dinner?")
+        assert "clinic" in (await api.shown(USER, "dinner?"))["text"]
 
 
 async def test_the_largest_photo_reaches_the_model_and_other_files_are_declined(api, bot):

@@ -5,17 +5,20 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from perdure.agents.extensions import listed
 from perdure.agents.tool import FunctionTool
 from perdure.capabilities.decoding import MISREAD, seems_misread
 from perdure.capabilities.files import text
 from perdure.capabilities.files.journal import Entry, Journal, settled
 from perdure.capabilities.files.plan import Change, planned
 from perdure.capabilities.files.tree import Tree, version_of
-from perdure.capabilities.folders import Folder, FolderSource
+from perdure.capabilities.folders import FolderSource, PathLike, Workspace
+from perdure.capabilities.private_files import PrivateFiles, checked_exposed
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.tools.policy import Action, Allow, Deny
+from perdure.kernel.tools.sandbox import RuntimeFiles
 from perdure.kernel.tools.tool import Approval, ToolContext
 
 T = TypeVar("T")
@@ -53,6 +56,9 @@ class Files(Augment):
     Args:
         writable: With False, it can only read.
         approval: An `Approval` says who must approve a plan, and by when. With False, nobody is asked.
+        shared: With True, a root that is given as a path serves every tenant, and not only its first.
+        expose: `.env` files that need not be hidden, as paths from the root, such as ".env.example".
+        writable_git: With True, Git's own files and hooks can be changed too. Git runs those unconfined.
     """
 
     def __init__(
@@ -62,10 +68,15 @@ class Files(Augment):
         writable: bool = True,
         approval: bool | Approval = True,
         trust: Trust | str = Trust.USER,
+        shared: bool = False,
+        expose: Sequence[PathLike] = (),
+        writable_git: bool = False,
     ) -> None:
         if not (isinstance(approval, bool) or (isinstance(approval, Approval) and not approval.prompt)):
             raise ConfigError(f"Files has approval={approval!r}. Give a bool, or an Approval with no prompt.")
-        self._root = Folder(root, "Files")
+        self._root = Workspace(root, "Files", writable=writable, shared=shared)
+        self._exposed = checked_exposed(listed(expose, "Files", "expose"), "Files")
+        self._writable_git = writable_git
         self._proposing = _ProposingTool(
             self._propose,
             name="propose_changes",
@@ -94,17 +105,18 @@ class Files(Augment):
             return Allow()
         try:
             steps = await self._in_root(action.meta, lambda tree: planned(tree, action.arguments["changes"]))
-        except InvalidInput as error:
+        except (InvalidInput, NotExecuted) as error:
             return Deny(f"The plan was not applied. {error}")
         # A prompt is trimmed, so without a last line the diff could lose white space at its end.
         total = f"{len(steps)} file{'s' * (len(steps) > 1)} to change"
         return Approval(prompt="".join(step.diff for step in steps) + total)
 
     async def _in_root(self, meta: RunMeta, work: Callable[[Tree], T]) -> T:
-        root = await self._root.of(meta)
+        root, runtime = await self._root.of(meta), await meta.host.store(RuntimeFiles)
 
         def locked() -> T:
-            with settled(root) as tree:
+            tree = Tree(root, PrivateFiles(root, runtime, self._exposed), not self._writable_git)
+            with settled(tree):
                 return work(tree)
 
         return await asyncio.to_thread(locked)

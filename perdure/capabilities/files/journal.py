@@ -12,7 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from perdure.capabilities.files.plan import Step
@@ -36,17 +36,18 @@ class Entry(NamedTuple):
 
 
 @contextmanager
-def settled(root: Path) -> Iterator[Tree]:
+def settled(tree: Tree) -> Iterator[None]:
     """The root, locked against other workers, with no plan half applied."""
     import fcntl  # Windows has none, and must still be able to import the other capabilities
 
-    tree = Tree(root)
     with tree.folder("") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (root / _OPEN).is_dir():
-            for name in tree.names(_OPEN):
-                Journal(tree, name.rstrip("/")).settle()
-        yield tree
+        if (tree.root / _OPEN).is_dir():
+            with tree.folder(_OPEN) as folder:
+                names = sorted(os.listdir(folder))
+            for name in names:
+                Journal(tree, name).settle()
+        yield
 
 
 class Journal:

@@ -84,9 +84,11 @@ def _step(tree: Tree, change: Change) -> Step:
     else:
         old = text.readable(path, before.data)
         if change.delete:
+            tree.check_may_write(path, "")
             return Step(path, before, None, text.unified(path, old, None))
         new = _edited(path, old, change)
         after = text.rewritten(path, before.data, new)
+    tree.check_may_write(path, new)
     if len(after) > MAX_FILE:
         raise InvalidInput(f"{path} would be too large: the limit is {MAX_FILE:,} bytes.")
     return Step(path, before, after, text.unified(path, old, new))

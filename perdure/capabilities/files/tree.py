@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from perdure.capabilities.reading import Unreadable, application_paths, confined, is_applications
+from perdure.capabilities import git
+from perdure.capabilities.private_files import PrivateFiles
+from perdure.capabilities.reading import Unreadable, confined
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
@@ -29,8 +31,15 @@ def version_of(data: bytes) -> str:
 class Tree:
     """Every method but `locate` takes a path that `locate` gave."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, private: PrivateFiles | None = None, guards_git: bool = True) -> None:
+        self.root, self._private, self._guards_git = root, private, guards_git
+
+    def _is_private(self, path: Path) -> bool:
+        return self._private is not None and self._private.has(path)
+
+    def check_may_write(self, path: str, content: str) -> None:
+        if self._guards_git and git.would_control(self.root / path, content):
+            raise InvalidInput(f"{path} could make Git run a program, so agents cannot change it.")
 
     def locate(self, path: str, follow: bool = True) -> str:
         """The path from the root, with no links in it."""
@@ -40,8 +49,8 @@ class Tree:
             real = confined(self.root, self.root / path)
         except Unreadable as error:
             raise InvalidInput(f"{path} {error}. Give a path in the workspace.") from None
-        if is_applications(real) and not is_applications(self.root):
-            raise InvalidInput(f"{path} is the application's own, and is closed to agents.")
+        if self._is_private(real) or self._is_private(self.root / path):
+            raise InvalidInput(f"{path} may hold secrets, and is closed to agents.")
         inside = real.relative_to(self.root)
         if not follow and real != Path(os.path.normpath(self.root / path)):
             raise InvalidInput(f"{path} is a link to {inside}. To change that file, give its own path.")
@@ -93,13 +102,12 @@ class Tree:
 
     def names(self, path: str) -> list[str]:
         """In order. A folder's ends in a slash."""
-        hidden = {PRIVATE, *(each.name for each in application_paths() if each.parent == self.root / path)}
         try:
             with self.folder(path) as folder, os.scandir(folder) as entries:
                 return sorted(
                     os.fsencode(each.name).decode(errors="replace") + "/" * each.is_dir(follow_symlinks=False)
                     for each in entries
-                    if each.name not in hidden
+                    if each.name != PRIVATE and not self._is_private(self.root / path / each.name)
                 )
         except OSError as error:
             raise InvalidInput(f"{path} cannot be listed: {error.strerror}.") from None

@@ -11,13 +11,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from perdure.fabric.dispatch import control, starting
+from perdure.fabric.dispatch.access import Access
 from perdure.fabric.dispatch.quotas import RECOUNT, Quotas
 from perdure.fabric.dispatch.starting import Start, Started
 from perdure.fabric.log.store import Store, new_id
 from perdure.fabric.log.subjects import SIGNAL, STEER
 from perdure.kernel.agent.starting import Busy
-from perdure.kernel.core.errors import InvalidInput, Refused, Unavailable
-from perdure.kernel.core.identity import OWNER, AgentId, Caller
+from perdure.kernel.core.errors import Refused, Unavailable
+from perdure.kernel.core.identity import AgentId, Caller
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.meter import Backlog, Charge
 
@@ -41,10 +42,13 @@ class _Ticket:
 class Door:
     """Admission for one tenant's callers on one transport. Without a transport, they are in process."""
 
-    def __init__(self, quotas: Quotas, tenant: str, transport: str | None) -> None:
+    def __init__(self, quotas: Quotas, tenant: str, access: Access) -> None:
         self._quotas, self._store = quotas, quotas.store
-        self.tenant, self.transport = tenant, transport
-        self._limits, self._spending = quotas.limits.traffic(tenant, transport), quotas.spending(tenant)
+        self.tenant, self.access, self.transport = tenant, access, access.transport
+        self._limits, self._spending = (
+            quotas.limits.traffic(tenant, access.transport),
+            quotas.spending(tenant),
+        )
 
     async def start(self, asked: Start) -> Started:
         store, tenant = self._store, self.tenant
@@ -70,14 +74,6 @@ class Door:
         # A signal may be what lets a run end, so a spent cap does not keep it out.
         async with self._entering(_Ticket(self._rates(None), _unread(run_id), spends=False), repeats):
             return await control.signal(store, tenant, run_id, name, value, id)
-
-    def identify(self, caller: Caller | None, option: str) -> Caller:
-        """Only in process does no caller mean the owner."""
-        if caller is None and self.transport:
-            raise InvalidInput(
-                f"A call through via({self.transport!r}) must say who makes it. Give {option}=Caller(...)."
-            )
-        return OWNER if caller is None else caller
 
     async def publish(self, caller: Caller, publish: Callable[[], Awaitable[int]]) -> int:
         async with self._entering(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):

@@ -1,6 +1,6 @@
 """A new thread that begins with a copy of another's messages."""
 
-from perdure.fabric.dispatch import ending
+from perdure.fabric.dispatch import ending, ownership
 from perdure.fabric.dispatch.attribution import callers_in
 from perdure.fabric.dispatch.control import ALL
 from perdure.fabric.log import history
@@ -33,10 +33,12 @@ async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
     said = _up_to(at, [each async for each in history.backwards(store, source, None)][::-1], source)
     tenant, origin = source.tenant, {"thread": source.key, "at": at}
     stem, find = f"fork_{store.codec.digest([source.name, to])[:20]}", store.backend.runs.find
+    whose = await ownership.for_copy(store, source)
+    start = {"input": None, **whose, "metadata": {}, "budget": {}, "fork": origin}
     copied = Attribution(OWNER.id, tuple(sorted(await callers_in(store, source, said))))
     erased = 0  # the id of a fork that has been deleted stays used
     while not (runs := await store.ask(lambda: find(tenant, agent=source.name, thread=to, limit=ALL))):
-        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", origin, said, copied):
+        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", start, said, copied):
             return
         erased += 1
     made = next((run for run in runs if run.id.startswith(stem)), None)
@@ -45,10 +47,10 @@ async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
 
 
 async def _write(
-    store: Store, thread: AgentId, run_id: str, origin: Data, said: list[Said], attribution: Attribution
+    store: Store, thread: AgentId, run_id: str, start: Data, said: list[Said], attribution: Attribution
 ) -> bool:
     events: list[tuple[Kind, Data]] = [
-        (Kind.RUN_STARTED, {"input": None, "caller": OWNER, "metadata": {}, "budget": {}, "fork": origin}),
+        (Kind.RUN_STARTED, start),
         *((Kind.MESSAGE_COPIED, _copy(number, each)) for number, each in enumerate(said, 1)),
         (Kind.RUN_COMPLETED, {"output": None}),
     ]

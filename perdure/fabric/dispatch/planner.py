@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from perdure.fabric.dispatch import schedules
 from perdure.fabric.dispatch.cron import Cron
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.dispatch.schedules import Overlap
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.slips import Shelf
@@ -83,7 +84,7 @@ class ThreadPlanner:
         return {
             "agent": run.agent,
             "thread": run.thread,
-            "data": data,
+            "data": {**data, **Origin.of(start).fields()},
             "busy": Busy.QUEUE,
             "priority": run.priority,
         }

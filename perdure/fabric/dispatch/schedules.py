@@ -1,20 +1,23 @@
 """Recurring runs. One worker wins the write that decides a due time, and that time is in the run's id."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from perdure.fabric.dispatch import control, starting
+from perdure.fabric.dispatch import control, ownership, starting
 from perdure.fabric.dispatch.cron import Cron
+from perdure.fabric.dispatch.origin import Origin, renewed
+from perdure.fabric.dispatch.ownership import PRIVACY, Privacy
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.log.slips import GRACE, Shelf
 from perdure.fabric.log.store import Data, Store, logger, rebuilt
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
-from perdure.kernel.core.identity import AgentId, Caller
+from perdure.kernel.core.identity import OWNER, AgentId, Caller
 from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.codec import visible
 
@@ -50,6 +53,8 @@ class Schedule:
     catch_up: bool
     next_at: datetime | None
     last_run_id: str | None
+    caller: str = OWNER.id
+    """The id of the caller as whom its runs start."""
 
 
 def prefix(thread: AgentId) -> str:
@@ -87,9 +92,17 @@ async def upsert(
         "busy": asked.busy,
         "priority": asked.priority,
     }
+    user = asked.data["caller"] if PRIVACY in asked.data else None
+    if user:
+        ownership.check_prefix(name, user)
+    if user and thread:
+        address = AgentId(tenant, asked.agent, thread)
+        await ownership.check_thread(store, address, user, Privacy(asked.data[PRIVACY]))
     while True:
         slip = await shelf.get(name)
         old = store.codec.decode(slip.data) if slip else {"pending": [], "last": None}
+        if user and slip and not _is_users(store, slip, user):
+            raise NotAllowed(f"The schedule {name} is another caller's. Give each caller names of their own.")
         # An application that declares its schedules at each start must not lose the times that it missed.
         same = (old.get("cron"), old.get("tz")) == (cron, tz)
         data = {**old, "run": run, "cron": cron, "tz": tz, "overlap": overlap, "catch_up": catch_up}
@@ -98,11 +111,46 @@ async def upsert(
             return
 
 
-async def find(store: Store, tenant: str, prefix: str = "") -> list[Schedule]:
+async def find(store: Store, tenant: str, prefix: str = "", user: Caller | None = None) -> list[Schedule]:
+    """With `user`, only theirs."""
     return [
         _schedule(slip.key, store.codec.decode(slip.data))
         async for slip in Shelf(store, tenant, SHELF).all(prefix)
+        if user is None or _is_users(store, slip, user)
     ]
+
+
+async def remove(store: Store, tenant: str, name: str, user: Caller | None) -> bool:
+    """With `user`, only if it is theirs. Gives whether it was removed."""
+    shelf = Shelf(store, tenant, SHELF)
+    if user and not ((slip := await shelf.get(name)) and _is_users(store, slip, user)):
+        return False
+    return await shelf.remove(name)
+
+
+def _is_users(store: Store, slip: Slip, user: Caller) -> bool:
+    return ownership.is_callers(store.codec.decode(slip.data)["run"]["data"], user)
+
+
+async def make_revocable(store: Store, tenant: str, choose: Callable[[Caller, str], Origin | None]) -> None:
+    """Give an origin to schedules that the application or format 1 stored, by their caller and thread."""
+    shelf = Shelf(store, tenant, SHELF)
+    async for listed in shelf.all():
+        slip: Slip | None = listed
+        while slip:
+            data = store.codec.decode(slip.data)
+            start = data["run"]["data"]
+            origin = choose(rebuilt(Caller, start["caller"]), data["run"]["thread"] or "")
+            if origin is None or Origin.of(start).is_revocable:
+                break
+            if await shelf.put(slip.key, _with_origin(data, origin), slip, slip.due):
+                break
+            slip = await shelf.get(slip.key)
+
+
+def _with_origin(data: Data, origin: Origin) -> Data:
+    run = data["run"]
+    return {**data, "run": {**run, "data": {**run["data"], **origin.fields()}}}
 
 
 def _schedule(name: str, data: Data) -> Schedule:
@@ -110,12 +158,20 @@ def _schedule(name: str, data: Data) -> Schedule:
     return Schedule(
         *(name, run["agent"], visible(run["data"]["input"]), run["thread"], data["cron"], data["tz"]),
         *(Overlap(data["overlap"]), data["catch_up"], next_at, data["last"]),
+        caller=run["data"]["caller"]["id"],
     )
 
 
 async def fire(services: Services, slip: Slip) -> None:
     store, name = services.store, slip.key
     shelf, data = Shelf(store, slip.tenant, SHELF), store.codec.decode(slip.data)
+    if not (origin := await renewed(store, slip.tenant, data["run"]["data"])):
+        if await store.ask(lambda: store.backend.register.remove(slip.tenant, SHELF, name, slip.stamp)):
+            logger.warning(
+                "Schedule %s is removed, because its caller has lost the access that made it.", name
+            )
+        return
+    data = _with_origin(data, origin)
     if not data["pending"]:
         data = await _decide(store, slip, data)
     mine = await shelf.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, cast
@@ -32,6 +32,8 @@ class Services:
     store: Store
     quotas: Quotas
     agents: Mapping[str, AgentProtocol[Any]]
+    named_agents: Collection[str]
+    """Those that were given to `connect`, without the ones that they call."""
     resolve_model: Callable[[str], LLMClient]
     host: Host
     max_depth: int

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
 from perdure.agents.workflow import Workflow
-from perdure.fabric.dispatch import control, notes
+from perdure.fabric.dispatch import control, notes, ownership
+from perdure.fabric.dispatch.ownership import PRIVACY, Privacy
 from perdure.fabric.log.patience import PATIENCE
 from perdure.fabric.log.store import Data, Store, new_id
 from perdure.fabric.log.subjects import STEER
@@ -84,6 +85,9 @@ class Start:
         """The id is in use by a run with this agent, thread and first event. Raises `Conflict`."""
         if first is None:
             raise Conflict(f"Run {self.id} has been erased, and its id cannot start another. Use a new id.")
+        # This comes first, as the errors below would tell a stranger whether they had guessed the input.
+        if PRIVACY in self.data and not ownership.is_callers(first, self.data["caller"]):
+            raise NotAllowed(f"The id {self.id} is another caller's. Give each caller ids of their own.")
         for what, same in [
             ("agent", agent == self.agent),
             ("thread", self.thread in (None, thread)),
@@ -198,6 +202,18 @@ async def first_event(store: Store, tenant: str, asked: Start, patience: float =
 
 async def start(store: Store, tenant: str, asked: Start) -> Started:
     """Start the run, unless it has been started with the same input, or another is steered instead."""
+    if PRIVACY not in asked.data:
+        return await _start(store, tenant, asked)
+    caller = asked.data["caller"]
+    ownership.check_prefix(asked.id, caller)
+    if asked.thread is None:
+        return await _start(store, tenant, asked)
+    thread = AgentId(tenant, asked.agent, asked.thread)
+    async with ownership.writing(store, thread, caller, Privacy(asked.data[PRIVACY])):
+        return await _start(store, tenant, asked)
+
+
+async def _start(store: Store, tenant: str, asked: Start) -> Started:
     if asked.busy is Busy.INTERRUPT:
         await _check_interrupt(store, tenant, asked)
     while True:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.fabric.dispatch import starting
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.log.slips import GRACE, Shelf
 from perdure.fabric.log.store import Data, Store, new_id, rebuilt
 from perdure.kernel.core.errors import Conflict
@@ -20,10 +21,11 @@ SHELF = "publication"
 PAGE = 200
 
 
-async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: Caller) -> int:
+async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: Caller, origin: Origin) -> int:
     """Gives the number of followers."""
     payload = store.codec.stored(payload, "The payload")
     data = {"topic": topic.name, "id": id, "payload": payload, "caller": caller, "after": None}
+    data.update(origin.fields())
     # A payload that fits the slip and not a run would be tried for ever.
     for each in (data, _start_for(store, AgentId(topic.tenant, "", ""), data, caller).data):
         store.codec.encode(each, "The payload")
@@ -68,4 +70,4 @@ def _start_for(store: Store, follower: AgentId, data: Data, caller: Caller) -> s
         caller=caller,
         metadata={"topic": data["topic"]},
     )
-    return replace(asked, data={**asked.data, "topic": data["topic"]})
+    return replace(asked, data={**asked.data, "topic": data["topic"], **Origin.of(data).fields()})

@@ -11,6 +11,7 @@ from perdure.agents.agent import Agent
 from perdure.agents.deputy import Deputy
 from perdure.agents.workflow import Workflow
 from perdure.fabric.dispatch import asking, ending
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.dispatch.outcomes import report_end, settle_doubt
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.dispatch.starting import check_trust
@@ -57,6 +58,7 @@ class Execution:
             rebuilt(Caller, start["caller"]),
             start["metadata"],
             agent=home["agent"],
+            in_group=bool(Origin.of(start).group),
             host=services.host,
         )
         self.allowance = Allowance(log, self.agent.profile.budget)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.dispatch.starting import Start, checked_start
 from perdure.fabric.log.store import Data
 from perdure.kernel.agent.starting import Busy
@@ -44,6 +45,7 @@ def child_start(parent: "Execution", id: str, agent: str, input: Any, options: D
     given = {name: value for name, value in options.items() if value is not None}
     asked = checked_start(agent, input, parent.log.store.clock.now(), **{**inherited, **given})
     asked = asked.beneath(parent.log.observer.traceparent if parent.log.observer else "")
+    asked = replace(asked, data={**asked.data, **Origin.of(parent.log.ledger.start).fields()})
     if run.format == 1:  # an older worker may be the one that reads the child's output
         asked = replace(asked, data={**asked.data, "output_format": 1})
     return replace(asked, data={**asked.data, "parent": run.id, "limits": parent.allowance.limits})

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from perdure.fabric.dispatch import erasing, schedules, topics
+from perdure.fabric.dispatch import erasing, ownership, schedules, topics
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.slips import GRACE, Shelf
 from perdure.fabric.log.store import logger
@@ -42,6 +42,9 @@ class Chores:
                 return await topics.take_over(self._store, slip)
             if slip.shelf == erasing.SHELF:
                 return await erasing.finish_deletion(self._services, slip)
+            if slip.shelf == ownership.RESERVATIONS:
+                await self._store.backend.register.remove(slip.tenant, slip.shelf, slip.key, slip.stamp)
+                return None
         except Unavailable:
             return None
         except Exception as error:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from perdure.fabric.dispatch import ending, missing_policies, required_policies
+from perdure.fabric.dispatch.origin import renewed
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.engine import conclusion
 from perdure.fabric.engine.failures import place
@@ -40,6 +41,9 @@ async def dispose(
         elif not run.turn:  # a message woke it during its delay
             delayed = ending.transition(Status.QUEUED, "", at=log.ledger.start["not_before"])
             done = (await log.commit(next=delayed)).ok
+        elif await _is_revoked(log):
+            revoked = {"reason": "Its caller lost their access while it was delayed."}
+            done = bool(await ending.end(services, log, log.draft(Kind.RUN_CANCELLED, revoked)))
         elif log.ledger.restart_at > log.store.clock.now() and not cancel:  # or during its pause
             done = (await log.commit(next=conclusion.pause(log.ledger.restart_at))).ok
         elif divergence:
@@ -60,6 +64,13 @@ async def dispose(
             return False
         if done:
             return True
+
+
+async def _is_revoked(log: RunLog) -> bool:
+    """Whether a delayed run is about to begin for a caller who could no longer start it."""
+    if log.run.seq > 1 or "not_before" not in log.ledger.start:
+        return False
+    return await renewed(log.store, log.run.tenant, log.ledger.start) is None
 
 
 async def pass_on(services: Services, log: RunLog, worker: str) -> None:

@@ -16,6 +16,7 @@ from perdure.infrastructure.relay import Relay
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.tools.sandbox import RuntimeFiles
 
 TIMEOUT = 1
 PING = 5
@@ -53,6 +54,7 @@ class RedisBackend:
         )
         self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
         self.stores = getattr(cold, "stores", {})
+        self.files = getattr(cold, "files", RuntimeFiles())
         self.transaction = getattr(cold, "transaction", None)
         self.sealing = getattr(cold, "sealing", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)

@@ -56,12 +56,15 @@ class _Output(asyncio.SubprocessProtocol):
         return whole.decode(errors="replace").replace("\0", "\ufffd")
 
 
-async def supervised(argv: Sequence[str], root: str, within: Confinement) -> CommandResult:
+async def supervised(
+    argv: Sequence[str], root: str, within: Confinement, descriptors: Sequence[int] = ()
+) -> CommandResult:
     process, output = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Output(within.output),
         *argv,
         cwd=root,
         env={},
+        pass_fds=descriptors,
         stdin=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.STDOUT,
         start_new_session=True,  # which also keeps it from the worker's terminal

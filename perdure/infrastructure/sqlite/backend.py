@@ -31,6 +31,7 @@ from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.history import Entry, HistoryEntry
 from perdure.kernel.storage.search import Memory, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
+from perdure.kernel.tools.sandbox import RuntimeFiles
 
 
 class SqliteBackend:
@@ -61,6 +62,8 @@ class SqliteBackend:
         self._searcher = Connection(self._path)  # a long search must not hold up the reads of runs
         self.stores[Memory] = lambda: SqliteMemory(self._searcher, self._writer)
         self.stores[VectorStore] = lambda: SqliteVectorStore(self._searcher, self._writer)
+        files = [f"{self._path}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
+        self.files = RuntimeFiles(files, [f"{self._path}-workers"])
 
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():

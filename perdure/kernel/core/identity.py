@@ -75,6 +75,8 @@ class RunMeta:
     metadata: Mapping[str, Any]
     agent: str = field(default="", kw_only=True)
     """The agent whose thread it is."""
+    in_group: bool = field(default=False, kw_only=True)
+    """Whether others than the caller read the answers, as in a group chat."""
     host: Host = field(default=cast(Host, None), kw_only=True, repr=False, compare=False)
 
     @property

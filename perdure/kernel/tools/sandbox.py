@@ -21,6 +21,21 @@ class Confinement:
     output: int
     hidden: Sequence[str] = ()
     """Files and folders under the root that it may not see. They need not exist."""
+    hidden_elsewhere: Sequence[str] = ()
+    """As `hidden`, but outside the root. They matter if they are in `readable` or among the programs."""
+    read_only: Sequence[str] = ()
+    """Paths under the root that it may not change or move.
+
+    A sandbox that sees to this says so with an attribute `keeps_read_only`. Any other gets them in `hidden`.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeFiles:
+    """Where a runtime keeps its data on this machine, which no agent may see. They need not exist."""
+
+    files: Sequence[str] = ()
+    folders: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

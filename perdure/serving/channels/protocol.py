@@ -32,6 +32,8 @@ class Inbound:
     reply_to: str | None = None
     images: Sequence[Callable[[], Awaitable[Image]]] = ()
     """Each downloads one, so that nothing is fetched for a stranger."""
+    topic: str | None = None
+    """The part of the chat that it is in, if the chat has parts. Each is a conversation of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,8 @@ class Outbound:
     text: str
     buttons: Sequence[tuple[str, str]] = ()
     asks: bool = False
+    topic: str | None = None
+    """That of the `Inbound` messages which it answers."""
 
 
 class Channel(Protocol):

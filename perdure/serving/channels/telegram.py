@@ -131,6 +131,8 @@ class Telegram:
         if not message or not message.from_user or message.sender_chat:
             return None
         text, replied = message.text or message.caption or "", message.reply_to_message
+        if replied and replied.forum_topic_created:  # every message in a topic seems to reply to its first
+            replied = None
         mention = re.compile(rf"@{re.escape(self._bot.username)}\b", re.IGNORECASE)
         if message.chat.type != "private":
             to_us = replied and replied.from_user and replied.from_user.id == self._bot.id
@@ -147,6 +149,8 @@ class Telegram:
             text if message.text or message.photo else "",
             str(replied.message_id) if replied else None,
             [partial(self._photo, message.photo[-1].file_id)] if message.photo else (),
+            # Outside a topic, this id names a chain of replies.
+            str(message.message_thread_id) if message.is_topic_message else None,
         )
 
     async def _photo(self, file_id: str) -> Image:
@@ -169,6 +173,7 @@ class Telegram:
             sent = await self._bot.send_message(
                 int(chat),
                 message.text,
+                message_thread_id=int(message.topic) if message.topic else None,
                 reply_markup=keyboard or (ForceReply() if message.asks else None),
                 # A preview fetches the link, with whatever a model was talked into putting in it.
                 disable_web_page_preview=True,

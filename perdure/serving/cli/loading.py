@@ -82,6 +82,36 @@ def _has(app: App, agent: Any) -> bool:
     return any(each is agent for each in registered(app.agents, complete=False).values())
 
 
+def offered_names(names: Sequence[str] | None) -> set[str]:
+    """The agents that `serve` lets users start. Starting one that another calls would get round its rules."""
+    if not names:
+        return _outermost(_team().everyone())
+    offered = set()
+    for name in names:
+        if name in declared_names():
+            offered.add(name)
+        elif _split(name)[1] or (load_app(name) or App()).agents:
+            offered |= {agent.name for agent in load_agents(name)}
+        else:
+            offered |= _outermost(load_agents(name))
+    return offered
+
+
+def _outermost(agents: Sequence[AgentProtocol[Any]]) -> set[str]:
+    """The names of those that no other leads to, except by a handoff that can be handed back."""
+    known = registered(agents, complete=False)
+
+    def reached(name: str) -> set[str]:
+        found = [name]
+        for each in found:
+            onward = {getattr(other, "name", str(other)) for other in known[each].profile.reaches}
+            found += (onward & known.keys()) - set(found)
+        return set(found)
+
+    reach = {agent.name: reached(agent.name) for agent in agents}
+    return {name for name in reach if all(other in reach[name] for other in reach if name in reach[other])}
+
+
 def load_agents(name: str) -> list[AgentProtocol[Any]]:
     """The agent or list that the attribute holds. Otherwise the App's, or all at the top of the file."""
     if name in declared_names():

@@ -65,6 +65,7 @@ class Context(Table):
 
 
 class Memories(Table):
+    in_groups: bool | None = None
     embedder: str | None = None
     limit: int | None = None
     offer: int | None = None
@@ -85,11 +86,15 @@ class Knowledge(Skills):
 
 class Graph(Table):
     shared: str | None = None
+    in_groups: bool | None = None
 
 
 class Files(Table):
     root: str
     writable: bool | None = None
+    shared: bool | None = None
+    expose: list[str] | None = None
+    writable_git: bool | None = None
     approval: bool | None = None
     trust: Trust | None = None
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.dispatch.starting import AgentRef, agent_name
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError
@@ -17,7 +19,8 @@ class Gateway:
 
     Args:
         owner_token: A token for the default tenant's owner, which is not stored.
-        agents: Those that callers who are no owners may start. By default, all that their trust reaches.
+        agents: Those that callers may start, as far as their trust reaches. By default, the ones that were
+            given to `connect`, without those that they call. The default tenant's owner may start any.
         signals: The names of those that users may send to their own runs. By default none, as a workflow
             may take a signal for proof.
     """
@@ -34,7 +37,8 @@ class Gateway:
             if isinstance(given, str):
                 raise ConfigError(f"Gateway({option}=) is one string. Give a list, such as [{given!r}].")
         self._rt, self._aliases, self._verifier = rt, Aliases(rt), Verifier(rt, owner_token)
-        self._offer = Offer(None if agents is None else set(map(agent_name, agents)), set(signals))
+        offered = Backstage(rt).named_agents if agents is None else set(map(agent_name, agents))
+        self._offer = Offer(offered, set(signals))
         self._streams = Streams(self._verifier)
 
     @property
@@ -48,8 +52,15 @@ class Gateway:
 
     def session(self, identity: Identity, transport: str) -> Session:
         """`transport`, such as "http", chooses the limits."""
-        rt = self._rt.tenant(identity.tenant).via(transport)
-        return Session(Space(rt, identity, self._offer, self._aliases), self._streams)
+        return self._session(identity, transport, Origin(token=identity.token_id or ""), self._offer)
+
+    def _channel_session(self, identity: Identity, transport: str, origin: Origin, agent: str) -> Session:
+        """A channel offers the one agent that was named to it."""
+        return self._session(identity, transport, origin, self._offer._replace(agents={agent}))
+
+    def _session(self, identity: Identity, transport: str, origin: Origin, offer: Offer) -> Session:
+        rt = Backstage(self._rt.tenant(identity.tenant).via(transport)).with_origin(origin)
+        return Session(Space(rt, identity, offer, self._aliases), self._streams)
 
     def close(self) -> None:
         """End the open streams with `Unavailable`, so that their readers go to another replica."""

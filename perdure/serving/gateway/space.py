@@ -1,42 +1,26 @@
 """What one caller can reach."""
 
-import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
-from urllib.parse import quote
 
 from perdure.fabric.backstage import Backstage
 from perdure.fabric.dispatch.entitlement import is_addressee
+from perdure.fabric.dispatch.ownership import check_is_no_childs, prefix_of
 from perdure.fabric.runtime import Runtime
-from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
-from perdure.kernel.core.identity import Caller, Trust
-from perdure.kernel.runtime.records import BENEATH, RunRecord
+from perdure.kernel.core.errors import NotAllowed, RunNotFound
+from perdure.kernel.core.identity import Trust
+from perdure.kernel.runtime.records import RunRecord
 from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.errors import NotFound
 from perdure.serving.gateway.tokens import Identity
 from perdure.serving.tenants import DEFAULT_TENANT
 
-LONGEST_LABEL = 64
-
-
-def prefix_of(caller: Caller) -> str:
-    """How the stored names of a caller's threads and runs begin. No prefix begins with another."""
-    if caller.trust is Trust.OWNER:
-        return ""
-    label = quote(caller.id, safe=":@+").replace("~", "%7E")
-    if len(label) > LONGEST_LABEL:
-        label = "=" + hashlib.sha256(caller.id.encode()).hexdigest()[:40]
-    return f"@{label}~"
-
 
 class Offer(NamedTuple):
-    """What the application opens to callers who are no owners. Without `agents`, trust alone decides."""
+    """The agents that others than the default tenant's owner may start, and the signals of users."""
 
-    agents: Collection[str] | None
+    agents: Collection[str]
     signals: Collection[str]
-
-    def has_agent(self, name: str) -> bool:
-        return self.agents is None or name in self.agents
 
 
 class Space:
@@ -54,11 +38,9 @@ class Space:
         return stored.removeprefix(self.prefix)
 
     def thread(self, name: str) -> str:
-        """Its stored name. A child's thread holds the arguments and the result of a call."""
-        if not self.is_owner and BENEATH in name:
-            raise InvalidInput(
-                f"A thread's name cannot hold {BENEATH!r}, which marks a child's. Leave it out."
-            )
+        """Its stored name."""
+        if not self.is_owner:
+            check_is_no_childs(name)
         return self.prefix + name
 
     async def find(self, id: str) -> RunRecord | None:
@@ -97,20 +79,23 @@ class Space:
         return is_addressee(self.caller, addressee)
 
     async def agents(self) -> list[str]:
-        """Those that the caller is offered. A gateway that has none goes by those of the live workers."""
-        if own := self.backstage.agents:
-            return [
-                name
-                for name, agent in own.items()
-                if self.is_owner
-                or (self.caller.trust.reaches(agent.profile.trust) and self._offer.has_agent(name))
-            ]
-        names = {name for worker in await self.backstage.workers() for name in worker.agents}
-        return sorted(names if self.sees_workers else filter(self._offer.has_agent, names))
+        """Those that the caller may start. The default tenant's owner runs the service, and has them all."""
+        own = self.backstage.agents
+        if self.sees_workers and own:
+            return list(own)
+        if self.sees_workers:
+            live = [name for worker in await self.backstage.workers() for name in worker.agents]
+            return sorted({*live, *self._offer.agents})
+        if not own:  # so the worker checks the caller's trust
+            return sorted(self._offer.agents)
+        return [
+            name
+            for name, agent in own.items()
+            if name in self._offer.agents and self.caller.trust.reaches(agent.profile.trust)
+        ]
 
     async def check_agent(self, name: str) -> None:
-        """A gateway that has no agents takes an owner's word, as the worker may start later."""
-        if self.is_owner and not self.backstage.agents:
+        if self.sees_workers and not self.backstage.agents:  # its worker may start later
             return
         if name not in (offered := await self.agents()):
             known = ", ".join(sorted(offered)) or "none"

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch import schedules
+from perdure.fabric.dispatch.origin import Origin, is_live
+from perdure.fabric.log.slips import TOKEN_SHELF
 from perdure.fabric.log.store import Data
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
@@ -17,7 +20,6 @@ from perdure.kernel.core.options import Duration, checked_name, seconds
 from perdure.serving.gateway.errors import Unauthenticated
 from perdure.serving.tenants import DEFAULT_TENANT
 
-_SHELF = "token"
 _FORM = re.compile(r"perdure_([0-9a-f]{16})_[0-9a-f]{64}")
 
 
@@ -56,7 +58,7 @@ class Tokens:
 
     def __init__(self, rt: Runtime) -> None:
         self._backstage = Backstage(rt)
-        self._shelf, self._codec = self._backstage.common_shelf(_SHELF), self._backstage.codec
+        self._shelf, self._codec = self._backstage.common_shelf(TOKEN_SHELF), self._backstage.codec
 
     async def issue(self, identity: Identity, *, expires: Duration | None = None) -> tuple[str, Token]:
         """The secret, which cannot be had again, and its record."""
@@ -82,7 +84,16 @@ class Tokens:
         """By its id, or by the token itself. Gives whether there was one."""
         whole = _FORM.fullmatch(id)
         id = whole[1] if whole else id
-        return bool(re.fullmatch("[0-9a-f]{16}", id)) and await self._shelf.remove(id)
+        if not (re.fullmatch("[0-9a-f]{16}", id) and (slip := await self._shelf.get(id))):
+            return False
+        token = _token(id, self._codec.decode(slip.data))
+
+        def origin(caller: Caller, thread: str) -> Origin | None:
+            """The application's own schedules run as an owner, and do not depend on anybody's token."""
+            return Origin(token=id) if caller.id == token.caller and caller.trust is not Trust.OWNER else None
+
+        await schedules.make_revocable(self._backstage.store, token.tenant, origin)
+        return await self._shelf.remove(id)
 
 
 class Verifier:
@@ -90,7 +101,7 @@ class Verifier:
 
     def __init__(self, rt: Runtime, owner_token: str | None) -> None:
         self._backstage = Backstage(rt)
-        self._shelf, self._codec = self._backstage.common_shelf(_SHELF), self._backstage.codec
+        self._shelf, self._codec = self._backstage.common_shelf(TOKEN_SHELF), self._backstage.codec
         self._owner = digest(owner_token) if owner_token else ""
 
     async def identify(self, secret: str | None) -> Identity:
@@ -114,7 +125,7 @@ class Verifier:
         if not (slip := await self._shelf.get(id)):
             return None
         data: Data = self._codec.decode(slip.data)
-        return data if data["expires_at"] is None or data["expires_at"] > self._backstage.now() else None
+        return data if is_live(data, self._backstage.now()) else None
 
 
 def _token(id: str, data: Data) -> Token:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from perdure.fabric.dispatch import topics
+from perdure.fabric.dispatch.origin import Origin
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
@@ -29,7 +30,10 @@ class Publish(Effect):
         await log.commit()
         await self.proceed()
         topic, id = TopicId(meta.tenant, self._topic), log.name("pub_", self.key)
-        followers = await retrying(lambda: topics.publish(log.store, topic, self._payload, id, meta.caller))
+        origin = Origin.of(log.ledger.start)
+        followers = await retrying(
+            lambda: topics.publish(log.store, topic, self._payload, id, meta.caller, origin)
+        )
         data = {"key": self.key, "call": str(self), "topic": self._topic, "followers": followers}
         return log.draft(Kind.TOPIC_PUBLISHED, data)
 

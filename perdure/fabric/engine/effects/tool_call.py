@@ -258,6 +258,7 @@ class ToolCall(GatedCall[Tool]):
             meta.caller,
             meta.metadata,
             agent=meta.agent,
+            in_group=meta.in_group,
             host=meta.host,
             idempotency_key=key,
             attempt=number,

@@ -19,7 +19,7 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.importing import FORMS
-from perdure.serving.cli.loading import load_all
+from perdure.serving.cli.loading import load_all, offered_names
 from perdure.serving.cli.options import Concurrency, Url
 from perdure.serving.cli.terminal import err
 
@@ -60,6 +60,7 @@ def serve(
         database,
         app,
         server.bound(host, port),
+        offered_names(names),
         origin or [],
         signal or [],
         worker=worker,
@@ -78,6 +79,7 @@ async def _serve(
     database: Database,
     app: App,
     listener: socket.socket,
+    offered: set[str],
     origins: list[str],
     signals: list[str],
     **options: Any,
@@ -89,8 +91,10 @@ async def _serve(
     agents = list(app.agents)
     token, channels = _owner_token(listener), declared_channels([agent.name for agent in agents])
     async with database.worker(app, **options) as rt, AsyncExitStack() as stack:
-        temporary = "" if token or await Tokens(rt).list() else secrets.token_urlsafe(32)
-        gateway = serving.Gateway(rt, owner_token=token or temporary, agents=agents, signals=signals)
+        has_token = bool(token or await Tokens(rt).list())
+        # Output that is no terminal is kept as a log, whose readers must not become owners.
+        temporary = secrets.token_urlsafe(32) if err.is_terminal and not has_token else ""
+        gateway = serving.Gateway(rt, owner_token=token or temporary, agents=offered, signals=signals)
         web_app = serving.create_app(gateway, origins=origins, channels=channels)
         url = await stack.enter_async_context(listening(web_app, listener))
 
@@ -103,5 +107,7 @@ async def _serve(
         err.say(f"Serving {', '.join(dict.fromkeys(agent.name for agent in agents))} at {url}. Ctrl-C stops.")
         if temporary:
             err.say(f"No token is issued. This signs the owner in until it stops: {url}/#token={temporary}")
+        elif not has_token:
+            err.say("No token is issued. Set PERDURE_TOKEN, or get one from `perdure token issue`.")
         await stopping
     err.say("Stopped.")

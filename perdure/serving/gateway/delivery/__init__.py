@@ -13,28 +13,33 @@ from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.gateway.delivery.conversations import Conversations
 from perdure.serving.gateway.delivery.lease import Lease
+from perdure.serving.gateway.delivery.members import announce, keep_announcing, label_of
 from perdure.serving.gateway.delivery.post import MAX_PAUSE, pause_after
 from perdure.serving.gateway.delivery.reception import Reception
 from perdure.serving.gateway.gateway import Gateway
 
 
 def check_channels(rt: Runtime, channels: Sequence[Channel]) -> None:
-    agents, accounts = Backstage(rt).agents, [_label(each) for each in channels]
+    agents, accounts = Backstage(rt).agents, [label_of(each) for each in channels]
     for channel in channels:
         if agents and channel.agent not in agents:
             raise ConfigError(
-                f"Channel {_label(channel)} is for the agent {channel.agent}, and this runtime has only: "
+                f"Channel {label_of(channel)} is for the agent {channel.agent}, and this runtime has only: "
                 f"{', '.join(agents)}. Add it to connect(agents=...)."
             )
-        if accounts.count(_label(channel)) > 1:
-            raise ConfigError(f"Channel {_label(channel)} is given twice. Give each agent a bot of its own.")
+        if accounts.count(label_of(channel)) > 1:
+            raise ConfigError(
+                f"Channel {label_of(channel)} is given twice. Give each agent a bot of its own."
+            )
 
 
 @asynccontextmanager
 async def delivering(rt: Runtime, gateway: Gateway, channels: Sequence[Channel]) -> AsyncIterator[None]:
     store, tasks = Backstage(rt).store, []
+    for channel in channels:  # now, as the lease or the platform may be long in coming
+        await announce(store, channel)
     for channel in channels:
-        lease = Lease(store, channel.tenant, _label(channel))
+        lease = Lease(store, channel.tenant, label_of(channel))
         tasks.append(
             asyncio.create_task(_persist(channel, partial(lease.hold, partial(_serve, rt, gateway, channel))))
         )
@@ -46,12 +51,9 @@ async def delivering(rt: Runtime, gateway: Gateway, channels: Sequence[Channel])
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _label(channel: Channel) -> str:
-    return f"{channel.name}:{channel.account}"
-
-
 async def _serve(rt: Runtime, gateway: Gateway, channel: Channel) -> None:
     async with channel.connect(), asyncio.TaskGroup() as tasks:
+        tasks.create_task(keep_announcing(Backstage(rt).store, channel))
         conversations = Conversations(rt, gateway, channel, tasks)
         await conversations.resume()
         await _persist(channel, partial(_listen, channel, Reception(conversations)))
@@ -90,5 +92,5 @@ async def _persist(channel: Channel, work: Callable[[], Awaitable[None]]) -> Non
                 error = error.exceptions[0]
             pause = pause_after(error, pause if time.monotonic() - began < MAX_PAUSE else 0)
             trace = None if isinstance(error, PerdureError) else error
-            logger.warning("Channel %s pauses for %g s. %s", _label(channel), pause, error, exc_info=trace)
+            logger.warning("Channel %s pauses for %g s. %s", label_of(channel), pause, error, exc_info=trace)
             await asyncio.sleep(pause)

@@ -1,19 +1,34 @@
-"""A channel's conversations. Each is one user in one chat, with a thread and a courier of its own."""
+"""A channel's conversations. Each is one user in one chat or topic, with its own thread and courier."""
 
 import asyncio
+from typing import NamedTuple
 
 from perdure.fabric.backstage import Backstage
+from perdure.fabric.dispatch.ownership import prefix_of
 from perdure.fabric.log.slips import Shelf
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.serving.channels.protocol import Channel, Inbound
 from perdure.serving.gateway.delivery.courier import Courier
 from perdure.serving.gateway.delivery.cursor import SHELF, Cursor
+from perdure.serving.gateway.delivery.members import origin_of
 from perdure.serving.gateway.delivery.post import Post
 from perdure.serving.gateway.gateway import Gateway
 from perdure.serving.gateway.session import Session
-from perdure.serving.gateway.space import prefix_of
 from perdure.serving.gateway.tokens import Identity
+
+_TOPIC = "#topic="
+"""What parts a chat from its topic in a cursor's key."""
+
+
+class Conversation(NamedTuple):
+    chat: str
+    user: str
+    topic: str | None = None
+
+    @classmethod
+    def of(cls, message: Inbound) -> "Conversation":
+        return cls(message.chat, message.user, message.topic)
 
 
 class Conversations:
@@ -22,16 +37,17 @@ class Conversations:
         self._rt = rt.tenant(channel.tenant)
         self.backstage, self._post = Backstage(self._rt), Post(channel)
         self._prefix = f"{channel.name}:{channel.account} {channel.agent} "
-        self._couriers: dict[tuple[str, str], Courier] = {}
+        self._couriers: dict[Conversation, Courier] = {}
 
     async def resume(self) -> None:
         """Take up every private chat, and those in groups that have begun."""
         for user in self.channel.users:
-            await self.courier(user, user)
+            await self.courier(Conversation(user, user))
         async for slip in Shelf(self.backstage.store, self.channel.tenant, SHELF).all(self._prefix):
-            chat, _, user = slip.key.removeprefix(self._prefix).partition(" ")
+            place, _, user = slip.key.removeprefix(self._prefix).partition(" ")
+            chat, _, topic = place.partition(_TOPIC)
             if self.allows(chat, user):
-                await self.courier(chat, user)
+                await self.courier(Conversation(chat, user, topic or None))
 
     def allows(self, chat: str, user: str) -> bool:
         return user in self.channel.users and (chat == user or chat in self.channel.groups)
@@ -39,25 +55,31 @@ class Conversations:
     def _caller(self, user: str) -> Caller:
         return Caller(f"{self.channel.name}:{user}", self.channel.users[user])
 
-    def session(self, user: str) -> Session:
-        return self._gateway.session(Identity(self.channel.tenant, self._caller(user)), self.channel.name)
+    def session(self, chat: str, user: str) -> Session:
+        channel, identity = self.channel, Identity(self.channel.tenant, self._caller(user))
+        origin = origin_of(channel, chat, user)
+        return self._gateway._channel_session(identity, channel.name, origin, channel.agent)
 
-    def thread_name(self, chat: str, user: str) -> str:
+    def thread_name(self, conversation: Conversation) -> str:
         """A shared thread would put one member's words before a run that has another's trust."""
-        return f"{self.channel.name}:{self.channel.account}:{chat}" + ("" if chat == user else f":{user}")
+        chat, user, topic = conversation
+        place = f"{chat}/{topic}" if topic else chat
+        return f"{self.channel.name}:{self.channel.account}:{place}" + ("" if chat == user else f":{user}")
 
-    def thread(self, chat: str, user: str) -> AgentId:
-        stored = prefix_of(self._caller(user)) + self.thread_name(chat, user)
+    def thread(self, conversation: Conversation) -> AgentId:
+        stored = prefix_of(self._caller(conversation.user)) + self.thread_name(conversation)
         return AgentId(self.channel.tenant, self.channel.agent, stored)
 
-    async def courier(self, chat: str, user: str) -> Courier:
-        if (chat, user) not in self._couriers:
-            store = self.backstage.store
-            cursor = Cursor(store, self.thread(chat, user), f"{self._prefix}{chat} {user}")
+    async def courier(self, conversation: Conversation) -> Courier:
+        if conversation not in self._couriers:
+            store, (chat, user, topic) = self.backstage.store, conversation
+            place = f"{chat}{_TOPIC}{topic}" if topic else chat
+            cursor = Cursor(store, self.thread(conversation), f"{self._prefix}{place} {user}")
             await cursor.load()
-            self._couriers[chat, user] = courier = Courier(self._rt, store, self._post, cursor, chat, user)
+            courier = Courier(self._rt, store, self._post, cursor, chat, user, topic)
+            self._couriers[conversation] = courier
             self._tasks.create_task(courier.work())
-        return self._couriers[chat, user]
+        return self._couriers[conversation]
 
     def stir(self, also: Courier | None = None) -> None:
         """A person has acted, so whatever waited for one may have moved."""

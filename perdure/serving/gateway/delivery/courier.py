@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import nullcontext
+from dataclasses import replace
 
 from perdure.fabric.dispatch.requests import Request
 from perdure.fabric.log.hub import Bell
@@ -21,9 +22,12 @@ NOTICES = 10
 
 
 class Courier:
-    def __init__(self, rt: Runtime, store: Store, post: Post, cursor: Cursor, chat: str, user: str) -> None:
+    def __init__(
+        self, rt: Runtime, store: Store, post: Post, cursor: Cursor, chat: str, user: str, topic: str | None
+    ) -> None:
         self._rt, self._store, self._post, self._channel = rt, store, post, post.channel
         self.cursor, self.chat, self.user = cursor, chat, user
+        self._topic = topic
         self.bell, self.paused = Bell(), False
         self._notices: deque[str] = deque(maxlen=NOTICES)
 
@@ -50,7 +54,7 @@ class Courier:
         """Gives whether more is likely soon."""
         while self._notices:
             notice = self._notices.popleft()
-            if await self._post.send(self.chat, Outbound(notice)) is None:
+            if await self._post.send(self.chat, Outbound(notice, topic=self._topic)) is None:
                 self._notices.appendleft(notice)
                 break
         busy, paused, held = bool(self._notices), False, False
@@ -108,7 +112,8 @@ class Courier:
         self, run: RunRecord, item: str, chat: str, message: Outbound, request: Request | None = None
     ) -> bool:
         """Send what the chat has not had of the item. Gives whether that is done with."""
-        parts = wording.split(message, self._channel.max_text)
+        topic = self._topic if chat == self.chat else None
+        parts = [replace(part, topic=topic) for part in wording.split(message, self._channel.max_text)]
         while (sent := self.cursor.sent(run, item)) < len(parts):
             async with self._post.turns[chat] if message.asks else nullcontext():
                 if (id := await self._post.send(chat, parts[sent])) is None:

@@ -19,7 +19,7 @@ from perdure.kernel.core.errors import (
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.channels import wording
 from perdure.serving.channels.protocol import ChannelError, Inbound, Press
-from perdure.serving.gateway.delivery.conversations import Conversations
+from perdure.serving.gateway.delivery.conversations import Conversation, Conversations
 from perdure.serving.gateway.params import MAX_PAGE
 
 STRANGERS_LOGGED = 1000
@@ -43,7 +43,7 @@ class Reception:
                 "An event from %s is dropped. %s", self._channel.name, error, exc_info=not foreseen
             )
             if isinstance(event, Inbound) and self._conversations.allows(event.chat, event.user):
-                (await self._conversations.courier(event.chat, event.user)).tell(wording.NOT_TAKEN)
+                (await self._conversations.courier(Conversation.of(event))).tell(wording.NOT_TAKEN)
 
     async def _message(self, message: Inbound) -> None:
         where = message.chat, message.user
@@ -54,7 +54,7 @@ class Reception:
                     "%s ignores chat %r with user %r: one is not listed.", self._channel.name, *where
                 )
             return
-        courier = await self._conversations.courier(*where)
+        courier = await self._conversations.courier(Conversation.of(message))
         if not (message.text or message.images):
             notice: str | None = wording.UNREADABLE
         elif message.text in ("/start", "/help"):
@@ -70,9 +70,9 @@ class Reception:
         self._conversations.stir(courier)
 
     async def _start(self, message: Inbound, taken: str | None) -> str | None:
-        thread = self._conversations.thread_name(message.chat, message.user)
+        thread = self._conversations.thread_name(Conversation.of(message))
         try:
-            await self._conversations.session(message.user).call(
+            await self._conversations.session(message.chat, message.user).call(
                 "runs.start",
                 agent=self._channel.agent,
                 input=await _input(message),
@@ -89,8 +89,8 @@ class Reception:
         return taken
 
     async def _cancel(self, message: Inbound) -> str | None:
-        thread = self._conversations.thread(message.chat, message.user)
-        session = self._conversations.session(message.user)
+        thread = self._conversations.thread(Conversation.of(message))
+        session = self._conversations.session(message.chat, message.user)
         unfinished = {status for status in Status if not status.ended}
         runs = await self._backstage.runs(
             statuses=unfinished, agent=thread.name, thread=thread.key, limit=MAX_PAGE
@@ -128,7 +128,7 @@ class Reception:
 
     async def _settle(self, user: str, request: Request, value: Any) -> str | None:
         """Gives what went wrong. The session decides who is entitled."""
-        session = self._conversations.session(user)
+        session = self._conversations.session(user, user)
         try:
             if request.kind is RequestKind.APPROVAL:
                 await session.call("requests.approve" if value else "requests.deny", id=request.id)
