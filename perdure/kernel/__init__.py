@@ -89,7 +89,7 @@ from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vec
 from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.native import HostedTool, ProviderDefinedTool
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
-from perdure.kernel.tools.sandbox import CommandResult, Confinement, Sandbox
+from perdure.kernel.tools.sandbox import CommandResult, Confinement, RuntimeFiles, Sandbox
 from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
 
 __all__ = [
@@ -193,6 +193,7 @@ __all__ = [
     "RunNotFound",
     "RunPaused",
     "RunRecord",
+    "RuntimeFiles",
     "Sandbox",
     "Scheduler",
     "Sealing",

@@ -143,12 +143,12 @@ async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
 TEAM = """
 from perdure import Agent
 from perdure.testing import ScriptedModel
-clerk = Agent("clerk", model=ScriptedModel(["Paid."]))
-support = Agent("support", model=ScriptedModel(["Hello."]), tools=[clerk])
+inner = Agent("inner", model=ScriptedModel(["Paid."]))
+outer = Agent("outer", model=ScriptedModel(["Hello."]), tools=[inner])
 """
 
 
-@pytest.mark.parametrize(("more", "offered"), [([], {"support"}), (["team.py:clerk"], {"support", "clerk"})])
+@pytest.mark.parametrize(("more", "offered"), [([], {"outer"}), (["team.py:inner"], {"outer", "inner"})])
 async def test_an_agent_that_another_calls_is_offered_only_if_it_is_named(
     tmp_path, monkeypatch, more, offered
 ):
@@ -161,7 +161,7 @@ async def test_an_agent_that_another_calls_is_offered_only_if_it_is_named(
     ):
         token, _ = await Gateway(rt).tokens.issue(Identity("default", perdure.Caller("alice")))
         listed = (await Client(site, token).call("agents.list"))["items"]
-    assert {each["name"] for each in listed} & {"support", "clerk"} == offered
+    assert {each["name"] for each in listed} & {"outer", "inner"} == offered
 
 
 async def test_a_token_expires(clock):
