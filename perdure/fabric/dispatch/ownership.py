@@ -103,8 +103,12 @@ async def writing(store: Store, thread: AgentId, caller: Caller, privacy: Privac
             if store.codec.decode(held.data) != mine:
                 raise _refusal(thread, caller)
             break
-    # Another caller may have reserved it, begun it and let go since the first check.
-    await check_thread(store, thread, caller, privacy)
+    try:
+        # Another caller may have reserved it, begun it and let go since the first check.
+        await check_thread(store, thread, caller, privacy)
+    except NotAllowed:
+        await shelf.remove(key)
+        raise
     yield
     # After an error it stays, as the same caller's other start may be relying on it.
     await shelf.remove(key)
