@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from perdure.agents.extensions import listed
@@ -91,6 +92,8 @@ class Files(Augment):
             FunctionTool(self._list, name="list_files", effect="read", trust=trust),
             *([self._proposing] if writable else []),
         ]
+        # The diff must have the same addressee as the tool's own rule, or it would be a second request.
+        self._approval = approval if isinstance(approval, Approval) else Approval()
         self.policies = [self.change_plan] if writable and approval else []
 
     async def start(self) -> None:
@@ -109,7 +112,7 @@ class Files(Augment):
             return Deny(f"The plan was not applied. {error}")
         # A prompt is trimmed, so without a last line the diff could lose white space at its end.
         total = f"{len(steps)} file{'s' * (len(steps) > 1)} to change"
-        return Approval(prompt="".join(step.diff for step in steps) + total)
+        return replace(self._approval, prompt="".join(step.diff for step in steps) + total)
 
     async def _in_root(self, meta: RunMeta, work: Callable[[Tree], T]) -> T:
         root, runtime = await self._root.of(meta), await meta.host.store(RuntimeFiles)
