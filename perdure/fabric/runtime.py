@@ -417,6 +417,7 @@ class Runtime:
 
     async def policies(self) -> dict[str, list[str]]:
         """The policies that workers must have, by name, each with its agents. They hold for every tenant."""
+        self._access.require_owner("list the policies")
         return await required_policies.read(self._store)
 
     async def retire_policy(self, name: str, *, agent: AgentRef | None = None) -> list[str]:

@@ -132,10 +132,11 @@ AS_BOB = {
     "unschedule": (lambda rt, its: rt.unschedule("daily"), False),
     "delete": (lambda rt, its: rt.delete(echo, "t"), NotAllowed),
     "forget": (lambda rt, its: rt.forget("alice"), NotAllowed),
+    "retire_policy": (lambda rt, its: rt.retire_policy("finance"), NotAllowed),
     "prune": (lambda rt, its: rt.prune(older_than=0), NotAllowed),
     **{
         name: (lambda rt, its, name=name: getattr(rt, name)(), NotAllowed)
-        for name in ("dead_letters", "health", "verify", "stats")
+        for name in ("dead_letters", "health", "verify", "stats", "policies")
     },
     "run": (lambda rt, its: rt.run(echo, "secret", id="done"), NotAllowed),
     "start": (lambda rt, its: rt.start(echo, "x", caller=ALICE), NotAllowed),
