@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import time
 from contextlib import suppress
@@ -10,9 +11,12 @@ from statistics import median
 import perdure
 from benchmarks.workflows import fresh
 from perdure import Caller, Context, workflow
+from perdure.testing import settle
 
 PERSON = Caller("person")
 AT_ONCE = 100
+CASES = {"turns": ("prune", "forget"), "children": ("prune", "forget"), "waiting": ("forget",)}
+"""With the ways to erase each. In the last, the children's questions are still open."""
 
 
 @workflow
@@ -22,19 +26,23 @@ async def turn(ctx: Context) -> None:
 
 
 @workflow
-async def asking(ctx: Context) -> None:
+async def asking(ctx: Context, timeout: float | None) -> None:
     with suppress(TimeoutError):
-        await ctx.ask("Is it?", bool, timeout=0.01)
+        await ctx.ask("Is it?", bool, timeout=timeout)
 
 
 @workflow
 async def parent(ctx: Context, width: int) -> None:
-    await asyncio.gather(*(ctx.call(asking) for _ in range(width)))
+    timeout = ctx.metadata.get("timeout")
+    await asyncio.gather(*(ctx.call(asking, timeout) for _ in range(width)))
 
 
 async def fill(rt: perdure.Runtime, case: str, size: int) -> None:
     if case == "children":
-        return await rt.run(parent, size, thread="thread", caller=PERSON)
+        return await rt.run(parent, size, thread="thread", caller=PERSON, metadata={"timeout": 0.01})
+    if case == "waiting":
+        await rt.start(parent, size, thread="thread", caller=PERSON)
+        return await settle(rt, timeout=3600)
     for _ in range(size // AT_ONCE):
         runs = await asyncio.gather(*(rt.start(turn, thread="thread", caller=PERSON) for _ in range(AT_ONCE)))
         await asyncio.gather(*(run.signal("go") for run in runs))
@@ -58,16 +66,18 @@ def main() -> None:
     backends = ["memory", "sqlite", "postgres"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.erasing", description=__doc__)
     parser.add_argument("--postgres", metavar="URL", default="", help="of a role that may create databases")
-    parser.add_argument("--size", type=int, default=200, help="the smaller size; the larger is ten times it")
+    parser.add_argument("--size", type=int, default=100, help="the smaller size; the larger is ten times it")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if args.repeats < 1 or args.size < AT_ONCE or args.size % AT_ONCE:
         parser.error(f"--repeats must be at least 1, and --size a multiple of {AT_ONCE}")
     for name in [name for name in os.environ if name.startswith("PERDURE_")]:
         del os.environ[name]
+    logging.disable(logging.WARNING)  # each question would be announced
     print(f"| Of | By | Backend | Wall ms: {args.size:,} | {args.size * 10:,} | Ratio |\n{'|---' * 6}|")
-    for case in ("turns", "children"):
-        for how in ("prune", "forget"):
+    for case in args.cases:
+        for how in CASES[case]:
             for backend in backends if args.postgres else backends[:2]:
                 small, large = (
                     median(

@@ -154,6 +154,9 @@ async def test_a_forget_that_is_killed_is_finished_by_the_next(database, tmp_pat
     arguments = json.dumps(options), ALICE.id
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", KILLED, *arguments, cwd=ROOT)
     assert await process.wait() == -signal.SIGKILL
+    async with perdure.connect(**database, worker=False) as unaware:
+        with pytest.raises(ConfigError, match="setting artifacts"):
+            await unaware.forget(ALICE.id)
     async with perdure.connect(**options, worker=False) as rt:
         assert traces(await markers.stored(database, tmp_path))
         await rt.forget(ALICE.id)

@@ -1,6 +1,6 @@
 """Tools' blobs outside the database. The database notes which runs have any, so a crash strands none."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from perdure.fabric.log.slips import Shelf
 from perdure.fabric.log.store import Store
@@ -30,7 +30,12 @@ class Artifacts:
 
     async def sweep(self, tenant: str) -> None:
         """Erase those whose run is gone."""
-        store = self._store
-        async for slip in Shelf(store, tenant, SHELF).all():
-            if not await store.find_run(tenant, slip.key):
-                await self.erase(tenant, [slip.key])
+        async for run_id in left_behind(self._store, tenant):
+            await self.erase(tenant, [run_id])
+
+
+async def left_behind(store: Store, tenant: str) -> AsyncIterator[str]:
+    """The runs that have been erased without their artifacts."""
+    async for slip in Shelf(store, tenant, SHELF).all():
+        if not await store.find_run(tenant, slip.key):
+            yield slip.key

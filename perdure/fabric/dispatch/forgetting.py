@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from perdure.fabric.dispatch import attribution, control, erasing, schedules, topics
+from perdure.fabric.dispatch import artifacts, attribution, control, erasing, schedules, topics
 from perdure.fabric.dispatch.admission import forget_rate
 from perdure.fabric.dispatch.requests import WITHDRAWN, decide
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.slips import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, Shelf
 from perdure.fabric.log.store import Data, Store, logger
-from perdure.kernel.core.errors import InvalidInput, RunNotFound, ThreadBusy
+from perdure.kernel.core.errors import ConfigError, InvalidInput, RunNotFound, ThreadBusy
 from perdure.kernel.core.identity import OWNER, AgentId, Caller
 from perdure.kernel.runtime.erasure import Erasure
 from perdure.kernel.runtime.records import RequestKind, RunRecord, Status
@@ -60,6 +60,11 @@ async def forget(services: Services, tenant: str, caller_id: str) -> int:
     await store.ask(partial(erasure.sweep, tenant))
     if threads:
         raise _busy(list(threads))
+    if not services.artifacts and [each async for each in artifacts.left_behind(store, tenant)]:
+        raise ConfigError(
+            "The caller is erased from the database, but erased runs have left artifacts in a folder. "
+            "Name that in the setting artifacts, as the workers do, and forget again."
+        )
     return erased
 
 
