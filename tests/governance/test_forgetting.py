@@ -209,6 +209,7 @@ async def test_every_thread_that_holds_a_persons_words_goes_whole(connect):
         assert HERS in await rt.run(parrot, "after her", thread="shared", caller=BOB)
         await rt.fork(parrot, "shared", at=(await rt.history(parrot, "shared"))[1].id, to="early fork")
         await rt.run(on_behalf, thread="parent")
+        await rt.run(parrot, "Welcome, from the owner", thread=f"@{ALICE.id}~chat")
         await rt.publish("hers", HERS, caller=ALICE)
 
         steered, approved = [
@@ -221,7 +222,7 @@ async def test_every_thread_that_holds_a_persons_words_goes_whole(connect):
         await rt.tenant("other").run(parrot, HERS, thread="elsewhere", caller=ALICE)
         await settle(rt)
 
-        assert await rt.forget(ALICE.id) == 4
+        assert await rt.forget(ALICE.id) == 5
         assert (await threads(rt), await threads(rt.tenant("other"))) == (
             {"early fork", "approved"},
             {"elsewhere"},

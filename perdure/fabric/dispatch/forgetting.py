@@ -15,6 +15,7 @@ from functools import partial
 
 from perdure.fabric.dispatch import artifacts, attribution, control, erasing, schedules, topics
 from perdure.fabric.dispatch.admission import forget_rate
+from perdure.fabric.dispatch.ownership import prefix_of
 from perdure.fabric.dispatch.requests import WITHDRAWN, decide
 from perdure.fabric.dispatch.services import Services
 from perdure.fabric.log.slips import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, Shelf
@@ -71,6 +72,9 @@ async def forget(services: Services, tenant: str, caller_id: str) -> int:
 async def _threads_of(store: Store, erasure: Erasure, tenant: str, caller_id: str) -> Threads:
     ids = await store.ask(partial(erasure.runs_of, tenant, caller_id))
     runs = {run_id: run for run_id in ids if (run := await store.find_run(tenant, run_id))}
+    # A gateway's thread is the person's by its name, even if only an owner has written in it.
+    find = partial(store.backend.runs.find, tenant, prefix=prefix_of(Caller(caller_id)), limit=control.ALL)
+    runs |= {run.id: run for run in await store.ask(find)}
     threads: Threads = {}
     for run in runs.values():
         root = runs.get(run.lineage[0]) or await store.find_run(tenant, run.lineage[0]) or run
