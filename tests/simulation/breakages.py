@@ -105,7 +105,7 @@ BREAKAGES = {
         "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=4
     ),
     "generated-values-compared": Breakage(
-        "once_never_repeats", Generated.add, "self._uuids[value.hex[:_PREFIX]] = value.hex", "pass", seed=24
+        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=24
     ),
     "equal-calls-both-run": Breakage(
         "once_never_repeats", Turn.act, "first is effect or", "True or", seed=20

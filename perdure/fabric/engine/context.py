@@ -181,19 +181,13 @@ class RunContext:
         return self._execution.mark(self._key("value", name), make)
 
     def now(self) -> datetime:
-        now = datetime.fromtimestamp(self._value("now", self._execution.log.store.clock.now), UTC)
-        self._ledger.generated.add(now)
-        return now
+        return datetime.fromtimestamp(self._value("now", self._execution.log.store.clock.now), UTC)
 
     def random(self) -> float:
-        number = float(self._value("random", random.SystemRandom().random))
-        self._ledger.generated.add(number)
-        return number
+        return float(self._value("random", random.SystemRandom().random))
 
     def uuid(self) -> uuid.UUID:
-        id = uuid.UUID(self._value("uuid", lambda: str(uuid.uuid4())))
-        self._ledger.generated.add(id)
-        return id
+        return uuid.UUID(self._value("uuid", lambda: str(uuid.uuid4())))
 
     def usage(self) -> Usage:
         return rebuilt(Usage, self._value("usage", self._ledger.usage))

@@ -7,7 +7,7 @@ arguments are hashed. A call gets several fingerprints, and two calls are equal 
 
 import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -98,15 +98,18 @@ class Generated:
         }
         return [stored.classes[0].rpartition(":")[2], self._compared(fields)]
 
-    def add(self, value: Any) -> None:
-        if isinstance(value, UUID):
-            self._uuids[value.hex[:_PREFIX]] = value.hex
-        elif isinstance(value, datetime):
-            self._latest_now = value.timestamp()
+    def add(self, recorded: Any) -> None:
+        """Take in a value as it is recorded: a UUID as text, a random number below 1, or a time."""
+        if isinstance(recorded, str):
+            digits = UUID(recorded).hex
+            self._uuids[digits[:_PREFIX]] = digits
+        elif isinstance(recorded, int | float) and recorded < 1:
+            self._numbers.update([recorded, *_scaled(recorded)])
+        elif isinstance(recorded, int | float):
+            now = datetime.fromtimestamp(recorded, UTC)
+            self._latest_now = now.timestamp()
             self._seconds.add(int(self._latest_now))
-            self._times_of_day.add(f"{value:%H:%M:%S}")
-        else:
-            self._numbers.update([value, *_scaled(value)])
+            self._times_of_day.add(f"{now:%H:%M:%S}")
 
     def fingerprints(self, codec: Codec, name: str, *forms: Mapping[str, Any]) -> list[str]:
         """`forms` are one call's arguments: as they were asked for, and as they were validated."""

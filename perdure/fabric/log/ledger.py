@@ -344,6 +344,9 @@ class Ledger:
             case Kind.VALUE_RECORDED:
                 self.marks[data["mark"]] = data["value"]
                 self.generated.receive(data["value"])
+                # From the log, and not from the body, as a run can be ended by a process that has no code.
+                if data["mark"].startswith("value:"):
+                    self.generated.add(data["value"])
             case Kind.RUN_STEERED | Kind.BUDGET_WARNED:
                 self.notes.setdefault(data["step"], []).append(Fact(kind, 0, data))
                 self.warned = self.warned or kind == Kind.BUDGET_WARNED

@@ -13,7 +13,7 @@ from perdure.fabric.dispatch.starting import Start
 from perdure.fabric.engine import budget, lineage
 from perdure.fabric.engine.effects.effect import Effect
 from perdure.fabric.engine.effects.gated import GatedCall
-from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child
+from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child, wait_for_children_given_up
 from perdure.fabric.log.changes import Changes, Draft
 from perdure.fabric.log.ledger import Fact
 from perdure.fabric.log.patience import retrying
@@ -25,6 +25,7 @@ from perdure.kernel.core.errors import (
     Conflict,
     InvalidInput,
     RunCancelled,
+    RunEnded,
     RunFailed,
     Stopped,
     ThreadBusy,
@@ -44,6 +45,8 @@ CALLS_TOLD = 20
 
 class ChildCall(GatedCall[AgentTool]):
     """Starts a child, and waits for it unless the body wants a `handle`."""
+
+    starts_child = True
 
     def __init__(
         self,
@@ -116,6 +119,7 @@ class ChildCall(GatedCall[AgentTool]):
             self._retry = {"fingerprints": self.fingerprints()}
             if self._call_id:
                 await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
+            await wait_for_children_given_up(self)
             if await self._take_up_earlier_child():
                 return None
             await self._hear_stopped_children()
@@ -364,6 +368,8 @@ async def _resume(effect: Effect, child: str) -> str | None:
     if run.status is Status.FAILED and not log.mailbox.peek(CHILD + child):
         try:
             await retrying(lambda: control.resume(store, run.tenant, child, by_parent=True))
+        except RunEnded:
+            pass  # an earlier worker has resumed it, and its outcome is on its way
         except Conflict as error:
             return str(error)
     return None

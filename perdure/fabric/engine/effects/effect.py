@@ -22,6 +22,7 @@ class Effect(ABC):
     """It may be stopped and performed again on another worker, so it starts from its `trail`."""
 
     future: Future[Any]
+    starts_child = False
 
     def __init__(self, execution: "Execution", key: str) -> None:
         self.execution, self.log, self.key = execution, execution.log, key

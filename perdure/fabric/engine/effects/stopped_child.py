@@ -7,16 +7,19 @@ tool waits only while the child is running an equal one, so that a fallback is n
 
 import math
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import NamedTuple
-from uuid import UUID
 
 from perdure.fabric.dispatch.outcomes import for_parent, unconfirmed
 from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.log.ledger import Ledger
 from perdure.fabric.log.runlog import RunLog
 from perdure.fabric.log.store import Data
 from perdure.kernel.runtime.records import Status
+
+
+async def wait_for_children_given_up(effect: Effect) -> None:
+    """A child that was given up while its start was being committed leaves its note only after that."""
+    while key := next((key for key, each in effect.execution.given_up.items() if each.starts_child), None):
+        await effect.wait_for(key, "an earlier child to be stopped")
 
 
 async def calls_of_stopped_child(effect: Effect, child: str) -> Data:
@@ -55,7 +58,6 @@ async def _read(effect: Effect, child: str) -> _Found | None:
     log = RunLog(store, run)
     try:
         await log.load()
-        _recall_generated(log.ledger)
         begun = [each for each in log.ledger.trails.values() if each.running == "once" and not each.closed]
         running = {each for trail in begun for each in unconfirmed(log, trail, "")["fingerprints"]}
         # It counts as cancelled even if it completed, as nobody got its result.
@@ -68,14 +70,3 @@ async def _pause(effect: Effect, child: str) -> None:
     """The child's outcome may go to another run, so this one polls: soon at first, then once a minute."""
     pause = min(max(1, (effect.now() - effect.log.ledger.started_at) / 4), 60)
     await effect.wait(f"an earlier child, {child}, to stop", until=effect.now() + pause)
-
-
-def _recall_generated(ledger: Ledger) -> None:
-    """Its body is not replayed here, so the values that fingerprints leave out are taken from the log."""
-    for name, value in ledger.marks.items():
-        if not name.startswith("value:"):
-            continue
-        if isinstance(value, str):
-            ledger.generated.add(UUID(value))
-        elif isinstance(value, int | float):  # `ctx.random()` is below 1, and `ctx.now()` is not
-            ledger.generated.add(value if value < 1 else datetime.fromtimestamp(value, UTC))

@@ -15,7 +15,7 @@ from perdure.fabric.dispatch.outcomes import idempotency_key, report_end, result
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.doubt import EarlierAttempt, OwnAttempt
 from perdure.fabric.engine.effects.gated import GatedCall
-from perdure.fabric.engine.effects.stopped_child import read_stopped_children
+from perdure.fabric.engine.effects.stopped_child import read_stopped_children, wait_for_children_given_up
 from perdure.fabric.engine.effects.transaction import ROLLED_BACK, transact
 from perdure.fabric.log.changes import Draft
 from perdure.fabric.log.ledger import Fact
@@ -124,6 +124,8 @@ class ToolCall(GatedCall[Tool]):
         once = tool.rules.effect is ONCE
         if once and self._call_id:
             await self.execution.conversation.earlier()  # the thread's earlier runs may have left calls
+        if once and self.execution.given_up:
+            await wait_for_children_given_up(self)
         notes_added = self.log.ledger.unconfirmed.notes_added
         if once and self.log.ledger.unconfirmed.unread_notes:
             await read_stopped_children(self, self.fingerprints())
