@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from perdure.agents.policies import block_tools, cap_calls
 from perdure.agents.redaction import redacted
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment, Extensions, Health, Middleware
@@ -33,6 +34,9 @@ def collect(what: str, policy: Any, middleware: Any, augments: Any) -> Extension
     policies += [each for augment in augments for each in augment.policies]
     if odd := [each for each in policies if not callable(each)]:
         raise ConfigError(f"{what} has {odd[0]!r} as a policy. Give a function of an Action.")
+    if uncalled := [each for each in policies if each is block_tools or each is cap_calls]:
+        name = uncalled[0].__name__
+        raise ConfigError(f"{what} has {name} itself as a policy. Call it to make one: {name}(...).")
     layers = [*listed(middleware, what, "middleware"), *(each for one in augments for each in one.middleware)]
     return Extensions(policies, [_checked(each, Middleware, what) for each in layers], augments)
 

@@ -10,7 +10,8 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from perdure.kernel.core.secrets import secrets_in, without_url_secrets, without_values
+from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.secrets import secrets_in, without_secret_fields, without_url_secrets, without_values
 
 OWN_LOGGERS = ("perdure", "perdure.search")
 """A logger's filter does not see the records of its children, so each is named."""
@@ -22,6 +23,9 @@ class Redactor:
     def __init__(
         self, variables: Iterable[tuple[str, str]] = (), custom: Callable[[str], str] | None = None
     ) -> None:
+        if custom is not None and not callable(custom):
+            # The value is not shown, as it may be the very secrets that were to be hidden.
+            raise ConfigError("redact= is no function. Give one that takes an error's text and returns it.")
         self._secrets = _secrets_of(variables)
         self._custom = custom
 
@@ -36,7 +40,7 @@ class Redactor:
             # not be found, and it may be looking for a whole URL.
             text = self.without_values(str(error))
             text = str(self._custom(text)) if self._custom else text
-            return without_url_secrets(text)
+            return without_secret_fields(without_url_secrets(text))
         except Exception as failure:
             return f"(withheld, because redact or str raised {type(failure).__name__})"
 

@@ -145,6 +145,8 @@ async def connect(
         policy: Policies for every agent on this worker. `middleware` applies to all of them too.
         augments: Started with the worker. Their policies and middleware apply to every agent.
     """
+    if isinstance(url, App) or isinstance(agents, App):
+        raise ConfigError("An App has its own connect, which applies its policies. Use app.connect(url).")
     backend = backends.given(url)
     if backend and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")

@@ -47,6 +47,8 @@ async def test_forget_erases_one_person_of_one_tenant(shell, rt):
         await rt.tenant(tenant).run(shop.echo, "hi", thread=caller, caller=perdure.Caller(caller))
     assert (await shell("forget", "ann")).out == "Erased ann from tenant default, with 1 thread.\n"
     assert [run.thread for run in await rt.runs()] == ["bob"]
+    again = await shell("forget", "ann")
+    assert "has no thread of ann" in again.out and "--tenant" in again.err
     assert (await shell("forget", "ann", "--tenant", "acme", "--json")).json == {"threads": 1}
     assert "not one person" in (await shell("forget", "owner", code=2)).err
 

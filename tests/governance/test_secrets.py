@@ -243,3 +243,40 @@ async def test_what_an_mcp_server_prints_as_it_dies_is_passed_on_without_secrets
         async with connect(augments=[MCP(command, env={"SERVICE_KEY": "zq9-key"})]):
             pass
     assert "No luck with ***, *** or postgres://app:***@db/app\n" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{'api_key': 'HIDDEN', 'order': 'A-1234'}",
+        '{"accessToken":"HIDDEN","key":"order-42"}',
+        r'{"body": "{\"password\": \"HIDDEN\", \"user\": \"alice\"}"}',
+        "Client(client_secret='HIDDEN', idempotency_key='abcdef', max_tokens=4096, token=None)",
+        "{'Authorization': b'HIDDEN'}",
+        "X-Api-Key: HIDDEN was refused. Invalid token: expired",
+        "sent api_key=HIDDEN, and got 401",
+    ],
+)
+async def test_a_field_that_is_named_as_a_credential_is_hidden(connect, text):
+    @workflow
+    async def failing(ctx: Context) -> None:
+        raise RuntimeError(text.replace("HIDDEN", "from-a-vault-123"))
+
+    async with connect(failing) as rt:
+        state = await (await rt.start(failing)).wait()
+    assert text.replace("HIDDEN", "***") in state.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"redact": ["hunter2"]}, "redact= is no function"),
+        ({"policy": [perdure.block_tools]}, "block_tools itself"),
+        ({"policy": perdure.cap_calls}, "cap_calls itself"),
+        ({"agents": perdure.App()}, "app.connect"),
+    ],
+)
+async def test_a_guard_that_is_given_wrongly_is_refused_at_once(options, message):
+    with pytest.raises(perdure.ConfigError, match=message):
+        async with perdure.connect("memory://", **options):
+            pass

@@ -66,6 +66,22 @@ _PRIVATE_PARTS = (
 _CLOSING = "'.,;:)]}`\\"
 """What a sentence or a repr puts after a URL."""
 
+# A field is part of a dict, JSON, a repr or a header. Most fields named "key" or "tokens" hold no secret,
+# so fewer names count than for variables.
+_CREDENTIAL_FIELD = re.compile(
+    r"((api|access|private|signing|encryption)_?key|token|authorization|cookie|credentials?)$"
+)
+_FIELD_NAME = re.compile(r"(?<![\w-])[\w-]++")
+_FIELD_VALUES = (
+    # 'name': 'value' and name='value'. The quotes have backslashes where JSON is inside another string.
+    re.compile(
+        r"""(?:\\*+['"]:|=)[ ]?b?(?P<quote>\\*+['"])(?P<value>(?:(?!(?P=quote))(?:\\.|.))*+)"""
+    ),
+    re.compile(r"""=(?P<value>[^\s,;&'")]++)"""),
+    # Name: value. Only what looks like a key counts, so that "Invalid token: expired" stays.
+    re.compile(r""": ['"]?(?=[A-Za-z_-]*+\d)(?P<value>[\w.~+/=-]{12,}+)"""),
+)
+
 _ENDS_IN_ESCAPE = re.compile(r"(%[0-9A-Fa-f]{2}|\\[nrt])$")
 
 
@@ -118,6 +134,26 @@ def without_url_secrets(text: str) -> str:
         if (private := _without_closing(found))
     ]
     return _masked(text, spans, MASK)
+
+
+def without_secret_fields(text: str) -> str:
+    """The text without what it calls a password or a credential, as in {'api_key': '...'}."""
+    spans: list[Span] = []
+    position = 0
+    while name := _FIELD_NAME.search(text, position):
+        position = name.end()
+        if not text.startswith(("=", ":", "'", '"', "\\"), position) or not _is_secret_field(name[0]):
+            continue
+        found = next(filter(None, (each.match(text, position) for each in _FIELD_VALUES)), None)
+        if found and len(found["value"]) >= SHORTEST_PASSWORD and found["value"].lower() not in _SWITCHES:
+            spans.append(found.span("value"))
+            position = found.end()
+    return _masked(text, spans, MASK)
+
+
+def _is_secret_field(name: str) -> bool:
+    words = _words(name)
+    return is_secret_name(name) and bool(_PASSWORD_NAME.search(words) or _CREDENTIAL_FIELD.search(words))
 
 
 def _without_closing(found: re.Match[str]) -> str:

@@ -8,7 +8,7 @@ import typer
 from perdure.agents.arriving import from_keyboard
 from perdure.infrastructure.serving_factory import PROFILE
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.identity import ROLE, Caller
 from perdure.kernel.core.options import typed_seconds
 from perdure.kernel.storage.codec import Form, StoredObject, visible
 
@@ -47,6 +47,10 @@ By = Annotated[
         help="Who decides: checked against the addressee, and recorded. By default the owner.",
     ),
 ]
+Roles = Annotated[
+    list[str] | None,
+    typer.Option("--role", metavar="NAME", help="With --by: a role that they have. May be repeated."),
+]
 AsOwner = Annotated[bool, typer.Option("--owner", help="With --by: decide as an owner, under that name.")]
 Limit = Annotated[int, typer.Option("--limit", metavar="N", help="The most to list.")]
 After = Annotated[str | None, typer.Option("--after", metavar="ID", help="The last id of the page before.")]
@@ -65,8 +69,14 @@ def age(typed: str, option: str) -> float:
     return seconds
 
 
-def caller(name: str | None, owner: bool) -> Caller | None:
-    return None if name is None else Caller(name, "owner" if owner else "user")
+def caller(name: str | None, owner: bool, roles: list[str] | None = None) -> Caller | None:
+    if name is None:
+        if roles:
+            raise InvalidInput("--role needs --by NAME, the person who has that role.")
+        return None
+    if name.startswith(ROLE):
+        raise InvalidInput("--by takes a person, and no role. Give both: --by bob --role manager.")
+    return Caller(name, "owner" if owner else "user", [each.removeprefix(ROLE) for each in roles or ()])
 
 
 def edits(typed: str) -> dict[str, Any]:

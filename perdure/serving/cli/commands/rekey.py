@@ -32,6 +32,8 @@ async def rekey(
         rows = [[name, f"{tally.sealed:,}", f"{tally.damaged:,}"] for name, tally in done.items()]
         out.columns(rows, ["STORE", "SEALED", "DAMAGED"])
         err.say("Done. Only the first key opens this database now. Older backups are as they were.")
+        if not any(tally.sealed for tally in done.values()):
+            err.say("Nothing needed sealing. If you meant to change keys, the new one goes first: NEW,OLD.")
     if damaged:
         err.say(
             f"Left {wording.count(damaged, 'damaged row')} unchanged. Restore from a backup what you need."

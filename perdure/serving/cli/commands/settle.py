@@ -15,7 +15,7 @@ from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import answers, exits, options
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Tenant, Url
+from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Roles, Tenant, Url
 from perdure.serving.cli.terminal import err, out
 from perdure.serving.tenants import DEFAULT_TENANT
 
@@ -29,6 +29,7 @@ async def approve(
         str | None, typer.Option(metavar="JSON", help="""Arguments to change, such as '{"cents": 500}'.""")
     ] = None,
     by: By = None,
+    roles: Roles = None,
     owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
@@ -37,7 +38,7 @@ async def approve(
     """Let a call run."""
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
-        await rt.approve(request_id, arguments=edits, by=options.caller(by, owner))
+        await rt.approve(request_id, arguments=edits, by=options.caller(by, owner, roles))
     _confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
@@ -47,6 +48,7 @@ async def deny(
     request_id: RequestId,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the model is told.")] = "",
     by: By = None,
+    roles: Roles = None,
     owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
@@ -54,7 +56,7 @@ async def deny(
 ) -> None:
     """Refuse a call."""
     async with Database(url, tenant).client() as rt:
-        await rt.deny(request_id, reason, by=options.caller(by, owner))
+        await rt.deny(request_id, reason, by=options.caller(by, owner, roles))
     _confirm([request_id], "denied", as_json)
 
 
@@ -113,13 +115,14 @@ async def answer(
         str, typer.Argument(metavar="VALUE", help="As typed if text is expected. Otherwise JSON, or text.")
     ],
     by: By = None,
+    roles: Roles = None,
     owner: AsOwner = False,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Answer a workflow's question."""
-    caller = options.caller(by, owner)
+    caller = options.caller(by, owner, roles)
     async with Database(url, tenant).client() as rt:
         question = next(
             (each for each in await _open(rt, RequestKind.QUESTION) if each.id == request_id), None

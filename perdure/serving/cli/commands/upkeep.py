@@ -69,5 +69,8 @@ async def forget(
         erased = await rt.forget(caller)
     if as_json:
         out.json({"threads": erased})
+    elif not erased:
+        out.say(f"Tenant {tenant} has no thread of {caller}. Anything else of theirs there is erased.")
+        err.say("If you expected threads, check the id, --tenant and --url.")
     else:
         out.say(f"Erased {caller} from tenant {tenant}, with {wording.count(erased, 'thread')}.")
