@@ -256,6 +256,7 @@ async def test_what_an_mcp_server_prints_as_it_dies_is_passed_on_without_secrets
         "X-Api-Key: HIDDEN was refused. Invalid token: expired",
         "sent api_key=HIDDEN, and got 401",
     ],
+    ids=range(7),  # pytest puts the id in the environment, where it would be taken for a secret
 )
 async def test_a_field_that_is_named_as_a_credential_is_hidden(connect, text):
     @workflow

@@ -71,12 +71,11 @@ _CLOSING = "'.,;:)]}`\\"
 _CREDENTIAL_FIELD = re.compile(
     r"((api|access|private|signing|encryption)_?key|token|authorization|cookie|credentials?)$"
 )
+_HARMLESS = _SWITCHES | {f"bearer {MASK}", f"basic {MASK}"}
 _FIELD_NAME = re.compile(r"(?<![\w-])[\w-]++")
 _FIELD_VALUES = (
     # 'name': 'value' and name='value'. The quotes have backslashes where JSON is inside another string.
-    re.compile(
-        r"""(?:\\*+['"]:|=)[ ]?b?(?P<quote>\\*+['"])(?P<value>(?:(?!(?P=quote))(?:\\.|.))*+)"""
-    ),
+    re.compile(r"""(?:\\*+['"]:|=)[ ]?b?(?P<quote>\\*+['"])(?P<value>(?:(?!(?P=quote))(?:\\.|.))*+)"""),
     re.compile(r"""=(?P<value>[^\s,;&'")]++)"""),
     # Name: value. Only what looks like a key counts, so that "Invalid token: expired" stays.
     re.compile(r""": ['"]?(?=[A-Za-z_-]*+\d)(?P<value>[\w.~+/=-]{12,}+)"""),
@@ -145,7 +144,7 @@ def without_secret_fields(text: str) -> str:
         if not text.startswith(("=", ":", "'", '"', "\\"), position) or not _is_secret_field(name[0]):
             continue
         found = next(filter(None, (each.match(text, position) for each in _FIELD_VALUES)), None)
-        if found and len(found["value"]) >= SHORTEST_PASSWORD and found["value"].lower() not in _SWITCHES:
+        if found and len(found["value"]) >= SHORTEST_PASSWORD and found["value"].lower() not in _HARMLESS:
             spans.append(found.span("value"))
             position = found.end()
     return _masked(text, spans, MASK)
