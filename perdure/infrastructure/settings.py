@@ -23,7 +23,13 @@ def _age(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, bool):  # pydantic would read true as one second, and everything would be erased
         raise ValueError("give a duration, such as 30d")
-    return (typed_seconds(value) or value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    try:
+        return typed_seconds(value) or float(value)
+    except ValueError:
+        # pydantic would ask for a number, and "30 days" would be corrected to 30, which is seconds.
+        raise ValueError("give a number above 0 and one of s, m, h, d or w, such as 30d") from None
 
 
 Age = Annotated[float, BeforeValidator(_age), Field(gt=0, le=MAX_SECONDS)]

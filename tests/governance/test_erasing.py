@@ -163,5 +163,7 @@ def test_retention_is_a_duration_above_zero(monkeypatch):
     for wrong in (0, -1, True, "a month", float("nan")):
         with pytest.raises(ConfigError, match="retention"):
             load({"retention": wrong})
+    with pytest.raises(ConfigError, match="such as 30d"):
+        load({"retention": "30 days"})
     monkeypatch.setenv("PERDURE_RETENTION", "2w")
     assert load().retention == 14 * 86_400
