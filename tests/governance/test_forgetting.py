@@ -24,7 +24,7 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.capabilities import Graph, Memories
+from perdure.capabilities import Cron, Graph, Memories
 from perdure.fabric.dispatch import forgetting
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.kernel import BlobStore, GraphStore, Memory, Namespace, VectorStore
@@ -109,16 +109,28 @@ async def test_a_forgotten_persons_marker_is_in_no_dump_file_or_redis_key(databa
         assert await rt.forget(ALICE.id) == 0
 
 
-async def test_a_person_is_forgotten_in_a_sealed_database_too(tmp_path):
-    database, settings = (
-        {"url": f"sqlite:///{tmp_path}/p.db"},
-        {**markers.SETTINGS, "encryption_key": "k" * 32},
-    )
+@pytest.mark.parametrize(
+    ("durable_kind", "artifacts"), [("sqlite", "artifacts"), ("redis", None)], indirect=["durable_kind"]
+)
+async def test_a_person_is_forgotten_in_a_sealed_database_too(database, tmp_path, artifacts):
+    settings = {
+        **markers.SETTINGS,
+        "encryption_key": "k" * 32,
+        "artifacts": artifacts and tmp_path / artifacts,
+    }
     async with perdure.connect(**database, agents=agents(), settings=settings) as rt:
-        await plant_all(rt)
+        token = await plant_all(rt)
         assert await rt.forget(ALICE.id) == 12
         assert traces(await markers.stored(database, tmp_path)) == []
         await markers.check_readable(rt, HIS, BOB)
+        # What is sealed shows no marker even if it has stayed, so it is asked for too.
+        assert {each.caller for each in await rt.schedules()} == {BOB.id}
+        with pytest.raises(Unauthenticated):
+            await Gateway(rt).authenticate(token)
+        recalled = await rt.run("marker_recaller", f"{HERS} {ALICE.id}-kept", caller=ALICE)
+        assert f"The word is {HERS}" not in recalled
+        assert f"other {HERS}" not in recalled
+        assert not recalled.endswith(f"\n{HERS}")
 
 
 KILLED = """
@@ -356,3 +368,24 @@ async def test_what_cannot_be_forgotten_is_refused_by_name():
     with pytest.raises(ConfigError, match="retention needs"):
         async with perdure.connect(older, settings={"retention": "30d"}):
             pass
+
+
+async def test_a_shared_threads_own_schedules_go_with_it():
+    """A model writes them, and can repeat what the person said in another caller's run."""
+
+    def remind(messages):
+        if messages[-1].text != "Remind us.":
+            return "Noted."
+        return call("schedule_add", name="reminder", prompt=messages[0].text, in_seconds=600)
+
+    agent = Agent("secretary", model=FunctionModel(remind), augments=[Cron()])
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        group = rt.via("chat", shared_threads=True)
+        await group.run(agent, HERS, thread="group", caller=ALICE)
+        await group.run(agent, "Remind us.", thread="group", caller=BOB)
+        await group.run(agent, "Remind us.", thread="his", caller=BOB)
+        assert sum(HERS in each.input for each in await rt.schedules()) == 1
+
+        await rt.forget(ALICE.id)
+
+        assert [each.thread for each in await rt.schedules()] == ["his"]

@@ -23,8 +23,9 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.capabilities import Chains
-from perdure.testing import ScriptedModel, call
+from perdure.capabilities import Chains, Cron
+from perdure.kernel import HostedTool, LLMResponse, Text
+from perdure.testing import FunctionModel, ScriptedModel, call, settle
 from tests.governance import logic
 from tests.support.waiting import eventually, logged
 
@@ -236,3 +237,57 @@ async def test_adding_a_policy_never_lets_through_a_call_that_was_stopped():
         assert without or not with_it, f"seed {seed}"
         outcomes.add((without, with_it))
     assert len(outcomes) == 3
+
+
+@pytest.mark.parametrize("kind", ["memory"], indirect=True)
+async def test_a_detached_childs_schedule_keeps_the_rules_that_were_over_it(connect, clock):
+    paid = []
+
+    def plan_then_pay(messages):
+        if messages[-1].role == "tool":
+            return "Done."
+        if "is due" in messages[-1].text:
+            return call("pay", cents=5)
+        return call("schedule_add", name="later", prompt="Pay.", in_seconds=600)
+
+    inner = Agent("inner", model=FunctionModel(plan_then_pay), tools=[payment(paid)], augments=[Cron()])
+
+    @workflow(policy=[asks("role:finance")])
+    async def outer(ctx: Context) -> None:
+        await ctx.start(inner, "Pay later.", detach=True, caller=Caller("service"))
+
+    async with connect(outer, inner, clock=clock) as rt:
+        await rt.run(outer, caller=ANN)
+        await settle(rt)
+        await clock.advance(600)
+
+        async def asked_or_paid():
+            return await rt.requests() or paid
+
+        [request] = await eventually(asked_or_paid)
+        assert paid == []
+        with pytest.raises(NotAllowed, match="their own"):
+            await rt.approve(request.id, by=ANN)
+        await rt.approve(request.id, by=CAT)
+        await (await rt.get(request.run_id)).result()
+        assert paid == [5]
+
+
+async def test_a_cap_counts_the_hosted_calls_of_children_together(connect):
+    offered = []
+
+    class Searching:
+        async def generate(self, request, on_text):
+            offered.append([each.name for each in request.tools])
+            return LLMResponse([Text("Found.")], hosted=tuple(offered[-1]))
+
+    inner = Agent("inner", model=Searching(), tools=[HostedTool("anthropic", {"type": "search"})])
+
+    @workflow(policy=[cap_calls(2, "search")])
+    async def outer(ctx: Context) -> None:
+        for number in range(3):
+            await ctx.call(inner, f"Look up {number}.")
+
+    async with connect(outer, inner) as rt:
+        await rt.run(outer)
+    assert offered == [["search"], ["search"], []]

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 import perdure
 from perdure import Agent, HostedTool, ProviderDefinedTool, tool
-from perdure.agents.gate import cap_calls
+from perdure.agents.policies import cap_calls
 from perdure.agents.router import Router
 from perdure.infrastructure.providers.pricing import Price
 from perdure.infrastructure.providers.resolve import resolve

@@ -91,6 +91,8 @@ async def _erase_threads(services: Services, tenant: str, caller_id: str, thread
         # A thread that others use, or that only gets the person's publications, goes on following.
         if await _is_private(store, thread, caller_id):
             await store.ask(partial(store.backend.follows.unfollow, thread, None))
+        # A model wrote these, and may have repeated the person's words in another caller's run.
+        await schedules.clear(store, thread)
         erased += bool(await erasing.erase(services, thread))
     return erased
 

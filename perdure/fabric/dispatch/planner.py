@@ -81,6 +81,8 @@ class ThreadPlanner:
             )
         self._agents[run.agent].admit(input)
         data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": start["budget"]}
+        # A detached run is under the rules of those that started it, and so is the work that it puts off.
+        data |= {name: start[name] for name in ("governors", "ancestors", "requesters") if name in start}
         return {
             "agent": run.agent,
             "thread": run.thread,

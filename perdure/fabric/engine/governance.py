@@ -76,7 +76,11 @@ class Governance:
         return inherited
 
     def _caps(self, agent: AgentProtocol[Any]) -> Iterator[tuple[str, CapCalls]]:
+        if not any(isinstance(each, CapCalls) for each in self.policies(agent)):
+            return
         for name, scope in self._scopes(agent).items():
+            if name != RUNTIME and name not in self._services.agents:
+                continue  # `_unknown` denies every call
             extensions = self._services.agents[name].profile.extensions if name else self._services.extensions
             yield from ((scope, each) for each in extensions.policies if isinstance(each, CapCalls))
 
@@ -101,10 +105,16 @@ class Governance:
             action = Action(name, arguments, self._meta, *passed.before(name, key), agent.name)
             ruling = await gate.judge(tool, action, policies)
             if key:
-                if any(isinstance(each, CapCalls) for each in policies):
-                    await call_caps.count_call(self._log, key, name, self._caps(agent))
+                await call_caps.count_call(self._log, key, name, self._caps(agent))
                 passed.add(name, key)
+            else:
+                await call_caps.check_room(self._log, name, self._caps(agent))
             return ruling
+
+    async def count_hosted(self, agent: AgentProtocol[Any], key: str, names: Sequence[str]) -> None:
+        """Count the calls that the provider has made during the model call with this `key`."""
+        for index, name in enumerate(names):
+            await call_caps.count_call(self._log, f"{key}.{index}", name, self._caps(agent), made=True)
 
     async def open(self) -> None:
         """Call the start hooks, unless the log shows that the run has begun."""

@@ -121,7 +121,10 @@ class ModelCall(Effect):
         )
         self._take, self._text, self._offset = f"{self.log.run.epoch}.{failures}", [], 0
         self._after, started = self.log.end, time.perf_counter()
-        return self._completed(await self._call(model, request), time.perf_counter() - started)
+        response = await self._call(model, request)
+        if response.hosted:
+            await self.execution.governance.count_hosted(self._agent, self.key, response.hosted)
+        return self._completed(response, time.perf_counter() - started)
 
     async def _call(self, model: LLMClient, request: LLMRequest) -> LLMResponse:
         """Through the middleware. What the model used is charged, whatever middleware makes of the reply."""
