@@ -8,6 +8,8 @@ Two sizes are counted, and their difference leaves start-up out. PostgreSQL's ow
 
 import argparse
 import asyncio
+import compileall
+import os
 import re
 import subprocess
 import sys
@@ -19,7 +21,7 @@ from benchmarks.entries.perdure import looping
 STEPS = 10
 AT_ONCE = 20
 PAYLOAD = 1024
-ROUNDS = 1, 3
+ROUNDS = 1, 4
 
 
 async def work(url: str, key: str, rounds: int) -> None:
@@ -33,11 +35,13 @@ async def work(url: str, key: str, rounds: int) -> None:
 def instructions(url: str, key: str, rounds: int) -> int:
     counting = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null"]
     command = [sys.executable, "-m", "benchmarks.encryption", "--work", url, key, str(rounds)]
-    report = subprocess.run([*counting, *command], capture_output=True, text=True, check=True).stderr
+    env = {**os.environ, "PYTHONHASHSEED": "0"}
+    report = subprocess.run([*counting, *command], env=env, capture_output=True, text=True, check=True).stderr
     return int(re.findall(r"I\s+refs:\s+([\d,]+)", report)[-1].replace(",", ""))
 
 
 def per_step(backend: str, postgres: str, key: str) -> float:
+    compileall.compile_dir(os.path.dirname(perdure.__file__), quiet=1)  # or a first import would be counted
     counts = []
     for rounds in ROUNDS:
         with databases.fresh(backend, postgres) as database:
