@@ -1,6 +1,7 @@
 """A sealed value opens only unchanged, for its own tenant and place."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -66,3 +67,12 @@ async def test_moved_and_forged_rows_are_found_and_rekey_does_not_launder_them(s
         assert found == {("moved", "edited"), ("forged", "edited"), ("large", "blob")}
         with pytest.raises(Conflict, match="Event 1 of run forged is damaged"):
             await rt.history("marker_echo", (await rt.runs())[2].thread)
+
+
+def test_each_hour_has_a_key_of_its_own_and_earlier_values_still_open(monkeypatch):
+    keys, now = Keys.first(), time.time()
+    earlier = keys.writer("tenant").seal(b"value", PLACE)
+    monkeypatch.setattr(time, "time", lambda: now + 7200)
+    later = keys.writer("tenant").seal(b"value", PLACE)
+    assert earlier[:14] != later[:14]
+    assert [keys.open("tenant", each, PLACE) for each in (earlier, later)] == [b"value"] * 2

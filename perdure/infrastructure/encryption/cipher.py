@@ -28,6 +28,7 @@ Place = tuple[str, ...]
 KEY_BYTES = 32
 NONCE_BYTES = 12
 
+_HOUR = 3600
 _HOUR_BYTES = 4
 _NONCE_AT = MARK_LENGTH + _HOUR_BYTES
 _BODY_AT = _NONCE_AT + NONCE_BYTES
@@ -92,15 +93,24 @@ def _cipher_of_hour(data_key: bytes, hour: bytes) -> AESGCM:
 
 class TenantCipher:
     def __init__(self, mark: str, root: bytes, tenant: str) -> None:
-        self._mark, self._prefix = mark, mark.encode()
+        self._mark = mark
         self._data_key = derived(root, b"tenant " + encoded(tenant))
         self._text = AESSIV(derived(self._data_key, b"text", 2 * KEY_BYTES))
         self._digest_key = derived(self._data_key, b"digest")
+        self._hour = self._this_hour()
+
+    def _this_hour(self) -> tuple[float, bytes, AESGCM]:
+        """When it ends, what its values begin with, and its key."""
+        number = int(time.time() // _HOUR)
+        hour = number.to_bytes(_HOUR_BYTES)
+        return (number + 1) * _HOUR, self._mark.encode() + hour, _cipher_of_hour(self._data_key, hour)
 
     def seal(self, data: bytes, place: Place) -> bytes:
-        hour, nonce = int(time.time() // 3600).to_bytes(_HOUR_BYTES), os.urandom(NONCE_BYTES)
-        body = _cipher_of_hour(self._data_key, hour).encrypt(nonce, data, _bound(place))
-        return b"".join((self._prefix, hour, nonce, body))
+        until, header, cipher = self._hour
+        if time.time() > until:
+            until, header, cipher = self._hour = self._this_hour()
+        nonce = os.urandom(NONCE_BYTES)
+        return header + nonce + cipher.encrypt(nonce, data, _bound(place))
 
     def open(self, sealed: bytes, place: Place) -> bytes:
         try:

@@ -62,7 +62,8 @@ def _seal(db: sqlite3.Connection, keyring: Keyring, replacing: Keyring | None) -
     if stored != replacing:
         return stored == keyring
     db.execute("REPLACE INTO slips VALUES (?, ?, ?, ?, ?, ?)", astuple(sealing.slip_of(keyring)))
-    refuse = f"SELECT RAISE(ABORT, '{sealing.REFUSAL}')"
+    # ABORT would make each statement keep a journal of its own. Its whole transaction is rolled back anyway.
+    refuse = f"SELECT RAISE(FAIL, '{sealing.REFUSAL}')"
     for name, writes, refused in _guards(keyring):
         db.execute(f"DROP TRIGGER IF EXISTS {name}")
         db.execute(f"CREATE TRIGGER {name} BEFORE {writes} WHEN {refused} BEGIN {refuse}; END")

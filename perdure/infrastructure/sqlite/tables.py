@@ -72,8 +72,9 @@ class SqliteTables:
         self.log(run.tenant, run.id, entries)
 
     def log(self, tenant: str, run_id: str, entries: Sequence[Entry]) -> None:
+        # OR FAIL leaves undoing to the transaction. In a sealed file, that saves a journal for each row.
         self._db.executemany(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT OR FAIL INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             [(tenant, run_id, e.seq, e.kind, e.at, e.data, e.spoken, e.link) for e in entries],
         )
 
