@@ -28,8 +28,10 @@ class InMemorySealing:
         """Called before each write."""
         if self._keyring is None:
             self._holds_unsealed = True
-        elif any(mark_of(each) != self._keyring.mark for each in contents):
-            raise refusal()
+            return
+        for each in contents:
+            if mark_of(each) != self._keyring.mark:
+                raise refusal()
 
     def admit_worker(self, id: str, records: Iterable[WorkerRecord]) -> None:
         keyring = self._keyring
@@ -39,10 +41,15 @@ class InMemorySealing:
 
 def contents(commits: Iterable[Commit]) -> Iterator[bytes | str]:
     for commit in commits:
-        yield from (new.first.data for new in commit.start)
-        yield from (entry.data for entry in commit.events)
-        yield from (message.data for message in commit.deliver)
-        yield from (request.data for request in commit.open)
-        yield from (settlement.outcome for settlement in commit.close)
+        for new in commit.start:
+            yield new.first.data
+        for entry in commit.events:
+            yield entry.data
+        for message in commit.deliver:
+            yield message.data
+        for request in commit.open:
+            yield request.data
+        for settlement in commit.close:
+            yield settlement.outcome
         if commit.next and commit.next.reason:
             yield commit.next.reason
