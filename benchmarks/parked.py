@@ -14,7 +14,7 @@ import perdure
 from benchmarks.entries.perdure import looping
 from benchmarks.sample import Figures, checked, resident, timed
 from benchmarks.workload import WARM_UP_STEPS, Case
-from perdure.fabric.log.chain import Chain
+from perdure.fabric.storage.hash_chain import HashChain
 
 WEEK = 7 * 86_400
 
@@ -29,7 +29,7 @@ def _id(number: int) -> str:
 
 
 def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
-    chain, old = Chain(None), _id(0)
+    chain, old = HashChain(None), _id(0)
     holders = [[name for name, value in row.items() if old in str(value)] for row in rows]
     for new in map(_id, range(1, runs)):
         link = b""
@@ -42,7 +42,7 @@ def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
                     copy[name] = [new] if isinstance(value, list) else value.replace(old, new)
             if "link" in copy:
                 fields = (copy[name] for name in ("seq", "kind", "at", "data", "spoken"))
-                copy["link"] = link = chain.sealer(copy["tenant"], new).seal(link, *fields).link
+                copy["link"] = link = chain.hasher(copy["tenant"], new).seal(link, *fields).link
             yield list(copy.values())
 
 

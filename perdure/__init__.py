@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from perdure.agents.router import Router, Score
     from perdure.agents.tool import tool
     from perdure.agents.workflow import Workflow, workflow
-    from perdure.fabric.dispatch.requests import Request
-    from perdure.fabric.dispatch.schedules import Overlap, Schedule
+    from perdure.fabric.commands.schedules import Overlap, Schedule
+    from perdure.fabric.commands.settle import Request
     from perdure.fabric.run import Run, RunState, UnreadMessage
     from perdure.fabric.runtime import Runtime
     from perdure.fabric.views.audit import Finding, Verification
@@ -164,10 +164,10 @@ _HOMES = (
     "perdure.agents.tool",
     "perdure.agents.workflow",
     "perdure.fabric.views.audit",
-    "perdure.fabric.dispatch.requests",
+    "perdure.fabric.commands.settle",
     "perdure.fabric.run",
     "perdure.fabric.runtime",
-    "perdure.fabric.dispatch.schedules",
+    "perdure.fabric.commands.schedules",
     "perdure.fabric.views.stats",
     "perdure.infrastructure.serving_factory",
 )

@@ -8,12 +8,12 @@ from typing_extensions import TypeForm, TypeVar
 from perdure.agents import native
 from perdure.agents.content import is_content
 from perdure.agents.delegation import AgentTool, Handoff
-from perdure.agents.deputy import Deputy
 from perdure.agents.extensions import collect, listed
 from perdure.agents.loop import Callee, TurnContext, converse
 from perdure.agents.output import OutputFormat
 from perdure.agents.prompt import Part, Prompt, Words
 from perdure.agents.router import Model, is_model, names_in
+from perdure.agents.script import ScriptWorkflow
 from perdure.agents.signature import checked_identifier
 from perdure.agents.tool import as_tool
 from perdure.agents.values import resolved
@@ -160,8 +160,8 @@ class Agent(Generic[Output]):
 
 
 def _callee(candidate: Any, agent: str) -> Callee:
-    if isinstance(candidate, Deputy):
-        return AgentTool.for_deputy(candidate, agent)
+    if isinstance(candidate, ScriptWorkflow):
+        return AgentTool.for_script(candidate, agent)
     if isinstance(candidate, HostedTool):
         return candidate
     return AgentTool.for_model(candidate) if isinstance(candidate, AgentProtocol) else as_tool(candidate)

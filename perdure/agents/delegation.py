@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from perdure.agents.arriving import from_json
-from perdure.agents.deputy import Deputy
 from perdure.agents.editing import Editing
+from perdure.agents.script import ScriptWorkflow
 from perdure.agents.signature import Signature, checked_identifier
 from perdure.agents.tool import FunctionTool
 from perdure.agents.workflow import Workflow
@@ -49,12 +49,12 @@ class AgentTool:
         return tool
 
     @classmethod
-    def for_deputy(cls, deputy: Deputy, principal: str) -> "AgentTool":
-        assert deputy.parameter
-        tool = cls(deputy.name, deputy.serving(principal))
-        tool.argument = deputy.parameter.name
-        tool._signature = Signature(partial(deputy.fn, None), f"Workflow {deputy.name}")
-        tool.spec = ToolSpec(deputy.name, deputy.profile.description, tool._signature.schema)
+    def for_script(cls, script: ScriptWorkflow, owner_agent: str) -> "AgentTool":
+        assert script.parameter
+        tool = cls(script.name, script.serving(owner_agent))
+        tool.argument = script.parameter.name
+        tool._signature = Signature(partial(script.fn, None), f"Workflow {script.name}")
+        tool.spec = ToolSpec(script.name, script.profile.description, tool._signature.schema)
         return tool
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:

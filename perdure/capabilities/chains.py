@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from typing import Any, cast
 
-from perdure.agents.deputy import Deputy, DeputyContext
+from perdure.agents.script import ScriptTools, ScriptWorkflow
 from perdure.capabilities.interpreter import Answers, Interpreter, Limits, Step
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.agent.protocol import Context
@@ -43,7 +43,7 @@ class Chains(Augment):
         if not limits.seconds:
             raise ConfigError("Chains(seconds=) is 0, so no script could run. Give more.")
         about = _DESCRIPTION.format(calls=limits.calls, seconds=limits.seconds)
-        self.tools = [Deputy(self._run, name="run_script", description=about, trust="public")]
+        self.tools = [ScriptWorkflow(self._run, name="run_script", description=about, trust="public")]
 
     async def start(self) -> None:
         if importlib.util.find_spec("pydantic_monty") is None:
@@ -52,13 +52,13 @@ class Chains(Augment):
     async def _run(self, ctx: Context, code: str) -> Any:
         if len(code) > MAX_CODE:
             raise Stopped(f"A script may have {MAX_CODE:,} characters. Send a shorter one.", "script_failed")
-        return await _Script(cast(DeputyContext, ctx), code, self._limits).run()
+        return await _Script(cast(ScriptTools, ctx), code, self._limits).run()
 
 
 class _Script:
     """The interpreter's steps are recorded, so a replay of this body runs none of the model's code."""
 
-    def __init__(self, ctx: DeputyContext, code: str, limits: Limits) -> None:
+    def __init__(self, ctx: ScriptTools, code: str, limits: Limits) -> None:
         self._ctx, self._limit = ctx, limits.calls
         self._interpreter = Interpreter(code, limits, ctx.now(), ctx.random())
         self._running: dict[int, asyncio.Task[Any]] = {}

@@ -1,6 +1,5 @@
 """A client's handle on one run."""
 
-import math
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,13 +8,13 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore_result, validate
-from perdure.fabric.dispatch import control, requests
-from perdure.fabric.dispatch.admission import Door
-from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.log.subjects import CANCEL, CHILD, FORCE
+from perdure.fabric.commands import control, settle
+from perdure.fabric.commands.admission import Admission
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.log.wording import moment
-from perdure.fabric.views import evidence, holdups, stream
+from perdure.fabric.services import Services
+from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE
+from perdure.fabric.views import diagnosis, evidence, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import whole
@@ -31,6 +30,8 @@ Output = TypeVar("Output", default=Any, covariant=True)
 
 MAX_LISTED = 10_000
 """The most that one listing gives."""
+STATE_READS = 10
+"""A tree whose requests change faster than this many reads can follow is shown as last read."""
 _ROUTINE = (CHILD, CANCEL, FORCE)
 """Such messages often cross an ending, and nothing is lost by that."""
 
@@ -76,13 +77,13 @@ class UnreadMessage:
 
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
-    open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
-    blocked, holdup = (None, "") if open else await holdups.find(services, run)
+    open = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    blocked, holdup = (None, "") if open else await diagnosis.find(services, run)
     if blocked:  # perhaps by a doubt that was opened between the two reads
-        open = await requests.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+        open = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
     reason = _reason(run) + holdup
     if run.status is Status.RUNNING:
-        live = await services.store.ask(services.store.backend.scheduler.workers)
+        live = await services.store.scheduler.workers()
         if all(worker.id != run.worker for worker in live):
             reason = "another worker to take it over, as its own has gone"
     created, updated = (datetime.fromtimestamp(at, UTC) for at in (run.created_at, run.updated_at))
@@ -114,13 +115,15 @@ def _reason(run: RunRecord) -> str:
 
 
 class Run(Generic[Output]):
-    def __init__(self, services: Services, door: Door, id: str, output: Any, by_agent: bool = True) -> None:
+    def __init__(
+        self, services: Services, admission: Admission, id: str, output: Any, by_agent: bool = True
+    ) -> None:
         """`by_agent` says that `output` is the agent's own type, and not one that the client asked for."""
-        self.id, self._by_agent, self._door = id, by_agent, door
+        self.id, self._by_agent, self._admission = id, by_agent, admission
         self._services, self._store, self._tenant, self._output = (
             services,
             services.store,
-            door.tenant,
+            admission.tenant,
             output,
         )
 
@@ -128,20 +131,27 @@ class Run(Generic[Output]):
         return f"<run {self.id}>"
 
     async def state(self) -> RunState:
+        # The status and the requests are two reads, and must be of one moment. They are if the run has not
+        # moved in between. Under a stream of signals it always has, and then the requests stay the same.
         run = await self._store.run(self._tenant, self.id)
-        while True:
+        earlier: RunState | None = None
+        for _ in range(STATE_READS):
             state = await state_of(self._services, run)
-            # The status and the requests are two reads, and must be of one moment.
-            before, run = run, await self._store.run(self._tenant, self.id)
+            if earlier and earlier.requests == state.requests:
+                break
+            before = run
+            run = await self._store.run(self._tenant, self.id)
             if (before.status, before.epoch, before.mail) == (run.status, run.epoch, run.mail):
-                return state
+                break
+            earlier = state
+        return state
 
     async def wait(self, *, ahead: bool = False) -> RunState:
         """The state once the run has ended, or its tree has a blocked run or an open request.
 
         With `ahead`, it also gives the state of the run that holds the thread, if that one needs a person.
         """
-        with self._store.hub.watch(self._tenant, self.id, HintKind.STATE) as watch:
+        with self._store.hints.watch(self._tenant, self.id, HintKind.STATE) as watch:
             while True:
                 state = await self.state()
                 if state.status.ended or state.paused:
@@ -162,12 +172,12 @@ class Run(Generic[Output]):
 
     async def _result(self, just_started: bool) -> Output:
         store, tenant = self._store, self._tenant
-        with store.hub.watch(tenant, self.id, HintKind.STATE) as watch:
+        with store.hints.watch(tenant, self.id, HintKind.STATE) as watch:
             if just_started:
                 await watch.wait_for_ending(tenant, self.id)
             while not (last := watch.last):
                 # Somebody who waits days for a result should not be thrown out by a database restart.
-                last = await store.ask(lambda: store.backend.events.last(tenant, self.id), math.inf)
+                last = await store.forever.events.last(tenant, self.id)
                 if last is None:
                     await store.run(tenant, self.id)
                 elif last.kind in stream.ENDINGS:
@@ -191,7 +201,7 @@ class Run(Generic[Output]):
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None) -> None:
         """Send a value to `ctx.receive(name)`. The same `id` again is dropped. Raises `RunEnded`."""
-        await self._door.signal(self.id, name, value, id)
+        await self._admission.signal(self.id, name, value, id)
 
     async def cancel(self, reason: str = "", *, force: bool = False) -> None:
         """Ask the run to stop. With `force` it ends now, running no code. An ended run is left as it is."""
@@ -217,7 +227,7 @@ class Run(Generic[Output]):
     async def unread(self) -> list[UnreadMessage]:
         """The messages that the run has not used. Once it has ended, these are its dead letters."""
         store = self._store
-        messages = await store.ask(lambda: store.backend.inbox.unread(self._tenant, self.id, 0, MAX_LISTED))
+        messages = await store.inbox.unread(self._tenant, self.id, 0, MAX_LISTED)
         return [
             UnreadMessage.of(each, store.codec) for each in messages if not each.subject.startswith(_ROUTINE)
         ]

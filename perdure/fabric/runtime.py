@@ -10,34 +10,33 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_is_registered
-from perdure.fabric.dispatch import (
+from perdure.fabric.commands import (
     control,
     erasing,
     forgetting,
     forking,
     ownership,
-    requests,
-    required_policies,
     schedules,
+    settle,
     starting,
     topics,
 )
-from perdure.fabric.dispatch.access import Access
-from perdure.fabric.dispatch.admission import Door
-from perdure.fabric.dispatch.outcomes import with_stored_result
-from perdure.fabric.dispatch.ownership import Privacy
-from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.dispatch.schedules import Overlap, Schedule
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.dispatch.starting import AgentRef, Start, agent_name
+from perdure.fabric.commands.access import Access
+from perdure.fabric.commands.admission import Admission
+from perdure.fabric.commands.ownership import Privacy
+from perdure.fabric.commands.schedules import Overlap, Schedule
+from perdure.fabric.commands.settle import Request
+from perdure.fabric.commands.starting import AgentRef, Start, agent_name
 from perdure.fabric.log import history
 from perdure.fabric.log.recording import recording
-from perdure.fabric.log.store import Data, new_id
-from perdure.fabric.log.subjects import SIGNAL, STEER
+from perdure.fabric.policy_record import required_policies
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
-from perdure.fabric.signals import until_told_to_stop
+from perdure.fabric.services import Services
+from perdure.fabric.storage.store import Data, new_id
+from perdure.fabric.storage.subjects import SIGNAL, STEER
 from perdure.fabric.views import audit, stats
 from perdure.fabric.views.stats import Stats
+from perdure.fabric.workers.shutdown import until_told_to_stop
 from perdure.fabric.workers.worker import Worker
 from perdure.kernel.agent.extensions import Health
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -60,7 +59,7 @@ class Runtime:
     ) -> None:
         self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
         self._access = access or Access()
-        self._door = Door(services.quotas, tenant, self._access)
+        self._admission = Admission(services.quotas, tenant, self._access)
 
     def tenant(self, name: str) -> "Runtime":
         """The same runtime, as one tenant sees it."""
@@ -112,12 +111,12 @@ class Runtime:
         asked, known = self._checked(agent, input, options)
         asked = asked.admitted(known, self._store.codec)
         asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
-        started = await self._door.start(asked)
+        started = await self._admission.start(asked)
         if asked.busy is Busy.INTERRUPT:
             await control.cancel_ahead(self._services, self._tenant, started.id, asked.data["caller"])
-        self._attend(started.thread)
+        self._claim_thread(started.thread)
         return Run(
-            self._services, self._door, started.id, known.profile.output if known else Any
+            self._services, self._admission, started.id, known.profile.output if known else Any
         ), started.new
 
     def _checked(
@@ -131,9 +130,9 @@ class Runtime:
             starting.check_steerable(known, asked.busy)
         return self._access.marked(asked), known
 
-    def _attend(self, thread: str) -> None:
+    def _claim_thread(self, thread: str) -> None:
         if self._worker:
-            self._worker.attend(self._tenant, thread)
+            self._worker.claim_thread(self._tenant, thread)
 
     @overload
     async def run(self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]) -> T: ...
@@ -160,10 +159,10 @@ class Runtime:
         run = await self._store.run(self._tenant, id)
         await self._access.check_run(self._store, run)
         agent = self._services.agents.get(run.agent)
-        self._attend(run.thread)
+        self._claim_thread(run.thread)
         if agent and output is Any:
-            return Run(self._services, self._door, id, agent.profile.output)
-        return Run(self._services, self._door, id, output, by_agent=False)
+            return Run(self._services, self._admission, id, agent.profile.output)
+        return Run(self._services, self._admission, id, output, by_agent=False)
 
     async def runs(
         self,
@@ -185,7 +184,7 @@ class Runtime:
             **_names(thread=thread, after=after),
             "limit": whole(limit, "limit", 1, MAX_LISTED),
         }
-        runs = await self._store.ask(lambda: self._store.backend.runs.find(self._tenant, **filters))
+        runs = await self._store.runs.find(self._tenant, **filters)
         return [await state_of(self._services, run) for run in runs]
 
     async def requests(
@@ -213,8 +212,8 @@ class Runtime:
         }
         if not isinstance(to, Caller):
             filters |= _names(to=to)
-            return await requests.find(self._store, self._tenant, **filters)
-        return await requests.addressed_to(to, self._store, self._tenant, **filters)
+            return await settle.find(self._store, self._tenant, **filters)
+        return await settle.addressed_to(to, self._store, self._tenant, **filters)
 
     async def approve(
         self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
@@ -223,9 +222,9 @@ class Runtime:
         request, by = await self._entitled(id, RequestKind.APPROVAL, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
-        decision = requests.approval(recording(run.format, self._store.codec), request, arguments, tools)
-        requests.check_may_approve(self._store, request, by, decision, tools)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        decision = settle.approval(recording(run.format, self._store.codec), request, arguments, tools)
+        settle.check_may_approve(self._store, request, by, decision, tools)
+        await settle.settle(self._store, self._tenant, request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -235,9 +234,9 @@ class Runtime:
         """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
         request, by = await self._entitled(id, RequestKind.QUESTION, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
-        answer = requests.checked_answer(recording(run.format, self._store.codec), request, value)
+        answer = settle.checked_answer(recording(run.format, self._store.codec), request, value)
         decision = {"outcome": "answered", "value": answer}
-        await requests.settle(self._store, self._tenant, request, decision, by)
+        await settle.settle(self._store, self._tenant, request, decision, by)
 
     async def resolve(
         self,
@@ -251,7 +250,7 @@ class Runtime:
 
         With many ids, all that can be settled are, and then the first error is raised.
         """
-        decision = requests.resolution(outcome, result)
+        decision = settle.resolution(outcome, result)
         settling = [
             self._settle(each, RequestKind.DOUBT, decision, by)
             for each in ([id] if isinstance(id, str) else id)
@@ -262,17 +261,18 @@ class Runtime:
 
     async def _settle(self, id: str, kind: RequestKind, decision: Data, by: Caller | None) -> None:
         request, by = await self._entitled(id, kind, by)
-        requests.check_result_given(self._store, request, decision)
+        settle.check_result_given(self._store, request, decision)
         if decision.get("result") is not None:
             run = await self._store.run(self._tenant, request.lineage[-1])
-            decision = with_stored_result(self._store, run, decision)
-        await requests.settle(self._store, self._tenant, request, decision, by)
+            result = recording(run.format, self._store.codec).stored(decision["result"], "Its result")
+            decision = {**decision, "result": result}
+        await settle.settle(self._store, self._tenant, request, decision, by)
 
     async def _entitled(self, id: str, kind: RequestKind, by: Caller | None) -> tuple[RequestRecord, Caller]:
         """It comes before a decision is checked, as that error would tell a stranger what is asked."""
         by = self._access.identify(by, "by")
-        request = await requests.fetch(self._store, self._tenant, id, kind)
-        requests.check_entitled(request, by)
+        request = await settle.fetch(self._store, self._tenant, id, kind)
+        settle.check_entitled(request, by)
         return request, by
 
     async def history(
@@ -286,7 +286,7 @@ class Runtime:
     async def tasks(self, agent: AgentRef, thread: str) -> list[Task]:
         """The thread's to-do board, which the `Tasks` augment keeps."""
         address, boards = await self._address(agent, thread), await self._services.host.store(TaskStore)
-        return list(await self._store.ask(lambda: boards.board(address)))
+        return list(await self._store.retrying(lambda: boards.board(address)))
 
     async def _address(self, agent: AgentRef, thread: str) -> AgentId:
         """Every method finds a thread through this, which refuses a user that of another."""
@@ -305,11 +305,11 @@ class Runtime:
         """Have each publication start a run: on this thread, or without one on a new thread each time."""
         starting.check_follower(self._agent(agent)[1])
         follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
-        await self._store.ask(lambda: self._store.backend.follows.follow(follower, topic))
+        await self._store.follows.follow(follower, topic)
 
     async def unfollow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
         follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
-        await self._store.ask(lambda: self._store.backend.follows.unfollow(follower, topic))
+        await self._store.follows.unfollow(follower, topic)
 
     async def _follower(self, agent: AgentRef, thread: str | None) -> AgentId:
         self._access.require_owner("choose who follows a topic, as that gives them what others publish")
@@ -328,7 +328,7 @@ class Runtime:
         by, origin = self._access.identify(caller, "caller"), self._access.origin
         if self._access.restricts(by):  # or one user could use up the id of another's publication
             id = ownership.prefix_of(by) + id
-        return await self._door.publish(
+        return await self._admission.publish(
             by, lambda: topics.publish(self._store, where, payload, id, by, origin)
         )
 
@@ -341,8 +341,7 @@ class Runtime:
             (after.run_id, after.number) if after else ("", 0),
             whole(limit, "limit", 1, MAX_LISTED),
         )
-        inbox = self._store.backend.inbox
-        dead = await self._store.ask(lambda: inbox.dead(self._tenant, (SIGNAL, STEER), position, limit))
+        dead = await self._store.inbox.dead(self._tenant, (SIGNAL, STEER), position, limit)
         return [UnreadMessage.of(each, self._store.codec) for each in dead]
 
     async def schedule(
@@ -422,7 +421,7 @@ class Runtime:
 
     async def retire_policy(self, name: str, *, agent: AgentRef | None = None) -> list[str]:
         """Stop requiring a policy of workers, for one agent or all. Gives the agents that had needed it."""
-        if self._tenant != DEFAULT_TENANT or self._door.transport is not None:
+        if self._tenant != DEFAULT_TENANT or self._admission.transport is not None:
             raise NotAllowed(
                 "A policy holds for every tenant. Retire it on the runtime that connect gave, "
                 "without tenant() or via()."

@@ -11,17 +11,17 @@ from typing import Any, Literal, TypeVar, Unpack
 from perdure.agents import extensions
 from perdure.agents.redaction import Redactor
 from perdure.agents.registry import as_list, check_tools, registered
-from perdure.fabric.dispatch.artifacts import SHELF as ARTIFACTS
-from perdure.fabric.dispatch.artifacts import Artifacts
-from perdure.fabric.dispatch.enqueue import Enqueued
-from perdure.fabric.dispatch.planner import ThreadPlanner
-from perdure.fabric.dispatch.quotas import Quotas
-from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.dispatch.starting import AgentRef
-from perdure.fabric.log.chain import Chain
-from perdure.fabric.log.store import Store
+from perdure.fabric.commands.enqueue import Enqueued
+from perdure.fabric.commands.planner import ThreadPlanner
+from perdure.fabric.commands.settle import Request
+from perdure.fabric.commands.starting import AgentRef
+from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.services import Services
+from perdure.fabric.storage.artifacts import SHELF as ARTIFACTS
+from perdure.fabric.storage.artifacts import Artifacts
+from perdure.fabric.storage.hash_chain import HashChain
+from perdure.fabric.storage.store import Store
 from perdure.fabric.workers.worker import Worker, WorkerOptions
 from perdure.infrastructure import backends, encrypting, env_file, interrupts, telemetry
 from perdure.infrastructure.backends import address, copy_database, pending_sql, second_database_note
@@ -47,6 +47,7 @@ from perdure.kernel.core.options import Duration
 from perdure.kernel.llm.client import LLMClient
 from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
+from perdure.kernel.runtime.telemetry import Telemetry
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
 from perdure.kernel.tools.sandbox import NoSandbox, RuntimeFiles, Sandbox
@@ -101,10 +102,10 @@ async def rekey_database(settings: Settings, age: tuple[str, str] | None = None)
 
 @asynccontextmanager
 async def open_store(
-    backend: Backend, settings: Settings, clock: Clock | None = None
+    backend: Backend, settings: Settings, clock: Clock | None = None, observing: Telemetry | None = None
 ) -> AsyncIterator[Store]:
     codec = JsonCodec(settings.max_value_bytes)
-    store = Store(backend, codec, clock or SystemClock(), settings.poll, _chain(settings))
+    store = Store(backend, codec, clock or SystemClock(), settings.poll, _chain(settings), observing)
     try:
         yield store
     finally:
@@ -174,8 +175,7 @@ async def connect(
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         files = _runtime_files(backend, chosen)
         backend, folder = await encrypting.encrypted(backend, chosen)
-        store = await stack.enter_async_context(open_store(backend, chosen, clock))
-        store.telemetry = observing
+        store = await stack.enter_async_context(open_store(backend, chosen, clock, observing))
         host = LazyHost(backend)
         host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
         host.openers[RuntimeFiles] = lambda: files
@@ -264,8 +264,8 @@ def _runtime_files(backend: Backend, settings: Settings) -> RuntimeFiles:
     return replace(database, folders=[*database.folders, *artifacts])
 
 
-def _chain(settings: Settings) -> Chain:
-    return Chain(None if settings.audit_key is None else settings.audit_key.get_secret_value())
+def _chain(settings: Settings) -> HashChain:
+    return HashChain(None if settings.audit_key is None else settings.audit_key.get_secret_value())
 
 
 @asynccontextmanager

@@ -32,6 +32,8 @@ class Tables(Protocol):
     def delivered(self, run: RunRecord, message_id: str) -> bool: ...
     def deliver(self, run: RunRecord, message: Message, number: int) -> None: ...
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None: ...
+    def subjects(self, run: RunRecord, after: int) -> Iterable[str]:
+        """Those of the unconsumed messages whose number is above `after`."""
 
     def is_open(self, tenant: str, request_id: str) -> bool: ...
     def open(self, tenant: str, request: RequestRecord) -> None:
@@ -123,11 +125,17 @@ def _judge_run(tables: Tables, commit: Commit, run: RunRecord) -> Outcome | None
         return Outcome.STALE
     if commit.unfinished and run.status.ended:
         return Outcome.ENDED
-    if commit.mail is not None and commit.mail != run.mail:
+    if commit.mail is not None and commit.mail != run.mail and not _overlooks(tables, commit, run):
         return Outcome.MAIL
     if commit.next and run.status.ended and tables.last_turn(run.address) != run.turn:
         return Outcome.THREAD_BUSY
     return None
+
+
+def _overlooks(tables: Tables, commit: Commit, run: RunRecord) -> bool:
+    if commit.overlooked is None or commit.mail is None or commit.mail > run.mail:
+        return False
+    return all(map(commit.overlooked.covers, tables.subjects(run, commit.mail)))
 
 
 def _start(tables: Tables, commit: Commit, new: NewRun) -> bool:

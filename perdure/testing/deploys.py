@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.agents.registry import registered
-from perdure.fabric.dispatch.control import UNFINISHED
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.engine.execution import Execution
+from perdure.fabric.engine.driver import Driver
 from perdure.fabric.engine.replay import Diverged
-from perdure.fabric.log.patience import PATIENCE
-from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.log.mailbox import Mailbox
+from perdure.fabric.log.writer import RunLog, read_journal
 from perdure.fabric.run import Run
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.services import Services
+from perdure.fabric.states import UNFINISHED
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.records import RunRecord
@@ -43,21 +44,21 @@ async def _runs(source: Run[Any] | Runtime) -> AsyncIterator[RunRecord]:
     if isinstance(source, Run):
         yield await store.run(tenant, source.id)
         return
-    find = store.backend.runs.find
-    while page := await store.ask(lambda: find(tenant, statuses=UNFINISHED, after=after, limit=500)):  # noqa: B023
+    while page := await store.runs.find(tenant, statuses=UNFINISHED, after=after, limit=500):
         for run in page:
             yield run
         after = page[-1].id
 
 
 async def _divergence(services: Services, run: RunRecord) -> str | None:
-    log = RunLog(services.store, run, PATIENCE)
-    await log.load()
-    execution = Execution(services, log)
+    store = services.store
+    journal = await read_journal(store, run)
+    log = RunLog(store, run, journal, Mailbox(store, run))
+    driver = Driver(RunScope(services, log, None, lease_unbroken_since=lambda since: False))
     try:
-        await execution.catch_up()
+        await driver.catch_up(journal.events)
     except Diverged as error:
         return str(error)
     finally:
-        execution.drop()
+        driver.drop()
     return None

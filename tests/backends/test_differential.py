@@ -9,6 +9,7 @@ from random import Random
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
+from perdure.kernel import Overlooked
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.message import Message
@@ -133,7 +134,8 @@ class Dice(Random):
             "tenant": run.tenant,
             "run_id": run.id,
             "fence": fence,
-            "mail": self.maybe(run.mail - self.chance(0.2), 0.5),
+            "mail": self.maybe(run.mail - self.chance(0.3) * self.choice([1, 2]), 0.5),
+            "overlooked": self.maybe(Overlooked(self.choice(["", "s", "x"]), self.choice([(), ("s",)])), 0.5),
             "unfinished": self.chance(0.1),
             "max_children": self.several(lambda: (self.choice(RUNS), self.randint(0, 2)), 0.15),
             "start": self.several(lambda: self.new_run(*run.lineage, self.choice(RUNS)), 0.15),

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from perdure import Agent, Context, RunCancelled, RunFailed, ToolContext, tool, workflow
-from perdure.fabric.dispatch import control
+from perdure.fabric.commands import control
 from perdure.testing import FunctionModel, call
 from tests.support.waiting import reaches
 

@@ -57,6 +57,6 @@ async def test_no_tool_starts_if_the_run_is_ended_while_its_worker_fetches_the_c
         async with perdure.connect(backend, agents=[order]) as rt:
             run = await rt.start(order, "", id="r")
             await ended.wait()
-            await eventually(lambda: not rt._services.store.hub.executing)
+            await eventually(lambda: not rt._services.store.hints.executing)
             assert (await run.state()).status == "cancelled"
     assert ran == []

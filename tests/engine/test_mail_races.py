@@ -28,7 +28,7 @@ async def client(backend):
 async def test_a_cancel_that_comes_while_other_mail_is_fetched_stops_the_tool(
     backend, client, monkeypatch, effect
 ):
-    ran, fetches, fetching, over = [], [], asyncio.Event(), asyncio.Event()
+    ran, fetches, fetching = [], [], asyncio.Event()
     unread, commit = backend.inbox.unread, backend.commit
 
     async def signal():
@@ -36,15 +36,13 @@ async def test_a_cancel_that_comes_while_other_mail_is_fetched_stops_the_tool(
         await fetching.wait()
 
     async def fetch(*args):
-        """The first is the run's own, and is slow. The second is the call's, and the cancel overtakes it."""
+        """The call comes to wait for the first fetch, and the cancel overtakes that."""
         fetches.append(page := await unread(*args))
         if len(fetches) == 1:
             fetching.set()
-            await over.wait()
-        elif len(fetches) == 2:
+            for _ in range(50):
+                await asyncio.sleep(0)
             await (await rt.get("r")).cancel()
-        else:
-            over.set()
         return page
 
     async def signal_at_the_barrier(commits):
@@ -60,7 +58,6 @@ async def test_a_cancel_that_comes_while_other_mail_is_fetched_stops_the_tool(
     @tool(effect=effect, approval=signal_at_the_gate)
     async def act() -> None:
         ran.append(1)
-        over.set()
 
     @workflow
     async def job(ctx: Context) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from perdure import Agent, Router, tool, workflow
-from perdure.fabric.log.chain import Chain
+from perdure.fabric.storage.hash_chain import HashChain
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ScriptedModel, call
 from tests.cli.conftest import shell  # noqa: F401
@@ -143,7 +143,7 @@ async def test_a_keyed_chain_that_is_rewritten_without_the_key_is_found(url):
         await rt.run(helper, "go", id="r")
         async with open_backend(url) as backend:
             entries = await backend.events.read("default", "r", 0, 100)
-        seal, link = Chain(None).sealer("default", "r").seal, b""
+        seal, link = HashChain(None).sealer("default", "r").seal, b""
         for each in entries:
             link = seal(link, each.seq, each.kind, 5.0, each.data, each.spoken).link
             literal = f"x'{link.hex()}'" if url.startswith("sqlite") else f"'\\x{link.hex()}'"

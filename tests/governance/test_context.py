@@ -24,7 +24,7 @@ from perdure import (
     block_tools,
     tool,
 )
-from perdure.fabric.engine.conversation import MAX_REFUSALS
+from perdure.fabric.engine.prompt import MAX_REFUSALS
 from perdure.fabric.log import history
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.kernel.llm.client import StopReason

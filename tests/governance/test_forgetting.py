@@ -25,7 +25,7 @@ from perdure import (
     workflow,
 )
 from perdure.capabilities import Cron, Graph, Memories
-from perdure.fabric.dispatch import forgetting
+from perdure.fabric.commands import forgetting
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.kernel import BlobStore, GraphStore, Memory, Namespace, VectorStore
 from perdure.serving import Gateway, Identity, Unauthenticated

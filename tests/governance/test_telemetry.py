@@ -14,7 +14,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import perdure
-from perdure.fabric.log.measures import MEASURES
+from perdure.fabric.telemetry.measures import MEASURES
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ import pytest
 
 import perdure
 from perdure import Budget, Caller, Conflict, Context, ThreadBusy, workflow
-from perdure.fabric.dispatch import forking
+from perdure.fabric.commands import forking
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import settle
 from tests.engine.test_threads import parrot

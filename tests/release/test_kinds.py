@@ -12,6 +12,7 @@ NEWEST = max(Path(__file__).parent.glob("format_*"), key=lambda path: int(path.n
 
 ABSENT = {
     "child.resuming": "It came with format 2, which is not pinned until its release.",
+    "run.ending": "It came with format 2, which is not pinned until its release.",
     "text.delta": "It is streamed, and never stored.",
     "text.reset": "It is streamed, and never stored.",
 }

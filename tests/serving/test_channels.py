@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import perdure
 from perdure import Context, workflow
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.log.slips import Shelf
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.storage.register import RecordSet
 from perdure.kernel import Trust
 from perdure.serving import ChannelError, Inbound, Outbound, create_app
 from perdure.serving.channels import wording
@@ -84,7 +84,7 @@ async def test_a_replica_whose_lease_is_taken_stops_and_comes_back_when_that_lap
     paper = Paper()
     async with perdure.connect("memory://", agents=[shout]) as rt, serving(rt, paper):
         await eventually(lambda: paper.connected)
-        shelf = Shelf(Backstage(rt).store, "default", "channel")
+        shelf = RecordSet(RuntimeInternals(rt).store, "default", "channel")
         assert await shelf.put("paper:pad", {"held": True}, await shelf.get("paper:pad"))
         await eventually(lambda: not paper.connected)
         paper.write(1, "back")

@@ -8,23 +8,28 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric.dispatch import ending, requests, schedules
+from perdure.fabric.commands import schedules, settle
 from perdure.fabric.engine import risk
-from perdure.fabric.engine.conclusion import Conclusion
-from perdure.fabric.engine.context import RunContext
+from perdure.fabric.engine.agent_context import AgentContext
+from perdure.fabric.engine.driver import Driver
 from perdure.fabric.engine.effects.attempt import Attempt
+from perdure.fabric.engine.effects.base import BaseEffect
+from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.child import ChildCall
-from perdure.fabric.engine.effects.doubt import EarlierAttempt, OwnAttempt
-from perdure.fabric.engine.effects.gated import GatedCall
-from perdure.fabric.engine.effects.model_call import ModelCall
-from perdure.fabric.engine.effects.tool_call import ToolCall
-from perdure.fabric.engine.execution import Execution
-from perdure.fabric.engine.turn import Turn
-from perdure.fabric.log import history
+from perdure.fabric.engine.effects.doubt import OwnAttempt
+from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
+from perdure.fabric.engine.effects.metering import MeteredCalls
+from perdure.fabric.engine.effects.model import ModelCall
+from perdure.fabric.engine.effects.tool import ToolCall
+from perdure.fabric.engine.finish import Finish
+from perdure.fabric.engine.replay import Replay
+from perdure.fabric.engine.workflow_context import WorkflowContext
+from perdure.fabric.log import closing, history, writer
 from perdure.fabric.log.fingerprints import Generated
-from perdure.fabric.log.patience import Backoff
-from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.pipeline import CommitPipeline
 from perdure.fabric.log.unconfirmed import UnconfirmedCalls
+from perdure.fabric.log.writer import RunLog
+from perdure.fabric.storage.retry import Backoff
 from perdure.fabric.workers.worker import Worker
 from perdure.infrastructure import tables
 
@@ -66,19 +71,19 @@ BREAKAGES = {
         "run.seq != commit.fence.seq",
         seed=6,
     ),
-    "no-barrier": Breakage("intent_before_effect", ToolCall._once, "await self._barrier()", "True"),
+    "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True"),
     "no-mail-counter": Breakage(
         "every_run_finishes",
         tables._judge_run,
         "commit.mail != run.mail",
-        "commit.next.status.ended and commit.mail != run.mail",
+        "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
         seed=18,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.perform, "if self._in_doubt", "if False", seed=9),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "if self._in_doubt", "if False", seed=9),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
-        ending._close_call,
-        "trail.running == Effect.ONCE and not trail.request",
+        closing._close_call,
+        "call.running == Effect.ONCE and not call.request",
         "False",
         seed=249,
     ),
@@ -89,15 +94,15 @@ BREAKAGES = {
         "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=4
     ),
     "no-quiet": Breakage(
-        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._quiet", "over_at", seed=57
+        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=57
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._quiet", "over_at", seed=21
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=21
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
         OwnAttempt._over_at,
-        "await services.is_present(trail.worker)",
+        "await self._call.scope.services.is_present(progress.worker)",
         "False",
         seed=129,
     ),
@@ -108,22 +113,22 @@ BREAKAGES = {
         "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=24
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", Turn.act, "first is effect or", "True or", seed=20
+        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=20
     ),
     "thread-forgets-failed-calls": Breakage(
         "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=24
     ),
     "child-not-told-of-calls": Breakage(
-        "once_never_repeats", ChildCall._start, '"unconfirmed": calls', '"unconfirmed": []', seed=4
+        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=4
     ),
     "stopped-child-forgotten": Breakage(
-        "once_never_repeats", ending._close_child, "child in log.ledger.unheard", "False", seed=24
+        "once_never_repeats", closing._close_child, "child in log.progress.children.unheard", "False", seed=24
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self.pending.consume += (mail.id,)", "pass", seed=20
+        "signals_arrive_once", RunLog.take, "self._pipeline.buffer.consume += (message.id,)", "pass", seed=20
     ),
     "no-takeover": Breakage(
         "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=3
@@ -132,46 +137,53 @@ BREAKAGES = {
         "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=9
     ),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", ToolCall._barrier, " or self.execution.cancelling", "", seed=71
+        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=71
+    ),
+    "child-starts-past-cancel": Breakage(
+        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL"
+    ),
+    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()"),
+    "mail-wakes-an-ended-run": Breakage(
+        "moves_are_legal", tables._deliver, "parked = ", "parked = run.status.ended or "
     ),
     "no-approval": Breakage(
-        "approval_before_call", GatedCall._authorize, "not (problem or needed)", "True", seed=12
+        "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=12
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", requests.settle, "required=True", "required=False", seed=28
+        "first_decision_stands", settle.settle, "required=True", "required=False", seed=28
     ),
     "no-thread-queue": Breakage(
         "thread_in_order", tables._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", ending.close_trail, "_close_call(log, trail)", "pass", seed=65
+        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=65
     ),
     "children-left-running": Breakage(
         "ending_closes_all",
-        ending._cancel_child,
-        "if child in log.ledger.children and",
+        closing._cancel_child,
+        "if child in running and",
         "if False and",
         seed=1,
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
-        ModelCall.perform,
-        "self.log.committed < execution.last_reply",
+        ModelCall.prepare,
+        "log.committed < scope.prompt.last_reply",
         "False",
         seed=4,
     ),
     "ancestors-not-charged": Breakage(
-        "spend_reaches_ancestors", RunLog._build, "self.payers if changes.spend else ()", "()"
+        "spend_reaches_ancestors", CommitPipeline._build, "self._payers if changes.spend else ()", "()"
     ),
     "tokens-charged-twice": Breakage(
         "nothing_charged_twice",
-        ModelCall._charge,
+        MeteredCalls._charge,
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
     ),
     "one-child-too-many": Breakage("budget_holds", tables._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
-        "budget_holds", ModelCall.perform, "execution.allowance.counts and", "False and", seed=8
+        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=8
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
@@ -188,10 +200,10 @@ BREAKAGES = {
     ),
     "idempotent-call-taken-as-done": Breakage(
         "no_effect_lost",
-        ToolCall._try,
-        "return await self._invoke(attempt, tool)",
-        "return {'outcome': 'done', 'result': self._arguments['label']} "
-        "if self.name == 'put' and self.trail.attempt > 1 else await self._invoke(attempt, tool)",
+        ToolCall._invoke,
+        "outcome = await self._run_tool(attempt, tool)",
+        "outcome = Done(self._arguments['label']) "
+        "if self.name == 'put' and self.progress.attempt > 1 else await self._run_tool(attempt, tool)",
         seed=62,
     ),
     "every-run-gets-the-first-turn": Breakage(
@@ -204,19 +216,25 @@ BREAKAGES = {
         'for id in data["pending"][1:]:',
         seed=6,
     ),
-    "chain-not-carried": Breakage("log_is_whole", RunLog.load, "self._link = entry.link", "pass"),
-    "values-not-recorded": Breakage("replay_agrees", Execution.mark, "if name not in marks:", "if True:"),
+    "chain-not-carried": Breakage("log_is_whole", writer.read_journal, "entries[-1].link", "b''"),
+    "values-not-recorded": Breakage(
+        "replay_agrees", Replay.recorded_value, "if name not in values:", "if True:"
+    ),
     "cancel-ignored-at-the-end": Breakage(
         "cancel_is_honoured",
-        Conclusion.commit,
-        "self._error and not execution.cancelling",
-        "not (self._main and self._main.cancelled()) and not log.mailbox.peek('force')",
+        Finish.commit,
+        "not self._error or scope.cancel_pending",
+        "(self._replay.finished and self._replay.finished.cancelled()) or log.mailbox.peek('force')",
         seed=139,
     ),
     "timers-ring-early": Breakage(
-        "only_expected_failures", RunContext.sleep.__wrapped__, '_seconds(duration, "The sleep")', "0", seed=1
+        "only_expected_failures",
+        WorkflowContext.sleep.__wrapped__,
+        '_seconds(duration, "The sleep")',
+        "0",
+        seed=1,
     ),
     "commit-not-resent": Breakage(
-        "no_engine_error", Backoff.pause, "if hopeless or", "if self._patience == math.inf or", seed=1
+        "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1
     ),
 }

@@ -6,6 +6,7 @@ from collections import Counter
 
 from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
+from perdure.fabric.states import MOVES
 from perdure.kernel.runtime.commit import Outcome
 from tests.simulation.loop import PROCESS
 from tests.simulation.model import is_script
@@ -25,6 +26,8 @@ CHECKS = {
     "approval_before_call": "A guarded tool starts only after an approval of those arguments.",
     "first_decision_stands": "Every decision that was acknowledged is the one stored and acted on.",
     "no_barrier_past_cancel": "No tool starts on an intent that was committed over an unread cancel.",
+    "no_child_past_cancel": "No run starts a child, attached or detached, over an unread cancel.",
+    "moves_are_legal": "A commit changes a run's status only as the table of moves allows.",
     "cancel_is_honoured": "A run that got a cancel never parks over it or completes, and is told once.",
     "thread_in_order": "A thread's runs go one at a time, in the order in which their starts arrived.",
     "thread_stays_valid": "The model is never shown a tool call without its one result.",
@@ -158,6 +161,13 @@ class Checks:
             return
         tables, key = self._tables, (commit.tenant, commit.run_id)
         run = tables.runs[key]
+        if before and before.status != run.status:
+            moves = {(source, rule.target) for rule in MOVES.values() for source in rule.sources}
+            is_resumed = any(each.kind == Kind.RUN_RESUMED for each in commit.events)
+            is_legal = (before.status, run.status) in moves and (is_resumed or not before.status.ended)
+            self.expect("moves_are_legal", is_legal, (key, before.status, run.status))
+        if commit.fence and commit.start and key in self._cancelled_at:
+            self.expect("no_child_past_cancel", self.events(key, Kind.RUN_CANCELLING), key)
         for new in commit.start:
             if new.agent == "clerk":
                 tag = json.loads(json.loads(new.first.data)["input"])[0]
@@ -254,12 +264,13 @@ class Checks:
 
     def _spend(self, key, run):
         beneath = self._beneath(run)
+        detached = self._detached(run)
         tokens = sum(
             data["usage"]["output_tokens"]
             for each in (run, *beneath)
             for _, data in self.events((each.tenant, each.id), Kind.MODEL_COMPLETED)
         )
-        charged = run.spend.children == len(beneath) and run.spend.usage.output_tokens >= tokens
+        charged = run.spend.children == len(beneath) + detached and run.spend.usage.output_tokens >= tokens
         self.expect("spend_reaches_ancestors", charged, (key, run.spend))
         tags = {self._tag_of.get((each.tenant, each.id)) for each in (run, *beneath)}
         served = sum(self.served[tag] for tag in tags)
@@ -267,13 +278,18 @@ class Checks:
             "nothing_charged_twice", run.spend.usage.output_tokens <= served, (key, run.spend, served)
         )
         if (budget := self._world.budgets.get(key)) and budget.children is not None:
-            self.expect("budget_holds", len(beneath) <= budget.children, key)
+            self.expect("budget_holds", len(beneath) + detached <= budget.children, key)
+
+    def _detached(self, run):
+        """How many detached children its tree has started. They start none themselves."""
+        tree = [(each.tenant, each.id) for each in (run, *self._beneath(run))]
+        return sum("detached" in data for key in tree for _, data in self.events(key, Kind.CHILD_STARTED))
 
     def _is_spent(self, key):
         root, budget = self._tables.runs[key], self._world.budgets.get(key)
         if budget and budget.tokens:
             return root.spend.usage.input_tokens + root.spend.usage.output_tokens >= budget.tokens
-        return budget and len(self._beneath(root)) >= budget.children
+        return budget and len(self._beneath(root)) + self._detached(root) >= budget.children
 
     def _accounted(self, key):
         """The attempts that the run knows to have happened, or shows as possible."""

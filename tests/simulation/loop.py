@@ -11,9 +11,7 @@ from itertools import count
 
 import pytest
 
-from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.log.hub import Watch
-from perdure.fabric.workers.tenure import Tenure
+from perdure.fabric.storage.hints import Watch
 from perdure.infrastructure.settings import Settings
 
 MAX_CALLBACKS = 300_000
@@ -152,8 +150,7 @@ def controlled(loop, seed, epoch):
             "perdure.infrastructure.serving_factory.load": settings,
         }.items():
             patch.setattr(target, value)
-        for kept_in_sets in (Effect, Tenure, Watch):
-            patch.setattr(kept_in_sets, "__hash__", number)
+        patch.setattr(Watch, "__hash__", number)  # they are kept in sets
         gc.disable()  # finalizers must not run at a moment that earlier seeds chose
         try:
             yield

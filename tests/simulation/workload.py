@@ -5,13 +5,14 @@ import json
 from contextlib import suppress
 
 from perdure import Agent, Context, Retry, RunCancelled, RunFailed, Supervision, ToolFailed, workflow
-from perdure.fabric.log.store import INLINE_BYTES
+from perdure.fabric.storage.store import INLINE_BYTES
 from perdure.testing import FunctionModel
 from tests.simulation.model import reply
 from tests.simulation.tools import BY_NAME, deed, flaky, guarded, pay, put, send
 
 TOOLS = ["pay", "pay", "send", "send", "guarded", "put", "look"]
 LEAVES = [*TOOLS, "sleep", "value", "ask", "agent", "again", "again", "delegate", "uncaught", "uncaught"]
+LEAVES += ["detach", "detach"]
 BRANCHES = ["sequence", "gather", "race", "timeout", "finally", "child", "supervised", "handle"]
 TRIES = 3
 
@@ -53,6 +54,11 @@ async def relay(ctx: Context, label: str) -> str:
         return await ctx.call(errand, label)
     child = await ctx.start(errand, label)
     return await child.result()
+
+
+@workflow
+async def notice(ctx: Context, label: str) -> None:
+    await ctx.call(put, label)
 
 
 clerk = Agent(
@@ -100,6 +106,9 @@ class Body:
 
     async def _delegate(self, label, number, _):
         await self._insist(lambda: self.ctx.call(errand if number < 6 else relay, label))
+
+    async def _detach(self, label, *_):
+        await self.ctx.start(notice, f"{label}/{self.done}", detach=True)
 
     async def _insist(self, call):
         """Call until that succeeds, and often stop waiting before a call is over."""
@@ -167,4 +176,4 @@ async def follow(ctx: Context, order: dict) -> dict:
     return {"heard": heard, "padding": "x" * INLINE_BYTES * order.get("large", False)}
 
 
-AGENTS = [follow, clerk, errand, relay]
+AGENTS = [follow, clerk, errand, relay, notice]

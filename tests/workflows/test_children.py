@@ -19,7 +19,7 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.fabric.log.store import Store
+from perdure.fabric.storage.store import Store
 from perdure.testing import FunctionModel, ScriptedModel, call, settle
 from tests.support.waiting import eventually, logged
 

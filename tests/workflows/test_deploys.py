@@ -119,7 +119,7 @@ async def spins(ctx, charge):
 async def test_changed_code_blocks_before_any_effect_and_a_rollback_continues(
     shop, monkeypatch, changed, instead
 ):
-    monkeypatch.setattr("perdure.fabric.engine.body.MAX_CALLBACKS", 1000)
+    monkeypatch.setattr("perdure.fabric.engine.body_loop.MAX_CALLBACKS", 1000)
     await shop.leave_waiting(lambda ctx: ctx.call(shop.charge, 5))
     async with shop.connect(shop.version(lambda ctx: changed(ctx, shop.charge))) as rt:
         run = await rt.get("old")

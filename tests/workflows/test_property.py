@@ -22,7 +22,7 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.fabric.log.store import INLINE_BYTES
+from perdure.fabric.storage.store import INLINE_BYTES
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ManualClock, check_replay, settle
 
@@ -300,7 +300,7 @@ class World:
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_a_crash_anywhere_gives_no_false_divergence_and_no_repeated_effect(seed, monkeypatch):
     # At once or never, so that real time has no say in what a crash loses.
-    monkeypatch.setattr("perdure.fabric.log.committer.WRITE_BEHIND", 60 * (seed % 2))
+    monkeypatch.setattr("perdure.fabric.storage.committer.WRITE_BEHIND", 60 * (seed % 2))
     world = World(seed)
     async with open_backend("memory://") as backend:
         for fuse in [*world.fuses, -1]:

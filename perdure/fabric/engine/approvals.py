@@ -6,30 +6,31 @@ is an owner. `given` are the events that closed the call's requests since its ar
 
 from collections.abc import Sequence
 
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.events import RequestClosed
+from perdure.fabric.storage.store import Data
 from perdure.kernel.core.identity import ROLE, Trust
 from perdure.kernel.tools.tool import Approval
 
 
-def missing(needed: Sequence[Approval], given: Sequence[Data]) -> Approval | None:
+def missing(needed: Sequence[Approval], given: Sequence[RequestClosed]) -> Approval | None:
     for approval in needed:
         if not any(_satisfies(each, approval) for each in given):
             return approval
     return None
 
 
-def _satisfies(given: Data, approval: Approval) -> bool:
+def _satisfies(given: RequestClosed, approval: Approval) -> bool:
     # An edit or a deploy can bring in a rule that does not allow what the first one did.
     return given["to"] == approval.to and (approval.allow_self or not given.get("own_run"))
 
 
-def other_approvers(to: str | None, needed: Sequence[Approval], given: Sequence[Data]) -> list[str]:
+def other_approvers(to: str | None, needed: Sequence[Approval], given: Sequence[RequestClosed]) -> list[str]:
     """Who cannot give the approval for `to`: those who have given another, or are named to give one."""
     gave = [each["by"] for each in given if each["to"] != to]
     named = [each.to for each in needed if each.to and each.to != to and not each.to.startswith(ROLE)]
     return sorted({*gave, *named})
 
 
-def is_override(decision: Data, given: Sequence[Data]) -> bool:
+def is_override(decision: Data, given: Sequence[RequestClosed]) -> bool:
     """Whether an owner is giving a second approval of one call."""
     return decision.get("trust") == Trust.OWNER and any(each["by"] == decision["by"] for each in given)

@@ -1,10 +1,9 @@
 """What a run may still spend, under its own budget and those of its ancestors."""
 
-import math
 from dataclasses import fields
 
-from perdure.fabric.log.runlog import RunLog
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.writer import RunLog
+from perdure.fabric.storage.store import Data
 from perdure.kernel.agent.bounds import DEFAULT_STEPS, Budget
 from perdure.kernel.core.errors import Stopped
 from perdure.kernel.runtime.records import Spend
@@ -15,10 +14,10 @@ NEARLY = 0.8
 _FIELDS = [each.name for each in fields(Budget)]
 
 
-class Allowance:
+class BudgetTracker:
     def __init__(self, log: RunLog, default: Budget) -> None:
         """`default` is the agent's own budget, which the run's start can override field by field."""
-        self._log, start = log, log.ledger.start
+        self._log, start = log, log.progress.start
         given = {name: getattr(default, name) for name in _FIELDS}
         given.update((name, value) for name, value in start["budget"].items() if value is not None)
         self.limits: dict[str, Data] = dict(start.get("limits", {}))
@@ -31,23 +30,23 @@ class Allowance:
                 self._caps.setdefault(name, {})[run_id] = cap
         self.steps = int(min(self._caps.pop("steps", {}).values(), default=DEFAULT_STEPS))
         self.priced, self.counts = "cost" in self._caps, bool(self._caps)
-        self.children = [(run_id, int(cap)) for run_id, cap in self._caps.get("children", {}).items()]
+        self.caps_on_children = tuple((id, int(cap)) for id, cap in self._caps.get("children", {}).items())
         self._counted = {run_id for caps in self._caps.values() for run_id in caps}
         self._unseen = self._counted - set(log.run.lineage)
         """Runs of other trees that may have been erased, which would lift their caps on children."""
-        log.payers = tuple(sorted({*log.run.lineage, *self._counted} - {log.run.id}))
-        if "seconds" in self._caps:
-            log.timed_since = log.store.clock.now()
+        self.counts_seconds = "seconds" in self._caps
+        if self.counts_seconds:
+            log.count_seconds()
 
     async def check(self, *names: str) -> str | None:
         """Raise `Stopped` if one of these is spent. Gives one that nearly is."""
         nearly, log, store = None, self._log, self._log.store
-        if log.timed_since is not None:
-            await log.commit()
+        if self.counts_seconds:
+            await log.commit()  # which charges the seconds so far
         for run_id in sorted(self._counted):
             caps = {name: cap for name, cap in self.limits[run_id].items() if name in names}
             if caps or run_id in self._unseen:
-                run = await store.ask(lambda: store.backend.runs.get(log.run.tenant, run_id), math.inf)  # noqa: B023
+                run = await store.runs.get(log.run.tenant, run_id)
                 if run is None:
                     raise _erased(run_id)
                 self._unseen.discard(run_id)

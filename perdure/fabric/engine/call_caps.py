@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 
 from perdure.agents.policies import CapCalls
-from perdure.fabric.log.runlog import RunLog
+from perdure.fabric.log.writer import RunLog
 from perdure.kernel.core.errors import NotAllowed
 from perdure.kernel.runtime.meter import Charge
 
@@ -26,13 +26,11 @@ async def count_call(log: RunLog, key: str, tool: str, caps: Caps, *, made: bool
     if not (strictest := _strictest(tool, caps)):
         return
     store, now = log.store, log.store.clock.now()
-    receipt = Charge(log.name("receipt\n", key), 1, now + REMEMBERED, limit=1)
+    receipt = Charge(log.derive_id("receipt\n", key), 1, now + REMEMBERED, limit=1)
     counts = [
         Charge(name, 1, now + REMEMBERED, math.inf if made else cap.limit) for name, cap in strictest.items()
     ]
-    excess = await store.ask(
-        lambda: store.backend.meter.add(log.run.tenant, [receipt, *counts], now), math.inf
-    )
+    excess = await store.meter.add(log.run.tenant, [receipt, *counts], now)
     if excess and excess.index > 0:
         raise NotAllowed(strictest[counts[excess.index - 1].key].refusal(tool))
 
@@ -42,9 +40,7 @@ async def check_room(log: RunLog, tool: str, caps: Caps) -> None:
     if not (strictest := _strictest(tool, caps)):
         return
     store = log.store
-    totals = await store.ask(
-        lambda: store.backend.meter.read(log.run.tenant, list(strictest), store.clock.now()), math.inf
-    )
+    totals = await store.meter.read(log.run.tenant, list(strictest), store.clock.now())
     for cap, total in zip(strictest.values(), totals, strict=True):
         if total >= cap.limit:
             raise NotAllowed(cap.refusal(tool))

@@ -1,23 +1,33 @@
-"""A run's body, and the effects that it has asked for.
+"""Runs a body, and hands it results in the order of the log.
 
-Results are handed over one at a time, each when no task of the body is runnable. They are logged in
-that order, so handing them over again from the log leads the body to where it was.
+A run that goes on after a crash or a long wait starts from the top. Its body must then take the same way
+as before, also with many tasks. Two rules see to that:
+
+- Results are handed over one at a time, each when no task of the body is runnable.
+- They are logged in that order. Handing them over again from the log leads the body to where it was.
+
+`catch_up` performs and writes nothing. If today's code does not ask for what the log holds, it raises
+`Diverged` before any new effect has started.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextvars import Context
 from functools import partial
+from itertools import count
 from typing import Any
 
-from perdure.fabric.engine.body import BodyLoop, Future
-from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.engine.failures import chain
-from perdure.fabric.log.ledger import Fact, Ledger
-from perdure.fabric.log.runlog import EVENTS_PER_TURN
+from perdure.fabric.engine.body_loop import BodyLoop, Future
+from perdure.fabric.engine.errors import chain
+from perdure.fabric.engine.in_flight import ANSWERED, InFlight, OpenEffect
+from perdure.fabric.log.changes import PendingEvent
+from perdure.fabric.log.events import CHILD_FAILED, RUN_CANCELLING, TOOL_FAILED, VALUE_RECORDED, DecodedEvent
+from perdure.fabric.log.wording import describe_call
+from perdure.fabric.log.writer import EVENTS_PER_TURN, RunLog
 from perdure.kernel.core.errors import PerdureError
-from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.tools.tool import LEAF
+
+_FAILURES = (TOOL_FAILED.kind, CHILD_FAILED.kind)
 
 
 class Diverged(Exception):
@@ -25,35 +35,47 @@ class Diverged(Exception):
 
 
 class Replay:
-    def __init__(self, ledger: Ledger, timer: Callable[[float], Effect], strict: bool) -> None:
-        self._ledger = ledger
-        is_new = not (ledger.replay or ledger.trails)
-        self.loop = BodyLoop(ledger.started_at, lambda delay: self.ask(timer(delay)), strict, is_new)
-        self.asked: dict[str, Effect] = {}
-        """The effects that have no result yet."""
-        self.fresh: dict[str, Effect] = {}
-        """Those of them that have not been started."""
-        self.abandoned: list[Effect] = []
-        """Those that the body has stopped waiting for since this was last looked at."""
-        self._unclaimed = set(ledger.trails)
-        self._main: asyncio.Task[Any] | None = None
-        self._asks = self._asks_when_idle = 0
-        self._failures: dict[int, tuple[BaseException, str]] = {}
+    def __init__(
+        self, log: RunLog, in_flight: InFlight, make_timer: Callable[[str, float], OpenEffect], strict: bool
+    ) -> None:
+        """`make_timer` gives the effect behind `asyncio.sleep` and its kin, from a key and a delay."""
+        self._log = log
+        self._progress = log.progress
+        self._in_flight = in_flight
+        self._timers = count(1)
+        self.loop = BodyLoop(
+            log.progress.started_at,
+            lambda delay: self.ask(make_timer(self.timer_key(), delay)),
+            strict,
+            is_new=not (log.progress.stored_results or log.progress.effects),
+        )
         self.finished: asyncio.Task[Any] | None = None
         """The body's task, once that is done."""
+        self.abandoned: list[OpenEffect] = []
+        """The effects that the body has stopped waiting for since the driver last looked."""
+        self.new_values: list[PendingEvent] = []
+        """The values that the body has drawn since then."""
+        self._main: asyncio.Task[Any] | None = None
+        self._unclaimed = set(log.progress.effects)
+        """The keys of the effects that are open in the log, and that the body has not asked for yet."""
+        self._has_asked = False
+        self._failures: dict[int, tuple[BaseException, str]] = {}
+        """By id, the errors handed to the body since it last asked for anything, with their effects' keys."""
+
+    # What the body's context uses.
 
     @property
-    def behind(self) -> bool:
+    def is_replaying(self) -> bool:
         """Whether the log goes on beyond where the body is."""
-        return bool(self._ledger.replay or self._unclaimed)
+        return bool(self._progress.stored_results or self._unclaimed)
 
-    def ask(self, effect: Effect) -> Future[Any]:
+    def ask(self, effect: OpenEffect) -> Future[Any]:
         self.check_inside()
         self._unclaimed.discard(effect.key)
         effect.future = self.loop.create_future()
         effect.future.on_cancel = partial(self.abandoned.append, effect)
-        self.asked[effect.key] = self.fresh[effect.key] = effect
-        self._asks += 1
+        self._in_flight.add(effect)
+        self._has_asked = True
         return effect.future
 
     def check_inside(self) -> None:
@@ -62,78 +84,102 @@ class Replay:
         if self.loop.dropped:
             raise GeneratorExit
 
-    def hand(self, fact: Fact) -> None:
+    def timer_key(self) -> str:
+        return f"timer:{next(self._timers)}"
+
+    def recorded_value(self, name: str, make: Callable[[], Any]) -> Any:
+        """The value in the log, or a new one. That is logged once the body is idle and has not diverged."""
+        values = self._progress.recorded_values
+        if name not in values:
+            event = self._log.encode(VALUE_RECORDED({"mark": name, "value": make()}))
+            self.new_values.append(event)
+            values[name] = event.decoded.data["value"]
+        return values[name]
+
+    # What the driver uses.
+
+    async def catch_up(self, body: Coroutine[Any, Any, Any], stored: Sequence[DecodedEvent]) -> None:
+        """Start the body and hand it every stored result. `stored` is the journal, for messages."""
+        self._main = self.loop.create_task(body, context=Context())
+        self._run_until_idle()
+        results = self._progress.stored_results
+        handed = 0
+        while results:
+            key = results[0].data.get("key")
+            if key and key not in self._in_flight.effects:
+                raise self._diverged(key, stored)
+            self.hand(results.popleft())
+            handed += 1
+            if handed % EVENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        for key, effect in self._progress.effects.items():
+            # A failure that is to be tried again may be mended by asking for something else.
+            if key not in self._in_flight.effects and not (effect.closed or effect.will_retry):
+                raise self._diverged(key, stored)
+        self._unclaimed.clear()
+
+    def hand(self, event: DecodedEvent) -> None:
         """Give the body one result, or the cancel, and let it run until it is idle."""
         assert self._main is not None
-        self.loop.now = max(self.loop.now, fact.at)
-        if fact.kind == Kind.RUN_CANCELLING:
+        self.loop.now = max(self.loop.now, event.at)
+        if event.kind == RUN_CANCELLING.kind:
             self._main.cancel()
         else:
-            self._resolve(fact)
-        self._run()
+            self._resolve(self._in_flight.effects[event.data["key"]], event)
+        self._run_until_idle()
 
-    def _resolve(self, fact: Fact) -> None:
-        effect = self.asked.pop(fact.data["key"])
-        self.fresh.pop(effect.key, None)
+    def _resolve(self, effect: OpenEffect, event: DecodedEvent) -> None:
+        self._in_flight.move(effect, ANSWERED)
         effect.future.on_cancel = None  # without the cycle, the garbage collector has far less to do
         if effect.future.done():
             return
         try:
-            effect.future.set_result(effect.value(fact))
+            effect.future.set_result(effect.value(event))
         except Exception as error:
             effect.future.set_exception(error)
-            if fact.kind in (Kind.TOOL_FAILED, Kind.CHILD_FAILED) and not fact.data.get("final"):
-                self._failures[id(error)] = error, effect.key
+            if event.kind in _FAILURES and not event.data.get("final"):
+                self._failures[id(error)] = (error, effect.key)
 
-    def _run(self) -> None:
+    def _run_until_idle(self) -> None:
         self.loop.run_until_idle()
         if self._main and self._main.done():
             self.finished = self._main
-        elif self._asks > self._asks_when_idle:
-            self._asks_when_idle = self._asks
+        elif self._has_asked:
+            self._has_asked = False
             self._failures.clear()  # the body has acted on them, so they stand
 
     def died_of(self, error: BaseException) -> list[str]:
         """The failed effects behind this error that a resume can try again."""
         return [self._failures[id(each)][1] for each in chain(error) if id(each) in self._failures]
 
-    async def catch_up(self, body: Coroutine[Any, Any, Any]) -> None:
-        """Start the body and hand it every stored result. Raises `Diverged` before anything has happened."""
-        self._main = self.loop.create_task(body, context=Context())
-        self._run()
-        recorded, handed = self._ledger.replay, 0
-        while recorded:
-            data = recorded[0].data
-            if "key" in data and data["key"] not in self.asked:
-                raise self._diverged(data["key"])
-            self.hand(recorded.popleft())
-            if (handed := handed + 1) % EVENTS_PER_TURN == 0:
-                await asyncio.sleep(0)
-        for key, trail in self._ledger.trails.items():
-            # A failure that is to be tried again may be mended by asking for something else.
-            if key not in self.asked and not (trail.closed or trail.voided):
-                raise self._diverged(key)
-        self._unclaimed.clear()
+    def stuck(self, error: Exception, stored: Sequence[DecodedEvent]) -> Diverged:
+        """The body cannot get as far as the log goes."""
+        keys = [event.data["key"] for event in self._progress.stored_results if "key" in event.data]
+        keys += sorted(self._unclaimed)
+        ahead = _describe(keys[0], stored) if keys else "a cancel"
+        return Diverged(f"the log has {ahead}, and the code now stops before that ({error})")
 
-    def _diverged(self, key: str) -> Diverged:
-        known = {*self._ledger.trails, *(fact.data.get("key") for fact in self._ledger.replay)}
-        others = [str(effect) for effect in self.asked.values() if effect.key not in known]
+    def drop(self) -> None:
+        if self.finished and not self.finished.cancelled():
+            self.finished.exception()  # or asyncio would log it as never retrieved
+        self.loop.drop()
+
+    def _diverged(self, key: str, stored: Sequence[DecodedEvent]) -> Diverged:
+        known = {*self._progress.effects, *(event.data.get("key") for event in self._progress.stored_results)}
+        others = [str(effect) for effect in self._in_flight.effects.values() if effect.key not in known]
         if main := self.finished:
             error = None if main.cancelled() else main.exception()
             instead = f"raises {type(error).__name__} ({error}) before that" if error else "ends before that"
         else:
             instead = f"asks for {others[0]} instead" if others else "does not ask for it"
-        return Diverged(f"the log has {self._ledger.describe(key)}, and the code now {instead}")
+        return Diverged(f"the log has {_describe(key, stored)}, and the code now {instead}")
 
-    def stuck(self, error: Exception) -> Diverged:
-        """The body cannot get as far as the log goes."""
-        keys = [fact.data["key"] for fact in self._ledger.replay if "key" in fact.data]
-        ahead = next((self._ledger.describe(key) for key in [*keys, *sorted(self._unclaimed)]), "a cancel")
-        return Diverged(f"the log has {ahead}, and the code now stops before that ({error})")
 
-    def drop(self) -> None:
-        if self.finished and not self.finished.cancelled():
-            self.finished.exception()
-        self.loop.drop()
-        self.asked.clear()
-        self.fresh.clear()
+def _describe(key: str, stored: Sequence[DecodedEvent]) -> str:
+    for event in stored:
+        if event.data.get("key") == key:
+            if event.data.get("tool") and "arguments" in event.data:
+                return describe_call(event.data["tool"], event.data["arguments"])
+            if "call" in event.data:
+                return str(event.data["call"])
+    return key

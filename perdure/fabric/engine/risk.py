@@ -14,7 +14,7 @@ import traceback
 from functools import cache
 from types import FrameType
 
-from perdure.fabric.engine.failures import chain
+from perdure.fabric.engine.errors import chain
 from perdure.kernel.core.errors import InvalidInput
 
 _LOST_REPLY_NAME = re.compile(

@@ -1,24 +1,28 @@
 """What a run has recorded, on its way to a commit."""
 
-import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
-from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.patience import Backoff
+from perdure.fabric.log.events import DecodedEvent
 from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.commit import Commit, NewRun, Settlement, Transition, Verdict
+from perdure.kernel.runtime.commit import NewRun, Settlement
 from perdure.kernel.runtime.records import RequestRecord, Spend
 
 
 @dataclass(slots=True)
-class Draft:
-    fact: Fact
+class PendingEvent:
+    """An event that is not committed yet: its bytes, and what a replay will decode from them."""
+
+    decoded: DecodedEvent
     encoded: bytes
 
 
 @dataclass(slots=True)
 class Changes:
-    events: list[Draft] = field(default_factory=list)
+    """The fields are those of the kernel's `Commit`."""
+
+    events: list[PendingEvent] = field(default_factory=list)
     consume: tuple[str, ...] = ()
     open: tuple[RequestRecord, ...] = ()
     close: tuple[Settlement, ...] = ()
@@ -27,37 +31,10 @@ class Changes:
     spend: tuple[Spend, ...] = ()
     max_children: tuple[tuple[str, int], ...] = ()
 
-    def __add__(self, later: "Changes") -> "Changes":
-        return Changes(*[getattr(self, name) + getattr(later, name) for name in Changes.__slots__])
 
-
-@dataclass(slots=True)
-class Job:
-    """A call for a commit. `verdict` is None if nobody waits for it."""
-
-    verdict: asyncio.Future[Verdict] | None
-    extra: Changes | None = None
-    next: Transition | None = None
-    mail: int | None = None
-    """The mail that had been seen when the transition was chosen."""
-
-    @property
-    def shares(self) -> bool:
-        """Whether later jobs can go in the same commit."""
-        return not (self.extra or self.next)
-
-
-NUDGE = Job(None)
-
-
-@dataclass(slots=True)
-class Flight:
-    """What has left `pending` and awaits its verdict."""
-
-    jobs: list[Job]
-    own: Changes
-    recorded: int
-    since: float
-    commit: Commit | None = None
-    """None while its large events are being stowed."""
-    backoff: Backoff | None = None
+def merged(parts: Sequence[Changes]) -> Changes:
+    """All the changes, in order."""
+    return Changes(
+        [event for part in parts for event in part.events],
+        *[tuple(chain(*[getattr(part, name) for part in parts])) for name in Changes.__slots__[1:]],
+    )

@@ -1,15 +1,13 @@
 """A thread's messages, as a view of its runs' events."""
 
-import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
-from perdure.fabric.log.patience import PATIENCE
-from perdure.fabric.log.store import Data, Store
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, UnconfirmedCalls
+from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import AgentId
@@ -24,7 +22,7 @@ _ALWAYS = frozenset(
 )
 
 
-class Said(NamedTuple):
+class HistoryItem(NamedTuple):
     """A message, with the event that it stands for."""
 
     message: ChatMessage
@@ -69,20 +67,24 @@ def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
 
 
 async def backwards(
-    store: Store, thread: AgentId, before_turn: int | None, patience: float = PATIENCE, *, whole: bool = False
-) -> AsyncGenerator[Said, None]:
+    store: Store,
+    thread: AgentId,
+    before_turn: int | None,
+    *,
+    whole: bool = False,
+) -> AsyncGenerator[HistoryItem, None]:
     """The messages of the runs before that turn, newest first. If `whole`, also context and summaries."""
     position = None if before_turn is None else (before_turn, 0)
-    results: dict[str, Said] = {}
-    context: list[Said] = []
+    results: dict[str, HistoryItem] = {}
+    context: list[HistoryItem] = []
     while True:
-        page = await store.ask(lambda: store.backend.history.read(thread, position, PAGE), patience)  # noqa: B023
+        page = await store.history.read(thread, position, PAGE)
         for item in page:
             if not whole and item.entry.kind in (Kind.CONTEXT_INJECTED, Kind.CONTEXT_SUMMARIZED):
                 continue
-            data = await store.data(thread.tenant, item.run_id, item.entry, patience)
+            data = await store.data(thread.tenant, item.run_id, item.entry)
             kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
-            said = Said(message(item.run_id, kind, data, store.codec), kind, data)
+            said = HistoryItem(message(item.run_id, kind, data, store.codec), kind, data)
             if said.message.role == "tool":
                 # Results are logged as they come, and shown in the order of the calls.
                 results.setdefault(data["call_id"], said)
@@ -121,7 +123,7 @@ async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
         return found
     results: list[Data] = []
     """Those since the last summary, which carries what is left of the ones before."""
-    async with aclosing(backwards(store, thread, turn, math.inf, whole=True)) as said:
+    async with aclosing(backwards(store, thread, turn, whole=True)) as said:
         async for each, kind, data in said:
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
                 found.speaker, speaker_known = data.get("speaker"), True
@@ -148,7 +150,7 @@ async def page(store: Store, thread: AgentId, limit: int | None, before: str | N
     """The last `limit` messages that come before the message `before`, oldest first."""
     turn = None
     if before is not None:
-        run = await store.ask(lambda: store.backend.runs.get(thread.tenant, before.rpartition("/")[0]))
+        run = await store.runs.get(thread.tenant, before.rpartition("/")[0])
         turn = run.turn + 1 if run else 0
     messages: list[ChatMessage] = []
     reached = before is None

@@ -3,7 +3,7 @@
 A `once` call can take effect without its caller getting the result: the tool raises after its payment, the
 body's timeout passes first, or the child that made it fails. The caller may then try again. Nobody is asked
 while it does not, so such a call is only noted here, as *unconfirmed*. A later call that would repeat it
-waits until it has been settled (see `engine/effects/doubt.py`).
+waits until it has been settled (see `engine/effects/earlier_attempt.py`).
 
 An event adds calls in its field `unconfirmed`, and removes them in `settles`. They also travel:
 
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 from perdure.agents.bindings import Binding
-from perdure.fabric.log.store import Data
+from perdure.fabric.storage.store import Data
 
 CARRIED = 1000
 """The most calls that a summary, a restart or a child's outcome carries. The newest are kept."""
@@ -75,7 +75,7 @@ class _Noted:
     call: UnconfirmedCall
     step: float
     """How many replies the model had given by then."""
-    effects: int
+    completed_calls: int
     """How many `once` calls had completed by then."""
 
 
@@ -83,7 +83,7 @@ class UnconfirmedCalls:
     def __init__(self) -> None:
         self.step = 0
         """How many replies the model has given. In a workflow it stays 0."""
-        self.effects = 0
+        self.completed_calls = 0
         """How many `once` calls have completed."""
         self.settled: set[str] = set()
         self.askers: dict[str, str] = {}
@@ -132,22 +132,17 @@ class UnconfirmedCalls:
                 read["superseded"] = call.get("superseded", False) or note.get("superseded", False)
                 self._add(read, math.inf)
 
-    def in_place_of_note(self, settled: UnconfirmedCall, outcome: Data) -> Data:
-        """The outcome that settles a call from a note. Later runs get the note's other calls instead."""
+    def replacing_note(self, settled: UnconfirmedCall) -> tuple[str, list[UnconfirmedCall]] | None:
+        """For a call that was read through a note: that note, and the other calls that take its place."""
         note = settled.get("from_note")
         if note is None or note in self.unread_notes:
-            return outcome
+            return None
         others = [each.call for each in self._noted.values() if each.call.get("from_note") == note]
-        kept = [call for call in others if call["id"] != settled["id"]]
-        return {
-            **outcome,
-            "settles": [*outcome["settles"], note],
-            "unconfirmed": [*kept, *outcome.get("unconfirmed", ())],
-        }
+        return note, [call for call in others if call["id"] != settled["id"]]
 
     def _add(self, call: UnconfirmedCall, step: float) -> None:
         self.settled.discard(call["id"])
-        self._noted[call["id"]] = _Noted(call, step, self.effects)
+        self._noted[call["id"]] = _Noted(call, step, self.completed_calls)
         if call.get("stopped_child"):
             self.unread_notes[call["id"]] = call
             self.notes_added += 1
@@ -204,7 +199,9 @@ class UnconfirmedCalls:
         return noted.call.get("any_call", False) or noted.step < self.step
 
     def _current(self, noted: _Noted) -> UnconfirmedCall:
-        return {**noted.call, "superseded": True} if noted.effects < self.effects else noted.call
+        return (
+            {**noted.call, "superseded": True} if noted.completed_calls < self.completed_calls else noted.call
+        )
 
     def of_child(self, child: str) -> list[str]:
         return list(self._by_child.get(child, ()))

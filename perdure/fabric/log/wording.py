@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from perdure.fabric.log.store import Data
+from perdure.fabric.storage.store import Data
 
 
 def moment(when: float) -> str:

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-from perdure.fabric.log.chain import UNKEYED, Link, blob_reference
-from perdure.fabric.log.store import Data, Store
+from perdure.fabric.storage.hash_chain import UNKEYED, Link, blob_reference
+from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.errors import Conflict
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
@@ -59,7 +59,7 @@ async def verify(store: Store, tenant: str, run_id: str | None, allow_unkeyed: b
 
 async def _every(store: Store, tenant: str) -> AsyncIterator[RunRecord]:
     after = None
-    while page := await store.ask(lambda: store.backend.runs.find(tenant, after=after, limit=PAGE)):  # noqa: B023
+    while page := await store.runs.find(tenant, after=after, limit=PAGE):
         for run in page:
             yield run
         after = page[-1].id
@@ -84,7 +84,7 @@ class _Check:
     def __init__(self, store: Store, run: RunRecord, allow_unkeyed: bool) -> None:
         self._store, self._run = store, run
         self._needs_key = bool(store.chain.keys) and not allow_unkeyed
-        self._origin = store.chain.sealer(run.tenant, run.id).origin
+        self._origin = store.chain.hasher(run.tenant, run.id).origin
         self._keys_named: set[bytes] = set()
         self.events, self.findings, self.children = 0, list[Finding](), list[RunRecord]()
 
@@ -147,15 +147,17 @@ class _Check:
             entry.at, str | bytes
         ):
             return False
-        seal = self._store.chain.sealer(self._run.tenant, self._run.id, link.key_id).seal
-        return seal(before, entry.seq, entry.kind, entry.at, entry.data, entry.spoken).link == entry.link
+        entry_after = self._store.chain.hasher(self._run.tenant, self._run.id, link.key_id).entry_after
+        return (
+            entry_after(before, entry.seq, entry.kind, entry.at, entry.data, entry.spoken).link == entry.link
+        )
 
     async def _check_references(self, entry: Entry) -> None:
         store, run, seq = self._store, self._run, entry.seq
         data = self._decoded(seq, entry.data)
         if key := data.get("blob"):
             try:
-                blob = await store.ask(lambda: store.backend.blobs.get(run.tenant, run.id, str(key)))
+                blob = await store.blobs.get(run.tenant, run.id, str(key))
             except Conflict:  # it is sealed, and does not open
                 blob = b""
             if not isinstance(blob, bytes) or blob_reference(key, blob) != data:
@@ -177,7 +179,7 @@ class _Check:
             return {}
 
     async def _get(self, run_id: str) -> RunRecord | None:
-        return await self._store.ask(lambda: self._store.backend.runs.get(self._run.tenant, run_id))
+        return await self._store.runs.get(self._run.tenant, run_id)
 
     def _removed(self, first: int, last: int) -> None:
         which = f"Event {first} is" if first == last else f"Events {first} to {last} are"

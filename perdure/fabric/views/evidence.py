@@ -4,8 +4,8 @@ from collections import deque
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure.fabric.log.chain import UNKEYED, Link
-from perdure.fabric.log.store import Data, Store
+from perdure.fabric.storage.hash_chain import UNKEYED, Link
+from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.views.audit import child_of
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
@@ -31,7 +31,7 @@ async def of_tree(store: Store, tenant: str, run_id: str) -> list[dict[str, Any]
             evidence.add(entry, data)
             if (child := child_of(entry.kind, data)) and child not in seen:
                 seen.add(child)
-                if found := await store.ask(lambda: store.backend.runs.get(tenant, child)):
+                if found := await store.runs.get(tenant, child):
                     queue.append(found)
         documents.append(store.codec.plain(evidence.document()))
     return documents

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.measures import MEASURES, Tally
-from perdure.fabric.log.store import Store
+from perdure.fabric.log.events import DecodedEvent
+from perdure.fabric.storage.store import Store
+from perdure.fabric.telemetry.measures import MEASURES, Tally
 from perdure.kernel.core.errors import InvalidInput, RunNotFound
 from perdure.kernel.core.options import Duration, seconds
 from perdure.kernel.runtime.records import RunRecord
@@ -102,7 +102,7 @@ class _Reading:
 
     async def _runs(self, agent: str | None) -> AsyncIterator[RunRecord]:
         find, after = partial(self._store.backend.runs.find, self._tenant, agent=agent, limit=PAGE), None
-        while page := await self._store.ask(partial(find, after=after)):
+        while page := await self._store.retrying(partial(find, after=after)):
             for run in page:
                 if run.created_at < self._since:
                     return
@@ -115,7 +115,7 @@ class _Reading:
     async def _count(self, run: RunRecord) -> None:
         store, tally = self._store, Tally(run.created_at)
         for after in range(1, run.seq, PAGE):
-            for entry in await store.ask(partial(store.backend.events.read, run.tenant, run.id, after, PAGE)):
+            for entry in await store.events.read(run.tenant, run.id, after, PAGE):
                 if self._events >= MAX_EVENTS:
                     self._truncated = True
                     return
@@ -123,7 +123,7 @@ class _Reading:
                 self._events += BLOB_EVENTS if data.get("blob") else 1
                 if data.get("blob"):
                     data = await store.data(run.tenant, run.id, entry)
-                for measure, value in tally.add(Fact(entry.kind, entry.at, data)):
+                for measure, value in tally.add(DecodedEvent(entry.kind, entry.at, data)):
                     for sums in self._sums(entry.at):
                         sums.add(measure.name, float(value))
             await asyncio.sleep(0)

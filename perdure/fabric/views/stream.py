@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from perdure.fabric.log.hub import DELTAS_KEPT
-from perdure.fabric.log.store import Data, Store
+from perdure.fabric.storage.hints import DELTAS_KEPT
+from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.content import Text
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import Event, StreamEvent
@@ -33,7 +33,7 @@ async def _ended_at(store: Store, tenant: str, run_id: str, seq: int) -> bool:
 
 
 async def events(store: Store, tenant: str, run_id: str, after: int) -> AsyncIterator[Event]:
-    with store.hub.watch(tenant, run_id, HintKind.LOG, HintKind.STATE) as watch:
+    with store.hints.watch(tenant, run_id, HintKind.LOG, HintKind.STATE) as watch:
         while True:
             last = None
             async for last in stored(store, tenant, run_id, after):
@@ -121,7 +121,7 @@ class Stream:
         for each in list(self._places)[1:]:  # a cursor comes from outside, and must not open other runs
             if (await store.run(tenant, each)).lineage[: len(lineage)] != lineage:
                 raise InvalidInput(f"That is no cursor of run {run_id}. Give one from its stream, or None.")
-        with store.hub.watch(tenant, lineage[0], HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
+        with store.hints.watch(tenant, lineage[0], HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
             changed: Collection[str] | None = None
             early: list[Hint] = []
             while True:

@@ -9,9 +9,9 @@ from threading import Thread
 
 from perdure.agents.redaction import redacted
 from perdure.agents.threads import OnceThreads
-from perdure.fabric.log.hub import Bell
-from perdure.fabric.log.patience import PATIENCE, retrying
-from perdure.fabric.log.store import logger
+from perdure.fabric.storage.hints import WakeFlag
+from perdure.fabric.storage.retry import CLIENT_RETRY_SECONDS, retrying
+from perdure.fabric.storage.store import logger
 from perdure.kernel.runtime.backend import Scheduler
 from perdure.kernel.runtime.records import WorkerRecord
 
@@ -28,7 +28,7 @@ class Heartbeat:
         self._scheduler, self._worker, self._stuck_after = scheduler, worker, stuck_after
         self._main = asyncio.get_running_loop()
         self._own = asyncio.new_event_loop()
-        self._bell, self._stopping = Bell(), False
+        self._wake, self._stopping = WakeFlag(), False
         self._started: Future[None] = Future()
         self._stopped: Future[None] = Future()
         self._answered = self._renewed = time.monotonic()
@@ -52,7 +52,7 @@ class Heartbeat:
         outlived = self._once_threads.close()
         self._stopping = True
         with suppress(RuntimeError):  # it has already ended
-            self._own.call_soon_threadsafe(self._bell.ring)
+            self._own.call_soon_threadsafe(self._wake.set)
         if not outlived:
             await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=self._worker.lease)
 
@@ -73,11 +73,11 @@ class Heartbeat:
     async def _live(self) -> None:
         lease = self._worker.lease
         async with self._scheduler.heartbeat(self._worker) as beat:
-            await retrying(beat, PATIENCE)
+            await retrying(beat, CLIENT_RETRY_SECONDS)
             self._renewed = time.monotonic()
             self._started.set_result(None)
             while not self._stopping:
-                await self._bell.wait(lease / (RETRIES_PER_LEASE if self._failing else BEATS_PER_LEASE))
+                await self._wake.wait(lease / (RETRIES_PER_LEASE if self._failing else BEATS_PER_LEASE))
                 self._main.call_soon_threadsafe(self._answer)
                 if (
                     self._stopping

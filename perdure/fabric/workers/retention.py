@@ -3,10 +3,10 @@
 import asyncio
 from functools import partial
 
-from perdure.fabric.dispatch import erasing
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.log.slips import EVERY_TENANT, Shelf
-from perdure.fabric.log.store import logger
+from perdure.fabric.commands import erasing
+from perdure.fabric.services import Services
+from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
+from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import Unavailable
 
 PAGE = 1000
@@ -22,7 +22,7 @@ class Retention:
     def __init__(self, services: Services, seconds: float) -> None:
         self._services, self._store, self._seconds = services, services.store, seconds
         self._erasure = self._store.need_erasure("The setting retention")
-        self._shelf = Shelf(self._store, EVERY_TENANT, "retention")
+        self._records = RecordSet(self._store, EVERY_TENANT, "retention")
         self._pause = min(seconds / PASSES, LONGEST_PAUSE)
         self._next_pass = 0.0
         self._turn = asyncio.Lock()
@@ -45,17 +45,17 @@ class Retention:
 
     async def _take_turn(self, now: float) -> bool:
         """Gives whether this worker is the one to make a pass now."""
-        slip = await self._shelf.get(_LAST_PASS)
+        slip = await self._records.get(_LAST_PASS)
         # A time that a worker with a wrong clock has left must not put the passes off.
         if slip and abs(now - (last := self._store.codec.decode(slip.data)["at"])) < self._pause:
             self._next_pass = last + self._pause
             return False
         self._next_pass = now + self._pause
-        return await self._shelf.put(_LAST_PASS, {"at": now}, slip) is not None
+        return await self._records.put(_LAST_PASS, {"at": now}, slip) is not None
 
     async def _prune(self, before: float) -> None:
         after = ""
-        while tenants := await self._store.ask(partial(self._erasure.tenants, after, PAGE)):
+        while tenants := await self._store.retrying(partial(self._erasure.tenants, after, PAGE)):
             for tenant in tenants:
                 try:
                     await erasing.prune(self._services, tenant, before)

@@ -135,6 +135,10 @@ class MemoryTables:
             if index < len(unread) and unread[index].id == message_id:
                 del unread[index]
 
+    def subjects(self, run: RunRecord, after: int) -> list[str]:
+        unread = self.unread.get((run.tenant, run.id), [])
+        return [message.subject for message in unread[bisect_left(unread, after + 1, key=NUMBER) :]]
+
     def is_open(self, tenant: str, request_id: str) -> bool:
         return (tenant, request_id) in self.open_requests
 

@@ -62,6 +62,8 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
         c["epoch"] = commit.epoch
     if commit.mail is not None:
         c["mail"] = commit.mail
+        if commit.overlooked:
+            c["overlooked"] = commit.overlooked.prefix, commit.overlooked.but
     if commit.base is not None:
         c["base"] = commit.base
     if commit.fence:

@@ -109,6 +109,10 @@ class SqliteTables:
             [(run.tenant, run.agent, run.thread, message_id, run.id) for message_id in message_ids],
         )
 
+    def subjects(self, run: RunRecord, after: int) -> list[str]:
+        sql = "SELECT subject FROM inbox WHERE tenant = ? AND run_id = ? AND number > ? AND data IS NOT NULL"
+        return [subject for (subject,) in self._db.execute(sql, (run.tenant, run.id, after))]
+
     def is_open(self, tenant: str, request_id: str) -> bool:
         sql = "SELECT outcome IS NULL FROM requests WHERE tenant = ? AND id = ?"
         return bool(self._value(sql, tenant, request_id))

@@ -17,6 +17,7 @@ class EventKind(StrEnum):
     RUN_RESTARTED = "run.restarted"
     RUN_STEERED = "run.steered"
     RUN_CANCELLING = "run.cancelling"
+    RUN_ENDING = "run.ending"
     RUN_COMPLETED = "run.completed"
     RUN_FAILED = "run.failed"
     RUN_CANCELLED = "run.cancelled"

@@ -1,4 +1,15 @@
-"""The one way in which runs change."""
+"""The one way in which runs change.
+
+If events, messages and statuses were written one by one, a crash could land between any two of them. So all
+that a step changes is one `Commit`, a plain value, which a backend applies whole or not at all. It does so
+only if the commit's preconditions hold while the run's row is locked. They stop the races between writers:
+
+- `fence`: two workers believe that they have the run, or a client's view of it is out of date.
+- `mail`: a message comes just as the run parks, ends or starts a child.
+- `unfinished`, a `required` settlement, a new run's id: two clients decide the same thing at once.
+
+A backend knows nothing else of the engine's rules. `infrastructure/storage/rules.py` is the reference.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -69,6 +80,17 @@ class Transition:
     wakeup: Wakeup = Wakeup()
 
 
+@dataclass(frozen=True, slots=True)
+class Overlooked:
+    """The messages whose subject begins with `prefix`, except for those with one of the subjects `but`."""
+
+    prefix: str
+    but: tuple[str, ...] = ()
+
+    def covers(self, subject: str) -> bool:
+        return subject.startswith(self.prefix) and subject not in self.but
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Commit:
     """A change to the run `run_id`, and to others of its tenant. It applies whole or not at all."""
@@ -84,6 +106,11 @@ class Commit:
     """A weaker fence, for a commit that a worker makes beside its log's own."""
     mail: int | None = None
     """The run's mail counter must be this, so that it does not park or end over unseen mail."""
+    overlooked: Overlooked | None = None
+    """The counter may be higher than `mail`, if these are all the unconsumed messages beyond that.
+
+    A backend that ignores this is only stricter: a run on it cannot park or end while signals keep coming.
+    """
     unfinished: bool = False
     max_children: tuple[tuple[str, int], ...] = ()
     """Each of these runs, if it exists, must have spent fewer children than that. Judged last."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ag_ui import core as ag
 
-from perdure.fabric.log.ledger import call_key
+from perdure.fabric.log.events import call_key
 from perdure.kernel.messaging.events import EventKind as Kind
 
 Data = Mapping[str, Any]

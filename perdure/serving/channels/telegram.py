@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
-from perdure.fabric.dispatch.starting import AgentRef, agent_name
+from perdure.fabric.commands.starting import AgentRef, agent_name
 from perdure.kernel.core.content import Image
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Trust

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.channels.protocol import Outbound
 

@@ -13,11 +13,12 @@ from typing import Any, Literal
 from perdure.agents.extensions import collect
 from perdure.agents.registry import registered
 from perdure.capabilities.shell import check_sandbox
-from perdure.fabric.dispatch import missing_policies, required_policies, schedules
-from perdure.fabric.dispatch.missing_policies import Missing
-from perdure.fabric.log.store import Store
-from perdure.fabric.log.subjects import SIGNAL, STEER
+from perdure.fabric.commands import schedules
+from perdure.fabric.policy_record import missing_policies, required_policies
+from perdure.fabric.policy_record.missing_policies import Missing
 from perdure.fabric.run import MAX_LISTED
+from perdure.fabric.storage.store import Store
+from perdure.fabric.storage.subjects import SIGNAL, STEER
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.commands import command

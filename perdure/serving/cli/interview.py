@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 from perdure.agents.arriving import from_keyboard
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
 from perdure.kernel.runtime.records import RequestKind

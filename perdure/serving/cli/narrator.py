@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent

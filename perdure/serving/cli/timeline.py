@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from perdure.fabric.log.subjects import SIGNAL
 from perdure.fabric.run import UnreadMessage
+from perdure.fabric.storage.subjects import SIGNAL
 from perdure.kernel.core.content import File, Image, Text, ToolUse
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import Event

@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure.fabric.dispatch.requests import Request, settling_commands
+from perdure.fabric.commands.settle import Request
+from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import answers, diffs, wording

@@ -4,8 +4,8 @@ import hmac
 import json
 import secrets
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.log.ledger import is_call_key
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.log.events import is_call_key
 from perdure.fabric.runtime import Runtime
 
 
@@ -13,15 +13,15 @@ class Aliases:
     """A workflow's key holds a step's name, or a digest against which arguments could be guessed."""
 
     def __init__(self, rt: Runtime) -> None:
-        self._backstage = Backstage(rt)
+        self._internals = RuntimeInternals(rt)
         self._secret: bytes | None = None
 
     async def load(self) -> None:
         """The secret is stored, so that every replica gives the same alias."""
-        shelf = self._backstage.common_shelf("gateway")
+        shelf = self._internals.common_records("gateway")
         while self._secret is None:
             if slip := await shelf.get("aliases"):
-                self._secret = bytes.fromhex(self._backstage.codec.decode(slip.data)["secret"])
+                self._secret = bytes.fromhex(self._internals.codec.decode(slip.data)["secret"])
             else:
                 await shelf.put("aliases", {"secret": secrets.token_hex(32)}, None)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.dispatch.origin import Origin
-from perdure.fabric.dispatch.starting import AgentRef, agent_name
+from perdure.fabric.commands.origin import Origin
+from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.gateway.aliases import Aliases
@@ -37,7 +37,7 @@ class Gateway:
             if isinstance(given, str):
                 raise ConfigError(f"Gateway({option}=) is one string. Give a list, such as [{given!r}].")
         self._rt, self._aliases, self._verifier = rt, Aliases(rt), Verifier(rt, owner_token)
-        offered = Backstage(rt).named_agents if agents is None else set(map(agent_name, agents))
+        offered = RuntimeInternals(rt).named_agents if agents is None else set(map(agent_name, agents))
         self._offer = Offer(offered, set(signals))
         self._streams = Streams(self._verifier)
 
@@ -59,7 +59,7 @@ class Gateway:
         return self._session(identity, transport, origin, self._offer._replace(agents={agent}))
 
     def _session(self, identity: Identity, transport: str, origin: Origin, offer: Offer) -> Session:
-        rt = Backstage(self._rt.tenant(identity.tenant).via(transport)).with_origin(origin)
+        rt = RuntimeInternals(self._rt.tenant(identity.tenant).via(transport)).with_origin(origin)
         return Session(Space(rt, identity, offer, self._aliases), self._streams)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from perdure.serving.gateway.space import Space
 
 
 def input_for(space: Space, name: str, input: Any) -> Any:
-    agent = space.backstage.agents.get(name)
+    agent = space.internals.agents.get(name)
     if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
         input = [_block(part) for part in input]
     return input if isinstance(agent, Agent) else from_json(input)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from perdure.fabric.dispatch.schedules import Overlap
+from perdure.fabric.commands.schedules import Overlap
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.options import MAX_NAME_BYTES, MAX_SECONDS, checked_name
 from perdure.kernel.runtime.records import RequestKind, Status

@@ -21,10 +21,10 @@ async def requests_list(space: Space, asked: params.FindRequests) -> Json:
 
 async def _check(space: Space, id: str) -> None:
     """It comes before all else, as even an error about the kind or the arguments would tell of them."""
-    request = await space.backstage.request(id)
+    request = await space.internals.request(id)
     if request and space.settles(request.to):
         return
-    run = request and await space.backstage.run(request.lineage[0])
+    run = request and await space.internals.run(request.lineage[0])
     if request and run and run.thread.startswith(space.prefix):
         raise NotAllowed(f"Request {id} is not addressed to you. It is for {request.to or 'an owner'}.")
     raise RequestNotFound(f"You have no request {id}. Check the id, and whose token this is.")

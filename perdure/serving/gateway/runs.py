@@ -2,7 +2,7 @@
 
 from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_json
-from perdure.fabric.log.store import new_id
+from perdure.fabric.storage.store import new_id
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -18,7 +18,7 @@ MAX_TREE = 1000
 
 async def runs_start(space: Space, asked: params.Start) -> Json:
     await space.check_agent(asked.agent)
-    if asked.input is None and isinstance(space.backstage.agents.get(asked.agent), Agent):
+    if asked.input is None and isinstance(space.internals.agents.get(asked.agent), Agent):
         raise InvalidInput(f'{asked.agent} needs a message. Give one as in "input": "Hello".')
     id, thread = asked.id, asked.thread
     if asked.metadata:
@@ -44,7 +44,7 @@ async def _outcome(space: Space, run: RunRecord) -> Json:
     state = await handle.state()
     shown = views.run(space, state)
     if state.status in (Status.COMPLETED, Status.FAILED):
-        last = (await space.backstage.run(run.id) or run).seq
+        last = (await space.internals.run(run.id) or run).seq
         async for event in handle.events(last - 1, follow=False):
             if event.kind is Kind.RUN_COMPLETED and space.reads(run):
                 shown["output"] = plain(event.data["output"])
@@ -58,7 +58,7 @@ async def runs_get(space: Space, asked: params.ById) -> Json:
 
 
 async def runs_list(space: Space, asked: params.FindRuns) -> Json:
-    runs = await space.backstage.runs(
+    runs = await space.internals.runs(
         statuses=asked.status and {asked.status},
         agent=asked.agent,
         thread=asked.thread and space.thread(asked.thread),
@@ -66,7 +66,7 @@ async def runs_list(space: Space, asked: params.FindRuns) -> Json:
         after=asked.after and (await space.run(asked.after)).id,
         limit=asked.limit + 1,
     )
-    return views.page([views.run(space, await space.backstage.state(run)) for run in runs], asked.limit)
+    return views.page([views.run(space, await space.internals.state(run)) for run in runs], asked.limit)
 
 
 async def runs_tree(space: Space, asked: params.ById) -> Json:
@@ -75,11 +75,11 @@ async def runs_tree(space: Space, asked: params.ById) -> Json:
     ahead = [((await space.run(asked.id)).id, 0, False)]
     while ahead and len(items) < MAX_TREE:
         id, depth, detached = ahead.pop()
-        run = await space.backstage.run(id)
+        run = await space.internals.run(id)
         if not run or not run.thread.startswith(space.prefix):
             continue
         items.append(
-            {**views.run(space, await space.backstage.state(run)), "depth": depth, "detached": detached}
+            {**views.run(space, await space.internals.state(run)), "depth": depth, "detached": detached}
         )
         if not detached:
             children = {
@@ -110,7 +110,7 @@ async def runs_cancel(space: Space, asked: params.Cancel) -> Json:
 
 async def runs_resume(space: Space, asked: params.ById) -> Json:
     run = await space.run_to_change(asked.id)
-    await space.backstage.count(space.caller)
+    await space.internals.count(space.caller)
     await (await space.rt.get(run.id)).resume()
     return await _outcome(space, run)
 

@@ -39,7 +39,7 @@ async def schedules_list(space: Space, _: params.Params) -> Json:
 
 async def schedules_set(space: Space, asked: params.SetSchedule) -> Json:
     await space.check_agent(asked.agent)
-    await space.backstage.count(space.caller)
+    await space.internals.count(space.caller)
     options = asked.model_dump(exclude={"name", "agent", "input"})
     input = input_for(space, asked.agent, asked.input)
     await space.rt.schedule(asked.name, asked.agent, input, caller=space.caller, **options)
@@ -51,14 +51,14 @@ async def schedules_delete(space: Space, asked: params.OfSchedule) -> Json:
 
 
 async def agents_list(space: Space, _: params.Params) -> Json:
-    live = await space.backstage.workers() if space.sees_workers else ()
+    live = await space.internals.workers() if space.sees_workers else ()
     workers = Counter(name for worker in live for name in worker.agents)
     report = await space.rt.health() if space.is_owner else {}
     # Two augments can have one name. The report is in their order, and is empty without a worker.
-    health = dict(zip(map(id, space.backstage.augments), report.items(), strict=False))
+    health = dict(zip(map(id, space.internals.augments), report.items(), strict=False))
     items = []
     for name in await space.agents():
-        agent = space.backstage.agents.get(name)
+        agent = space.internals.agents.get(name)
         kind = agent and ("agent" if isinstance(agent, Agent) else "workflow")
         item: Json = {"name": name, "kind": kind, "description": agent.profile.description if agent else ""}
         if space.is_owner:
@@ -92,7 +92,7 @@ def _tool(tool: Any) -> Json:
 async def workers_list(space: Space, _: params.Params) -> Json:
     if not space.sees_workers:
         raise NotAllowed("Workers serve every tenant, so only the default tenant's owner may list them.")
-    return {"items": plain(await space.backstage.workers())}
+    return {"items": plain(await space.internals.workers())}
 
 
 async def stats_get(space: Space, asked: params.Figures) -> Json:

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.dispatch.entitlement import is_addressee
-from perdure.fabric.dispatch.ownership import check_is_no_childs, prefix_of
+from perdure.fabric.commands.entitlement import is_addressee
+from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import NotAllowed, RunNotFound
 from perdure.kernel.core.identity import Trust
@@ -27,7 +27,7 @@ class Space:
     """An owner's is the whole tenant. Anybody else's is the threads with their prefix."""
 
     def __init__(self, rt: Runtime, identity: Identity, offer: Offer, aliases: Aliases) -> None:
-        self.rt, self.backstage = rt, Backstage(rt)
+        self.rt, self.internals = rt, RuntimeInternals(rt)
         self.identity, self.tenant, self.caller = identity, identity.tenant, identity.caller
         self.is_owner, self.prefix = self.caller.trust is Trust.OWNER, prefix_of(self.caller)
         self.sees_workers = self.is_owner and self.tenant == DEFAULT_TENANT
@@ -46,7 +46,7 @@ class Space:
     async def find(self, id: str) -> RunRecord | None:
         """Ids that the runtime made, such as children's, have no prefix."""
         for stored in dict.fromkeys([self.prefix + id, id]):
-            if (run := await self.backstage.run(stored)) and run.thread.startswith(self.prefix):
+            if (run := await self.internals.run(stored)) and run.thread.startswith(self.prefix):
                 return run
         return None
 
@@ -80,11 +80,11 @@ class Space:
 
     async def agents(self) -> list[str]:
         """Those that the caller may start. The default tenant's owner runs the service, and has them all."""
-        own = self.backstage.agents
+        own = self.internals.agents
         if self.sees_workers and own:
             return list(own)
         if self.sees_workers:
-            live = [name for worker in await self.backstage.workers() for name in worker.agents]
+            live = [name for worker in await self.internals.workers() for name in worker.agents]
             return sorted({*live, *self._offer.agents})
         if not own:  # so the worker checks the caller's trust
             return sorted(self._offer.agents)
@@ -95,7 +95,7 @@ class Space:
         ]
 
     async def check_agent(self, name: str) -> None:
-        if self.sees_workers and not self.backstage.agents:  # its worker may start later
+        if self.sees_workers and not self.internals.agents:  # its worker may start later
             return
         if name not in (offered := await self.agents()):
             known = ", ".join(sorted(offered)) or "none"

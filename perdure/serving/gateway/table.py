@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.dispatch.schedules import Schedule
+from perdure.fabric.commands.schedules import Schedule
 from perdure.fabric.views.stats import Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust

@@ -10,7 +10,7 @@ from perdure.serving.gateway.views import Json
 
 
 async def threads_list(space: Space, asked: params.FindThreads) -> Json:
-    runs = await space.backstage.runs(
+    runs = await space.internals.runs(
         agent=asked.agent,
         prefix=space.prefix,
         latest=True,
@@ -49,7 +49,7 @@ async def threads_history(space: Space, asked: params.History) -> Json:
 
 async def threads_fork(space: Space, asked: params.Fork) -> Json:
     source, to = space.thread(asked.thread), space.thread(asked.to)
-    await space.backstage.count(space.caller)
+    await space.internals.count(space.caller)
     await space.rt.fork(asked.agent, source, at=await _stored(space, asked.at), to=to)
     return {}
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.dispatch import schedules
-from perdure.fabric.dispatch.origin import Origin, is_live
-from perdure.fabric.log.slips import TOKEN_SHELF
-from perdure.fabric.log.store import Data
+from perdure.fabric.commands import schedules
+from perdure.fabric.commands.origin import Origin, is_live
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.storage.register import TOKEN_SHELF
+from perdure.fabric.storage.store import Data
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import OWNER, Caller, Trust
 from perdure.kernel.core.options import Duration, checked_name, seconds
@@ -57,12 +57,12 @@ class Tokens:
     """Those of every tenant."""
 
     def __init__(self, rt: Runtime) -> None:
-        self._backstage = Backstage(rt)
-        self._shelf, self._codec = self._backstage.common_shelf(TOKEN_SHELF), self._backstage.codec
+        self._internals = RuntimeInternals(rt)
+        self._shelf, self._codec = self._internals.common_records(TOKEN_SHELF), self._internals.codec
 
     async def issue(self, identity: Identity, *, expires: Duration | None = None) -> tuple[str, Token]:
         """The secret, which cannot be had again, and its record."""
-        id, now = secrets.token_hex(8), self._backstage.now()
+        id, now = secrets.token_hex(8), self._internals.now()
         secret = f"perdure_{id}_{secrets.token_hex(32)}"
         data = {
             "hash": digest(secret),
@@ -92,7 +92,7 @@ class Tokens:
             """The application's own schedules run as an owner, and do not depend on anybody's token."""
             return Origin(token=id) if caller.id == token.caller and caller.trust is not Trust.OWNER else None
 
-        await schedules.make_revocable(self._backstage.store, token.tenant, origin)
+        await schedules.make_revocable(self._internals.store, token.tenant, origin)
         return await self._shelf.remove(id)
 
 
@@ -100,8 +100,8 @@ class Verifier:
     """It says whose a token is. Its methods raise `Unauthenticated`."""
 
     def __init__(self, rt: Runtime, owner_token: str | None) -> None:
-        self._backstage = Backstage(rt)
-        self._shelf, self._codec = self._backstage.common_shelf(TOKEN_SHELF), self._backstage.codec
+        self._internals = RuntimeInternals(rt)
+        self._shelf, self._codec = self._internals.common_records(TOKEN_SHELF), self._internals.codec
         self._owner = digest(owner_token) if owner_token else ""
 
     async def identify(self, secret: str | None) -> Identity:
@@ -125,7 +125,7 @@ class Verifier:
         if not (slip := await self._shelf.get(id)):
             return None
         data: Data = self._codec.decode(slip.data)
-        return data if is_live(data, self._backstage.now()) else None
+        return data if is_live(data, self._internals.now()) else None
 
 
 def _token(id: str, data: Data) -> Token:

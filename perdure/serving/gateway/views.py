@@ -6,7 +6,7 @@ For a caller who is no owner, only what is listed here gets through, so a new fi
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.run import RunState
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import ChatMessage, File, Image, Text, ToolResult, ToolUse

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import WebSocketRoute
 
-from perdure.fabric.backstage import Backstage
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.agui import route as agui
@@ -112,7 +112,7 @@ def _hooks(rt: Runtime) -> APIRouter:
         request.state.session = await session_for(request)
 
     router = APIRouter(prefix=f"{PREFIX}/hooks", dependencies=[Depends(sign_in)], tags=["hooks"])
-    for augment in Backstage(rt).augments:
+    for augment in RuntimeInternals(rt).augments:
         if add := getattr(augment, "routes", None):
             add(router)
     return router

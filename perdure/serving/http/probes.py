@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from perdure.fabric.backstage import Backstage
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import Unavailable
 from perdure.serving.gateway.streams import Streams
@@ -30,7 +30,7 @@ def probes(rt: Runtime, streams: Streams) -> APIRouter:
 
 async def _database_answers(rt: Runtime) -> bool:
     try:
-        await asyncio.wait_for(Backstage(rt).workers(), READY_WITHIN)
+        await asyncio.wait_for(RuntimeInternals(rt).workers(), READY_WITHIN)
     except (Unavailable, TimeoutError):
         return False
     return True

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.runtime.backend import Backend
-from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Settlement, Transition, Verdict
+from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Overlooked, Settlement, Transition, Verdict
 from perdure.kernel.runtime.records import Spend, Status
 from perdure.testing.conformance.driver import (
     END,
@@ -129,6 +129,19 @@ class CommitChecks:
         assert await db.send(db.fenced(run, events=entries(2, 2))) == Verdict(Outcome.APPLIED, 2)
         assert await db.send(db.fenced(run)) == Verdict(Outcome.STALE, 2)
         assert await db.send(db.commit("unknown")) == Verdict(Outcome.NO_RUN, 0)
+
+    async def test_mail_that_is_not_overlooked_refuses_a_commit(self, backend: Backend) -> None:
+        db = Driver(backend)
+        run = await db.running("run")
+        mail = [replace(message(name, "run"), subject=name) for name in ("other", "signal:a", "signal:b")]
+        await db.send(db.commit("run", deliver=tuple(mail)))
+        for seen, overlooked in [
+            (0, Overlooked("signal:")),
+            (1, Overlooked("signal:", ("signal:b",))),
+            (4, Overlooked("")),
+        ]:
+            commit = db.fenced(run, mail=seen, overlooked=overlooked, next=PARK)
+            assert await db.send(commit) == Verdict(Outcome.MAIL, 3)
 
     async def test_a_run_parks_over_unread_mail_that_it_has_seen(self, backend: Backend) -> None:
         db = Driver(backend)

@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from perdure.fabric.services import ToolWrapper
 from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
@@ -37,7 +38,7 @@ class Call:
     error: Exception | None = None
 
 
-class Fuse(Middleware):
+class Fuse(Middleware, ToolWrapper):
     """Counts the points that a worker passes. From `target` on, the worker does and writes nothing more.
 
     A point is named for what happens there, not for its place in line, because real time decides which
@@ -109,7 +110,7 @@ class Fuse(Middleware):
             raise seen.error
         return seen.result
 
-    def instrument(self, tool: Tool) -> Tool:
+    def wrap(self, tool: Tool) -> Tool:
         return cast(Tool, _FailingOnce(tool, self)) if tool.rules.effect is Effect.ONCE else tool
 
     def took_effect(self, ctx: ToolContext[Any], name: str, result: Any) -> None:

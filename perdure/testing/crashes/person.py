@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.agents.values import as_data, resolved
-from perdure.fabric.dispatch.asking import REFUSED_RESULT
-from perdure.fabric.dispatch.outcomes import idempotency_key
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.engine.risk import is_lost_reply
-from perdure.fabric.log.patience import PATIENCE
-from perdure.fabric.log.runlog import RunLog
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.requests import REFUSED_RESULT
+from perdure.fabric.log.results import idempotency_key
+from perdure.fabric.log.writer import RunLog
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.storage.store import Data
 from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind
 from perdure.testing.crashes.fuse import Fuse
@@ -72,21 +71,20 @@ def _returned(rt: Runtime, doubt: Data, result: Any) -> Any:
 
 async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | None:
     """What became of the call in doubt, unless the tool itself could not tell."""
-    log = RunLog(rt._store, await rt._store.run(doubt.tenant, doubt.run_id), PATIENCE)
-    await log.load()
-    for trail in log.ledger.trails.values():
-        if trail.request and trail.request["id"] == doubt.id:
-            earlier = trail.request.get("about")
+    log = await RunLog.load(rt._store, await rt._store.run(doubt.tenant, doubt.run_id))
+    for effect in log.progress.effects.values():
+        if effect.request and effect.request["id"] == doubt.id:
+            earlier = effect.request.get("about")
             attempt = (
-                earlier["idempotency_key"] if earlier else idempotency_key(log, trail),
-                trail.request["attempt"],
+                earlier["idempotency_key"] if earlier else idempotency_key(log, effect),
+                effect.request["attempt"],
             )
             if attempt in fuse.hidden:
-                return "done", _returned(rt, trail.request, fuse.hidden[attempt])
+                return "done", _returned(rt, effect.request, fuse.hidden[attempt])
             call = fuse.calls.get(attempt)
             if call is None or isinstance(call.error, NotExecuted):
                 return "retry", None
             if call.error:
                 return None if is_lost_reply(call.error) else ("failed", str(call.error))
-            return ("done", _returned(rt, trail.request, call.result)) if call.ended else None
+            return ("done", _returned(rt, effect.request, call.result)) if call.ended else None
     return None

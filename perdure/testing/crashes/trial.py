@@ -7,10 +7,10 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.fabric.dispatch.control import UNFINISHED
-from perdure.fabric.log.store import logger
 from perdure.fabric.run import MAX_LISTED, Run
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.states import UNFINISHED
+from perdure.fabric.storage.store import logger
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import connect
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -111,7 +111,6 @@ class Trial:
                     settings={"drain": 0},
                 )
             )
-            worker._services.instrument = fuse.instrument
             driving = asyncio.create_task(self._drive(client, worker, fuse))
             dying = asyncio.create_task(fuse.dead.wait())
             try:

@@ -1,22 +1,20 @@
-"""Running a tool's code once, and saying what came of it.
-
-An outcome has the shape of a person's decision on a doubt: done, failed or retry. None means unknown.
-"""
+"""Runs a tool's code once, and says what came of it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from perdure.agents.middleware import Masked, Prevented, Replaced, Withheld
-from perdure.fabric.dispatch.services import Services
-from perdure.fabric.engine.failures import place
+from perdure.fabric.engine.errors import place
 from perdure.fabric.engine.risk import is_correction, is_lost_reply
-from perdure.fabric.log.ledger import Risk
-from perdure.fabric.log.store import Data
+from perdure.fabric.log.events import Error, Risk
+from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
+from perdure.fabric.services import Services
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 RECONCILE_TIMEOUT = 60
+"""In seconds. A cancel waits for `reconcile`, so a look-up that hangs must not last for ever."""
 
 
 class Token:
@@ -37,8 +35,6 @@ class Token:
 
 
 class Attempt:
-    """`stopped` tells the engine's own cancel from one that the tool raised, which is an outcome."""
-
     def __init__(
         self,
         services: Services,
@@ -46,26 +42,28 @@ class Attempt:
         invoke: Callable[[ToolContext[Any], Mapping[str, Any]], Awaitable[Any]],
         ctx: ToolContext[Any],
         arguments: Mapping[str, Any],
-        stopped: Callable[[], bool],
+        is_stopped: Callable[[], bool],
     ) -> None:
-        self._services, self._tool, self._arguments, self._stopped = services, tool, arguments, stopped
-        self._invoke, self.ctx = invoke, ctx
-        self.cause = ""
-        """Why the outcome is unknown."""
-        self.straggler: asyncio.Task[Data | None] | None = None
-        """A thread that went past the timeout, and may still take effect."""
-        self.ended_at: float | None = None
-        """When it ended with an unknown outcome."""
+        """`is_stopped` tells the engine's own cancel from one that the tool raised, which is an outcome."""
+        self.ctx = ctx
+        self.straggler: asyncio.Task[Outcome | Unknown] | None = None
+        """Waits for a thread that went past the timeout, and may still take effect."""
+        self._services = services
+        self._tool = tool
+        self._invoke = invoke
+        self._arguments = arguments
+        self._is_stopped = is_stopped
         self._task = asyncio.current_task()
 
-    async def invoke(self, retry: bool) -> Data | None:
-        """`retry` says whether the tool has a retry left."""
+    async def invoke(self, may_retry: bool) -> Outcome | Unknown:
+        """Only the outcome of a `once` tool can be unknown."""
         rules = self._tool.rules
         if rules.timeout is None:
-            return await self._outcome(self._invoke(self.ctx, self._arguments), retry)
+            return await self._outcome(self._invoke(self.ctx, self._arguments), may_retry)
         if not (rules.blocking and rules.effect is Effect.ONCE):
-            return await self._outcome(self._timed(rules.timeout), retry)
-        task = asyncio.create_task(self._outcome(self._invoke(self.ctx, self._arguments), retry))
+            return await self._outcome(self._timed(rules.timeout), may_retry)
+        # A thread cannot be stopped, so its outcome is still wanted after the timeout.
+        task = asyncio.create_task(self._outcome(self._invoke(self.ctx, self._arguments), may_retry))
         try:
             await asyncio.wait([task], timeout=rules.timeout)
         except asyncio.CancelledError:
@@ -73,8 +71,8 @@ class Attempt:
             raise
         if task.done():
             return task.result()
-        self.cause, self.straggler = f"It took more than its timeout of {rules.timeout:g} s", task
-        return None
+        self.straggler = task
+        return Unknown(f"It took more than its timeout of {rules.timeout:g} s")
 
     async def _timed(self, timeout: float) -> Any:
         try:
@@ -85,57 +83,56 @@ class Attempt:
                 raise TimeoutError(f"It took more than its timeout of {timeout:g} s") from None
             raise
 
-    async def _outcome(self, call: Awaitable[Any], retry: bool) -> Data | None:
+    async def _outcome(self, call: Awaitable[Any], may_retry: bool) -> Outcome | Unknown:
         try:
-            return {"outcome": "done", "result": await call}
+            return Done(await call)
         except BaseException as error:
-            self._pass_on(error)
-            if self._tool.rules.effect is not Effect.ONCE or isinstance(error, NotExecuted):
-                outcome = {"outcome": "retry", "backoff": True} if retry else {"outcome": "failed"}
-                return {**outcome, **self.failure(error)}
-            return self._outcome_of_once(error)
+            self._raise_unless_the_tools_own(error)
+            if self._tool.rules.effect is Effect.ONCE and not isinstance(error, NotExecuted):
+                return self._outcome_of_once(error)
+            return TryAgain(self.error(error), backoff=True) if may_retry else Failed(self.error(error))
 
-    def _outcome_of_once(self, error: BaseException) -> Data | None:
+    def _outcome_of_once(self, raised: BaseException) -> Outcome | Unknown:
         """Any error may have come after the effect, unless the tool itself says `NotExecuted`."""
-        if isinstance(error, Withheld):
-            return {"outcome": "failed", "final": True, **self.failure(error)}
-        if isinstance(error, Prevented):
-            return {"outcome": "failed", "risk": Risk.NONE, **self.failure(error.__cause__ or error)}
+        if isinstance(raised, Withheld):
+            return Failed({**self.error(raised), "final": True})
+        if isinstance(raised, Prevented):
+            return Failed({**self.error(raised.__cause__ or raised), "risk": Risk.NONE})
         # Middleware chooses what the caller is shown, and the tool's own error decides the risk.
-        own = error.__cause__ or error if isinstance(error, Masked | Replaced) else error
-        failure = self.failure(error.error if isinstance(error, Replaced) else own)
-        if is_lost_reply(error):
-            self.cause = f"It raised {failure['type']} ({failure['message']})"
-            self.ended_at = self._services.store.clock.now()
-            return None
-        risk = Risk.CORRECTION if is_correction(own) else Risk.POSSIBLE
-        if isinstance(error, Masked):
-            return {"outcome": "done", "result": error.result, "risk": risk, **failure}
-        return {"outcome": "failed", "risk": risk, **failure}
+        own = raised.__cause__ or raised if isinstance(raised, Masked | Replaced) else raised
+        error = self.error(raised.error if isinstance(raised, Replaced) else own)
+        if is_lost_reply(raised):
+            return Unknown(
+                f"It raised {error['type']} ({error['message']})", self._services.store.clock.now()
+            )
+        error["risk"] = Risk.CORRECTION if is_correction(own) else Risk.POSSIBLE
+        return Done(raised.result, masked=error) if isinstance(raised, Masked) else Failed(error)
 
-    def failure(self, error: BaseException) -> Data:
-        return {"type": type(error).__name__, "message": self._services.error_text(error), "at": place(error)}
+    def error(self, raised: BaseException) -> Error:
+        return {
+            "type": type(raised).__name__,
+            "message": self._services.error_text(raised),
+            "at": place(raised),
+        }
 
-    def _pass_on(self, error: BaseException) -> None:
-        if isinstance(error, KeyboardInterrupt) or (not self.straggler and self._stopped()):
+    def _raise_unless_the_tools_own(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) or (not self.straggler and self._is_stopped()):
             raise error
-        # A coroutine is closed from outside its task. Inside it, this is the tool's own error.
-        if isinstance(error, GeneratorExit) and not (
-            asyncio._get_running_loop() and asyncio.current_task() is self._task
-        ):
+        # A coroutine is closed from outside its task. Inside it, `GeneratorExit` is the tool's own error.
+        is_inside = asyncio._get_running_loop() and asyncio.current_task() is self._task
+        if isinstance(error, GeneratorExit) and not is_inside:
             raise error
 
-    async def reconcile(self) -> Data | None:
+    async def reconcile(self) -> Done | TryAgain | Unknown:
         try:
             async with asyncio.timeout(RECONCILE_TIMEOUT):
                 result = await self._tool.reconcile(self.ctx, self._arguments)
         except NotExecuted as error:
             text = self._services.error_text(error) or "The call did not take effect."
-            return {"outcome": "retry", "by": "reconcile", "type": "NotExecuted", "message": text}
+            return TryAgain(not_executed(text), {"by": "reconcile"})
         except OutcomeUnknown:
-            return None
+            return Unknown("")
         except BaseException as error:
-            self._pass_on(error)
-            self.cause = f"reconcile raised {type(error).__name__} ({self._services.error_text(error)})"
-            return None
-        return {"outcome": "done", "by": "reconcile", "result": result}
+            self._raise_unless_the_tools_own(error)
+            return Unknown(f"reconcile raised {type(error).__name__} ({self._services.error_text(error)})")
+        return Done(result, {"by": "reconcile"})

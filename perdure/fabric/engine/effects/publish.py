@@ -1,41 +1,45 @@
 """A workflow's message to a topic."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from perdure.fabric.dispatch import topics
-from perdure.fabric.dispatch.origin import Origin
-from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.log.changes import Draft
-from perdure.fabric.log.ledger import Fact
-from perdure.fabric.log.patience import retrying
+from perdure.fabric.commands import topics
+from perdure.fabric.commands.origin import Origin
+from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
+from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.log.changes import PendingEvent
+from perdure.fabric.log.events import TOPIC_PUBLISHED, DecodedEvent
 from perdure.kernel.core.identity import TopicId
-from perdure.kernel.messaging.events import EventKind as Kind
-
-if TYPE_CHECKING:
-    from perdure.fabric.engine.execution import Execution
 
 
-class Publish(Effect):
-    """It is idempotent, so after a crash it is simply performed again."""
+class Publish(BaseEffect):
+    """The publication's id is derived from the key, so after a crash it is simply made again."""
 
-    def __init__(self, execution: "Execution", key: str, topic: str, payload: Any) -> None:
-        super().__init__(execution, key)
-        self._topic, self._payload = topic, payload
+    def __init__(self, scope: RunScope, key: str, topic: str, payload: Any) -> None:
+        super().__init__(scope, key)
+        self._topic = topic
+        self._payload = payload
 
     def __str__(self) -> str:
         return f"publish({self._topic!r})"
 
-    async def perform(self) -> Draft:
-        log, meta = self.log, self.execution.meta
-        await log.commit()
-        await self.proceed()
-        topic, id = TopicId(meta.tenant, self._topic), log.name("pub_", self.key)
-        origin = Origin.of(log.ledger.start)
-        followers = await retrying(
-            lambda: topics.publish(log.store, topic, self._payload, id, meta.caller, origin)
-        )
-        data = {"key": self.key, "call": str(self), "topic": self._topic, "followers": followers}
-        return log.draft(Kind.TOPIC_PUBLISHED, data)
+    async def prepare(self) -> Next:
+        return Action(self._publish)
 
-    def value(self, fact: Fact) -> int:
-        return int(fact.data["followers"])
+    async def _publish(self) -> PendingEvent:
+        log = self.log
+        followers = await topics.publish(
+            log.store,
+            TopicId(log.run.tenant, self._topic),
+            self._payload,
+            log.derive_id("pub_", self.key),
+            self.scope.meta.caller,
+            Origin.of(log.progress.start),
+        )
+        return log.encode(
+            TOPIC_PUBLISHED(
+                {"key": self.key, "call": str(self), "topic": self._topic, "followers": followers}
+            )
+        )
+
+    def value(self, event: DecodedEvent) -> int:
+        return int(event.data["followers"])

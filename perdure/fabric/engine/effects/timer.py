@@ -1,36 +1,35 @@
 """A durable timer."""
 
 import math
-from typing import TYPE_CHECKING
 
-from perdure.fabric.engine.effects.effect import Effect
-from perdure.fabric.log.changes import Draft
-from perdure.fabric.log.ledger import Fact
+from perdure.fabric.engine.effects.base import BaseEffect, Next
+from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.engine.wait_queue import Wait
+from perdure.fabric.log.events import TIMER_FIRED, TIMER_STARTED, DecodedEvent
 from perdure.fabric.log.wording import moment
 from perdure.kernel.core.options import MAX_SECONDS
-from perdure.kernel.messaging.events import EventKind as Kind
-
-if TYPE_CHECKING:
-    from perdure.fabric.engine.execution import Execution
 
 
-class Timer(Effect):
+class Timer(BaseEffect):
+    """Ends after `delay`, or at the time `until`."""
+
     def __init__(
-        self, execution: "Execution", key: str, delay: float = math.inf, until: float | None = None
+        self, scope: RunScope, key: str, delay: float = math.inf, until: float | None = None
     ) -> None:
-        super().__init__(execution, key)
-        self._delay, self._until = min(delay, MAX_SECONDS), until
+        super().__init__(scope, key)
+        self._delay = min(delay, MAX_SECONDS)
+        self._until = until
 
     def __str__(self) -> str:
         return f"a timer ({self.key})"
 
-    async def perform(self) -> Draft:
-        until = self.trail.until
+    async def prepare(self) -> Next:
+        until = self.progress.until
         if until is None:
             until = self.now() + self._delay if self._until is None else self._until
-            self.log.record(Kind.TIMER_STARTED, key=self.key, until=until)
-        await self.wait(f"a timer, until {moment(max(until, 0))}", until=until)
-        return self.log.draft(Kind.TIMER_FIRED, {"key": self.key})
+            self.log.record(TIMER_STARTED({"key": self.key, "until": until}))
+        await self.wait(Wait(f"a timer, until {moment(max(until, 0))}", until=until))
+        return self.log.encode(TIMER_FIRED({"key": self.key}))
 
-    def value(self, fact: Fact) -> None:
+    def value(self, event: DecodedEvent) -> None:
         return None

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.backstage import Backstage
+from perdure.fabric.internals import RuntimeInternals
 from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import InvalidInput
@@ -65,7 +65,7 @@ def chat(
 async def _local(database: Database, app: App, agent: str, thread: str, again: str | None) -> Exit:
     team = [each.name for each in app.agents]
     async with database.worker(app, worker="own") as rt:
-        await Backstage(rt).check_executable(agent)
+        await RuntimeInternals(rt).check_executable(agent)
         return await _hold(Local(rt, team, agent, thread), agent, thread, again)
 
 

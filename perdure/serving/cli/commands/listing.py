@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.core.commands import option
 from perdure.kernel.runtime.records import RequestKind, Status

@@ -10,7 +10,7 @@ import typer
 
 from perdure.agents.arriving import from_keyboard
 from perdure.agents.workflow import Workflow
-from perdure.fabric.backstage import Backstage
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import App, plain
@@ -161,7 +161,7 @@ class _Job:
         if (owner := state.agent) != self.agent.name:
             raise Conflict(f"Run {run_id} is of the agent {owner}, not {self.agent.name}. Name that agent.")
         if not state.status.ended:
-            await Backstage(rt).check_executable(state.agent)
+            await RuntimeInternals(rt).check_executable(state.agent)
         return run
 
     def _say_stopped(self, run: Run[Any], state: RunState) -> None:

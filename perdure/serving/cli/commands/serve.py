@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from perdure import serving
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.signals import until_told_to_stop
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.workers.shutdown import until_told_to_stop
 from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
@@ -100,7 +100,7 @@ async def _serve(
 
         async def drain() -> None:
             gateway.close()
-            await asyncio.gather(stack.aclose(), Backstage(rt).drain())
+            await asyncio.gather(stack.aclose(), RuntimeInternals(rt).drain())
 
         stopping = asyncio.create_task(until_told_to_stop(drain))
         await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first

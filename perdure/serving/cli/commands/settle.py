@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from perdure.agents.arriving import from_keyboard
-from perdure.fabric.dispatch.requests import Request
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.log.measures import COST, DOWNTIME, MEASURES
+from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
 from perdure.fabric.views.stats import Figure
 from perdure.kernel.runtime.telemetry import Measure
 from perdure.serving.cli import options, wording

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.log.store import logger
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.gateway.delivery.conversations import Conversations
@@ -20,7 +20,7 @@ from perdure.serving.gateway.gateway import Gateway
 
 
 def check_channels(rt: Runtime, channels: Sequence[Channel]) -> None:
-    agents, accounts = Backstage(rt).agents, [label_of(each) for each in channels]
+    agents, accounts = RuntimeInternals(rt).agents, [label_of(each) for each in channels]
     for channel in channels:
         if agents and channel.agent not in agents:
             raise ConfigError(
@@ -35,7 +35,7 @@ def check_channels(rt: Runtime, channels: Sequence[Channel]) -> None:
 
 @asynccontextmanager
 async def delivering(rt: Runtime, gateway: Gateway, channels: Sequence[Channel]) -> AsyncIterator[None]:
-    store, tasks = Backstage(rt).store, []
+    store, tasks = RuntimeInternals(rt).store, []
     for channel in channels:  # now, as the lease or the platform may be long in coming
         await announce(store, channel)
     for channel in channels:
@@ -53,7 +53,7 @@ async def delivering(rt: Runtime, gateway: Gateway, channels: Sequence[Channel])
 
 async def _serve(rt: Runtime, gateway: Gateway, channel: Channel) -> None:
     async with channel.connect(), asyncio.TaskGroup() as tasks:
-        tasks.create_task(keep_announcing(Backstage(rt).store, channel))
+        tasks.create_task(keep_announcing(RuntimeInternals(rt).store, channel))
         conversations = Conversations(rt, gateway, channel, tasks)
         await conversations.resume()
         await _persist(channel, partial(_listen, channel, Reception(conversations)))

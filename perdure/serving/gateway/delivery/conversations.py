@@ -3,10 +3,10 @@
 import asyncio
 from typing import NamedTuple
 
-from perdure.fabric.backstage import Backstage
-from perdure.fabric.dispatch.ownership import prefix_of
-from perdure.fabric.log.slips import Shelf
+from perdure.fabric.commands.ownership import prefix_of
+from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.storage.register import RecordSet
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.serving.channels.protocol import Channel, Inbound
 from perdure.serving.gateway.delivery.courier import Courier
@@ -35,7 +35,7 @@ class Conversations:
     def __init__(self, rt: Runtime, gateway: Gateway, channel: Channel, tasks: asyncio.TaskGroup) -> None:
         self._gateway, self.channel, self._tasks = gateway, channel, tasks
         self._rt = rt.tenant(channel.tenant)
-        self.backstage, self._post = Backstage(self._rt), Post(channel)
+        self.internals, self._post = RuntimeInternals(self._rt), Post(channel)
         self._prefix = f"{channel.name}:{channel.account} {channel.agent} "
         self._couriers: dict[Conversation, Courier] = {}
 
@@ -43,7 +43,7 @@ class Conversations:
         """Take up every private chat, and those in groups that have begun."""
         for user in self.channel.users:
             await self.courier(Conversation(user, user))
-        async for slip in Shelf(self.backstage.store, self.channel.tenant, SHELF).all(self._prefix):
+        async for slip in RecordSet(self.internals.store, self.channel.tenant, SHELF).all(self._prefix):
             place, _, user = slip.key.removeprefix(self._prefix).partition(" ")
             chat, _, topic = place.partition(_TOPIC)
             if self.allows(chat, user):
@@ -72,7 +72,7 @@ class Conversations:
 
     async def courier(self, conversation: Conversation) -> Courier:
         if conversation not in self._couriers:
-            store, (chat, user, topic) = self.backstage.store, conversation
+            store, (chat, user, topic) = self.internals.store, conversation
             place = f"{chat}{_TOPIC}{topic}" if topic else chat
             cursor = Cursor(store, self.thread(conversation), f"{self._prefix}{place} {user}")
             await cursor.load()
@@ -85,7 +85,7 @@ class Conversations:
         """A person has acted, so whatever waited for one may have moved."""
         for courier in self._couriers.values():
             if courier.paused or courier is also:
-                courier.bell.ring()
+                courier.bell.set()
 
     async def question(self, message: Inbound) -> str | None:
         """The request that this message replies to."""

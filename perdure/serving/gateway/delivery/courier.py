@@ -4,10 +4,10 @@ from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
 
-from perdure.fabric.dispatch.requests import Request
-from perdure.fabric.log.hub import Bell
-from perdure.fabric.log.store import Store, logger
+from perdure.fabric.commands.settle import Request
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.storage.hints import WakeFlag
+from perdure.fabric.storage.store import Store, logger
 from perdure.kernel.core.errors import RunNotFound
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.runtime.records import RunRecord, Status
@@ -28,13 +28,13 @@ class Courier:
         self._rt, self._store, self._post, self._channel = rt, store, post, post.channel
         self.cursor, self.chat, self.user = cursor, chat, user
         self._topic = topic
-        self.bell, self.paused = Bell(), False
+        self.bell, self.paused = WakeFlag(), False
         self._notices: deque[str] = deque(maxlen=NOTICES)
 
     def tell(self, notice: str) -> None:
         """Unlike what a run says, a notice is not stored."""
         self._notices.append(notice)
-        self.bell.ring()
+        self.bell.set()
 
     async def work(self) -> None:
         pause = 0.0
@@ -48,7 +48,7 @@ class Courier:
                 logger.exception("Delivery to %s chat %s will be tried again.", self._channel.name, self.chat)
                 await self.bell.wait(pause)
             else:
-                await self.bell.wait(self._store.hub.poll * (1 if busy else IDLE_POLLS))
+                await self.bell.wait(self._store.hints.poll * (1 if busy else IDLE_POLLS))
 
     async def _round(self) -> bool:
         """Gives whether more is likely soon."""

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from perdure.fabric.log.slips import DELIVERY_SHELF, Shelf
-from perdure.fabric.log.store import Store
+from perdure.fabric.storage.register import DELIVERY_SHELF, RecordSet
+from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import Conflict
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.records import RunRecord, Status
@@ -23,7 +23,7 @@ class Cursor:
 
     def __init__(self, store: Store, thread: AgentId, key: str) -> None:
         self._store, self._thread, self._key = store, thread, key
-        self._shelf = Shelf(store, thread.tenant, SHELF)
+        self._shelf = RecordSet(store, thread.tenant, SHELF)
         self._slip: Slip | None = None
         self._data: dict[str, Any] = {"floor": store.clock.now() - SLACK, "runs": {}, "questions": []}
 
@@ -46,7 +46,7 @@ class Cursor:
         runs = await self._recent()
         newest = next(iter(runs), None)
         for id in known.keys() - runs.keys():
-            if run := await store.ask(partial(store.backend.runs.get, self._thread.tenant, id)):
+            if run := await store.runs.get(self._thread.tenant, id):
                 runs[id] = run
         # A failed run that was resumed has a later ending.
         owed = {id: run for id, run in runs.items() if known.get(id, {}).get("ended") != run.seq}
@@ -65,7 +65,7 @@ class Cursor:
         store, thread, runs = self._store, self._thread, dict[str, RunRecord]()
         find = partial(store.backend.runs.find, thread.tenant, agent=thread.name, thread=thread.key)
         while True:
-            page = await store.ask(partial(find, after=next(reversed(runs), None), limit=PAGE))
+            page = await store.retrying(partial(find, after=next(reversed(runs), None), limit=PAGE))
             recent = {run.id: run for run in page if run.created_at >= self._data["floor"]}
             runs |= recent
             if len(recent) < PAGE:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from perdure.fabric.log.slips import Shelf
-from perdure.fabric.log.store import Store
+from perdure.fabric.storage.register import RecordSet
+from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.runtime.register import Slip
 
@@ -16,7 +16,7 @@ LEASE = 8.0
 
 class Lease:
     def __init__(self, store: Store, tenant: str, key: str) -> None:
-        self._shelf, self._codec, self._key = Shelf(store, tenant, "channel"), store.codec, key
+        self._shelf, self._codec, self._key = RecordSet(store, tenant, "channel"), store.codec, key
         self._mine: Slip | None = None
 
     async def hold(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:

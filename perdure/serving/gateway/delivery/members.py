@@ -3,9 +3,9 @@
 import asyncio
 from functools import partial
 
-from perdure.fabric.dispatch import schedules
-from perdure.fabric.dispatch.origin import Origin, member_key, store_members
-from perdure.fabric.log.store import Store
+from perdure.fabric.commands import schedules
+from perdure.fabric.commands.origin import Origin, member_key, store_members
+from perdure.fabric.storage.store import Store
 from perdure.kernel.core.identity import Caller
 from perdure.serving.channels.protocol import Channel
 
@@ -30,7 +30,7 @@ async def keep_announcing(store: Store, channel: Channel) -> None:
         if (lists := (dict(channel.users), set(channel.groups))) != announced:
             await announce(store, channel)
             announced = lists
-        await asyncio.sleep(store.hub.poll)
+        await asyncio.sleep(store.hints.poll)
 
 
 def _origin_by_thread(channel: Channel, caller: Caller, thread: str) -> Origin | None:

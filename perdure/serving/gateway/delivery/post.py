@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 
-from perdure.fabric.log.store import logger
+from perdure.fabric.storage.store import logger
 from perdure.serving.channels.protocol import Channel, ChannelError, Outbound
 
 MAX_PAUSE = 60

@@ -4,8 +4,8 @@ import base64
 import math
 from typing import Any
 
-from perdure.fabric.dispatch.requests import Request, request_from
-from perdure.fabric.log.store import logger
+from perdure.fabric.commands.settle import Request, request_from
+from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import (
     AlreadySettled,
     Conflict,
@@ -28,7 +28,7 @@ STRANGERS_LOGGED = 1000
 class Reception:
     def __init__(self, conversations: Conversations) -> None:
         self._conversations, self._channel = conversations, conversations.channel
-        self._backstage = conversations.backstage
+        self._internals = conversations.internals
         self._strangers: set[tuple[str, str]] = set()
 
     async def take(self, event: Inbound | Press) -> None:
@@ -92,7 +92,7 @@ class Reception:
         thread = self._conversations.thread(Conversation.of(message))
         session = self._conversations.session(message.chat, message.user)
         unfinished = {status for status in Status if not status.ended}
-        runs = await self._backstage.runs(
+        runs = await self._internals.runs(
             statuses=unfinished, agent=thread.name, thread=thread.key, limit=MAX_PAGE
         )
         for run in runs:  # newest first, so that none begins because the one ahead has gone
@@ -100,11 +100,11 @@ class Reception:
         return None if runs else wording.IDLE
 
     async def _open(self, id: str) -> Request | None:
-        record = await self._backstage.request(id)
+        record = await self._internals.request(id)
         if record is None or record.outcome is not None:
             return None
         return request_from(
-            self._channel.tenant, record.lineage[-1], self._backstage.codec.decode(record.data)
+            self._channel.tenant, record.lineage[-1], self._internals.codec.decode(record.data)
         )
 
     async def _answer(self, message: Inbound, id: str) -> str | None:

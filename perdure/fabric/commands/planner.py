@@ -1,0 +1,143 @@
+"""The schedules that agents make for their own threads."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from weakref import WeakValueDictionary
+
+from perdure.fabric.commands import schedules
+from perdure.fabric.commands.cron import Cron
+from perdure.fabric.commands.origin import Origin
+from perdure.fabric.commands.schedules import Overlap
+from perdure.fabric.services import Services
+from perdure.fabric.storage.register import RecordSet
+from perdure.fabric.storage.store import Data
+from perdure.kernel.agent.planning import Plan
+from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.errors import InvalidInput, NotAllowed
+from perdure.kernel.core.identity import AgentId, RunMeta, Trust
+from perdure.kernel.runtime.register import Slip
+
+LOOK_AHEAD = 30
+"""The times of a cron line that are checked at once. Any later one that comes too soon is skipped."""
+
+
+class ThreadPlanner:
+    def __init__(self, services: Services) -> None:
+        self._agents, self._store = services.agents, services.store
+        # One run has a thread at a time, so only its own calls can race for the thread's last place.
+        self._turns: WeakValueDictionary[AgentId, asyncio.Lock] = WeakValueDictionary()
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._store.clock.now(), UTC)
+
+    def _records(self, meta: RunMeta) -> RecordSet:
+        return RecordSet(self._store, meta.tenant, schedules.SHELF)
+
+    async def add(self, meta: RunMeta, key: str, plan: Plan, *, limit: int, interval: float) -> Plan:
+        store, shelf, prefix = self._store, self._records(meta), schedules.prefix(meta.address)
+        # A model writes the name, so it is content. Keys and run ids are never encrypted, and leave it out.
+        unnamed = prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
+        once_id = f"{unnamed}@{key}"
+        for id in (once_id, f"{prefix}{plan.name}@{key}"):  # the second is from a call that format 1 began
+            if await store.runs.get(meta.tenant, id):
+                return replace(plan, next_at=None)
+        new = {
+            "name": plan.name,
+            "run": await self._run(meta, plan.input),
+            "key": key,
+            "cron": plan.cron,
+            "tz": plan.tz,
+            "overlap": Overlap.SKIP if plan.cron else Overlap.QUEUE,
+            "catch_up": False,
+            "interval": interval,
+            "once_id": once_id,
+        }
+        async with self._turns.setdefault(meta.address, asyncio.Lock()):
+            while True:
+                slips = await self._by_name(meta)
+                slip = slips.get(plan.name)
+                old = self._changeable(meta, slip) if slip else {"pending": [], "last": None}
+                if old.get("key") == key:
+                    return _plan(plan.name, old)
+                data = {**old, **new, "next": _first(plan, store.clock.now(), interval)}
+                if not slip and len(slips) >= limit:
+                    raise InvalidInput(f"This thread may have only {limit} schedules. Remove one first.")
+                due = store.clock.now() if data["pending"] else data["next"]
+                if await shelf.put(slip.key if slip else unnamed, data, slip, due):
+                    return _plan(plan.name, data)
+
+    async def _run(self, meta: RunMeta, input: str) -> Data:
+        store = self._store
+        run = await store.run(meta.tenant, meta.run_id)
+        start = await store.start_of(run)
+        if len(run.lineage) > 1 or start.get("limits"):
+            raise NotAllowed(
+                "A child run cannot schedule, because that work would outlive its parent and its budget. "
+                "Leave it to the agent at the top."
+            )
+        self._agents[run.agent].admit(input)
+        data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": start["budget"]}
+        # A detached run is under the rules of those that started it, and so is the work that it puts off.
+        data |= {name: start[name] for name in ("governors", "ancestors", "requesters") if name in start}
+        return {
+            "agent": run.agent,
+            "thread": run.thread,
+            "data": {**data, **Origin.of(start).fields()},
+            "busy": Busy.QUEUE,
+            "priority": run.priority,
+        }
+
+    def _changeable(self, meta: RunMeta, slip: Slip) -> Data:
+        data: Data = self._store.codec.decode(slip.data)
+        if not meta.caller.trust.reaches(Trust(data["run"]["data"]["caller"]["trust"])):
+            raise NotAllowed(f"A caller with more trust than {meta.caller.id} made that schedule. Ask them.")
+        return data
+
+    async def _by_name(self, meta: RunMeta) -> dict[str, Slip]:
+        """In format 1 the name is the end of the key."""
+        prefix = schedules.prefix(meta.address)
+        return {
+            self._store.codec.decode(slip.data).get("name", slip.key.removeprefix(prefix)): slip
+            async for slip in self._records(meta).all(prefix)
+        }
+
+    async def plans(self, meta: RunMeta) -> Sequence[Plan]:
+        slips = await self._by_name(meta)
+        return [_plan(name, self._store.codec.decode(slips[name].data)) for name in sorted(slips)]
+
+    async def remove(self, meta: RunMeta, name: str) -> bool:
+        shelf = self._records(meta)
+        if slip := (await self._by_name(meta)).get(name):
+            self._changeable(meta, slip)
+            await shelf.remove(slip.key)
+        return slip is not None
+
+
+def _plan(name: str, data: Data) -> Plan:
+    next_at = data["next"] and datetime.fromtimestamp(data["next"], UTC)
+    return Plan(name, data["run"]["data"]["input"], next_at, data["cron"], data["tz"])
+
+
+def _first(plan: Plan, now: float, interval: float) -> float:
+    if plan.cron is None:
+        # The caller read the clock a moment ago, so a wait of just the interval gets some slack.
+        if plan.next_at is None or plan.next_at.timestamp() < now + interval * 0.9:
+            raise InvalidInput(
+                f"That is too soon. It is now {datetime.fromtimestamp(now, UTC):%Y-%m-%dT%H:%M:%SZ}. "
+                f"Give a time at least {interval:g} seconds later."
+            )
+        return plan.next_at.timestamp()
+    cron = Cron(plan.cron, plan.tz)
+    first = last = schedules.first_time(plan.cron, plan.tz, now)
+    for _ in range(LOOK_AHEAD):
+        if (following := cron.next(last)) is None:
+            break
+        if following - last < interval:
+            raise InvalidInput(
+                f"{plan.cron!r} is too often. Leave at least {interval:g} seconds between runs."
+            )
+        last = following
+    return first

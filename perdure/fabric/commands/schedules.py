@@ -1,0 +1,219 @@
+"""Recurring runs. One worker wins the write that decides a due time, and that time is in the run's id."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from perdure.fabric.commands import control, ownership, starting
+from perdure.fabric.commands.cron import Cron
+from perdure.fabric.commands.origin import Origin, renewed
+from perdure.fabric.commands.ownership import PRIVACY, Privacy
+from perdure.fabric.commands.starting import Start
+from perdure.fabric.services import Services
+from perdure.fabric.storage.register import GRACE, RecordSet
+from perdure.fabric.storage.store import Data, Store, logger, rebuilt
+from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
+from perdure.kernel.core.identity import OWNER, AgentId, Caller
+from perdure.kernel.runtime.register import Slip
+from perdure.kernel.storage.codec import visible
+
+SHELF = "schedule"
+MAX_NAME_BYTES = 300
+
+OWN = "~thread/"
+"""How the names begin of the schedules that agents make for their own threads."""
+
+CATCH_UP = 1000
+"""The most missed times that are made up for."""
+
+
+class Overlap(StrEnum):
+    """What a due time does while the schedule's last run is unfinished."""
+
+    SKIP = "skip"
+    QUEUE = "queue"
+    """The runs share a thread, so it waits its turn."""
+    ALLOW = "allow"
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    name: str
+    agent: str
+    input: Any
+    thread: str | None
+    cron: str | None
+    """None if an agent has scheduled a single run."""
+    tz: str
+    overlap: Overlap
+    catch_up: bool
+    next_at: datetime | None
+    last_run_id: str | None
+    caller: str = OWNER.id
+    """The id of the caller as whom its runs start."""
+
+
+def prefix(thread: AgentId) -> str:
+    digest = hashlib.sha256(f"{thread.name}\n{thread.key}".encode()).hexdigest()
+    return f"{OWN}{digest[:32]}/"
+
+
+async def clear(store: Store, thread: AgentId) -> None:
+    """Remove the schedules that the thread made for itself."""
+    shelf = RecordSet(store, thread.tenant, SHELF)
+    async for slip in shelf.all(prefix(thread)):
+        await shelf.remove(slip.key)
+
+
+def first_time(cron: str, tz: str, now: float) -> float:
+    first = Cron(cron, tz).next(now)
+    if first is None:
+        raise InvalidInput(f"cron= is {cron!r}, which never comes due. Check its day and month.")
+    return first
+
+
+async def upsert(
+    store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool
+) -> None:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidInput(f"The schedule's name is over {MAX_NAME_BYTES} bytes. Shorten it.")
+    if name.startswith(OWN):
+        raise InvalidInput(f"Names that begin with {OWN} are for agents' own schedules. Choose another.")
+    shelf, following = RecordSet(store, tenant, SHELF), first_time(cron, tz, store.clock.now())
+    thread = asked.thread or (f"schedule:{name}" if overlap is Overlap.QUEUE else None)
+    run = {
+        "agent": asked.agent,
+        "thread": thread,
+        "data": asked.data,
+        "busy": asked.busy,
+        "priority": asked.priority,
+    }
+    user = asked.data["caller"] if PRIVACY in asked.data else None
+    if user:
+        ownership.check_prefix(name, user)
+    if user and thread:
+        address = AgentId(tenant, asked.agent, thread)
+        await ownership.check_thread(store, address, user, Privacy(asked.data[PRIVACY]))
+    while True:
+        slip = await shelf.get(name)
+        old = store.codec.decode(slip.data) if slip else {"pending": [], "last": None}
+        if user and slip and not _is_users(store, slip, user):
+            raise NotAllowed(f"The schedule {name} is another caller's. Give each caller names of their own.")
+        # An application that declares its schedules at each start must not lose the times that it missed.
+        same = (old.get("cron"), old.get("tz")) == (cron, tz)
+        data = {**old, "run": run, "cron": cron, "tz": tz, "overlap": overlap, "catch_up": catch_up}
+        data["next"] = old["next"] if same else following
+        if await shelf.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
+            return
+
+
+async def find(store: Store, tenant: str, prefix: str = "", user: Caller | None = None) -> list[Schedule]:
+    """With `user`, only theirs."""
+    return [
+        _schedule(slip.key, store.codec.decode(slip.data))
+        async for slip in RecordSet(store, tenant, SHELF).all(prefix)
+        if user is None or _is_users(store, slip, user)
+    ]
+
+
+async def remove(store: Store, tenant: str, name: str, user: Caller | None) -> bool:
+    """With `user`, only if it is theirs. Gives whether it was removed."""
+    shelf = RecordSet(store, tenant, SHELF)
+    if user and not ((slip := await shelf.get(name)) and _is_users(store, slip, user)):
+        return False
+    return await shelf.remove(name)
+
+
+def _is_users(store: Store, slip: Slip, user: Caller) -> bool:
+    return ownership.is_callers(store.codec.decode(slip.data)["run"]["data"], user)
+
+
+async def make_revocable(store: Store, tenant: str, choose: Callable[[Caller, str], Origin | None]) -> None:
+    """Give an origin to schedules that the application or format 1 stored, by their caller and thread."""
+    shelf = RecordSet(store, tenant, SHELF)
+    async for listed in shelf.all():
+        slip: Slip | None = listed
+        while slip:
+            data = store.codec.decode(slip.data)
+            start = data["run"]["data"]
+            origin = choose(rebuilt(Caller, start["caller"]), data["run"]["thread"] or "")
+            if origin is None or Origin.of(start).is_revocable:
+                break
+            if await shelf.put(slip.key, _with_origin(data, origin), slip, slip.due):
+                break
+            slip = await shelf.get(slip.key)
+
+
+def _with_origin(data: Data, origin: Origin) -> Data:
+    run = data["run"]
+    return {**data, "run": {**run, "data": {**run["data"], **origin.fields()}}}
+
+
+def _schedule(name: str, data: Data) -> Schedule:
+    run, next_at = data["run"], data["next"] and datetime.fromtimestamp(data["next"], UTC)
+    return Schedule(
+        *(name, run["agent"], visible(run["data"]["input"]), run["thread"], data["cron"], data["tz"]),
+        *(Overlap(data["overlap"]), data["catch_up"], next_at, data["last"]),
+        caller=run["data"]["caller"]["id"],
+    )
+
+
+async def fire(services: Services, slip: Slip) -> None:
+    store, name = services.store, slip.key
+    shelf, data = RecordSet(store, slip.tenant, SHELF), store.codec.decode(slip.data)
+    if not (origin := await renewed(store, slip.tenant, data["run"]["data"])):
+        if await store.register.remove(slip.tenant, SHELF, name, slip.stamp):
+            logger.warning(
+                "Schedule %s is removed, because its caller has lost the access that made it.", name
+            )
+        return
+    data = _with_origin(data, origin)
+    if not data["pending"]:
+        data = await _decide(store, slip, data)
+    mine = await shelf.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])
+    if mine and data["pending"]:
+        run, last = data["run"], data["last"]
+        if data["overlap"] == Overlap.SKIP and data["pending"][1:] and not run["thread"]:
+            # Runs that make up for missed times must not overlap either.
+            run = {**run, "thread": f"schedule:{data['pending'][0]}", "busy": Busy.QUEUE}
+        for id in data["pending"]:
+            last = await _start(services, slip.tenant, id, run) or last
+        if data["cron"] is None and data["next"] is None:
+            await store.register.remove(slip.tenant, SHELF, name, mine.stamp)
+        else:
+            await shelf.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
+
+
+async def _decide(store: Store, slip: Slip, data: Data) -> Data:
+    if data["cron"] is None:
+        return {**data, "pending": [data["once_id"]], "next": None}
+    now, cron = store.clock.now(), Cron(data["cron"], data["tz"])
+    times = cron.latest(CATCH_UP if data["catch_up"] else 1, data["next"], now)
+    if data["overlap"] == Overlap.SKIP and data["last"]:
+        last = await store.runs.get(slip.tenant, data["last"])
+        if last and not last.status.ended:
+            logger.warning("Schedule %s skips a time, because run %s is unfinished.", slip.key, last.id)
+            times = []
+    ids = [f"{slip.key}@{datetime.fromtimestamp(each, UTC):%Y-%m-%dT%H:%M:%SZ}" for each in times]
+    rested = times[-1] + data.get("interval", 0) - 1 if times else now
+    return {**data, "pending": ids, "next": cron.next(max(now, rested))}
+
+
+async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:
+    """Gives the run that has the input, unless `busy` refuses it."""
+    data = {**run["data"], "caller": rebuilt(Caller, run["data"]["caller"])}
+    asked = Start(id, run["agent"], run["thread"], data, Busy(run["busy"]), run["priority"])
+    try:
+        started = await starting.start(services.store, tenant, asked)
+    except Conflict:  # that time has had its run, from the schedule as it was before
+        return id
+    except (ThreadBusy, NotAllowed) as error:
+        logger.warning("The scheduled run %s is skipped: %s", id, error)
+        return None
+    if asked.busy is Busy.INTERRUPT:
+        await control.cancel_ahead(services, tenant, id, data["caller"])
+    return started.id

@@ -1,0 +1,201 @@
+"""Requests as people see and settle them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from perdure.agents.editing import Editing
+from perdure.agents.values import validate
+from perdure.fabric.commands import entitlement
+from perdure.fabric.log.decisions import EXPIRED, decide, settling_command
+from perdure.fabric.log.recording import Recording
+from perdure.fabric.storage.store import Data, Store
+from perdure.kernel.core.commands import command
+from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
+from perdure.kernel.core.identity import Caller
+from perdure.kernel.core.options import checked_name
+from perdure.kernel.runtime.records import RequestKind, RequestRecord
+from perdure.kernel.storage.codec import StoredObject, visible
+from perdure.kernel.tools.tool import Gated
+
+_JSON_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Something that a person must settle. A question has no `tool` and no `arguments`."""
+
+    id: str
+    kind: RequestKind
+    run_id: str
+    tenant: str
+    tool: str | None
+    arguments: Mapping[str, Any]
+    prompt: str
+    to: str | None
+    expires_at: datetime | None
+    schema: Mapping[str, Any] | None
+    """The JSON Schema of a question's answer."""
+    opened_at: datetime
+    agent: str
+    thread: str
+    caller: str
+    """The id of the caller for whom the run asks."""
+
+    @property
+    def command(self) -> str:
+        """How to settle it from a shell."""
+        return settling_command(self.kind, self.id, self.tenant)
+
+
+def request_from(tenant: str, run_id: str, data: Data) -> Request:
+    expires_at = None if data["expires_at"] is None else datetime.fromtimestamp(data["expires_at"], UTC)
+    return Request(
+        data["id"],
+        RequestKind(data["kind"]),
+        run_id,
+        tenant,
+        data["tool"],
+        visible(data["arguments"]),
+        data["prompt"],
+        data["to"],
+        expires_at,
+        data.get("schema"),
+        datetime.fromtimestamp(data["opened_at"], UTC),
+        data["agent"],
+        data["thread"],
+        data["caller"],
+    )
+
+
+async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list[Request]:
+    records = await store.requests.find(tenant, limit=limit, **filters)
+    return _requests(store, tenant, records)
+
+
+async def addressed_to(
+    caller: Caller, store: Store, tenant: str, *, limit: int, **filters: Any
+) -> list[Request]:
+    lookup = partial(store.requests.find, tenant, limit=limit, **filters)
+    records = [each for to in caller.addresses for each in await lookup(to=to)]
+    records.sort(key=lambda each: (each.opened_at, each.id))
+    return _requests(store, tenant, records[:limit])
+
+
+def _requests(store: Store, tenant: str, records: Sequence[RequestRecord]) -> list[Request]:
+    return [request_from(tenant, each.lineage[-1], store.codec.decode(each.data)) for each in records]
+
+
+async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -> RequestRecord:
+    checked_name(request_id, "The request's id")
+    record = await store.requests.get(tenant, request_id)
+    if record is None:
+        raise RequestNotFound(
+            f"Tenant {tenant} has no request {request_id} in this database. "
+            "Check the URL (--url) and the tenant. "
+            f"`{command('requests', tenant=tenant)}` lists the open ones."
+        )
+    if record.kind is not kind:
+        advice = settling_command(record.kind, request_id, tenant)
+        raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {advice}.")
+    return record
+
+
+def approval(
+    values: Recording, request: RequestRecord, arguments: Data | None, tools: Mapping[str, Gated]
+) -> Data:
+    """If the tool is not among `tools`, its worker checks an edit, and asks again if that is wrong."""
+    if not isinstance(arguments, Mapping | None):
+        raise InvalidInput(f"arguments= is a {type(arguments).__name__}. Give a dict of names and values.")
+    asked, editing = values.codec.decode(request.data), Editing(values.codec)
+    before = asked["arguments"]
+    edits = {
+        name: edit
+        for name, edit in values.stored(dict(arguments or {}), "The arguments").items()
+        if name not in before or not editing.is_unchanged(before[name], edit)
+    }
+    if not edits:
+        return {"outcome": "approved"}
+    edited = {**before, **edits}
+    if tool := tools.get(asked["tool"]):
+        values.fix_edit(tool, before, edited)
+    return {"outcome": "approved", "arguments": edited}
+
+
+def resolution(outcome: str, result: Any) -> Data:
+    decisions: dict[str, Data] = {
+        "done": {"result": result},
+        "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
+        "failed": {
+            "type": "Failed",
+            "message": str(visible(result) or "A person found that the call failed."),
+        },
+    }
+    if outcome not in decisions:
+        raise InvalidInput(f"The outcome is {outcome!r}. Use 'done', 'retry' or 'failed'.")
+    return {"outcome": outcome, **decisions[outcome]}
+
+
+def check_result_given(store: Store, request: RequestRecord, decision: Data) -> None:
+    """The worker has the type itself, and asks again if a result is not of it."""
+    doubt = store.codec.decode(request.data)
+    lacks_result = decision["outcome"] == "done" and decision["result"] is None
+    if lacks_result and "needs_result" in doubt and request.outcome is None:
+        raise InvalidInput(
+            f"A workflow waits for the result of {doubt['tool']}, which is of type {doubt['needs_result']}. "
+            f"Give it for request {request.id} with --result, or result=."
+        )
+
+
+def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> Any:
+    """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
+    schema = values.codec.decode(request.data)["schema"]
+    stored = values.stored(answer, "The answer")
+    value = given = visible(stored)
+    if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
+        value = validate(value, kind, "The answer")
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices and value not in choices:
+        raise InvalidInput(f"The answer must be one of: {', '.join(map(repr, choices))}.")
+    # A model is stored by its fields' names, and the schema has their aliases.
+    is_data = isinstance(answer, dict | StoredObject) and isinstance(value, dict)
+    if is_data and (missing := [each for each in schema.get("required", ()) if each not in value]):
+        raise InvalidInput(f"The answer lacks the field {missing[0]}.")
+    was_read_from_text = isinstance(given, str) and not isinstance(value, str)
+    return value if was_read_from_text else stored
+
+
+async def settle(store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller) -> None:
+    """The first decision wins, the same again is harmless, and another is an error."""
+    expires_at = store.codec.decode(request.data)["expires_at"]
+    late = expires_at is not None and expires_at <= store.clock.now()
+    if request.outcome is None:
+        made = EXPIRED if late else {**decision, "by": by.id, "trust": str(by.trust)}
+        if await decide(store, tenant, request.lineage, request.id, made, required=True) and not late:
+            return
+        request = await fetch(store, tenant, request.id, request.kind)
+    first = store.codec.decode(request.outcome or b"{}")
+    who = first.pop("by", None)
+    first.pop("trust", None)
+    if store.codec.digest(first) != store.codec.digest(decision):
+        how = first["outcome"] + (f" by {who}" if who else "")
+        raise AlreadySettled(f"Request {request.id} is already settled: {how}. That decision stands.")
+
+
+def check_entitled(request: RequestRecord, by: Caller) -> None:
+    if not isinstance(by, Caller):
+        raise InvalidInput(f"by= is {by!r}. Give a Caller, such as Caller('alice').")
+    if not entitlement.is_addressee(by, request.to):
+        others = f"{request.to} or " if request.to else ""
+        raise NotAllowed(f"{by.id} may not settle request {request.id}. Only {others}an owner may.")
+
+
+def check_may_approve(
+    store: Store, request: RequestRecord, by: Caller, decision: Data, tools: Mapping[str, Gated]
+) -> None:
+    asked = store.codec.decode(request.data)
+    needed = tools[asked["tool"]].rules.trust if asked["tool"] in tools else None
+    if objection := entitlement.objection(asked, by, "arguments" in decision, needed):
+        raise NotAllowed(f"{by.id} may not approve request {request.id}. {objection}")

@@ -1,0 +1,41 @@
+"""Finds the steering that a run has been sent."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from perdure.fabric.commands.control import ALL
+from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.storage.subjects import STEER
+from perdure.kernel.messaging.events import EventKind as Kind
+
+_ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
+
+
+async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Data, None]:
+    """All the steering that the run has had. It moves from the inbox to the log, never back."""
+    for message in await store.inbox.unread(tenant, run_id, 0, ALL):
+        if message.subject == STEER:
+            yield store.codec.decode(message.data)
+    async for entry in store.entries(tenant, run_id):
+        if entry.kind == Kind.RUN_STEERED:
+            yield await store.data(tenant, run_id, entry)
+
+
+async def steering(store: Store, tenant: str, run_id: str, id: str) -> Data | None:
+    """The steering with this id that the run has had."""
+    async with aclosing(steerings(store, tenant, run_id)) as had:
+        async for data in had:
+            if data["id"] == id:
+                return data
+    return None
+
+
+async def came_too_late(store: Store, tenant: str, run_id: str, id: str) -> bool:
+    """Whether the run had decided how it ends before this steering came, and so will never hear it."""
+    last = await store.events.last(tenant, run_id)
+    if last and last.kind in _ENDINGS and last.seq > 2:
+        [last] = await store.events.read(tenant, run_id, last.seq - 2, 1)
+    if last is None or last.kind != Kind.RUN_ENDING:
+        return False
+    unread = await store.inbox.unread(tenant, run_id, 0, ALL)
+    return any(each.subject == STEER and store.codec.decode(each.data)["id"] == id for each in unread)

@@ -1,0 +1,231 @@
+"""One model call of the loop, with the only layer of retries that it has.
+
+A model call changes nothing outside, so it needs no barrier, and after a crash it is simply made again.
+Pauses between tries are durable timers, during which the run is parked. If the thread has outgrown the
+model's window, the call first asks for a summary, which passes the gate like any other request.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from perdure.agents.agent import Agent
+from perdure.agents.loop import Reply
+from perdure.agents.middleware import through_model
+from perdure.agents.router import client_of, members
+from perdure.fabric.engine import notes
+from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
+from perdure.fabric.engine.effects.live_text import LiveText
+from perdure.fabric.engine.effects.metering import MeteredCalls, as_numbers
+from perdure.fabric.engine.in_flight import WANTED
+from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.engine.wait_queue import Wait
+from perdure.fabric.log import events, history
+from perdure.fabric.log.changes import PendingEvent
+from perdure.fabric.log.events import DecodedEvent, call_key
+from perdure.fabric.log.wording import moment
+from perdure.fabric.storage.retry import retrying
+from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
+from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
+
+MAX_CALLS = 1000
+"""The most tool calls that one reply may hold. More than that is a model stuck in a loop."""
+
+MAX_RETRY_AFTER = 86_400
+"""The longest pause, in seconds, that a provider's `Retry-After` can ask for: that of a daily quota."""
+
+RECHECK_CAP = 900
+"""How often a run looks at a spent cap again. In a rolling deploy, an old worker may have looked last."""
+
+_STOPS = {each.value: each for each in StopReason}
+
+
+class ModelCall(BaseEffect):
+    """`messages` are those of this run so far."""
+
+    expected_errors = (ModelError,)
+    _agent: Agent[Any]
+    """The one that has the conversation."""
+
+    def __init__(self, scope: RunScope, step: int, messages: Sequence[ChatMessage]) -> None:
+        super().__init__(scope, f"model:{step}")
+        self._step = step
+        self._messages = messages
+        self._metered: MeteredCalls | None = None
+        self._live: LiveText | None = None
+        """The text of the try that is under way."""
+
+    async def prepare(self) -> Next:
+        scope = self.scope
+        log = self.log
+        self._agent = scope.agent_named(log.progress.speaker or (await scope.prompt.earlier()).speaker)
+        metered = self._metered = self._metered or MeteredCalls(scope)
+        if self._step > scope.budget.steps:
+            raise Stopped(
+                f"Agent {self._agent.name} made {scope.budget.steps} model calls without an answer. "
+                "Raise Budget(steps=) if it needs more, and resume the run.",
+                "budget_exceeded",
+            )
+        # Otherwise a crash could forget a reply whose text has already been shown.
+        if log.committed < scope.prompt.last_reply:
+            await log.commit()
+        progress = log.progress.effects.get(self.key)  # only a call that has failed or waited has any
+        if progress and progress.until:
+            reason = f"a timer, to call the model again at {moment(progress.until)}"
+            await self.wait(Wait(reason, until=progress.until))
+        if metered.tenant.caps:
+            await self._wait_for_caps(metered)
+        nearly_spent = scope.budget.counts and await scope.budget.check("tokens", "cost", "seconds")
+        if log.mailbox.stale:
+            await log.mailbox.sync()  # for steering
+        notes.take_steering(log, self._step)
+        if nearly_spent:
+            notes.warn_of_budget(log, self._step, nearly_spent)
+        model = await self._model()
+        messages = [*self._messages, *notes.injected_messages(log, self._step)]
+        request = await scope.prompt.request(self._agent, model, messages)
+        act = self._summarize if request.summarizing else self._infer
+        return Action(partial(act, metered, model, request), needs_barrier=False)
+
+    async def _wait_for_caps(self, metered: MeteredCalls) -> None:
+        while spent := await retrying(metered.tenant.spent):
+            if self.progress.capped_until != spent.until:
+                self.log.record(
+                    events.TIMER_STARTED({"key": self.key, "until": spent.until, "limit": spent.name})
+                )
+            reason = f"a timer, until {moment(spent.until)}, as its tenant has spent the limit {spent}"
+            await self.wait(Wait(reason, until=min(spent.until, self.now() + RECHECK_CAP), on_start=True))
+
+    async def _model(self) -> LLMClient:
+        model = await self._agent.choose_model(self.scope.meta)
+        try:
+            client = client_of(model, self.scope.services.resolve_model)
+        except ConfigError as error:
+            raise ModelError(str(error)) from None
+        for each in members(client):
+            if hasattr(each, "prepare"):
+                await each.prepare()
+        return client
+
+    async def _summarize(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> None:
+        await self.scope.prompt.record_summary(self._agent, await self._generate(metered, model, request))
+
+    async def _infer(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> PendingEvent:
+        live = self._live = LiveText(self.log, self._step, self._take())
+        began = time.perf_counter()
+        response = await self._generate(metered, model, request)
+        if response.hosted:
+            await self.scope.policies.count_hosted(self._agent, self.key, response.hosted)
+        event = self._completed(response, live, time.perf_counter() - began)
+        self._live = None
+        return event
+
+    async def _generate(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> LLMResponse:
+        layers = self.scope.policies.layers(self._agent, "model")
+        withheld = bool(layers) and not all(each.live_text for each in layers)
+        on_text = _unheard if request.summarizing or withheld else self._on_text
+        if not layers:
+            return await metered.generate(model, on_text, withheld, request)
+        generate = partial(metered.generate, model, on_text, withheld)
+        response = await through_model(layers, self.scope.meta, request, generate)
+        return replace(response, usage=as_numbers(response.usage))
+
+    def _take(self) -> str:
+        progress = self.log.progress.effects.get(self.key)
+        return f"{self.log.run.epoch}.{progress.failures if progress else 0}"
+
+    def _on_text(self, text: str) -> None:
+        if text and self._live and self.phase in WANTED:
+            self._live.add(text)
+
+    def on_error(self, error: ModelError) -> None:
+        self._live = None
+        if error.code == "context_overflow":
+            self.scope.prompt.refused(error)
+            return
+        failures = self.progress.failures + 1
+        retries = self._agent.retries
+        if not error.retryable or failures >= retries.attempts:
+            raise error
+        pause = max(retries.pause(failures), min(error.retry_after or 0, MAX_RETRY_AFTER))
+        retry: events.ModelRetrying = {
+            "key": self.key,
+            "step": self._step,
+            "take": self._take(),
+            "code": error.code,
+            "message": self.scope.services.error_text(error),
+            "until": self.now() + pause,
+        }
+        self.log.record(events.MODEL_RETRYING(retry))
+
+    def _completed(self, response: LLMResponse, live: LiveText, seconds: float) -> PendingEvent:
+        prompt = self.scope.prompt
+        completed: events.ModelCompleted = {
+            "key": self.key,
+            "step": self._step,
+            "take": live.take,
+            "blocks": self._with_own_ids(response.blocks),
+            "stop": str(response.stop),
+            "model": response.model,
+            "usage": response.usage,
+            "context": prompt.evidence(),
+            "seconds": round(seconds * 1000) / 1000,
+        }
+        shown = live.text
+        if shown and not "".join(each.text for each in response.blocks if isinstance(each, Text)).startswith(
+            shown
+        ):
+            completed["take"] += "'"  # middleware or a fallback gave other text than readers have seen
+        if (memory := prompt.unrecorded_memory()) is not None:
+            completed["memory"] = memory
+        if response.route:
+            completed["route"] = response.route
+        if response.hosted:
+            completed["hosted"] = list(response.hosted)
+        if self._agent is not self.scope.agent:
+            completed["speaker"] = self._agent.name
+        return self.log.encode(events.MODEL_COMPLETED(completed), "The model's reply")
+
+    def _with_own_ids(self, blocks: Sequence[ContentBlock]) -> list[ContentBlock]:
+        """Providers reuse and garble the ids of calls, so each call gets one that follows from its place."""
+        renamed = list(blocks)
+        calls = 0
+        for position, block in enumerate(blocks):
+            if isinstance(block, ToolUse):
+                id = self.log.derive_id("call_", call_key(self._step, calls))
+                renamed[position] = ToolUse(block.name, block.arguments, id, block.raw, block.origin)
+                calls += 1
+        if calls > MAX_CALLS:
+            raise ModelError(
+                f"The model made {calls:,} tool calls in one reply, and the limit is {MAX_CALLS:,}."
+            )
+        return renamed
+
+    def interrupt(self) -> None:
+        if self._metered:
+            self._metered.charge_unfinished()
+        live = self._live
+        self._live = None
+        if live and live.text and self.scope.cancel_requested:
+            kept: events.ModelInterrupted = {
+                "key": self.key,
+                "take": live.take,
+                "text": live.text,
+                "closed": True,
+            }
+            self.log.record(events.MODEL_INTERRUPTED(kept))
+
+    def value(self, event: DecodedEvent) -> Reply:
+        self.scope.prompt.replied(event.data)
+        message = history.message(self.log.run.id, event.kind, event.data, self.log.store.codec)
+        agent = self.scope.agent_named(event.data.get("speaker"))
+        return Reply(
+            agent, notes.injected_messages(self.log, self._step), message, _STOPS[event.data["stop"]]
+        )
+
+
+def _unheard(text: str) -> None:
+    pass

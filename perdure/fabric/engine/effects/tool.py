@@ -1,0 +1,356 @@
+"""One call of a tool, from the body's asking to the event that ends it.
+
+A call has attempts. Each is prepared here, and taken through the gate by `BaseEffect._act`:
+
+1. `prepare` validates the arguments, asks the policies, and waits for approvals. A `once` call also waits
+   until any unconfirmed call that it would repeat is settled.
+2. `_record_intent` logs `tool.started`. Unless the tool only reads, the gate then commits that.
+3. `_invoke` runs the tool's code.
+4. `_conclude` turns the outcome into the call's last event, or logs that there will be another attempt.
+
+So after a crash the log says which is true. With no intent, the attempt never began. With an intent and no
+outcome, it may have: a `read` or `idempotent` tool then runs again, and a `once` tool is in doubt.
+"""
+
+import asyncio
+import time
+from functools import partial
+from typing import Any, cast
+
+from perdure.agents.bindings import Binding, binding_of
+from perdure.agents.delegation import Handoff
+from perdure.agents.middleware import through_tool
+from perdure.agents.threads import ONCE_THREADS
+from perdure.agents.tool import FunctionTool
+from perdure.fabric.engine.effects.attempt import Attempt, Token
+from perdure.fabric.engine.effects.base import Action, Next
+from perdure.fabric.engine.effects.call import Call
+from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt
+from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
+from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
+from perdure.fabric.engine.effects.transaction import delivered_outcome, transact
+from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
+from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.engine.wait_queue import Wait
+from perdure.fabric.log import events, requests
+from perdure.fabric.log.changes import PendingEvent
+from perdure.fabric.log.events import DecodedEvent
+from perdure.fabric.log.late_results import send_outcome
+from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
+from perdure.fabric.log.pipeline import LeaseLost
+from perdure.fabric.log.results import idempotency_key, result_event
+from perdure.fabric.log.unconfirmed import UnconfirmedCall
+from perdure.fabric.log.wording import moment
+from perdure.fabric.storage.store import Data
+from perdure.kernel.agent.bounds import Retry
+from perdure.kernel.core.errors import ToolFailed
+from perdure.kernel.tools.tool import Effect, Tool, ToolContext
+
+ONCE = Effect.ONCE
+READ = Effect.READ
+TRANSACTION = Effect.TRANSACTION
+
+
+class ToolCall(Call[Tool]):
+    """`pauses` are those between attempts."""
+
+    expected_errors = (ToolFailed,)
+
+    def __init__(
+        self,
+        scope: RunScope,
+        key: str,
+        tool: Tool | ToolFailed,
+        arguments: Data,
+        pauses: Retry,
+        call_id: str = "",
+    ) -> None:
+        super().__init__(scope, key, tool, arguments, call_id)
+        self._pauses = pauses
+        self._token: Token | None = None
+        self._unknown: Unknown | None = None
+        """What came of this worker's last attempt, if that is in doubt."""
+        self._began: float | None = None
+        self._notes_read = 0
+        """How many notes of stopped children there were when `prepare` read them."""
+        self._binding: Binding | None = None
+        if not call_id and isinstance(tool, FunctionTool) and tool.rules.effect is ONCE:
+            self._binding = binding_of(tool.fn)
+        if self._binding:
+            self.log.progress.unconfirmed.bindings[key] = self._binding
+
+    # 1. Preparing an attempt.
+
+    async def prepare(self) -> Next:
+        progress = self.progress
+        progress.as_asked = self._as_asked()
+        if self._in_doubt:
+            return self._conclude(await self._recover())
+        if progress.request and "about" in progress.request:
+            return await self._settle_earlier(progress.request["about"])
+        if until := progress.until:
+            await self.wait(Wait(f"a timer, to try {self.name} again at {moment(until)}", until=until))
+        if self.scope.budget.counts_seconds:
+            await self.scope.budget.check("seconds")
+        tool = self._valid_tool()
+        if ask_for_approval := await self._authorize(tool):
+            return ask_for_approval
+        progress = self.progress
+        attempt = await self._attempt(
+            tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1
+        )
+        effect = tool.rules.effect
+        if effect is ONCE:
+            await self._load_unconfirmed()
+            if ahead := self._call_in_the_way():
+                await self.wait_for(ahead, f"an earlier call, which {self.name} might repeat")
+                return None
+            if earlier := self._repeated():
+                return await self._settle_earlier(earlier)
+        return Action(
+            partial(self._invoke, attempt, tool),
+            partial(self._record_intent, attempt, tool),
+            partial(self._not_started, tool),
+            needs_barrier=effect is not READ,
+            uninterruptible=effect is ONCE or effect is TRANSACTION,
+        )
+
+    async def _attempt(self, tool: Tool, arguments: Data, key: str, number: int) -> Attempt:
+        scope = self.scope
+        meta = scope.meta
+        self._token = Token()
+        tool = scope.services.instrumented(tool)
+        layers = scope.policies.layers(self.agent, "tool")
+        invoke = partial(through_tool, layers, tool, bool(self.progress.approvals)) if layers else tool.invoke
+        ctx = ToolContext(
+            meta.run_id,
+            meta.tenant,
+            meta.thread,
+            meta.caller,
+            meta.metadata,
+            agent=meta.agent,
+            in_group=meta.in_group,
+            host=meta.host,
+            idempotency_key=key,
+            attempt=number,
+            deps=await scope.deps(),
+            cancellation=self._token,
+        )
+        return Attempt(
+            scope.services, tool, invoke, ctx, self._restore(tool, arguments), lambda: self.phase in OVER
+        )
+
+    # 2. The intent.
+
+    def _record_intent(self, attempt: Attempt, tool: Tool) -> bool:
+        log = self.log
+        intent: events.ToolStarted = {
+            "key": self.key,
+            "tool": self.name,
+            "arguments": self._arguments,
+            "effect": str(tool.rules.effect),
+            "attempt": attempt.ctx.attempt,
+            "epoch": log.run.epoch,
+            **self._verdict,
+        }
+        if tool.rules.effect is ONCE:
+            # The gate may have waited, and a call that this one would repeat may have failed meanwhile.
+            has_new_notes = log.progress.unconfirmed.notes_added != self._notes_read
+            if has_new_notes or self._call_in_the_way() or self._repeated():
+                return False
+            intent["worker"] = log.run.worker if self.scope.services.shows_presence else None
+        before = log.end
+        log.record(events.TOOL_STARTED(intent))
+        progress = self.progress
+        progress.intent_after = before
+        progress.as_asked = self._as_asked()
+        return True
+
+    # 3. The tool's code.
+
+    async def _invoke(self, attempt: Attempt, tool: Tool) -> PendingEvent | None:
+        effect = tool.rules.effect
+        if effect is TRANSACTION:
+            run_tool = partial(self._run_tool, attempt, tool)
+            return self._conclude(
+                await transact(self.log, self.progress, attempt, run_tool, tool.rules.retries)
+            )
+        if effect is ONCE:
+            ONCE_THREADS.set(self.scope.services.once_threads)
+        outcome = await self._run_tool(attempt, tool)
+        if attempt.straggler:
+            doubt = requests.outcome_subject(self.log, self.progress.attempt_id)
+            self.scope.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
+        elif effect is ONCE:
+            self.scope.late_results.keep(self.progress.attempt_id, outcome)
+        return self._conclude(outcome)
+
+    def _not_started(self, tool: Tool) -> PendingEvent | None:
+        outcome = TryAgain(not_executed("Stopped before it began."))
+        if tool.rules.effect is ONCE:
+            self.scope.late_results.keep(self.progress.attempt_id, outcome)
+        return self._conclude(outcome)
+
+    async def _run_tool(self, attempt: Attempt, tool: Tool) -> Outcome | Unknown:
+        self._began = time.perf_counter()
+        progress = self.progress
+        call = attempt.invoke(may_retry=progress.failures < tool.rules.retries)
+        outcome = await (self.scope.tracer.tool(call, progress) if self.scope.tracer else call)
+        if not isinstance(outcome, Done):
+            self.interrupt()  # a thread that went past its timeout can still see this
+        return outcome
+
+    async def _follow(self, straggler: asyncio.Task[Outcome | Unknown], doubt: str) -> None:
+        await send_outcome(self.log.store, self.log.run, doubt, await straggler)
+
+    def interrupt(self) -> None:
+        if self._token:
+            self._token.cancel()
+
+    # 4. The outcome.
+
+    def _conclude(self, outcome: Outcome | Unknown) -> PendingEvent | None:
+        """The event that ends the call, or None if it goes on."""
+        if not self.log.held:
+            raise LeaseLost  # the driver sends the outcome as a late result
+        self._unknown = None
+        match outcome:
+            case Done() | Failed():
+                return self._last_event(outcome)
+            case TryAgain():
+                self._record_retry(outcome)
+                self.allow_interruption()
+            case Unknown():
+                self._unknown = outcome  # the intent stands with no outcome, so the call is in doubt
+        return None
+
+    def on_error(self, error: ToolFailed) -> PendingEvent | None:
+        return self._conclude(Failed(self._refused(error)))
+
+    def _record_retry(self, outcome: TryAgain) -> None:
+        progress = self.progress
+        retrying: events.ToolRetrying = {
+            "key": self.key,
+            "tool": self.name,
+            "attempt": progress.attempt,
+            "until": self.now() + self._pauses.pause(progress.failures + 1) if outcome.backoff else None,
+            **outcome.error,
+            **outcome.remarks,
+            **outcome.same_as_before,
+        }
+        self.log.record(events.TOOL_RETRYING(retrying))
+
+    def _last_event(self, outcome: Done | Failed) -> PendingEvent:
+        progress = self.progress
+        progress.tool = self.name  # a call that was refused has no event yet
+        labels = self._labels()
+        if isinstance(self.tool, Handoff) and isinstance(outcome, Done):
+            labels["speaker"] = self.tool.target
+        if self._began is not None:
+            labels["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
+        unseen = self.phase is GIVEN_UP and not self._call_id
+        return result_event(self.log, progress, outcome, labels, unseen, self._returns)
+
+    def _workflow_value(self, event: DecodedEvent) -> Any:
+        if failed := events.TOOL_FAILED.of(event):
+            raise ToolFailed(self.name, failed["type"], failed["message"])
+        completed = cast(events.ToolCompleted, event.data)
+        unconfirmed = self.log.progress.unconfirmed
+        if self._binding and "unconfirmed" not in completed:
+            del unconfirmed.bindings[self.key]
+        for call in completed.get("unconfirmed", ()):
+            if call.get("done") and call["key"] == self.key:  # the body gave it up, and was resumed since
+                unconfirmed.settle(call["id"])
+        return self.log.values.restore_result(completed["result"], self._returns)
+
+    @property
+    def _returns(self) -> Any:
+        """The type that the caller expects. A model is only shown the result."""
+        tool = self.tool
+        return tool.signature.returns if not self._call_id and isinstance(tool, FunctionTool) else Any
+
+    # An attempt in doubt.
+
+    @property
+    def needs_recovery(self) -> bool:
+        return self._in_doubt and not self.progress.request
+
+    @property
+    def _in_doubt(self) -> bool:
+        progress = self.progress
+        if progress.running is None:
+            return False
+        # If a deploy changed `effect=`, the stricter one applies.
+        now_once = not isinstance(self.tool, ToolFailed) and self.tool.rules.effect is ONCE
+        return progress.running in (ONCE, TRANSACTION) or now_once or progress.request is not None
+
+    async def _recover(self) -> Outcome:
+        if self.progress.running == TRANSACTION:
+            return delivered_outcome(self.log, self.progress)
+        return await OwnAttempt(self, self._doubt_rules(), self._unknown).outcome()
+
+    def _doubt_rules(self) -> DoubtRules:
+        returns = self._returns if self.log.values.fixes else Any  # runs of format 1 take any result
+        if isinstance(self.tool, ToolFailed):
+            return DoubtRules(self._attempt_to_reconcile, 0, 0, returns)
+        rules = self.scope.services.instrumented(self.tool).rules
+        return DoubtRules(self._attempt_to_reconcile, rules.quiet, rules.retries, returns)
+
+    async def _attempt_to_reconcile(self, arguments: Data, key: str, number: int) -> Attempt | None:
+        if isinstance(self.tool, ToolFailed):
+            return None
+        try:
+            return await self._attempt(self.tool, arguments, key, number)
+        except ToolFailed:  # a deploy has changed its parameters
+            return None
+
+    # Earlier calls that a `once` call would repeat.
+
+    async def _load_unconfirmed(self) -> None:
+        unconfirmed = self.log.progress.unconfirmed
+        if self._call_id:
+            await self.scope.prompt.earlier()  # the thread's earlier runs may have left calls
+        self._notes_read = unconfirmed.notes_added
+        if unconfirmed.unread_notes:
+            await read_stopped_children(self, self.fingerprints())
+
+    def _call_in_the_way(self) -> str | None:
+        """The key of a call that the body has stopped waiting for, and whose outcome may hold this one up."""
+        given_up = self.scope.in_flight.in_phase[GIVEN_UP]
+        if not given_up:
+            return None
+        for other in given_up.values():
+            if (
+                not isinstance(other, ToolCall)
+                or other.name != self.name
+                or self._is_bound_otherwise(other.key)
+            ):
+                continue
+            if not set(self.fingerprints()).isdisjoint(other.fingerprints()):
+                return other.key
+        return child_being_given_up(self.scope)
+
+    def _repeated(self) -> UnconfirmedCall | None:
+        unconfirmed = self.log.progress.unconfirmed
+        if not unconfirmed:
+            return None
+
+        def is_other(earlier: UnconfirmedCall) -> bool:
+            return earlier["run"] == self.log.run.id and self._is_bound_otherwise(earlier["key"])
+
+        return unconfirmed.repeated_by(self.name, self.fingerprints(), is_other)
+
+    def _is_bound_otherwise(self, key: str) -> bool:
+        """Whether this run's call with that key went to another object, such as another account's client."""
+        theirs = self.log.progress.unconfirmed.bindings.get(key)
+        return bool(self._binding and theirs and self._binding.differs(theirs))
+
+    async def _settle_earlier(self, earlier: UnconfirmedCall) -> PendingEvent | None:
+        askers = self.log.progress.unconfirmed.askers
+        asker = askers.get(earlier["id"], self.key)
+        if asker != self.key and asker in self.scope.in_flight.effects:  # one question for a person is enough
+            await self.wait_for(asker, f"an earlier call of {self.name} to be settled")
+            return None
+        askers[earlier["id"]] = self.key
+        equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
+        return self._conclude(await EarlierAttempt(self, self._doubt_rules(), earlier, equal).outcome())

@@ -1,0 +1,280 @@
+"""Builds a model's request from the log and the agent.
+
+Providers cache a request's beginning, and a replay must not look anything up again. So the request is a pure
+function of the log and the agent: whatever is recalled or summarized is recorded first, and then read from
+there. Only new messages are measured at each step.
+"""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any
+
+from perdure.agents import allocator, prompt, summary
+from perdure.agents.agent import Agent
+from perdure.agents.allocator import READ_ON, History
+from perdure.agents.gate import why_hidden
+from perdure.agents.prompt import Part
+from perdure.agents.tool import FunctionTool
+from perdure.agents.values import resolved
+from perdure.fabric.engine import prompt_prefix
+from perdure.fabric.engine.policies import RunPolicies
+from perdure.fabric.engine.prompt_prefix import PromptPrefix
+from perdure.fabric.log import events, history
+from perdure.fabric.log.writer import RunLog
+from perdure.fabric.services import Services
+from perdure.fabric.storage.store import Data, logger
+from perdure.kernel.agent.extensions import ContextBlock
+from perdure.kernel.core.content import ChatMessage, ToolResult
+from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.messaging.events import EventKind as Kind
+
+CONTEXT_TIMEOUT = 30
+"""The seconds that an augment gets to give context. The run then goes on without it."""
+
+MAX_REFUSALS = 12
+"""How often in a row a provider may say "too long". Each time takes a third off the room."""
+
+
+class PromptBuilder:
+    def __init__(self, services: Services, log: RunLog, meta: RunMeta, policies: RunPolicies) -> None:
+        self._services, self._log, self._meta = services, log, meta
+        self._policies, self._progress = policies, log.progress
+        self._earlier: history.Earlier | None = None
+        self._history: History | None = None
+        self._basis: object = None
+        self._prefix_basis: object = None
+        self._taken = 0
+        self._limit = math.inf
+        """A guess at the room for messages, from the provider's refusals."""
+        self._refusals: list[tuple[int, ModelError]] = []
+        """Those since the last reply, each with the tokens that the messages took."""
+        self._last: Data | None = None
+        """What this run's last reply says of its request."""
+        self._joined: dict[str, str] = {}
+        """The start-up memory of agents to which this run was handed."""
+        self._unrecorded = False
+        self._reported: PromptPrefix | None = None
+        self._cuts_reported = 0
+        self._summarizing: tuple[Sequence[ChatMessage], float] = ((), 0)
+        """The messages that the last request for a summary covers, and the room that there was."""
+        self.last_reply = 0
+        """How many events this worker had recorded with the model's last reply."""
+
+    async def earlier(self) -> history.Earlier:
+        if self._earlier is None:
+            self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
+            self._progress.unconfirmed.inherit(self._earlier.unconfirmed)
+        return self._earlier
+
+    async def request(
+        self,
+        agent: Agent[Any],
+        model: LLMClient,
+        messages: Sequence[ChatMessage],
+    ) -> LLMRequest:
+        """`messages` are this run's. If they do not fit, the request is for a summary."""
+        window = agent.limits.window or getattr(model, "context_window", None)
+        earlier = self._earlier or await self.earlier()
+        if not (self._progress.steps or self._progress.context or self._progress.summary):
+            await self._inject(agent, messages[0], window)
+        said = [*earlier.messages, *self._said(Kind.CONTEXT_INJECTED, self._progress.context), *messages]
+        if agent.prompt.remembers and agent.name not in self._memory():
+            self._joined[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+            self._unrecorded = True
+        basis = agent, window, self._progress.summary, agent.tools and agent.tools_version
+        if basis != self._prefix_basis:
+            await self._build_prefix(agent, window)
+            self._prefix_basis = basis if agent.is_constant else None
+        shown = self._shown(said, min(self._prefix.room, self._limit), agent.limits.result)
+        if shown.tokens > shown.room and (covered := self._to_summarize(shown)):
+            self._summarizing = (covered, shown.room)
+            return summary.request(covered, shown.room, agent.options)
+        reads_on = (
+            shown.cut
+            and READ_ON not in agent.tools
+            and not why_hidden(self.reader, self._meta, self._policies.of(agent))
+        )
+        tools = [*self._prefix.tools, self.reader.spec] if reads_on else self._prefix.tools
+        return LLMRequest(
+            self._prefix.system,
+            shown.messages.copy(),
+            tools,
+            agent.format.schema,
+            agent.options,
+            route=self._progress.route,
+        )
+
+    async def _build_prefix(self, agent: Agent[Any], window: int | None) -> None:
+        parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
+        hidden = await prompt_prefix.hidden_tools(agent, self._meta, self._policies)
+        self._prefix = prompt_prefix.build(
+            agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version
+        )
+
+    def refused(self, error: ModelError) -> None:
+        """The provider found the request too long, so the next is shorter."""
+        assert self._history is not None
+        self._limit = min(self._history.tokens, self._history.room) * 2 // 3
+        self._refusals.append((self._history.tokens, error))
+        if len(self._refusals) >= MAX_REFUSALS:
+            raise _overflow(str(error))
+
+    def replied(self, data: Data) -> None:
+        """Take in a reply's event, live or on replay."""
+        self._last, self._refusals, self._unrecorded = data.get("context", {}), [], False
+        self.last_reply = self._log.recorded
+        self._joined.update(data.get("memory", {}))
+
+    def unrecorded_memory(self) -> Data | None:
+        """What the reply's event must keep, for later requests to begin as this one did."""
+        return self._memory() if self._unrecorded else None
+
+    def evidence(self) -> Data:
+        """The last request's size, and what has changed in its make-up."""
+        shown = self._history
+        assert shown is not None
+        evidence: dict[str, Any] = {"tokens": self._prefix.tokens + shown.tokens}
+        if self._reported is not self._prefix:
+            self._reported = self._prefix
+            evidence.update(self._prefix.evidence)
+        if shown.cut_for < self._prefix.room:
+            evidence["cut_for"] = shown.cut_for
+        if len(shown.cut) > self._cuts_reported:
+            evidence["cut"], self._cuts_reported = shown.cut[self._cuts_reported :], len(shown.cut)
+        return evidence
+
+    def _said(self, kind: Kind, data: Data | None) -> list[ChatMessage]:
+        return (
+            [history.message(self._log.run.id, kind, data, self._log.store.codec)]
+            if data and data["message"]
+            else []
+        )
+
+    def _memory(self) -> Data:
+        """Each agent's start-up memory, as it was last recorded."""
+        assert self._earlier is not None
+        own: Data = self._progress.summary or self._progress.context or {}
+        return {**self._joined, **(own.get("memory") or self._earlier.memory)}
+
+    def _cut_for(self, room: float) -> float:
+        """Results that were cut after a refusal stay so in later turns, or the prefix would change back."""
+        assert self._earlier is not None
+        last = self._earlier.context if self._last is None else self._last
+        return min(room, (last or {}).get("cut_for", room)) if self._limit == math.inf else room
+
+    def _shown(self, said: list[ChatMessage], room: float, result_limit: int) -> History:
+        """Only new messages are measured, unless the room or the summary has changed."""
+        assert self._earlier is not None
+        own, cut_for = self._progress.summary, self._cut_for(room)
+        if self._history is None or self._basis != (room, result_limit, own, cut_for):
+            last = self._said(Kind.CONTEXT_SUMMARIZED, own or self._earlier.summary)
+            self._history = History(room, result_limit, next(iter(last), None), cut_for)
+            self._basis = room, result_limit, own, cut_for
+            self._taken = [each.id for each in said].index(own["through"]) + 1 if own else 0
+            self._cuts_reported = 0
+        for message in said[self._taken :]:
+            self._history.add(message)
+        self._taken = len(said)
+        return self._history
+
+    async def _inject(self, agent: Agent[Any], input: ChatMessage, window: int | None) -> None:
+        memory = None
+        if agent.prompt.remembers and agent.name not in self._memory():
+            memory = {**self._memory(), agent.name: await agent.prompt.text(Part.MEMORY, self._meta)}
+        if not (memory or agent.prompt.injectors):
+            return
+        blocks: list[ContextBlock] = []
+        failed: dict[str, str] = {}
+        for augment in agent.prompt.injectors:
+            try:
+                async with asyncio.timeout(CONTEXT_TIMEOUT):
+                    found = await resolved(augment.context(self._meta, input)) or ()
+                if isinstance(found, str) or not all(isinstance(each, ContextBlock) for each in found):
+                    raise TypeError("context() must return a list of ContextBlock(name, text).")
+                blocks += [each for each in found if each.text]
+            except Exception as error:
+                failed[augment.name] = f"{type(error).__name__}: {self._services.error_text(error)}"
+                logger.warning(
+                    "The augment %s gave run %s no context: %s",
+                    augment.name,
+                    self._meta.run_id,
+                    failed[augment.name],
+                )
+        kept, dropped = allocator.fit_blocks(blocks, min(agent.limits.blocks, (window or math.inf) / 6))
+        injected: events.ContextInjected = {
+            "label": "context",
+            "message": prompt.injected(kept),
+            "kept": [each.name for each in kept],
+            "dropped": [each.name for each in dropped],
+            "failed": failed,
+        }
+        if memory:
+            injected["memory"] = memory
+        self._log.record(events.CONTEXT_INJECTED(injected))
+
+    def _to_summarize(self, shown: History) -> list[ChatMessage]:
+        """Nothing if the request is as short as it can be, and only a guess says that it is too long."""
+        free = self._prefix.room
+        if shown.least <= free and (covered := shown.to_summarize(summary.readable(shown.room))):
+            return covered
+        if shown.tokens > free:
+            needed = shown.least if shown.least > free else shown.tokens
+            raise _overflow(f"The input takes about {needed:,} tokens, and {free:,.0f} are free.")
+        if self._refusals and shown.tokens >= self._refusals[-1][0]:
+            raise _overflow(str(self._refusals[-1][1]))
+        return []
+
+    async def record_summary(self, agent: Agent[Any], response: LLMResponse) -> None:
+        """Take in the reply to the last request, which was for a summary."""
+        covered, room = self._summarizing
+        text = ChatMessage("assistant", response.blocks).text.strip()
+        if not text or response.stop is StopReason.REFUSAL:
+            raise ModelError(
+                "The model gave no summary of a thread that has outgrown its window.", retryable=True
+            )
+        memory = dict(self._memory())
+        if agent.prompt.remembers:
+            memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+        summarized: events.ContextSummarized = {
+            "through": covered[-1].id,
+            "message": summary.shown(allocator.head(text, summary.length(covered, room))),
+            "messages": len(covered),
+            "tokens": sum(map(allocator.message_tokens, covered)),
+            "model": response.model,
+            "usage": response.usage,
+            "memory": memory,
+            "speaker": agent.name,
+            "unconfirmed": self._progress.unconfirmed.carried(),
+        }
+        self._log.record(events.CONTEXT_SUMMARIZED(summarized))
+        self._last = {}  # the prefix has changed, so an old refusal need not shorten results any longer
+
+    @cached_property
+    def reader(self) -> FunctionTool[..., Any]:
+        """The tool that goes on where a result was cut."""
+        return FunctionTool(self._read_result, name=READ_ON, effect="read", trust="public")
+
+    async def _read_result(self, id: str, offset: int = 0) -> str:
+        """Read on in a tool result that was cut."""
+        log, share = self._log, self._history.share(1) if self._history else allocator.SHORTEST_CUT * 10
+        await log.commit()
+        async with aclosing(history.backwards(log.store, log.run.address, log.run.turn + 1)) as thread:
+            async for message, _, _ in thread:
+                if (
+                    isinstance(result := next(iter(message.blocks), None), ToolResult)
+                    and result.call_id == id
+                ):
+                    return allocator.excerpt(result, max(0, offset), share)
+        raise InvalidInput(f"This thread has no result with the id {id[:100]!r}.")
+
+
+def _overflow(problem: str) -> Stopped:
+    return Stopped(
+        f"{problem} No summary can help. Send less at once, or use a model with a larger window.",
+        "context_overflow",
+    )

@@ -1,0 +1,1 @@
+"""Tenants' spending caps, and estimates of their queues."""

@@ -1,0 +1,54 @@
+"""The limits of one process, and what it remembers of long queues."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Protocol
+
+from perdure.fabric.limits.spending import Spending
+from perdure.fabric.storage.store import Store
+from perdure.kernel.runtime.meter import Backlog
+
+RECOUNT = 5
+"""The seconds for which the count of a long queue is trusted, and the advice when any queue is full."""
+
+
+class Limits(Protocol):
+    """Each gives the limits that are on, by name."""
+
+    def traffic(self, tenant: str, transport: str | None) -> dict[str, float]: ...
+
+    def caps(self, tenant: str) -> dict[str, float]: ...
+
+
+@dataclass
+class Estimate:
+    length: int = 0
+    at: float = -math.inf
+    counting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Quotas:
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self.store, self.limits = store, limits
+        self._estimates: dict[str, Estimate] = {}
+        self.spending = lru_cache(maxsize=1024)(self._spending)
+
+    def _spending(self, tenant: str) -> Spending:
+        return Spending(self.store, tenant, self.limits.caps(tenant))
+
+    async def estimate(self, tenant: str) -> Estimate:
+        """The tenant's unfinished runs: a recent count, and this process's starts since."""
+        store, now = self.store, self.store.clock.now()
+        if tenant not in self._estimates:
+            recent = self._estimates.items()
+            self._estimates = {
+                name: each for name, each in recent if each.counting.locked() or now < each.at + RECOUNT
+            }
+        estimate = self._estimates.setdefault(tenant, Estimate())
+        async with estimate.counting:
+            if not estimate.at <= store.clock.now() < estimate.at + RECOUNT:
+                estimate.length = await store.meter.length(tenant, Backlog(), 2**31)
+                estimate.at = store.clock.now()
+        return estimate

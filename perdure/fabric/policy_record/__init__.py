@@ -1,0 +1,1 @@
+"""The policies that workers must have, as the database records them."""

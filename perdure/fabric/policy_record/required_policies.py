@@ -1,0 +1,83 @@
+"""The policies that workers must have, as the database records them for all tenants.
+
+Workers only add to the record, and only `retire` takes from it. The whole record is one slip, so that a
+worker reads it in one query and adds to it atomically.
+"""
+
+from collections.abc import Collection, Mapping
+
+from perdure.fabric.storage.register import RecordSet
+from perdure.fabric.storage.store import Store
+from perdure.kernel.core.commands import command
+from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.messaging.hints import Hint, HintKind
+from perdure.kernel.runtime.register import Slip
+
+Required = dict[str, list[str]]
+"""By a policy's name, the agents whose workers must have it. Both are sorted."""
+
+_PLACE = ("", "policies")  # no tenant has the empty name
+_KEY = "required"
+
+
+async def fetch(store: Store) -> Slip | None:
+    """One try. The slip's stamp changes whenever the record does."""
+    return await store.backend.register.get(*_PLACE, _KEY)
+
+
+def decoded(store: Store, slip: Slip | None) -> Required:
+    return store.codec.decode(slip.data)["required"] if slip else {}
+
+
+async def read(store: Store) -> Required:
+    return decoded(store, await store.retrying(lambda: fetch(store)))
+
+
+async def record(store: Store, applied: Mapping[str, Collection[str]]) -> set[str]:
+    """Add the policies that a worker applies, given by agent. Gives the agents that gained one."""
+    while any(applied.values()):
+        slip = await store.retrying(lambda: fetch(store))
+        pairs = _pairs(decoded(store, slip))
+        new = {(policy, agent) for agent, policies in applied.items() for policy in policies} - pairs
+        if not new or await _replace(store, slip, pairs | new):
+            return {agent for _, agent in new}
+    return set()
+
+
+async def retire(store: Store, policy: str, agent: str | None) -> list[str]:
+    """Stop requiring a policy, for one agent or for all. Gives the agents that no longer need it."""
+    released: list[str] = []
+    while True:
+        slip = await store.retrying(lambda: fetch(store))
+        required = decoded(store, slip)
+        found = [each for each in required.get(policy, ()) if agent in (None, each)]
+        if not found:
+            break
+        released = found
+        if await _replace(store, slip, _pairs(required) - {(policy, each) for each in found}):
+            break
+    if not released:
+        whose = "" if agent is None else f" for the agent {agent}"
+        listing = command("policies", tenant=None)
+        raise InvalidInput(f"No policy {policy} is recorded{whose}. `{listing}` lists those that are.")
+    workers = await store.scheduler.workers()
+    await wake_blocked(store, {name for worker in workers for name in worker.agents})
+    return released
+
+
+async def wake_blocked(store: Store, agents: set[str]) -> None:
+    """Have these agents' blocked runs tried again, as when a worker starts."""
+    await store.scheduler.started(agents, store.clock.now())
+    store.hints.emit(Hint(HintKind.WORK))
+
+
+def _pairs(required: Required) -> set[tuple[str, str]]:
+    return {(policy, agent) for policy, agents in required.items() for agent in agents}
+
+
+async def _replace(store: Store, slip: Slip | None, pairs: set[tuple[str, str]]) -> bool:
+    """False if somebody else has written since `slip` was read."""
+    required: Required = {}
+    for policy, agent in sorted(pairs):
+        required.setdefault(policy, []).append(agent)
+    return await RecordSet(store, *_PLACE).put(_KEY, {"required": required}, slip) is not None

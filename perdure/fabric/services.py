@@ -1,0 +1,105 @@
+"""What the application gave to `perdure.connect`, as runs use it."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, cast
+
+from perdure.agents.redaction import Redactor
+from perdure.agents.threads import OnceThreads
+from perdure.agents.values import resolved
+from perdure.fabric.limits.quotas import Quotas
+from perdure.fabric.policy_record.policy_check import PolicyCheck
+from perdure.fabric.storage.artifacts import Artifacts
+from perdure.fabric.storage.store import Store
+from perdure.kernel.agent.extensions import Augment, Extensions
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.host import Host
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.runtime.backend import Presence
+from perdure.kernel.tools.tool import Tool
+
+MAX_ERROR = 8000
+"""The characters of an error's text that are kept."""
+
+
+class ToolWrapper:
+    """Middleware of the runtime that also stands in for tools. `crash_test` makes them fail through this."""
+
+    def wrap(self, tool: Tool) -> Tool:
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True, frozen=True)
+class Services:
+    store: Store
+    quotas: Quotas
+    agents: Mapping[str, AgentProtocol[Any]]
+    named_agents: Collection[str]
+    """Those that were given to `connect`, without the ones that they call."""
+    resolve_model: Callable[[str], LLMClient]
+    host: Host
+    max_depth: int
+    extensions: Extensions
+    """Those that apply to every agent."""
+    artifacts: Artifacts | None = None
+    """Set if tools' blobs are kept outside the database."""
+    deps: Any = None
+    on_request: Callable[[Any], Any] | None = None
+    redactor: Redactor = field(default_factory=Redactor)
+    once_threads: OnceThreads = field(default_factory=OnceThreads)
+    _background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @cached_property
+    def policy_check(self) -> PolicyCheck:
+        return PolicyCheck(self.store, self.agents, self.extensions.policies)
+
+    @cached_property
+    def _tool_wrappers(self) -> list[ToolWrapper]:
+        return [each for each in self.extensions.middleware if isinstance(each, ToolWrapper)]
+
+    def instrumented(self, tool: Tool) -> Tool:
+        """What is invoked in the tool's place."""
+        for wrapper in self._tool_wrappers:
+            tool = wrapper.wrap(tool)
+        return tool
+
+    @property
+    def augments(self) -> list[Augment]:
+        every = [self.extensions, *(agent.profile.extensions for agent in self.agents.values())]
+        return list({id(each): each for extensions in every for each in extensions.augments}.values())
+
+    async def deps_for(self, meta: RunMeta) -> Any:
+        if callable(self.deps) and (inspect.isroutine(self.deps) or isinstance(self.deps, partial)):
+            return await resolved(self.deps(meta))
+        return self.deps
+
+    @property
+    def shows_presence(self) -> bool:
+        """Whether other workers can see that this one's process is alive."""
+        return bool(getattr(self.store.backend.scheduler, "shows_presence", False))
+
+    async def is_present(self, worker: str) -> bool:
+        """Whether that worker, or a tool's thread that has outlived it, may still be running."""
+        presence = cast(Presence, self.store.backend.scheduler)
+        return await self.store.forever.retrying(partial(presence.is_present, worker))
+
+    def error_text(self, error: BaseException | str) -> str:
+        """What may be stored, logged or shown to a model."""
+        text = self.redactor.redact(error)
+        return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
+
+    def adopt(self, task: asyncio.Task[None]) -> None:
+        """Keep a task that may outlive its run, but not the runtime."""
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def close(self, grace: float) -> None:
+        """Give those tasks `grace` seconds, and then cancel them."""
+        if self._background and grace > 0:
+            await asyncio.wait(self._background, timeout=grace)
+        if cancelled := [task for task in self._background if task.cancel()]:
+            await asyncio.wait(cancelled, timeout=1)

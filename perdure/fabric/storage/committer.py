@@ -1,0 +1,170 @@
+"""Lets the commits of many runs share a transaction.
+
+A transaction that is synced to disk costs about the same for one commit as for a hundred. So there is one
+transaction in flight for the whole process, and whatever queues during it goes in the next. Each commit
+still has its own verdict, and one that the backend cannot take fails alone.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from perdure.fabric.storage.hints import HintBus
+from perdure.fabric.storage.subjects import CANCEL, FORCE
+from perdure.kernel.core.errors import Contended, PerdureError, Unavailable
+from perdure.kernel.messaging.hints import Hint, HintKind
+from perdure.kernel.runtime.backend import Backend
+from perdure.kernel.runtime.commit import Commit, Verdict
+
+BATCH = 256
+"""The most commits in a transaction, which holds the locks of all their runs."""
+
+SMALL_BATCH = 16
+"""Up to this many go together. A longer queue is halved (see `_drain`)."""
+
+WRITE_BEHIND = 0.002
+"""How long an event that nobody waits for is held, to share a commit with the next."""
+
+_CLOSED = "This runtime is closed. Use it inside its `async with perdure.connect(...)`."
+
+
+class Writer(Protocol):
+    """Is asked for its commit as the batch leaves, and then given the verdict. None of this raises."""
+
+    @property
+    def root(self) -> str:
+        """The root of the run's tree, whose watchers are told too."""
+
+    def next_commit(self) -> Commit | None: ...
+
+    def on_verdict(self, verdict: Verdict | Exception) -> None: ...
+
+    def flush(self) -> None:
+        """What the writer holds back has waited long enough."""
+
+
+class _Client(NamedTuple):
+    commit: Commit
+    root: str
+    verdict: asyncio.Future[Verdict]
+
+    def next_commit(self) -> Commit:
+        return self.commit
+
+    def on_verdict(self, verdict: Verdict | Exception) -> None:
+        if not self.verdict.done():
+            if isinstance(verdict, Exception):
+                self.verdict.set_exception(verdict)
+            else:
+                self.verdict.set_result(verdict)
+
+    def flush(self) -> None:
+        pass
+
+
+class Committer:
+    def __init__(self, backend: Backend, hints: HintBus) -> None:
+        self._backend, self._hints = backend, hints
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[Writer] = deque()
+        self._task: asyncio.Task[None] | None = None
+        self._flush_at: dict[Writer, float] = {}
+        """When each is to be flushed, earliest first. One timer for all costs far less than one for each."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise PerdureError(_CLOSED)
+
+    def submit(self, commit: Commit, root: str) -> asyncio.Future[Verdict]:
+        client = _Client(commit, root, self._loop.create_future())
+        self.enqueue(client)
+        return client.verdict
+
+    def enqueue(self, writer: Writer) -> None:
+        if self._closed:
+            writer.on_verdict(PerdureError(_CLOSED))
+        else:
+            self._queue.append(writer)
+            self._task = self._task or self._loop.create_task(self._drain())
+
+    def flush_soon(self, writer: Writer) -> None:
+        if writer not in self._flush_at:
+            self._flush_at[writer] = self._loop.time() + WRITE_BEHIND
+            self._timer = self._timer or self._loop.call_later(WRITE_BEHIND, self._flush_due)
+
+    def forget(self, writer: Writer) -> None:
+        """The writer needs no flush."""
+        self._flush_at.pop(writer, None)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._timer:
+            self._timer.cancel()
+        if task := self._task:
+            task.cancel()
+            await asyncio.wait([task])
+        while self._queue:
+            self._queue.popleft().on_verdict(PerdureError(_CLOSED))
+
+    def _flush_due(self) -> None:
+        self._timer, now = None, self._loop.time()
+        for writer, due in list(self._flush_at.items()):
+            if due > now + WRITE_BEHIND / 10:
+                self._timer = self._loop.call_at(due, self._flush_due)
+                return
+            self.forget(writer)
+            writer.flush()
+
+    async def _drain(self) -> None:
+        batch: list[tuple[Writer, Commit]] = []
+        try:
+            while self._queue:
+                # With half of the runs in each batch, this process and the database work at the same time.
+                half = max(SMALL_BATCH, (len(self._queue) + len(batch)) // 2)
+                writers = [self._queue.popleft() for _ in range(min(BATCH, half, len(self._queue)))]
+                if batch := [(writer, commit) for writer in writers if (commit := writer.next_commit())]:
+                    await self._send(batch)
+        except asyncio.CancelledError:
+            for writer, _ in batch:
+                writer.on_verdict(PerdureError(_CLOSED))
+            raise
+        finally:
+            self._task = None
+
+    async def _send(self, batch: Sequence[tuple[Writer, Commit]]) -> None:
+        try:
+            answers = list(
+                zip(batch, await self._backend.commit([commit for _, commit in batch]), strict=True)
+            )
+        except Exception as error:
+            outage = isinstance(error, Unavailable) and not isinstance(error, Contended)
+            for writer, commit in batch:
+                if len(batch) > 1 and not outage:
+                    await self._send([(writer, commit)])  # one bad commit must not fail its neighbours
+                else:
+                    writer.on_verdict(error)
+            return
+        work = False
+        for (writer, commit), verdict in answers:
+            writer.on_verdict(verdict)
+            if verdict.ok:
+                self._announce(commit, writer.root)
+            # A claim steps over a queued run whose row is locked, as a parent's is by its children's commits.
+            work = work or verdict.woke or bool(commit.deliver or commit.charge)
+        if work:
+            self._hints.emit(Hint(HintKind.WORK))
+
+    def _announce(self, commit: Commit, root: str) -> None:
+        if commit.next and commit.next.status.ended and commit.events:
+            self._hints.ended(commit.tenant, commit.run_id, commit.events[-1])
+        if commit.next or commit.open or commit.close:
+            self._hints.emit(Hint(HintKind.STATE, commit.tenant, commit.run_id, root))
+        elif commit.events:
+            self._hints.emit(Hint(HintKind.LOG, commit.tenant, commit.run_id, root))
+        if commit.deliver:
+            mail = dict.fromkeys((each.run_id, each.subject in (CANCEL, FORCE)) for each in commit.deliver)
+            for run_id, cancel in mail:
+                self._hints.emit(Hint(HintKind.CANCEL if cancel else HintKind.MAIL, commit.tenant, run_id))

@@ -1,0 +1,1 @@
+"""Spans and figures, made from committed events."""

@@ -1,0 +1,32 @@
+"""What holds a run up, other than a request: a run beneath it, or a policy that its workers lack."""
+
+from perdure.fabric.policy_record.missing_policies import why_unclaimed
+from perdure.fabric.services import Services
+from perdure.kernel.runtime.records import RunRecord, Status
+
+MAX_SEARCHED = 1000
+"""The most unfinished descendants that are looked at, nearest first."""
+
+
+async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
+    """The id of a blocked descendant, and what to add to the run's reason."""
+    store = services.store
+    if run.rank is not None:
+        return None, await why_unclaimed(store, run.agent)
+    if run.status is not Status.WAITING or not run.spend.children:
+        return None, ""
+    below = await store.runs.beneath(run.tenant, run.lineage, MAX_SEARCHED)
+    for each in below:
+        if each.status is Status.BLOCKED:
+            return each.id, f"; run {each.id} ({each.agent}) is blocked: {each.reason}"
+    for agent in dict.fromkeys(each.agent for each in below if each.rank is not None):
+        if why := await why_unclaimed(store, agent):
+            return None, why
+    if foreign := [
+        each for each in below if each.status is Status.QUEUED and each.agent not in services.agents
+    ]:
+        served = {name for worker in await store.scheduler.workers() for name in worker.agents}
+        for each in foreign:
+            if each.agent not in served:
+                return None, f"; no worker has the agent {each.agent}"
+    return None, ""
