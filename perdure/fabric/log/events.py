@@ -386,6 +386,8 @@ class RequestDetails(Judged, total=False):
     ended_at: float | None
     needs_result: str
     reopened: bool
+    straggler: bool
+    """Only in format 1: the attempt's thread went past its timeout."""
     about: UnconfirmedCall
     """The earlier call that is in doubt, if it is not this effect's own attempt."""
 

@@ -6,6 +6,7 @@ That mail may be a cancel, so they all look again and decide afresh.
 
 from collections.abc import Collection
 
+from perdure.fabric.commands.control import ALL
 from perdure.fabric.commands.ending import end_run
 from perdure.fabric.commands.origin import renewed
 from perdure.fabric.engine.errors import place
@@ -35,6 +36,8 @@ SUSPECT_PAUSE = 0.5
 
 async def check_before_running(services: Services, log: RunLog, suspects: Collection[object] = ()) -> bool:
     """Gives whether the run is to run now. If not, it has been ended, blocked or put off."""
+    if log.progress.just_resumed and len(log.run.lineage) > 1:
+        await _share_parents_cancel(log)
     while True:
         if log.mailbox.stale:
             await log.mailbox.sync()
@@ -46,6 +49,15 @@ async def check_before_running(services: Services, log: RunLog, suspects: Collec
                 return False
         else:
             return True
+
+
+async def _share_parents_cancel(log: RunLog) -> None:
+    """A cancel goes to the unfinished runs of a tree, and so misses a failed child that is being resumed."""
+    run = log.run
+    for message in await log.store.inbox.unread(run.tenant, run.lineage[-2], 0, ALL):
+        if message.subject in (CANCEL, FORCE):
+            log.send(run.id, message.subject, log.store.codec.decode(message.data), message.subject)
+            await log.commit()
 
 
 async def _ending_without_code(log: RunLog) -> PendingEvent | None:

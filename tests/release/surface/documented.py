@@ -13,8 +13,8 @@ _CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
 _NAME = re.compile(r"[\w-]+(?:\.[\w-]+)*")
 _NAMELESS = re.compile(r"\(?\*+\)?|\.__\w+__")
 """Parts that a program uses without writing their name."""
-_DOCUMENTED_AS_A_WHOLE = ("exit ", "a tool")
-"""The docs give these by number or in prose."""
+_DOCUMENTED_AS_A_WHOLE = ("exit ", "a tool", "event ")
+"""The docs give these by number or in prose. Events are promised as stored data too."""
 
 
 def user_docs(root):

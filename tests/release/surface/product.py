@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import perdure
+from perdure.fabric.log.events import TYPES
 from perdure.serving import create_app
 from perdure.serving.cli.app import app
 from perdure.serving.cli.exits import Exit
@@ -24,7 +25,7 @@ async def surface():
     for name in [*PACKAGES, *_adapters()]:
         found |= exports.entries(import_module(name))
     found |= exports.of_class("a tool", type(perdure.tool(_plain)))
-    found |= {f"event {kind}": {} for kind in perdure.EventKind}
+    found |= _events()
     found |= commands.entries(app)
     found |= commands.exits(Exit)
     found |= schemas.model("setting", perdure.Settings)
@@ -33,6 +34,15 @@ async def surface():
     found |= {f"error {code}": {"status": status} for status, code in CODES.values()}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     return found | {f"extra {name}": {} for name in project["optional-dependencies"]}
+
+
+def _events():
+    """Their fields are stored, so each is pinned, whether or not the docs show it."""
+    found = {f"event {kind}": {} for kind in perdure.EventKind}
+    for kind, type in TYPES.items():
+        found[f"event {kind}"]["has"] = sorted(type.fields.__annotations__)
+        found[f"event {kind}"]["always"] = sorted(type.fields.__required_keys__)
+    return found
 
 
 def _plain():
