@@ -58,7 +58,8 @@ MOVES = {
     Move.REQUEUE: Rule(_RUNNING, Status.QUEUED),
     Move.WAIT: Rule(_RUNNING, Status.WAITING),
     Move.BLOCK: Rule(_RUNNING, Status.BLOCKED),
-    Move.SEIZE: Rule(_RUNNING, Status.WAITING),
+    # Its commit has no fence, which a busy worker would keep moving. So the run may just have parked.
+    Move.SEIZE: Rule(UNFINISHED, Status.WAITING),
     Move.RESUME: Rule(frozenset({Status.BLOCKED, Status.FAILED}), Status.QUEUED),
     # A client may end a run that no worker has: by force, or as a worker had already decided to end it.
     Move.COMPLETE: Rule(UNFINISHED, Status.COMPLETED),

@@ -32,7 +32,8 @@ from perdure.testing.conformance.tasks import TaskStoreChecks
 from tests.encryption.conftest import OLD
 
 RECORDS = {
-    "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children overlooked",
+    "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children "
+    "overlooked",
     "Overlooked": "prefix but",
     "NewRun": "lineage agent thread *first attribution",
     "Attribution": "caller others budgets",

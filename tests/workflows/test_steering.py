@@ -81,7 +81,7 @@ async def test_a_model_call_does_not_overtake_steering_that_is_being_fetched(bot
             await fetch.reached.wait()
             gate.open.set()
             async for event in run.events():
-                if event.kind == "model.completed" and event.data["step"] == 2:
+                if event.kind == "tool.completed":  # the next model call has been asked for by then
                     fetch.open.set()
             roles = [each.role for each in await rt.history(bot, "t")]
             assert roles == ["user", "assistant", "tool", "user", "assistant"]

@@ -29,6 +29,7 @@ _BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id"})
 _HIDDEN = frozenset(
     {
         Kind.REQUEST_ANNOUNCED,
+        Kind.RUN_ENDING,
         Kind.CHILD_RESUMING,
         Kind.CHILD_ACKNOWLEDGED,
         Kind.VALUE_RECORDED,
@@ -227,6 +228,7 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.TIMER_CANCELLED: lambda data: "the timer is no longer needed",
     Kind.REQUEST_ANNOUNCED: lambda data: f"on_request was told of {data['id']}",
     Kind.CHILD_STARTED: _child_started,
+    Kind.RUN_ENDING: lambda data: "it has decided how it ends, and the hooks for that are called",
     Kind.CHILD_RESUMING: lambda data: f"{data['child']} is about to be resumed",
     Kind.CHILD_ACKNOWLEDGED: lambda data: f"the workflow has a handle on {data['child']}",
     Kind.CHILD_SIGNALLED: lambda data: (
