@@ -69,7 +69,7 @@ BREAKAGES = {
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=6,
+        seed=32,
     ),
     "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True"),
     "no-mail-counter": Breakage(
@@ -77,7 +77,7 @@ BREAKAGES = {
         tables._judge_run,
         "commit.mail != run.mail",
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
-        seed=18,
+        seed=28,
     ),
     "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "if self._in_doubt", "if False", seed=9),
     "doubt-dropped-at-the-end": Breakage(
@@ -85,95 +85,99 @@ BREAKAGES = {
         closing._close_call,
         "call.running == Effect.ONCE and not call.request",
         "False",
-        seed=249,
+        seed=30,
     ),
     "unknown-error-trusted": Breakage(
-        "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=4
+        "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=1
     ),
     "every-value-error-corrects": Breakage(
-        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=4
+        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=106
     ),
     "no-quiet": Breakage(
         "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=57
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=21
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=7
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
         OwnAttempt._over_at,
         "await self._call.scope.services.is_present(progress.worker)",
         "False",
-        seed=129,
+        seed=270,
     ),
     "reworded-retry-let-through": Breakage(
-        "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=4
+        "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1
     ),
     "generated-values-compared": Breakage(
-        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=24
+        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=2
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=20
+        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=11
     ),
     "thread-forgets-failed-calls": Breakage(
-        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=24
+        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=58
     ),
     "child-not-told-of-calls": Breakage(
-        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=4
+        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=106
     ),
     "stopped-child-forgotten": Breakage(
-        "once_never_repeats", closing._close_child, "child in log.progress.children.unheard", "False", seed=24
+        "once_never_repeats",
+        closing._close_child,
+        "child in log.progress.children.unheard",
+        "False",
+        seed=179,
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self._pipeline.buffer.consume += (message.id,)", "pass", seed=20
+        "signals_arrive_once", RunLog.take, "self._pipeline.buffer.consume += (message.id,)", "pass", seed=3
     ),
     "no-takeover": Breakage(
-        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=3
+        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=0
     ),
     "lost-claim-kept": Breakage(
-        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=9
+        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=0
     ),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=71
+        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=22
     ),
     "child-starts-past-cancel": Breakage(
-        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL"
+        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=19
     ),
-    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()"),
+    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=55),
     "mail-wakes-an-ended-run": Breakage(
-        "moves_are_legal", tables._deliver, "parked = ", "parked = run.status.ended or "
+        "moves_are_legal", tables._deliver, "parked = ", "parked = run.status.ended or ", seed=4
     ),
     "no-approval": Breakage(
         "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=12
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", settle.settle, "required=True", "required=False", seed=28
+        "first_decision_stands", settle.settle, "required=True", "required=False", seed=20
     ),
     "no-thread-queue": Breakage(
         "thread_in_order", tables._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=65
+        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=32
     ),
     "children-left-running": Breakage(
-        "ending_closes_all",
-        closing._cancel_child,
-        "if child in running and",
-        "if False and",
-        seed=1,
+        "ending_closes_all", closing._cancel_child, "if child in running and", "if False and", seed=2
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
         ModelCall.prepare,
         "log.committed < scope.prompt.last_reply",
         "False",
-        seed=4,
+        seed=1,
     ),
     "ancestors-not-charged": Breakage(
-        "spend_reaches_ancestors", CommitPipeline._build, "self._payers if changes.spend else ()", "()"
+        "spend_reaches_ancestors",
+        CommitPipeline._build,
+        "self._payers if changes.spend else ()",
+        "()",
+        seed=2,
     ),
     "tokens-charged-twice": Breakage(
         "nothing_charged_twice",
@@ -183,20 +187,21 @@ BREAKAGES = {
     ),
     "one-child-too-many": Breakage("budget_holds", tables._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
-        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=8
+        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=12
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
         tables._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
-        seed=359,
+        seed=11,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
         tables._deliver,
         "tables.run(commit.tenant, message.run_id)",
         "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
+        seed=1,
     ),
     "idempotent-call-taken-as-done": Breakage(
         "no_effect_lost",
@@ -204,7 +209,7 @@ BREAKAGES = {
         "outcome = await self._run_tool(attempt, tool)",
         "outcome = Done(self._arguments['label']) "
         "if self.name == 'put' and self.progress.attempt > 1 else await self._run_tool(attempt, tool)",
-        seed=62,
+        seed=8,
     ),
     "every-run-gets-the-first-turn": Breakage(
         "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
@@ -218,21 +223,21 @@ BREAKAGES = {
     ),
     "chain-not-carried": Breakage("log_is_whole", writer.read_journal, "entries[-1].link", "b''"),
     "values-not-recorded": Breakage(
-        "replay_agrees", Replay.recorded_value, "if name not in values:", "if True:"
+        "replay_agrees", Replay.recorded_value, "if name not in values:", "if True:", seed=1
     ),
     "cancel-ignored-at-the-end": Breakage(
         "cancel_is_honoured",
         Finish.commit,
         "not self._error or scope.cancel_pending",
         "(self._replay.finished and self._replay.finished.cancelled()) or log.mailbox.peek('force')",
-        seed=139,
+        seed=97,
     ),
     "timers-ring-early": Breakage(
         "only_expected_failures",
         WorkflowContext.sleep.__wrapped__,
         '_seconds(duration, "The sleep")',
         "0",
-        seed=1,
+        seed=8,
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1
