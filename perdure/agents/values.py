@@ -156,7 +156,7 @@ def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_va
 
     One that is not of its type yet, such as the data that a person gives for a doubt, is validated here.
     """
-    if type(result) is kind and kind in SCALARS:
+    if type(result) in SCALARS and (kind is type(result) or kind is Any):
         return result
     stored = codec.stored(result, what)
     # What has happened must not turn into an error because an annotation or a validator is wrong.

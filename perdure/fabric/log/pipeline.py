@@ -197,8 +197,9 @@ class CommitPipeline:
         in_flight = InFlightCommit(requests, self.buffer, self.recorded, time.monotonic())
         self._in_flight = in_flight
         self.buffer = Changes()
-        brought = [request.changes for request in requests if request.changes]
-        changes = merged([in_flight.buffer, *brought]) if brought else in_flight.buffer
+        changes = in_flight.buffer
+        if brought := [request.changes for request in requests if request.changes]:
+            changes = merged([changes, *brought])
         if [event for event in changes.events if len(event.encoded) > INLINE_BYTES]:
             self._offloading = asyncio.create_task(self._offload_large(in_flight, changes))
         else:
@@ -207,17 +208,20 @@ class CommitPipeline:
 
     def _take_requests(self) -> list[CommitRequest]:
         """As many as can share a commit. One that goes `alone` takes only unconditional ones along."""
+        requests = self._requests
+        if len(requests) == 1:
+            self._requests = []
+            return requests
         taken = 0
         has_condition = False
-        for request in self._requests:
+        for request in requests:
             if request.alone:
                 taken += not has_condition
                 break
             has_condition = has_condition or request.mail is not None
             taken += 1
-        requests = self._requests[:taken]
-        del self._requests[:taken]
-        return requests
+        self._requests = requests[taken:]
+        return requests[:taken]
 
     async def _offload_large(self, in_flight: InFlightCommit, changes: Changes) -> None:
         store = self._store

@@ -51,7 +51,7 @@ def result_event(
         noted = unconfirmed(log, call, f"It raised {error['type']} ({error['message']})")
         ended["unconfirmed"] = [{**noted, "correction": error.get("risk") == Risk.CORRECTION}]
         needs_warning = not (_came_before_the_effect(error) or error.get("final"))
-    elif unseen and call.running == Effect.ONCE and isinstance(outcome, Done):
+    elif unseen and isinstance(outcome, Done) and call.running == Effect.ONCE:
         ended["unconfirmed"] = [{**unconfirmed(log, call, "Its caller had stopped waiting"), "done": True}]
 
     what = f"The result of {call.tool}"

@@ -5,8 +5,6 @@ What was approved or begun stands, whatever arguments the code gives when the ru
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +15,7 @@ from perdure.fabric.engine.effects.base import Action, BaseEffect
 from perdure.fabric.engine.effects.decision import wait_for_decision
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.log import history, requests
+from perdure.fabric.log.effect_progress import EffectProgress
 from perdure.fabric.log.events import DecodedEvent, Error, Judged, Labels
 from perdure.fabric.log.fingerprints import normalized, of_step
 from perdure.fabric.log.wording import describe_call
@@ -107,26 +106,26 @@ class Call(BaseEffect, Generic[G]):
         if isinstance(tool, ToolFailed):
             raise tool
         if self._fixed is None and self.progress.arguments is None:
-            with self._refusing_bad_arguments():
+            try:
                 self._fixed = self.log.values.fix_arguments(tool, self._asked)
+            except Exception as error:
+                raise self._invalid(error) from None
         return tool
 
     def _restore(self, tool: G, arguments: Data) -> Data:
         """Each caller gets objects of its own, as a policy and the tool may change what they are given."""
         if self._restored and self._restored[0] is arguments:
             return dict(self._restored[1])
-        with self._refusing_bad_arguments():
+        try:
             restored = self.log.values.restore_arguments(tool, arguments)
+        except Exception as error:
+            raise self._invalid(error) from None
         is_immutable = _IMMUTABLE.issuperset(map(type, restored.values()))
         self._restored = (arguments, dict(restored)) if is_immutable else None
         return restored
 
-    @contextmanager
-    def _refusing_bad_arguments(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise ToolFailed(self.name, "InvalidArguments", str(error)) from None
+    def _invalid(self, error: Exception) -> ToolFailed:
+        return ToolFailed(self.name, "InvalidArguments", str(error))
 
     # Permission.
 
@@ -139,23 +138,14 @@ class Call(BaseEffect, Generic[G]):
             ruling = await self.scope.policies.judge(self.agent, tool, arguments, self.key)
         except NotAllowed as error:
             raise ToolFailed(self.name, "Denied", str(error)) from None
-        needed = self._still_needed(ruling.approvals)
+        progress = self.progress
+        needed = _still_needed(progress, ruling.approvals)
         if needed or self._problem:
             return Action(partial(self._ask, tool, needed or Approval(), ruling))
         self._verdict = {
-            "verdict": "approved" if self.progress.approvals else "allowed",
+            "verdict": "approved" if progress.approvals else "allowed",
             "reason": ruling.reason,
         }
-        return None
-
-    def _still_needed(self, needed: list[Approval]) -> Approval | None:
-        progress = self.progress
-        asked = progress.asked
-        if needed:
-            return approvals.missing(needed, progress.approvals)
-        if asked and not progress.approvals:
-            # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
-            return Approval(asked["to"], prompt=asked["prompt"], allow_self=asked.get("allow_self", False))
         return None
 
     async def _ask(self, tool: G, approval: Approval, ruling: Ruling) -> None:
@@ -228,3 +218,12 @@ class Call(BaseEffect, Generic[G]):
             error["verdict"] = "denied"
             error["reason"] = text(refusal.__cause__ or refusal.message)
         return error
+
+
+def _still_needed(call: EffectProgress, needed: list[Approval]) -> Approval | None:
+    if needed:
+        return approvals.missing(needed, call.approvals)
+    if (asked := call.asked) and not call.approvals:
+        # A call that has asked for approval needs it, even if a deploy has dropped the rule since.
+        return Approval(asked["to"], prompt=asked["prompt"], allow_self=asked.get("allow_self", False))
+    return None

@@ -84,7 +84,7 @@ class ToolCall(Call[Tool]):
     async def prepare(self) -> Next:
         progress = self.progress
         progress.as_asked = self._as_asked()
-        if self._in_doubt:
+        if progress.running and self._in_doubt:
             return self._conclude(await self._recover())
         if progress.request and "about" in progress.request:
             return await self._settle_earlier(progress.request["about"])
