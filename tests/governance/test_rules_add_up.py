@@ -121,6 +121,20 @@ async def test_a_child_under_another_name_is_still_the_callers_own_run(connect):
 
 
 @logic
+async def test_whoever_steers_a_run_cannot_approve_it_by_a_role(connect):
+    model = ScriptedModel([call("pay", cents=1), call("pay", cents=2), "Done"])
+    bot = Agent("bot", model=model, tools=[payment([], approval=Approval("role:sales"))])
+    async with connect(bot) as rt:
+        run = await rt.start(bot, "Pay", thread="t", caller=ANN)
+        await request_of(run)
+        await rt.start(bot, "Pay more", thread="t", caller=BEN, busy="steer")
+        request = await request_of(run)
+        assert request.arguments == {"cents": 2}
+        with pytest.raises(NotAllowed, match="their own"):
+            await rt.approve(request.id, by=BEN)
+
+
+@logic
 async def test_an_owner_may_give_every_approval_and_that_is_recorded(connect):
     flow = payer(payment([], approval=Approval("role:sales")), policy=asks("role:finance"))
     async with connect(flow) as rt:

@@ -70,9 +70,7 @@ class RunPolicies:
         if governors := self.governors(agent):
             inherited["governors"] = governors
         # A child may be given another caller, and the run is still this caller's own.
-        inherited["requesters"] = sorted(
-            {*self._log.progress.start.get("requesters", ()), self._meta.caller.id}
-        )
+        inherited["requesters"] = sorted({*self._log.progress.requesters, self._meta.caller.id})
         return inherited
 
     def _caps(self, agent: AgentProtocol[Any]) -> Iterator[tuple[str, CapCalls]]:

@@ -91,6 +91,8 @@ class RunProgress:
         self.rejected: set[str] = set()
         self.notes: dict[int, list[events.NewEvent]] = {}
         """What the model is told before each step, besides its calls' results."""
+        self.requesters = set(self.start.get("requesters", ()))
+        """For whom the run acts besides its caller: its ancestors' callers, and whoever has steered it."""
         self.warned = False
         self.context: events.ContextInjected | None = None
         self.summary: events.ContextSummarized | None = None
@@ -244,6 +246,7 @@ class RunProgress:
 
     def _steered(self, data: events.RunSteered) -> None:
         self.notes.setdefault(data["step"], []).append(events.RUN_STEERED(data))
+        self.requesters.add(data["caller"]["id"])
 
     def _budget_warned(self, data: events.BudgetWarned) -> None:
         self.notes.setdefault(data["step"], []).append(events.BUDGET_WARNED(data))

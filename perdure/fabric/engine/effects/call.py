@@ -164,7 +164,7 @@ class Call(BaseEffect, Generic[G]):
             trust=str(tool.rules.trust),
             allow_self=approval.allow_self,
             other_approvers=approvals.other_approvers(approval.to, ruling.approvals, self.progress.approvals),
-            requesters=self.log.progress.start.get("requesters", []),
+            requesters=sorted(self.log.progress.requesters),
         )
         self._problem = ""
 
