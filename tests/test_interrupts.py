@@ -12,7 +12,7 @@ from tests.conftest import fresh_database
 from tests.support.waiting import eventually
 
 SCRIPT = """
-import asyncio, logging, os, signal, sys, time, perdure
+import asyncio, contextlib, logging, os, signal, sys, time, perdure
 from pathlib import Path
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner may have it ignored
@@ -52,6 +52,22 @@ if sys.argv[1] == "twice":  # the second Ctrl-C comes while the script's own tas
     logging.getLogger("perdure").addFilter(
         lambda record: "Cancelling" in record.msg and signal.raise_signal(signal.SIGINT)
     )
+if sys.argv[1] in ("starting", "connecting"):
+    from perdure.infrastructure import serving_factory
+
+    async def start(*arguments, start=perdure.Runtime.start, **options):
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0.05)
+        return await start(*arguments, **options)
+
+    @contextlib.asynccontextmanager
+    async def hang(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        yield await asyncio.Future()
+
+    perdure.Runtime.start = start
+    if sys.argv[1] == "connecting":
+        serving_factory.connect = hang
 if sys.argv[1] == "worker":
     sys.exit(asyncio.run(work()))
 try:
@@ -143,3 +159,13 @@ async def test_no_call_starts_after_a_ctrl_c_that_came_while_the_loop_was_blocke
         (tmp_path / "go").touch()
         assert process.wait(30) == 0
         assert notes() == ["paying", "paid", "released", "interrupted"]
+
+
+@pytest.mark.parametrize(("moment", "runs"), [("connecting", []), ("starting", ["cancelled"])])
+async def test_a_ctrl_c_before_the_run_exists_leaves_no_run_going(tmp_path, monkeypatch, moment, runs):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "go").touch()
+    subprocess.run([sys.executable, "-c", SCRIPT, moment], check=True, timeout=30)
+    assert notes()[-1] == "interrupted" and "shipped" not in notes()
+    async with perdure.connect(worker=False) as rt:
+        assert [state.status for state in await rt.runs()] == runs

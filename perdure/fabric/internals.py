@@ -1,18 +1,80 @@
-"""What a gateway needs of a runtime, and an application does not."""
+"""All that `serving` needs of the fabric beyond what an application does.
+
+`RuntimeInternals` gives the private parts of one runtime. The other names in `__all__` are the types,
+constants and functions that go with them. import-linter keeps `serving` from importing those from their own
+modules, so this file is the whole list of what a change to the fabric can break there.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from perdure.fabric.commands.origin import Origin
+from perdure.fabric.commands import schedules
+from perdure.fabric.commands.entitlement import is_addressee
+from perdure.fabric.commands.origin import Origin, is_live, member_key, store_members
+from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
+from perdure.fabric.commands.schedules import Overlap, Schedule
+from perdure.fabric.commands.settle import Request, request_from
+from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.log.decisions import settling_commands
+from perdure.fabric.log.events import call_key, is_call_key
+from perdure.fabric.policy_record import missing_policies, required_policies
+from perdure.fabric.policy_record.missing_policies import Missing
 from perdure.fabric.run import RunState, state_of
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
-from perdure.fabric.storage.store import Store
+from perdure.fabric.storage.hints import WakeFlag
+from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
+from perdure.fabric.storage.store import Data, Store, logger, new_id
+from perdure.fabric.storage.subjects import SIGNAL, STEER
+from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
+from perdure.fabric.views.fleet import STRANDED, Fleet, survey
+from perdure.fabric.views.stats import Figure, Stats
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.identity import Caller
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, WorkerRecord
+
+__all__ = [
+    "COST",
+    "DELIVERY_SHELF",
+    "DOWNTIME",
+    "MEASURES",
+    "SIGNAL",
+    "STEER",
+    "STRANDED",
+    "TOKEN_SHELF",
+    "AgentRef",
+    "Data",
+    "Figure",
+    "Fleet",
+    "Missing",
+    "Origin",
+    "Overlap",
+    "RecordSet",
+    "Request",
+    "RuntimeInternals",
+    "Schedule",
+    "Stats",
+    "Store",
+    "WakeFlag",
+    "agent_name",
+    "call_key",
+    "check_is_no_childs",
+    "is_addressee",
+    "is_call_key",
+    "is_live",
+    "logger",
+    "member_key",
+    "missing_policies",
+    "new_id",
+    "prefix_of",
+    "request_from",
+    "required_policies",
+    "schedules",
+    "settling_commands",
+    "store_members",
+    "survey",
+]
 
 
 class RuntimeInternals:

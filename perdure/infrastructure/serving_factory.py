@@ -22,8 +22,9 @@ from perdure.fabric.storage.artifacts import SHELF as ARTIFACTS
 from perdure.fabric.storage.artifacts import Artifacts
 from perdure.fabric.storage.hash_chain import HashChain
 from perdure.fabric.storage.store import Store
+from perdure.fabric.workers import interrupts
 from perdure.fabric.workers.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends, encrypting, env_file, interrupts, telemetry
+from perdure.infrastructure import backends, encrypting, env_file, telemetry
 from perdure.infrastructure.backends import address, copy_database, pending_sql, second_database_note
 from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, SecretStr
 
 from perdure.infrastructure.limits import Limits
 from perdure.kernel.core.options import MAX_SECONDS, typed_seconds
@@ -18,21 +18,37 @@ Seconds = Annotated[
 ]
 
 
+SHORTEST_BARE_AGE = 86_400
+"""A number with no unit is seconds. Below a day, it was almost surely meant as days or hours."""
+
+
 def _age(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, bool):  # pydantic would read true as one second, and everything would be erased
         raise ValueError("give a duration, such as 30d")
-    if not isinstance(value, str):
-        return value
+    if isinstance(value, str) and (seconds := typed_seconds(value)):
+        return seconds
     try:
-        return typed_seconds(value) or float(value)
-    except ValueError:
+        seconds = float(value)
+    except (TypeError, ValueError):
         # pydantic would ask for a number, and "30 days" would be corrected to 30, which is seconds.
         raise ValueError("give a number above 0 and one of s, m, h, d or w, such as 30d") from None
+    if 0 < seconds < SHORTEST_BARE_AGE:
+        raise ValueError(
+            f"a bare {seconds:g} would mean seconds, and erase nearly everything. "
+            f'Add one of s, m, h, d or w, as in "{seconds:g}d" for days'
+        )
+    return seconds
 
 
-Age = Annotated[float, BeforeValidator(_age), Field(gt=0, le=MAX_SECONDS)]
+Age = Annotated[
+    float,
+    BeforeValidator(_age),
+    Field(gt=0, le=MAX_SECONDS),
+    # A `Settings` is dumped and validated again, and its "90s" must not come back as a bare 90.
+    PlainSerializer(lambda seconds: timedelta(seconds=seconds)),
+]
 
 DEFAULT_URL = "sqlite:///.perdure/perdure.db"
 
@@ -73,7 +89,7 @@ class Settings(BaseModel):
     artifacts: Path | None = None
     """A folder for the blobs that tools keep. Without one they go in the database."""
     retention: Age | None = None
-    """Workers prune every tenant's threads that have been idle for this long: seconds, or such as 30d."""
+    """Workers prune every tenant's threads that have been idle for this long, such as 30d."""
     audit_key: SecretStr | None = None
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
     encryption_key: SecretStr | None = None

@@ -9,7 +9,7 @@ from perdure.kernel.core.options import Duration, seconds
 
 
 class ManualClock:
-    """Give it to `perdure.connect(clock=...)`. Leases and tools' timeouts still go by real time."""
+    """A clock for `perdure.connect(clock=...)`. Leases and tools' timeouts still go by real time."""
 
     def __init__(self, start: datetime | None = None) -> None:
         self._now = start.timestamp() if start else float(int(time.time()))

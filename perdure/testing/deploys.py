@@ -26,7 +26,9 @@ async def check_replay(source: Run[Any] | Runtime, /, *agents: AgentProtocol[Any
     production database before a deploy. Raises `AssertionError`, naming each run that would be blocked.
     """
     known = {**source._services.agents, **registered(agents, complete=False)}
-    services, problems, checked = replace(source._services, agents=known), [], 0
+    services = replace(source._services, agents=known)
+    problems = []
+    checked = 0
     async for run in _runs(source):
         if run.agent in known:
             checked += 1
@@ -40,7 +42,9 @@ async def check_replay(source: Run[Any] | Runtime, /, *agents: AgentProtocol[Any
 
 
 async def _runs(source: Run[Any] | Runtime) -> AsyncIterator[RunRecord]:
-    store, tenant, after = source._store, source._tenant, None
+    store = source._store
+    tenant = source._tenant
+    after = None
     if isinstance(source, Run):
         yield await store.run(tenant, source.id)
         return

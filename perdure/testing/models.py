@@ -37,7 +37,9 @@ class FunctionModel:
         usage: Usage | None = None,
         context_window: int | None = None,
     ) -> None:
-        self._fn, self._usage, self.context_window = fn, usage, context_window
+        self._fn = fn
+        self._usage = usage
+        self.context_window = context_window
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         if self.context_window and _tokens(request) > self.context_window:
@@ -81,12 +83,13 @@ def _tokens(request: LLMRequest) -> int:
 
 
 def _summary(transcript: str) -> str:
-    """It says how many replies it stands for, so that a script keeps its place."""
+    """A summary that says how many replies it stands for, so that a script keeps its place."""
     replies = len(re.findall("^assistant:", transcript, re.MULTILINE))
     return f"({_summarized(transcript) + replies} scripted replies)"
 
 
 def _summarized(text: str) -> int:
+    """How many replies a summary from `_summary` stands for, or 0 if the text does not begin with one."""
     found = re.search(r"\((\d+) scripted replies\)", text[:100])
     return int(found[1]) if found else 0
 
@@ -103,5 +106,6 @@ def _blocks(reply: Any) -> tuple[ContentBlock, ...]:
 
 
 def _words(text: str) -> list[str]:
+    """The pieces that are streamed: up to 1,000 words and then the rest, so a long reply stays quick."""
     *most, last = text.split(" ", 1000)
     return [*(word + " " for word in most), last]

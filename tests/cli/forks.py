@@ -22,8 +22,9 @@ from contextlib import suppress
 # The command line's own modules are left out, as they look at the streams when they are imported.
 IMPORTED = [
     *("typer", "rich.console", "rich.table", "rich.markdown", "openai", "openai.resources.chat", "uvicorn"),
+    "prompt_toolkit",
     *("perdure.capabilities", "perdure.testing", "perdure.infrastructure.sqlite.backend"),
-    *("perdure.serving.http.app", "perdure.serving.declared.team"),
+    *("perdure.serving.app", "perdure.serving.declared.team"),
 ]
 
 

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import termios
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ from tests.support.waiting import eventually
 COMMAND = Path(sys.executable).with_name("perdure")
 TIED = [path, "--pdeathsig", "KILL"] if (path := shutil.which("setpriv")) else []
 """What follows it dies with pytest, even if that is killed."""
+EDITOR = re.compile(r"(?:\x1b\[\?12l\x1b\[\?25h)?\x1b\[\?2004h(.*?)(\x1b\[\?2004l|\Z)", re.DOTALL)
+"""What the line editor draws, between turning bracketed paste on and off."""
+ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\r\x08]")
 STYLE = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -63,18 +67,46 @@ class Terminal:
         os.set_blocking(master, False)
 
     @property
-    def raw(self):
+    def drawn(self):
         with suppress(OSError):
             while chunk := os.read(self._master, 65536):
                 self._bytes += chunk
         return self._bytes.decode(errors="replace").replace("\r\n", "\n")
 
     @property
+    def raw(self):
+        """Of each prompt only the question is kept, as the editor redraws it at every key."""
+
+        def question(editor):
+            first, shown, _ = editor[1].partition("\x1b[?25h")
+            return (ESCAPE.sub("", first).strip() + " " if shown else "") + ("\n" if editor[2] else "")
+
+        return EDITOR.sub(question, self.drawn)
+
+    @property
     def screen(self):
         return STYLE.sub("", self.raw)
 
     def type(self, keys):
-        os.write(self._master, keys.encode())
+        os.write(self._master, keys.encode(errors="surrogateescape"))
+
+    async def paste(self, text):
+        """As a terminal does, and no faster than the command reads."""
+        left = f"\x1b[200~{text}\x1b[201~".encode()
+
+        def written():
+            nonlocal left
+            with suppress(BlockingIOError):
+                left = left[os.write(self._master, left) :]
+            return not left
+
+        await eventually(written)
+
+    @property
+    def is_restored(self):
+        """Whether the terminal echoes, edits lines and sends signals, as a shell would find it."""
+        modes = termios.ECHO | termios.ICANON | termios.ISIG
+        return termios.tcgetattr(self._master)[3] & modes == modes
 
     async def says(self, text):
         """Wait for text that comes after what was last waited for."""
@@ -87,7 +119,7 @@ class Terminal:
         self.type(line + "\n")
 
     async def code(self):
-        await eventually(lambda: self.raw is not None and self.popen.poll() is not None)
+        await eventually(lambda: self.drawn is not None and self.popen.poll() is not None)
         assert "Traceback" not in self.screen, self.screen
         return self.popen.returncode
 

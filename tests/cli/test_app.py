@@ -114,6 +114,13 @@ async def test_a_file_without_the_policy_is_refused_until_that_is_retired(shell)
         await shell(*shlex.split(retire)[1:])
         assert await run.result() == "paid"
     assert "finance  desk, peek" in (await shell("policies")).out
+    await shell.refused(
+        2,
+        {
+            "policies retire finanse": "Did you mean finance?",
+            "policies retire finance --agent peak": "Did you mean peek?",
+        },
+    )
     assert "desk, peek" in (await shell("policies", "retire", "finance")).out
     await shell("doctor")
     await shell.refused(2, {"policies retire finance": "No policy finance is recorded"})

@@ -31,14 +31,14 @@ err.say = say
 DOUBLE_TAP = """
 import asyncio, signal
 from shop import cashier
-from perdure.serving.cli.chat.link import Local
+from perdure.serving.cli.chat.thread_client import LocalThread
 
-async def cancel(self, id, cancel=Local.cancel):
+async def cancel(self, id, cancel=LocalThread.cancel):
     signal.raise_signal(signal.SIGINT)
     await asyncio.sleep(0)
     await {storing}
 
-Local.cancel = cancel
+LocalThread.cancel = cancel
 """
 """An agent's file that has a second Ctrl-C come while the cancel of the first is on its way."""
 
@@ -275,15 +275,59 @@ async def test_a_sigterm_between_two_prompts_ends_the_chat_in_good_order(shell):
     assert await terminal.code() == 143
 
 
-async def test_a_paste_is_one_message_and_a_line_that_the_terminal_cut_is_not_sent(shell, local):
+async def test_a_paste_is_one_message_however_long_its_lines(shell, local):
+    pasted = "x" * 5000 + "\n  two\n/quit"
     terminal = local("echo", "--thread", "t")
     await terminal.says(PROMPT)
-    terminal.type("one\n  two\nthree")
+    await terminal.paste(pasted)
+    terminal.type("\r")
     await terminal.says("You said")
-    await terminal.answer(PROMPT, "x" * 5000)
-    await terminal.says("was not sent")
+    await quit(terminal)
     async with shell.connect() as rt:
-        assert [each.text for each in await rt.history("echo", "t")][::2] == ["one\n  two\nthree"]
+        assert [each.text for each in await rt.history("echo", "t")][::2] == [pasted]
+
+
+async def test_a_line_can_be_edited_and_recalled_and_bytes_that_are_no_text_are_replaced(shell, local):
+    left, up, backspace = "\x1b[D", "\x1b[A", "\x7f"
+    terminal = local("echo", "--thread", "t")
+    await terminal.answer(PROMPT, f"caé日{backspace}{left}f")
+    await terminal.says("You said")
+    await terminal.says(PROMPT)
+    terminal.type(up)
+    await eventually(lambda: "café" in terminal.drawn.rpartition("\x1b[?2004h")[2])
+    terminal.type(" \udcff!\r")
+    await terminal.says("You said")
+    await quit(terminal)
+    async with shell.connect() as rt:
+        assert [each.text for each in await rt.history("echo", "t")][::2] == ["café", "café \ufffd!"]
+
+
+async def test_keys_that_follow_a_message_or_a_ctrl_c_approve_nothing(shell, local):
+    terminal = local("support")
+    await terminal.answer(PROMPT, "hi\ny\ny")
+    await terminal.answer(APPROVE, f"{CTRL_C}y")
+    await terminal.says("The run is cancelled.")
+    await quit(terminal)
+    assert shell.effects == []
+
+
+async def test_sigterm_at_a_prompt_leaves_the_terminal_as_it_was(local):
+    terminal = local("echo")
+    await terminal.says(PROMPT)
+    assert not terminal.is_restored
+    terminal.popen.send_signal(signal.SIGTERM)
+    assert await terminal.code() == 143
+    assert terminal.is_restored
+
+
+async def test_a_terminal_without_cursor_movement_can_chat(shell, local):
+    shell.env["TERM"] = "dumb"
+    terminal = local("echo")
+    await terminal.answer("> ", "one")
+    await terminal.says("You said: one")
+    await terminal.answer("> ", "/quit")
+    assert await terminal.code() == 0
+    assert not re.search(r"\x1b\[\d*[A-DJK]", terminal.drawn)
 
 
 async def test_a_change_plan_is_a_coloured_diff_without_its_arguments(shell, local):

@@ -107,3 +107,35 @@ async def test_a_second_ctrl_c_quits_at_once(shell):
     await terminal.says("Cancelling")
     terminal.type(CTRL_C)
     assert await terminal.code() == -signal.SIGINT
+
+
+SIGNALLED = """
+import asyncio, signal
+from perdure import Run, Runtime
+from shop import support
+
+async def signalled(self, *arguments, write={method}, **options):
+    signal.raise_signal(signal.SIGINT)
+    await asyncio.sleep(0.05)
+    return await write(self, *arguments, **options)
+
+{method} = signalled
+"""
+"""An agent's file that has a Ctrl-C come while a write is on its way."""
+
+
+async def test_a_double_tap_on_ctrl_c_quits_only_once_the_cancel_is_stored(shell):
+    (shell.folder / "hasty.py").write_text(SIGNALLED.format(method="Run.cancel"))
+    terminal = shell.terminal("run", "hasty.py:support", "hi", "--id", "r")
+    await terminal.says(APPROVE)
+    terminal.type(CTRL_C)
+    assert await terminal.code() == -signal.SIGINT
+    assert terminal.is_restored
+    await shell("run", "shop.py:support", "--id", "r", code=4)
+
+
+async def test_a_ctrl_c_during_the_start_cancels_the_run_that_is_started(shell):
+    (shell.folder / "hasty.py").write_text(SIGNALLED.format(method="Runtime.start"))
+    assert await shell.terminal("run", "hasty.py:support", "hi").code() == 130
+    async with shell.connect() as rt:
+        assert [state.status for state in await rt.runs()] == ["cancelled"]

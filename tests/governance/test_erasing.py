@@ -151,15 +151,16 @@ async def test_workers_prune_every_tenant_by_the_setting_retention(connect, cloc
         await clock.advance(timedelta(days=2))
         assert await threads(rt) == [{"waiting", "recent"}, set()]
     await clock.advance(timedelta(days=999))
-    for options in ({}, {"worker": "own", "settings": {"retention": 1}}):
+    for options in ({}, {"worker": "own", "settings": {"retention": "1s"}}):
         async with connect(parrot, clock=clock, **options) as rt:
             assert await threads(rt) == [{"waiting", "recent"}, set()]
 
 
 def test_retention_is_a_duration_above_zero(monkeypatch):
-    assert [load({"retention": each}).retention for each in (90, "90", "1.5m", timedelta(seconds=90))] == [
-        90
-    ] * 4
+    for each in ("90s", "1.5m", timedelta(seconds=90)):
+        assert load(load({"retention": each})).retention == 90
+    for each in (86_400, "86400"):
+        assert load({"retention": each}).retention == 86_400
     for wrong in (0, -1, True, "a month", float("nan")):
         with pytest.raises(ConfigError, match="retention"):
             load({"retention": wrong})
@@ -167,3 +168,10 @@ def test_retention_is_a_duration_above_zero(monkeypatch):
         load({"retention": "30 days"})
     monkeypatch.setenv("PERDURE_RETENTION", "2w")
     assert load().retention == 14 * 86_400
+
+
+@pytest.mark.parametrize("bare", [30, "30", 0.5, 3650])
+async def test_a_retention_that_lacks_its_unit_is_refused(bare):
+    with pytest.raises(ConfigError, match=f'retention.*would mean seconds.*"{bare}d" for days'):
+        async with perdure.connect("memory://", settings={"retention": bare}):
+            pass

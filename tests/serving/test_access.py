@@ -294,7 +294,7 @@ async def test_forks_and_resumes_count_against_the_callers_rate():
 
 
 async def test_revoking_a_token_ends_its_silent_streams_and_sockets(site, monkeypatch):
-    monkeypatch.setattr("perdure.serving.gateway.streams.RECHECK", 0.05)
+    monkeypatch.setattr("perdure.serving.gateway.streams.RECHECK_SECONDS", 0.05)
     alice = await site.client("alice")
     await paused(alice, "booker")
     async with alice.socket() as socket:

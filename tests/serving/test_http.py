@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import perdure
 from perdure.serving import Gateway, Identity, create_app, error_response
-from perdure.serving.gateway.session import HANDLERS
+from perdure.serving.gateway.handlers import HANDLERS
 from perdure.serving.gateway.table import METHODS, STREAM
 from perdure.serving.http.server import bound, listening
 from perdure.testing import FunctionModel, ManualClock
@@ -217,7 +217,7 @@ async def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
     async with perdure.connect("memory://", agents=[hoard]) as rt, served(rt) as site:
         owner = await site.client()
         await (await rt.start(hoard, id="r")).wait()
-        monkeypatch.setattr("perdure.serving.http.lasting.SEND_WITHIN", 0.2)
+        monkeypatch.setattr("perdure.serving.http.keepalive.SEND_WITHIN", 0.2)
         monkeypatch.setattr("perdure.serving.gateway.streams.MAX_STREAMS", 1)
 
         async def freed():
@@ -235,7 +235,7 @@ async def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
 
 
 async def test_a_mounted_app_takes_the_applications_login_and_an_augments_webhook(monkeypatch):
-    monkeypatch.setattr("perdure.serving.http.lasting.HEARTBEAT", 0.05)
+    monkeypatch.setattr("perdure.serving.http.keepalive.HEARTBEAT", 0.05)
 
     class Webhook(perdure.Augment):
         def routes(self, router):

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 
 from perdure.fabric.storage.register import EVERY_TENANT, TOKEN_SHELF, RecordSet
 from perdure.fabric.storage.store import Data, Store, rebuilt
-from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.identity import Caller, Trust, stored_caller
 
 MEMBERS = "members"
 """The shelf of the users and groups that each channel lists."""
@@ -63,7 +63,7 @@ async def store_members(
 
 async def renewed(store: Store, tenant: str, start: Data) -> Origin | None:
     """What lets this stored start's caller in now, with all their trust and roles. None if nothing does."""
-    origin, caller = Origin.of(start), rebuilt(Caller, start["caller"])
+    origin, caller = Origin.of(start), stored_caller(start["caller"])
     if origin.channel:
         return origin if await _is_listed(store, tenant, origin, caller) else None
     if origin.token:

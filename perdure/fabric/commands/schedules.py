@@ -14,10 +14,10 @@ from perdure.fabric.commands.ownership import PRIVACY, Privacy
 from perdure.fabric.commands.starting import Start
 from perdure.fabric.services import Services
 from perdure.fabric.storage.register import GRACE, RecordSet
-from perdure.fabric.storage.store import Data, Store, logger, rebuilt
+from perdure.fabric.storage.store import Data, Store, logger
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
-from perdure.kernel.core.identity import OWNER, AgentId, Caller
+from perdure.kernel.core.identity import OWNER, AgentId, Caller, stored_caller
 from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.codec import visible
 
@@ -140,7 +140,7 @@ async def make_revocable(store: Store, tenant: str, choose: Callable[[Caller, st
         while slip:
             data = store.codec.decode(slip.data)
             start = data["run"]["data"]
-            origin = choose(rebuilt(Caller, start["caller"]), data["run"]["thread"] or "")
+            origin = choose(stored_caller(start["caller"]), data["run"]["thread"] or "")
             if origin is None or Origin.of(start).is_revocable:
                 break
             if await shelf.put(slip.key, _with_origin(data, origin), slip, slip.due):
@@ -205,7 +205,7 @@ async def _decide(store: Store, slip: Slip, data: Data) -> Data:
 
 async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:
     """Gives the run that has the input, unless `busy` refuses it."""
-    data = {**run["data"], "caller": rebuilt(Caller, run["data"]["caller"])}
+    data = {**run["data"], "caller": stored_caller(run["data"]["caller"])}
     asked = Start(id, run["agent"], run["thread"], data, Busy(run["busy"]), run["priority"])
     try:
         started = await starting.start(services.store, tenant, asked)

@@ -14,7 +14,7 @@ from perdure.fabric.commands.origin import Origin
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import Data, Store, new_id, rebuilt
 from perdure.kernel.core.errors import Conflict
-from perdure.kernel.core.identity import AgentId, Caller, TopicId
+from perdure.kernel.core.identity import AgentId, Caller, TopicId, stored_caller
 from perdure.kernel.runtime.register import Slip
 
 SHELF = "publication"
@@ -57,7 +57,7 @@ async def _spread(store: Store, slip: Slip) -> int:
 
 
 async def _deliver(store: Store, follower: AgentId, data: Data) -> None:
-    asked = _start_for(store, follower, data, rebuilt(Caller, data["caller"]))
+    asked = _start_for(store, follower, data, stored_caller(data["caller"]))
     with suppress(Conflict):  # it has had a publication with this id
         await starting.start(store, follower.tenant, asked)
 

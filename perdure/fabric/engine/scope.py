@@ -12,9 +12,8 @@ from perdure.fabric.engine.prompt import PromptBuilder
 from perdure.fabric.log.late_results import LateResults
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.services import Services
-from perdure.fabric.storage.store import rebuilt
 from perdure.fabric.telemetry.spans import RunTracer
-from perdure.kernel.core.identity import Caller, RunMeta
+from perdure.kernel.core.identity import RunMeta, stored_caller
 
 _NOT_MADE = object()
 
@@ -84,7 +83,7 @@ def _meta(services: Services, log: RunLog) -> RunMeta:
         run.id,
         run.tenant,
         home["thread"],
-        rebuilt(Caller, start["caller"]),
+        stored_caller(start["caller"]),
         start["metadata"],
         agent=home["agent"],
         in_group=bool(Origin.of(start).group),

@@ -35,6 +35,7 @@ from perdure.fabric.storage.store import Data, rebuilt
 from perdure.fabric.storage.subjects import CANCEL, SIGNAL
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.identity import checked_addressee
 from perdure.kernel.core.options import Duration, checked_name, seconds
 from perdure.kernel.core.usage import Usage
 
@@ -177,7 +178,7 @@ class WorkflowContext:
             raise InvalidInput(f"The question is {question!r}. Give a string.")
         _check_type(type, "ctx.ask")
         limit = None if timeout is None else _seconds(timeout, "timeout")
-        to = None if to is None else checked_name(to, "to=")
+        to = None if to is None else checked_addressee(to, "to=")
         key = self._key("question", "ask", question)
         return await self._ask(Question(self._scope, key, question, type, to, limit))
 

@@ -4,7 +4,8 @@ Workers only add to the record, and only `retire` takes from it. The whole recor
 worker reads it in one query and adds to it atomically.
 """
 
-from collections.abc import Collection, Mapping
+import difflib
+from collections.abc import Collection, Iterable, Mapping
 
 from perdure.fabric.storage.register import RecordSet
 from perdure.fabric.storage.store import Store
@@ -58,11 +59,20 @@ async def retire(store: Store, policy: str, agent: str | None) -> list[str]:
             break
     if not released:
         whose = "" if agent is None else f" for the agent {agent}"
+        # If the policy is known, the slip is in the agent's name.
+        near = _near(agent, required[policy]) if agent and policy in required else _near(policy, required)
         listing = command("policies", tenant=None)
-        raise InvalidInput(f"No policy {policy} is recorded{whose}. `{listing}` lists those that are.")
+        raise InvalidInput(f"No policy {policy} is recorded{whose}.{near} `{listing}` lists those that are.")
     workers = await store.scheduler.workers()
     await wake_blocked(store, {name for worker in workers for name in worker.agents})
     return released
+
+
+def _near(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or "" if none is close."""
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, 1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 async def wake_blocked(store: Store, agents: set[str]) -> None:

@@ -26,6 +26,22 @@ ROLE = "role:"
 """A request addressed to this and a name is for any caller who has that role."""
 
 
+def checked_addressee(to: str, what: str) -> str:
+    """A request's `to`. One that nobody could match would leave the request waiting, unseen."""
+    if checked_name(to, what).startswith(ROLE):
+        _check_role(to.removeprefix(ROLE), f"{what} is {to!r}", f'"{ROLE}manager"')
+    return to
+
+
+def _check_role(role: str, given: str, example: str) -> None:
+    if not role.strip():
+        raise InvalidInput(f"{given}, which names no role. Give one, as in {example}.")
+    if role != role.strip():
+        raise InvalidInput(f"{given}, with a space round the role's name. Remove it, as in {example}.")
+    if role.startswith(ROLE):
+        raise InvalidInput(f"{given}, with a {ROLE!r} too many. Write it as in {example}.")
+
+
 @dataclass(frozen=True, slots=True, init=False)
 class Caller:
     id: str
@@ -37,14 +53,24 @@ class Caller:
             raise InvalidInput(f"A caller's id cannot begin with {ROLE!r}. Give the role in roles=[...].")
         if isinstance(roles, str):
             raise InvalidInput(f"roles= is {roles!r}. Put it in a list.")
+        roles = {checked_name(each, "A role") for each in roles}
+        for each in roles:
+            _check_role(each, f"A role is {each!r}", 'roles=["manager"]')
         object.__setattr__(self, "id", id)
         object.__setattr__(self, "trust", choice(Trust, trust, "trust"))
-        object.__setattr__(self, "roles", tuple(sorted({checked_name(each, "A role") for each in roles})))
+        object.__setattr__(self, "roles", tuple(sorted(roles)))
 
     @property
     def addresses(self) -> tuple[str, ...]:
         """The values of a request's `to` that mean this caller."""
         return self.id, *(ROLE + role for role in self.roles)
+
+
+def stored_caller(data: Mapping[str, Any]) -> Caller:
+    """A caller from its stored fields. Format 1 took any text as a role, so the roles are kept unchecked."""
+    caller = Caller(data["id"], data["trust"])
+    object.__setattr__(caller, "roles", tuple(data["roles"]))
+    return caller
 
 
 OWNER = Caller("owner", Trust.OWNER)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust
-from perdure.kernel.core.options import Duration, checked_name, choice, seconds
+from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust, checked_addressee
+from perdure.kernel.core.options import Duration, choice, seconds
 
 if TYPE_CHECKING:  # type checkers have this module built in, and `typing` has no defaults before 3.13
     import typing_extensions
@@ -50,7 +50,7 @@ class Approval:
 
     def __post_init__(self) -> None:
         if self.to is not None:
-            checked_name(self.to, "Approval(to=)")
+            checked_addressee(self.to, "Approval(to=)")
         if self.timeout is not None:
             seconds(self.timeout, "Approval(timeout=)", ConfigError)
 

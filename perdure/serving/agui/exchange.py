@@ -18,13 +18,16 @@ from perdure.serving.agui.transcript import Transcript
 from perdure.serving.gateway import Session
 from perdure.serving.gateway.views import Json
 
-QUIET = 0.1
-"""The seconds without an event before an interrupt is sent, so that parallel calls' requests go together."""
+QUIET_SECONDS = 0.1
+"""The silence before an interrupt is sent, so that the requests of parallel calls go in one batch."""
 
 
 class Exchange:
+    """Answers one `RunAgentInput`: starts or resumes the run, and gives its events as AG-UI's."""
+
     def __init__(self, session: Session, agent: str, body: Any) -> None:
-        self._session, self._agent = session, agent
+        self._session = session
+        self._agent = agent
         try:
             self._asked = ag.RunAgentInput.model_validate(body)
         except ValidationError as error:
@@ -35,9 +38,9 @@ class Exchange:
 
     async def events(self) -> AsyncGenerator[Json, None]:
         yield _json(ag.RunStartedEvent(**self._ids, protocol_version=ag.PROTOCOL_VERSION))
-        tickets = interrupts.tickets(self._asked.resume or ())
-        run_id = await (self._resume(tickets[0].run_id) if tickets else self._start())
-        transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in tickets])
+        interrupt_ids = interrupts.interrupt_ids(self._asked.resume or ())
+        run_id = await (self._resume(interrupt_ids[0].run_id) if interrupt_ids else self._start())
+        transcript = Transcript(run_id, self._asked.messages, [each.request_id for each in interrupt_ids])
         async with aclosing(self._follow(run_id, transcript)) as events:
             async for event in events:
                 yield _json(event)
@@ -50,10 +53,13 @@ class Exchange:
         return run_id
 
     async def _start(self) -> str:
-        """A run is named after its message, so the same message again joins the run that it started."""
+        """Start the run for the last user message, and give its id.
+
+        The id is made from the message's, so the same message again joins the run that it started.
+        """
         where = {"agent": self._agent, "thread": self._asked.thread_id}
         runs = (await self._session.call("runs.list", where))["items"]
-        held = next((each["id"] for each in runs if _mine(each)), None)
+        held = next((each["id"] for each in runs if _settleable(each)), None)
         message = next((each for each in reversed(self._asked.messages) if each.role == "user"), None)
         if not isinstance(message, ag.UserMessage):
             if not runs:
@@ -69,16 +75,18 @@ class Exchange:
         return id
 
     async def _follow(self, run_id: str, transcript: Transcript) -> AsyncGenerator[ag.BaseEvent, None]:
-        may_pause, last = False, None
+        may_pause = False
+        last = None
         async with aclosing(self._session.stream(run_id)) as stream:
             coming = asyncio.ensure_future(anext(stream, None))
             try:
                 while not last:
-                    if not (await asyncio.wait([coming], timeout=QUIET if may_pause else None))[0]:
-                        may_pause, last = False, await self._pause(run_id, transcript)
+                    if not (await asyncio.wait([coming], timeout=QUIET_SECONDS if may_pause else None))[0]:
+                        may_pause = False
+                        last = await self._pause(run_id, transcript)
                     elif event := coming.result():
                         may_pause |= event["kind"] in (Kind.REQUEST_OPENED, Kind.RUN_BLOCKED)
-                        for each in transcript.hear(event["run_id"], event["kind"], event["data"]):
+                        for each in transcript.on_event(event["run_id"], event["kind"], event["data"]):
                             yield each
                         coming = asyncio.ensure_future(anext(stream, None))
                     else:
@@ -90,11 +98,14 @@ class Exchange:
             yield each
 
     async def _pause(self, run_id: str, transcript: Transcript) -> ag.BaseEvent | None:
-        """The stream stays open while the only requests are for other people."""
+        """The event that ends this exchange, if the run is paused for this caller or is blocked.
+
+        None keeps the stream open, as while the only requests are for other people.
+        """
         run = await self._session.call("runs.get", id=run_id)
         if transcript.awaited or any(each["id"] not in transcript.opened for each in run["requests"]):
             return None
-        if mine := _mine(run):
+        if mine := _settleable(run):
             raised = interrupts.raised(run_id, mine, transcript.call_of)
             return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedInterruptOutcome(interrupts=raised))
         if not run["requests"] and (run["status"] == Status.BLOCKED or run["blocked_child"]):
@@ -114,7 +125,7 @@ class Exchange:
         return ag.RunErrorEvent(message=error["message"], code=error["code"])
 
 
-def _mine(run: Json) -> list[Json]:
+def _settleable(run: Json) -> list[Json]:
     return [each for each in run["requests"] if each["can_settle"]]
 
 

@@ -1,7 +1,6 @@
 """Requests as interrupts, and resume entries as decisions."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from ag_ui import core as ag
@@ -26,8 +25,8 @@ class Finding(Params):
     result: Any = None
 
 
-class Ticket(NamedTuple):
-    """An interrupt's id. It holds all that a resume needs, as the gateway remembers nothing."""
+class InterruptId(NamedTuple):
+    """The parts of an interrupt's id: all that a resume needs, as the gateway remembers nothing."""
 
     request_id: str
     kind: RequestKind
@@ -39,7 +38,7 @@ class Ticket(NamedTuple):
         return ":".join(map(str, self))
 
     @classmethod
-    def read(cls, id: str) -> "Ticket":
+    def read(cls, id: str) -> "InterruptId":
         try:
             request_id, kind, batch, run_id = id.split(":", 3)
             return cls(request_id, RequestKind(kind), int(batch), run_id)
@@ -50,7 +49,8 @@ class Ticket(NamedTuple):
 def raised(run_id: str, requests: Sequence[Json], call_of: Mapping[str, str]) -> list[ag.Interrupt]:
     interrupts = []
     for request in requests:
-        kind, call = RequestKind(request["kind"]), call_of.get(request["id"])
+        kind = RequestKind(request["kind"])
+        call = call_of.get(request["id"])
         reason, schema = {
             RequestKind.APPROVAL: ("tool_call" if call else "confirmation", Verdict.model_json_schema()),
             RequestKind.QUESTION: ("input_required", request["schema"]),
@@ -59,7 +59,7 @@ def raised(run_id: str, requests: Sequence[Json], call_of: Mapping[str, str]) ->
         about = {"tool": request["tool"], "arguments": request["arguments"]} if request["tool"] else {}
         interrupts.append(
             ag.Interrupt(
-                id=str(Ticket(request["id"], kind, len(requests), run_id)),
+                id=str(InterruptId(request["id"], kind, len(requests), run_id)),
                 reason=reason,
                 message=request["prompt"] or f"Allow {request['tool']}?",
                 tool_call_id=call,
@@ -71,36 +71,42 @@ def raised(run_id: str, requests: Sequence[Json], call_of: Mapping[str, str]) ->
     return interrupts
 
 
-def tickets(entries: Sequence[ag.ResumeEntry]) -> list[Ticket]:
-    found = [Ticket.read(each.interrupt_id) for each in entries]
+def interrupt_ids(entries: Sequence[ag.ResumeEntry]) -> list[InterruptId]:
+    found = [InterruptId.read(each.interrupt_id) for each in entries]
     if any(each.batch != len(set(found)) or each.run_id != found[0].run_id for each in found):
         raise InvalidInput("resume must have one entry for each interrupt of the last RUN_FINISHED.")
     return found
 
 
 async def settle(session: Session, run: Json, entries: Sequence[ag.ResumeEntry]) -> None:
-    """Every payload is read before any request is settled. The same decision again is harmless."""
+    """Apply the entries of a resume. Sending the same decisions again is harmless.
+
+    Every payload is validated first, so that a wrong one settles nothing.
+    """
     still = {each["id"] for each in run["requests"]}
     decisions = [
-        (entry.status, *_decision(ticket, entry))
-        for entry, ticket in zip(entries, tickets(entries), strict=True)
-        if entry.status == "resolved" or ticket.request_id in still
+        (entry.status, *_decision(interrupt_id, entry))
+        for entry, interrupt_id in zip(entries, interrupt_ids(entries), strict=True)
+        if entry.status == "resolved" or interrupt_id.request_id in still
     ]
     for status, method, params in decisions:
         # Cancelling is how a client gets past a request that expired, or that somebody else settled.
-        with suppress(*[AlreadySettled] * (status == "cancelled")):
+        try:
             await session.call(method, params)
+        except AlreadySettled:
+            if status != "cancelled":
+                raise
 
 
-def _decision(ticket: Ticket, entry: ag.ResumeEntry) -> tuple[str, Json]:
-    id = ticket.request_id
+def _decision(interrupt_id: InterruptId, entry: ag.ResumeEntry) -> tuple[str, Json]:
+    id = interrupt_id.request_id
     if entry.status == "cancelled":
-        if ticket.kind is RequestKind.APPROVAL:
+        if interrupt_id.kind is RequestKind.APPROVAL:
             return "requests.deny", {"id": id}
-        return "runs.cancel", {"id": ticket.run_id, "reason": f"Its {ticket.kind} was cancelled."}
-    if ticket.kind is RequestKind.QUESTION:
+        return "runs.cancel", {"id": interrupt_id.run_id, "reason": f"Its {interrupt_id.kind} was cancelled."}
+    if interrupt_id.kind is RequestKind.QUESTION:
         return "requests.answer", {"id": id, "value": entry.payload}
-    if ticket.kind is RequestKind.DOUBT:
+    if interrupt_id.kind is RequestKind.DOUBT:
         return "requests.resolve", {"id": id, **checked(Finding, entry.payload or {}).model_dump()}
     verdict = checked(Verdict, entry.payload or {})
     if verdict.approved:

@@ -1,4 +1,4 @@
-"""A run's events as AG-UI events. It does no I/O."""
+"""A run's events as AG-UI events, with no I/O."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from ag_ui import core as ag
 
-from perdure.fabric.log.events import call_key
+from perdure.fabric.internals import call_key
 from perdure.kernel.messaging.events import EventKind as Kind
 
 Data = Mapping[str, Any]
@@ -31,14 +31,14 @@ class Transcript:
         self._open: str | None = None
         self._step = 1
         self.awaited = set(resumed)
-        """The requests that the client resumes, until they are reached. It was sent all that came before."""
+        """The resumed requests that the stream has not reached. The client has every event before them."""
         self.opened: set[str] = set()
         self._calls: dict[str, Data] = {}
         """The last reply's calls, by their keys in the log."""
         self.call_of: dict[str, str] = {}
         """The id of the tool call that each of the run's own requests is about."""
 
-    def hear(self, run_id: str, kind: str, data: Data) -> Iterator[ag.BaseEvent]:
+    def on_event(self, run_id: str, kind: str, data: Data) -> Iterator[ag.BaseEvent]:
         own = run_id == self._run_id
         if kind == Kind.REQUEST_OPENED:
             self.opened.add(data["id"])
@@ -75,7 +75,8 @@ class Transcript:
     def _text(self, id: str, text: str) -> Iterator[ag.BaseEvent]:
         if id not in self._messages and text:
             yield from self.close()
-            self._open, self._messages[id] = id, ag.AssistantMessage(id=id, content="")
+            self._open = id
+            self._messages[id] = ag.AssistantMessage(id=id, content="")
             yield ag.TextMessageStartEvent(message_id=id, role="assistant")
         if id == self._open:
             yield ag.TextMessageContentEvent(message_id=id, delta=text)
@@ -97,7 +98,8 @@ class Transcript:
             self._messages[id] = ag.AssistantMessage(id=id, content=text or None, tool_calls=calls or None)
         if held is None:
             for call in calls:
-                name, arguments = call.function.name, call.function.arguments
+                name = call.function.name
+                arguments = call.function.arguments
                 yield ag.ToolCallStartEvent(tool_call_id=call.id, tool_call_name=name, parent_message_id=id)
                 yield ag.ToolCallArgsEvent(tool_call_id=call.id, delta=arguments)
                 yield ag.ToolCallEndEvent(tool_call_id=call.id)

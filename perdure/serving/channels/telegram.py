@@ -9,25 +9,27 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
-from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.internals import AgentRef, agent_name
 from perdure.kernel.core.content import Image
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.identity import Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, Trust
 from perdure.kernel.core.options import checked_name, choice
 from perdure.serving.channels.protocol import ChannelError, Inbound, Outbound, Press
-from perdure.serving.tenants import DEFAULT_TENANT
 
 if TYPE_CHECKING:
     import telegram
 
 POLL_SECONDS = 25
+"""How long Telegram holds a poll open: under the 30 s at which some proxies drop a silent connection."""
 TIMEOUT_SECONDS = 15
+"""How long any other call may take. The library's default of 5 s is short for a photo."""
 CONNECTIONS = 32
+"""The calls that can be in flight: about the 30 messages a second that Telegram allows a bot."""
 _LOGGERS = ("httpx", "telegram.Bot", "telegram.request.BaseRequest", "telegram.request.HTTPXRequest")
 
 
 class _Redactor(logging.Filter):
-    """The token is part of every URL, and both libraries log URLs."""
+    """Removes bot tokens from the log. A token is part of every URL, and both libraries log URLs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +42,8 @@ class _Redactor(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         if (cleaned := self.clean(text := record.getMessage())) != text:
-            record.msg, record.args = cleaned, ()
+            record.msg = cleaned
+            record.args = ()
         return True
 
 
@@ -74,7 +77,8 @@ class Telegram:
         if not str(base_url).startswith(("http://", "https://")):
             raise ConfigError("Telegram(base_url=) is no URL. Begin it with https:// or http://.")
         self.account, secret = token.split(":")
-        self.agent, self.tenant = agent_name(agent), checked_name(tenant, "The tenant")
+        self.agent = agent_name(agent)
+        self.tenant = checked_name(tenant, "The tenant")
         self.users = {
             _id(user, "users", "[1-9][0-9]*", "123456"): choice(
                 Trust, trust, f"The trust of user {user}", ConfigError
@@ -82,7 +86,8 @@ class Telegram:
             for user, trust in users.items()
         }
         self.groups = frozenset(_id(group, "groups", "-[1-9][0-9]*", "-100123456") for group in groups)
-        self._token, self._url = token, base_url.rstrip("/")
+        self._token = token
+        self._url = base_url.rstrip("/")
         _REDACTOR.secrets |= {secret}
         for name in _LOGGERS:
             logging.getLogger(name).addFilter(_REDACTOR)
@@ -130,7 +135,8 @@ class Telegram:
         # Whoever writes in the name of a group or channel is not the user that Telegram gives.
         if not message or not message.from_user or message.sender_chat:
             return None
-        text, replied = message.text or message.caption or "", message.reply_to_message
+        text = message.text or message.caption or ""
+        replied = message.reply_to_message
         if replied and replied.forum_topic_created:  # every message in a topic seems to reply to its first
             replied = None
         mention = re.compile(rf"@{re.escape(self._bot.username)}\b", re.IGNORECASE)
@@ -160,7 +166,7 @@ class Telegram:
 
     async def _respond(self, query: "telegram.CallbackQuery", text: str, settled: bool) -> None:
         with _translated():
-            await query.answer(text[:200], show_alert=not settled)
+            await query.answer(text[:200], show_alert=not settled)  # Telegram's limit
             if settled and query.message and query.message.is_accessible:
                 await query.edit_message_reply_markup(None)
 
@@ -189,7 +195,7 @@ def _id(value: object, option: str, form: str, example: str) -> str:
 
 @contextmanager
 def _translated() -> Iterator[None]:
-    """The library's errors may quote the token, so none is passed on, even as a cause."""
+    """Turn the library's errors into `ChannelError`. They may quote the token, so none is kept as a cause."""
     from telegram import error as errors
 
     try:

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.channels.protocol import Outbound
 
 MAX_PARTS = 50
-"""The most messages that one answer or request takes."""
+"""The most messages that one answer or request takes, so that a runaway output cannot flood a chat."""
 MAX_BUTTONS = 20
+"""With more choices than fit a phone's screen, the answer is typed instead."""
 
 HELP = "Write to me, or send a photo. /cancel stops what I am doing in this chat."
 UNREADABLE = "I can read only text and photos."
@@ -61,7 +62,7 @@ def choices(request: Request) -> list[tuple[str, Any]]:
 
 
 def asking(request: Request, asker: str | None) -> Outbound:
-    """`asker` is whose conversation it comes from, if that is not the reader's."""
+    """The message for a request. `asker` is whose conversation it comes from, if that is not the reader's."""
     buttons = [(label, f"{request.id}:{index}") for index, (label, _) in enumerate(choices(request))]
     lines = [f"From the conversation with {asker}:" if asker else "", request.prompt]
     if request.kind is RequestKind.APPROVAL:
@@ -81,7 +82,10 @@ def asking(request: Request, asker: str | None) -> Outbound:
 
 
 def _exact(arguments: Any) -> str:
-    """Invisible and direction-changing characters could make one call look like another."""
+    """Arguments as JSON, with invisible and direction-changing characters escaped.
+
+    Those could make one call look like another.
+    """
     return "".join(
         json.dumps(each)[1:-1] if unicodedata.category(each) in ("Cf", "Zl", "Zp") else each
         for each in json.dumps(arguments, ensure_ascii=False, indent=2, default=repr)
@@ -102,7 +106,8 @@ def parsed(request: Request, text: str) -> Any:
 
 def split(message: Outbound, limit: int) -> list[Outbound]:
     """Messages of at most `limit` UTF-16 units. The last has the buttons, unless some text had to go."""
-    text, parts = re.sub("[\ud800-\udfff\0]", "\ufffd", message.text), list[Outbound]()
+    text = re.sub("[\ud800-\udfff\0]", "\ufffd", message.text)
+    parts = list[Outbound]()
     while text.strip():
         if len(parts) == MAX_PARTS:
             return [*parts[:-1], Outbound(CUT)]

@@ -8,13 +8,14 @@ from perdure.serving.cli import wording
 
 Schema = Mapping[str, Any]
 
-DEEPEST = 4
-"""The levels of a type that are spelled out. A type may contain itself."""
+MAX_DEPTH = 4
+"""The levels of a type that are spelled out. A type may contain itself, and more would not fit a line."""
 
 _WORDS = {"string": "text", "boolean": "true or false"}
 
 
 def read(typed: str, schema: Schema | None) -> Any:
+    """A typed answer as a value: the text itself if the schema wants a string, and otherwise JSON or text."""
     kinds = {str(each.get("type")) for each in (schema or {}).get("anyOf", [schema or {}])}
     if kinds == {"string"} or (kinds == {"string", "null"} and typed != "null"):
         return from_json(typed)
@@ -22,7 +23,8 @@ def read(typed: str, schema: Schema | None) -> Any:
 
 
 def expected(schema: Schema) -> str:
-    return _words(schema, schema.get("$defs", {}), DEEPEST)
+    """Describe in one line the answers that fit a JSON Schema."""
+    return _words(schema, schema.get("$defs", {}), MAX_DEPTH)
 
 
 def _words(schema: Any, named: Schema, depth: int) -> str:

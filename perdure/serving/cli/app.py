@@ -38,7 +38,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(migrate, copy, rekey, prune, forget, doctor),
     init,
 ]
-"""Each returns an `Exit`, or None for success, or a coroutine that does."""
+"""The commands, in the order of the help. Each gives an `Exit`, or None for success, and may be async."""
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,6 +67,8 @@ def _perdure(
 
 
 def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap a command: run it if it is async, report its error, and add the option `--profile`."""
+
     @functools.wraps(command)
     def invoke(profile: str | None = None, **options: Any) -> None:
         try:

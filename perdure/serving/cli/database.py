@@ -11,12 +11,12 @@ from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import PROFILE, App, address, connect, load
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
-from perdure.serving.tenants import DEFAULT_TENANT
+from perdure.kernel.core.identity import DEFAULT_TENANT
 
 
 @dataclass(frozen=True)
 class Database:
-    """`url` is None where the settings choose it."""
+    """What `--url` and `--tenant` name. With `url` None, the settings choose the database."""
 
     url: str | None
     tenant: str = DEFAULT_TENANT
@@ -35,7 +35,10 @@ class Database:
 
     @property
     def name(self) -> str:
-        """Of a durable one. Where a password could be mistaken for the host, the host is left out."""
+        """The file or server of a durable database, fit to print.
+
+        Where part of a password could be mistaken for the host, the host is left out.
+        """
         url = load(url=self.url).url.strip()
         if path := address(url).path:
             return path
@@ -44,6 +47,7 @@ class Database:
 
     @property
     def durable(self) -> bool:
+        """Whether runs outlive this process."""
         return address(load(url=self.url).url).kind != "memory"
 
     def check_durable(self) -> None:
@@ -54,7 +58,10 @@ class Database:
             )
 
     def check_exists(self) -> None:
-        """Connecting creates a SQLite file, which would turn a mistyped path into an empty listing."""
+        """Refuse a SQLite file that is not there.
+
+        Connecting would create it, which turns a mistyped path into an empty listing.
+        """
         self.check_durable()
         if (path := address(load(url=self.url).url).path) and not os.path.exists(path):
             raise ConfigError(

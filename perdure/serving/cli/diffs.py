@@ -12,7 +12,8 @@ _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _COLOURS = {"+": "green", "-": "red", "\\": "dim"}
 
 
-def holds_one(text: str) -> bool:
+def contains_diff(text: str) -> bool:
+    """Whether the text has the two header lines of a file in a unified diff."""
     return _FILE.search(text) is not None
 
 
@@ -21,7 +22,8 @@ def coloured(text: str) -> Iterator[Text]:
     left = 0
     for line in text.split("\n"):
         if hunk := _HUNK.match(line):
-            left, style = int(hunk[1] or 1) + int(hunk[2] or 1), "cyan"
+            left = int(hunk[1] or 1) + int(hunk[2] or 1)
+            style = "cyan"
         elif left > 0:
             left -= {"+": 1, "-": 1, "\\": 0}.get(line[:1], 2)
             style = _COLOURS.get(line[:1], "")

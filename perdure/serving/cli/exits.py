@@ -19,11 +19,15 @@ class Exit(IntEnum):
     NOT_FOUND = 5
     REFUSED = 6
     UNAVAILABLE = 7
-    BUG = 70
+    BUG = 70  # EX_SOFTWARE in sysexits.h
     # These are what a shell reports for a process that the signal killed.
     INTERRUPTED = 130
     BROKEN_PIPE = 141
     TERMINATED = 143
+
+    @classmethod
+    def of_signal(cls, number: int) -> "Exit":
+        return cls(128 + number)  # the shells' convention
 
 
 _CODES: dict[type[BaseException], Exit] = {

@@ -52,6 +52,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _explained(source: str, declared: Collection[str], load: Callable[[], ModuleType]) -> ModuleType:
+    """Call `load`, and turn whatever the user's code raises into a `ConfigError` with its line."""
     try:
         return load()
     except (Exception, SystemExit) as error:

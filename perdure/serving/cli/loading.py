@@ -27,7 +27,7 @@ def declared_names() -> list[str]:
 
 
 def default_name() -> str:
-    """The agent that is meant where none is named."""
+    """The first agent in perdure.toml, which is meant where none is named."""
     if not (names := declared_names()):
         load()  # a misspelt [agents] is an unknown setting
         raise ConfigError(
@@ -42,6 +42,7 @@ def is_prompt(word: str) -> bool:
     is_code = re.fullmatch(r"\S+\.py|[\w./\\-]+:[A-Za-z_]\w*", word)
     if not (names or is_code):
         load()
+    # 0.85 takes one wrong letter in a name of seven, and few ordinary words.
     return bool(names) and not is_code and not difflib.get_close_matches(word, names, 1, 0.85)
 
 
@@ -83,7 +84,10 @@ def _has(app: App, agent: Any) -> bool:
 
 
 def offered_names(names: Sequence[str] | None) -> set[str]:
-    """The agents that `serve` lets users start. Starting one that another calls would get round its rules."""
+    """The agents that `serve` lets users start.
+
+    An agent that another calls is left out, as starting it directly would get round its caller's rules.
+    """
     if not names:
         return _outermost(_team().everyone())
     offered = set()
@@ -98,7 +102,7 @@ def offered_names(names: Sequence[str] | None) -> set[str]:
 
 
 def _outermost(agents: Sequence[AgentProtocol[Any]]) -> set[str]:
-    """The names of those that no other leads to, except by a handoff that can be handed back."""
+    """The names of the agents that no other calls. Agents that hand off to each other all count."""
     known = registered(agents, complete=False)
 
     def reached(name: str) -> set[str]:
@@ -113,7 +117,11 @@ def _outermost(agents: Sequence[AgentProtocol[Any]]) -> set[str]:
 
 
 def load_agents(name: str) -> list[AgentProtocol[Any]]:
-    """The agent or list that the attribute holds. Otherwise the App's, or all at the top of the file."""
+    """The agents that a name stands for.
+
+    With an attribute, that is the agent or list that it holds. Without one, it is the agents of the file's
+    App, or else all at the top of the file.
+    """
     if name in declared_names():
         return list(_team().around(name))
     source, attribute = _split(name)
@@ -176,6 +184,7 @@ def _load_tools(name: str) -> list[Any]:
 
 
 def _split(name: str) -> tuple[str, str]:
+    """The file or module, and the attribute, which is "" if there is none."""
     source, _, attribute = name.rpartition(":")
     return (source, attribute) if source and attribute.isidentifier() else (name, "")
 

@@ -63,13 +63,14 @@ RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `p
 
 
 def age(typed: str, option: str) -> float:
-    """In seconds."""
+    """The seconds of a duration such as 30d. A bare number is refused, as its unit would be a guess."""
     if (seconds := typed_seconds(typed)) is None:
         raise InvalidInput(f"{option} is {typed!r}. Give a number and one of s, m, h, d or w, such as 30d.")
     return seconds
 
 
 def caller(name: str | None, owner: bool, roles: list[str] | None = None) -> Caller | None:
+    """The `Caller` that `--by`, `--owner` and `--role` describe. None stands for the owner."""
     if name is None:
         if roles:
             raise InvalidInput("--role needs --by NAME, the person who has that role.")
@@ -80,6 +81,7 @@ def caller(name: str | None, owner: bool, roles: list[str] | None = None) -> Cal
 
 
 def edits(typed: str) -> dict[str, Any]:
+    """The arguments to change in an approved call, from a typed JSON object."""
     given = from_keyboard(typed)
     if not isinstance(visible(given), dict):
         raise InvalidInput(

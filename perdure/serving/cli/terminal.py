@@ -16,8 +16,8 @@ from perdure.infrastructure.serving_factory import plain
 Part = str | Text
 """A string is escaped when it is printed. A `Text` was escaped when `styled` or `joined` made it."""
 
-NARROWEST = 30
-"""With less room than this for its last column, a row is left for the terminal to wrap."""
+MIN_WRAP_WIDTH = 30
+"""With fewer columns than this, a few words to a line would be unreadable, so the terminal wraps the row."""
 
 # Control characters, lone surrogates, and the marks that reorder a line, which could disguise a call.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +25,7 @@ _RETURN_AT_END = re.compile(r"\r$", re.MULTILINE)
 
 
 def escaped(text: str) -> str:
+    """The text with every character that could steer a terminal written as an escape."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], _RETURN_AT_END.sub("", text))
 
 
@@ -42,6 +43,8 @@ class _Console(Console):
 
 
 class Output:
+    """stdout or stderr. Every method escapes what it prints."""
+
     def __init__(self, file: TextIO) -> None:
         self._console = _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._file = file
@@ -80,12 +83,13 @@ class Output:
                 lead = joined(" " * margin)
 
     def _wrapped(self, text: Text, room: int) -> list[Text]:
-        if self.is_terminal and room >= NARROWEST:
+        if self.is_terminal and room >= MIN_WRAP_WIDTH:
             return list(text.wrap(self._console, room))
         return list(text.split(allow_blank=True))
 
 
-out, err = Output(sys.stdout), Output(sys.stderr)
+out = Output(sys.stdout)
+err = Output(sys.stderr)
 
 
 class _LogHandler(logging.Handler):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from perdure.fabric.internals import SIGNAL
 from perdure.fabric.run import UnreadMessage
-from perdure.fabric.storage.subjects import SIGNAL
 from perdure.kernel.core.content import File, Image, Text, ToolUse
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import Event
@@ -39,19 +39,23 @@ _HIDDEN = frozenset(
 )
 """Replay needs these. They tell a reader nothing, or repeat the row before."""
 
-LONGEST, HEAD, TAIL = 200, 20, 80
-"""A timeline of more rows than the first keeps only its head and its tail."""
+MAX_ROWS = 200
+"""A longer timeline, of more than a few screens, keeps only its head and its tail."""
+HEAD = 20
+"""The first rows that are kept: enough to show what the run was asked and how it began."""
+TAIL = 80
+"""The last rows that are kept. They get more room, as trouble is usually at the end."""
 
 
 def rows(events: Sequence[Event], *, full: bool = False) -> list[list[Part]]:
-    """The time since the start, the kind, and what happened."""
+    """A row for each event: the time since the start, the kind, and what happened."""
     opened = {each.data["id"]: each.at for each in events if each.kind is Kind.REQUEST_OPENED}
     shown = [each for each in events if full or each.kind not in _HIDDEN]
 
     def drawn(part: Sequence[Event]) -> list[list[Part]]:
         return [_row(each, events[0].at, opened, full) for each in part]
 
-    if full or len(shown) <= LONGEST:
+    if full or len(shown) <= MAX_ROWS:
         return drawn(shown)
     gap = f"{len(shown) - HEAD - TAIL:,} more events; --full lists them"
     return [*drawn(shown[:HEAD]), ["", "...", styled(gap, "dim")], *drawn(shown[-TAIL:])]
@@ -88,12 +92,12 @@ def unread_rows(messages: Sequence[UnreadMessage], *, full: bool = False) -> lis
 
 
 def describe(kind: str, data: Data) -> str:
-    """What happened. A kind that has no words of its own here is shown as its fields."""
+    """An event in words. A kind that `_DESCRIPTIONS` lacks is shown as its fields."""
     return _DESCRIPTIONS.get(kind, _fields)(data)
 
 
 def _notes(data: Data) -> list[str]:
-    """What must stay visible however much of the description is cut."""
+    """The facts, such as the attempt and the cost, that stay visible when the description is cut."""
     notes = []
     if data.get("attempt", 1) > 1:
         notes.append(f"attempt {data['attempt']}")
@@ -184,7 +188,7 @@ def _input(data: Data) -> str:
 
 
 def _child(data: Data) -> str:
-    """A child that was refused has no id."""
+    """The child's agent and id. A child that was refused has no id."""
     return " ".join(filter(None, [data.get("tool"), data.get("child")]))
 
 

@@ -18,10 +18,12 @@ from perdure.serving.cli.terminal import Part, joined, styled
 
 HEADER = ["RUN", "AGENT", "STATUS", "TOKENS", "COST", "NOTE"]
 
-SHOWN = 20
-"""The most children of the root that are drawn. It halves with each level, down to `FEWEST`."""
-FEWEST = 3
-AT_ONCE = 50
+MAX_CHILDREN_SHOWN = 20
+"""The most children of the root that are drawn: about a screenful. The number halves with each level."""
+MIN_CHILDREN_SHOWN = 3
+"""The halving stops here, so that even a deep level shows its most urgent runs."""
+CONCURRENT_READS = 50
+"""The children that are read at once: enough to hide round trips, without a task for each of thousands."""
 
 _URGENCY = [Status.BLOCKED, Status.FAILED, Status.RUNNING, Status.WAITING, Status.QUEUED, Status.CANCELLED]
 
@@ -55,8 +57,10 @@ def started(events: Iterable[Event]) -> dict[str, bool]:
 async def read(rt: Runtime, state: RunState, events: Sequence[Event]) -> Node:
     node = Node(state, restarts=sum(each.kind in (Kind.RUN_RESTARTED, Kind.RUN_RETRYING) for each in events))
     children = list(started(events).items())
-    for first in range(0, len(children), AT_ONCE):
-        found = await asyncio.gather(*(_child(rt, *each) for each in children[first : first + AT_ONCE]))
+    for first in range(0, len(children), CONCURRENT_READS):
+        found = await asyncio.gather(
+            *(_child(rt, *each) for each in children[first : first + CONCURRENT_READS])
+        )
         node.children += filter(None, found)
     return node
 
@@ -73,7 +77,7 @@ async def _child(rt: Runtime, id: str, detached: bool) -> Node | None:
 
 
 def rows(
-    node: Node, *, full: bool, lead: str = "", indent: str = "", most: int = SHOWN
+    node: Node, *, full: bool, lead: str = "", indent: str = "", most: int = MAX_CHILDREN_SHOWN
 ) -> Iterator[list[Part]]:
     state = node.state
     notes = [
@@ -93,7 +97,11 @@ def rows(
     for child in shown:
         branch, stem = ("└─ ", "   ") if child is shown[-1] and not rest else ("├─ ", "│  ")
         yield from rows(
-            child, full=full, lead=indent + branch, indent=indent + stem, most=max(most // 2, FEWEST)
+            child,
+            full=full,
+            lead=indent + branch,
+            indent=indent + stem,
+            most=max(most // 2, MIN_CHILDREN_SHOWN),
         )
     if rest:
         tally = Counter(child.state.status for child in rest).most_common()
@@ -102,7 +110,10 @@ def rows(
 
 
 def _split(children: Sequence[Node], most: int) -> tuple[list[Node], list[Node]]:
-    """Those to draw, in their order, and the rest. Trouble is chosen first, and then the newest."""
+    """The children to draw, in their order, and the rest.
+
+    Those in trouble are chosen first, then the newest.
+    """
 
     def urgency(place: int) -> tuple[bool, int, int]:
         state = children[place].state

@@ -5,16 +5,15 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure.fabric.commands.settle import Request
-from perdure.fabric.log.decisions import settling_commands
+from perdure.fabric.internals import Request, settling_commands
 from perdure.fabric.run import RunState
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import answers, diffs, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.terminal import Output, Part, styled
 
-BULKY = 60
-"""Beside a diff, an argument of more characters than this is left out."""
+MAX_ARGUMENT_BESIDE_DIFF = 60
+"""Beside a diff, a longer argument is left out: it is the content that the diff shows. Paths are shorter."""
 
 _COLOURS = {
     Status.RUNNING: "cyan",
@@ -30,8 +29,11 @@ def status(state: RunState) -> Text:
 
 
 def describe_request(output: Output, request: Request, commands: Sequence[str] = ()) -> None:
-    """A person decides on what is shown here, so only a diff may stand in for an argument."""
-    is_diff = request.kind is RequestKind.APPROVAL and diffs.holds_one(request.prompt)
+    """Print a request, and the commands that settle it.
+
+    A person decides on what is shown here, so no argument is shortened unless a diff stands in for it.
+    """
+    is_diff = request.kind is RequestKind.APPROVAL and diffs.contains_diff(request.prompt)
     output.say(
         styled(f"{request.kind.capitalize()} {request.id}", "bold yellow"), f" of run {request.run_id}"
     )
@@ -51,8 +53,9 @@ def describe_request(output: Output, request: Request, commands: Sequence[str] =
 
 def _call(tool: str, arguments: Mapping[str, Any], beside_diff: bool) -> str:
     def shown(name: str, value: Any) -> str:
-        pair, literal = wording.pairs({name: value}), wording.literal(value)
-        if beside_diff and len(literal) > BULKY:
+        pair = wording.pairs({name: value})
+        literal = wording.literal(value)
+        if beside_diff and len(literal) > MAX_ARGUMENT_BESIDE_DIFF:
             return f"{pair.removesuffix(literal)}<{wording.count(len(literal), 'character')}>"
         return pair
 
@@ -60,7 +63,7 @@ def _call(tool: str, arguments: Mapping[str, Any], beside_diff: bool) -> str:
 
 
 def list_requests(output: Output, requests: Sequence[Request], database: Database) -> None:
-    """Each with the commands that settle it."""
+    """Print each request with the commands that settle it."""
     for request in requests:
         describe_request(output, request, settling_commands(request.kind, request.id, database.command))
         output.say()

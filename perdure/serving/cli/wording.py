@@ -9,7 +9,7 @@ from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.usage import Usage
 
 BRIEF = 160
-"""The characters of a value that a listing shows."""
+"""The characters of a value that a listing shows: two lines of a narrow terminal."""
 
 _UNITS = [("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)]
 
@@ -25,7 +25,7 @@ def text(value: Any) -> str:
 
 def brief(words: str, limit: int = BRIEF) -> str:
     line = " ".join(words.split())
-    return line if len(line) <= limit else f"{line[: limit - 3]}..."
+    return line if len(line) <= limit else f"{line[: limit - len('...')]}..."
 
 
 def pairs(fields: Mapping[str, Any]) -> str:
@@ -55,7 +55,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(at: datetime | float) -> str:
-    """In the local time zone."""
+    """A date and time in the local time zone."""
     when = at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)
     return f"{when.astimezone():%Y-%m-%d %H:%M:%S}"
 

@@ -24,10 +24,14 @@ Parts = list[tuple[KeyPath, schema.Role]]
 
 
 class Team:
-    """`find` gives the tools that `file.py:attribute` or `module:attribute` names."""
+    """Builds the agents of perdure.toml, each once and only when it is needed.
+
+    `find` gives the tools that `file.py:attribute` or `module:attribute` names.
+    """
 
     def __init__(self, file: ConfigFile, find: Callable[[str], list[Any]]) -> None:
-        self._file, self._find = file, find
+        self._file = file
+        self._find = find
         values = {key: file.values[key] for key in schema.Declarations.model_fields if key in file.values}
         values = file.expanded(values, verbatim=_PROSE)
         self._declared = file.checked(schema.Declarations, values, Settings.model_fields)
@@ -38,7 +42,7 @@ class Team:
         return [self._agent(name) for name in self._declared.agents]
 
     def around(self, name: str) -> list[Agent[Any]]:
-        """That agent, and then every declared one that it leads to."""
+        """The named agent, and then every declared one that it leads to."""
         names = [name]
         for each in names:
             reached = [getattr(other, "name", other) for other in self._agent(each).profile.reaches]
@@ -66,11 +70,12 @@ class Team:
         options = {key: values[key] for key in (*_PROSE, "omit", "concurrency") if key in values}
         options["instructions"] = "\n\n".join(filter(None, (part.instructions.strip() for _, part in parts)))
         for key, kind in _BOUNDS.items():
-            with blamed(self._file, _last(parts, key)):
+            with errors_located(self._file, _last(parts, key)):
                 options[key] = kind(**values.get(key, {}))
         handoffs = self._names(ends, "handoffs", declared.agents, "agents")
         options["handoffs"] = [each for each in handoffs if each != name]
-        options["model"], options["tools"] = self._model(name), list(self._tools(parts, callers))
+        options["model"] = self._model(name)
+        options["tools"] = list(self._tools(parts, callers))
         options["augments"] = [
             *(
                 self._augment(kind, given, _last(parts, "augments", kind))
@@ -79,13 +84,13 @@ class Team:
             ),
             *map(self._server, self._names(parts, "mcp", declared.mcp, "MCP servers")),
         ]
-        with blamed(self._file, ("agents", name)):
+        with errors_located(self._file, ("agents", name)):
             return Agent(name, **options)
 
     def _names(self, parts: Parts, key: str, known: Collection[str], plural: str) -> list[str]:
         names = {name: (*path, key) for path, part in parts for name in getattr(part, key)}
         for name, path in names.items():
-            with blamed(self._file, path):
+            with errors_located(self._file, path):
                 check_name(name, known, plural)
         return list(names)
 
@@ -96,7 +101,7 @@ class Team:
                 f"{self._file.place(('agents', name))} has no model. "
                 'Add model = "provider:name" there, or under [defaults].'
             )
-        with blamed(self._file, ("agents", name, "model") if own else ("defaults", "model")):
+        with errors_located(self._file, ("agents", name, "model") if own else ("defaults", "model")):
             tiers = list(model.tiers.values())
             if any(":" not in each for each in (*tiers, *model.fallbacks)):
                 raise ConfigError('Write each model as "provider:name".')
@@ -107,7 +112,7 @@ class Team:
     def _tools(self, parts: Parts, callers: tuple[str, ...]) -> Iterator[Any]:
         for name, path in {name: path for path, part in parts for name in part.tools}.items():
             if name not in self._declared.agents:
-                with blamed(self._file, (*path, "tools")):
+                with errors_located(self._file, (*path, "tools")):
                     if ":" not in name:
                         advice = nearest(name, self._declared.agents, "agents")
                         raise ConfigError(f"{name} is neither file.py:attribute nor an agent. {advice}")
@@ -117,7 +122,7 @@ class Team:
                 yield self._agent(name, callers)
 
     def _augment(self, kind: str, options: dict[str, Any], path: KeyPath) -> Augment:
-        with blamed(self._file, path):
+        with errors_located(self._file, path):
             for secrets in filter(Path.is_file, self._file.env_files):
                 # Files and a sandboxed Shell hide it in their root.
                 exposed = options.get("sandbox") is False or secrets.is_symlink()
@@ -133,7 +138,7 @@ class Team:
 
     def _server(self, name: str) -> Augment:
         if name not in self._servers:
-            with blamed(self._file, ("mcp", name)):
+            with errors_located(self._file, ("mcp", name)):
                 self._servers[name] = capabilities.MCP(**self._declared.mcp[name].given())
         return self._servers[name]
 
@@ -152,8 +157,8 @@ def check_name(name: str, known: Collection[str], plural: str) -> None:
 
 
 @contextmanager
-def blamed(file: ConfigFile, path: KeyPath) -> Iterator[None]:
-    """A `ConfigError` inside gets this place, and loses the values of variables."""
+def errors_located(file: ConfigFile, path: KeyPath) -> Iterator[None]:
+    """Add the file and line of `path` to a `ConfigError`, and mask the values of variables in it."""
     try:
         yield
     except ConfigError as error:

@@ -4,26 +4,28 @@ import hmac
 import json
 import secrets
 
-from perdure.fabric.internals import RuntimeInternals
-from perdure.fabric.log.events import is_call_key
+from perdure.fabric.internals import RuntimeInternals, is_call_key
 from perdure.fabric.runtime import Runtime
 
 
 class Aliases:
-    """A workflow's key holds a step's name, or a digest against which arguments could be guessed."""
+    """Gives each effect's key a stable alias that says nothing about it.
+
+    A workflow's key holds a step's name, or a digest against which arguments could be guessed.
+    """
 
     def __init__(self, rt: Runtime) -> None:
         self._internals = RuntimeInternals(rt)
         self._secret: bytes | None = None
 
     async def load(self) -> None:
-        """The secret is stored, so that every replica gives the same alias."""
-        shelf = self._internals.common_records("gateway")
+        """Read the secret, or make it. It is stored, so that every replica gives the same aliases."""
+        records = self._internals.common_records("gateway")
         while self._secret is None:
-            if slip := await shelf.get("aliases"):
+            if slip := await records.get("aliases"):
                 self._secret = bytes.fromhex(self._internals.codec.decode(slip.data)["secret"])
             else:
-                await shelf.put("aliases", {"secret": secrets.token_hex(32)}, None)
+                await records.put("aliases", {"secret": secrets.token_hex(32)}, None)
 
     def of(self, tenant: str, run_id: str, key: str) -> str:
         if is_call_key(key):

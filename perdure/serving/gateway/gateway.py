@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable
 
-from perdure.fabric.commands.origin import Origin
-from perdure.fabric.commands.starting import AgentRef, agent_name
-from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.internals import AgentRef, Origin, RuntimeInternals, agent_name
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError
+from perdure.serving.gateway.access import Allowlist, CallerScope
 from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.session import Session
-from perdure.serving.gateway.space import Offer, Space
 from perdure.serving.gateway.streams import Streams
 from perdure.serving.gateway.tokens import Identity, Tokens, Verifier
 
 
 class Gateway:
-    """It stores nothing outside the database, so any replica serves any run.
+    """Authenticates callers, and gives each a `Session`.
+
+    A gateway stores nothing outside the database, so any replica serves any run.
 
     Args:
         owner_token: A token for the default tenant's owner, which is not stored.
@@ -36,9 +36,11 @@ class Gateway:
         for option, given in {"agents": agents, "signals": signals}.items():
             if isinstance(given, str):
                 raise ConfigError(f"Gateway({option}=) is one string. Give a list, such as [{given!r}].")
-        self._rt, self._aliases, self._verifier = rt, Aliases(rt), Verifier(rt, owner_token)
+        self._rt = rt
+        self._aliases = Aliases(rt)
+        self._verifier = Verifier(rt, owner_token)
         offered = RuntimeInternals(rt).named_agents if agents is None else set(map(agent_name, agents))
-        self._offer = Offer(offered, set(signals))
+        self._allowlist = Allowlist(offered, set(signals))
         self._streams = Streams(self._verifier)
 
     @property
@@ -52,15 +54,15 @@ class Gateway:
 
     def session(self, identity: Identity, transport: str) -> Session:
         """`transport`, such as "http", chooses the limits."""
-        return self._session(identity, transport, Origin(token=identity.token_id or ""), self._offer)
+        return self._session(identity, transport, Origin(token=identity.token_id or ""), self._allowlist)
 
     def _channel_session(self, identity: Identity, transport: str, origin: Origin, agent: str) -> Session:
         """A channel offers the one agent that was named to it."""
-        return self._session(identity, transport, origin, self._offer._replace(agents={agent}))
+        return self._session(identity, transport, origin, self._allowlist._replace(agents={agent}))
 
-    def _session(self, identity: Identity, transport: str, origin: Origin, offer: Offer) -> Session:
+    def _session(self, identity: Identity, transport: str, origin: Origin, allowlist: Allowlist) -> Session:
         rt = RuntimeInternals(self._rt.tenant(identity.tenant).via(transport)).with_origin(origin)
-        return Session(Space(rt, identity, offer, self._aliases), self._streams)
+        return Session(CallerScope(rt, identity, allowlist, self._aliases), self._streams)
 
     def close(self) -> None:
         """End the open streams with `Unavailable`, so that their readers go to another replica."""

@@ -7,11 +7,11 @@ from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_json
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput
-from perdure.serving.gateway.space import Space
+from perdure.serving.gateway.access import CallerScope
 
 
-def input_for(space: Space, name: str, input: Any) -> Any:
-    agent = space.internals.agents.get(name)
+def input_for(scope: CallerScope, name: str, input: Any) -> Any:
+    agent = scope.internals.agents.get(name)
     if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
         input = [_block(part) for part in input]
     return input if isinstance(agent, Agent) else from_json(input)

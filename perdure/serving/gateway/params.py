@@ -4,18 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from perdure.fabric.commands.schedules import Overlap
+from perdure.fabric.internals import Overlap
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.options import MAX_NAME_BYTES, MAX_SECONDS, checked_name
 from perdure.kernel.runtime.records import RequestKind, Status
 
 MAX_PAGE = 1000
+"""The most items of one page or batch, which bounds the work that one call can ask for."""
 
 Name = Annotated[
     str, Field(min_length=1, max_length=MAX_NAME_BYTES), AfterValidator(lambda name: checked_name(name, "It"))
 ]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
-Reason = Annotated[str, Field(max_length=8000)]
+Reason = Annotated[str, Field(max_length=8000)]  # a few pages: it is stored, and may go to a model
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 
 

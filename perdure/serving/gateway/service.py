@@ -9,67 +9,67 @@ from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.extensions import Health
 from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import params
+from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.inputs import input_for
-from perdure.serving.gateway.space import Space
 from perdure.serving.gateway.views import Json
 
 
-async def topics_follow(space: Space, asked: params.Follower) -> Json:
-    await space.check_agent(asked.agent)
-    await space.rt.follow(asked.agent, asked.topic, thread=asked.thread)
+async def topics_follow(scope: CallerScope, asked: params.Follower) -> Json:
+    await scope.check_agent(asked.agent)
+    await scope.rt.follow(asked.agent, asked.topic, thread=asked.thread)
     return {}
 
 
-async def topics_unfollow(space: Space, asked: params.Follower) -> Json:
-    await space.rt.unfollow(asked.agent, asked.topic, thread=asked.thread)
+async def topics_unfollow(scope: CallerScope, asked: params.Follower) -> Json:
+    await scope.rt.unfollow(asked.agent, asked.topic, thread=asked.thread)
     return {}
 
 
-async def topics_publish(space: Space, asked: params.Publish) -> Json:
+async def topics_publish(scope: CallerScope, asked: params.Publish) -> Json:
     return {
-        "count": await space.rt.publish(
-            asked.topic, from_json(asked.payload), id=asked.id, caller=space.caller
+        "count": await scope.rt.publish(
+            asked.topic, from_json(asked.payload), id=asked.id, caller=scope.caller
         )
     }
 
 
-async def schedules_list(space: Space, _: params.Params) -> Json:
-    return {"items": plain(await space.rt.schedules())}
+async def schedules_list(scope: CallerScope, _: params.Params) -> Json:
+    return {"items": plain(await scope.rt.schedules())}
 
 
-async def schedules_set(space: Space, asked: params.SetSchedule) -> Json:
-    await space.check_agent(asked.agent)
-    await space.internals.count(space.caller)
+async def schedules_set(scope: CallerScope, asked: params.SetSchedule) -> Json:
+    await scope.check_agent(asked.agent)
+    await scope.internals.count(scope.caller)
     options = asked.model_dump(exclude={"name", "agent", "input"})
-    input = input_for(space, asked.agent, asked.input)
-    await space.rt.schedule(asked.name, asked.agent, input, caller=space.caller, **options)
+    input = input_for(scope, asked.agent, asked.input)
+    await scope.rt.schedule(asked.name, asked.agent, input, caller=scope.caller, **options)
     return {}
 
 
-async def schedules_delete(space: Space, asked: params.OfSchedule) -> Json:
-    return {"count": int(await space.rt.unschedule(asked.name))}
+async def schedules_delete(scope: CallerScope, asked: params.OfSchedule) -> Json:
+    return {"count": int(await scope.rt.unschedule(asked.name))}
 
 
-async def agents_list(space: Space, _: params.Params) -> Json:
-    live = await space.internals.workers() if space.sees_workers else ()
+async def agents_list(scope: CallerScope, _: params.Params) -> Json:
+    live = await scope.internals.workers() if scope.is_operator else ()
     workers = Counter(name for worker in live for name in worker.agents)
-    report = await space.rt.health() if space.is_owner else {}
+    report = await scope.rt.health() if scope.is_owner else {}
     # Two augments can have one name. The report is in their order, and is empty without a worker.
-    health = dict(zip(map(id, space.internals.augments), report.items(), strict=False))
+    health = dict(zip(map(id, scope.internals.augments), report.items(), strict=False))
     items = []
-    for name in await space.agents():
-        agent = space.internals.agents.get(name)
+    for name in await scope.agents():
+        agent = scope.internals.agents.get(name)
         kind = agent and ("agent" if isinstance(agent, Agent) else "workflow")
         item: Json = {"name": name, "kind": kind, "description": agent.profile.description if agent else ""}
-        if space.is_owner:
-            item |= _workings(agent, health)
-        if space.sees_workers:
+        if scope.is_owner:
+            item |= _owner_details(agent, health)
+        if scope.is_operator:
             item["workers"] = workers[name]
         items.append(item)
     return {"items": items}
 
 
-def _workings(agent: Any, health: dict[int, tuple[str, Health]]) -> Json:
+def _owner_details(agent: Any, health: dict[int, tuple[str, Health]]) -> Json:
     augments = agent.profile.extensions.augments if agent else ()
     return {
         "tools": [_tool(each) for each in agent.tools.values()] if isinstance(agent, Agent) else [],
@@ -89,20 +89,20 @@ def _tool(tool: Any) -> Json:
     }
 
 
-async def workers_list(space: Space, _: params.Params) -> Json:
-    if not space.sees_workers:
+async def workers_list(scope: CallerScope, _: params.Params) -> Json:
+    if not scope.is_operator:
         raise NotAllowed("Workers serve every tenant, so only the default tenant's owner may list them.")
-    return {"items": plain(await space.internals.workers())}
+    return {"items": plain(await scope.internals.workers())}
 
 
-async def stats_get(space: Space, asked: params.Figures) -> Json:
-    return dict(plain(await space.rt.stats(since=asked.since, agent=asked.agent)))
+async def stats_get(scope: CallerScope, asked: params.Figures) -> Json:
+    return dict(plain(await scope.rt.stats(since=asked.since, agent=asked.agent)))
 
 
-async def me_get(space: Space, _: params.Params) -> Json:
-    caller = space.caller
+async def me_get(scope: CallerScope, _: params.Params) -> Json:
+    caller = scope.caller
     return {
-        "tenant": space.tenant,
+        "tenant": scope.tenant,
         "caller": caller.id,
         "trust": caller.trust.value,
         "roles": [*caller.roles],

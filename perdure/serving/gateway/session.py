@@ -1,39 +1,34 @@
 """`Session`, which is all that one caller can do."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
 from perdure.kernel.core.errors import NotAllowed, PerdureError
 from perdure.kernel.messaging.events import StreamEvent
-from perdure.serving.gateway import params, requests, runs, service, threads, views
+from perdure.serving.gateway import params, views
+from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.errors import NotFound
-from perdure.serving.gateway.space import Space
+from perdure.serving.gateway.handlers import HANDLERS
 from perdure.serving.gateway.streams import Streams
 from perdure.serving.gateway.table import METHODS, checked
 from perdure.serving.gateway.tokens import Identity
 from perdure.serving.gateway.views import Json
 
-HANDLERS: dict[str, Callable[[Space, Any], Awaitable[Json]]] = {
-    name.replace("_", "."): handler
-    for module in (runs, threads, requests, service)
-    for name, handler in vars(module).items()
-    if name.replace("_", ".") in METHODS
-}
-
 
 class Session:
     """One caller on one transport, from `Gateway.session`.
 
-    It takes and gives JSON data, and raises `PerdureError`s.
+    The methods take and give JSON data, and raise `PerdureError`s.
     """
 
-    def __init__(self, space: Space, streams: Streams) -> None:
-        self._space, self._streams = space, streams
+    def __init__(self, scope: CallerScope, streams: Streams) -> None:
+        self._scope = scope
+        self._streams = streams
 
     @property
     def identity(self) -> Identity:
-        return self._space.identity
+        return self._scope.identity
 
     async def call(self, method: str, given: Mapping[str, Any] | None = None, /, **more: Any) -> Json:
         """Call a method of the table, as in `call("runs.get", id="run_1")`."""
@@ -43,8 +38,8 @@ class Session:
         if not trust.reaches(known.trust):
             raise NotAllowed(f"{method} needs {known.trust} trust, and you have {trust}.")
         asked = checked(known.params, {**(given or {}), **more})
-        with _without_prefix(self._space):
-            return await HANDLERS[method](self._space, asked)
+        with _without_prefix(self._scope):
+            return await HANDLERS[method](self._scope, asked)
 
     async def stream(self, id: str, after: str | None = None) -> AsyncGenerator[Json, None]:
         """The run's tree with live text, until it ends: `cursor`, `run_id`, `kind` and `data`.
@@ -57,28 +52,33 @@ class Session:
 
 
 async def subscribe(session: Session, given: Mapping[str, Any]) -> AsyncGenerator[Json, None]:
-    """As `Session.stream`, but what is wrong with the request is raised here, before the first event."""
-    asked, space, streams = checked(params.Subscribe, given), session._space, session._streams
-    run = await space.run_to_read(asked.id)
-    streams.check_room(space.identity)
-    with _without_prefix(space):
-        events = (await space.rt.get(run.id)).stream(asked.after)
-    return streams.watched(space.identity, _shown(space, events, run.id if space.reads(run) else None))
+    """As `Session.stream`, but a wrong request raises here, while an HTTP status can still be sent."""
+    asked = checked(params.Subscribe, given)
+    scope = session._scope
+    streams = session._streams
+    run = await scope.run_to_read(asked.id)
+    streams.check_room(scope.identity)
+    with _without_prefix(scope):
+        events = (await scope.rt.get(run.id)).stream(asked.after)
+    return streams.watched(scope.identity, _shown(scope, events, run.id if scope.can_read(run) else None))
 
 
-async def _shown(space: Space, events: AsyncIterator[StreamEvent], root: str | None) -> AsyncIterator[Json]:
-    with _without_prefix(space):
+async def _shown(
+    scope: CallerScope, events: AsyncIterator[StreamEvent], root: str | None
+) -> AsyncIterator[Json]:
+    with _without_prefix(scope):
         async for event in events:
-            readable = space.is_owner or event.run_id == root
+            readable = scope.is_owner or event.run_id == root
             if readable or event.kind not in views.LIVE_TEXT:
-                yield views.event(space, event, readable)
+                yield views.event(scope, event, readable)
 
 
 @contextmanager
-def _without_prefix(space: Space) -> Iterator[None]:
+def _without_prefix(scope: CallerScope) -> Iterator[None]:
+    """Remove the caller's prefix from the message of an error, as from everything else that they see."""
     try:
         yield
     except PerdureError as error:
-        if space.prefix and len(error.args) == 1:
-            error.args = (str(error).replace(space.prefix, ""),)
+        if scope.prefix and len(error.args) == 1:
+            error.args = (str(error).replace(scope.prefix, ""),)
         raise

@@ -1,11 +1,13 @@
-"""Every method, once. The HTTP routes, the OpenAPI document and JSON-RPC are made from this."""
+"""Every method, once. The HTTP routes, the OpenAPI document and JSON-RPC are made from this.
+
+`handlers.py` lists the function that carries each one out.
+"""
 
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.commands.schedules import Schedule
-from perdure.fabric.views.stats import Stats
+from perdure.fabric.internals import Schedule, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -15,7 +17,7 @@ P = TypeVar("P", bound=p.Params)
 
 
 class Method(NamedTuple):
-    """`path` lies under /v1. `trust` is the least that may call it."""
+    """One method of the gateway. `path` lies under /v1, and `trust` is the least that may call it."""
 
     name: str
     verb: str
@@ -26,9 +28,14 @@ class Method(NamedTuple):
     summary: str
 
 
-_ALL, _USER, _OWNER = Trust.PUBLIC, Trust.USER, Trust.OWNER
-_RUN, _THREAD, _REQUEST = "/runs/{id}", "/threads/{agent}/{thread}", "/requests/{id}"
-_TOPIC, _SCHEDULE = "/topics/{topic}", "/schedules/{name}"
+_ALL = Trust.PUBLIC
+_USER = Trust.USER
+_OWNER = Trust.OWNER
+_RUN = "/runs/{id}"
+_THREAD = "/threads/{agent}/{thread}"
+_REQUEST = "/requests/{id}"
+_TOPIC = "/topics/{topic}"
+_SCHEDULE = "/schedules/{name}"
 
 # fmt: off
 METHODS = {each.name: each for each in [
@@ -82,6 +89,7 @@ STREAM = Method("runs.subscribe", "GET", f"{_RUN}/stream", _ALL, p.Subscribe, r.
 
 
 def checked(model: type[P], given: Any) -> P:
+    """Validate a call's parameters. The error names the first that is wrong, and never quotes its value."""
     try:
         return model.model_validate(given)
     except ValidationError as error:

@@ -5,23 +5,23 @@ from datetime import UTC, datetime
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.options import checked_name
 from perdure.serving.gateway import params, views
-from perdure.serving.gateway.space import Space
+from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.views import Json
 
 
-async def threads_list(space: Space, asked: params.FindThreads) -> Json:
-    runs = await space.internals.runs(
+async def threads_list(scope: CallerScope, asked: params.FindThreads) -> Json:
+    runs = await scope.internals.runs(
         agent=asked.agent,
-        prefix=space.prefix,
+        prefix=scope.prefix,
         latest=True,
-        after=asked.after and (await space.run(asked.after)).id,
+        after=asked.after and (await scope.run(asked.after)).id,
         limit=asked.limit + 1,
     )
     items = [
         {
             "agent": run.agent,
-            "thread": space.shown(run.thread),
-            "run_id": space.shown(run.id),
+            "thread": scope.shown(run.thread),
+            "run_id": scope.shown(run.id),
             "status": run.status.value,
             "updated_at": plain(datetime.fromtimestamp(run.updated_at, UTC)),
         }
@@ -30,33 +30,34 @@ async def threads_list(space: Space, asked: params.FindThreads) -> Json:
     return views.page(items, asked.limit, "run_id")
 
 
-async def _stored(space: Space, message_id: str) -> str:
-    """A message's id begins with that of its run."""
+async def _stored(scope: CallerScope, message_id: str) -> str:
+    """A message's id as it is stored. That begins with its run's id, whose prefix the caller is not shown."""
     run_id, _, label = message_id.rpartition("/")
-    run = await space.find(checked_name(run_id or message_id, "The message's id"))
+    run = await scope.find(checked_name(run_id or message_id, "The message's id"))
     return f"{run.id}/{label}" if run else message_id
 
 
-async def threads_history(space: Space, asked: params.History) -> Json:
-    before = asked.before and await _stored(space, asked.before)
-    said = await space.rt.history(
-        asked.agent, space.thread(asked.thread), limit=asked.limit + 1, before=before
+async def threads_history(scope: CallerScope, asked: params.History) -> Json:
+    before = asked.before and await _stored(scope, asked.before)
+    said = await scope.rt.history(
+        asked.agent, scope.thread(asked.thread), limit=asked.limit + 1, before=before
     )
-    found = views.page([views.message(space, each) for each in reversed(said)], asked.limit)
+    found = views.page([views.message(scope, each) for each in reversed(said)], asked.limit)
     found["items"].reverse()
     return found
 
 
-async def threads_fork(space: Space, asked: params.Fork) -> Json:
-    source, to = space.thread(asked.thread), space.thread(asked.to)
-    await space.internals.count(space.caller)
-    await space.rt.fork(asked.agent, source, at=await _stored(space, asked.at), to=to)
+async def threads_fork(scope: CallerScope, asked: params.Fork) -> Json:
+    source = scope.thread(asked.thread)
+    to = scope.thread(asked.to)
+    await scope.internals.count(scope.caller)
+    await scope.rt.fork(asked.agent, source, at=await _stored(scope, asked.at), to=to)
     return {}
 
 
-async def threads_delete(space: Space, asked: params.OfThread) -> Json:
-    return {"count": await space.rt.delete(asked.agent, space.thread(asked.thread))}
+async def threads_delete(scope: CallerScope, asked: params.OfThread) -> Json:
+    return {"count": await scope.rt.delete(asked.agent, scope.thread(asked.thread))}
 
 
-async def callers_forget(space: Space, asked: params.ById) -> Json:
-    return {"count": await space.rt.forget(asked.id)}
+async def callers_forget(scope: CallerScope, asked: params.ById) -> Json:
+    return {"count": await scope.rt.forget(asked.id)}

@@ -8,24 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from perdure.fabric.commands import schedules
-from perdure.fabric.commands.origin import Origin, is_live
-from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.internals import TOKEN_SHELF, Data, Origin, RuntimeInternals, is_live, schedules
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.storage.register import TOKEN_SHELF
-from perdure.fabric.storage.store import Data
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.identity import OWNER, Caller, Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, OWNER, Caller, Trust, stored_caller
 from perdure.kernel.core.options import Duration, checked_name, seconds
 from perdure.serving.gateway.errors import Unauthenticated
-from perdure.serving.tenants import DEFAULT_TENANT
 
 _FORM = re.compile(r"perdure_([0-9a-f]{16})_[0-9a-f]{64}")
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """`token_id` is set if a stored token vouches for it, which can be revoked."""
+    """A caller in a tenant. `token_id` names the stored token that proved it, which can be revoked."""
 
     tenant: str
     caller: Caller
@@ -49,20 +44,22 @@ class Token:
 
 
 def digest(token: str) -> str:
-    """An issued token has 256 random bits, so a slow hash would add nothing."""
+    """A token's hash. An issued token has 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(token.encode(errors="surrogatepass")).hexdigest()
 
 
 class Tokens:
-    """Those of every tenant."""
+    """Issues, lists and revokes the tokens of every tenant."""
 
     def __init__(self, rt: Runtime) -> None:
         self._internals = RuntimeInternals(rt)
-        self._shelf, self._codec = self._internals.common_records(TOKEN_SHELF), self._internals.codec
+        self._records = self._internals.common_records(TOKEN_SHELF)
+        self._codec = self._internals.codec
 
     async def issue(self, identity: Identity, *, expires: Duration | None = None) -> tuple[str, Token]:
-        """The secret, which cannot be had again, and its record."""
-        id, now = secrets.token_hex(8), self._internals.now()
+        """Make a token. Gives the secret, which cannot be had again, and its record."""
+        id = secrets.token_hex(8)
+        now = self._internals.now()
         secret = f"perdure_{id}_{secrets.token_hex(32)}"
         data = {
             "hash": digest(secret),
@@ -73,18 +70,18 @@ class Tokens:
             "created_at": now,
             "expires_at": None if expires is None else now + seconds(expires, "The token's lifetime"),
         }
-        await self._shelf.put(id, data, None)
+        await self._records.put(id, data, None)
         return secret, _token(id, data)
 
     async def list(self) -> Sequence[Token]:
-        found = [_token(slip.key, self._codec.decode(slip.data)) async for slip in self._shelf.all()]
+        found = [_token(slip.key, self._codec.decode(slip.data)) async for slip in self._records.all()]
         return sorted(found, key=lambda token: token.created_at)
 
     async def revoke(self, id: str) -> bool:
-        """By its id, or by the token itself. Gives whether there was one."""
+        """End a token, given its id or the token itself. Gives whether there was one."""
         whole = _FORM.fullmatch(id)
         id = whole[1] if whole else id
-        if not (re.fullmatch("[0-9a-f]{16}", id) and (slip := await self._shelf.get(id))):
+        if not (re.fullmatch("[0-9a-f]{16}", id) and (slip := await self._records.get(id))):
             return False
         token = _token(id, self._codec.decode(slip.data))
 
@@ -93,15 +90,16 @@ class Tokens:
             return Origin(token=id) if caller.id == token.caller and caller.trust is not Trust.OWNER else None
 
         await schedules.make_revocable(self._internals.store, token.tenant, origin)
-        return await self._shelf.remove(id)
+        return await self._records.remove(id)
 
 
 class Verifier:
-    """It says whose a token is. Its methods raise `Unauthenticated`."""
+    """Finds whose a token is. The methods raise `Unauthenticated`."""
 
     def __init__(self, rt: Runtime, owner_token: str | None) -> None:
         self._internals = RuntimeInternals(rt)
-        self._shelf, self._codec = self._internals.common_records(TOKEN_SHELF), self._internals.codec
+        self._records = self._internals.common_records(TOKEN_SHELF)
+        self._codec = self._internals.codec
         self._owner = digest(owner_token) if owner_token else ""
 
     async def identify(self, secret: str | None) -> Identity:
@@ -111,25 +109,24 @@ class Verifier:
             return Identity(DEFAULT_TENANT, OWNER)
         form = _FORM.fullmatch(secret)
         if form and (data := await self._live(form[1])) and hmac.compare_digest(data["hash"], digest(secret)):
-            return Identity(
-                data["tenant"], Caller(data["caller"], data["trust"], data["roles"]), token_id=form[1]
-            )
+            return Identity(data["tenant"], stored_caller({**data, "id": data["caller"]}), token_id=form[1])
         raise Unauthenticated("The token is wrong, expired or revoked. `perdure token issue` gives one.")
 
     async def confirm(self, identity: Identity) -> None:
-        """For a connection that lasts: the token that vouched for it may have ended since."""
+        """Check that the token of a long-lived connection has not expired or been revoked since."""
         if identity.token_id and not await self._live(identity.token_id):
             raise Unauthenticated("The token has expired or been revoked.")
 
     async def _live(self, id: str) -> Data | None:
-        if not (slip := await self._shelf.get(id)):
+        if not (slip := await self._records.get(id)):
             return None
         data: Data = self._codec.decode(slip.data)
         return data if is_live(data, self._internals.now()) else None
 
 
 def _token(id: str, data: Data) -> Token:
-    created, expires = datetime.fromtimestamp(data["created_at"], UTC), data["expires_at"]
+    created = datetime.fromtimestamp(data["created_at"], UTC)
+    expires = data["expires_at"]
     expires = expires and datetime.fromtimestamp(expires, UTC)
     return Token(
         id, data["tenant"], data["caller"], Trust(data["trust"]), tuple(data["roles"]), created, expires

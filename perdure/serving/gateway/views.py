@@ -6,14 +6,14 @@ For a caller who is no owner, only what is listed here gets through, so a new fi
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import ChatMessage, File, Image, Text, ToolResult, ToolUse
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import Status
-from perdure.serving.gateway.space import Space
+from perdure.serving.gateway.access import CallerScope
 
 Json = dict[str, Any]
 
@@ -37,29 +37,29 @@ LIVE_TEXT = (Kind.TEXT_DELTA, Kind.TEXT_RESET)
 
 
 def page(items: Sequence[Json], limit: int, key: str = "id") -> Json:
-    """`items` holds one more than `limit` if there is a next page."""
+    """One page of a listing. Fetch one item more than `limit`, which shows whether there is a next page."""
     return {"items": list(items[:limit]), "next": items[limit - 1][key] if len(items) > limit else None}
 
 
-def request(space: Space, asked: Request) -> Json:
+def request(scope: CallerScope, asked: Request) -> Json:
     shown: Json = plain(asked)
     del shown["tenant"]
-    shown |= {"run_id": space.shown(asked.run_id), "thread": space.shown(asked.thread)}
-    shown["can_settle"] = space.settles(asked.to)
+    shown |= {"run_id": scope.shown(asked.run_id), "thread": scope.shown(asked.thread)}
+    shown["can_settle"] = scope.can_settle(asked.to)
     return shown if shown["can_settle"] else shown | {"arguments": None, "prompt": "", "schema": None}
 
 
-def run(space: Space, state: RunState) -> Json:
+def run(scope: CallerScope, state: RunState) -> Json:
     shown: Json = plain(state)
-    shown["requests"] = [request(space, each) for each in state.requests]
-    if not space.is_owner:
-        shown |= {name: shown[name] and space.shown(shown[name]) for name in ("id", "thread", "parent")}
+    shown["requests"] = [request(scope, each) for each in state.requests]
+    if not scope.is_owner:
+        shown |= {name: shown[name] and scope.shown(shown[name]) for name in ("id", "thread", "parent")}
         shown["reason"] = _reason(state)
     return shown
 
 
 def _reason(state: RunState) -> str:
-    """A true reason can quote a tool's error or arguments."""
+    """Why a run waits or failed, for a caller who is no owner. The real reason can quote arguments."""
     if state.status in _REASONS:
         return _REASONS[state.status]
     if state.requests:
@@ -68,23 +68,25 @@ def _reason(state: RunState) -> str:
     return state.reason.partition(";")[0] if state.status is Status.QUEUED else ""
 
 
-def event(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
-    """`readable` says whether the caller may see the conversation of the event's run."""
-    data = happened.data if space.is_owner else _disclosed(space, happened, readable)
-    shown = {"run_id": space.shown(happened.run_id), "kind": happened.kind.value, "data": plain(data)}
+def event(scope: CallerScope, happened: Event | StreamEvent, readable: bool) -> Json:
+    """An event as the caller may see it. `readable` says whether that includes its run's conversation."""
+    data = happened.data if scope.is_owner else _disclosed(scope, happened, readable)
+    shown = {"run_id": scope.shown(happened.run_id), "kind": happened.kind.value, "data": plain(data)}
     if isinstance(happened, StreamEvent):
         return {"cursor": happened.cursor, **shown}
     return {"seq": happened.seq, "at": plain(happened.at), **shown}
 
 
-def _disclosed(space: Space, happened: Event | StreamEvent, readable: bool) -> Json:
-    kind, data = happened.kind, happened.data
+def _disclosed(scope: CallerScope, happened: Event | StreamEvent, readable: bool) -> Json:
+    """The fields of an event that a caller who is no owner may see."""
+    kind = happened.kind
+    data = happened.data
     names = _OUTLINE | (_CONVERSATION.get(kind, set()) if readable else set())
-    if kind is Kind.REQUEST_OPENED and space.settles(data["to"]):
+    if kind is Kind.REQUEST_OPENED and scope.can_settle(data["to"]):
         names |= _ASKED
     shown = {name: value for name, value in data.items() if name in names}
     if "key" in data:
-        shown["key"] = space.aliases.of(space.tenant, happened.run_id, data["key"])
+        shown["key"] = scope.aliases.of(scope.tenant, happened.run_id, data["key"])
     if "blocks" in shown:
         shown["blocks"] = _blocks(shown["blocks"])
     if kind is Kind.RUN_FAILED:
@@ -95,7 +97,7 @@ def _disclosed(space: Space, happened: Event | StreamEvent, readable: bool) -> J
 
 
 def _blocks(blocks: Iterable[Any]) -> list[Any]:
-    """Reasoning and providers' own parts are left out, as they quote calls."""
+    """A message's blocks without arguments, results, reasoning or providers' own parts, which quote calls."""
     kept: list[Any] = []
     for block in blocks:
         match block:
@@ -110,9 +112,9 @@ def _blocks(blocks: Iterable[Any]) -> list[Any]:
     return kept
 
 
-def message(space: Space, said: ChatMessage) -> Json:
-    if not space.is_owner:
-        said = ChatMessage(said.role, tuple(_blocks(said.blocks)), space.shown(said.id), said.interrupted)
+def message(scope: CallerScope, said: ChatMessage) -> Json:
+    if not scope.is_owner:
+        said = ChatMessage(said.role, tuple(_blocks(said.blocks)), scope.shown(said.id), said.interrupted)
     shown: Json = plain(said)
     if said.role == "tool":
         shown["blocks"] = [{"type": "tool_result", **each} for each in shown["blocks"]]

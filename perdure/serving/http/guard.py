@@ -11,19 +11,25 @@ from perdure.serving.gateway.errors import TooLarge, TooSlow
 from perdure.serving.http import wire
 
 MAX_CONNECTIONS = 12_000
+"""The most open requests: `streams.MAX_STREAMS`, and room for ordinary calls beside them."""
 BODY_WITHIN = 60
+"""The seconds in which a body must arrive, so that a trickle cannot keep a connection."""
 
 
 class Guard:
+    """ASGI middleware that refuses foreign origins, large or slow bodies, and too many connections."""
+
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
-        self._app, self._origins, self._open = app, origins, 0
+        self._app = app
+        self._origins = origins
+        self._open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        if error := self._objection(Headers(scope=scope)):
+        if error := self._refusal(Headers(scope=scope)):
             if scope["type"] == "websocket":
-                return await send({"type": "websocket.close", "code": 1008})
+                return await send({"type": "websocket.close", "code": 1008})  # a policy violation
             return await wire.failure(error)(scope, receive, send)
         self._open += 1
         try:
@@ -31,8 +37,9 @@ class Guard:
         finally:
             self._open -= 1
 
-    def _objection(self, headers: Headers) -> PerdureError | None:
-        origin, length = headers.get("origin"), headers.get("content-length", "")
+    def _refusal(self, headers: Headers) -> PerdureError | None:
+        origin = headers.get("origin")
+        length = headers.get("content-length", "")
         own = [f"{scheme}://{headers.get('host')}" for scheme in ("http", "https")]
         if origin is not None and origin not in (*own, *self._origins):
             return NotAllowed("Pages of that origin may not call this server. Allow it with --origin.")
@@ -48,7 +55,9 @@ def _too_large() -> TooLarge:
 
 
 def _bounded(receive: Receive) -> Receive:
-    size, deadline = 0, asyncio.get_running_loop().time() + BODY_WITHIN
+    """Wrap `receive` to enforce the body's size and deadline, which a declared length does not prove."""
+    size = 0
+    deadline = asyncio.get_running_loop().time() + BODY_WITHIN
     complete = False
 
     async def bounded() -> Message:
@@ -58,7 +67,8 @@ def _bounded(receive: Receive) -> Receive:
                 message = await receive()
         except TimeoutError:
             raise TooSlow(f"The body took over {BODY_WITHIN} s to arrive. Send it again.") from None
-        size, complete = size + len(message.get("body", b"")), not message.get("more_body")
+        size = size + len(message.get("body", b""))
+        complete = not message.get("more_body")
         if size > wire.MAX_BODY:
             raise _too_large()
         return message

@@ -11,10 +11,11 @@ Authenticate = Callable[[HTTPConnection], Identity | Awaitable[Identity | None] 
 
 
 class Login:
-    """The application's own function is asked first, and then the bearer token."""
+    """Identifies a connection: by the application's own function, or else by its bearer token."""
 
     def __init__(self, gateway: Gateway, authenticate: Authenticate | None) -> None:
-        self.gateway, self._authenticate = gateway, authenticate
+        self.gateway = gateway
+        self._authenticate = authenticate
 
     async def identify(self, connection: HTTPConnection) -> Identity:
         if self._authenticate and (identity := await resolved(self._authenticate(connection))):
@@ -25,12 +26,12 @@ class Login:
         return await self.gateway.authenticate(token.strip() if scheme.lower() == "bearer" else None)
 
     async def confirm(self, connection: HTTPConnection, identity: Identity) -> None:
-        """For a connection that lasts: the application's login may have ended since."""
+        """Check that the application's login of a long-lived connection has not ended since."""
         if self._authenticate and await self.identify(connection) != identity:
             raise Unauthenticated("You have been signed out. Sign in again.")
 
 
 async def session_for(connection: HTTPConnection) -> Session:
-    """For any route of the app. Raises `Unauthenticated`."""
+    """The session of whoever makes this request to the app. Raises `Unauthenticated`."""
     login: Login = connection.app.state.login
     return login.gateway.session(await login.identify(connection), "http")

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 def document(app: FastAPI) -> Json:
-    """Routes that others have added to the app are described by FastAPI."""
+    """Describe the table's methods. Routes that others have added to the app are described by FastAPI."""
     whole = get_openapi(title="Perdure", version=version("perdure"), routes=app.routes)
     methods = [*METHODS.values(), STREAM]
     kinds: dict[Any, None] = dict.fromkeys(
@@ -38,7 +38,8 @@ def document(app: FastAPI) -> Json:
 
 
 def _operation(method: Method, taken: Json, result: Json, failure: Json) -> Json:
-    fields, required = taken.get("properties", {}), taken.get("required", [])
+    fields = taken.get("properties", {})
+    required = taken.get("required", [])
     in_path = [name for name in fields if f"{{{name}}}" in method.path]
     rest = {name: schema for name, schema in fields.items() if name not in in_path}
     parameters = [{"name": name, "in": "path", "required": True, "schema": fields[name]} for name in in_path]
@@ -46,7 +47,8 @@ def _operation(method: Method, taken: Json, result: Json, failure: Json) -> Json
     if method is STREAM:
         data = {"type": "string", "contentMediaType": media, "contentSchema": {"anyOf": [result, failure]}}
         frame = {"id": {"type": "string"}, "event": {"type": "string"}, "data": data}
-        media, result = "text/event-stream", {"type": "object", "properties": frame}
+        media = "text/event-stream"
+        result = {"type": "object", "properties": frame}
     operation: Json = {
         "operationId": method.name,
         "summary": method.summary,
@@ -80,7 +82,7 @@ def _operation(method: Method, taken: Json, result: Json, failure: Json) -> Json
 
 
 def _never_null(schema: Json) -> Json:
-    """A URL has no null: the parameter is left out instead."""
+    """The schema of a query parameter. A URL has no null: the parameter is left out instead."""
     if "anyOf" not in schema:
         return schema
     return {**schema["anyOf"][0], **{key: schema[key] for key in schema if key not in ("anyOf", "default")}}

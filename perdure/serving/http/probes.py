@@ -11,6 +11,7 @@ from perdure.serving.gateway.streams import Streams
 from perdure.serving.http import wire
 
 READY_WITHIN = 3
+"""The seconds that the database gets to answer, so that an outage gives a prompt 503 and no hung probe."""
 
 
 def probes(rt: Runtime, streams: Streams) -> APIRouter:

@@ -25,7 +25,7 @@ Respond = Callable[[Request, Session, dict[str, Any]], Awaitable[Response]]
 
 
 class _Route(Route):
-    """It matches the path before it is decoded, as a name may hold a slash."""
+    """A route that matches the path before it is decoded, as a name may hold an encoded slash."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         raw = (scope.get("raw_path") or b"").decode("latin-1")

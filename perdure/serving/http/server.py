@@ -11,25 +11,25 @@ from starlette.types import ASGIApp
 
 from perdure.agents.redaction import redact_library_logs
 from perdure.kernel.core.errors import ConfigError
-from perdure.serving.http import lasting
+from perdure.serving.http import keepalive
 from perdure.serving.http.guard import MAX_CONNECTIONS
 from perdure.serving.http.wire import MAX_BODY
 
 FINISH_WITHIN = 5
-"""The seconds that requests in flight get when the server stops."""
+"""The seconds that requests in flight get when the server stops. Ordinary calls need far less."""
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Whoever runs it has a worker to drain too."""
+        """Leave signals to the command's own receiver, which has a worker to drain too."""
         yield
 
 
 def bound(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)  # the default of uvicorn
     except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(
             f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
@@ -38,13 +38,13 @@ def bound(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Closing a socket waits for its unsent bytes, so without this a stalled reader keeps it for ever.
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
-        with suppress(OSError):
-            listener.setsockopt(socket.IPPROTO_TCP, option, int(2000 * lasting.SEND_WITHIN))
+        with suppress(OSError):  # in milliseconds, and twice our own limit, so that ours comes first
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(2000 * keepalive.SEND_WITHIN))
     return listener
 
 
 def allow_many_files() -> None:
-    """A usual soft limit is 1,024, and each stream takes one."""
+    """Raise the limit on open files. A usual soft limit is 1,024, and each stream takes one."""
     if sys.platform == "win32":
         return
     import resource
@@ -68,10 +68,11 @@ async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[str]
         server_header=False,
         ws="websockets-sansio",
         ws_max_size=MAX_BODY,
-        limit_concurrency=MAX_CONNECTIONS + 1000,
+        limit_concurrency=MAX_CONNECTIONS + 1000,  # above the guard's, which refuses with a clear error
         timeout_graceful_shutdown=FINISH_WITHIN,
     )
-    server, (host, port, *_) = _Server(config), listener.getsockname()
+    server = _Server(config)
+    (host, port, *_) = listener.getsockname()
     serving = asyncio.create_task(server.serve([listener]))
     try:
         while not server.started:

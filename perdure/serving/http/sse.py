@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from perdure.serving.gateway import Identity
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.views import Json
-from perdure.serving.http import lasting, wire
+from perdure.serving.http import keepalive, wire
 from perdure.serving.http.login import Login
 
 _HEADERS = [
@@ -22,11 +22,12 @@ _HEADERS = [
 
 
 class EventStream(Response):
-    """With each heartbeat, the login must still give `identity`."""
+    """A response that sends events as they come. At each heartbeat, the login must still give `identity`."""
 
     def __init__(self, events: AsyncGenerator[Json, None], identity: Identity) -> None:
         super().__init__()
-        self._events, self._identity = events, identity
+        self._events = events
+        self._identity = identity
 
     def frame(self, event: Json) -> str:
         return f"id: {event['cursor']}\nevent: {event['kind']}\ndata: {wire.written(event)}\n\n"
@@ -36,7 +37,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
-            async with asyncio.timeout(lasting.SEND_WITHIN):
+            async with asyncio.timeout(keepalive.SEND_WITHIN):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def forward() -> None:
@@ -48,7 +49,7 @@ class EventStream(Response):
             connection = HTTPConnection(scope)
             login: Login = connection.app.state.login
             while True:
-                await asyncio.sleep(lasting.HEARTBEAT)
+                await asyncio.sleep(keepalive.HEARTBEAT)
                 await login.confirm(connection, self._identity)
                 await write(":\n\n")
 
@@ -59,7 +60,7 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         last = ""
         try:
-            await lasting.first_of(forward(), beat(), listen())
+            await keepalive.first_of(forward(), beat(), listen())
         except OSError:  # the reader has gone, or stalled
             return
         except Exception as error:

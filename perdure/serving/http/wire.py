@@ -11,7 +11,9 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.errors import described
 
 MAX_BODY = 16 * 2**20
+"""The largest request in bytes: room for a few photos in base64."""
 MAX_NESTING = 64
+"""The deepest JSON: more than real data has, and far below Python's limit on recursion."""
 
 
 def parsed(text: bytes | str) -> Any:
@@ -35,7 +37,7 @@ def _no_constant(name: str) -> NoReturn:
 
 
 def written(value: Any) -> str:
-    """As ASCII on one line, which carries even a lone surrogate."""
+    """JSON as ASCII on one line, which carries even a lone surrogate."""
     return json.dumps(value, separators=(",", ":"))
 
 

@@ -17,18 +17,25 @@ from perdure.serving.gateway.streams import Streams
 from perdure.serving.gateway.table import STREAM, checked
 from perdure.serving.gateway.tokens import Verifier
 from perdure.serving.gateway.views import Json
-from perdure.serving.http import lasting, wire
+from perdure.serving.http import keepalive, wire
 from perdure.serving.http.login import Login
 
 SIGN_IN_WITHIN = 10
+"""The seconds that a socket may stay open with no token. A client sends its token first thing."""
 MAX_SIGN_IN = 8192
+"""The largest message before signing in: room for any token, and little for a stranger to make us parse."""
 MAX_IN_FLIGHT = 32
-"""With this many calls unanswered, the socket is not read."""
+"""With this many calls unanswered the socket is not read, so one client cannot pile up tasks."""
 
-SIGN_IN, UNSUBSCRIBE = "authenticate", "runs.unsubscribe"
-EVENT, ENDED = "runs.event", "runs.ended"
-PARSE_ERROR, INVALID_REQUEST, NO_METHOD = -32700, -32600, -32601
+SIGN_IN = "authenticate"
+UNSUBSCRIBE = "runs.unsubscribe"
+EVENT = "runs.event"
+ENDED = "runs.ended"
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+NO_METHOD = -32601
 _CODES = {422: -32602, 500: -32603}
+"""JSON-RPC's own codes for invalid params and an internal error. Other errors use their HTTP status."""
 
 
 class SignIn(params.Params):
@@ -39,13 +46,14 @@ class Unsubscribe(params.Params):
     subscription: int
 
 
-async def converse(verifier: Verifier, streams: Streams, socket: WebSocket) -> None:
+async def serve_socket(verifier: Verifier, streams: Streams, socket: WebSocket) -> None:
+    """Serve one WebSocket. An error closes it with the code 4000 plus the error's HTTP status."""
     await socket.accept()
-    code = 1000
+    code = 1000  # a normal closure
     try:
         await _Connection(socket, socket.app.state.login, verifier).serve(streams)
     except (WebSocketDisconnect, OSError):  # it has gone, or stalled
-        code = 1008
+        code = 1008  # a policy violation
     except Exception as error:
         code = 4000 + described(error)[0]
     with suppress(WebSocketDisconnect, OSError, RuntimeError):
@@ -71,24 +79,33 @@ def _is_request(request: Any) -> bool:
 
 
 class _Connection:
+    """Reads calls from a socket, and answers each from a task of its own."""
+
     def __init__(self, socket: WebSocket, login: Login, verifier: Verifier) -> None:
-        self._socket, self._login, self._verifier = socket, login, verifier
-        self._room, self._numbers = asyncio.Semaphore(MAX_IN_FLIGHT), itertools.count(1)
+        self._socket = socket
+        self._login = login
+        self._verifier = verifier
+        self._free_slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[None]] = set()
         self._subscriptions: dict[int, asyncio.Task[None]] = {}
         self._broken = asyncio.Event()
 
     async def serve(self, streams: Streams) -> None:
-        gateway, by_handshake = self._login.gateway, True
+        gateway = self._login.gateway
+        by_handshake = True
         try:
             session = gateway.session(await self._login.identify(self._socket), "rpc")
         except Unauthenticated:
             if "authorization" in self._socket.headers:
                 raise
-            session, by_handshake = await self._sign_in(), False
+            session = await self._sign_in()
+            by_handshake = False
         try:
-            await lasting.first_of(
-                self._listen(session), streams.watch(session.identity), self._attend(session, by_handshake)
+            await keepalive.first_of(
+                self._listen(session),
+                streams.watch(session.identity),
+                self._watch_connection(session, by_handshake),
             )
         finally:
             for task in self._tasks:
@@ -96,7 +113,10 @@ class _Connection:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _sign_in(self) -> Session:
-        """A browser cannot set a header on a WebSocket, and a token in the URL would be logged."""
+        """Take the token from the first message.
+
+        A browser cannot set a header on a WebSocket, and a token in the URL would be logged.
+        """
         request: Json = {}
         try:
             with suppress(TimeoutError):
@@ -113,16 +133,16 @@ class _Connection:
         await self._reply(request, {"result": await session.call("me.get")})
         return session
 
-    async def _attend(self, session: Session, by_handshake: bool) -> None:
-        """Ends when a send has failed, or the application's login has ended."""
+    async def _watch_connection(self, session: Session, by_handshake: bool) -> None:
+        """Return when a send has failed, or raise when the application's login has ended."""
         while not self._broken.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._broken.wait(), lasting.HEARTBEAT)
+                await asyncio.wait_for(self._broken.wait(), keepalive.HEARTBEAT)
             if by_handshake:
                 await self._login.confirm(self._socket, session.identity)
 
     async def _request(self, most: int = wire.MAX_BODY) -> Json:
-        """The next one that is well formed. The others are answered here."""
+        """Read the next well-formed request. Malformed ones are answered with an error here."""
         while True:
             message = await self._socket.receive()
             if message["type"] == "websocket.disconnect":
@@ -144,9 +164,9 @@ class _Connection:
 
     async def _listen(self, session: Session) -> None:
         while True:
-            await self._room.acquire()
+            await self._free_slots.acquire()
             self._spawn(self._handle(session, await self._request())).add_done_callback(
-                lambda _: self._room.release()
+                lambda _: self._free_slots.release()
             )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -160,7 +180,9 @@ class _Connection:
         return task
 
     async def _handle(self, session: Session, request: Json) -> None:
-        method, given, events = request["method"], request.get("params", {}), None
+        method = request["method"]
+        given = request.get("params", {})
+        events = None
         try:
             await self._verifier.confirm(session.identity)
             if method == STREAM.name:
@@ -197,7 +219,7 @@ class _Connection:
             await self._send({"id": request["id"], **reply})
 
     async def _send(self, message: Json) -> None:
-        async with asyncio.timeout(lasting.SEND_WITHIN):
+        async with asyncio.timeout(keepalive.SEND_WITHIN):
             try:
                 await self._socket.send_text(wire.written({"jsonrpc": "2.0", **message}))
             except RuntimeError:  # how a send after the close is refused

@@ -4,13 +4,13 @@ from perdure.testing.conformance.batches import BatchChecks
 from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.bulk import BulkChecks
 from perdure.testing.conformance.commits import CommitChecks
+from perdure.testing.conformance.dead_letters import DeadLetterChecks
 from perdure.testing.conformance.erasure import ErasureChecks
 from perdure.testing.conformance.follows import FollowGraphChecks
 from perdure.testing.conformance.graph import GraphStoreChecks
 from perdure.testing.conformance.history import HistoryChecks
 from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
-from perdure.testing.conformance.letters import LetterChecks
 from perdure.testing.conformance.log import LogChecks
 from perdure.testing.conformance.meter import MeterChecks
 from perdure.testing.conformance.names import NameChecks
@@ -52,7 +52,7 @@ class BackendConformance(
     SearchChecks,
     MeterChecks,
     TreeChecks,
-    LetterChecks,
+    DeadLetterChecks,
     BulkChecks,
     SealingChecks,
 ):

@@ -52,7 +52,8 @@ class BatchChecks:
 
     async def test_a_run_exists_from_its_start_onwards_in_a_batch(self, backend: Backend) -> None:
         db = Driver(backend)
-        mail, start = db.delivering("m", "run"), db.starting("run")
+        mail = db.delivering("m", "run")
+        start = db.starting("run")
         assert await db.outcomes(mail, start, start, mail, mail) == [
             Outcome.NO_RUN,
             Outcome.APPLIED,
@@ -66,7 +67,8 @@ class BatchChecks:
         self, backend: Backend
     ) -> None:
         db = Driver(backend)
-        a, b = await db.running("a"), await db.running("b")
+        a = await db.running("a")
+        b = await db.running("b")
         parks = [db.fenced(run, mail=0, next=PARK) for run in (a, b)]
         assert list(await backend.commit([db.delivering("m", "a"), *parks, db.delivering("m", "b")])) == [
             Verdict(Outcome.APPLIED, 1),
@@ -161,6 +163,7 @@ class BatchChecks:
         self, backend: Backend
     ) -> None:
         db = Driver(backend)
-        run, _ = await db.running("run"), await db.start("other")
+        run = await db.running("run")
+        await db.start("other")
         batch = [db.commit("other", deliver=(message("m", "run"),)), db.fenced(run, events=entries(2, 2))]
         assert list(await backend.commit(batch)) == [Verdict(Outcome.APPLIED), Verdict(Outcome.APPLIED, 1)]

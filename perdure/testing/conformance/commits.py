@@ -219,7 +219,8 @@ class CommitChecks:
 
     async def test_spend_adds_up_on_the_run_and_on_those_charged(self, backend: Backend) -> None:
         db = Driver(backend)
-        root, parent = await db.running("root"), await db.running("root", "parent")
+        root = await db.running("root")
+        parent = await db.running("root", "parent")
         await db.running("root", "parent", "run")
         await db.write("run", spend=SPEND, charge=("root", "unknown"), at=NOW + 5)
         assert (await db.write("run", spend=SPEND, charge=("root", "parent"))).spend == SPEND + SPEND

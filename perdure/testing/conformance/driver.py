@@ -18,8 +18,9 @@ from perdure.kernel.storage.history import Entry
 T = TypeVar("T")
 
 NOW = 1_700_000_000.25
-"""Far from the database's own time, which must play no part in anything but leases."""
+"""The time of every commit. It is far from the database's own, which must matter only to leases."""
 ALL = 10_000
+"""A limit above what these checks store, for a read that is to give everything."""
 AGENT = "agent"
 WORKER = "worker"
 
@@ -87,7 +88,7 @@ class Driver:
         return verdict
 
     async def outcomes(self, *commits: Commit) -> list[Outcome]:
-        """Of one batch."""
+        """Send the commits as one batch, and give the outcome of each."""
         return [verdict.outcome for verdict in await self.backend.commit(commits)]
 
     async def apply(self, *commits: Commit) -> None:
@@ -170,7 +171,8 @@ async def alive(
     backend: Backend, worker: str, lease: float = 3600
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Enter a worker's heartbeat in a thread of its own, beat once, and give a way to beat again."""
-    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    loop = asyncio.new_event_loop()
+    stack = AsyncExitStack()
     thread = Thread(target=loop.run_forever, daemon=True)
 
     async def there(call: Callable[[], Awaitable[T]]) -> T:

@@ -24,7 +24,8 @@ def _erasure(backend: Backend) -> Erasure:
 
 class ErasureChecks:
     async def test_a_persons_runs_are_found_until_they_are_erased(self, backend: Backend) -> None:
-        erasure, db = _erasure(backend), Driver(backend)
+        erasure = _erasure(backend)
+        db = Driver(backend)
         await db.start("own", fresh=True, attribution=Attribution("ann"))
         await db.start("fork", thread="thread", fresh=True, attribution=Attribution("bob", ("ann", "cy")))
         await db.start("steered", attribution=Attribution("bob"))
@@ -38,7 +39,8 @@ class ErasureChecks:
         assert list(await erasure.runs_of(db.tenant, "ann")) == ["own", "steered"]
 
     async def test_runs_without_a_caller_are_listed_until_they_get_one(self, backend: Backend) -> None:
-        erasure, db = _erasure(backend), Driver(backend)
+        erasure = _erasure(backend)
+        db = Driver(backend)
         for run_id in "abc":
             await db.start(run_id)
         await db.start("known", attribution=Attribution("ann"))
@@ -63,7 +65,8 @@ class ErasureChecks:
         assert await backend.erase(THREAD, NOW + 3, ALL) == ["root"]
 
     async def test_erasing_leaves_tombstones_and_keeps_later_blobs_out(self, backend: Backend) -> None:
-        erasure, db = _erasure(backend), Driver(backend)
+        erasure = _erasure(backend)
+        db = Driver(backend)
         await db.start("rün", thread="thread")
         steering = replace(message(f"{STEER}/steering", "rün"), subject=STEER)
         await db.apply(db.commit("rün", deliver=(steering, message(f"{STEER}/signal", "rün"))))
@@ -87,8 +90,10 @@ class ErasureChecks:
         assert list(await erasure.tenants("b", ALL)) == ["é"]
 
     async def test_clearing_empties_one_namespace_and_one_scope(self, backend: Backend) -> None:
-        erasure, edge = _erasure(backend), Edge("a", "knows", "b")
-        memory, vectors = await stocked(backend, Memory), await stocked(backend, VectorStore)
+        erasure = _erasure(backend)
+        edge = Edge("a", "knows", "b")
+        memory = await stocked(backend, Memory)
+        vectors = await stocked(backend, VectorStore)
         graph = await stocked(backend, GraphStore)
         spaces = [Namespace("tenant", "ann"), Namespace("tenant", "anna"), Namespace("other", "ann")]
         for space in spaces:

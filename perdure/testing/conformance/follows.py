@@ -12,7 +12,8 @@ from perdure.testing.conformance.driver import (
 from perdure.testing.conformance.names import NAMES
 
 NEWS = TopicId("tenant", "news")
-ANN, BOB = AgentId("tenant", AGENT, "ann"), AgentId("tenant", AGENT, "bob")
+ANN = AgentId("tenant", AGENT, "ann")
+BOB = AgentId("tenant", AGENT, "bob")
 
 
 async def _followers(

@@ -6,7 +6,9 @@ from perdure.testing.conformance.names import NAMES
 from perdure.testing.conformance.stocked import stocked
 
 PLACE = "tenant", "scope"
-AB, BC, CC = Edge("a", "to", "b"), Edge("b", "to", "c"), Edge("c", "to", "c")
+AB = Edge("a", "to", "b")
+BC = Edge("b", "to", "c")
+CC = Edge("c", "to", "c")
 
 
 class GraphStoreChecks:
@@ -27,7 +29,8 @@ class GraphStoreChecks:
         assert list(await graph.touching(*PLACE, ["a"], 10)) == [AB]
 
     async def test_removing_an_edge_leaves_the_others_between_its_ends(self, backend: Backend) -> None:
-        graph, others = await stocked(backend, GraphStore), [Edge("a", "with", "b"), Edge("b", "to", "a")]
+        graph = await stocked(backend, GraphStore)
+        others = [Edge("a", "with", "b"), Edge("b", "to", "a")]
         await graph.add(*PLACE, [AB, BC, CC, *others])
         for _ in range(2):
             await graph.remove(*PLACE, [AB, BC, CC])

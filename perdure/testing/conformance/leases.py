@@ -19,6 +19,7 @@ from perdure.testing.conformance.driver import (
 )
 
 SHORT_LEASE = 0.5
+"""Leases go by real time, so this is short enough to wait out, and longer than a few round trips."""
 
 
 class LeaseChecks:

@@ -56,7 +56,8 @@ class MeterChecks:
         await driver.start("other", thread="two")
         mail = tuple(replace(message(each, "other"), subject=each) for each in ("a1", "a2", "b1", "ca"))
         await driver.apply(driver.commit("other", deliver=mail), driver.commit("other", consume=("a1",)))
-        tenant, unread = driver.commit("other").tenant, Backlog(run_id="other", prefixes=("a", "b"))
+        tenant = driver.commit("other").tenant
+        unread = Backlog(run_id="other", prefixes=("a", "b"))
         for backlog, length in [(Backlog(), 3), (Backlog(AGENT, "one"), 2), (unread, 2)]:
             assert await backend.meter.length(tenant, backlog, ALL) == length
             assert await backend.meter.length(tenant, backlog, 1) == 1

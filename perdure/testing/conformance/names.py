@@ -56,7 +56,8 @@ class NameChecks:
         assert await db.everything() == before
 
     async def test_tenants_can_use_the_same_ids(self, backend: Backend) -> None:
-        first, second = Driver(backend, "first"), Driver(backend, "second")
+        first = Driver(backend, "first")
+        second = Driver(backend, "second")
         for db in (first, second):
             await db.running("run", alone=True)
             await db.write("run", open=(request("q", "run"),), deliver=(message("m", "run"),))
@@ -73,10 +74,8 @@ class NameChecks:
         for name in NAMES:
             db = Driver(backend, name)
             await db.running("root", name, agent=name)
-            asked, mail = (
-                request(name, "root", name, to=name),
-                Message(f"{name}/{name}", name, name, b"", NOW),
-            )
+            asked = request(name, "root", name, to=name)
+            mail = Message(f"{name}/{name}", name, name, b"", NOW)
             run = await db.write(name, open=(asked,), deliver=(mail,), next=Transition(Status.FAILED, name))
             assert (run.address, run.lineage, run.reason) == (AgentId(name, name, name), ("root", name), name)
             assert await db.find_runs(agent=name, thread=name) == [name]
@@ -100,7 +99,8 @@ class NameChecks:
     async def test_tenants_are_ordered_by_code_point(self, backend: Backend) -> None:
         for name in NAMES:
             await Driver(backend, name).start(name)
-        ordered, db = sorted(NAMES), Driver(backend)
+        ordered = sorted(NAMES)
+        db = Driver(backend)
         assert await db.claimed(3, after_tenant=ordered[6]) == ordered[7:10]
         assert await db.claimed(after_tenant=ordered[9]) == ordered[10:] + ordered[:7]
 
@@ -109,7 +109,8 @@ class NameChecks:
         for n, data in enumerate(BYTES):
             name = f"run {n}"
             await db.running(name)
-            event, asked = Entry(2, "kind", NOW + 1e-6, data), replace(request(name, name), data=data)
+            event = Entry(2, "kind", NOW + 1e-6, data)
+            asked = replace(request(name, name), data=data)
             await db.write(name, events=(event,), open=(asked,), deliver=(message("m", name, data),))
             await db.write(name, close=(Settlement(name, data, required=True),))
             assert await db.log(name, after=1) == (event,)

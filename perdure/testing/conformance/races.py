@@ -21,6 +21,7 @@ from perdure.testing.conformance.driver import (
 )
 
 ROUNDS = [f"round {n}" for n in range(20)]
+"""Each race is repeated so that both orders are likely to occur, in well under a second."""
 
 
 async def _race(db: Driver, round: str, *commits: Commit) -> list[Outcome]:
@@ -171,7 +172,8 @@ class RaceChecks:
         self, backend: Backend
     ) -> None:
         db = Driver(backend)
-        a, b = await db.running("a"), await db.running("b")
+        a = await db.running("a")
+        b = await db.running("b")
         spend = Spend(Usage(1))
         for round in ROUNDS:
             crossing = [
@@ -192,7 +194,8 @@ class RaceChecks:
 
         writing = asyncio.create_task(write())
         while not writing.done():
-            run, log = await db.get("run"), await db.log("run")
+            run = await db.get("run")
+            log = await db.log("run")
             assert run.seq <= len(log)
             assert run.seq % 10 == len(log) % 10 == 1
             await asyncio.sleep(0)

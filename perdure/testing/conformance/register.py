@@ -12,7 +12,8 @@ from perdure.testing.conformance.driver import (
 from perdure.testing.conformance.names import BYTES, NAMES
 
 PLACE = "tenant", "shelf", "key"
-FIRST, SECOND = Slip(*PLACE, "first", b"1", NOW), Slip(*PLACE, "second", b"2")
+FIRST = Slip(*PLACE, "first", b"1", NOW)
+SECOND = Slip(*PLACE, "second", b"2")
 
 
 class RegisterChecks:

@@ -50,7 +50,8 @@ class SealingChecks:
         assert await sealing.keyring() == SECOND
 
     async def test_a_sealed_backend_takes_content_only_with_the_newest_mark(self, backend: Backend) -> None:
-        sealing, driver = _sealing(backend), Driver(backend)
+        sealing = _sealing(backend)
+        driver = Driver(backend)
         await driver.apply(driver.starting("run"), driver.commit("run", open=(request("old", "run"),)))
         await backend.register.put(Slip("tenant", "shelf", "old", "1", b"clear"), None)
         await sealing.seal(FIRST, None)
@@ -75,9 +76,12 @@ class SealingChecks:
 
     async def test_its_stores_take_content_only_with_the_newest_mark(self, backend: Backend) -> None:
         await _sealing(backend).seal(FIRST, None)
-        space, thread = Namespace("tenant", "space"), AgentId("tenant", AGENT, "thread")
-        memory, vectors = await stocked(backend, Memory), await stocked(backend, VectorStore)
-        graph, tasks = await stocked(backend, GraphStore), await stocked(backend, TaskStore)
+        space = Namespace("tenant", "space")
+        thread = AgentId("tenant", AGENT, "thread")
+        memory = await stocked(backend, Memory)
+        vectors = await stocked(backend, VectorStore)
+        graph = await stocked(backend, GraphStore)
+        tasks = await stocked(backend, TaskStore)
         for text, refused in [("clear", True), (FIRST.mark, False)]:
             assert await _is_refused(memory.put(space, [Passage("id", text)])) is refused
             assert await _is_refused(memory.replace(space, "", [Passage("id", text)])) is refused
@@ -86,9 +90,11 @@ class SealingChecks:
             assert await _is_refused(tasks.add(thread, "run", "key", text, 9)) is refused
 
     async def test_only_a_worker_with_the_key_can_renew_and_claim(self, backend: Backend) -> None:
-        sealing, driver = _sealing(backend), Driver(backend)
+        sealing = _sealing(backend)
+        driver = Driver(backend)
         await driver.apply(driver.starting("run"))
-        keyless, keyed = WorkerRecord("a", (AGENT,), 60), WorkerRecord("b", (AGENT, FIRST.key_id), 60)
+        keyless = WorkerRecord("a", (AGENT,), 60)
+        keyed = WorkerRecord("b", (AGENT, FIRST.key_id), 60)
         for worker in (keyless, keyed):
             async with backend.scheduler.heartbeat(worker) as beat:
                 await beat()

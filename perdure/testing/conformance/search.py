@@ -58,7 +58,8 @@ class SearchChecks:
 
     async def test_a_mark_holds_for_one_model_and_one_text(self, backend: Backend) -> None:
         memory = await stocked(backend, Memory)
-        a, b = _passage("a", "one"), _passage("b", "two")
+        a = _passage("a", "one")
+        b = _passage("b", "two")
         await memory.put(HERE, [a, b])
         await memory.mark(HERE, [a, replace(b, text="earlier"), _passage("gone", "x")], "m")
         assert list(await memory.unembedded(HERE, "m", 9)) == [b]

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 async def stocked(backend: Backend, kind: Callable[..., T]) -> T:
-    """Skips the test if the backend has none."""
+    """The backend's store of this kind. Skips the test if the backend has none."""
     host = LazyHost(backend)
     if kind not in host.openers:
         raise SkipTest(f"The backend has no {kind.__name__}.")

@@ -38,7 +38,9 @@ class TaskStoreChecks:
         assert list(await tasks.board(BOARD)) == [Task(1, "title")]
 
     async def test_a_task_is_erased_with_the_run_that_added_it(self, backend: Backend) -> None:
-        tasks, db, stranger = await stocked(backend, TaskStore), Driver(backend), replace(BOARD, tenant="x")
+        tasks = await stocked(backend, TaskStore)
+        db = Driver(backend)
+        stranger = replace(BOARD, tenant="x")
         await db.start("run", thread="thread")
         await db.write("run", next=END)
         for board in (BOARD, stranger):

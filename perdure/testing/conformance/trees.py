@@ -80,7 +80,8 @@ class TreeChecks:
         self, backend: Backend
     ) -> None:
         db = Driver(backend)
-        root, _ = await db.running("root"), await db.start("other")
+        root = await db.running("root")
+        await db.start("other")
         capped = db.commit("other", max_children=(("root", 1),))
         spending = db.fenced(root, events=entries(2, 2), spend=CHILD)
         assert await db.outcomes(capped, spending, capped) == [

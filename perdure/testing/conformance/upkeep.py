@@ -13,7 +13,8 @@ THREAD = AgentId("tenant", AGENT, "thread")
 
 class UpkeepChecks:
     async def test_erasing_takes_a_threads_trees_whole_and_nothing_else(self, backend: Backend) -> None:
-        db, other = Driver(backend), Driver(backend, "other")
+        db = Driver(backend)
+        other = Driver(backend, "other")
         for each in (db, other):
             await each.start("root", thread="thread")
             await each.start("root", "child")

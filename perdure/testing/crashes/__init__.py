@@ -14,15 +14,15 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import choice
 from perdure.kernel.runtime.records import Status
-from perdure.testing.crashes.calling import Points, to_its_end
-from perdure.testing.crashes.fuse import RAISES, Fuse
-from perdure.testing.crashes.person import Person
+from perdure.testing.crashes.calling import Points, run_blocking
+from perdure.testing.crashes.crash_points import RAISES, CrashPoints
+from perdure.testing.crashes.person import SimulatedPerson
 from perdure.testing.crashes.trial import Case, Failure, Trial
 
 __tracebackhide__ = True
 
 MAX_POINTS = 2000
-"""Each point costs a whole run, so the time grows with the square of their number."""
+"""The most points of a run. Each costs a whole run, so the time grows with the square of their number."""
 TRIES = 3
 """The trials that a point gets to be reached, since real time can vary a run's path."""
 
@@ -88,12 +88,12 @@ def crash_test(
         input=input,
         agents=list(agents),
         signals=signals or {},
-        person=Person(approve, answer, resolve),
+        person=SimulatedPerson(approve, answer, resolve),
         options=options,
     )
     series = _Series(case, check, setup, ending)
     try:
-        points = to_its_end(series.run())
+        points = run_blocking(series.run())
     except (AssertionError, ConfigError) as error:
         # The frames so far are asyncio's and ours. The user's are in the cause.
         raise error.with_traceback(None) from error.__cause__
@@ -114,6 +114,8 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class _Series:
+    """All the trials of one `crash_test`: two with no crash, which find the points, and then one for each."""
+
     case: Case
     check: Callable[[TrialOutcome], Any]
     setup: Callable[[], Any] | None
@@ -136,6 +138,7 @@ class _Series:
         return [point for point in points if await self._kill(point)]
 
     async def _kill(self, point: str) -> bool:
+        """Run the trial for one point. Gives False if the point is a commit that no trial reached."""
         headline = (
             f"It fails with {point}."
             if point.startswith(RAISES)
@@ -155,16 +158,26 @@ class _Series:
         return False
 
     async def _trial(self, point: str | None, headline: str) -> list[str]:
-        fuse = Fuse(point)
+        """Run and judge one trial, and give the points that it passed.
+
+        `headline` begins a failure's report.
+        """
+        crash_points = CrashPoints(point)
         async with AsyncExitStack() as stack:
             deps = await self._set_up(stack)
-            trial = Trial(self.case, fuse, deps)
+            trial = Trial(self.case, crash_points, deps)
             try:
-                await self._judge(*await trial.play(), deps, fuse.raised)
+                await self._judge(*await trial.play(), deps, crash_points.raised)
             except ConfigError:
                 raise
             except Exception as error:
-                advice = _AFTER_AN_ERROR if fuse.raised else _advice(fuse.repeated()) if point else ""
+                advice = (
+                    _AFTER_AN_ERROR
+                    if crash_points.raised
+                    else _advice(crash_points.repeated())
+                    if point
+                    else ""
+                )
                 cause = None if isinstance(error, Failure) else error
                 what = f"{type(error).__name__}: {error}" if cause else str(error)
                 report = [headline + advice, *trial.guesses, what, *trial.failures]
@@ -174,7 +187,7 @@ class _Series:
                 raise
         if not point:
             self.caveats.extend(f"With no crash at all: {failure}" for failure in trial.errors)
-        return fuse.passed
+        return crash_points.passed
 
     async def _set_up(self, stack: AsyncExitStack) -> Any:
         # Clean-up gets no exception thrown in, so that it runs after a failure too, as a fixture's does.

@@ -13,14 +13,15 @@ T = TypeVar("T")
 
 
 class Points(list[str]):
-    """The points at which the worker was killed. Awaiting them gives the same."""
+    """The points at which the worker was killed. Awaiting the list gives the list."""
 
     def __await__(self) -> Generator[None, None, "Points"]:
         yield from ()
         return self
 
 
-def to_its_end(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end. If this thread already has a running loop, use another thread."""
     if not asyncio._get_running_loop():
         return asyncio.run(work)
     result: Future[T] = Future()

@@ -13,14 +13,17 @@ from perdure.fabric.runtime import Runtime
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.errors import ConfigError, NotExecuted
 from perdure.kernel.runtime.records import RequestKind
-from perdure.testing.crashes.fuse import Fuse
+from perdure.testing.crashes.crash_points import CrashPoints
 
 __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
-class Person:
-    """Each field is a decision, or a function of the request that gives one. None leaves it open."""
+class SimulatedPerson:
+    """Settles a trial's requests.
+
+    Each field is a decision, or a function of the request that gives one. None leaves the request open.
+    """
 
     approve: Any
     answer: Any
@@ -30,8 +33,13 @@ class Person:
         if not callable(self.approve):
             _check_approval(self.approve)
 
-    async def attend(self, rt: Runtime, request: Request, fuse: Fuse, guesses: list[str]) -> bool:
-        """Gives whether the request was settled. A "done" that is untrue is added to `guesses`."""
+    async def decide(
+        self, rt: Runtime, request: Request, crash_points: CrashPoints, guesses: list[str]
+    ) -> bool:
+        """Settle a request if there is a decision, and give whether there was.
+
+        A "done" for a call that never ran is noted in `guesses`, to explain a failure later.
+        """
         rule = {RequestKind.APPROVAL: self.approve, RequestKind.QUESTION: self.answer}.get(
             request.kind, self.resolve
         )
@@ -39,7 +47,7 @@ class Person:
         if decision is not None and request.prompt.startswith(REFUSED_RESULT):
             raise ConfigError(f"resolve= gave a result of the wrong type. {request.prompt}")
         if decision is None and request.kind is RequestKind.DOUBT:
-            decision = await _truth(rt, request, fuse)
+            decision = await _truth(rt, request, crash_points)
         if decision is None:
             return False
         if request.kind is RequestKind.APPROVAL:
@@ -49,7 +57,7 @@ class Person:
             await rt.answer(request.id, decision)
         else:
             outcome, result = decision if isinstance(decision, tuple) else (decision, None)
-            if outcome == "done" and await _truth(rt, request, fuse) == ("retry", None):
+            if outcome == "done" and await _truth(rt, request, crash_points) == ("retry", None):
                 guesses.append(
                     f'resolve= said "done" for a call of {request.tool} that never ran. '
                     "Leave resolve= out, and each doubt is settled as the call really went."
@@ -64,12 +72,12 @@ def _check_approval(decision: Any) -> None:
 
 
 def _returned(rt: Runtime, doubt: Data, result: Any) -> Any:
-    """What a tool really gave stands, even if its annotation says otherwise."""
+    """The tool's real result, in a form that the doubt accepts even if the tool's annotation is wrong."""
     is_refused = doubt.get("reopened") or (result is None and "needs_result" in doubt)
     return as_data(rt._store.codec.stored(result)) if is_refused else result
 
 
-async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | None:
+async def _truth(rt: Runtime, doubt: Request, crash_points: CrashPoints) -> tuple[str, Any] | None:
     """What became of the call in doubt, unless the tool itself could not tell."""
     log = await RunLog.load(rt._store, await rt._store.run(doubt.tenant, doubt.run_id))
     for effect in log.progress.effects.values():
@@ -79,9 +87,9 @@ async def _truth(rt: Runtime, doubt: Request, fuse: Fuse) -> tuple[str, Any] | N
                 earlier["idempotency_key"] if earlier else idempotency_key(log, effect),
                 effect.request["attempt"],
             )
-            if attempt in fuse.hidden:
-                return "done", _returned(rt, effect.request, fuse.hidden[attempt])
-            call = fuse.calls.get(attempt)
+            if attempt in crash_points.hidden:
+                return "done", _returned(rt, effect.request, crash_points.hidden[attempt])
+            call = crash_points.calls.get(attempt)
             if call is None or isinstance(call.error, NotExecuted):
                 return "retry", None
             if call.error:

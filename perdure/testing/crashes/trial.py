@@ -19,14 +19,14 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import Status
 from perdure.testing.clock import ManualClock
-from perdure.testing.crashes.fuse import Fuse
-from perdure.testing.crashes.person import Person
+from perdure.testing.crashes.crash_points import CrashPoints
+from perdure.testing.crashes.person import SimulatedPerson
 from perdure.testing.settling import settle
 
 __tracebackhide__ = True
 
 MAX_WAITS = 1000
-"""How often one trial's runs may wait for a time or a person."""
+"""How often a trial's runs may wait for a time or a person. More is taken for a workflow that never ends."""
 
 
 class Failure(Exception):
@@ -39,13 +39,15 @@ class Case:
     input: Any
     agents: Sequence[AgentProtocol[Any]]
     signals: Mapping[str, Any]
-    person: Person
+    person: SimulatedPerson
     options: StartOptions
 
 
 class Trial:
-    def __init__(self, case: Case, fuse: Fuse, deps: Any) -> None:
-        self._case, self._fuse, self._deps = case, fuse, deps
+    def __init__(self, case: Case, crash_points: CrashPoints, deps: Any) -> None:
+        self._case = case
+        self._crash_points = crash_points
+        self._deps = deps
         self._backend: Backend = InMemoryBackend()
         self._clock = ManualClock()
         self.failures: list[str] = []
@@ -56,23 +58,25 @@ class Trial:
         self._miscalled = self._skipped = False
 
     async def play(self) -> tuple[str, str, Any]:
-        """The status, reason and output of the run, once nothing more can happen."""
-        case, fuse = self._case, self._fuse
+        """Run until nothing more can happen, and give the run's status, reason and output."""
+        case = self._case
+        crash_points = self._crash_points
         agents = [case.agent, *case.agents]
         async with connect(self._backend, agents=agents, worker=False, clock=self._clock) as client:
             run = await client.start(case.agent, case.input, **case.options)
             for name, value in case.signals.items():
                 await run.signal(name, value)
             try:
-                await self._live(client, fuse)
-                if fuse.dead.is_set():
+                await self._run_worker(client, crash_points)
+                if crash_points.dead.is_set():
                     await self._backend.scheduler.reap("", self._clock.now())
-                    successor = Fuse(None)
-                    successor.calls, successor.invoked = fuse.calls, fuse.invoked
-                    await self._live(client, successor)
-                elif fuse.raised and (await run.state()).status is Status.FAILED:
+                    successor = CrashPoints(None)
+                    successor.calls = crash_points.calls
+                    successor.invoked = crash_points.invoked
+                    await self._run_worker(client, successor)
+                elif crash_points.raised and (await run.state()).status is Status.FAILED:
                     await run.resume()  # as its operator would
-                    await self._live(client, fuse)
+                    await self._run_worker(client, crash_points)
             finally:
                 await self._read_logs(client)
             if self._miscalled:
@@ -93,7 +97,9 @@ class Trial:
                     if data["type"] != "Denied" and not data.get("closed"):
                         self.errors.append(line)
 
-    async def _live(self, client: Runtime, fuse: Fuse) -> None:
+    async def _run_worker(self, client: Runtime, crash_points: CrashPoints) -> None:
+        """Run a worker until it dies at its crash point, or nothing is left to do."""
+
         def unexpected(record: logging.LogRecord) -> bool:
             """Every trial would warn of its death and its requests, and bury the one failure."""
             return record.levelno > logging.WARNING
@@ -103,32 +109,33 @@ class Trial:
             stack.callback(logger.removeFilter, unexpected)
             worker = await stack.enter_async_context(
                 connect(
-                    fuse.view_of(self._backend),
+                    crash_points.view_of(self._backend),
                     agents=[self._case.agent, *self._case.agents],
                     deps=self._deps,
                     clock=self._clock,
-                    middleware=[fuse],
+                    middleware=[crash_points],
                     settings={"drain": 0},
                 )
             )
-            driving = asyncio.create_task(self._drive(client, worker, fuse))
-            dying = asyncio.create_task(fuse.dead.wait())
+            driving = asyncio.create_task(self._drive(client, worker, crash_points))
+            dying = asyncio.create_task(crash_points.dead.wait())
             try:
                 await asyncio.wait([driving, dying], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 driving.cancel()
                 dying.cancel()
                 await asyncio.wait([driving, dying])
-            await fuse.landed()
+            await crash_points.wait_for_calls()
             if not driving.cancelled():
                 driving.result()
 
-    async def _drive(self, client: Runtime, worker: Runtime, fuse: Fuse) -> None:
+    async def _drive(self, client: Runtime, worker: Runtime, crash_points: CrashPoints) -> None:
+        """Whenever the worker is idle, settle a request or else move the clock to the next timer."""
         for _ in range(MAX_WAITS):
             await settle(worker)
             # One at a time, because a decision may withdraw the other requests.
             for request in await client.requests():
-                if await self._case.person.attend(client, request, fuse, self.guesses):
+                if await self._case.person.decide(client, request, crash_points, self.guesses):
                     break
             else:
                 runs = await self._backend.runs.find("default", statuses=UNFINISHED, limit=MAX_LISTED)

@@ -1,90 +1,139 @@
-"""The loop of `perdure chat`, whether the agent is here or behind a gateway."""
+"""The loop of `perdure chat`, whether the agent is here or behind a gateway.
+
+The loop has two inputs: typed lines, and signals from the receiver's queue. A signal takes effect only in
+`_wait`, where it becomes `_CtrlC` or `_Terminated`. Reading a line and showing a run go through `_wait`.
+Storing a cancel does not, so a double tap on Ctrl-C cannot undo the first.
+"""
 
 import asyncio
 import signal
 import uuid
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
+from prompt_toolkit.history import InMemoryHistory
+
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.kernel.core.errors import InvalidInput, PerdureError, RunNotFound, Unavailable
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import exits
-from perdure.serving.cli.chat.link import Link
 from perdure.serving.cli.chat.markdown import drawn
-from perdure.serving.cli.chat.prompt import read_message
-from perdure.serving.cli.chat.turn import Turn
+from perdure.serving.cli.chat.run_display import RunDisplay
+from perdure.serving.cli.chat.thread_client import ThreadClient
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.interview import Interview
 from perdure.serving.cli.keyboard import Keyboard
-from perdure.serving.cli.signals import Listener
+from perdure.serving.cli.request_prompt import RequestPrompt
 from perdure.serving.cli.terminal import err, out, styled
 
-RECALLED = 10
-"""The messages of a thread that are shown when it is picked up, not counting tool calls and results."""
-SEARCHED = 100
-"""The last messages and runs of a thread that are read."""
-GRACE = 5
-"""The seconds that a cancel on its way still gets after a second Ctrl-C."""
+T = TypeVar("T")
+
+MESSAGES_SHOWN = 10
+"""The messages that are shown when a thread is picked up: about a screenful. Tool calls do not count."""
+PAGE = 100
+"""The last messages and runs that are read. It is well above `MESSAGES_SHOWN`, as many are tool calls."""
+GRACE_SECONDS = 5
+"""How long a signal waits for a write on its way: enough to reconnect, but a silent gateway holds nobody."""
 HELP = """/retry   Continue a failed or blocked run.
 /cancel  Cancel an unfinished run. Ctrl-C cancels the one on the screen.
 /quit    End the chat, as Ctrl-D does."""
 
 
+class _CtrlC(Exception):
+    """SIGINT was taken from the queue."""
+
+
 class _Terminated(Exception):
-    pass
+    """SIGTERM was taken from the queue."""
 
 
 class Conversation:
-    def __init__(self, link: Link) -> None:
-        self._link, self._keyboard, self._listener = link, Keyboard(), Listener()
-        self._interview = Interview(link.desk, self._keyboard)
-        self._turns: dict[str, Turn] = {}
-        """The runs whose end has not been shown, in the order of the thread."""
-        self._failed: dict[str, Turn] = {}
-        """The last run that failed, which keeps its place on the screen for /retry."""
+    """Reads messages and commands, and shows the thread's runs one after another."""
 
-    async def hold(self) -> Exit:
-        await self._recall()
+    def __init__(self, client: ThreadClient, signals: SignalReceiver) -> None:
+        self._client = client
+        self._signals = signals
+        self._keyboard = Keyboard()
+        self._typed = InMemoryHistory()
+        self._request_prompt = RequestPrompt(client.request_client, self._keyboard)
+        self._unfinished: dict[str, RunDisplay] = {}
+        """The runs whose end has not been shown, in the order of the thread."""
+        self._failed: dict[str, RunDisplay] = {}
+        """The last run that failed, which keeps its place on the screen for /retry."""
+        self._slow_cancels: set[asyncio.Task[None]] = set()
+        """Cancels that the chat has stopped waiting for. The event loop alone would not keep them alive."""
+
+    async def run(self) -> Exit:
+        """Chat until Ctrl-D, /quit or SIGTERM."""
         try:
-            with self._listener:
-                await self._attend(self._catch_up())
-                while True:
-                    await self._exchange()
+            await self._wait(self._recall())
+            await self._perform(self._show_unfinished())
+            while True:
+                await self._exchange()
         except EOFError:
             return Exit.OK
+        except _CtrlC:  # before the thread was read
+            return Exit.INTERRUPTED
         except _Terminated:
             return Exit.TERMINATED
 
     async def _exchange(self) -> None:
         err.say()
         try:
-            typed = await self._listener.unless_signalled(read_message(self._keyboard))
-        except InvalidInput as error:
-            exits.report(error)
-            return
-        if typed is signal.SIGTERM:
-            raise _Terminated
-        if isinstance(typed, signal.Signals):
+            typed = await self._wait(self._keyboard.ask(">", self._typed))
+        except _CtrlC:
             _note("Ctrl-D or /quit ends the chat.")
-        elif typed == "/quit":
-            raise EOFError
-        elif typed == "/help":
-            for line in HELP.splitlines():
-                _note(line)
-        elif command := {"/retry": self._retry, "/cancel": self._cancel}.get(typed):
-            await self._attend(command())
-        else:
-            await self._attend(self._send(typed))
+            return
+        match typed:
+            case "/quit":
+                raise EOFError
+            case "/help":
+                for line in HELP.splitlines():
+                    _note(line)
+            case "/retry":
+                await self._perform(self._retry())
+            case "/cancel":
+                await self._perform(self._cancel())
+            case _:
+                await self._perform(self._send(typed))
+
+    async def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do work that a signal may cut short."""
+        outcome = await self._signals.interruptible(work)
+        if isinstance(outcome, signal.Signals):
+            raise _interruption(outcome)
+        return outcome
+
+    async def _wait_for_write(self, write: asyncio.Task[None]) -> bool:
+        """Wait for a write, but only `GRACE_SECONDS` once a signal is queued. Gives whether it has ended."""
+        await self._signals.wait(write)
+        await asyncio.wait([write], timeout=GRACE_SECONDS)
+        return write.done()
+
+    async def _perform(self, action: Coroutine[Any, Any, None]) -> None:
+        """Carry out a message or command. Ctrl-C cancels the run on the screen. No error ends the chat."""
+        try:
+            try:
+                await action
+            except _CtrlC:
+                if self._unfinished:
+                    await self._cancel(by_ctrl_c=True)
+            return
+        except _CtrlC:  # a second one, which only stops the waiting
+            err.say()
+        except PerdureError as error:
+            exits.report(error)
+        if self._unfinished:
+            _note("Enter takes up the unfinished run again.")
 
     async def _recall(self) -> None:
         await self._find_unfinished()
         said = []
-        for message in await self._link.history(SEARCHED):
+        for message in await self._client.history(PAGE):
             text = "".join(each["text"] for each in message["blocks"] if each.get("type") == "text")
             # An unfinished run is shown from its own events.
-            if text and message["id"].rpartition("/")[0] not in self._turns:
+            if text and message["id"].rpartition("/")[0] not in self._unfinished:
                 said.append((message["role"], text))
-        for role, text in said[-RECALLED:]:
+        for role, text in said[-MESSAGES_SHOWN:]:
             if role == "user":
                 err.say(styled("\n> ", "bold"), text)
             else:
@@ -92,96 +141,91 @@ class Conversation:
                     out.say(line)
 
     async def _find_unfinished(self) -> None:
-        for state in reversed(await self._link.runs(SEARCHED)):
-            if not state.status.ended and state.id not in self._turns:
-                self._turns[state.id] = Turn(self._link, state.id, typed_here=False)
-
-    async def _attend(self, work: Coroutine[Any, Any, None]) -> None:
-        """Ctrl-C cancels the run on the screen. No error ends the chat."""
-        try:
-            if not (await self._interrupted(work) and self._turns):
-                return
-            if not await self._interrupted(self._cancel(by_ctrl_c=True)):
-                return
-            err.say()
-        except PerdureError as error:
-            exits.report(error)
-        if self._turns:
-            _note("Enter takes up the unfinished run again.")
-
-    async def _interrupted(self, work: Coroutine[Any, Any, None]) -> bool:
-        if (heard := await self._listener.unless_signalled(work)) is signal.SIGTERM:
-            raise _Terminated
-        return heard is not None
+        for state in reversed(await self._client.runs(PAGE)):
+            if not state.status.ended and state.id not in self._unfinished:
+                self._unfinished[state.id] = RunDisplay(self._client, state.id, typed_here=False)
 
     async def _send(self, text: str) -> None:
-        await self._find_unfinished()
+        await self._wait(self._find_unfinished())
         if text:
-            id = f"chat-{uuid.uuid4().hex[:16]}"
-            # Noted first, because Ctrl-C or a lost reply may come when the run is already stored.
-            self._turns[id] = Turn(self._link, id, typed_here=True)
-            try:
-                await self._link.start(id, text)
-            except PerdureError as error:
-                if not isinstance(error, Unavailable):
-                    del self._turns[id]
-                raise
-            if len(self._turns) > 1:
+            await self._start(text)
+            if len(self._unfinished) > 1:
                 _note("Your message is queued behind an earlier run.")
-        await self._catch_up()
+        await self._show_unfinished()
+
+    async def _start(self, text: str) -> None:
+        id = f"chat-{uuid.uuid4().hex[:16]}"
+        # Noted first, because a reply may be lost when the run is already stored.
+        self._unfinished[id] = RunDisplay(self._client, id, typed_here=True)
+        # Ctrl-C waits for the start. Otherwise its cancel could arrive first, and find no run.
+        starting = asyncio.create_task(self._client.start(id, text))
+        if not await self._wait_for_write(starting):
+            starting.cancel()
+            raise _interruption(self._signals.take())
+        try:
+            starting.result()
+        except PerdureError as error:
+            if not isinstance(error, Unavailable):
+                del self._unfinished[id]
+            raise
 
     async def _retry(self) -> None:
-        if not (last := list(self._turns) or [each.id for each in await self._link.runs(1)]):
+        ids = list(self._unfinished) or [each.id for each in await self._wait(self._client.runs(1))]
+        if not ids:
             raise InvalidInput("This thread has no run to try again.")
-        await self._link.resume(last[0])
-        self._turns.setdefault(
-            last[0], self._failed.get(last[0]) or Turn(self._link, last[0], typed_here=False)
-        )
-        await self._catch_up()
+        id = ids[0]
+        await self._wait(self._client.resume(id))
+        if id not in self._unfinished:
+            self._unfinished[id] = self._failed.get(id) or RunDisplay(self._client, id, typed_here=False)
+        await self._show_unfinished()
 
     async def _cancel(self, *, by_ctrl_c: bool = False) -> None:
-        if not (turn := next(iter(self._turns.values()), None)):
+        if not (display := next(iter(self._unfinished.values()), None)):
             raise InvalidInput("This thread has no run to cancel.")
         try:
-            await self._store_cancel(turn.id)
+            await self._store_cancel(display.id)
         except RunNotFound:
-            del self._turns[turn.id]
+            del self._unfinished[display.id]
             return
         if by_ctrl_c:
             # Not before the cancel is stored: whoever reads this may stop waiting at once.
             _note("\nCancelling. A `once` tool in flight finishes first. Ctrl-C again stops waiting.")
-        await self._follow(turn, None)
-        if self._turns:
+        await self._show(display, None)
+        if self._unfinished:
             _note("A message is still queued. Enter shows its run.")
 
     async def _store_cancel(self, run_id: str) -> None:
-        """A double tap on Ctrl-C must not undo the first, nor a silent gateway hold the chat."""
-        storing = asyncio.create_task(self._link.cancel(run_id))
-        try:
-            await asyncio.shield(storing)
-        except asyncio.CancelledError:
-            try:
-                await asyncio.wait_for(storing, GRACE)
-            except (TimeoutError, PerdureError):
-                _note("\nThe run may not be cancelled. /cancel tries again.")
-            raise
+        """The task that stores the cancel is never cancelled. If the chat stops waiting, it goes on."""
+        storing = asyncio.create_task(self._client.cancel(run_id))
+        if await self._wait_for_write(storing):
+            storing.result()
+            return
+        self._slow_cancels.add(storing)
+        storing.add_done_callback(self._forget_slow_cancel)
+        _note("\nThe run may not be cancelled. /cancel tries again.")
+        raise _interruption(self._signals.take())
 
-    async def _catch_up(self) -> None:
-        for turn in list(self._turns.values()):
-            if not await self._follow(turn, self._interview):
+    def _forget_slow_cancel(self, storing: asyncio.Task[None]) -> None:
+        self._slow_cancels.remove(storing)
+        if not storing.cancelled():
+            storing.exception()  # marks it as seen: the person has been told that it may fail
+
+    async def _show_unfinished(self) -> None:
+        for display in list(self._unfinished.values()):
+            if not await self._show(display, self._request_prompt):
                 return
 
-    async def _follow(self, turn: Turn, interview: Interview | None) -> bool:
-        """Whether the run has ended."""
+    async def _show(self, display: RunDisplay, request_prompt: RequestPrompt | None) -> bool:
+        """Show a run until it ends or pauses, and say which. Gives whether it has ended."""
         try:
-            state = await turn.follow(interview)
+            state = await self._wait(display.follow(request_prompt))
         except RunNotFound:
-            del self._turns[turn.id]
+            del self._unfinished[display.id]
             raise
         if state.status.ended:
-            del self._turns[turn.id]
+            del self._unfinished[display.id]
         if state.status is Status.FAILED:
-            self._failed = {turn.id: turn}
+            self._failed = {display.id: display}
             err.say(styled("The run failed: ", "bold red"), state.reason)
             _note("/retry continues it from where it failed.")
         elif state.status is Status.CANCELLED:
@@ -192,6 +236,10 @@ class Conversation:
             err.say(f"Run {state.id} is {state.status}: {state.reason}")
             _note("/retry continues it, and /cancel ends it.")
         return state.status.ended
+
+
+def _interruption(received: signal.Signals | None) -> Exception:
+    return _Terminated() if received is signal.SIGTERM else _CtrlC()
 
 
 def _note(words: str) -> None:

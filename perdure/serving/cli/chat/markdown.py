@@ -11,8 +11,8 @@ from rich.text import Text
 
 from perdure.serving.cli.terminal import escaped, out
 
-SPARE = 0.2
-"""The share of the time that redrawing may take. A long block is redrawn less often."""
+REDRAW_SHARE = 0.2
+"""The share of the time that redrawing may take, so that a long block does not starve the worker."""
 
 # Tags and link definitions would be dropped from the screen, so they stay text.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
@@ -20,6 +20,7 @@ _CONSOLE = Console(file=sys.stdout)
 
 
 def drawn(source: str) -> list[Text]:
+    """Markdown as styled lines, with no blank line at either end."""
     markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     markdown.parsed = _PARSER.parse(escaped(source))
     lines = []
@@ -37,11 +38,17 @@ def drawn(source: str) -> list[Text]:
     return lines
 
 
-class Page:
-    """Finished blocks are printed once. Only the last is redrawn, and only as much as fits the screen."""
+class LiveMarkdown:
+    """Draws Markdown that grows at its end.
+
+    Finished blocks are printed once. Only the last is redrawn, and only as much of it as fits the screen.
+    """
 
     def __init__(self) -> None:
-        self._source, self._begun, self._stale, self._due = "", False, False, 0.0
+        self._source = ""
+        self._begun = False
+        self._stale = False
+        self._due = 0.0
         self._live: Live | None = None
 
     def add(self, text: str) -> None:
@@ -52,7 +59,8 @@ class Page:
     def redraw(self) -> None:
         if self._stale and (start := time.monotonic()) >= self._due:
             self._draw()
-            self._stale, self._due = False, start + (time.monotonic() - start) / SPARE
+            self._stale = False
+            self._due = start + (time.monotonic() - start) / REDRAW_SHARE
 
     def _draw(self) -> None:
         # The parser would count a lone carriage return as a line.
@@ -66,18 +74,24 @@ class Page:
         if self._live is None:
             self._live = Live(console=_CONSOLE, auto_refresh=False, transient=True)
             self._live.start()
-        tail = [Text()] * self._begun + drawn(self._source)
+        tail = self._gap() + drawn(self._source)
         self._live.update(Text("\n").join(tail[-max(_CONSOLE.height - 2, 1) :]), refresh=True)
+
+    def _gap(self) -> list[Text]:
+        """A blank line, if a block has been printed above."""
+        return [Text()] if self._begun else []
 
     def finish(self) -> None:
         self._print(self._source)
-        self._source, self._begun, self._stale = "", False, False
+        self._source = ""
+        self._begun = False
+        self._stale = False
 
     def _print(self, source: str) -> None:
         if self._live:
             self._live.stop()
             self._live = None
         if source.strip():
-            for line in [Text()] * self._begun + drawn(source):
+            for line in self._gap() + drawn(source):
                 out.say(line)
             self._begun = True

@@ -11,11 +11,11 @@ from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
-from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.identity import Trust, stored_caller
 from perdure.kernel.messaging.events import EventKind, StreamEvent
 from perdure.kernel.storage.codec import visible
 from perdure.serving.gateway.params import MAX_PAGE
@@ -28,10 +28,12 @@ except ModuleNotFoundError:
 
 Json = dict[str, Any]
 
-SILENCE = 45
-"""The seconds without a byte after which a connection counts as lost. A gateway sends one every 15."""
-PATIENCE, AGAIN = 30, 0.5
-"""For how many seconds a call is repeated while the gateway is away, and how far apart."""
+READ_TIMEOUT = 45
+"""The seconds of silence after which a connection counts as lost: three of the gateway's heartbeats."""
+RETRY_SECONDS = 30
+"""How long a call is repeated while the gateway is away: enough for it to restart."""
+RETRY_PAUSE = 0.5
+"""The seconds between those tries. One person's chat is no load, so there is no backoff."""
 
 _ERRORS: dict[str, type[PerdureError]] = {
     "invalid_input": errors.InvalidInput,
@@ -40,7 +42,8 @@ _ERRORS: dict[str, type[PerdureError]] = {
     "unavailable": Unavailable,
 }
 _KINDS = {kind.value: kind for kind in EventKind}
-_STATE, _REQUEST = TypeAdapter(RunState), TypeAdapter(Request)
+_STATE = TypeAdapter(RunState)
+_REQUEST = TypeAdapter(Request)
 _WITHHELD: Json = {
     **dict.fromkeys(["result", "message", "name", "topic"], "(withheld)"),
     "arguments": {},
@@ -54,7 +57,7 @@ _WITHHELD: Json = {
 
 
 @asynccontextmanager
-async def reach(url: str, agent: str, thread: str) -> AsyncIterator["Remote"]:
+async def connect_gateway(url: str, agent: str, thread: str) -> AsyncIterator["RemoteThread"]:
     token = os.environ.get("PERDURE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise ConfigError("--gateway needs a token in PERDURE_TOKEN. `perdure token issue` gives one.")
@@ -64,36 +67,40 @@ async def reach(url: str, agent: str, thread: str) -> AsyncIterator["Remote"]:
     if base is None or base.scheme not in ("http", "https") or not base.host or base.userinfo:
         raise ConfigError("--gateway is no gateway's URL. Give one such as http://127.0.0.1:8000.")
     headers = {"authorization": f"Bearer {token}"}
-    async with httpx.AsyncClient(base_url=base, headers=headers, timeout=SILENCE) as http:
-        remote = Remote(http, agent, thread)
+    async with httpx.AsyncClient(base_url=base, headers=headers, timeout=READ_TIMEOUT) as http:
+        remote = RemoteThread(http, agent, thread)
         await remote.sign_in()
         yield remote
 
 
 class _Everyone(frozenset[str]):
-    """Which agents have a worker is the gateway's concern."""
+    """A set that has every agent. Which of them have a worker is the gateway's concern."""
 
     def __contains__(self, agent: object) -> bool:
         return True
 
 
-class Remote:
+class RemoteThread:
+    """A `ThreadClient`, and its `RequestClient`, over a gateway's HTTP API."""
+
     team = _Everyone()
 
     def __init__(self, http: httpx.AsyncClient, agent: str, thread: str) -> None:
-        self._http, self._agent, self._thread = http, agent, thread
+        self._http = http
+        self._agent = agent
+        self._thread = thread
         self._me: Json = {}
-        self.desk = self
+        self.request_client = self
 
     async def sign_in(self) -> None:
-        self._me = await self._once(METHODS["me.get"], {})
+        self._me = await self._call_once(METHODS["me.get"], {})
         names = [each["name"] for each in (await self._call("agents.list"))["items"]]
         if self._agent not in names:
             known = ", ".join(names) or "none"
             raise ConfigError(f"The gateway has no agent {self._agent} for you. Its agents are: {known}.")
 
-    def settles(self, addressee: str | None) -> bool:
-        me = Caller(self._me["caller"], self._me["trust"], self._me["roles"])
+    def can_settle(self, addressee: str | None) -> bool:
+        me = stored_caller({**self._me, "id": self._me["caller"]})
         return me.trust is Trust.OWNER or addressee in me.addresses
 
     async def history(self, limit: int) -> list[Json]:
@@ -114,7 +121,7 @@ class Remote:
         await self._call("runs.cancel", id=run_id, reason="Ctrl-C")
 
     async def resume(self, run_id: str) -> None:
-        await self._once(METHODS["runs.resume"], {"id": run_id})
+        await self._call_once(METHODS["runs.resume"], {"id": run_id})
 
     async def requests(self, *, run_id: str, limit: int) -> list[Request]:
         page = await self._call("requests.list", run_id=run_id, limit=min(limit, MAX_PAGE))
@@ -138,16 +145,17 @@ class Remote:
                 async for each in self._events(run_id, cursor):
                     cursor = each["cursor"]
                     if kind := _KINDS.get(each["kind"]):
-                        data = each["data"] if self.settles(None) else _WITHHELD | each["data"]
+                        data = each["data"] if self.can_settle(None) else _WITHHELD | each["data"]
                         yield StreamEvent(each["cursor"], each["run_id"], kind, data)
                 return
             except Unavailable:
-                await asyncio.sleep(AGAIN)
+                await asyncio.sleep(RETRY_PAUSE)
                 await self.state(run_id)  # it waits for the gateway, or gives up
 
     async def _events(self, run_id: str, cursor: str | None) -> AsyncIterator[Json]:
-        path, headers = _path(STREAM, {"id": run_id}), {"last-event-id": cursor} if cursor else {}
-        with self._reaching():
+        path = _path(STREAM, {"id": run_id})
+        headers = {"last-event-id": cursor} if cursor else {}
+        with self._network_errors():
             async with self._http.stream("GET", path, headers=headers) as response:
                 if response.status_code != 200:
                     await response.aread()
@@ -161,29 +169,32 @@ class Remote:
         return _REQUEST.validate_python(shown | {"tenant": self._me["tenant"]})
 
     def _state(self, shown: Json) -> RunState:
-        """Without the requests that are for others. The chat waits while they decide."""
+        """A run's state, without the requests that are for others. The chat waits while they decide."""
         mine = [self._request(each) for each in shown["requests"] if each["can_settle"]]
         return _STATE.validate_python(shown | {"requests": mine})
 
     async def _call(self, name: str, /, **params: Any) -> Json:
-        """Only for methods that are harmless to repeat."""
-        deadline = time.monotonic() + PATIENCE
+        """Call a method, and retry while the gateway is away.
+
+        Use it only for those that are harmless to repeat.
+        """
+        deadline = time.monotonic() + RETRY_SECONDS
         while True:
             try:
-                return await self._once(METHODS[name], params)
+                return await self._call_once(METHODS[name], params)
             except Unavailable:
                 if time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(AGAIN)
+            await asyncio.sleep(RETRY_PAUSE)
 
-    async def _once(self, method: Method, params: Json) -> Json:
+    async def _call_once(self, method: Method, params: Json) -> Json:
         rest = {name: value for name, value in params.items() if f"{{{name}}}" not in method.path}
         given: Json = {"content": json.dumps(visible(rest))} if method.verb == "POST" else {"params": rest}
-        with self._reaching():
+        with self._network_errors():
             return _result(await self._http.request(method.verb, _path(method, params), **given))
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _network_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.RequestError as error:

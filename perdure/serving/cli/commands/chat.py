@@ -7,19 +7,20 @@ from typing import Annotated
 import typer
 
 from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli import keyboard, terminal
-from perdure.serving.cli.casting import app_of, choose
-from perdure.serving.cli.chat.link import Link, Local
+from perdure.serving.cli.agent_selection import app_of, select_agent
+from perdure.serving.cli.chat.thread_client import LocalThread, ThreadClient
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import declared_names, default_name
 from perdure.serving.cli.options import Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 def chat(
@@ -55,7 +56,7 @@ def chat(
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else thread
     if gateway is not None:
         return asyncio.run(_remote(gateway, name or "", thread))
-    agent = choose(name, model or "")
+    agent = select_agent(name, model or "")
     database = Database(url, tenant)
     again = database.command("chat", name, model=model, thread=thread) if database.durable else None
     terminal.hide_logged_requests()
@@ -66,24 +67,25 @@ async def _local(database: Database, app: App, agent: str, thread: str, again: s
     team = [each.name for each in app.agents]
     async with database.worker(app, worker="own") as rt:
         await RuntimeInternals(rt).check_executable(agent)
-        return await _hold(Local(rt, team, agent, thread), agent, thread, again)
+        return await _converse(LocalThread(rt, team, agent, thread), agent, thread, again)
 
 
 async def _remote(gateway: str, agent: str, thread: str) -> Exit:
-    from perdure.serving.cli.chat.remote import reach
+    from perdure.serving.cli.chat.remote import connect_gateway
 
     again = command("chat", agent, gateway=gateway, thread=thread, tenant=None)  # the token names the tenant
-    async with reach(gateway, agent, thread) as link:
-        return await _hold(link, agent, thread, again)
+    async with connect_gateway(gateway, agent, thread) as client:
+        return await _converse(client, agent, thread, again)
 
 
-async def _hold(link: Link, agent: str, thread: str, again: str | None) -> Exit:
-    # The Markdown parser and the highlighter would slow the start of every other command.
+async def _converse(client: ThreadClient, agent: str, thread: str, again: str | None) -> Exit:
+    # prompt_toolkit and the Markdown parser would slow the start of every other command.
     from perdure.serving.cli.chat.conversation import Conversation
 
     keys = "Ctrl-C cancels a run, Ctrl-D quits, /help lists commands."
-    err.say(styled(agent, "bold"), styled(f" on thread {thread}. {keys}", "dim"))
-    code = await Conversation(link).hold()
-    if again:
-        err.say("To pick this conversation up again:\n  ", styled(again, "cyan"))
+    with SignalReceiver() as signals:
+        err.say(styled(agent, "bold"), styled(f" on thread {thread}. {keys}", "dim"))
+        code = await Conversation(client, signals).run()
+        if again:
+            err.say("To pick this conversation up again:\n  ", styled(again, "cyan"))
     return code

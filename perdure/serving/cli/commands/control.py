@@ -8,12 +8,12 @@ import typer
 from perdure.agents.arriving import from_keyboard
 from perdure.fabric.run import RunState
 from perdure.kernel.core.errors import RunEnded
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import views
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def signal(

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import connect
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.demo.ledger import Ledger
 from perdure.serving.cli.demo.process import worker_process
 from perdure.serving.cli.demo.story import Story
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.signals import unless_signalled
 
 
 async def demo(
@@ -29,11 +29,12 @@ async def demo(
     """Kill a worker in the middle of a refund, and see one refund."""
     if url is not None:
         Database(url).check_durable()
-    signal = await unless_signalled(_stage(model, url))
-    return Exit(128 + signal) if signal else Exit.OK
+    with SignalReceiver() as signals:
+        signal = await signals.interruptible(_run_demo(model, url))
+    return Exit.of_signal(signal) if signal else Exit.OK
 
 
-async def _stage(model: str | None, url: str | None) -> None:
+async def _run_demo(model: str | None, url: str | None) -> None:
     with TemporaryDirectory(prefix="perdure-demo-") as folder:
         url = f"sqlite:///{Path(folder, 'runs.db')}" if url is None else url
         async with worker_process() as first, worker_process() as second, connect(url, worker=False) as rt:

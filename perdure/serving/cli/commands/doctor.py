@@ -1,4 +1,4 @@
-"""`perdure doctor`. It changes nothing."""
+"""`perdure doctor`, which changes nothing."""
 
 import sys
 from contextlib import redirect_stdout
@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.core.options import checked_name
-from perdure.serving.cli.checkup import examine
+from perdure.serving.cli.doctor_checks import examine
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.options import Json, Url
 from perdure.serving.cli.terminal import out, styled
-from perdure.serving.tenants import DEFAULT_TENANT
 
 _STYLES = {"ok": "green", "note": "dim", "problem": "bold red"}
 

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
 from perdure.kernel.core.commands import option
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.cli import views, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import After, Json, Limit, OfRun, Tenant, Url
 from perdure.serving.cli.terminal import Part, err, out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def runs(
@@ -60,7 +60,8 @@ async def requests(
 
 
 def _row(state: RunState) -> list[Part]:
-    started, usage = wording.moment(state.created_at), state.usage
+    started = wording.moment(state.created_at)
+    usage = state.usage
     return [
         state.id,
         state.agent,

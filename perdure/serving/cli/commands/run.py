@@ -13,21 +13,22 @@ from perdure.agents.workflow import Workflow
 from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import App, plain
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import Conflict, InvalidInput, RunNotFound
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.storage.codec import visible
 from perdure.serving.cli import keyboard, terminal, views, wording
-from perdure.serving.cli.attending import Attendant
-from perdure.serving.cli.casting import app_of, choose
+from perdure.serving.cli.agent_selection import app_of, select_agent
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.follow_run import RunFollower
 from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import declared_names, default_name, is_prompt
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
-from perdure.serving.tenants import DEFAULT_TENANT
 
 _USAGE = 'Write: perdure run app.py "your prompt", or: perdure run --model provider:name "your prompt".'
 
@@ -61,9 +62,11 @@ def run(
     if model is not None:
         if prompt is not None:
             raise InvalidInput(f"--model takes the place of an agent, so it goes with one prompt. {_USAGE}")
-        name, prompt = None, name
+        prompt = name
+        name = None
     elif prompt is None and (is_prompt(name) if name is not None else declared_names()):
-        name, prompt = default_name(), name
+        prompt = name
+        name = default_name()
     if name is None and model is None:
         raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
     prompt = sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt
@@ -71,12 +74,16 @@ def run(
     terminal.hide_logged_requests()
     # What the agent's own code prints must not be taken for its answer.
     with redirect_stdout(sys.stderr):
-        agent = choose(name, model or "")
+        agent = select_agent(name, model or "")
         job = _Job(agent, name, model, app_of(agent, name), Database(url, tenant), as_json)
         return asyncio.run(job.perform(prompt, run_id, thread, live))
 
 
 def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
+    """The typed prompt as the agent's input.
+
+    A workflow gets JSON if that fits its type, and otherwise text.
+    """
     if not isinstance(agent, Workflow):
         if typed is None:
             raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
@@ -109,6 +116,8 @@ def _needs_input(agent: AgentProtocol[Any]) -> bool:
 
 @dataclass(frozen=True)
 class _Job:
+    """One `perdure run`, once its arguments are read."""
+
     agent: AgentProtocol[Any]
     name: str | None
     model: str | None
@@ -124,16 +133,18 @@ class _Job:
         input = None if continues else _input(self.agent, prompt)
         async with self.database.worker(self.app, worker="own") as rt:
             run = await self._existing(rt, run_id or "") if continues else None
-            run = run or await rt.start(self.agent, input, id=run_id, thread=thread)
             interactive = keyboard.present() and not self.as_json
             team = [each.name for each in self.app.agents]
-            attendant = Attendant(rt, run, team, live=live, interactive=interactive)
-            state = await attendant.attend()
+            # The start is inside, as one that Ctrl-C cut short might be stored and never cancelled.
+            with SignalReceiver() as signals:
+                run = run or await rt.start(self.agent, input, id=run_id, thread=thread)
+                follower = RunFollower(rt, run, team, signals, live=live, interactive=interactive)
+                state = await follower.follow()
             if self.as_json:
                 out.json(await _document(run, state))
-            if attendant.signal and state.status is not Status.COMPLETED:
+            if follower.signal and state.status is not Status.COMPLETED:
                 self._say_stopped(run, state)
-                return Exit(128 + attendant.signal)
+                return Exit.of_signal(follower.signal)
             if not state.status.ended:
                 self._say_paused(run, state)
                 return Exit.PAUSED
@@ -144,13 +155,17 @@ class _Job:
                     )
                 )
             output = await run.result()
-        if not (self.as_json or attendant.narrator.answered or output is None):
+        if not (self.as_json or follower.printer.answered or output is None):
             out.write(wording.text(output).removesuffix("\n") + "\n")
         if err.is_terminal:
             err.say(styled(f"Run {run.id}: {wording.usage(state.usage)}", "dim"))
         return Exit.OK
 
     async def _existing(self, rt: Runtime, run_id: str) -> Run[Any] | None:
+        """The run that `--id` continues.
+
+        None if it is to be started, as for a workflow that needs no input.
+        """
         try:
             run = await rt.get(run_id)
         except RunNotFound:

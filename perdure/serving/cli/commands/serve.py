@@ -13,7 +13,7 @@ import typer
 
 from perdure import serving
 from perdure.fabric.internals import RuntimeInternals
-from perdure.fabric.workers.shutdown import until_told_to_stop
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
@@ -24,6 +24,7 @@ from perdure.serving.cli.options import Concurrency, Url
 from perdure.serving.cli.terminal import err
 
 SHORTEST_TOKEN = 16
+"""The fewest characters of a token on a public address. Even in hex that is 64 bits, too many to guess."""
 
 
 def serve(
@@ -50,7 +51,8 @@ def serve(
     PERDURE_TOKEN sets a token for the default tenant's owner. SIGTERM or Ctrl-C lets effects in flight
     finish and hands the runs back. A second one stops at once.
     """
-    server, database = serving._load("http.server"), Database(url)
+    server = serving._load("http.server")
+    database = Database(url)
     if not worker:
         database.check_durable()
     app = load_all(names)
@@ -89,7 +91,8 @@ async def _serve(
     from perdure.serving.http.server import listening
 
     agents = list(app.agents)
-    token, channels = _owner_token(listener), declared_channels([agent.name for agent in agents])
+    token = _owner_token(listener)
+    channels = declared_channels([agent.name for agent in agents])
     async with database.worker(app, **options) as rt, AsyncExitStack() as stack:
         has_token = bool(token or await Tokens(rt).list())
         # Output that is no terminal is kept as a log, whose readers must not become owners.
@@ -102,12 +105,13 @@ async def _serve(
             gateway.close()
             await asyncio.gather(stack.aclose(), RuntimeInternals(rt).drain())
 
-        stopping = asyncio.create_task(until_told_to_stop(drain))
-        await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
-        err.say(f"Serving {', '.join(dict.fromkeys(agent.name for agent in agents))} at {url}. Ctrl-C stops.")
-        if temporary:
-            err.say(f"No token is issued. This signs the owner in until it stops: {url}/#token={temporary}")
-        elif not has_token:
-            err.say("No token is issued. Set PERDURE_TOKEN, or get one from `perdure token issue`.")
-        await stopping
+        names = dict.fromkeys(agent.name for agent in agents)
+        with SignalReceiver() as receiver:  # first, as whoever reads the next line may signal at once
+            err.say(f"Serving {', '.join(names)} at {url}. Ctrl-C stops.")
+            if temporary:
+                link = f"{url}/#token={temporary}"
+                err.say(f"No token is issued. This signs the owner in until it stops: {link}")
+            elif not has_token:
+                err.say("No token is issued. Set PERDURE_TOKEN, or get one from `perdure token issue`.")
+            await receiver.drain_on_signal(drain)
     err.say("Stopped.")

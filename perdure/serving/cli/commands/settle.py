@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 import typer
 
 from perdure.agents.arriving import from_keyboard
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import answers, exits, options
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Roles, Tenant, Url
 from perdure.serving.cli.terminal import err, out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 Outcome = Literal["done", "retry", "failed"]
 _OUTCOMES: dict[str, Outcome] = {"done": "done", "retry": "retry", "failed": "failed"}

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from perdure.fabric.run import RunState
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.messaging.events import Event
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import timeline, tree, views, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import Part, joined, out, styled
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def show(

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
-from perdure.fabric.views.stats import Figure
+from perdure.fabric.internals import COST, DOWNTIME, MEASURES, Figure
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.telemetry import Measure
 from perdure.serving.cli import options, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def stats(

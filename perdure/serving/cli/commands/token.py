@@ -6,12 +6,11 @@ import typer
 
 from perdure.infrastructure.serving_factory import connect, plain
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.identity import Caller, Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, ROLE, Caller, Trust
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, Tenant, Url, age
 from perdure.serving.cli.terminal import err, out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def issue(
@@ -28,7 +27,7 @@ async def issue(
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     from perdure.serving.gateway.tokens import Identity, Tokens
 
-    identity = Identity(tenant, Caller(caller, trust, role or ()))
+    identity = Identity(tenant, Caller(caller, trust, [each.removeprefix(ROLE) for each in role or ()]))
     lifetime = None if expires is None else age(expires, "--expires")
     Database(url).check_durable()
     async with connect(url, worker=False) as rt:

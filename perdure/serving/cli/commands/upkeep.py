@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from perdure.infrastructure.serving_factory import load, open_backend, pending_sql
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli import options, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def migrate(
@@ -30,7 +30,7 @@ async def migrate(
             pass
     count = wording.count(len(pending), "migration")
     if as_json:
-        out.json({"applied": len(pending) * applies, "pending": [] if applies else pending})
+        out.json({"applied": len(pending) if applies else 0, "pending": [] if applies else pending})
     elif pending and sql:
         out.write("BEGIN;\n" + "\n".join(pending) + "COMMIT;\n")
     elif pending:

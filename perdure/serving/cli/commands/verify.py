@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from perdure.infrastructure.serving_factory import plain
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out, styled
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
 async def verify(

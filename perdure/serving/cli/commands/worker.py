@@ -1,11 +1,12 @@
 """`perdure worker`."""
 
-import asyncio
 from collections.abc import Coroutine
 from typing import Annotated, Any
 
 import typer
 
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import App
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
@@ -38,9 +39,8 @@ def worker(
 
 async def _serve(database: Database, app: App, **options: Any) -> None:
     async with database.worker(app, **options) as rt:
-        serving = asyncio.create_task(rt.serve())
-        await asyncio.sleep(0)  # whoever reads the next line may signal at once, so the handlers go first
         names = dict.fromkeys(agent.name for agent in app.agents)
-        err.say(f"Working on runs of {', '.join(names)} in {database.name}. Ctrl-C stops.")
-        await serving
+        with SignalReceiver() as signals:  # first, as whoever reads the next line may signal at once
+            err.say(f"Working on runs of {', '.join(names)} in {database.name}. Ctrl-C stops.")
+            await signals.drain_on_signal(RuntimeInternals(rt).drain)
     err.say("Stopped.")

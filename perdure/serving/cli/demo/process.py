@@ -8,18 +8,20 @@ from contextlib import asynccontextmanager, suppress
 
 from perdure.kernel.core.errors import ConfigError, PerdureError
 from perdure.serving.cli.demo import worker
-from perdure.serving.cli.demo.worker import READY, Orders
+from perdure.serving.cli.demo.worker import READY, WorkerConfig
 
 
 class WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout
-        self._process, self._stdin, self._stdout = process, process.stdin, process.stdout
+        self._process = process
+        self._stdin = process.stdin
+        self._stdout = process.stdout
         self.pid = process.pid
 
-    async def start(self, orders: Orders) -> None:
+    async def start(self, config: WorkerConfig) -> None:
         # Not as arguments, which every user of the machine can read: the URL may hold a password.
-        self._stdin.write(json.dumps(orders).encode() + b"\n")
+        self._stdin.write(json.dumps(config).encode() + b"\n")
         if not (line := await self._stdout.readline()):
             raise PerdureError(f"The worker with pid {self.pid} ended before it was ready.")
         if (answer := json.loads(line)) != READY:
@@ -41,7 +43,7 @@ class WorkerProcess:
 
 @asynccontextmanager
 async def worker_process() -> AsyncIterator[WorkerProcess]:
-    """It loads Python at once, to save time, but touches nothing until it is started."""
+    """Spawn a worker. Python loads at once, to save time, but nothing is touched until `start`."""
     process = WorkerProcess(
         await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"import {worker.__name__} as worker; worker.main()"),

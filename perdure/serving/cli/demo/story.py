@@ -16,31 +16,34 @@ from perdure.serving.cli import timeline, wording
 from perdure.serving.cli.demo.ledger import Ledger, dollars
 from perdure.serving.cli.demo.process import WorkerProcess
 from perdure.serving.cli.demo.support import COMPLAINT, ORDER, PRICE
-from perdure.serving.cli.demo.worker import Orders
+from perdure.serving.cli.demo.worker import WorkerConfig
 from perdure.serving.cli.terminal import Part, joined, out, styled
 
 APPROVER = Caller("demo", "owner")
-LOOK_AGAIN = 0.02
+POLL_SECONDS = 0.02
+"""How often the run is read, so that each step is printed as it happens."""
 
-PATIENCE = 600
+STEP_TIMEOUT = 600
 """The seconds for which one step may go on. A real model on a laptop can be slow."""
 
 
 class Story:
     def __init__(self, rt: Runtime, url: str, model: str | None, ledger: Ledger) -> None:
-        self._rt, self._ledger, self._steps = rt, ledger, count(1)
+        self._rt = rt
+        self._ledger = ledger
+        self._steps = count(1)
         # A name of its own keeps these workers off every other run in the database, an earlier demo's too.
         agent = f"demo-support-{secrets.token_hex(4)}"
-        self._orders = Orders(url=url, agent=agent, model=model, ledger=ledger.path, delay=0)
+        self._config = WorkerConfig(url=url, agent=agent, model=model, ledger=ledger.path, delay=0)
 
     async def tell(self, first: WorkerProcess, second: WorkerProcess) -> None:
         """Raises `PerdureError` unless the run completes and the ledger shows one refund."""
         self._ledger.create()
         self._ledger.add("payment", ORDER, PRICE, "checkout")
         # Its refund hangs once the money has moved, so that the kill lands at the worst moment every time.
-        await first.start({**self._orders, "delay": PATIENCE})
+        await first.start({**self._config, "delay": STEP_TIMEOUT})
         self._introduce()
-        run = await self._rt.start(self._orders["agent"], COMPLAINT)
+        run = await self._rt.start(self._config["agent"], COMPLAINT)
         try:
             self._step(f"Worker A starts (pid {first.pid}). A customer writes: ", styled(COMPLAINT, "italic"))
             await self._approve(run, first)
@@ -51,7 +54,7 @@ class Story:
         await self._read_back(run)
 
     def _introduce(self) -> None:
-        model = self._orders["model"]
+        model = self._config["model"]
         out.say(styled("A worker is killed in the middle of a refund. Is the customer paid twice?", "bold"))
         out.say("The processes, the SIGKILL, the database and the ledger are real.")
         out.say(f"So is the model: {model}." if model else "The model is scripted; --model uses a real one.")
@@ -84,7 +87,7 @@ class Story:
         )
 
     async def _take_over(self, run: Run[Any], worker: WorkerProcess) -> None:
-        await worker.start(self._orders)
+        await worker.start(self._config)
         self._step(f"Worker B starts (pid {worker.pid}), to take the run over.")
         while not (state := await self._until(run, worker, lambda state: state.paused)).status.ended:
             if not state.requests or state.requests[0].kind is not RequestKind.APPROVAL:
@@ -104,12 +107,12 @@ class Story:
     async def _until(self, run: Run[Any], worker: WorkerProcess, met: Callable[[RunState], bool]) -> RunState:
         """The run's state once the condition is met or the run has ended."""
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(STEP_TIMEOUT):
                 while not ((state := await run.state()).status.ended or met(state)):
                     worker.check_alive()
-                    await asyncio.sleep(LOOK_AGAIN)
+                    await asyncio.sleep(POLL_SECONDS)
         except TimeoutError:
-            raise PerdureError(f"Run {run.id} got no further in {PATIENCE} seconds.") from None
+            raise PerdureError(f"Run {run.id} got no further in {STEP_TIMEOUT} seconds.") from None
         return state
 
     async def _read_back(self, run: Run[Any]) -> None:

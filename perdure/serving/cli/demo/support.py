@@ -15,7 +15,8 @@ from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolContext
 from perdure.serving.cli.demo.ledger import Entry, Ledger, dollars
 
-ORDER, PRICE = "42", 4999
+ORDER = "42"
+PRICE = 4999
 COMPLAINT = f"My order {ORDER} arrived broken. Please refund it."
 INSTRUCTIONS = (
     "You work in a shop's support. Look the order up, refund all that was paid without asking back, "
@@ -27,7 +28,7 @@ INSTRUCTIONS = (
 class Shop:
     ledger: Ledger
     delay: float
-    """The seconds between the money's moving and the tool's hearing of it."""
+    """The seconds that the refund tool hangs after the money has moved."""
 
 
 @tool(effect="read")
@@ -59,7 +60,7 @@ def _receipt(entry: Entry) -> str:
 
 
 class Script:
-    """Takes its next line from the thread alone, so it keeps its place from one worker to the next."""
+    """A scripted model. Its next reply depends on the thread alone, so any worker can continue it."""
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         reply: Text | ToolUse

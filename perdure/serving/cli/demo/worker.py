@@ -1,7 +1,7 @@
 """What runs in each of the demo's worker processes.
 
-It reads its orders as a line of JSON, and answers with a line: `READY`, or why it cannot work. It stops when
-its stdin closes, so it cannot outlive the demo, however that ends.
+The process reads its configuration as a line of JSON, and answers with a line: `READY`, or why it cannot
+work. It stops when its stdin closes, so it cannot outlive the demo, however that ends.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ SETTINGS = {"lease": 3, "poll": 0.02, "drain": 1}
 """Shorter than the defaults, because somebody is watching."""
 
 
-class Orders(TypedDict):
+class WorkerConfig(TypedDict):
     url: str
     agent: str
     model: str | None
@@ -29,12 +29,10 @@ class Orders(TypedDict):
     delay: float
 
 
-async def work(orders: Orders) -> None:
-    agent, shop = (
-        support_agent(orders["agent"], orders["model"]),
-        Shop(Ledger(orders["ledger"]), orders["delay"]),
-    )
-    async with connect(orders["url"], agents=[agent], deps=shop, settings=SETTINGS):
+async def work(config: WorkerConfig) -> None:
+    agent = support_agent(config["agent"], config["model"])
+    shop = Shop(Ledger(config["ledger"]), config["delay"])
+    async with connect(config["url"], agents=[agent], deps=shop, settings=SETTINGS):
         print(json.dumps(READY), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

@@ -6,17 +6,25 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from perdure.fabric.storage.register import RecordSet
-from perdure.fabric.storage.store import Store
+from perdure.fabric.internals import RecordSet, Store
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.runtime.register import Slip
 
 LEASE = 8.0
+"""The seconds after which a silent holder is replaced: the default of a worker's lease.
+
+The holder renews four times in that span and gives up at nine tenths of it. The others look 16 times, so a
+released lease is taken within half a second.
+"""
 
 
 class Lease:
+    """The right to serve one channel, kept as a versioned record that the holder keeps rewriting."""
+
     def __init__(self, store: Store, tenant: str, key: str) -> None:
-        self._shelf, self._codec, self._key = RecordSet(store, tenant, "channel"), store.codec, key
+        self._records = RecordSet(store, tenant, "channel")
+        self._codec = store.codec
+        self._key = key
         self._mine: Slip | None = None
 
     async def hold(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -30,14 +38,21 @@ class Lease:
             if self._mine:
                 with suppress(TimeoutError, PerdureError):
                     async with asyncio.timeout(1):
-                        await self._shelf.put(self._key, {}, self._mine)
+                        await self._records.put(self._key, {}, self._mine)
 
     async def _take(self) -> float:
-        seen, since = None, time.monotonic()
+        """Wait until the record is empty, or unchanged for `LEASE`, and write it.
+
+        Gives a time before that write.
+        """
+        seen = None
+        since = time.monotonic()
         while True:
-            slip, now = await self._shelf.get(self._key), time.monotonic()
+            slip = await self._records.get(self._key)
+            now = time.monotonic()
             if slip != seen:
-                seen, since = slip, now
+                seen = slip
+                since = now
             free = slip is None or not self._codec.decode(slip.data) or now - since > LEASE
             if free and await self._write(slip):
                 return now
@@ -53,5 +68,5 @@ class Lease:
                     raise PerdureError("Another replica has taken it over.")
 
     async def _write(self, replacing: Slip | None) -> bool:
-        self._mine = await self._shelf.put(self._key, {"held": True}, replacing)
+        self._mine = await self._records.put(self._key, {"held": True}, replacing)
         return self._mine is not None

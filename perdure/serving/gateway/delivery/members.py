@@ -3,9 +3,7 @@
 import asyncio
 from functools import partial
 
-from perdure.fabric.commands import schedules
-from perdure.fabric.commands.origin import Origin, member_key, store_members
-from perdure.fabric.storage.store import Store
+from perdure.fabric.internals import Origin, Store, member_key, schedules, store_members
 from perdure.kernel.core.identity import Caller
 from perdure.serving.channels.protocol import Channel
 
@@ -24,7 +22,7 @@ async def announce(store: Store, channel: Channel) -> None:
 
 
 async def keep_announcing(store: Store, channel: Channel) -> None:
-    """A channel may change its lists while it is served."""
+    """Store the channel's lists again whenever they change, as they may while it is served."""
     announced = None
     while True:
         if (lists := (dict(channel.users), set(channel.groups))) != announced:
@@ -34,7 +32,7 @@ async def keep_announcing(store: Store, channel: Channel) -> None:
 
 
 def _origin_by_thread(channel: Channel, caller: Caller, thread: str) -> Origin | None:
-    """For a schedule that runs as one of the channel's users, on one of its threads."""
+    """The origin of a schedule that runs as one of the channel's users, on one of its threads. Else None."""
     platform, _, user = caller.id.partition(":")
     _, ours, place = thread.partition(f"{label_of(channel)}:")
     if platform != channel.name or not ours:

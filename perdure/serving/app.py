@@ -18,11 +18,11 @@ from perdure.serving.gateway import Gateway
 from perdure.serving.gateway.delivery import check_channels, delivering
 from perdure.serving.http import openapi, wire
 from perdure.serving.http.guard import Guard
+from perdure.serving.http.late_binding import late_bound_app
 from perdure.serving.http.login import Authenticate, Login, session_for
 from perdure.serving.http.probes import probes
-from perdure.serving.http.relay import relay
 from perdure.serving.http.routes import PREFIX, routes
-from perdure.serving.rpc.connection import converse
+from perdure.serving.rpc.connection import serve_socket
 
 
 def create_app(
@@ -33,7 +33,8 @@ def create_app(
     origins: Iterable[str] = (),
     channels: Iterable[Channel] = (),
 ) -> FastAPI:
-    """
+    """Make the app that serves the HTTP API, JSON-RPC, AG-UI and the console.
+
     Args:
         rt: An open runtime, or a `Gateway` on one. Or a function that gives the one in use, so that the app
             can be mounted before any is open. While it gives None, the app answers 503.
@@ -43,19 +44,22 @@ def create_app(
         channels: Chat platforms, which are served for the app's lifespan.
     """
     build = partial(_app, authenticate, _checked(origins), list(channels))
-    return relay(rt, build) if callable(rt) else build(rt)
+    return late_bound_app(rt, build) if callable(rt) else build(rt)
 
 
 def _app(
     authenticate: Authenticate | None, origins: list[str], channels: list[Channel], given: Runtime | Gateway
 ) -> FastAPI:
+    """The app for one open runtime."""
     if not isinstance(given, Runtime | Gateway):
         raise ConfigError(
             f"create_app got a {type(given).__name__}. Give it an open runtime, a Gateway, "
             "or a sync function that gives one of them."
         )
     gateway = given if isinstance(given, Gateway) else Gateway(given)
-    rt, verifier, streams = gateway._rt, gateway._verifier, gateway._streams
+    rt = gateway._rt
+    verifier = gateway._verifier
+    streams = gateway._streams
     check_channels(rt, channels)
     app = FastAPI(
         docs_url=None,
@@ -63,7 +67,8 @@ def _app(
         redirect_slashes=False,
         lifespan=lambda _: delivering(rt, gateway, channels),
     )
-    app.state.gateway, app.state.login = gateway, Login(gateway, authenticate)
+    app.state.gateway = gateway
+    app.state.login = Login(gateway, authenticate)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]
     app.add_exception_handler(PerdureError, error_response)
     app.add_exception_handler(HTTPException, error_response)
@@ -76,7 +81,10 @@ def _app(
             allow_headers=["*"],
             allow_credentials=True,
         )
-    app.router.routes += [*routes(), WebSocketRoute(f"{PREFIX}/rpc", partial(converse, verifier, streams))]
+    app.router.routes += [
+        *routes(),
+        WebSocketRoute(f"{PREFIX}/rpc", partial(serve_socket, verifier, streams)),
+    ]
     app.include_router(agui.router)
     app.router.routes += console_routes()
     app.include_router(probes(rt, streams))
@@ -85,6 +93,7 @@ def _app(
 
 
 def _checked(origins: Iterable[str]) -> list[str]:
+    """The origins as browsers send them, with no slash at the end. A wildcard is refused."""
     listed = [each.rstrip("/") for each in ([origins] if isinstance(origins, str) else origins)]
     for each in listed:
         if each.count("/") != 2 or "://" not in each or "*" in each:
@@ -106,7 +115,7 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 def _hooks(rt: Runtime) -> APIRouter:
-    """The routes of augments. Each needs a login, and finds its session in `request.state.session`."""
+    """The routes that augments add. Each needs a login, and finds its session in `request.state.session`."""
 
     async def sign_in(request: Request) -> None:
         request.state.session = await session_for(request)

@@ -1,13 +1,13 @@
-"""What the connections that last have in common: streams and WebSockets."""
+"""What long-lived connections have in common: event streams and WebSockets."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
 HEARTBEAT = 15
-"""Proxies drop a connection that is silent for long."""
+"""The seconds between heartbeats. Proxies commonly drop a connection after 30 to 60 s of silence."""
 SEND_WITHIN = 60
-"""A reader that takes nothing for this long is dropped. It can come back with its cursor."""
+"""A reader that takes nothing for a minute is dropped. It loses nothing, as it can return with its cursor."""
 
 
 async def first_of(*work: Coroutine[Any, Any, None]) -> None:

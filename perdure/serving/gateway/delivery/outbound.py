@@ -4,77 +4,105 @@ from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
 
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request, Store, WakeFlag, logger
 from perdure.fabric.runtime import Runtime
-from perdure.fabric.storage.hints import WakeFlag
-from perdure.fabric.storage.store import Store, logger
 from perdure.kernel.core.errors import RunNotFound
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.runtime.records import RunRecord, Status
 from perdure.serving.channels import wording
 from perdure.serving.channels.protocol import Outbound
 from perdure.serving.gateway.delivery.cursor import Cursor
-from perdure.serving.gateway.delivery.post import Post, pause_after
+from perdure.serving.gateway.delivery.sender import Sender, pause_after
 
 IDLE_POLLS = 8
-"""A conversation in which nothing runs is looked at this many times less often."""
-NOTICES = 10
+"""An idle conversation is polled this many times less often: every 2 s by default, as most are idle."""
+MAX_NOTICES = 10
+"""The unsent notices that a chat keeps. Older ones are dropped, so a flood cannot fill memory."""
 
 
-class Courier:
+class Outbox:
+    """Polls one conversation's runs, and sends the chat what its cursor says it has not had."""
+
     def __init__(
-        self, rt: Runtime, store: Store, post: Post, cursor: Cursor, chat: str, user: str, topic: str | None
+        self,
+        rt: Runtime,
+        store: Store,
+        sender: Sender,
+        cursor: Cursor,
+        chat: str,
+        user: str,
+        topic: str | None,
     ) -> None:
-        self._rt, self._store, self._post, self._channel = rt, store, post, post.channel
-        self.cursor, self.chat, self.user = cursor, chat, user
+        self._rt = rt
+        self._store = store
+        self._sender = sender
+        self._channel = sender.channel
+        self.cursor = cursor
+        self.chat = chat
+        self.user = user
         self._topic = topic
-        self.bell, self.paused = WakeFlag(), False
-        self._notices: deque[str] = deque(maxlen=NOTICES)
+        self.wake = WakeFlag()
+        self.paused = False
+        """Whether the conversation's current run needs a person."""
+        self._notices: deque[str] = deque(maxlen=MAX_NOTICES)
 
-    def tell(self, notice: str) -> None:
-        """Unlike what a run says, a notice is not stored."""
+    def add_notice(self, notice: str) -> None:
+        """Queue a remark of the gateway's own. Unlike what a run says, it is not stored."""
         self._notices.append(notice)
-        self.bell.set()
+        self.wake.set()
 
     async def work(self) -> None:
+        """Deliver until cancelled.
+
+        After an error the cursor is read again, as another replica may have moved it.
+        """
         pause = 0.0
         while True:
             try:
                 if pause:
                     await self.cursor.load()
-                busy, pause = await self._round(), 0
+                busy = await self._deliver_once()
+                pause = 0
             except Exception as error:
                 pause = pause_after(error, pause)
                 logger.exception("Delivery to %s chat %s will be tried again.", self._channel.name, self.chat)
-                await self.bell.wait(pause)
+                await self.wake.wait(pause)
             else:
-                await self.bell.wait(self._store.hints.poll * (1 if busy else IDLE_POLLS))
+                await self.wake.wait(self._store.hints.poll * (1 if busy else IDLE_POLLS))
 
-    async def _round(self) -> bool:
-        """Gives whether more is likely soon."""
+    async def _deliver_once(self) -> bool:
+        """Send all that is due. Gives whether more is likely soon."""
         while self._notices:
             notice = self._notices.popleft()
-            if await self._post.send(self.chat, Outbound(notice, topic=self._topic)) is None:
+            if await self._sender.send(self.chat, Outbound(notice, topic=self._topic)) is None:
                 self._notices.appendleft(notice)
                 break
-        busy, paused, held = bool(self._notices), False, False
-        for run in await self.cursor.owed():
+        busy = bool(self._notices)
+        paused = False
+        held = False
+        for run in await self.cursor.undelivered():
             try:
                 if run.status.ended:
-                    held = held or not await self._conclude(run)
+                    held = held or not await self._send_ending(run)
                 elif run.admitted:
-                    paused = await self._attend(run)
-                    busy = busy or (not paused and (run.status is not Status.WAITING or self._fresh(run)))
+                    paused = await self._send_requests(run)
+                    busy = busy or (
+                        not paused and (run.status is not Status.WAITING or self._just_parked(run))
+                    )
             except RunNotFound:  # erased meanwhile
                 continue
         self.paused = paused
         return busy or held
 
-    def _fresh(self, run: RunRecord) -> bool:
-        """A run that has just begun to wait is most likely waiting for a child."""
+    def _just_parked(self, run: RunRecord) -> bool:
+        """Whether the run began to wait within a minute.
+
+        Then it most likely waits for a child, and ends soon.
+        """
         return self._store.clock.now() - run.updated_at < 60
 
-    async def _conclude(self, run: RunRecord) -> bool:
+    async def _send_ending(self, run: RunRecord) -> bool:
+        """Send an ended run's answer, or that it failed. Gives False if that must be tried again."""
         if run.status is Status.COMPLETED:
             message = wording.answer(await (await self._rt.get(run.id)).result())
         else:
@@ -84,8 +112,8 @@ class Courier:
             await self.cursor.finish(run)
         return done
 
-    async def _attend(self, run: RunRecord) -> bool:
-        """Gives whether the run needs a person."""
+    async def _send_requests(self, run: RunRecord) -> bool:
+        """Send each open request to those who may settle it. Gives whether the run needs a person."""
         state = await (await self._rt.get(run.id)).state()
         for request in state.requests:
             readers = self._readers(request)
@@ -102,6 +130,7 @@ class Courier:
         return state.paused
 
     def _readers(self, request: Request) -> list[str]:
+        """Who is asked: the addressee, or else this user if they are an owner, or else all owners."""
         users = self._channel.users
         if request.to is not None:
             return [user for user in users if request.to == f"{self._channel.name}:{user}"]
@@ -111,12 +140,15 @@ class Courier:
     async def _send(
         self, run: RunRecord, item: str, chat: str, message: Outbound, request: Request | None = None
     ) -> bool:
-        """Send what the chat has not had of the item. Gives whether that is done with."""
+        """Send the parts of `message` that the chat has not had. Gives False if some must be tried again.
+
+        `item` names the message in the cursor.
+        """
         topic = self._topic if chat == self.chat else None
         parts = [replace(part, topic=topic) for part in wording.split(message, self._channel.max_text)]
         while (sent := self.cursor.sent(run, item)) < len(parts):
-            async with self._post.turns[chat] if message.asks else nullcontext():
-                if (id := await self._post.send(chat, parts[sent])) is None:
+            async with self._sender.question_locks[chat] if message.asks else nullcontext():
+                if (id := await self._sender.send(chat, parts[sent])) is None:
                     return False
                 question = (chat, id, request.id) if id and request and message.asks else None
                 # With a part lost, the buttons would ask for a decision on what was not shown.

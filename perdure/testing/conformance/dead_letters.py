@@ -24,9 +24,10 @@ async def _dead(db: Driver, *prefixes: str, after: tuple[str, int] = ("", 0), li
     return ids(await db.backend.inbox.dead(db.tenant, prefixes, after, limit))
 
 
-class LetterChecks:
+class DeadLetterChecks:
     async def test_the_recipient_is_known_in_its_thread_consumed_or_not(self, backend: Backend) -> None:
-        db, thread = Driver(backend), AgentId("tenant", AGENT, "thread")
+        db = Driver(backend)
+        thread = AgentId("tenant", AGENT, "thread")
         await db.apply(*(db.starting(run_id, thread="thread") for run_id in "ab"))
         await db.apply(db.delivering("m", "a"), db.delivering("n", "b"))
         await db.write("a", consume=("m",), deliver=(message("m", "b"),))

@@ -4,8 +4,7 @@ import base64
 import math
 from typing import Any
 
-from perdure.fabric.commands.settle import Request, request_from
-from perdure.fabric.storage.store import logger
+from perdure.fabric.internals import Request, logger, request_from
 from perdure.kernel.core.errors import (
     AlreadySettled,
     Conflict,
@@ -23,16 +22,24 @@ from perdure.serving.gateway.delivery.conversations import Conversation, Convers
 from perdure.serving.gateway.params import MAX_PAGE
 
 STRANGERS_LOGGED = 1000
+"""How many unlisted senders are logged, once each. Anybody can write to a bot, so the set needs a bound."""
 
 
-class Reception:
+class InboundHandler:
+    """Turns each message or button press into a call of the gateway, as the person who sent it."""
+
     def __init__(self, conversations: Conversations) -> None:
-        self._conversations, self._channel = conversations, conversations.channel
+        self._conversations = conversations
+        self._channel = conversations.channel
         self._internals = conversations.internals
         self._strangers: set[tuple[str, str]] = set()
 
-    async def take(self, event: Inbound | Press) -> None:
-        """It raises only if the event is to come again."""
+    async def handle(self, event: Inbound | Press) -> None:
+        """Act on one event.
+
+        Only `Unavailable` is raised, so that the platform sends the event again. After any other error the
+        event is dropped, or it would block all that follow.
+        """
         try:
             await (self._press(event) if isinstance(event, Press) else self._message(event))
         except Unavailable:
@@ -43,7 +50,7 @@ class Reception:
                 "An event from %s is dropped. %s", self._channel.name, error, exc_info=not foreseen
             )
             if isinstance(event, Inbound) and self._conversations.allows(event.chat, event.user):
-                (await self._conversations.courier(Conversation.of(event))).tell(wording.NOT_TAKEN)
+                (await self._conversations.outbox(Conversation.of(event))).add_notice(wording.NOT_TAKEN)
 
     async def _message(self, message: Inbound) -> None:
         where = message.chat, message.user
@@ -54,7 +61,7 @@ class Reception:
                     "%s ignores chat %r with user %r: one is not listed.", self._channel.name, *where
                 )
             return
-        courier = await self._conversations.courier(Conversation.of(message))
+        outbox = await self._conversations.outbox(Conversation.of(message))
         if not (message.text or message.images):
             notice: str | None = wording.UNREADABLE
         elif message.text in ("/start", "/help"):
@@ -64,12 +71,13 @@ class Reception:
         elif not message.images and (question := await self._conversations.question(message)):
             notice = await self._answer(message, question)
         else:
-            notice = await self._start(message, wording.BEHIND if courier.paused else None)
+            notice = await self._start(message, wording.BEHIND if outbox.paused else None)
         if notice:
-            courier.tell(notice)
-        self._conversations.stir(courier)
+            outbox.add_notice(notice)
+        self._conversations.wake_outboxes(outbox)
 
     async def _start(self, message: Inbound, taken: str | None) -> str | None:
+        """Start a run for the message. Gives the notice for the chat, which is `taken` if all went well."""
         thread = self._conversations.thread_name(Conversation.of(message))
         try:
             await self._conversations.session(message.chat, message.user).call(
@@ -123,11 +131,14 @@ class Reception:
         ):
             return await press.respond(wording.NOT_YOURS, False)
         problem = await self._settle(press.user, request, chosen[1])
-        self._conversations.stir()
+        self._conversations.wake_outboxes()
         return await press.respond(problem or f"{chosen[0]}: done.", problem in (None, wording.SETTLED))
 
     async def _settle(self, user: str, request: Request, value: Any) -> str | None:
-        """Gives what went wrong. The session decides who is entitled."""
+        """Settle a request as this user, whose session decides whether they may.
+
+        Gives a notice if that fails.
+        """
         session = self._conversations.session(user, user)
         try:
             if request.kind is RequestKind.APPROVAL:

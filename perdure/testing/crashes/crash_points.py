@@ -17,12 +17,12 @@ from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 __tracebackhide__ = True
 
-GRACE = 5
-"""The seconds that the calls in flight at a death get to finish, as a request on the wire would."""
+GRACE_SECONDS = 5
+"""How long calls in flight at a death get to finish, as a request on the wire would. Fakes need far less."""
 
 
 RAISES = "an error from tool "
-"""How the points begin at which no worker dies, and a `once` tool raises after its effect."""
+"""The prefix of the points at which no worker dies, and a `once` tool raises after its effect."""
 
 
 class RaisedAfterEffect(Exception):
@@ -38,7 +38,7 @@ class Call:
     error: Exception | None = None
 
 
-class Fuse(Middleware, ToolWrapper):
+class CrashPoints(Middleware, ToolWrapper):
     """Counts the points that a worker passes. From `target` on, the worker does and writes nothing more.
 
     A point is named for what happens there, not for its place in line, because real time decides which
@@ -51,17 +51,18 @@ class Fuse(Middleware, ToolWrapper):
         self.target = target
         self.passed: list[str] = []
         self.calls: dict[tuple[str, int], Call] = {}
-        """By idempotency key and attempt."""
+        """Each attempt of a tool, by idempotency key and attempt."""
         self.invoked: Counter[tuple[str, str]] = Counter()
-        """By tool and idempotency key."""
+        """How often each call ran, by tool and idempotency key."""
         self.dead = asyncio.Event()
         self.raised = False
         self.hidden: dict[tuple[str, int], Any] = {}
         """The result of the attempt that was made to raise."""
         self._seen: Counter[str] = Counter()
-        self._flying: set[asyncio.Future[None]] = set()
+        self._in_flight: set[asyncio.Future[None]] = set()
 
     async def _pass(self, *places: str) -> None:
+        """Record that the worker has come to these places. If it is dead by then, never return."""
         if places and not self.dead.is_set():
             points = []
             for place in places:
@@ -73,10 +74,10 @@ class Fuse(Middleware, ToolWrapper):
         if self.dead.is_set():
             await asyncio.Future()
 
-    async def landed(self) -> None:
-        """Otherwise a thread could write to the user's state during a later trial."""
-        if self._flying:
-            await asyncio.wait(self._flying, timeout=GRACE)
+    async def wait_for_calls(self) -> None:
+        """Let the calls in flight finish, or a tool's thread could disturb a later trial."""
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=GRACE_SECONDS)
 
     async def model(
         self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]
@@ -96,14 +97,14 @@ class Fuse(Middleware, ToolWrapper):
         await self._pass(f"before tool {name}")
         seen = self.calls[ctx.idempotency_key, ctx.attempt] = Call()
         self.invoked[name, ctx.idempotency_key] += 1
-        self._flying.add(flight := asyncio.get_running_loop().create_future())
+        self._in_flight.add(finished := asyncio.get_running_loop().create_future())
         try:
             seen.result = await call(arguments)
         except Exception as error:
             seen.error = error
         finally:
-            self._flying.discard(flight)
-            flight.set_result(None)
+            self._in_flight.discard(finished)
+            finished.set_result(None)
         seen.ended = True
         await self._pass(f"after tool {name}")
         if seen.error:
@@ -124,7 +125,7 @@ class Fuse(Middleware, ToolWrapper):
             raise RaisedAfterEffect(f"crash_test made {name} raise after its effect.")
 
     def view_of(self, backend: Backend) -> Backend:
-        """The same data, as the worker sees it."""
+        """The backend as the worker sees it: the same data, with a point before and after each commit."""
 
         async def commit(commits: Sequence[Commit]) -> Sequence[Verdict]:
             verdicts: list[Verdict] = []
@@ -137,7 +138,8 @@ class Fuse(Middleware, ToolWrapper):
         async def claim(claim: Claim) -> Sequence[Lease]:
             return () if self.dead.is_set() else await backend.scheduler.claim(claim)
 
-        view, scheduler = copy(backend), copy(backend.scheduler)
+        view = copy(backend)
+        scheduler = copy(backend.scheduler)
         vars(scheduler).update(claim=claim)
         vars(view).update(commit=commit, scheduler=scheduler)
         return view
@@ -150,9 +152,9 @@ class Fuse(Middleware, ToolWrapper):
 class _FailingOnce:
     """A `once` tool that can be made to raise. No request is ever on its way here, so it needs no `quiet`."""
 
-    def __init__(self, tool: Tool, fuse: Fuse) -> None:
+    def __init__(self, tool: Tool, crash_points: CrashPoints) -> None:
         self._tool = tool
-        self._fuse = fuse
+        self._crash_points = crash_points
         self.rules = replace(tool.rules, quiet=0)
 
     def __getattr__(self, name: str) -> Any:
@@ -160,7 +162,7 @@ class _FailingOnce:
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         result = await self._tool.invoke(ctx, arguments)
-        self._fuse.took_effect(ctx, self._tool.spec.name, result)
+        self._crash_points.took_effect(ctx, self._tool.spec.name, result)
         return result
 
 

@@ -13,39 +13,50 @@ from typing import Any, Literal
 from perdure.agents.extensions import collect
 from perdure.agents.registry import registered
 from perdure.capabilities.shell import check_sandbox
-from perdure.fabric.commands import schedules
-from perdure.fabric.policy_record import missing_policies, required_policies
-from perdure.fabric.policy_record.missing_policies import Missing
+from perdure.fabric.internals import (
+    SIGNAL,
+    STEER,
+    STRANDED,
+    Fleet,
+    Missing,
+    Store,
+    missing_policies,
+    required_policies,
+    schedules,
+    survey,
+)
 from perdure.fabric.run import MAX_LISTED
-from perdure.fabric.storage.store import Store
-from perdure.fabric.storage.subjects import SIGNAL, STEER
-from perdure.fabric.views.fleet import STRANDED, Fleet, survey
 from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli import wording
 from perdure.serving.cli.loading import declared_names, load_agents, load_all
-from perdure.serving.tenants import DEFAULT_TENANT
 
-OVERDUE = 60
-"""The seconds after its time at which a schedule counts as overdue."""
-LISTED = 20
+OVERDUE_SECONDS = 60
+"""How late a schedule must be to be reported. Cron counts in minutes, so less may be a busy worker."""
+MAX_OVERDUE_LISTED = 20
+"""The overdue schedules that are named. They share one cause, so more would only bury other findings."""
 
 _KEYS = ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_COMPATIBLE_API_KEY"]
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report. Any "problem" makes the command fail."""
+
     level: Literal["ok", "note", "problem"]
     check: str
     detail: str
 
 
 def examine(url: str | None, tenant: str, names: Sequence[str]) -> list[Finding]:
+    """Run every check. `names` are the agents to check in place of the declared ones."""
     # The files are imported first, outside any event loop, as they are for the other commands.
-    of_agents, apps = list(_agents(names)), _apps(names)
+    of_agents = list(_agents(names))
+    apps = _apps(names)
 
     async def surroundings() -> list[Finding]:
         return [*[each async for each in _connections(url, tenant, apps)], await _sandbox()]
@@ -57,7 +68,7 @@ def examine(url: str | None, tenant: str, names: Sequence[str]) -> list[Finding]
 
 
 def _apps(names: Sequence[str]) -> dict[str, factory.App]:
-    """By name, what a worker would be given. `_agents` reports those that do not load."""
+    """The App that a worker would get for each name. `_agents` reports the names that do not load."""
     apps = {}
     for name in names or [""]:
         with suppress(PerdureError):
@@ -152,20 +163,20 @@ async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
     dead = await backend.inbox.dead(tenant, (SIGNAL, STEER), ("", 0), MAX_LISTED)
     if not dead:
         return []
-    number = wording.count(len(dead), "dead letter") + " or more" * (len(dead) == MAX_LISTED)
+    number = wording.count(len(dead), "dead letter") + (" or more" if len(dead) == MAX_LISTED else "")
     advice = f"`{command('show', dead[0].run_id, tenant=tenant)}` has one, and rt.dead_letters() lists all"
     return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
 
 
 async def _overdue(backend: Backend) -> list[Finding]:
-    due = await backend.register.due(time.time() - OVERDUE, MAX_LISTED)
+    due = await backend.register.due(time.time() - OVERDUE_SECONDS, MAX_LISTED)
     late = [slip for slip in due if slip.shelf == schedules.SHELF]
     details = [
         f"{_of_tenant(slip.key, slip.tenant)} was due at {wording.moment(slip.due or 0)}. Start a worker."
-        for slip in late[:LISTED]
+        for slip in late[:MAX_OVERDUE_LISTED]
     ]
-    if late[LISTED:]:
-        details.append(f"At least {len(late) - LISTED:,} more are overdue.")
+    if late[MAX_OVERDUE_LISTED:]:
+        details.append(f"At least {len(late) - MAX_OVERDUE_LISTED:,} more are overdue.")
     return [Finding("problem", "schedule", detail) for detail in details]
 
 
@@ -203,8 +214,11 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
 
 
 def _named(runs: Sequence[RunRecord], cut: bool) -> str:
+    """The ids of the first ten runs, which fit a line or two. `cut` says that `runs` is itself not all."""
     ids = [_of_tenant(run.id, run.tenant) for run in runs[:10]]
-    return ", ".join(ids) + ("" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' * cut} others")
+    return ", ".join(ids) + (
+        "" if len(runs) <= 10 else f" and {len(runs) - 10}{' or more' if cut else ''} others"
+    )
 
 
 async def _sandbox() -> Finding:

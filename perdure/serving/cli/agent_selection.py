@@ -13,11 +13,12 @@ from perdure.serving.cli.loading import load_agent, load_app, load_neighbours
 from perdure.serving.cli.terminal import err
 
 
-def choose(name: str | None, model: str) -> AgentProtocol[Any]:
-    """The agent of that name, or else one that is only that model."""
+def select_agent(name: str | None, model: str) -> AgentProtocol[Any]:
+    """Load the named agent or, without a name, make a bare agent on `model`."""
     if name is not None:
         return load_agent(name)
     # An agent's name is stored with its runs, so each model needs one of its own.
+    # With the last 58 characters, it fits the 64 that a name may have.
     name = "model-" + re.sub(r"[^A-Za-z0-9_-]", "-", model)[-58:]
     return Agent(name, model=model, omit=["identity"])
 
@@ -29,7 +30,11 @@ def app_of(agent: AgentProtocol[Any], name: str | None) -> App:
 
 
 def _team_of(agent: AgentProtocol[Any], name: str | None) -> dict[str, AgentProtocol[Any]]:
-    """The agent, and all that it may call. Only a workflow, or a handoff by name, hides whom it calls."""
+    """The agent, and all that it may call.
+
+    A workflow, or a handoff by name, does not declare whom it calls. Then every usable agent of the same file
+    is included.
+    """
     team = registered([agent], complete=False)
     reached = [other for each in team.values() for other in (each, *each.profile.reaches)]
     if name is None or all(isinstance(each, Agent) for each in reached):

@@ -6,8 +6,9 @@ run that the person meant to stop. So:
 - The cancel is stored before `KeyboardInterrupt` reaches the script.
 - The event loop stands still until then, or the script's own worker could start another call meanwhile.
   That is why another thread stores the cancel, through a connection of its own.
-
-asyncio turns the first Ctrl-C into a cancel of the main task, and raises `KeyboardInterrupt` at the second.
+- A start, and the storing of a cancel, are never cut short by the first Ctrl-C. It waits on the receiver's
+  queue until `follow` takes it.
+- The second Ctrl-C raises `KeyboardInterrupt` at once, wherever the script is.
 """
 
 import asyncio
@@ -19,9 +20,9 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from types import FrameType
 from typing import Any, Protocol, TypeVar
 
+from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.core.identity import DEFAULT_TENANT
@@ -46,8 +47,15 @@ T = TypeVar("T")
 RunT = TypeVar("RunT", bound=_Run)
 
 
+class _Interrupted(Exception):
+    """Unwinds the script once its run has been cancelled."""
+
+
 class InterruptibleScript:
-    """`cancel_afresh` cancels a run by its id, through a connection of its own."""
+    """Runs a script's coroutine on an event loop of its own, and cancels the script's run at Ctrl-C.
+
+    `cancel_afresh` cancels a run by its id, through a connection of its own.
+    """
 
     def __init__(self, cancel_afresh: Callable[[str], Awaitable[None]]) -> None:
         self._cancel_afresh = cancel_afresh
@@ -55,23 +63,25 @@ class InterruptibleScript:
         self._storing: threading.Thread | None = None
         self._stored = False
         self._presses = 0
-        self._quitting = False
+        self._following = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        """The script's loop, until it begins to close."""
         # A handler that the application has set stays in charge.
-        self._owns_signal = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        self._signals = SignalReceiver([signal.SIGINT] if is_default else [], self._on_ctrl_c)
 
     def execute(self, main: Coroutine[Any, Any, T]) -> T:
+        """Give the result of `main`, which calls `follow`, or raise `KeyboardInterrupt`."""
         try:
-            with asyncio.Runner() as runner:
+            with suppress(_Interrupted), asyncio.Runner() as runner, self._signals:
+                self._loop = runner.get_loop()
                 try:
-                    return runner.run(main)
+                    result = runner.run(self._run_main(main))
                 finally:
-                    # Closing the runner cancels every task, the worker's too, so none may wait for the run.
-                    self._quitting = True
-                    if self._owns_signal:
-                        signal.signal(signal.SIGINT, signal.default_int_handler)
+                    self._loop = None
+            if self._presses:
+                raise KeyboardInterrupt
+            return result
         except KeyboardInterrupt:
             self._store_cancel()
             if self._run_id is not None and not self._stored:
@@ -84,44 +94,52 @@ class InterruptibleScript:
                 threading.Thread(target=_exit_after_script, daemon=True).start()
             raise
 
-    async def follow(self, start: Awaitable[RunT], wait: Callable[[RunT], Awaitable[T]]) -> tuple[RunT, T]:
-        """Start a run and wait for it. On Ctrl-C, cancel the run and wait for it to end."""
-        self._listen()
-        # A start that is cut short may still be stored, and then nobody would know which run to cancel.
-        starting = asyncio.create_task(self._started(start))
+    async def _run_main(self, main: Coroutine[Any, Any, T]) -> T:
+        """Outside `follow`, as while it connects, the script has no run to cancel and is simply stopped."""
+        script = asyncio.create_task(main)
+        await self._signals.wait(script)
+        if not self._following:
+            script.cancel()
         try:
-            run = await asyncio.shield(starting)
-            return run, await wait(run)
-        except asyncio.CancelledError:
-            if not self._quitting:
-                with suppress(PerdureError):  # the script is owed its KeyboardInterrupt
-                    await self._end(await starting)
+            return await script
+        except (asyncio.CancelledError, PerdureError):
+            if self._presses:  # the script is owed its KeyboardInterrupt
+                raise _Interrupted from None
             raise
 
-    def _listen(self) -> None:
-        asyncios_handler = signal.getsignal(signal.SIGINT)
-        if not (self._owns_signal and callable(asyncios_handler)):
-            return
-        loop = asyncio.get_running_loop()
-
-        def hear(number: int, frame: FrameType | None) -> None:
-            self._presses += 1
-            self._store_cancel()
-            if self._presses > 1:
-                # asyncio raises in whichever task is running, and that task's clean-up may wait for a tool.
-                loop.call_soon_threadsafe(self._leave_loop)
-            asyncios_handler(number, frame)
-
-        signal.signal(signal.SIGINT, hear)
-
-    def _leave_loop(self) -> None:
-        if not self._quitting:
-            raise KeyboardInterrupt
-
-    async def _started(self, start: Awaitable[RunT]) -> RunT:
+    async def follow(
+        self, start: Awaitable[RunT], wait: Callable[[RunT], Coroutine[Any, Any, T]]
+    ) -> tuple[RunT, T]:
+        """Start a run and wait for it. On Ctrl-C, cancel the run and wait for it to end."""
+        self._following = True
+        # A start that is cut short may still be stored, and then nobody would know which run to cancel.
         run = await start
         self._run_id = run.id
-        return run
+        waiting = asyncio.create_task(wait(run))
+        try:
+            await self._signals.wait(waiting)
+        finally:
+            waiting.cancel()
+        if self._signals.take():
+            await self._end(run)
+            raise _Interrupted
+        self._following = False
+        return run, waiting.result()
+
+    def _on_ctrl_c(self) -> None:
+        """Runs in the signal handler, so it works even while a tool blocks the event loop."""
+        self._presses += 1
+        self._store_cancel()
+        if self._presses > 1:
+            # This raises in whichever task is running, and that task's clean-up may wait for a tool.
+            # So the loop is also left from a callback.
+            if self._loop:
+                self._loop.call_soon_threadsafe(self._leave_loop)
+            raise KeyboardInterrupt
+
+    def _leave_loop(self) -> None:
+        if self._loop:
+            raise KeyboardInterrupt
 
     async def _end(self, run: _Run) -> None:
         self._store_cancel()

@@ -8,19 +8,19 @@ from perdure.fabric.run import RunState
 from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.messaging.events import StreamEvent
-from perdure.serving.cli.interview import Desk
+from perdure.serving.cli.request_prompt import RequestClient
 
 
-class Link(Protocol):
-    """One thread of one agent."""
+class ThreadClient(Protocol):
+    """Reads and changes one thread of one agent."""
 
     @property
-    def desk(self) -> Desk: ...
+    def request_client(self) -> RequestClient: ...
     @property
     def team(self) -> Collection[str]:
         """The agents that have a worker."""
 
-    def settles(self, addressee: str | None) -> bool:
+    def can_settle(self, addressee: str | None) -> bool:
         """Whether the person at the terminal may settle a request for this addressee."""
 
     async def history(self, limit: int) -> list[dict[str, Any]]:
@@ -37,33 +37,39 @@ class Link(Protocol):
 
 
 @dataclass(frozen=True)
-class Local:
-    desk: Runtime
+class LocalThread:
+    """A `ThreadClient` on a runtime in this process, whose user is the owner."""
+
+    rt: Runtime
     team: Collection[str]
     agent: str
     thread: str
 
-    def settles(self, addressee: str | None) -> bool:
+    @property
+    def request_client(self) -> RequestClient:
+        return self.rt
+
+    def can_settle(self, addressee: str | None) -> bool:
         return True
 
     async def history(self, limit: int) -> list[dict[str, Any]]:
-        return [plain(each) for each in await self.desk.history(self.agent, self.thread, limit=limit)]
+        return [plain(each) for each in await self.rt.history(self.agent, self.thread, limit=limit)]
 
     async def runs(self, limit: int) -> list[RunState]:
-        return await self.desk.runs(agent=self.agent, thread=self.thread, limit=limit)
+        return await self.rt.runs(agent=self.agent, thread=self.thread, limit=limit)
 
     async def start(self, run_id: str, text: str) -> None:
-        await self.desk.start(self.agent, text, id=run_id, thread=self.thread)
+        await self.rt.start(self.agent, text, id=run_id, thread=self.thread)
 
     async def state(self, run_id: str) -> RunState:
-        return await (await self.desk.get(run_id)).state()
+        return await (await self.rt.get(run_id)).state()
 
     async def stream(self, run_id: str, cursor: str | None) -> AsyncIterator[StreamEvent]:
-        async for event in (await self.desk.get(run_id)).stream(cursor):
+        async for event in (await self.rt.get(run_id)).stream(cursor):
             yield event
 
     async def cancel(self, run_id: str) -> None:
-        await (await self.desk.get(run_id)).cancel("Ctrl-C")
+        await (await self.rt.get(run_id)).cancel("Ctrl-C")
 
     async def resume(self, run_id: str) -> None:
-        await (await self.desk.get(run_id)).resume()
+        await (await self.rt.get(run_id)).resume()

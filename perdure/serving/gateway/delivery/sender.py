@@ -4,22 +4,27 @@ import asyncio
 import time
 from collections import defaultdict
 
-from perdure.fabric.storage.store import logger
+from perdure.fabric.internals import logger
 from perdure.serving.channels.protocol import Channel, ChannelError, Outbound
 
 MAX_PAUSE = 60
+"""The longest backoff in seconds, so that delivery is back within a minute of the platform."""
 
 
 def pause_after(error: BaseException, last: float) -> float:
+    """The next pause: what the platform asks for, or else double the last, from half a second."""
     asked = error.retry_after if isinstance(error, ChannelError) else None
     return asked or min(max(last * 2, 0.5), MAX_PAUSE)
 
 
-class Post:
+class Sender:
+    """Sends messages, and backs off from each chat by itself, so that one chat's limit holds up no other."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        """A chat's is held from sending a question until its id is stored, so that a reply finds it."""
+        self.question_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """For each chat, held from sending a question until its id is stored, so that a quick reply finds it.
+        """
         self._paused: dict[str, tuple[float, float]] = {}
 
     async def send(self, chat: str, message: Outbound) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 from perdure.agents.arriving import from_keyboard
-from perdure.fabric.commands.settle import Request
+from perdure.fabric.internals import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput
 from perdure.kernel.runtime.records import RequestKind
@@ -13,12 +13,13 @@ from perdure.serving.cli import answers, options, views
 from perdure.serving.cli.keyboard import Keyboard
 from perdure.serving.cli.terminal import err
 
-LOOK_AGAIN = 0.25
-"""The seconds between looks at whether a request was settled elsewhere, or has expired."""
+POLL_SECONDS = 0.25
+"""How often an open question checks whether its request was settled elsewhere: soon enough to seem instant.
+"""
 
 
-class Desk(Protocol):
-    """Where requests are settled: a `Runtime`, or a gateway."""
+class RequestClient(Protocol):
+    """Lists and settles requests: a `Runtime`, or a client of a gateway."""
 
     async def requests(self, *, run_id: str, limit: int) -> list[Request]: ...
     async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None) -> None: ...
@@ -29,9 +30,12 @@ class Desk(Protocol):
     ) -> None: ...
 
 
-class Interview:
-    def __init__(self, desk: Desk, keyboard: Keyboard | None = None) -> None:
-        self._desk, self._keyboard = desk, keyboard or Keyboard()
+class RequestPrompt:
+    """Shows a request, asks for the decision until it is valid, and sends it."""
+
+    def __init__(self, client: RequestClient, keyboard: Keyboard | None = None) -> None:
+        self._client = client
+        self._keyboard = keyboard or Keyboard()
         self._questions = {
             RequestKind.APPROVAL: self._approval,
             RequestKind.DOUBT: self._doubt,
@@ -39,12 +43,15 @@ class Interview:
         }
 
     async def settle(self, request: Request) -> bool:
-        """Gives False if the request is left open for later."""
+        """Ask until the request is closed, here or elsewhere.
+
+        Gives False if the person leaves it for later.
+        """
         views.describe_request(err, request)
         asking = asyncio.create_task(self._ask(request))
         try:
-            while not (await asyncio.wait([asking], timeout=LOOK_AGAIN))[0]:
-                if not await self._open(request):
+            while not (await asyncio.wait([asking], timeout=POLL_SECONDS))[0]:
+                if not await self._is_open(request):
                     break
         finally:
             asking.cancel()
@@ -54,8 +61,8 @@ class Interview:
             return True
         return asking.result()
 
-    async def _open(self, request: Request) -> bool:
-        still = await self._desk.requests(run_id=request.run_id, limit=MAX_LISTED)
+    async def _is_open(self, request: Request) -> bool:
+        still = await self._client.requests(run_id=request.run_id, limit=MAX_LISTED)
         return any(each.id == request.id for each in still)
 
     async def _ask(self, request: Request) -> bool:
@@ -74,32 +81,35 @@ class Interview:
     async def _approval(self, request: Request) -> None:
         match await self._choose("Approve?", "yes", "no", "edit"):
             case "yes":
-                await self._desk.approve(request.id)
+                await self._client.approve(request.id)
             case "no":
-                await self._desk.deny(
+                await self._client.deny(
                     request.id, await self._keyboard.ask("Reason for the model (optional):")
                 )
             case "edit":
                 typed = await self._keyboard.ask("Approve with these arguments changed (JSON):")
-                await self._desk.approve(request.id, arguments=options.edits(typed))
+                await self._client.approve(request.id, arguments=options.edits(typed))
 
     async def _doubt(self, request: Request) -> None:
         match await self._choose("Check what came of it.", "done", "retry", "failed"):
             case "done":
                 typed = await self._keyboard.ask("Its result (JSON or text, optional):")
-                await self._desk.resolve(request.id, "done", result=from_keyboard(typed) if typed else None)
+                await self._client.resolve(request.id, "done", result=from_keyboard(typed) if typed else None)
             case "retry":
-                await self._desk.resolve(request.id, "retry")
+                await self._client.resolve(request.id, "retry")
             case "failed":
-                await self._desk.resolve(request.id, "failed")
+                await self._client.resolve(request.id, "failed")
 
     async def _question(self, request: Request) -> None:
         while not (typed := await self._keyboard.ask("Your answer (Ctrl-D for later):")):
             pass
-        await self._desk.answer(request.id, answers.read(typed, request.schema))
+        await self._client.answer(request.id, answers.read(typed, request.schema))
 
     async def _choose(self, question: str, *choices: str) -> str:
-        """There is no default, so that a stray Enter decides nothing. "later" is the same as Ctrl-D."""
+        """Ask for one of `choices`, or its first letter.
+
+        There is no default, so that a stray Enter decides nothing. "later" raises `EOFError`, as Ctrl-D does.
+        """
         choices += ("later",)
         menu = ", ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
         while True:

@@ -1,50 +1,68 @@
-"""What one caller can reach."""
+"""What one caller can reach. Every method of the gateway finds its runs and threads through here.
+
+An owner reaches the whole tenant. Anybody else has a prefix, `@CALLER~`, on the stored names of their threads
+and runs. It is added to what they send and removed from what they are shown. So two users can choose the same
+id, and another's run looks exactly like one that does not exist.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from perdure.fabric.commands.entitlement import is_addressee
-from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
-from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.internals import RuntimeInternals, check_is_no_childs, is_addressee, prefix_of
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import NotAllowed, RunNotFound
-from perdure.kernel.core.identity import Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, Trust
 from perdure.kernel.runtime.records import RunRecord
 from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.errors import NotFound
 from perdure.serving.gateway.tokens import Identity
-from perdure.serving.tenants import DEFAULT_TENANT
 
 
-class Offer(NamedTuple):
-    """The agents that others than the default tenant's owner may start, and the signals of users."""
+class Allowlist(NamedTuple):
+    """The agents that callers may start, and the signals that users may send.
+
+    The operator may start any agent, and an owner may send any signal.
+    """
 
     agents: Collection[str]
     signals: Collection[str]
 
 
-class Space:
-    """An owner's is the whole tenant. Anybody else's is the threads with their prefix."""
+class CallerScope:
+    """One caller's view of a tenant's runtime, with the checks of what they may do."""
 
-    def __init__(self, rt: Runtime, identity: Identity, offer: Offer, aliases: Aliases) -> None:
-        self.rt, self.internals = rt, RuntimeInternals(rt)
-        self.identity, self.tenant, self.caller = identity, identity.tenant, identity.caller
-        self.is_owner, self.prefix = self.caller.trust is Trust.OWNER, prefix_of(self.caller)
-        self.sees_workers = self.is_owner and self.tenant == DEFAULT_TENANT
-        """Workers serve every tenant, and their ids name hosts."""
-        self._offer, self.aliases = offer, aliases
+    def __init__(self, rt: Runtime, identity: Identity, allowlist: Allowlist, aliases: Aliases) -> None:
+        self.rt = rt
+        self.internals = RuntimeInternals(rt)
+        self.identity = identity
+        self.tenant = identity.tenant
+        self.caller = identity.caller
+        self.is_owner = self.caller.trust is Trust.OWNER
+        self.prefix = prefix_of(self.caller)
+        self.is_operator = self.is_owner and self.tenant == DEFAULT_TENANT
+        """Whether this is the default tenant's owner, who runs the service.
+
+        Only they see workers, which serve every tenant and whose ids name hosts.
+        """
+        self._allowlist = allowlist
+        self.aliases = aliases
 
     def shown(self, stored: str) -> str:
+        """A stored id or thread name as the caller knows it."""
         return stored.removeprefix(self.prefix)
 
     def thread(self, name: str) -> str:
-        """Its stored name."""
+        """The stored name of the caller's thread."""
         if not self.is_owner:
             check_is_no_childs(name)
         return self.prefix + name
 
     async def find(self, id: str) -> RunRecord | None:
-        """Ids that the runtime made, such as children's, have no prefix."""
+        """The caller's run with this id, if there is one.
+
+        The id is also tried as it is, because those that the runtime made, such as children's, have no
+        prefix.
+        """
         for stored in dict.fromkeys([self.prefix + id, id]):
             if (run := await self.internals.run(stored)) and run.thread.startswith(self.prefix):
                 return run
@@ -59,50 +77,54 @@ class Space:
         raise RunNotFound(f"You have no run {id}. {advice}")
 
     async def run_to_read(self, id: str) -> RunRecord:
-        """For `views.event`, which needs the aliases."""
+        """As `run`, for reading its events: this also loads the aliases that `views.event` needs."""
         run = await self.run(id)
         if not self.is_owner:
             await self.aliases.load()
         return run
 
     async def run_to_change(self, id: str) -> RunRecord:
+        """As `run`, for a cancel, resume or signal.
+
+        A child is its parent's to steer, so that needs an owner.
+        """
         run = await self.run(id)
         if len(run.lineage) > 1:
             self.require_owner("act on a child run")
         return run
 
-    def reads(self, run: RunRecord) -> bool:
+    def can_read(self, run: RunRecord) -> bool:
         """Whether the caller sees what goes into the run and what comes out."""
         return self.is_owner or len(run.lineage) == 1
 
-    def settles(self, addressee: str | None) -> bool:
+    def can_settle(self, addressee: str | None) -> bool:
         return is_addressee(self.caller, addressee)
 
     async def agents(self) -> list[str]:
-        """Those that the caller may start. The default tenant's owner runs the service, and has them all."""
+        """The names of the agents that the caller may start. The operator may start them all."""
         own = self.internals.agents
-        if self.sees_workers and own:
+        if self.is_operator and own:
             return list(own)
-        if self.sees_workers:
+        if self.is_operator:
             live = [name for worker in await self.internals.workers() for name in worker.agents]
-            return sorted({*live, *self._offer.agents})
+            return sorted({*live, *self._allowlist.agents})
         if not own:  # so the worker checks the caller's trust
-            return sorted(self._offer.agents)
+            return sorted(self._allowlist.agents)
         return [
             name
             for name, agent in own.items()
-            if name in self._offer.agents and self.caller.trust.reaches(agent.profile.trust)
+            if name in self._allowlist.agents and self.caller.trust.reaches(agent.profile.trust)
         ]
 
     async def check_agent(self, name: str) -> None:
-        if self.sees_workers and not self.internals.agents:  # its worker may start later
+        if self.is_operator and not self.internals.agents:  # its worker may start later
             return
         if name not in (offered := await self.agents()):
             known = ", ".join(sorted(offered)) or "none"
             raise NotFound(f"There is no agent {name} for you. The agents are: {known}.")
 
     def check_signal(self, name: str) -> None:
-        if name not in self._offer.signals:
+        if name not in self._allowlist.signals:
             self.require_owner(
                 f"send the signal {name}. To let users send it, list it with --signal or Gateway(signals=)"
             )

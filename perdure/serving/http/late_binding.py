@@ -1,4 +1,4 @@
-"""An app that outlives its runtimes."""
+"""An app that can be mounted before a runtime is open, and finds the current one at each request."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -14,10 +14,13 @@ from perdure.serving.gateway import Gateway
 from perdure.serving.http import wire
 
 
-def relay(
+def late_bound_app(
     current: Callable[[], Runtime | Gateway | None], build: Callable[[Runtime | Gateway], FastAPI]
 ) -> FastAPI:
-    """Each runtime gets an app of its own, as its augments add routes."""
+    """Forward each request to the app of `current()`, or answer 503 while that gives None.
+
+    Each runtime gets an app of its own from `build`, as its augments add routes.
+    """
     app_of = lru_cache(maxsize=1)(build)
 
     @asynccontextmanager

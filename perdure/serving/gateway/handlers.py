@@ -1,0 +1,44 @@
+"""The function that carries out each method of `table.METHODS`.
+
+To add a method, give it a row there and a line here. The two are apart so that a client of the gateway can
+import the table without the code that serves it.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from perdure.serving.gateway import requests, runs, service, threads
+from perdure.serving.gateway.access import CallerScope
+from perdure.serving.gateway.views import Json
+
+HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
+    "runs.start": runs.runs_start,
+    "runs.list": runs.runs_list,
+    "runs.get": runs.runs_get,
+    "runs.tree": runs.runs_tree,
+    "runs.events": runs.runs_events,
+    "runs.cancel": runs.runs_cancel,
+    "runs.resume": runs.runs_resume,
+    "runs.signal": runs.runs_signal,
+    "threads.list": threads.threads_list,
+    "threads.history": threads.threads_history,
+    "threads.fork": threads.threads_fork,
+    "threads.delete": threads.threads_delete,
+    "callers.forget": threads.callers_forget,
+    "requests.list": requests.requests_list,
+    "requests.approve": requests.requests_approve,
+    "requests.deny": requests.requests_deny,
+    "requests.answer": requests.requests_answer,
+    "requests.resolve": requests.requests_resolve,
+    "requests.settle": requests.requests_settle,
+    "topics.follow": service.topics_follow,
+    "topics.unfollow": service.topics_unfollow,
+    "topics.publish": service.topics_publish,
+    "schedules.list": service.schedules_list,
+    "schedules.set": service.schedules_set,
+    "schedules.delete": service.schedules_delete,
+    "agents.list": service.agents_list,
+    "workers.list": service.workers_list,
+    "stats.get": service.stats_get,
+    "me.get": service.me_get,
+}
