@@ -35,7 +35,7 @@ def test_each_source_gives_way_to_the_one_above(monkeypatch):
     assert got.limits.caps("any") == {"cost_per_day": 1, "cost_per_hour": 2, "cost_per_month": 4}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_variables_fill_the_file_and_leave_with_their_env_file(encoding):
     write("perdure.toml", 'url = "${PERDURE_DB}/${UNSET_NAME:-b}/$${c}"\nredis = "${UNSET_NAME}"')
     write(".env", "# note\r\nPART='${a}'\r\nexport PERDURE_DB = \"${PART}\" # why\r\n", encoding)
@@ -65,6 +65,7 @@ def test_variables_fill_the_file_and_leave_with_their_env_file(encoding):
         (".env", "A=1\n\nPERDURE_URL: secret", ".env, line 3, cannot be read"),
         (".env", "PERDURE_URL=\u201csecret\u201d", "curly quotes"),
         (".env", "PART: secret\nPERDURE_URL=sqlite:///${PART}.db", ".env, line 1, cannot be read"),
+        (".env", 'A="open\nPERDURE_URL=secret\nB="x"', ".env, line 1, cannot be read"),
         (".env", "PERDURE_PROFILE=prod", "no profile prod"),
     ],
 )
@@ -93,7 +94,7 @@ def test_only_a_near_miss_in_the_environment_is_an_error(monkeypatch, caplog):
         load()
 
 
-HOSTS = 'source other.sh\nA="open\nPERDURE_URL=sqlite:///ours.db\nB="x"\nC=caf\xe9\nD: 1\nHOSTS_OWN=1\n'
+HOSTS = 'source other.sh\nA="open\nB="x"\nPERDURE_URL=sqlite:///ours.db\nC=caf\xe9\nD: 1\nHOSTS_OWN=1\n'
 
 
 async def test_connect_takes_its_settings_from_a_hosts_env_file_and_leaves_the_rest():
@@ -102,6 +103,18 @@ async def test_connect_takes_its_settings_from_a_hosts_env_file_and_leaves_the_r
     async with perdure.connect(worker=False):
         assert os.environ == before
     assert os.path.exists("ours.db")
+
+
+@pytest.mark.parametrize(("name", "line"), [(".env", "PERDURE_URL={}"), ("perdure.toml", "url = '{}'")])
+def test_an_older_encoding_is_read_unless_a_value_would_be_a_guess(name, line):
+    url = "postgresql://db/вежливый помощник отвечает на каждый вопрос коротко и по существу"
+    write(name, line.format(url), "cp1251")
+    assert load().url == url
+    write(name, "# şifre\n" + line.format("memory://"), "cp1254")
+    assert load().url == "memory://"
+    write(name, line.format("postgresql://me:şifre@db"), "cp1254")
+    with pytest.raises(ConfigError, match="as UTF-8"):
+        load()
 
 
 async def test_connect_warns_of_an_env_file_that_it_cannot_read(caplog):

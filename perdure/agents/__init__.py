@@ -1,1 +1,1 @@
-"""L1: one turn. The model loop, tools and the gate."""
+"""What users define: agents, workflows and tools, with the model loop and the check on each call."""

@@ -11,7 +11,7 @@ from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.extensions import collect, listed
 from perdure.agents.loop import Callee, TurnContext, converse
 from perdure.agents.output import OutputFormat
-from perdure.agents.prompt import Part, Prompt, Words
+from perdure.agents.prompt import Part, Prompt, PromptText
 from perdure.agents.router import Model, is_model, names_in
 from perdure.agents.script import ScriptWorkflow
 from perdure.agents.signature import checked_identifier
@@ -31,7 +31,8 @@ Output = TypeVar("Output", default=str, covariant=True)
 
 
 class Agent(Generic[Output]):
-    """
+    """A model that works towards an answer with tools, durably.
+
     Args:
         name: Stored with each run, so keep it across deploys.
         model: An `LLMClient`, "provider:name", or a function of the `RunMeta` that returns one.
@@ -53,7 +54,7 @@ class Agent(Generic[Output]):
         name: str,
         *,
         model: Model | Callable[[RunMeta], Model | Awaitable[Model]],
-        instructions: Words = "",
+        instructions: PromptText = "",
         description: str = "",
         tools: Iterable[Any] = (),
         output: TypeForm[Output] = str,  # type: ignore[assignment]
@@ -64,8 +65,8 @@ class Agent(Generic[Output]):
         augments: Iterable[Augment] = (),
         handoffs: Iterable["Agent[Any] | str"] = (),
         options: GenerationOptions | None = None,
-        persona: Words = "",
-        memory: Words = "",
+        persona: PromptText = "",
+        memory: PromptText = "",
         omit: Iterable[str] = (),
         context: ContextLimits | None = None,
         concurrency: int | None = None,
@@ -82,15 +83,19 @@ class Agent(Generic[Output]):
         ]:
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"{what} has {option}={value!r}. Give a {kind.__name__}(...).")
-        tools, handoffs = listed(tools, what, "tools"), listed(handoffs, what, "handoffs")
+        tools = listed(tools, what, "tools")
+        handoffs = listed(handoffs, what, "handoffs")
         if odd := [each for each in handoffs if not isinstance(each, Agent | str)]:
             raise ConfigError(
                 f"{what} has {odd[0]!r} in handoffs=. Give Agents or their names. A workflow goes in tools=."
             )
         extensions = collect(what, policy, middleware, augments)
-        self.model, self.description = model, description
-        self.retries, self.options = retries or Retry(), options or GenerationOptions()
-        self.format, self.limits = OutputFormat(output, what), context or ContextLimits()
+        self.model = model
+        self.description = description
+        self.retries = retries or Retry()
+        self.options = options or GenerationOptions()
+        self.format = OutputFormat(output, what)
+        self.limits = context or ContextLimits()
         words = {
             Part.IDENTITY: f"You are {name}. {description}".strip(),
             Part.PERSONA: persona,
@@ -99,7 +104,8 @@ class Agent(Generic[Output]):
         }
         self.prompt = Prompt(what, words, extensions.augments, listed(omit, what, "omit"))
         self._own = [*(_callee(each, name) for each in tools), *map(Handoff, handoffs)]
-        self._augments, self.tools_version = extensions.augments, 0
+        self._augments = extensions.augments
+        self.tools_version = 0
         self._index()
         callees = [each.agent for each in self.tools.values() if isinstance(each, AgentTool) and each.agent]
         self.profile = Profile(
@@ -118,13 +124,14 @@ class Agent(Generic[Output]):
 
     @property
     def tools(self) -> dict[str, Callee]:
-        """Its own, and those that its augments have now."""
+        """The agent's own tools, and those that its augments have now, by name."""
         if self._augments and self._added != [list(each.tools) for each in self._augments]:
             self._index()
         return self._tools
 
     def _index(self) -> None:
-        added, tools = [list(each.tools) for each in self._augments], dict[str, Callee]()
+        added = [list(each.tools) for each in self._augments]
+        tools = dict[str, Callee]()
         for tool in [*self._own, *(_callee(each, self.name) for some in added for each in some)]:
             native.check(tool.spec)
             if tools.setdefault(tool.spec.name, tool) is not tool:
@@ -132,10 +139,11 @@ class Agent(Generic[Output]):
                     f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=), "
                     "or give Knowledge a name= or an MCP server a prefix=."
                 )
-        self._added, self._tools = added, tools
+        self._added = added
+        self._tools = tools
         self.tools_version += 1
         self.is_constant = self.prompt.is_constant and not any(each.spec.hosted for each in tools.values())
-        """Whether its system prompt and the tools that it offers stay the same throughout a run."""
+        """True if the system prompt and the offered tools stay the same throughout a run."""
 
     def admit(self, input: Any) -> Any:
         input = visible(input)

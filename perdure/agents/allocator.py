@@ -1,4 +1,10 @@
-"""Fitting tools, context blocks and history into a model's window. Nothing here does I/O."""
+"""Fits tools, context blocks and history into a model's window. Nothing here does I/O.
+
+A thread outgrows any window, and a provider refuses a request that is too long. Sizes are estimated from
+bytes, since each provider has its own tokenizer. Long results are cut, and the oldest messages give way to a
+summary. Between summaries each request begins with the one before, because providers cache by prefix and bind
+a model's thinking to it.
+"""
 
 import json
 import math
@@ -27,9 +33,19 @@ BYTES_PER_TOKEN = 3
 """Prose takes about 4, and JSON and most other scripts about 3. A provider's refusal corrects the rest."""
 
 IMAGE_TOKENS = 1600
+"""About what providers charge for an image at the largest size that they keep."""
 FRAMING_TOKENS = 4
+"""What a provider adds round each message for its role."""
 SHORTEST_CUT = 80
+"""The fewest tokens shown of a result: `CUT_NOTE_TOKENS`, and a line of the result itself."""
+CUT_NOTE_TOKENS = 50
+"""The note that ends a cut result, with the call's id and the offset."""
+BLOCK_TAG_TOKENS = 10
+"""The tags round a context block."""
+FILE_BYTES_PER_TOKEN = 200
+"""A rough rate for a PDF, most of whose bytes are fonts and pictures."""
 READ_ON = "read_result"
+"""The built-in tool with which a model reads the rest of a result that was cut."""
 
 
 def text_tokens(text: str) -> int:
@@ -47,9 +63,12 @@ def _block_tokens(block: ContentBlock) -> int:
         return (
             len(block.data) // BYTES_PER_TOKEN
             if block.media_type.startswith("text/")
-            else max(IMAGE_TOKENS, len(block.data) // 200)
+            else max(IMAGE_TOKENS, len(block.data) // FILE_BYTES_PER_TOKEN)
         )
-    return IMAGE_TOKENS if isinstance(block, Image) else text_tokens(str(block.origin.data)) // 4
+    if isinstance(block, Image):
+        return IMAGE_TOKENS
+    # A provider's own block is mostly encrypted data, which is far longer than the text that it stands for.
+    return text_tokens(str(block.origin.data)) // 4
 
 
 def message_tokens(message: ChatMessage) -> int:
@@ -66,12 +85,16 @@ def request_tokens(request: LLMRequest) -> int:
 
 
 def head(text: str, tokens: float) -> str:
-    """As much of its beginning as fits."""
+    """As much of the text's beginning as fits in that many tokens."""
     size = max(0, int(tokens * BYTES_PER_TOKEN))
     return text[: len(text[:size].encode("utf-8", "replace")[:size].decode("utf-8", "ignore"))]
 
 
 def reply_reserve(window: int, max_tokens: int | None) -> int:
+    """The tokens kept free for the reply: 16,000 holds a long answer with its thinking.
+
+    A small window keeps a fifth, and even a large `max_tokens` leaves half for the request.
+    """
     return min(max_tokens, window // 2) if max_tokens else min(16_000, window // 5)
 
 
@@ -79,19 +102,22 @@ def _fit(items: Sequence[T], sizes: Sequence[int], room: float) -> tuple[list[T]
     kept: list[T] = []
     dropped: list[T] = []
     for item, size in zip(items, sizes, strict=True):
-        (kept if size <= room else dropped).append(item)
-        room -= size if size <= room else 0
+        if size <= room:
+            kept.append(item)
+            room -= size
+        else:
+            dropped.append(item)
     return kept, dropped
 
 
 def fit_tools(specs: Sequence[ToolSpec], room: float) -> tuple[list[ToolSpec], list[ToolSpec]]:
-    """Those that fit, and those that do not. The first listed are served first."""
+    """The tools that fit, and the tools that do not. The first listed are served first."""
     return _fit(specs, [tool_tokens(each) for each in specs], room)
 
 
 def fit_blocks(blocks: Sequence[ContextBlock], room: float) -> tuple[list[ContextBlock], list[ContextBlock]]:
     ranked = sorted(blocks, key=lambda block: -block.priority)
-    return _fit(ranked, [text_tokens(each.name + each.text) + 10 for each in ranked], room)
+    return _fit(ranked, [text_tokens(each.name + each.text) + BLOCK_TAG_TOKENS for each in ranked], room)
 
 
 class History:
@@ -102,7 +128,9 @@ class History:
     """
 
     def __init__(self, room: float, result_limit: int, summary: ChatMessage | None, cut_for: float) -> None:
-        self.room, self._result_limit, self.cut_for = room, result_limit, cut_for
+        self.room = room
+        self._result_limit = result_limit
+        self.cut_for = cut_for
         self.messages: list[ChatMessage] = []
         self.tokens = 0
         self.cut: list[str] = []
@@ -114,7 +142,7 @@ class History:
             self.add(summary)
 
     def share(self, calls: int) -> float:
-        """What may be shown of each result, when one reply has this many calls."""
+        """The tokens shown of each result, if a reply has this many calls. They share half the room."""
         return max(SHORTEST_CUT, min(self._result_limit, self.cut_for / 2 / calls))
 
     def add(self, message: ChatMessage) -> None:
@@ -138,11 +166,13 @@ class History:
     def to_summarize(self, most: float) -> list[ChatMessage]:
         """The oldest messages, with the last summary. Empty if no summary could get further than that one.
 
-        It never parts a call from its results, never takes a last message from the user, and leaves about a
-        third of the room filled, so that the next summary is some way off. A summary can read `most` tokens.
+        The cut never parts a call from its results, and never takes a last message from the user. About
+        a third of the room stays filled, so the next summary is some way off. A summary reads `most` tokens.
         """
-        count, before = len(self.messages), [0, *accumulate(self._sizes)]
+        count = len(self.messages)
+        before = [0, *accumulate(self._sizes)]
         ends = [end for end in range(self._first + 1, count) if self.messages[end].role != "tool"]
+        # If the last reply and its results alone nearly fill the room, they are summarized too.
         too_long = not ends or self.tokens - before[ends[-1]] > self.room * 3 / 4
         if count > self._first and self.messages[-1].role != "user" and too_long:
             ends.append(count)
@@ -157,9 +187,9 @@ class History:
 
 
 def excerpt(result: ToolResult, offset: int, tokens: float) -> str:
-    """As much from there as fits, and how to read on."""
+    """As much of a result as fits from `offset`, with a note on how to read the rest."""
     text = result.text
-    shown = head(text[offset:], tokens - 50)
+    shown = head(text[offset:], tokens - CUT_NOTE_TOKENS)
     if (end := offset + len(shown)) >= len(text):
         return shown
     more = f'{READ_ON}(id="{result.call_id}", offset={end})'

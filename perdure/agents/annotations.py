@@ -23,7 +23,13 @@ _STORABLE_MODULES = frozenset(
 )
 _STORABLE_BASES = (str, int, float, complex, bytes, bytearray, abc.Mapping, list, tuple, set, frozenset)
 _NEVER_STORABLE = (abc.Iterator, abc.AsyncIterable, abc.Awaitable, io.IOBase, type, BaseException)
-_KEPT_BY_TWINS = ("__doc__", "__module__", "__required_keys__", "__optional_keys__", "__pydantic_config__")
+_COPIED_ATTRIBUTES = (
+    "__doc__",
+    "__module__",
+    "__required_keys__",
+    "__optional_keys__",
+    "__pydantic_config__",
+)
 _ARRAYS = ("ndarray", "DataFrame", "Series")
 
 
@@ -131,7 +137,7 @@ def _generic_bases(cls: type) -> list[Any]:
 
 
 def _evaluated(hint: Any, owner: type) -> Any:
-    """One by one, so that a name which is imported only for type checkers spoils no other."""
+    """Evaluate one annotation alone, so that a name imported only for type checkers spoils no other."""
     holder = type("Holder", (), {"__annotations__": {"hint": hint}, "__module__": owner.__module__})
     names = {**vars(inspect.getmodule(owner) or types), owner.__name__: owner}
     try:
@@ -141,34 +147,35 @@ def _evaluated(hint: Any, owner: type) -> Any:
 
 
 def for_pydantic(kind: Any) -> Any:
-    """Before Python 3.12, pydantic takes only the `TypedDict` of typing_extensions."""
+    """The annotation in a form that pydantic takes: before Python 3.12 it refuses `typing.TypedDict`."""
     return rewritten(kind, _portable)
 
 
 def _portable(kind: Any) -> Any:
     cls = get_origin(kind) or kind
     return (
-        typed_dict_twin(kind, for_pydantic)
+        copy_typed_dict(kind, for_pydantic)
         if is_typeddict(cls) and type(cls).__module__ == "typing"
         else kind
     )
 
 
-_twins: dict[Any, Any] = {}
+_copies: dict[Any, Any] = {}
 
 
-def typed_dict_twin(kind: Any, change: Callable[[Any], Any]) -> Any:
+def copy_typed_dict(kind: Any, change: Callable[[Any], Any]) -> Any:
     """A `TypedDict` like this one, with `change` applied to the annotation of each key."""
-    if (kind, change) not in _twins:
+    if (kind, change) not in _copies:
         cls = get_origin(kind) or kind
-        # The twin is known before its fields are, as they may refer to it.
-        twin = _twins[kind, change] = typing_extensions.TypedDict(cls.__name__, {})  # type: ignore[operator]
-        for name in _KEPT_BY_TWINS:
+        # The copy is known before its fields are, as they may refer to it.
+        copy = typing_extensions.TypedDict(cls.__name__, {})  # type: ignore[misc]  # noqa: UP013
+        _copies[kind, change] = copy
+        for name in _COPIED_ATTRIBUTES:
             if hasattr(cls, name):
-                setattr(twin, name, getattr(cls, name))
+                setattr(copy, name, getattr(cls, name))
         hints = attribute_types(cls, get_args(kind))
-        twin.__annotations__ = {name: change(hint) for name, hint in hints.items()}
-    return _twins[kind, change]
+        copy.__annotations__ = {name: change(hint) for name, hint in hints.items()}
+    return _copies[kind, change]
 
 
 def has_fields(cls: Any) -> bool:
@@ -183,7 +190,7 @@ def has_fields(cls: Any) -> bool:
 
 
 def subclasses(cls: type) -> Iterator[type]:
-    """Those that are already imported, the newest first."""
+    """The subclasses of `cls` that are already imported, the newest first."""
     direct: list[type] = type.__subclasses__(cls)
     for each in reversed(direct):
         yield each
@@ -241,7 +248,7 @@ def _may_be_stored(cls: type) -> bool:
 
 
 def is_type(kind: Any) -> bool:
-    """Pydantic takes anything else for a type too, and then lets every value pass."""
+    """Whether this is an annotation. Pydantic takes anything else too, and then lets every value pass."""
     special = type(kind).__module__ in ("typing", "typing_extensions")
     return kind is None or isinstance(kind, type) or get_origin(kind) is not None or special
 

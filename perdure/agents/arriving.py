@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from perdure.agents.annotations import attribute_types, has_fields, members, type_name
-from perdure.agents.rebuilding import Match, Misfit, is_imported, rebuild
+from perdure.agents.rebuilding import Match, TypeMismatch, is_imported, rebuild
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.storage.codec import Form, StoredObject, visible
@@ -59,7 +59,10 @@ def _number(text: str) -> float | Decimal:
 
 
 def prepared(data: Any, kind: Any, is_json: bool = False) -> Any:
-    """Raises `InvalidInput`, whose message continues a sentence about the value."""
+    """The data, with its stored objects rebuilt and its base64 decoded, ready to validate as `kind`.
+
+    Raises `InvalidInput`, whose message continues a sentence about the value.
+    """
     if isinstance(data, StoredObject):
         return _object(data, kind, is_json)
     if is_json and _decodes_itself(kind):
@@ -88,7 +91,7 @@ def _object(stored: StoredObject, kind: Any, is_json: bool) -> Any:
         as_typed = "typed" in stored.extra and all(map(_is_text, members(kind)))
         data = stored.extra["typed"] if as_typed else stored.state
         return prepared(data, kind, is_json or stored.form is Form.JSON)
-    with suppress(Misfit):
+    with suppress(TypeMismatch):
         return rebuild(stored, kind, Match.MOVED)
     name = stored.classes[0]
     wants_object = any(has_fields(each) and not issubclass(each, dict) for each in map(_class, members(kind)))
@@ -151,7 +154,8 @@ def _either(kinds: list[Any]) -> Any:
 def _item_type(options: list[Any], index: int) -> Any:
     found = []
     for option in options:
-        cls, args = _class(option), get_args(option)
+        cls = _class(option)
+        args = get_args(option)
         if hasattr(cls, "_fields"):
             found += list(attribute_types(cls, args).values())[index : index + 1]
         elif cls is tuple and ... not in args:
@@ -175,7 +179,8 @@ def _tags_agree(option: Any, data: dict[Any, Any]) -> bool:
 def _value_type(options: list[Any], key: Any) -> Any:
     found = []
     for option in options:
-        cls, args = _class(option), get_args(option)
+        cls = _class(option)
+        args = get_args(option)
         if has_fields(cls):
             hints = attribute_types(cls, args)
             found += [_field_type(cls, name, hints[name]) for name in hints if key in spellings(cls, name)]
@@ -185,6 +190,7 @@ def _value_type(options: list[Any], key: Any) -> Any:
 
 
 def spellings(cls: Any, name: str) -> list[Any]:
+    """The keys under which a model's field may be given: its name and its aliases."""
     field = getattr(cls, "__pydantic_fields__", {}).get(name)
     alias = field and field.validation_alias
     return [name, *getattr(alias, "choices", [alias])]
@@ -193,7 +199,9 @@ def spellings(cls: Any, name: str) -> list[Any]:
 def _field_type(cls: type, name: str, hint: Any) -> Any:
     """A field of bytes whose own validator sees the raw text is left to that."""
     decorators = getattr(cls, "__pydantic_decorators__", None)
-    for each in decorators.field_validators.values() if decorators else ():
+    if not decorators:
+        return hint
+    for each in decorators.field_validators.values():
         if name in each.info.fields and each.info.mode != "after" and bytes in members(hint):
             return Any
     return hint

@@ -30,7 +30,10 @@ class Binding(NamedTuple):
     """What each value held when the call was asked for."""
 
     def differs(self, other: "Binding") -> bool:
-        """One object is the same binding however it has changed, as a client does when it renews a token."""
+        """Whether two calls are bound to different things.
+
+        One object is the same binding however it has changed, as a client does when it renews a token.
+        """
         pairs = zip(self.values, other.values, self.states, other.states, strict=False)
         return any(ours is not theirs and state != their_state for ours, theirs, state, their_state in pairs)
 

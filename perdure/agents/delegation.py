@@ -18,7 +18,10 @@ from perdure.kernel.tools.tool import Approval, Effect, ToolRules, ToolSpec
 
 
 class AgentTool:
-    """A call of it runs as a child. `agent` is None if only another worker has it."""
+    """An agent or workflow as a tool: each call starts a child run.
+
+    `agent` is None if only another worker has it.
+    """
 
     def __init__(self, name: str, agent: AgentProtocol[Any] | None) -> None:
         self.agent = agent
@@ -26,7 +29,7 @@ class AgentTool:
         self.rules = ToolRules(trust=agent.profile.trust if agent else Trust.PUBLIC)
         self._signature: Signature | None = None
         self.argument = "input"
-        """The one that becomes the child's input."""
+        """The name of the argument that becomes the child's input."""
 
     @classmethod
     def for_model(cls, agent: AgentProtocol[Any]) -> "AgentTool":
@@ -105,7 +108,10 @@ class AgentTool:
 
 
 class Handoff(FunctionTool[[], Any]):
-    """Once this has completed, `target` speaks in the run and on its thread."""
+    """The tool that passes a conversation on.
+
+    Once it completes, `target` answers in the run and its thread.
+    """
 
     def __init__(self, target: AgentProtocol[Any] | str) -> None:
         self.target = checked_identifier(target if isinstance(target, str) else target.name, "An agent")

@@ -24,13 +24,15 @@ from perdure.kernel.storage.codec import Codec, Form, StoredObject, class_name, 
 Traits = frozenset[Hashable]
 """What an item shows: each of its fields with its value. An edited item keeps some of them."""
 
-_WAY_OUT = (
+_ADVICE = (
     "Either change items and leave each in its place, or only add, remove and move items. "
     "To do both, deny the call and say what is wanted."
 )
 
 
 class Editing:
+    """Merges an approver's edit into the arguments that were recorded."""
+
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
 
@@ -44,7 +46,8 @@ class Editing:
     def _reads_as(self, shown: Any, edit: Any) -> bool:
         match shown, edit:
             case dict(), dict():
-                shown, edit = self._by_text(shown), self._by_text(edit)
+                shown = self._by_text(shown)
+                edit = self._by_text(edit)
                 return shown.keys() == edit.keys() and all(self._reads_as(shown[k], edit[k]) for k in shown)
             case list() | tuple(), list() | tuple():
                 return len(shown) == len(edit) and all(map(self._reads_as, shown, edit))
@@ -53,7 +56,7 @@ class Editing:
         return bool(edit == shown or edit == self._codec.plain(shown))
 
     def _by_text(self, items: dict[Any, Any]) -> dict[str, Any]:
-        """JSON has only text for keys."""
+        """The items with their keys as text, which is all that JSON has for keys."""
         return {self._text(key): item for key, item in items.items()}
 
     def _text(self, key: Any) -> str:
@@ -98,7 +101,8 @@ class Editing:
         return state
 
     def _values(self, before: dict[Any, Any], edit: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
-        before, edit = self._by_text(before), self._by_text(edit)
+        before = self._by_text(before)
+        edit = self._by_text(edit)
         keys = {text: key for key in after if (text := self._text(key)) in edit}
         values = {
             key: self.merged(before[text], edit[text], after[key])
@@ -113,7 +117,8 @@ class Editing:
         return after | values
 
     def _items(self, before: list[Any], edit: list[Any], after: list[Any]) -> list[Any]:
-        old, new = list(map(self._traits, before)), list(map(self._traits, edit))
+        old = list(map(self._traits, before))
+        new = list(map(self._traits, edit))
         sources = self._unchanged_items(before, edit)
         changed = [index for index in range(len(edit)) if index not in sources]
         if _is_rearranged(changed, new, list(map(self._traits, after))):
@@ -144,7 +149,7 @@ class Editing:
             for source in free - set(traced.values()):
                 if self.merged(before[source], edit[index], after[index]) != after[index]:
                     raise InvalidInput(
-                        f"It cannot be told which item the edit's item {index + 1} was. {_WAY_OUT}"
+                        f"It cannot be told which item the edit's item {index + 1} was. {_ADVICE}"
                     )
         return items
 
@@ -165,11 +170,16 @@ class Editing:
                     each for each in alike[self._traits(given)] if self.is_unchanged(before[each], given)
                 ]
                 # A second copy of an item shows validated values too.
-                if found := [each for each in equal if each not in taken] or equal * _has_parts(given):
+                found = [each for each in equal if each not in taken]
+                if not found and _has_parts(given):
+                    found = equal
+                if found:
                     sources[index] = found[0]
                     taken.add(found[0])
+        if len(before) == len(edit):
+            return sources
         for index, source in sources.items():
-            for other in alike[self._traits(before[source])] if len(before) != len(edit) else ():
+            for other in alike[self._traits(before[source])]:
                 if other not in taken and before[other] != before[source]:
                     raise InvalidInput(
                         f"It cannot be told which item the edit's item {index + 1} was, as several differ "
@@ -178,7 +188,7 @@ class Editing:
         return sources
 
     def _check_kept(self, before: list[Any], edit: list[Any], after: list[Any]) -> None:
-        """For items that validation leaves in another order, so that none can be put back."""
+        """Refuse an edit whose validation reorders the items and may have changed the unedited ones."""
         sources = self._unchanged_items(before, edit)
         is_kept = all(before[source] in after for source in sources.values())
         may_be_edited = [each for index, each in enumerate(edit) if index not in sources and _has_parts(each)]
@@ -203,7 +213,7 @@ def _by_place(index: int, shared: list[Traits], free: set[int]) -> int | None:
 
 
 def _by_likeness(shared: list[Traits], free: set[int]) -> int | None:
-    """Of those that are gone, the one that an item is more like than it is like any other."""
+    """The index of the removed item that an edited one clearly resembles most, or None."""
     best = max(free, key=lambda each: len(shared[each]), default=None)
     if best is None or not shared[best]:
         return None

@@ -15,7 +15,9 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.host import Host
 
 HEALTH_TIMEOUT = 5
+"""Seconds. A health check must answer before the probe that asked for it gives up."""
 STOP_TIMEOUT = 30
+"""Seconds for an augment to close its connections. One that hangs must not keep a worker from exiting."""
 
 _HOOKS = ("model", "tool", "on_start", "on_end")
 
@@ -23,12 +25,14 @@ logger = logging.getLogger("perdure")
 
 
 def listed(items: Any, what: str, option: str) -> list[Any]:
+    """An option's items as a list. A bare string is refused, as it would pass for a list of letters."""
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise ConfigError(f"{what} has {items!r} as {option}=. Put it in a list.")
     return list(items)
 
 
 def collect(what: str, policy: Any, middleware: Any, augments: Any) -> Extensions:
+    """Check an agent's policies, middleware and augments, and add those that the augments bring."""
     augments = [_checked(each, Augment, what) for each in listed(augments, what, "augments")]
     policies = [policy] if callable(policy) else listed(policy, what, "policy")
     policies += [each for augment in augments for each in augment.policies]
@@ -57,7 +61,7 @@ def _checked(given: Any, kind: Any, what: str) -> Any:
 
 
 def having(member: str, base: Any, candidates: Iterable[Any]) -> list[Any]:
-    """Those that have a `member` of their own, so that the rest cost nothing."""
+    """The candidates that override `member` of `base`. The others need not be called."""
     default = getattr(base, member)
     return [each for each in candidates if getattr(getattr(each, member), "__func__", None) is not default]
 
@@ -66,7 +70,7 @@ def having(member: str, base: Any, candidates: Iterable[Any]) -> list[Any]:
 async def running(
     augments: Sequence[Augment], host: Host, text: Callable[[BaseException], str]
 ) -> AsyncIterator[None]:
-    """Start them in order, and stop in reverse those that have started. `text` redacts an error."""
+    """Start the augments in order, and stop in reverse those that have started. `text` redacts an error."""
 
     async def stop(augment: Augment) -> None:
         try:

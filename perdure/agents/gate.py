@@ -1,4 +1,9 @@
-"""The one check that every call passes. It denies by default, and the strictest rule wins."""
+"""The permission check that every call passes: the caller's trust, the tool's own rule, and each policy.
+
+A model chooses the calls, and whoever writes to it can influence the choice. So this check fails closed. One
+refusal denies the call whatever the other rules say, and so does a rule that raises, hangs or returns
+something else. Approvals add up: each addressee that any rule names must agree.
+"""
 
 import asyncio
 import inspect
@@ -13,16 +18,19 @@ from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 from perdure.kernel.tools.tool import Approval, Gated
 
 POLICY_TIMEOUT = 60
+"""Seconds. A policy may ask another service, but one that hangs must end in a denial."""
 
 
 class Ruling(NamedTuple):
+    """The outcome for a call that no rule denies."""
+
     approvals: list[Approval]
-    """One for each person who must agree."""
+    """An approval for each person who must agree."""
     reason: str
 
 
 def why_hidden(tool: Gated, meta: RunMeta, policies: Sequence[Policy] = ()) -> str | None:
-    """Why a model is not even shown this tool."""
+    """Why a model may not even be shown this tool, or None if it may."""
     if not meta.caller.trust.reaches(tool.rules.trust):
         return f"{tool.spec.name} needs {tool.rules.trust} trust, and the caller has {meta.caller.trust}."
     for policy in policies:
@@ -32,14 +40,15 @@ def why_hidden(tool: Gated, meta: RunMeta, policies: Sequence[Policy] = ()) -> s
 
 
 async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruling:
-    """Raises `NotAllowed`."""
+    """Apply every rule to a call. Raises `NotAllowed` if any denies it."""
     if hidden := why_hidden(tool, action.meta):
         raise NotAllowed(hidden)
     try:
         own = await tool.approval(action.arguments)
     except Exception as error:
         raise NotAllowed(f"The approval rule of {action.tool} raised {error!r}, which denies.") from error
-    approvals, reasons = ([own], ["the tool asks for approval"]) if own else ([], [])
+    approvals = [own] if own else []
+    reasons = ["the tool asks for approval"] if own else []
     for policy in policies:
         name = getattr(policy, "__name__", type(policy).__name__)
         try:
@@ -62,7 +71,7 @@ async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruli
 
 
 def _merged(approvals: list[Approval]) -> list[Approval]:
-    """One for each addressee, with the strictest of its rules. No `to` is an addressee too: the owners."""
+    """One approval for each addressee, with the strictest of its rules. Without `to`, that is the owners."""
     merged = []
     for to in dict.fromkeys(each.to for each in approvals):
         rules = [each for each in approvals if each.to == to]

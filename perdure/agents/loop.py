@@ -1,53 +1,79 @@
-"""The model loop. It is replayed like any body, so it does everything through its context."""
+"""The model loop: ask the model, run the calls in its reply, and repeat until it answers.
 
-from collections.abc import Awaitable, Sequence
+The loop is a run's body, so after a crash or a wait it is replayed from the top, perhaps by newer code. Two
+rules keep a replay on the recorded path:
+
+- The loop does nothing itself. Each model call and tool call goes through its `TurnContext`, keyed by step
+  and position, and gives the recorded result if there is one.
+- Where the log shows what was decided about an answer, the log wins over what today's code would decide.
+
+A tool call runs only if its reply is whole, since arguments that were cut off can still look valid.
+"""
+
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from perdure.agents.delegation import AgentTool, Handoff
+from perdure.agents.output import OutputFormat
 from perdure.kernel.core.content import ChatMessage, File, Image, ToolUse
 from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed
 from perdure.kernel.llm.client import StopReason
 from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.tool import Tool
 
-if TYPE_CHECKING:
-    from perdure.agents.agent import Agent
-
 REPAIRS = 2
-"""How many times in a row a model is asked to mend a cut-off, empty or invalid reply."""
+"""How many times in a row a model is asked to mend a cut-off, empty or invalid reply.
+
+A model that has failed three times rarely does better, and each try is paid for.
+"""
 
 Callee = Tool | AgentTool | HostedTool
 
 _CUT_OFF = "The reply was cut off by the limit on output tokens."
 
 
+class LoopAgent(Protocol):
+    """What the loop needs of an `Agent`."""
+
+    @property
+    def format(self) -> OutputFormat: ...
+
+    @property
+    def tools(self) -> Mapping[str, Callee]: ...
+
+
+AgentT = TypeVar("AgentT", bound=LoopAgent, default=Any)
+
+
 @dataclass(slots=True)
-class Reply:
-    agent: "Agent[Any]"
-    """The one that spoke, which is another after a handoff."""
-    heard: Sequence[ChatMessage]
+class Reply(Generic[AgentT]):
+    agent: AgentT
+    """The agent that replied, which after a handoff is not the one that began the run."""
+    injected_messages: Sequence[ChatMessage]
     """What the model was told just before: steering, or that its budget is nearly spent."""
     message: ChatMessage
     stop: StopReason
 
 
-class TurnContext(Protocol):
+class TurnContext(Protocol[AgentT]):
     """The loop's own effects. They are keyed by position, so a changed agent cannot disturb a run."""
 
     def opening(self) -> ChatMessage:
         """The run's input."""
 
-    def infer(self, step: int, messages: Sequence[ChatMessage]) -> Awaitable[Reply]:
+    def infer(self, step: int, messages: Sequence[ChatMessage]) -> Awaitable[Reply[AgentT]]:
         """Model call number `step`, on the thread's earlier messages and then these."""
 
     def act(
-        self, step: int, index: int, agent: "Agent[Any]", call: ToolUse, tool: Tool | AgentTool | ToolFailed
+        self, step: int, index: int, agent: AgentT, call: ToolUse, tool: Tool | AgentTool | ToolFailed
     ) -> Awaitable[ChatMessage]:
         """The result of one call. A failure in place of the tool is recorded, and nothing runs."""
 
-    def tool(self, agent: "Agent[Any]", name: str) -> Tool | AgentTool | ToolFailed:
+    def tool(self, agent: AgentT, name: str) -> Tool | AgentTool | ToolFailed:
         """The tool of that name, if the model may know of it."""
 
     def reject(self, step: int, why: str) -> Awaitable[ChatMessage]:
@@ -59,18 +85,20 @@ class TurnContext(Protocol):
     def steered(self, step: int) -> bool:
         """Whether the log has more input after this answer."""
 
-    def forgiven(self, step: int) -> bool:
+    def resumed_after(self, step: int) -> bool:
         """Whether the run was resumed after this step."""
 
 
-async def converse(ctx: TurnContext) -> Any:
+async def converse(ctx: TurnContext[AgentT]) -> Any:
+    """Run the loop, and return the agent's answer as its output type."""
     messages = [ctx.opening()]
-    strikes = 0
+    faults_in_a_row = 0
     for step in count(1):
         reply = await ctx.infer(step, messages)
-        messages += [*reply.heard, reply.message]
+        messages += [*reply.injected_messages, reply.message]
 
-        agent, calls = reply.agent, reply.message.calls
+        agent = reply.agent
+        calls = reply.message.calls
         results = [ctx.act(step, i, agent, call, _tool_for(call, reply, ctx)) for i, call in enumerate(calls)]
         for result in results:
             messages.append(await result)
@@ -89,8 +117,9 @@ async def converse(ctx: TurnContext) -> Any:
                 except InvalidInput as error:
                     fault = Stopped(str(error), "invalid_output")
 
-        strikes = strikes + 1 if fault and not ctx.forgiven(step) else 0
-        if fault and strikes > (0 if reply.stop is StopReason.REFUSAL else REPAIRS):
+        faults_in_a_row = faults_in_a_row + 1 if fault and not ctx.resumed_after(step) else 0
+        repairs = 0 if reply.stop is StopReason.REFUSAL else REPAIRS
+        if fault and faults_in_a_row > repairs:
             raise fault
         if not calls and (fault or ctx.rejected(step)):
             messages.append(await ctx.reject(step, f"{fault} Answer again."))
@@ -102,7 +131,7 @@ def _is_empty(message: ChatMessage) -> bool:
     return not message.text.strip() and not any(isinstance(block, Image | File) for block in message.blocks)
 
 
-def _fault(reply: Reply) -> Stopped | None:
+def _fault(reply: Reply[AgentT]) -> Stopped | None:
     if reply.stop is StopReason.LENGTH:
         return Stopped(f"{_CUT_OFF} A shorter one, or a higher max_tokens, is needed.", "output_truncated")
     if reply.stop is StopReason.REFUSAL:
@@ -110,7 +139,8 @@ def _fault(reply: Reply) -> Stopped | None:
     return None
 
 
-def _tool_for(call: ToolUse, reply: Reply, ctx: TurnContext) -> Tool | AgentTool | ToolFailed:
+def _tool_for(call: ToolUse, reply: Reply[AgentT], ctx: TurnContext[AgentT]) -> Tool | AgentTool | ToolFailed:
+    """The tool that is to run a call, or the failure that the model gets instead."""
     agent = reply.agent
     if reply.stop is StopReason.LENGTH:
         return ToolFailed(call.name, "CutOff", f"{_CUT_OFF} This call was not run. Send a shorter one.")

@@ -1,4 +1,9 @@
-"""Calls as they go through middleware, the first of which is outermost."""
+"""Passes model calls and tool calls through middleware, the first of which is outermost.
+
+Middleware is the user's code, and can raise, retry or answer in a tool's place. None of that may repeat a
+`once` tool, change approved arguments, or hide whether the tool took effect. So `through_tool` watches what
+the tool itself did, and tells the engine with one of the errors defined here.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
@@ -65,9 +70,12 @@ async def through_tool(
     ctx: ToolContext[Any],
     arguments: Mapping[str, Any],
 ) -> Any:
-    """Middleware can do to a call only what keeps the guarantees."""
-    name, once, agreed = tool.spec.name, tool.rules.effect is Effect.ONCE, deepcopy(arguments)
-    began = done = False
+    """Call a tool through the middleware. `approved` says that a person has agreed to these arguments."""
+    name = tool.spec.name
+    once = tool.rules.effect is Effect.ONCE
+    agreed = deepcopy(arguments)
+    began = False
+    done = False
     failure: BaseException | None = None
 
     async def innermost(given: Mapping[str, Any]) -> Any:

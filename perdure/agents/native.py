@@ -21,8 +21,10 @@ def check(spec: ToolSpec) -> None:
     """Refuses a tool whose calls would go unanswered, or round the gate."""
     if spec.native is None:
         return
-    provider, definition = spec.native.provider, spec.native.data
-    kind, hosted = definition["type"], spec.hosted
+    provider = spec.native.provider
+    definition = spec.native.data
+    kind = definition["type"]
+    hosted = spec.hosted
     if provider not in RUN_HERE:
         return
     if UNANSWERED[provider].fullmatch(kind) or definition.get("execution") == "client":

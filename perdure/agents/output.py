@@ -16,7 +16,10 @@ _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n[ \t]*```", re.DOTALL)
 
 
 class OutputFormat:
-    """Providers want an object, so any other type is asked for as `{"value": ...}`."""
+    """Asks a model for an answer of one type, and parses it.
+
+    Providers want an object, so any other type is asked for as `{"value": ...}`.
+    """
 
     def __init__(self, kind: Any, what: str) -> None:
         self.schema: dict[str, Any] | None = None
@@ -40,7 +43,7 @@ class OutputFormat:
         self.instructions = f"Give your final answer as JSON alone, in this schema: {json.dumps(schema)}"
 
     def parse(self, answer: ChatMessage) -> Any:
-        """Raises `InvalidInput`, with a message for the model."""
+        """The answer as the output type. Raises `InvalidInput`, with a message for the model."""
         if self.schema is None:
             return answer.text
         texts = [block.text for block in answer.blocks if isinstance(block, Text)]

@@ -10,14 +10,14 @@ from perdure.kernel.core.options import whole
 from perdure.kernel.tools.policy import Action, Allow, Deny, Policy
 
 SIMILAR = 0.8
-"""How alike two names must be, from 0 to 1, to pass for a slip. One wrong letter in five reaches this."""
+"""How alike two names must be, from 0 to 1, to pass for a typo. One wrong letter in five reaches this."""
 
 
 @dataclass(frozen=True)
 class _NamingTools:
     tools: frozenset[str]
     typed: frozenset[str]
-    """Those of them that were given as text, and so can be misspelt."""
+    """The names that were given as text, and so can be misspelt."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class BlockTools(_NamingTools):
 
 @dataclass(frozen=True)
 class CapCalls(_NamingTools):
-    """As a policy it sees the calls of one run. The engine adds those of the run's tree."""
+    """A cap on calls. As a policy it sees those of one run, and the engine adds those of the run's tree."""
 
     limit: int
 
@@ -87,9 +87,14 @@ def _named(given: Sequence[Any]) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def check_spelling(policies: Iterable[Policy], tools: Collection[str]) -> None:
-    """A misspelt name would guard nothing. A name like no other may be that of another worker's tool."""
+    """Refuse a policy that misspells a tool's name, as it would guard nothing.
+
+    A name like no other is let through, as it may be that of another worker's tool.
+    """
     for policy in policies:
-        for name in sorted(policy.typed) if isinstance(policy, _NamingTools) else ():
+        if not isinstance(policy, _NamingTools):
+            continue
+        for name in sorted(policy.typed):
             if name not in tools and (meant := _near_miss(name, tools)):
                 raise ConfigError(
                     f"A policy names the tool {name}, which no agent here has. Did you mean {meant}? "

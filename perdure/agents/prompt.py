@@ -12,11 +12,11 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.core.options import choice
 
-Words = str | Callable[[RunMeta], str | Awaitable[str]]
+PromptText = str | Callable[[RunMeta], str | Awaitable[str]]
 
 
 class Part(StrEnum):
-    """In the order of the prompt, in which what changes least comes first."""
+    """The parts of the system prompt, in order. What changes least comes first, so that it stays cached."""
 
     IDENTITY = "identity"
     PERSONA = "persona"
@@ -27,14 +27,18 @@ class Part(StrEnum):
 
 
 class Prompt:
+    """Where each part of one agent's system prompt comes from."""
+
     def __init__(
-        self, what: str, given: dict[Part, Words], augments: Sequence[Augment], omit: Iterable[str]
+        self, what: str, given: dict[Part, PromptText], augments: Sequence[Augment], omit: Iterable[str]
     ) -> None:
         for part, words in given.items():
             if not (isinstance(words, str) or callable(words)):
                 raise ConfigError(f"{what} has {part}={words!r}. Give a string or a function.")
         omitted = {choice(Part, each, f"A part in {what}'s omit=", ConfigError) for each in omit}
-        sources: dict[Part, list[Words]] = {part: [given[part]] if given.get(part) else [] for part in Part}
+        sources: dict[Part, list[PromptText]] = {
+            part: [given[part]] if given.get(part) else [] for part in Part
+        }
         sources[Part.GUIDANCE] += [each.guidance for each in having("guidance", Augment, augments)]
         sources[Part.MEMORY] += [each.memory for each in having("memory", Augment, augments)]
         self._sources = {part: each for part, each in sources.items() if each and part not in omitted}
@@ -55,7 +59,7 @@ class Prompt:
         return "\n\n".join(filter(None, texts))
 
     async def parts(self, meta: RunMeta, memory: str) -> dict[str, str]:
-        """`memory` is the recorded text of that part."""
+        """The text of each part that has any. `memory` is the recorded text of that part."""
         parts = {
             str(part): memory if part is Part.MEMORY else await self.text(part, meta)
             for part in self._sources
@@ -64,7 +68,10 @@ class Prompt:
 
 
 def injected(blocks: Sequence[ContextBlock]) -> str:
-    """It is a message, not part of the system prompt, so that the turns before it keep their prefix."""
+    """Context blocks as the text of a message.
+
+    In the system prompt they would change the prefix of every earlier turn, and empty the provider's cache.
+    """
     if not blocks:
         return ""
     # A block must not be able to close its own tag, and go on as if the user had written the rest.

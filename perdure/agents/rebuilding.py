@@ -24,7 +24,7 @@ from perdure.kernel.storage.codec import Form, StoredObject, class_name, holds_o
 _SEQUENCES = (list, tuple, set, frozenset)
 
 
-class Misfit(Exception):
+class TypeMismatch(Exception):
     """The data is not of the annotation's type."""
 
 
@@ -39,23 +39,23 @@ class Match(IntEnum):
 
 
 def rebuild(stored: Any, kind: Any, loosest: Match) -> Any:
-    """Raises `Misfit`."""
+    """The stored value as `kind`, matching classes no more loosely than `loosest`. Raises `TypeMismatch`."""
     if isinstance(stored, StoredObject) and not stored.classes:  # it has yet to be validated
-        raise Misfit
+        raise TypeMismatch
     for match in Match:
         if match < loosest:
-            with suppress(Misfit):
+            with suppress(TypeMismatch):
                 return _rebuild(stored, kind, match)
     return _rebuild(stored, kind, loosest)
 
 
 def rebuild_valid(stored: Any, kind: Any) -> Any:
-    """For what validators have made, which need not be of the type that they were given."""
+    """Rebuild a field, or give it as data if it does not fit: a validator may have changed its type."""
     if not holds_objects(stored) and type(stored) is kind and kind not in (list, dict, set):
         return stored
     try:
         return rebuild(stored, kind, Match.RENAMED)
-    except Misfit:
+    except TypeMismatch:
         return visible(stored)
 
 
@@ -65,12 +65,12 @@ def _rebuild(stored: Any, kind: Any, match: Match) -> Any:
     for member in sorted(members(kind), key=_takes_anything):
         try:
             found.append(_as_member(stored, member, match))
-        except Misfit:
+        except TypeMismatch:
             continue
         if match is not Match.RENAMED:
             break
     if len(found) != 1:
-        raise Misfit
+        raise TypeMismatch
     return found[0]
 
 
@@ -99,7 +99,7 @@ def _as_member(stored: Any, member: Any, match: Match) -> Any:
         return bytearray(stored)
     if _is_instance(stored, cls):
         return _contents(stored, cls, args, match)
-    raise Misfit
+    raise TypeMismatch
 
 
 def _is_instance(stored: Any, cls: type) -> bool:
@@ -114,15 +114,15 @@ def _is_instance(stored: Any, cls: type) -> bool:
 
 def _literal(stored: Any, choices: tuple[Any, ...], match: Match) -> Any:
     for choice in choices:
-        with suppress(Misfit):
+        with suppress(TypeMismatch):
             if _as_member(stored, type(choice), match) == choice:
                 return choice
-    raise Misfit
+    raise TypeMismatch
 
 
 def _typed_dict(stored: Any, cls: Any, args: tuple[Any, ...], match: Match) -> Any:
     if not isinstance(stored, dict) or not cls.__required_keys__ <= stored.keys():
-        raise Misfit
+        raise TypeMismatch
     hints = attribute_types(cls, args)
     return {name: _rebuild(item, hints.get(name, Any), match) for name, item in stored.items()}
 
@@ -137,19 +137,19 @@ def _contents(stored: Any, cls: type, args: tuple[Any, ...], match: Match) -> An
         return stored
     if cls is tuple and args and args[-1] is not ...:
         if len(args) != len(stored):
-            raise Misfit
+            raise TypeMismatch
         return tuple(_rebuild(item, each, match) for item, each in zip(stored, args, strict=True))
     return type(stored)(_rebuild(item, args[0] if args else Any, match) for item in stored)
 
 
 def _object(stored: StoredObject, cls: type, args: tuple[Any, ...], match: Match) -> Any:
     if not stored.classes:
-        raise Misfit
+        raise TypeMismatch
     is_plain = cls.__module__ in ("builtins", "collections.abc") or is_typeddict(cls)
     if is_plain and class_name(cls) != stored.classes[0]:
         # Such as a named tuple for `tuple`: the annotation asks for its contents alone.
         if stored.form is not Form.VALUE:
-            raise Misfit
+            raise TypeMismatch
         return _as_member(stored.state, cls[args] if args else cls, match)  # type: ignore[index]
     chosen = _choose(stored, cls, match)
     if issubclass(chosen, BaseModel):
@@ -177,7 +177,7 @@ def _choose(stored: StoredObject, cls: type, match: Match) -> type[Any]:
     if generic and _is_named(generic, name, match):
         return generic  # type: ignore[no-any-return]
     if match is Match.EXACT:
-        raise Misfit
+        raise TypeMismatch
     # `Page[Order]` is made where it is first written, so this process may only have `Page`.
     if "[" in name and _is_named(cls, name.partition("[")[0], match):
         return cls
@@ -190,7 +190,7 @@ def _choose(stored: StoredObject, cls: type, match: Match) -> type[Any]:
         )
     if match is Match.RENAMED and _could_be(stored, cls):
         return cls
-    raise Misfit
+    raise TypeMismatch
 
 
 def _is_named(cls: type, name: str, match: Match) -> bool:
@@ -227,7 +227,7 @@ def _model(stored: StoredObject, cls: type[BaseModel], annotated: type) -> BaseM
         if name in state:
             values[name] = rebuild_valid(state[name], hints[name])
         elif field.is_required():
-            raise Misfit
+            raise TypeMismatch
         else:  # a deploy has added it
             values[name] = field.get_default(call_default_factory=True, validated_data=values)
     fields_set = (values.keys() & state.keys()) - set(stored.unset) | stored.extra.keys()
@@ -255,7 +255,7 @@ def _model(stored: StoredObject, cls: type[BaseModel], annotated: type) -> BaseM
 
 def _dataclass(stored: StoredObject, cls: type[Any], hints: dict[str, Any]) -> Any:
     if not dataclasses.is_dataclass(cls):
-        raise Misfit
+        raise TypeMismatch
     built = object.__new__(cls)
     for field in dataclasses.fields(cls):
         if field.name in stored.state:
@@ -265,7 +265,7 @@ def _dataclass(stored: StoredObject, cls: type[Any], hints: dict[str, Any]) -> A
         elif field.default is not dataclasses.MISSING:
             value = field.default
         else:
-            raise Misfit
+            raise TypeMismatch
         object.__setattr__(built, field.name, value)
     for name, item in stored.private.items():
         object.__setattr__(built, name, rebuild_valid(item, hints.get(name, Any)))
@@ -279,7 +279,7 @@ def _enum(stored: StoredObject, cls: type[Enum]) -> Enum:
     try:
         return cls(stored.view)  # flags combine into values that no member has
     except ValueError:
-        raise Misfit from None
+        raise TypeMismatch from None
 
 
 def _built_in(stored: StoredObject, cls: type[Any], args: tuple[Any, ...], match: Match) -> Any:
@@ -287,10 +287,10 @@ def _built_in(stored: StoredObject, cls: type[Any], args: tuple[Any, ...], match
     state = stored.state
     base: Any = next((each for each in (deque, OrderedDict) if issubclass(cls, each)), type(state))
     if not issubclass(cls, base):
-        raise Misfit
+        raise TypeMismatch
     if hasattr(cls, "_fields"):
         if len(state) != len(cls._fields):
-            raise Misfit
+            raise TypeMismatch
         hints = attribute_types(cls, args)
         items = [
             rebuild_valid(item, hints.get(name, Any)) for name, item in zip(cls._fields, state, strict=True)

@@ -18,7 +18,10 @@ OWN_LOGGERS = ("perdure", "perdure.search")
 
 
 class Redactor:
-    """`variables` are names and values beside the environment's. `custom` is the user's `redact`."""
+    """Removes secrets from text.
+
+    `variables` are names and values beside the environment's. `custom` is the user's `redact`.
+    """
 
     def __init__(
         self, variables: Iterable[tuple[str, str]] = (), custom: Callable[[str], str] | None = None
@@ -72,7 +75,7 @@ def redacted(error: BaseException | str) -> str:
 
 
 def without_secret_values(text: str) -> str:
-    """For Perdure's own sentences, whose ids and examples may look like URLs."""
+    """Hide only known secrets. This suits Perdure's own sentences, whose ids may look like URLs."""
     for redactor in _redactors():
         text = redactor.without_values(text)
     return text
@@ -95,18 +98,21 @@ def _clean(record: logging.LogRecord, clean: Callable[[str], str]) -> bool:
     try:
         message = record.getMessage()
         if (cleaned := clean(message)) != message:
-            record.msg, record.args = cleaned, ()
+            record.msg = cleaned
+            record.args = ()
     except Exception as failure:  # logging must never raise into the code that logs
-        record.msg, record.args = "A message was withheld, because of %s.", (type(failure).__name__,)
+        record.msg = "A message was withheld, because of %s."
+        record.args = (type(failure).__name__,)
     if record.exc_info and record.exc_info[1]:
         trace = "".join(traceback.format_exception(record.exc_info[1])).rstrip()
         if (cleaned := redacted(trace)) != trace:
-            record.exc_info, record.exc_text = None, cleaned
+            record.exc_info = None
+            record.exc_text = cleaned
     return True
 
 
 def redact_library_logs(*names: str) -> None:
-    """For the loggers of a library to which Perdure hands secrets."""
+    """Filter the loggers of a library to which Perdure hands secrets."""
     for name in names:
         logging.getLogger(name).addFilter(_clean_library_record)
 

@@ -20,7 +20,7 @@ def as_list(agents: Iterable[AgentProtocol[Any]]) -> list[Any]:
 
 
 def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[str, AgentProtocol[Any]]:
-    """These, and all that they reach. If it must be `complete`, every handoff by name must lead to one."""
+    """The agents by name, with all that they reach. If `complete`, each handoff by name must lead to one."""
     registry: dict[str, AgentProtocol[Any]] = {}
     queue = as_list(agents)
     for agent in queue:
@@ -31,7 +31,9 @@ def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[
             queue += [each for each in agent.profile.reaches if not isinstance(each, str)]
         elif registry[agent.name] is not agent:
             raise ConfigError(f"Two agents are named {agent.name}. Rename one.")
-    for agent in registry.values() if complete else ():
+    if not complete:
+        return registry
+    for agent in registry.values():
         for name in agent.profile.reaches:
             if isinstance(name, str) and not isinstance(registry.get(name), Agent):
                 raise ConfigError(
@@ -71,7 +73,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def check_is_registered(agent: AgentProtocol[Any] | str, known: AgentProtocol[Any] | None) -> None:
-    """A run names its agent, so the one that is registered would run in place of this one."""
+    """Refuse an agent that shares its name with a registered one, which would run in its place."""
     if known is not None and known is not agent and not isinstance(agent, str):
         raise ConfigError(
             f"This runtime has another agent named {agent.name}. Give the object that is in "

@@ -25,7 +25,7 @@ _HARD = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """From 0, the simplest, to 1."""
+    """How hard a request looks, from 0, the simplest, to 1."""
 
     value: float
     reasons: Sequence[str] = ()
@@ -35,6 +35,7 @@ def complexity(request: LLMRequest) -> Score:
     """The default score: a few surface signs, not a measure of difficulty. Its words are English."""
     last = next((each for each in reversed(request.messages) if each.role == "user"), None)
     text, blocks = (last.text, last.blocks) if last else ("", ())
+    # The beginning of a long request says enough. The weights are judgements, not measurements.
     words = len({each.lower() for each in _HARD.findall(text[:20_000])})
     signs = {
         "a long request": 0.2 * (len(text) > 500) + 0.3 * (len(text) > 2000),
@@ -48,7 +49,8 @@ def complexity(request: LLMRequest) -> Score:
 
 
 class Router:
-    """
+    """Sends each request to a model that suits it, and to another if that one is down.
+
     Args:
         tiers: Models by name, from the cheapest to the ablest, which share the range of scores equally.
             A list or a single model will do.
@@ -67,7 +69,8 @@ class Router:
             models: Any = tiers if isinstance(tiers, list | tuple) else [tiers]
             tiers = {str(number): model for number, model in enumerate(models, 1)}
         self._tiers: dict[str, Any] = dict(tiers)
-        self._fallbacks, self._score = listed(fallbacks, "The router", "fallbacks"), score
+        self._fallbacks = listed(fallbacks, "The router", "fallbacks")
+        self._score = score
         if not self._tiers or not callable(score):
             raise ConfigError("A router needs at least one tier, and a function as score=.")
         for model in self._members:
@@ -82,7 +85,7 @@ class Router:
 
     @property
     def context_window(self) -> int | None:
-        """The smallest, so that any of them can take a thread over."""
+        """The smallest window of the router's models, so that any of them can take a thread over."""
         return min(
             filter(None, (getattr(each, "context_window", None) for each in self._members)), default=None
         )

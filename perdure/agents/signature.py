@@ -40,6 +40,7 @@ def portable(name: str) -> str:
     if _NAME.fullmatch(name):
         return name
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    # With the underscore and six digits, that makes the 64 characters that providers allow.
     return f"{plain[:57]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
@@ -86,6 +87,8 @@ class _Untitled(GenerateJsonSchema):
 
 
 class Signature:
+    """A tool's parameters. Gives their schema, and validates, records and restores their values."""
+
     def __init__(self, fn: Callable[..., Any], what: str) -> None:
         self._what = what
         hints = annotations(fn, what)
@@ -184,13 +187,13 @@ class Signature:
             raise self._wrong(str(error)) from None
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Every parameter's value, for arguments that enter."""
+        """Validate new arguments, and give the value of every parameter."""
         self._check_names(arguments)
         model = self._model
         if self._structured or not SCALARS.issuperset(map(type, arguments.values())):
             arguments = {name: self._prepared(name, value) for name, value in arguments.items()}
             if values.holds_instances(arguments):
-                model = self._sparing_model
+                model = self._model_for_instances
         try:
             checked = model.__pydantic_validator__.validate_python(
                 arguments, strict=False, by_alias=True, by_name=True
@@ -233,7 +236,7 @@ class Signature:
     def _validate_one(self, name: str, value: Any) -> Any:
         [field] = [field for field, each in self._names.items() if each == name]
         kind, default = self._fields[field]
-        model = self._build({field: (values.sparing_objects(kind), default)})
+        model = self._build({field: (values.accepting_instances(kind), default)})
         try:
             checked = model.model_validate({name: self._prepared(name, value)}, strict=False, by_name=True)
         except ValidationError as error:
@@ -276,9 +279,10 @@ class Signature:
         return visible(value)  # a copy, as validators may change what they are given
 
     @cached_property
-    def _sparing_model(self) -> type[BaseModel]:
+    def _model_for_instances(self) -> type[BaseModel]:
         fields = {
-            name: (values.sparing_objects(kind), default) for name, (kind, default) in self._fields.items()
+            name: (values.accepting_instances(kind), default)
+            for name, (kind, default) in self._fields.items()
         }
         return self._build(fields)
 
@@ -300,7 +304,8 @@ def _standard_type(kind: Any) -> type | None:
 
 def _annotated_note(kind: Any) -> str | None:
     """The text in `Annotated[str, "The city"]`, or in a `Doc` there."""
-    for each in kind.__metadata__ if typing.get_origin(kind) is Annotated else ():
+    metadata = kind.__metadata__ if typing.get_origin(kind) is Annotated else ()
+    for each in metadata:
         if isinstance(note := getattr(each, "documentation", each), str):
             return note
     notes = map(_annotated_note, typing.get_args(kind)) if len(members(kind)) > 1 else ()

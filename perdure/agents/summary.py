@@ -8,6 +8,7 @@ from perdure.kernel.core.content import ChatMessage, File, Image, Text, ToolResu
 from perdure.kernel.llm.client import GenerationOptions, LLMRequest
 
 LONGEST = 4000
+"""The most tokens in a summary. Every later request carries it, and models seldom write more."""
 
 _HEADING = "[A summary of the conversation so far]"
 
@@ -20,7 +21,10 @@ _INSTRUCTIONS = (
 
 
 def length(covered: Sequence[ChatMessage], room: float) -> float:
-    """The tokens that a summary may take. It is shorter than what it stands for."""
+    """The tokens that a summary may take: at most a sixth of the room, and half of what it replaces.
+
+    Twenty is the least that holds a sentence.
+    """
     return max(20, min(LONGEST, room / 6, sum(map(message_tokens, covered)) / 2))
 
 
@@ -30,8 +34,12 @@ def readable(room: float) -> float:
 
 
 def request(covered: Sequence[ChatMessage], room: float, options: GenerationOptions) -> LLMRequest:
-    """The messages go as one text, which is valid for any provider whatever calls and parts they hold."""
-    lines, free = [_line(each) for each in covered], readable(room)
+    """The request for a summary of `covered`.
+
+    The messages go as one text, which is valid for any provider whatever calls and parts they hold.
+    """
+    lines = [_line(each) for each in covered]
+    free = readable(room)
     # The last summary stands for all that came before, so it is served first.
     first = [head(lines.pop(0), free / 2)] if covered[0].text.startswith(_HEADING) else []
     lines = [*first, *_within(lines, free - sum(map(text_tokens, first)))]
@@ -44,7 +52,7 @@ def request(covered: Sequence[ChatMessage], room: float, options: GenerationOpti
 
 
 def _within(lines: list[str], room: float) -> list[str]:
-    """Only the longest are cut, so that one huge message does not cost the others their words."""
+    """The lines, cut to fit. Only the longest are cut, so that one huge message leaves the others whole."""
     for done, size in enumerate(sorted(text_tokens(each) + 1 for each in lines)):
         if size > (share := room / (len(lines) - done)):
             return [head(line, share - 1) for line in lines]

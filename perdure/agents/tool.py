@@ -54,7 +54,7 @@ class FunctionTool(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self.fn: Callable[..., Any] = fn
         self.needs_instance = _is_method(fn)
-        """Whether it is a method that has not been taken from an object yet."""
+        """True for a method that has not been taken from an object yet."""
         self._bound: WeakValueDictionary[int, FunctionTool[..., Any]] = WeakValueDictionary()
         self.signature = Signature(MethodType(fn, object()) if self.needs_instance else fn, what)
         check_storable(self.signature.returns, f"The result of tool {name}")
@@ -74,7 +74,8 @@ class FunctionTool(Generic[P, R]):
                 f'{what} has effect="transaction". Make it async, with a first parameter `ctx: ToolContext`, '
                 "and write through ctx.connection."
             )
-        self._approval, self._reconcile = approval, reconcile
+        self._approval = approval
+        self._reconcile = reconcile
         if callable(approval):
             self._check_call(approval, "approval", "approval(**arguments)")
         if reconcile is not None:
@@ -97,7 +98,8 @@ class FunctionTool(Generic[P, R]):
         if instance is None or not self.needs_instance:
             return self
         if (bound := self._bound.get(id(instance))) is None:
-            bound = self._bound[id(instance)] = copy(self)
+            bound = copy(self)
+            self._bound[id(instance)] = bound
             bound.needs_instance = False
             bound.fn = MethodType(self.fn, instance)
             vars(bound)["__wrapped__"] = bound.fn
@@ -171,8 +173,8 @@ def _is_method(fn: Any) -> bool:
     return bool(home) and not home.endswith("<locals>") and first in ("self", "cls")
 
 
-def _made(fn: Any, **options: Any) -> FunctionTool[..., Any]:
-    """A tool made from another, as by `partial`, keeps that one's rules: it must not lose its approval."""
+def _make_tool(fn: Any, **options: Any) -> FunctionTool[..., Any]:
+    """Make a tool. One made from another, as by `partial`, keeps that one's rules, such as its approval."""
     base = unbound(fn)
     if not isinstance(base, FunctionTool):
         return FunctionTool(fn, **options)
@@ -219,7 +221,7 @@ def as_tool(candidate: Any) -> Tool:
         return found
     if Augment in (kind := candidate if isinstance(candidate, type) else type(candidate)).__mro__:
         raise ConfigError(f"{kind.__name__} is an augment, not a tool. Give it in augments=[...].")
-    return _made(candidate)
+    return _make_tool(candidate)
 
 
 class _Decorator(Protocol):
@@ -267,4 +269,4 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
         quiet: How long after an attempt `reconcile` must still say `NotExecuted` to be believed, as a
             request may be on its way. 0 suits a system that enforces the idempotency key.
     """
-    return functools.partial(_made, **options) if fn is None else _made(fn, **options)
+    return functools.partial(_make_tool, **options) if fn is None else _make_tool(fn, **options)

@@ -1,8 +1,8 @@
 """Values between the code and the log.
 
-Validators may change a value, or depend on the time, so each value is validated once, where it enters.
-What that gives is stored, and from then on it is only restored, which runs no validator. Live code gets the
-restored value too, so it sees exactly what a replay will.
+Validators may change a value, or depend on the time, so each value is validated once, where it enters. What
+that gives is stored, which is called fixing it. From then on the value is only restored, which runs no
+validator. Live code gets the restored value too, so it sees exactly what a replay will.
 """
 
 import inspect
@@ -15,9 +15,9 @@ from typing import Annotated, Any, Never, NoReturn, get_origin
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError, WrapValidator
 from typing_extensions import is_typeddict
 
-from perdure.agents.annotations import for_pydantic, has_fields, rewritten, type_name, typed_dict_twin
+from perdure.agents.annotations import copy_typed_dict, for_pydantic, has_fields, rewritten, type_name
 from perdure.agents.arriving import prepared
-from perdure.agents.rebuilding import Match, Misfit, rebuild
+from perdure.agents.rebuilding import Match, TypeMismatch, rebuild
 from perdure.kernel.core.errors import InvalidInput, Unstorable
 from perdure.kernel.storage.codec import Form, ObjectCodec, StoredObject, holds_objects, visible
 
@@ -25,21 +25,21 @@ SCALARS = frozenset({str, int, float, bool, type(None)})
 _ANYTHING = (Any, NoReturn, Never)
 
 
-def adapter(kind: Any, sparing: bool = False) -> TypeAdapter[Any]:
+def adapter(kind: Any, accepts_instances: bool = False) -> TypeAdapter[Any]:
     try:
         # The text is part of the key because `int | str` equals `str | int`.
-        return _cached_adapter(kind, sparing, repr(kind))
+        return _cached_adapter(kind, accepts_instances, repr(kind))
     except TypeError:
-        return _adapter(kind, sparing)
+        return _adapter(kind, accepts_instances)
 
 
 @lru_cache(maxsize=2048)
-def _cached_adapter(kind: Any, sparing: bool, text: str) -> TypeAdapter[Any]:
-    return _adapter(kind, sparing)
+def _cached_adapter(kind: Any, accepts_instances: bool, text: str) -> TypeAdapter[Any]:
+    return _adapter(kind, accepts_instances)
 
 
-def _adapter(kind: Any, sparing: bool) -> TypeAdapter[Any]:
-    kind = sparing_objects(kind) if sparing else for_pydantic(kind)
+def _adapter(kind: Any, accepts_instances: bool) -> TypeAdapter[Any]:
+    kind = accepting_instances(kind) if accepts_instances else for_pydantic(kind)
     try:
         return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
     except PydanticUserError:  # it has a config of its own
@@ -55,7 +55,7 @@ def validate(value: Any, kind: Any, what: str) -> Any:
             value = prepared(value, kind)
         if type(value) is kind:
             return value
-        checker = adapter(kind, sparing=holds_instances(value))
+        checker = adapter(kind, accepts_instances=holds_instances(value))
         return checker.validate_python(value, strict=False, by_name=True)
     except (ValidationError, InvalidInput) as error:
         problem = explain(error) if isinstance(error, ValidationError) else error
@@ -71,24 +71,24 @@ def holds_instances(value: Any) -> bool:
     return has_fields(type(value)) or isinstance(value, Enum)
 
 
-def sparing_objects(kind: Any) -> Any:
+def accepting_instances(kind: Any) -> Any:
     """The annotation, changed to let objects pass. Pydantic would run their model validators again."""
 
     classes: list[type] = []
 
-    def spare(leaf: Any) -> Any:
+    def accepting(leaf: Any) -> Any:
         cls = get_origin(leaf) or leaf
         if is_typeddict(cls):
-            return typed_dict_twin(leaf, sparing_objects)
+            return copy_typed_dict(leaf, accepting_instances)
         if not has_fields(cls):
             return leaf
         classes.append(cls)
-        return Annotated[leaf, WrapValidator(partial(_spared, cls, classes))]
+        return Annotated[leaf, WrapValidator(partial(_accept_instance, cls, classes))]
 
-    return rewritten(kind, spare)
+    return rewritten(kind, accepting)
 
 
-def _spared(cls: type, classes: list[type], value: Any, validate: Callable[[Any], Any]) -> Any:
+def _accept_instance(cls: type, classes: list[type], value: Any, validate: Callable[[Any], Any]) -> Any:
     generic = getattr(cls, "__pydantic_generic_metadata__", {}).get("origin")
     if isinstance(value, cls) or type(value) is generic:
         return value
@@ -119,26 +119,26 @@ def as_data(stored: Any) -> StoredObject:
     return StoredObject(Form.MISFIT, stored, visible(stored))
 
 
-def _stays_data(stored: Any) -> bool:
+def _is_marked_as_data(stored: Any) -> bool:
     return isinstance(stored, StoredObject) and stored.form is Form.MISFIT
 
 
 def _fits(stored: Any, kind: Any) -> bool:
     try:
         rebuild(stored, kind, Match.MOVED)
-    except (Misfit, InvalidInput):
+    except (TypeMismatch, InvalidInput):
         return False
     return True
 
 
 def restore(stored: Any, kind: Any, what: str) -> Any:
     """The value that `fixed` recorded. Raises `InvalidInput` if a deploy has left no type for it."""
-    if _stays_data(stored):
+    if _is_marked_as_data(stored):
         return visible(stored)
-    with suppress(Misfit):
+    with suppress(TypeMismatch):
         return rebuild(stored, kind, Match.RENAMED)
     # Bare data that no longer fits, as when a dict has become a model, has not met its new type's validators.
-    if not _is_whole(stored):
+    if not _has_validated_objects(stored):
         return validate(stored, kind, what)
     raise InvalidInput(
         f"{what} is not a valid {type_name(kind)}: it was stored with another class, or without a field "
@@ -146,8 +146,8 @@ def restore(stored: Any, kind: Any, what: str) -> Any:
     )
 
 
-def _is_whole(stored: Any) -> bool:
-    """Whether it has objects in it, and is no data that waits for validation."""
+def _has_validated_objects(stored: Any) -> bool:
+    """Whether stored data holds validated objects, rather than data that still needs validation."""
     return bool(stored.classes) if isinstance(stored, StoredObject) else holds_objects(stored)
 
 
@@ -170,7 +170,7 @@ def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_va
 
 def result_problem(stored: Any, kind: Any) -> str:
     """Why a result that a person has given cannot be handed to code that expects `kind`, if it cannot."""
-    if kind in _ANYTHING or _stays_data(stored) or _fits(stored, kind):
+    if kind in _ANYTHING or _is_marked_as_data(stored) or _fits(stored, kind):
         return ""
     try:
         validate(stored, kind, "The result")
@@ -185,11 +185,11 @@ def restore_result(stored: Any, kind: Any) -> Any:
     """A recorded result. One that does not fit its annotation comes back as data."""
     if type(stored) is kind and kind in SCALARS:
         return stored
-    if kind in _ANYTHING or _stays_data(stored):
+    if kind in _ANYTHING or _is_marked_as_data(stored):
         return visible(stored)
-    with suppress(Misfit):
+    with suppress(TypeMismatch):
         return rebuild(stored, kind, Match.RENAMED)
-    return visible(stored) if _is_whole(stored) else validated_result(stored, kind)
+    return visible(stored) if _has_validated_objects(stored) else validated_result(stored, kind)
 
 
 def validated_result(data: Any, kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""L2: augments that give an agent memory, knowledge, files, a shell and more."""
+"""Augments that give an agent memory, knowledge, files, a shell and more."""
 
 from perdure.capabilities.chains import Chains
 from perdure.capabilities.cron import Cron

@@ -9,7 +9,7 @@ FACTS = "caller"
 
 
 def scope_of(caller: Caller, kind: str) -> str:
-    """A user whose id happens to be "owner" is not the owner."""
+    """The name under which a caller's data is kept. A user whose id is "owner" is not the owner."""
     return kind if (caller.id, caller.trust) == (OWNER.id, OWNER.trust) else f"{kind}/{caller.id}"
 
 

@@ -15,7 +15,9 @@ from perdure.kernel.core.options import Duration, whole
 from perdure.kernel.core.options import seconds as checked_seconds
 
 MAX_CODE = 100_000
+"""In characters, which is more than a model writes in one reply."""
 MAX_TRACEBACK = 4000
+"""The characters that the model is shown from the end of an error, where its cause is."""
 
 _DESCRIPTION = """Run a Python script that calls your other tools, to loop over them or combine their results.
 Write `await tool_name(arg=value)`, with arguments by name, or `await call_tool("tool-name", arg=value)`.
@@ -35,11 +37,12 @@ class Chains(Augment):
     """
 
     def __init__(self, *, seconds: Duration = 10, memory: int = 64 * 2**20, calls: int = 1000) -> None:
-        self._limits = limits = Limits(
+        limits = Limits(
             checked_seconds(seconds, "Chains(seconds=)", ConfigError),
             whole(memory, "Chains(memory=)", 2**20, 2**34, ConfigError),
             whole(calls, "Chains(calls=)", 1, 10**5, ConfigError),
         )
+        self._limits = limits
         if not limits.seconds:
             raise ConfigError("Chains(seconds=) is 0, so no script could run. Give more.")
         about = _DESCRIPTION.format(calls=limits.calls, seconds=limits.seconds)
@@ -59,10 +62,13 @@ class _Script:
     """The interpreter's steps are recorded, so a replay of this body runs none of the model's code."""
 
     def __init__(self, ctx: ScriptTools, code: str, limits: Limits) -> None:
-        self._ctx, self._limit = ctx, limits.calls
+        self._ctx = ctx
+        self._limit = limits.calls
         self._interpreter = Interpreter(code, limits, ctx.now(), ctx.random())
         self._running: dict[int, asyncio.Task[Any]] = {}
-        self._begun, self._completed, self._failed = Counter[str](), Counter[str](), Counter[str]()
+        self._begun = Counter[str]()
+        self._completed = Counter[str]()
+        self._failed = Counter[str]()
 
     async def run(self) -> Any:
         past: list[tuple[Answers, Step]] = []
@@ -95,7 +101,7 @@ class _Script:
         return {"return_value": result}
 
     def _failure(self, step: Step) -> Stopped:
-        """It says what has been done, so that a mended script does not do it again."""
+        """The error for a failed script. It lists the calls made, so that the next does not repeat them."""
         lines = [step["error"][-MAX_TRACEBACK:]]
         for label, calls in [
             ("These calls completed, and are not undone", self._completed),

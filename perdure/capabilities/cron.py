@@ -72,7 +72,8 @@ class Cron(Augment):
         """
         if [cron or None, at, in_seconds].count(None) != 2:
             raise InvalidInput("Give exactly one of cron, at and in_seconds.")
-        planner, zone = await ctx.host.store(Planner), _zone(tz)
+        planner = await ctx.host.store(Planner)
+        zone = _zone(tz)
         if in_seconds is not None:
             at = planner.now() + timedelta(seconds=in_seconds)
         elif at:

@@ -21,22 +21,25 @@ logger = logging.getLogger("perdure")
 
 
 class Folder:
+    """An augment's folder. `what` names the augment in errors."""
+
     def __init__(self, source: FolderSource, what: str) -> None:
         if not (callable(source) or isinstance(source, str | os.PathLike)):
             raise ConfigError(
                 f"{what} was given {source!r}. Give a folder's path, or a function of the RunMeta."
             )
-        self._source, self._what = source, what
+        self._source = source
+        self._what = what
         self.fixed = None if callable(source) else _absolute(source)
         """The folder, if it is the same for every run."""
 
     def check(self) -> None:
-        """For an augment's `start`."""
+        """Raise `ConfigError` if a fixed folder is missing. An augment calls this as it starts."""
         if self.fixed and not self.fixed.is_dir():
             raise ConfigError(self._fault(self.fixed))
 
     async def of(self, meta: RunMeta) -> Path:
-        """With its links resolved. Raises `NotExecuted` if it is not there."""
+        """The run's folder, with its links resolved. Raises `NotExecuted` if it is not there."""
         path = await self.named_for(meta)
         if not path.is_dir():
             # A model reads the error, so only the log gets the path.
@@ -45,7 +48,7 @@ class Folder:
         return path.resolve()
 
     async def named_for(self, meta: RunMeta) -> Path:
-        """It may not be there."""
+        """The path of the run's folder, which need not exist."""
         source = self._source
         return self.fixed or _absolute(await resolved(source(meta)) if callable(source) else source)
 
@@ -64,7 +67,8 @@ class Workspace(Folder):
 
     def __init__(self, source: FolderSource, what: str, *, writable: bool, shared: bool) -> None:
         super().__init__(source, what)
-        self._writable, self._shared = writable, shared
+        self._writable = writable
+        self._shared = shared
 
     async def of(self, meta: RunMeta) -> Path:
         path = await super().of(meta)
@@ -96,7 +100,7 @@ class Workspace(Folder):
 
 
 def _claim(record: Path, tenant: str) -> None:
-    """The record is a folder, since renaming one fails if another has got there first."""
+    """Record the tenant, unless one is recorded. Renaming a folder fails if another got there first."""
     with suppress(OSError):  # the caller reads what came of it
         record.parent.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=record.parent))

@@ -26,9 +26,8 @@ def front_matter(text: str) -> tuple[dict[str, str], str]:
         key = _KEY.match(line)
         if key and (margin is None or len(key[1]) <= margin):
             margin = len(key[1])
-            lines = fields[key[2].lower().replace("_", "-")] = [
-                re.sub(r"^\s*[|>][-+\d]*\s*(#.*)?$", "", key[3])
-            ]
+            lines = [re.sub(r"^\s*[|>][-+\d]*\s*(#.*)?$", "", key[3])]
+            fields[key[2].lower().replace("_", "-")] = lines
         elif not line.startswith("#"):
             lines.append(line)
     if not fields and block[1].strip():

@@ -48,7 +48,8 @@ def controls(repository: Path) -> Iterator[Path]:
     own = _pointed_to(repository, "gitdir:") or repository
     common = _pointed_to(own / "commondir", "") or own
     yield from (repository, own, common)
-    hooks, read = [common / "hooks"], set[Path]()
+    hooks = [common / "hooks"]
+    read = set[Path]()
     configs = [common / "config", own / "config.worktree", *_user_configs()]
     for config in configs:
         if real(config) in read:
@@ -79,7 +80,7 @@ def would_control(path: Path, content: str) -> bool:
 
 
 def _user_configs() -> list[Path]:
-    """A relative hooksPath in these applies to every repository."""
+    """The user's and the system's Git settings. A relative hooksPath there applies to every repository."""
     home = Path(os.path.expanduser("~"))
     xdg = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
     return [home / ".gitconfig", xdg / "git/config", Path("/etc/gitconfig")]

@@ -18,8 +18,9 @@ from perdure.kernel.storage.graph import ClearableGraphStore, Edge, GraphStore
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_FACTS = 200
-"""The most that one call writes or reads."""
+"""The most facts that one call writes or reads, which is a few thousand tokens."""
 MAX_DEPTH = 4
+"""Steps from a name. Each is a query, and further out nearly everything is connected."""
 
 Facts = Annotated[list[Edge], Field(max_length=MAX_FACTS)]
 
@@ -49,7 +50,8 @@ class Graph(Augment):
             self._shared = None if shared is None else checked_name(shared, "Graph(shared=)")
         except InvalidInput as error:
             raise ConfigError(str(error)) from None
-        self._given, self._in_groups = store, in_groups
+        self._given = store
+        self._in_groups = in_groups
         self.tools = [tool(effect="idempotent")(self.graph_add), tool(effect="read")(self.graph_neighbours)]
 
     async def _store(self, meta: RunMeta) -> GraphStore:
@@ -90,7 +92,8 @@ class Graph(Augment):
         """
         if facts is None and retract is None:
             raise InvalidInput("Give facts, retract or both.")
-        store, true = await self._store(ctx), _tidy(facts or ())
+        store = await self._store(ctx)
+        true = _tidy(facts or ())
         false = [edge for edge in _tidy(retract or ()) if edge not in true]
         if true:
             await store.add(*self._place(ctx), true)
@@ -107,8 +110,10 @@ class Graph(Augment):
             name: A subject or an object.
             depth: How many steps to follow.
         """
-        store, found = await self._store(ctx), dict[Edge, None]()
-        seen = frontier = {_name(name)}
+        store = await self._store(ctx)
+        found = dict[Edge, None]()
+        seen = {_name(name)}
+        frontier = seen
         for _ in range(depth):
             edges = await store.touching(*self._place(ctx), sorted(frontier), MAX_FACTS + 1)
             found.update(dict.fromkeys(sorted(edges)))

@@ -12,11 +12,12 @@ from pydantic_core import to_jsonable_python
 from perdure.agents.values import resolved
 
 MAX_PRINTED = 10_000
+"""The characters that are kept from the end of a script's output, all of which the model reads."""
 MAX_STEP = 4_000_000
 """The characters of JSON in a script's result, or in the arguments of the calls that it makes at once."""
 
 Step = dict[str, Any]
-"""It has `calls` to make, each as [id, name, arguments], or else a `result` or an `error`."""
+"""What a script did next: `calls` to make, each as [id, name, arguments], or a `result` or an `error`."""
 Answers = Mapping[int, Any]
 
 
@@ -28,10 +29,11 @@ class Limits:
 
 
 class Interpreter:
-    """Between steps it holds only a copy of the script's state, so a script that waits has no process."""
+    """Runs one script. Between steps it holds only the script's state, so a waiting one has no process."""
 
     def __init__(self, code: str, limits: Limits, now: datetime, seed: float) -> None:
-        self._code, self._limits = code, limits
+        self._code = code
+        self._limits = limits
         self._policy: Any = {"datetime": now, "random_start": {"seed": seed}, "sleep": "call_host"}
         self._state: bytes | None = None
         self._unstarted: dict[int, list[Any]] = {}
@@ -45,11 +47,13 @@ class Interpreter:
         limits: monty.ResourceLimits = {
             "max_feed_duration_secs": seconds,
             "max_memory": self._limits.memory,
+            # Looking up a name or the time suspends a script too, so it gets many more than its calls.
             "max_suspensions": 10 * self._limits.calls + 1000,
         }
         # Processor time, because a busy machine must not fail a script that an idle one would pass.
         clock: Any = "cpu" if sys.platform == "linux" else "wall"
         try:
+            # The timeout is only for an interpreter that hangs, so it leaves room for a very busy machine.
             async with (
                 monty.AsyncMonty(
                     max_processes=1, execution_clock=clock, request_timeout=10 * seconds + 60
@@ -59,7 +63,8 @@ class Interpreter:
                 at: Any = None
                 if self._state:
                     at = await session.load_snapshot(self._state, print_callback=self._print)
-                for given, recorded in [] if at else past:
+                to_repeat = [] if at else past
+                for given, recorded in to_repeat:
                     at, step = await self._step(session, at, given)
                     if step != recorded:
                         return {"error": "After a restart the script took another path, so it was stopped."}
@@ -69,7 +74,7 @@ class Interpreter:
                     return step
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             step = {"error": error.display()}
-        except (monty.MontyError, _Unfit) as error:
+        except (monty.MontyError, _UnusableOutput) as error:
             step = {"error": str(error)}
         return {**step, "printed": self._printed}
 
@@ -94,13 +99,15 @@ class Interpreter:
             return at, {"calls": _arguments(due)}
         if self._unstarted:
             name = next(iter(self._unstarted.values()))[1]
-            raise _Unfit(f"{name}() was not awaited, so it did not run. Write `await {name}(...)`.")
+            raise _UnusableOutput(f"{name}() was not awaited, so it did not run. Write `await {name}(...)`.")
         return at, {"result": _plain(at.output, "The last expression")}
 
     def _called(self, at: Any) -> Any:
-        name, args = at.function_name, at.args
+        name = at.function_name
+        args = at.args
         if name == "call_tool" and args and isinstance(args[0], str):
-            name, args = args[0], args[1:]
+            name = args[0]
+            args = args[1:]
         if args:
             problem = (
                 f"A tool takes its arguments by name: await {name}(arg=value). "
@@ -111,12 +118,12 @@ class Interpreter:
         return {"future": ...}
 
 
-class _Unfit(Exception):
-    pass
+class _UnusableOutput(Exception):
+    """A script gave something that cannot be used. The message is for the model."""
 
 
 def _arguments(calls: Any) -> Any:
-    """As JSON data, except that bytes stay bytes: as text they would be taken for base64."""
+    """The calls as JSON data, except that bytes stay bytes: as text they would be taken for base64."""
     return _with_bytes(calls, _plain(calls, "The arguments", "base64"))
 
 
@@ -132,7 +139,9 @@ def _plain(value: Any, what: str, bytes_as: Literal["utf8", "base64"] = "utf8") 
     try:
         text = json.dumps(to_jsonable_python(value, bytes_mode=bytes_as))
     except (ValueError, TypeError, RecursionError) as error:
-        raise _Unfit(f"{what} must be strings, numbers, lists and dicts. {error}") from None
+        raise _UnusableOutput(f"{what} must be strings, numbers, lists and dicts. {error}") from None
     if len(text) > MAX_STEP:
-        raise _Unfit(f"{what} took {len(text):,} characters, and the limit is {MAX_STEP:,}. Use less.")
+        raise _UnusableOutput(
+            f"{what} took {len(text):,} characters, and the limit is {MAX_STEP:,}. Use less."
+        )
     return json.loads(text)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from perdure.agents.extensions import listed
 from perdure.agents.signature import checked_identifier
-from perdure.capabilities.mcp_link import Link, Server
+from perdure.capabilities.mcp_connection import Connection, Server
 from perdure.capabilities.mcp_tool import MCPTool
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import ConfigError, NotExecuted
@@ -56,7 +56,8 @@ class MCP(Augment):
         trust: Trust | str = Trust.USER,
         timeout: Duration = 120,
     ) -> None:
-        self._server = server = _checked_server(command, env, cwd, url, headers)
+        server = _checked_server(command, env, cwd, url, headers)
+        self._server = server
         # Arguments, and a URL's path and query, may hold secrets.
         where = _program(server.command) if command else urlsplit(server.url).netloc.rpartition("@")[2]
         self._label = f"MCP {prefix.strip('_-') or where}"
@@ -68,11 +69,14 @@ class MCP(Augment):
         }
         if Effect.TRANSACTION in self._effects.values():
             raise ConfigError('An MCP tool cannot be a "transaction". Give "read", "idempotent" or "once".')
-        self._asks = None if isinstance(approval, bool | Approval) else listed(approval, "MCP", "approval")
+        self._need_approval = (
+            None if isinstance(approval, bool | Approval) else listed(approval, "MCP", "approval")
+        )
         self._approval = approval if isinstance(approval, Approval) else Approval() if approval else None
-        self._trust, self._trust_hints = choice(Trust, trust, "MCP(trust=)", ConfigError), trust_hints
+        self._trust = choice(Trust, trust, "MCP(trust=)", ConfigError)
+        self._trust_hints = trust_hints
         self._timeout = seconds(timeout, "MCP(timeout=)", ConfigError)
-        self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
 
     @property
     def name(self) -> str:
@@ -81,43 +85,53 @@ class MCP(Augment):
     async def start(self) -> None:
         if importlib.util.find_spec("mcp") is None:
             raise ConfigError("It needs the package mcp. Install Perdure with its [mcp] extra.")
-        link = self._links.setdefault(asyncio.get_running_loop(), Link(self._server, self._label))
-        link.users += 1
+        connection = self._connections.setdefault(
+            asyncio.get_running_loop(), Connection(self._server, self._label)
+        )
+        connection.users += 1
         try:
-            self.tools = self._chosen({each.name: each for each in await link.list_tools()})
+            self.tools = self._chosen({each.name: each for each in await connection.list_tools()})
         except BaseException:
             await self.stop()
             raise
 
     async def stop(self) -> None:
-        link = self._link()
-        link.users -= 1
-        if not link.users:
-            await self._links.pop(asyncio.get_running_loop()).close()
+        connection = self._connection()
+        connection.users -= 1
+        if not connection.users:
+            await self._connections.pop(asyncio.get_running_loop()).close()
 
     async def health(self) -> Health:
         try:
-            async with self._link().connected():
+            async with self._connection().connected():
                 return Health(True, f"{len(self.tools)} tools")
         except NotExecuted as error:
             return Health(False, str(error))
 
-    def _link(self) -> Link:
-        if link := self._links.get(asyncio.get_running_loop()):
-            return link
+    def _connection(self) -> Connection:
+        if connection := self._connections.get(asyncio.get_running_loop()):
+            return connection
         raise NotExecuted(f"{self._label} is not started. Give it to an agent or a workflow as an augment.")
 
     def _chosen(self, offered: Mapping[str, Any]) -> list[MCPTool]:
-        named = [*(self._allow or ()), *self._effects, *(self._asks or ())]
+        named = [*(self._allow or ()), *self._effects, *(self._need_approval or ())]
         if unknown := [name for name in named if name not in offered]:
             raise ConfigError(f"It has no tool {unknown[0]!r}. Choose from {list(offered)}.")
         tools = []
         for name in offered if self._allow is None else dict.fromkeys(self._allow):
             rules = ToolRules(effect=self._effect(offered[name]), trust=self._trust)
-            asks = self._approval if self._asks is None or name in self._asks else None
+            asks = self._approval if self._need_approval is None or name in self._need_approval else None
             try:
                 tools.append(
-                    MCPTool(offered[name], self._prefix, rules, asks, self._timeout, self._server, self._link)
+                    MCPTool(
+                        offered[name],
+                        self._prefix,
+                        rules,
+                        asks,
+                        self._timeout,
+                        self._server,
+                        self._connection,
+                    )
                 )
             except Exception as error:
                 why = self._server.explain(error)[:200]
@@ -136,7 +150,10 @@ class MCP(Augment):
 
 
 def _program(command: Sequence[str]) -> str:
-    """What an interpreter runs. Past an unknown option or in a URL, a word could be a secret."""
+    """A name for a server: its program, or the script that an interpreter runs.
+
+    The search stops at an unknown option or a URL, as the next word could be a secret.
+    """
     name = os.path.basename(command[0])
     for word in (each for each in command[1:] if each not in _LAUNCHER_WORDS):
         if not _LAUNCHER.fullmatch(name) or word.startswith("-") or "://" in word:
@@ -146,7 +163,7 @@ def _program(command: Sequence[str]) -> str:
 
 
 def _checked_server(command: Any, env: Any, cwd: Any, url: Any, headers: Any) -> Server:
-    """No message quotes a value, since any of them may be a secret."""
+    """Check the options that say where a server is. No message quotes a value, as any may be a secret."""
     if bool(command) == bool(url):
         raise ConfigError('MCP needs either command=["program", "argument"] or url="https://...".')
     if (url and (env or cwd)) or (command and headers):

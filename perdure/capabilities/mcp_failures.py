@@ -10,7 +10,8 @@ from typing import Any
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
 
 _REFUSALS = {401: "Check its credentials.", 403: "Check its permissions.", 429: "Try again later."}
-_REQUEST_TIMEOUT, _CONFLICT = 408, 409
+_REQUEST_TIMEOUT = 408
+_CONFLICT = 409
 
 # A proxy reports its own timeout as -32001 and a closed connection as -32000, while the tool goes on.
 # The SDK gives -32700 for a reply that it cannot read.

@@ -13,7 +13,7 @@ from perdure.agents.redaction import redacted
 MAX_LINE = 2**20
 """A longer line is passed on in pieces, so that a server cannot fill the worker's memory."""
 
-LAST_WORDS = 1
+FINAL_LINES_TIMEOUT = 1
 """The seconds to wait for a server's last lines. A process that it started may keep the pipe open."""
 
 
@@ -27,7 +27,7 @@ async def redacted_stderr() -> AsyncIterator[TextIO]:
         with open(writing, "w") as file:
             yield file
     finally:
-        await asyncio.to_thread(copier.join, LAST_WORDS)
+        await asyncio.to_thread(copier.join, FINAL_LINES_TIMEOUT)
 
 
 def _copy(descriptor: int) -> None:

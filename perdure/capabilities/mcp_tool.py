@@ -9,8 +9,8 @@ from pydantic import SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from perdure.agents.signature import portable
+from perdure.capabilities.mcp_connection import Connection, Server
 from perdure.capabilities.mcp_failures import reported_failure
-from perdure.capabilities.mcp_link import Link, Server
 from perdure.kernel.core.content import File, Image, Text
 from perdure.kernel.core.errors import InvalidInput, OutcomeUnknown
 from perdure.kernel.tools.tool import Approval, Effect, ToolContext, ToolRules, ToolSpec
@@ -21,7 +21,7 @@ _UNMISTAKABLE = 32
 
 
 def validator(schema: Mapping[str, Any]) -> Any:
-    """Raises if the schema is unusable. No reference is ever fetched."""
+    """A validator for a JSON Schema. Raises if the schema is unusable. No reference is ever fetched."""
     from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
     from referencing import Registry
     from referencing.jsonschema import DRAFT202012
@@ -35,15 +35,22 @@ def validator(schema: Mapping[str, Any]) -> Any:
     return kind(schema, registry=registry)
 
 
+def _children(data: Any) -> list[Any]:
+    """The values directly inside a JSON object or array."""
+    if isinstance(data, dict):
+        return list(data.values())
+    return data if isinstance(data, list) else []
+
+
 def _references(node: Any) -> Iterator[str]:
     if isinstance(node, dict) and isinstance(node.get("$ref"), str):
         yield node["$ref"]
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for child in _children(node):
         yield from _references(child)
 
 
 def _revealed(value: Any) -> Any:
-    """A secret is given so that it reaches the server. Pydantic would send asterisks in its place."""
+    """The value with its secrets in the clear, for the server. Pydantic would send asterisks."""
     if isinstance(value, SecretStr | SecretBytes):
         return value.get_secret_value()
     if isinstance(value, Mapping):
@@ -52,7 +59,7 @@ def _revealed(value: Any) -> Any:
 
 
 class MCPTool:
-    """The kernel's `Tool`. The link keeps the `timeout`, so time spent connecting puts no call in doubt."""
+    """A server's tool as a `Tool`. Its timeout starts once connected, so connecting puts no call in doubt."""
 
     def __init__(
         self,
@@ -62,11 +69,15 @@ class MCPTool:
         approval: Approval | None,
         timeout: float,
         server: Server,
-        link: Callable[[], Link],
+        connection: Callable[[], Connection],
     ) -> None:
         self.spec = ToolSpec(portable(prefix + listed.name), listed.description or "", listed.input_schema)
-        self.rules, self._approval, self._timeout = rules, approval, timeout
-        self._name, self._server, self._link = listed.name, server, link
+        self.rules = rules
+        self._approval = approval
+        self._timeout = timeout
+        self._name = listed.name
+        self._server = server
+        self._connection = connection
         self._validator = validator(listed.input_schema)
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -83,7 +94,7 @@ class MCPTool:
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         repeatable = self.rules.effect is not Effect.ONCE
-        result = await self._link().call(self._name, arguments, self._timeout, repeatable)
+        result = await self._connection().call(self._name, arguments, self._timeout, repeatable)
         if result.is_error:
             texts = [part.text for part in map(self._part, result.content) if isinstance(part, Text)]
             reason = self._server.masked("\n".join(texts), every=True)
@@ -96,7 +107,7 @@ class MCPTool:
         raise OutcomeUnknown
 
     def _cleaned(self, data: Any, attached: Sequence[str]) -> Any:
-        """Without secrets, and without a second copy, in base64, of what is `attached`."""
+        """The data without secrets, and without a second copy, in base64, of what is `attached`."""
         if isinstance(data, dict):
             return {self._server.masked(key): self._cleaned(value, attached) for key, value in data.items()}
         if isinstance(data, list):
@@ -161,5 +172,5 @@ def _canonical(value: Any) -> str:
 
 def _values_in(data: Any) -> Iterator[Any]:
     yield data
-    for child in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+    for child in _children(data):
         yield from _values_in(child)

@@ -8,7 +8,6 @@ from typing import Any
 
 from perdure.agents.tool import tool
 from perdure.capabilities.callers import MEMORIES, check_is_private, scope_of
-from perdure.capabilities.decoding import storable
 from perdure.capabilities.search import Hit, Index, check_embedder
 from perdure.kernel.agent.extensions import Augment, ContextBlock
 from perdure.kernel.core.content import ChatMessage
@@ -16,13 +15,16 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import Caller, RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
+from perdure.kernel.core.text import storable
 from perdure.kernel.llm.embedding import EmbeddingClient
 from perdure.kernel.runtime.backend import Clock
 from perdure.kernel.storage.search import Memory, Namespace, Passage, VectorStore
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_CHARS = 4000
+"""Of one memory. Several are offered with every input, so each must be short."""
 MAX_LIMIT = 50
+"""The most memories that one search ranks, and so the most that can be shown."""
 _BONUS = 0.1
 """The most that recency adds to a score, and that reinforcement does. Relevance must stay in charge."""
 
@@ -61,7 +63,9 @@ class Memories(Augment):
             raise ConfigError("Memories' half_life is 0. Give a longer time.")
         if not (isinstance(min_similarity, int | float) and 0 <= min_similarity < 1):
             raise ConfigError(f"Memories' min_similarity is {min_similarity!r}. Give 0 or more, below 1.")
-        self._limit, self._offer, self._min_similarity = limit, offer, min_similarity
+        self._limit = limit
+        self._offer = offer
+        self._min_similarity = min_similarity
         self._in_groups = in_groups
         self._parts = embedder, store, vectors
         self.tools = [
@@ -97,7 +101,9 @@ class Memories(Augment):
         text = " ".join(storable(text).split())
         if not 0 < len(text) <= MAX_CHARS:
             raise InvalidInput(f"A memory has {len(text):,} characters. Give from 1 to {MAX_CHARS:,}.")
-        index, space, id = await self._index(ctx.host), self._space(ctx), _id(text)
+        index = await self._index(ctx.host)
+        space = self._space(ctx)
+        id = _id(text)
         known = next((each.metadata for each in await index.memory.get(space, [id])), {})
         # Another attempt of the same call is not another mention.
         times = int(known.get("times", 0)) + (known.get("call") != ctx.idempotency_key)
@@ -120,7 +126,9 @@ class Memories(Augment):
         Args:
             id: As it was given when the memory was stored or recalled.
         """
-        index, space, id = await self._index(ctx.host), self._space(ctx), storable(id).strip("[] ")[:100]
+        index = await self._index(ctx.host)
+        space = self._space(ctx)
+        id = storable(id).strip("[] ")[:100]
         # An earlier attempt may have removed it.
         found = ctx.attempt > 1 or await index.memory.get(space, [id])
         await index.delete(space, [id])
@@ -132,10 +140,8 @@ class Memories(Augment):
         _, store, vectors = self._parts
         if store is None and vectors is None:  # the backend clears its own stores
             return
-        index, space = (
-            await Index.open(host, None, store, vectors),
-            Namespace(tenant, scope_of(caller, MEMORIES)),
-        )
+        index = await Index.open(host, None, store, vectors)
+        space = Namespace(tenant, scope_of(caller, MEMORIES))
         for source in await index.sources(space):
             await index.replace(space, source, [])
 
@@ -163,7 +169,10 @@ class Memories(Augment):
 
 
 def _id(text: str) -> str:
-    """Only the same words merge. To an embedder, "is allergic" and "is not allergic" are nearly the same."""
+    """A memory's id, so that the same words merge.
+
+    Meanings are not merged: to an embedder, "is allergic" and "is not allergic" are nearly the same.
+    """
     plain = unicodedata.normalize("NFC", text).casefold().rstrip(".!\u3002 ")
     return hashlib.sha256(plain.encode()).hexdigest()[:12]
 

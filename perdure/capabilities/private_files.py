@@ -14,7 +14,7 @@ LINKED = f"{PRIVATE}/commands/linked"
 
 
 def checked_exposed(paths: Iterable[str | os.PathLike[str]], what: str) -> frozenset[PurePosixPath]:
-    """The option `expose`."""
+    """The paths of the option `expose`, each of which must name a `.env` file under the root."""
     exposed = frozenset(map(PurePosixPath, paths))
     for path in exposed:
         if path.is_absolute() or ".." in path.parts or not _has_env_name(path.name):
@@ -25,12 +25,12 @@ def checked_exposed(paths: Iterable[str | os.PathLike[str]], what: str) -> froze
 
 
 def real(path: str | Path) -> Path:
-    """Unlike `Path.resolve`, this takes a loop of links calmly."""
+    """The path with its links resolved. Unlike `Path.resolve`, this does not raise at a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def is_within(path: Path, folder: Path) -> bool:
-    """Some file systems ignore case."""
+    """Whether the path is in the folder, ignoring case as some file systems do."""
     return Path(str(path).casefold()).is_relative_to(str(folder).casefold())
 
 
@@ -44,10 +44,11 @@ def _linked(root: Path) -> Iterator[Path]:
 
 
 class PrivateFiles:
-    """Those of one root, which has its links resolved."""
+    """The private files of one root. `root` must have its links resolved."""
 
     def __init__(self, root: Path, runtime: RuntimeFiles, exposed: Collection[PurePosixPath]) -> None:
-        self._runtime, self._exposed = runtime, {root / each for each in exposed}
+        self._runtime = runtime
+        self._exposed = {root / each for each in exposed}
         self.remembered = set(_linked(root))
         found = {
             *map(real, [*runtime.files, *runtime.folders]),
@@ -56,11 +57,11 @@ class PrivateFiles:
         }
         # An application may give an agent a workspace inside its own folder.
         self.known = {each for each in found if not root.is_relative_to(each)}
-        """Those that are known without a search, inside the root or not. They need not exist."""
+        """The private paths that need no search, inside the root or not. They need not exist."""
         self._prefixes = tuple(f"{each}{os.sep}".casefold() for each in self.known)
 
     def _of_application(self, root: Path) -> Iterator[Path]:
-        """Settings come from the working folder or one above it. A `.env` may be a link to any name."""
+        """The application's `.env` files and `.perdure` folders, from the working folder upwards."""
         folders = [root]
         with suppress(FileNotFoundError):  # the working folder has been deleted
             folders += [Path.cwd(), *Path.cwd().parents]
@@ -79,7 +80,7 @@ class PrivateFiles:
         return self.is_env_file(path) or f"{path}{os.sep}".casefold().startswith(self._prefixes)
 
     def make_absent(self) -> None:
-        """A sandbox can hide only what is there, and the runtime may make these while a command runs."""
+        """Create the runtime's missing files now, since a sandbox can hide only what exists."""
         for folder in self._runtime.folders:
             with suppress(OSError):
                 os.makedirs(folder, 0o700, exist_ok=True)

@@ -1,4 +1,8 @@
-"""Reading a file that must lie inside a folder. These functions block."""
+"""Reads a file that must lie inside a folder. These functions block.
+
+The folder's contents may come from a tenant or a model, so a link in it can lead anywhere, and can change
+between a check and a read. Each path is therefore resolved first, and checked again once the file is open.
+"""
 
 import os
 import re
@@ -6,14 +10,14 @@ import stat
 import time
 from pathlib import Path
 
-from perdure.capabilities.decoding import encoding_of, text_of
+from perdure.kernel.core.text import decode
 from perdure.kernel.tools.sandbox import PRIVATE
 
-_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
+_TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*[mK]|[\0\x1a]")
 
 
 class Unreadable(Exception):
-    """Its text completes a sentence that begins with the file's name."""
+    """A file cannot be used. The message completes a sentence that begins with the file's name."""
 
 
 def confined(root: Path, path: Path) -> Path:
@@ -26,8 +30,8 @@ def confined(root: Path, path: Path) -> Path:
     return real
 
 
-def barred(root: Path, path: Path) -> str:
-    """Why `confined` refuses it, or nothing."""
+def why_refused(root: Path, path: Path) -> str:
+    """Why `confined` refuses the path, or "" if it does not."""
     try:
         confined(root, path)
     except Unreadable as error:
@@ -36,6 +40,7 @@ def barred(root: Path, path: Path) -> str:
 
 
 def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
+    """The bytes of a regular file under `root`, of up to `limit`. Raises `Unreadable`."""
     try:
         real = confined(root, path)
         if not stat.S_ISREG(real.stat().st_mode):
@@ -53,34 +58,38 @@ def bytes_inside(root: Path, path: Path, limit: int) -> bytes:
 
 
 def decoded(data: bytes) -> str:
-    """Without the stray zeros and colour codes that come with text pasted from a terminal."""
-    text = text_of(data)
-    if text is None and data.count(0) <= len(data) / 20:
-        rest = data.replace(b"\0", b"")
-        text = text_of(rest) if encoding_of(rest) == "utf-8" else None
-    if text is None:
+    """A file's text, without the NULs, colour codes and end marks that come from a terminal."""
+    found = decode(data)
+    if found is None:
         raise Unreadable("is not text")
-    return _COLOURS.sub("", text.lstrip("\ufeff").replace("\0", ""))
+    return _TERMINAL_CODES.sub("", found.text)
 
 
-def shown(path: Path, root: Path) -> str:
-    """A name that can be stored and logged, whatever bytes the file's has."""
+def encoding_warning(data: bytes) -> str:
+    """What to say after a text file's name if its encoding is a guess, or else nothing."""
+    found = decode(data)
+    return found.warning if found else ""
+
+
+def printable_name(path: Path, root: Path) -> str:
+    """The path from `root`, in a form that can be stored and logged whatever bytes it has."""
     name = path.relative_to(root).as_posix()
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 
 
-def visible(name: str) -> bool:
-    """Leaves out hidden files, Office's lock files and what tools generate."""
+def is_visible(name: str) -> bool:
+    """False for hidden files, Office's lock files and the folders that tools generate."""
     return not name.startswith((".", "~$")) and name not in ("node_modules", "__pycache__", "__MACOSX")
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """While it stays the same, so does what `bytes_inside` gives."""
+    """A value that changes whenever the file's contents may have, and that costs no read."""
     try:
         found = path.stat()
     except OSError:
         return (time.time_ns(),)
     # File times are coarse, so a file that has just been written can change again and keep them.
+    # The coarsest, on FAT, go in steps of two seconds.
     if abs(time.time() - found.st_ctime) < 2:
         return (time.time_ns(),)
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from perdure.capabilities.decoding import storable
 from perdure.capabilities.words import query_terms, weighted
 from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
+from perdure.kernel.core.text import storable
 from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
@@ -21,12 +21,15 @@ log = logging.getLogger("perdure.search")
 Mode = Literal["keyword", "vector", "hybrid"]
 
 MAX_QUERY = 4000
+"""In characters. A whole message may be the query, and embedders refuse long input."""
 MAX_KEY_BYTES = 1000
-"""Of an id or a source, so that it fits in a PostgreSQL index."""
+"""The longest id or source, so that it fits in a PostgreSQL index."""
 _BATCH = 64
+"""Passages in one request to an embedder, which is within what servers accept."""
 _CATCH_UP = 256
 """The most passages that one search waits to have embedded."""
 _CANDIDATES = 40
+"""The matches taken from each ranking, so that one which is middling in both can still win."""
 
 
 class Hit(NamedTuple):
@@ -42,7 +45,10 @@ def check_embedder(embedder: object) -> None:
 
 @dataclass(frozen=True)
 class Index:
-    """Passages are the truth, and vectors follow them. So an embedder that is down or new loses nothing."""
+    """Passages, and their vectors if there is an embedder.
+
+    Passages are stored first and vectors follow them, so an embedder that is down or new loses nothing.
+    """
 
     memory: Memory
     vectors: VectorStore | None = None
@@ -56,7 +62,7 @@ class Index:
         memory: Memory | None = None,
         vectors: VectorStore | None = None,
     ) -> "Index":
-        """Cheap enough for each call. Stores that are not given are the runtime's."""
+        """An index over the given stores, or else the runtime's. Cheap enough to open for each call."""
         if memory or vectors:
             sealer = await host.store(StoreSealer)
             memory = memory and sealer.sealed(Memory, memory)
@@ -71,15 +77,15 @@ class Index:
     async def put(self, space: Namespace, passages: Sequence[Passage]) -> None:
         ready = await asyncio.to_thread(_prepared, passages)
         await self.memory.put(space, ready)
-        await self._embed_or_leave(space, ready)
+        await self._try_to_embed(space, ready)
 
     async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
-        """These become the passages of `source`. With none, the source is deleted."""
+        """Make these the only passages of `source`. With none, the source is deleted."""
         ready = await asyncio.to_thread(_prepared, [replace(each, source=source) for each in passages])
         if self.vectors:
             await self.vectors.delete(space, await self.memory.ids(space, source))
         await self.memory.replace(space, source, ready)
-        await self._embed_or_leave(space, ready)
+        await self._try_to_embed(space, ready)
 
     async def delete(self, space: Namespace, ids: Sequence[str]) -> None:
         if self.vectors:
@@ -100,8 +106,10 @@ class Index:
         mode: Mode = "hybrid",
         min_similarity: float = 0.0,
     ) -> list[Hit]:
-        """Best first. A hybrid search goes by keywords alone if there is no embedder, or it fails."""
-        query, wanted, where = storable(query[:MAX_QUERY]), max(limit, _CANDIDATES), where or {}
+        """The best hits first. A hybrid search goes by keywords alone if no embedder works."""
+        query = storable(query[:MAX_QUERY])
+        wanted = max(limit, _CANDIDATES)
+        where = where or {}
         rankings: list[Sequence[Match]] = []
         if mode != "vector" and (terms := query_terms(query)):
             rankings.append(await self.memory.search(space, terms, wanted, where))
@@ -142,10 +150,10 @@ class Index:
                 model,
                 len(behind),
             )
-            await self._embed_or_leave(space, behind)
+            await self._try_to_embed(space, behind)
         return await self.vectors.search(space, model, values, limit, where)
 
-    async def _embed_or_leave(self, space: Namespace, passages: Sequence[Passage]) -> None:
+    async def _try_to_embed(self, space: Namespace, passages: Sequence[Passage]) -> None:
         try:
             await self._store_vectors(space, passages)
         except ModelError as error:
@@ -164,7 +172,7 @@ class Index:
             await self.memory.mark(space, batch, model)
 
     async def _embed(self, texts: Sequence[str]) -> tuple[str, Sequence[Sequence[float]]]:
-        """The model's label has the vectors' length in it, as a server can swap models under one name."""
+        """A label for the model, and the vectors. The label has their length, as servers can swap models."""
         assert self.embedder
         made = await self.embedder.embed(texts)
         lengths = {len(values) for values in made}

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from perdure.agents.extensions import listed
 from perdure.agents.tool import ApprovalRule, FunctionTool
-from perdure.capabilities.decoding import storable
 from perdure.capabilities.folders import FolderSource, PathLike, Workspace
 from perdure.capabilities.private_files import PrivateFiles, checked_exposed
 from perdure.capabilities.shell_guard import Guard
@@ -20,6 +19,7 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
+from perdure.kernel.core.text import storable
 from perdure.kernel.tools.sandbox import Confinement, NoSandbox, RuntimeFiles, Sandbox
 from perdure.kernel.tools.tool import ToolContext
 
@@ -29,11 +29,11 @@ MAX_NAMED = 10
 """The most renamed paths that a command's result names."""
 
 _OPT_OUT = "To run commands with all of this process's access instead, give Shell sandbox=False."
-_TRIAL = Confinement(writable=True, readable=(), env={}, seconds=30, memory=2**30, processes=8, output=1000)
+_PROBE = Confinement(writable=True, readable=(), env={}, seconds=30, memory=2**30, processes=8, output=1000)
 
 
-async def check_sandbox(sandbox: Sandbox, within: Confinement = _TRIAL) -> None:
-    """A sandbox can be installed and still be denied its namespaces, so this tries it."""
+async def check_sandbox(sandbox: Sandbox, within: Confinement = _PROBE) -> None:
+    """Try an empty command, since a sandbox can be installed and still be denied its namespaces."""
     with TemporaryDirectory() as folder:
         tried = await sandbox.run("true", os.path.realpath(folder), within)
     if tried.code:
@@ -83,7 +83,8 @@ class Shell(Augment):
         for name, value in (env or {}).items():
             if not (str(name).isidentifier() and isinstance(value, str) and "\0" not in value):
                 raise ConfigError(f"Shell cannot set the variable {name!r}. Give a plain name and a string.")
-        self._root, self._given = Workspace(root, "Shell", writable=writable, shared=shared), sandbox
+        self._root = Workspace(root, "Shell", writable=writable, shared=shared)
+        self._given = sandbox
         self._exposed = checked_exposed(listed(expose, "Shell", "expose"), "Shell")
         self._guards_git = writable and not writable_git and sandbox is not False
         self._within = Confinement(
@@ -109,7 +110,7 @@ class Shell(Augment):
 
     async def prepare(self, host: Host) -> None:
         try:
-            await check_sandbox(await self._sandbox(host), replace(self._within, seconds=_TRIAL.seconds))
+            await check_sandbox(await self._sandbox(host), replace(self._within, seconds=_PROBE.seconds))
         except ConfigError as error:
             raise ConfigError(f"{error} {_OPT_OUT}") from None
 
@@ -159,7 +160,8 @@ class Shell(Augment):
         elsewhere = [str(each) for each in guard.hidden if root not in each.parents]
         read_only = list(map(str, guard.read_only))
         if not getattr(sandbox, "keeps_read_only", False):
-            hidden, read_only = hidden + read_only, []
+            hidden = hidden + read_only
+            read_only = []
         return replace(self._within, hidden=hidden, hidden_elsewhere=elsewhere, read_only=read_only)
 
     async def _run(

@@ -22,7 +22,7 @@ from perdure.capabilities.private_files import LINKED, PrivateFiles, real
 from perdure.kernel.core.errors import NotExecuted
 from perdure.kernel.tools.sandbox import PRIVATE
 
-SLACK = 60
+GRACE_SECONDS = 60
 """The seconds beyond its timeout for which a command may still be running or being looked over."""
 
 
@@ -37,8 +37,12 @@ class _Found:
 
 
 class Guard:
+    """What one command may not see or change. Making it searches the root."""
+
     def __init__(self, root: Path, private: PrivateFiles, guards_git: bool, seconds: float) -> None:
-        self._root, self._private, self._guards_git = root, private, guards_git
+        self._root = root
+        self._private = private
+        self._guards_git = guards_git
         self._notes = root / PRIVATE / "commands"
         self._note = self._notes / f"{secrets.token_hex(8)}.json"
         self._stale: list[Path] = []
@@ -55,10 +59,12 @@ class Guard:
         self._remember(found.linked - private.remembered)
         self.read_only: list[Path] = []
         if guards_git:
-            self._take_stock(found.repositories, [*earlier, *self._read_notes()])
-            self._write_note(time.time() + seconds + SLACK)
+            self._protect_controls(found.repositories, [*earlier, *self._read_notes()])
+            self._write_note(time.time() + seconds + GRACE_SECONDS)
 
-    def _take_stock(self, repositories: set[Path], notes: list[tuple[float, set[str]]]) -> None:
+    def _protect_controls(self, repositories: set[Path], notes: list[tuple[float, set[str]]]) -> None:
+        """Note which of Git's controls are the user's own, and make those read-only."""
+
         def is_users(path: Path) -> bool:
             try:
                 changed = path.lstat().st_ctime
@@ -73,14 +79,17 @@ class Guard:
         self.read_only = sorted(each for each in inside if inside.isdisjoint(each.parents))
 
     def _controls(self) -> set[Path]:
-        """Of the user's repositories. Those of a command's are not read, as they could name anything."""
+        """The paths that make Git run programs for the user's repositories.
+
+        A repository that a command made is not read, as its settings could name anything.
+        """
         named = [each for repository in self._repositories for each in git.controls(repository)]
         named += git.controls_above(self._root.parent)
         plain = {Path(os.path.normpath(each)) for each in named} | set(map(real, named))
         return {each for each in plain if each.is_relative_to(self._root)}
 
     def disable_new_controls(self) -> list[str]:
-        """Once the command has ended. Gives what was renamed, from the root."""
+        """Rename the controls that the command made, and give their paths from the root."""
         if not self._guards_git:
             return []
         found = self._search(unlock=True)
@@ -115,7 +124,8 @@ class Guard:
         return name
 
     def _search(self, unlock: bool = False) -> _Found:
-        found, ahead = _Found(), [str(self._root)]
+        found = _Found()
+        ahead = [str(self._root)]
         private = str(self._root / PRIVATE)
         while ahead:
             folder = ahead.pop()
@@ -146,7 +156,7 @@ class Guard:
             found.repositories.add(path)
 
     def _read_notes(self) -> Iterator[tuple[float, set[str]]]:
-        """Each gives the time by which its command had ended, and the controls from before it."""
+        """For each note: the time by which its command had ended, and the controls from before it."""
         for path in self._notes.glob("*.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 note = json.loads(path.read_bytes())
@@ -175,12 +185,12 @@ class Guard:
 
 
 def _identity(path: Path) -> str:
-    """A link that leads somewhere else is another control."""
+    """A control's path with its target, since a link that leads somewhere else is another control."""
     return f"{path}\0{real(path)}"
 
 
 def _unlock(folder: Path) -> None:
-    """A command may take a folder's permissions away, to keep what it holds from being found or renamed."""
+    """Give a folder its owner's permissions back. A command may remove them to hide what it holds."""
     with suppress(OSError):
         mode = folder.lstat().st_mode
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
 from itertools import islice
@@ -15,22 +16,37 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agents.tool import FunctionTool
-from perdure.capabilities.decoding import MISREAD, seems_misread
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.front_matter import front_matter
-from perdure.capabilities.reading import Unreadable, barred, bytes_inside, decoded, shown, stamp, visible
+from perdure.capabilities.reading import (
+    Unreadable,
+    bytes_inside,
+    decoded,
+    encoding_warning,
+    is_visible,
+    printable_name,
+    stamp,
+    why_refused,
+)
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_SKILLS = 500
+"""Every skill's description is in every prompt, so more would fill the window."""
 MAX_FOLDERS = 5000
+"""The folder is searched for each prompt. This bounds the cost of one that was given by mistake."""
 MAX_DEPTH = 4
+"""Enough for a collection of plugins, as in `plugins/NAME/skills/NAME`."""
 MAX_BYTES = 4 * 2**20
+"""Of one file. That is already more text than a model's window holds."""
 MAX_NAME = 64
+"""The limit of the Agent Skills format."""
 MAX_DESCRIPTION = 2048
+"""Twice the format's limit, which real skills exceed."""
 MAX_LISTED = 200
+"""The files that `load_skill` names. A skill that bundles a library would drown its instructions."""
 _PAPERWORK = re.compile(r"readme|licen[cs]e|changelog|contributing")
 
 logger = logging.getLogger("perdure")
@@ -41,7 +57,8 @@ class Skill:
     name: str
     description: str
     file: Path
-    misread: bool
+    warning: str
+    """Why its text may be garbled, or empty."""
 
 
 class Skills(Augment):
@@ -126,7 +143,9 @@ def _scan(root: Path, follow_links: bool) -> tuple[dict[str, Skill], list[str]]:
     skills: dict[str, Skill] = {}
     faults: list[str] = []
     root = root.resolve()
+    found_any = False
     for file in _skill_files(root, follow_links, faults):
+        found_any = True
         if len(skills) == MAX_SKILLS:
             faults.append(f"Only the first {MAX_SKILLS} skills were loaded.")
             break
@@ -134,51 +153,72 @@ def _scan(root: Path, follow_links: bool) -> tuple[dict[str, Skill], list[str]]:
             skill = _parsed(file.parent.resolve() / file.name, stamp(file))
             if skill and (first := skills.setdefault(skill.name, skill)).file != skill.file:
                 raise Unreadable(f"has the name {first.name}, which another skill has")
-            if skill and skill.misread:
-                faults.append(f"{shown(file, root)} {MISREAD}.")
+            if skill and skill.warning:
+                faults.append(f"{printable_name(file, root)} {skill.warning}.")
         except Unreadable as error:
-            faults.append(f"{shown(file, root)} {error}, so it was skipped.")
+            faults.append(f"{printable_name(file, root)} {error}, so it was skipped.")
+    if not found_any and not faults:
+        faults.append("No folder here has a file named SKILL.md.")
     return skills, faults
 
 
 def _skill_files(root: Path, follow_links: bool, faults: list[str]) -> Iterator[Path]:
-    """The shallowest first."""
+    """Each SKILL.md under `root`, the shallowest first. What is skipped is added to `faults`."""
     folders = deque([(root, 0)])
     for _ in range(MAX_FOLDERS):
         folder, depth = folders.popleft()
         try:
             names = sorted(os.listdir(folder))
         except OSError as error:
-            faults.append(f"{shown(folder, root)} cannot be read: {error.strerror}, so it was skipped.")
+            faults.append(
+                f"{printable_name(folder, root)} cannot be read: {error.strerror}, so it was skipped."
+            )
             names = []
         if own := [name for name in names if name.lower() == "skill.md"]:
             yield folder / own[0]
         else:
             faults.extend(
-                f"{shown(folder / name, root)} was skipped: a skill is a folder with a file named SKILL.md."
+                f"{printable_name(folder / name, root)} was skipped: "
+                "a skill is a folder with a file named SKILL.md."
                 for name in names
                 if _meant_as_skill(folder / name, depth)
             )
-        if not own and depth < MAX_DEPTH:
-            for inner in filter(os.path.isdir, (folder / name for name in names if visible(name))):
-                if follow_links or not (why := barred(root, inner)):
-                    folders.append((inner, depth + 1))
-                else:
-                    faults.append(f"{shown(inner, root)} {why}, so it was skipped.")
+        inner_folders = [folder / name for name in names if not own and os.path.isdir(folder / name)]
+        for inner in inner_folders:
+            label = printable_name(inner, root)
+            if not is_visible(inner.name):
+                if _holds_skills(inner):
+                    faults.append(f"{label} is hidden, so its skills were skipped. Rename it.")
+            elif not follow_links and (why := why_refused(root, inner)):
+                faults.append(f"{label} {why}, so it was skipped.")
+            elif depth == MAX_DEPTH:
+                faults.append(f"{label} is over {MAX_DEPTH} folders deep, so it was skipped.")
+            else:
+                folders.append((inner, depth + 1))
         if not folders:
             return
     faults.append(f"Only the first {MAX_FOLDERS:,} folders were searched.")
 
 
+def _holds_skills(folder: Path) -> bool:
+    """Whether a hidden folder has a skill near its top, as `.curated/NAME` and `.claude/skills/NAME` do."""
+    if not folder.name.startswith(".") or folder.name == ".git" or folder.is_symlink():
+        return False
+    patterns = ("SKILL.md", "*/SKILL.md", "skills/*/SKILL.md")
+    with suppress(OSError):
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+    return False
+
+
 def _meant_as_skill(path: Path, depth: int) -> bool:
     name = path.name.lower()
     flat = not depth and name.endswith(".md") and not _PAPERWORK.match(name)
-    return visible(name) and (flat or name.startswith(("skill.", "skills.md"))) and os.path.isfile(path)
+    return is_visible(name) and (flat or name.startswith(("skill.", "skills.md"))) and os.path.isfile(path)
 
 
 @functools.lru_cache(4096)
 def _parsed(file: Path, version: tuple[int, ...]) -> Skill | None:
-    """None for a skill that its author keeps from models."""
+    """The skill in a file, or None if its author keeps it from models. `version` is the cache's key."""
     data = bytes_inside(file.parent, file, MAX_BYTES)
     fields, body = front_matter(decoded(data))
     if fields.get("disable-model-invocation", "").lower().startswith(("true", "yes")):
@@ -188,7 +228,7 @@ def _parsed(file: Path, version: tuple[int, ...]) -> Skill | None:
     if not description:
         raise Unreadable("has neither a description nor instructions")
     name = _name(fields.get("name", "").partition(" #")[0]) or _name(file.parent.name) or "skill"
-    return Skill(name, description[:MAX_DESCRIPTION], file, seems_misread(data))
+    return Skill(name, description[:MAX_DESCRIPTION], file, encoding_warning(data))
 
 
 def _name(given: str) -> str:
@@ -202,7 +242,8 @@ def _name(given: str) -> str:
 def _instructions(skill: Skill) -> str:
     _, body = front_matter(_text(skill, skill.file.name))
     files = list(islice(_bundled(skill), MAX_LISTED + 1))
-    files[MAX_LISTED:] = ["(and more)"] * (len(files) > MAX_LISTED)
+    if len(files) > MAX_LISTED:
+        files[MAX_LISTED:] = ["(and more)"]
     listing = ["", "This skill's files, for read_skill_file:", *files] if files else []
     return "\n".join([body.strip() or skill.description, *listing])
 
@@ -210,14 +251,15 @@ def _instructions(skill: Skill) -> str:
 def _bundled(skill: Skill) -> Iterator[str]:
     root = skill.file.parent
     for folder, folders, names in os.walk(root):
-        folders[:] = sorted(filter(visible, folders))
-        for path in (Path(folder, name) for name in sorted(filter(visible, names))):
-            if path != skill.file and not barred(root, path):
-                yield shown(path, root)
+        folders[:] = sorted(filter(is_visible, folders))
+        for path in (Path(folder, name) for name in sorted(filter(is_visible, names))):
+            if path != skill.file and not why_refused(root, path):
+                yield printable_name(path, root)
 
 
 def _text(skill: Skill, path: str) -> str:
-    root, within = skill.file.parent, Path(path.strip().replace("\\", "/"))
+    root = skill.file.parent
+    within = Path(path.strip().replace("\\", "/"))
     try:
         if any(part.startswith(".") and part != ".." for part in within.parts):
             raise Unreadable("is hidden")

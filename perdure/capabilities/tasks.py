@@ -15,7 +15,9 @@ from perdure.kernel.storage.tasks import Task, TaskStatus, TaskStore
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_OPEN = 200
+"""Open tasks are shown to the model with every input, so their number is bounded."""
 CLOSED_SHOWN = 50
+"""The latest closed tasks that are listed: enough to show what has just been done."""
 
 
 def _lines(tasks: Iterable[Task]) -> str:

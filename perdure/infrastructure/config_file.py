@@ -28,7 +28,7 @@ _PASTED = {
 
 
 class ConfigFile:
-    """That of the project's folder. A missing file is an empty one.
+    """The `perdure.toml` in the project's folder. A missing file is an empty one.
 
     Given no `environment`, it is the command line's, and first exports `.env`.
     """
@@ -43,8 +43,11 @@ class ConfigFile:
         self.folder = self._environment.folders[-1]
         self.path = self.folder / project.CONFIG_FILE
         self.env_files = [(each / env_file.ENV_FILE).absolute() for each in self._environment.folders]
-        self._text = env_file.text_of(self.path)
+        file = env_file.read(self.path)
+        self._text = file.text
         self._whole = _parse(self._text, self.path)
+        if env_file.is_garbled(str(self._whole), file):
+            raise ConfigError(f"{self.path} is not UTF-8, and its encoding is uncertain. Save it as UTF-8.")
         self._substituted: dict[str, str] = {}
         self.profile = self._environment.get(PROFILE)
         own = {key: value for key, value in self._whole.items() if key != "profiles"}
@@ -71,7 +74,7 @@ class ConfigFile:
         return f"{dotted(path)} in {self.path}"
 
     def expanded(self, value: Any, path: KeyPath = (), verbatim: Collection[str] = ()) -> Any:
-        """With its variables filled in, except in the text of the keys that are `verbatim`.
+        """The value with its variables filled in, except in the text of the keys that are `verbatim`.
 
         The paths of declared agents start at the file's folder, wherever the program was started.
         """
@@ -113,7 +116,7 @@ class ConfigFile:
         return str(default)
 
     def masked(self, text: str) -> str:
-        """With the names of the variables that were filled in, in place of their values."""
+        """The text with each variable's name in place of the value that was filled in for it."""
         if not self._substituted:
             return text
         values = "|".join(map(re.escape, sorted(self._substituted, key=len, reverse=True)))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from perdure.infrastructure import project
 from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.text import Decoded, decode
 
 if TYPE_CHECKING:
     from dotenv.parser import Binding
@@ -16,9 +17,10 @@ if TYPE_CHECKING:
 ENV_FILE = ".env"
 URL_VARIABLE = "PERDURE_URL"
 MAX_BYTES = 2**20
+"""Real files of settings have a few thousand bytes. One this large is another file under that name."""
 _CURLY = "\u201c\u201d\u2018\u2019\u201e"
+_EMPTY = Decoded("", "utf-8", is_guess=False)
 _NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
-_NOT_TEXT = re.compile("\ufffd")
 
 
 class _Entry(NamedTuple):
@@ -42,7 +44,7 @@ def project_folders() -> list[Path]:
 def _may_choose_database(folder: Path) -> bool:
     path = folder / ENV_FILE
     try:
-        return URL_VARIABLE in map(str.upper, _parse(_decoded(path), path, {}))
+        return URL_VARIABLE in map(str.upper, _parse(read(path), path, {}))
     except ConfigError:
         return os.path.lexists(path)
 
@@ -61,12 +63,12 @@ class Environment:
         for folder in reversed(self.folders):
             path = folder / ENV_FILE
             try:
-                self._entries = _parse(_decoded(path), path, self._entries)
+                self._entries = _parse(read(path), path, self._entries)
             except ConfigError as error:
                 self.unreadable.append(str(error))
 
     def get(self, name: str) -> str:
-        """Empty if it is unset. Raises `ConfigError` if its line cannot be read."""
+        """The value of a variable, or "" if it is unset. Raises `ConfigError` if its line cannot be read."""
         if value := os.environ.get(name, "").strip():
             return value
         entry = self._entries.get(name)
@@ -75,7 +77,7 @@ class Environment:
         return entry.value.strip() if entry else ""
 
     def names(self, prefix: str) -> list[str]:
-        """Those that begin with it, in any case, and are set."""
+        """The variables that are set and begin with `prefix`, in upper or lower case."""
         return [
             name
             for name in {*os.environ, *self._entries}
@@ -92,7 +94,7 @@ class Environment:
         return (entry.file, entry.line) if entry and entry.value.strip() == self.get(name) else None
 
     def export(self) -> None:
-        """For a program that owns its process and its `.env`. A variable that has a value keeps it."""
+        """Add the variables to `os.environ`, for a program that owns its process. One that is set stays."""
         if faults := [entry for entry in self._entries.values() if entry.fault]:
             raise ConfigError(min(faults, key=lambda entry: entry.line).fault)
         for name, entry in self._entries.items():
@@ -100,53 +102,54 @@ class Environment:
                 os.environ[name] = entry.value
 
 
-def text_of(path: Path) -> str:
-    """Empty if there is no such file."""
-    if _NOT_TEXT.search(text := _decoded(path)):
-        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
-    return text
+def is_garbled(value: str, file: Decoded) -> bool:
+    """Whether a value may differ from what was typed. A password must not depend on a guessed encoding."""
+    return "\ufffd" in value or (file.is_guess and not value.isascii())
 
 
-def _decoded(path: Path) -> str:
+def read(path: Path) -> Decoded:
+    """The text of a file of settings, which is empty if there is no such file."""
     try:
         if path.is_dir() and path.name == ENV_FILE:  # a common name for a virtual environment
-            return ""
+            return _EMPTY
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         if path.is_symlink():
             raise ConfigError(f"{path} cannot be read: it is a link to nothing. Mend or remove it.") from None
-        return ""
+        return _EMPTY
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Mend or remove it.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is too large: the limit is {MAX_BYTES:,} bytes.")
-    # Windows editors and PowerShell save with a byte order mark, or as UTF-16.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    if "\0" in text:  # UTF-16 without the mark, in which no name would be recognized
-        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    decoded = decode(data)
+    if decoded is None or "\0" in decoded.text:
+        raise ConfigError(f"{path} is not text in one encoding. Save it as UTF-8.")
+    return decoded._replace(text=decoded.text.removesuffix("\x1a"))  # `copy a+b` on Windows ends a file so
 
 
-def _parse(text: str, path: Path, above: dict[str, _Entry]) -> dict[str, _Entry]:
+def _parse(file: Decoded, path: Path, above: dict[str, _Entry]) -> dict[str, _Entry]:
     """The entries of this file, over those of the files `above` it."""
-    if not text:
+    if not file.text:
         return above
     from dotenv.variables import Variable, parse_variables
 
     entries = dict(above)
     known = {name: value for name, value in os.environ.items() if value}
     scope = {name: entry.value for name, entry in above.items()} | known
-    for line, (key, value, (source, _), failed) in _bindings(text):
+    for line, (key, value, (source, _), failed) in _bindings(file.text):
         # The line is never quoted, as it may hold a secret.
         place = f"{path}, line {line},"
         if key is None or value is None or failed or not _NAME.fullmatch(key):
-            meant = _NAME.search(source.strip().removeprefix("export ").removeprefix("set "))
             fault = f"{place} cannot be read. Write NAME=value, and close quotes."
-            entries[meant[0] if meant else ""] = _Entry("", path, line, fault)
+            # An open quote swallows the lines up to the next one. Their variables must not pass for unset.
+            for each in source.strip().split("\n"):
+                meant = _NAME.search(each.strip().removeprefix("export ").removeprefix("set "))
+                if not each.lstrip().startswith("#"):
+                    entries[meant[0] if meant else ""] = _Entry("", path, line, fault)
         elif value and value[0] in _CURLY and value[-1] in _CURLY:
             entries[key] = _Entry("", path, line, f'{key} in {place} has curly quotes. Use straight ones: ".')
-        elif _NOT_TEXT.search(value):
+        elif is_garbled(value, file):
             entries[key] = _Entry("", path, line, f"{key} in {place} is not UTF-8. Save the file as UTF-8.")
         else:
             fault = ""
@@ -169,16 +172,12 @@ def _parse(text: str, path: Path, above: dict[str, _Entry]) -> dict[str, _Entry]
     return entries
 
 
-def _bindings(text: str, first: int = 1) -> Iterator[tuple[int, "Binding"]]:
-    """Each with the line that it starts on. Blank lines and comments are left out."""
+def _bindings(text: str) -> Iterator[tuple[int, "Binding"]]:
+    """Each assignment, with the line that it starts on. Blank lines and comments are left out."""
     from dotenv.parser import parse_stream
 
     for binding in parse_stream(io.StringIO(text)):
         source, start = binding.original
-        line = first - 1 + start + source[: len(source) - len(source.lstrip())].count("\n")
-        if binding.error and len(lines := source.strip().split("\n")) > 1:
-            # An open quote swallows the lines up to the next one, and those may be good.
-            for number, each in enumerate(lines, line):
-                yield from _bindings(each, number)
-        elif binding.error or binding.key is not None:
+        line = start + source[: len(source) - len(source.lstrip())].count("\n")
+        if binding.error or binding.key is not None:
             yield line, binding

@@ -12,6 +12,7 @@ EXTRAS = {
     "chains": "pydantic_monty",
     "mcp": "mcp",
     "embeddings": "onnxruntime",
+    "office": "office_oxide",
     "otel": "opentelemetry.sdk",
     "pdf": "pypdf",
     "vectors": "numpy",

@@ -164,7 +164,7 @@ async def test_a_file_keeps_its_encoding_line_ends_and_mode(root, mark, encoding
     file.chmod(0o751)
     head, _, text = (await use(Files(root), "read_file", path="a.txt")).partition("\n")
     assert text.startswith("café\ntwo\nend")
-    change = {"path": "a.txt", "version": head[9:-1], "edits": [{"old": "é\ntwo", "new": "é\nzwölf"}]}
+    change = {"path": "a.txt", "version": head[9:25], "edits": [{"old": "é\ntwo", "new": "é\nzwölf"}]}
     await use(Files(root, approval=False), "propose_changes", changes=[change])
     assert file.read_bytes() == saved("zwölf") and file.stat().st_mode & 0o7777 == 0o751
 

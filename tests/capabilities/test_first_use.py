@@ -9,11 +9,10 @@ import pytest
 import perdure
 from perdure import ConfigError
 from perdure.capabilities import MCP, Chains, Files, Graph, Knowledge, Memories, Shell, Skills
-from perdure.capabilities.decoding import seems_misread
 from perdure.capabilities.knowledge import documents
 from tests.capabilities.obedient import obedient, order
 
-RUSSIAN = "Возврат товара возможен в течение месяца.".encode("cp1251")
+AMBIGUOUS = "şifre".encode("cp1254")
 
 
 def serving(*augments, **options):
@@ -67,24 +66,19 @@ async def test_a_requests_command_has_its_tenant_quoted():
     ]
 
 
-def test_other_scripts_are_told_from_western_text():
-    assert seems_misread(RUSSIAN) and seems_misread("返品は三十日以内にお願いします。".encode("shift_jis"))
-    assert not seems_misread("Hétérogénéité, « déjà » généré. Größe, päivää ————————".encode("cp1252"))
-
-
 async def test_what_is_garbled_misnamed_or_empty_is_in_the_log_and_in_health(tmp_path, caplog):
-    for name in ("skills/flat.md", "skills/README.md", "skills/a/SKILL.md.txt", "docs/ru.txt", "none/a.csv"):
+    for name in ("skills/flat.md", "skills/README.md", "skills/a/SKILL.md.txt", "docs/tr.txt", "none/a.json"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(RUSSIAN)
+        (tmp_path / name).write_bytes(AMBIGUOUS)
     folders = [Knowledge(tmp_path / name, name=name) for name in ("docs", "none")]
     async with serving(Skills(tmp_path / "skills"), Files(tmp_path), *folders) as rt:
-        assert "another encoding" in await use(rt, "read_file", path="docs/ru.txt")
-        assert (await use(rt, "none", query="ru"), len(json.loads(await use(rt, "docs", query="ru")))) == (
+        assert "another encoding" in await use(rt, "read_file", path="docs/tr.txt")
+        assert (await use(rt, "none", query="tr"), len(json.loads(await use(rt, "docs", query="tr")))) == (
             "[]",
             1,
         )
         health = " ".join(each.detail for each in (await rt.health()).values())
-    for words in ("flat.md", "SKILL.md.txt", "ru.txt was read as", "nothing to search"):
+    for words in ("flat.md", "SKILL.md.txt", "tr.txt was read as", "nothing to search"):
         assert words in health and caplog.text.count(words) == 1
     assert "README" not in health
 

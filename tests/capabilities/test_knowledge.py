@@ -194,7 +194,12 @@ async def test_html_is_read_as_a_browser_shows_it(docs):
         "<p>Z<b>ebra</b> &amp;\n  foal<table><tr><td>1<td>2</table>"
     )
     (docs / "a.HTML").write_bytes(page.encode("cp1251"))
-    cited = {"file": "a.HTML", "place": "lines 3-4", "heading": "Цены", "text": "Zebra & foal\n1 | 2"}
+    cited = {
+        "file": "a.HTML",
+        "place": "part 1",
+        "heading": "Цены",
+        "text": "Zebra & foal\n\n| 1 | 2 |\n| --- | --- |",
+    }
     assert await found(docs, "zebra") == [cited]
 
 
@@ -223,7 +228,9 @@ async def test_each_unreadable_file_is_named_once_and_skipped(docs, caplog):
         "locked.pdf needs a password": pdf("A receipt", password="x"),
         "scan.pdf has no text": pdf(""),
         "zeros.txt is not text": bytes(100),
-        "memo.docx is an office document": b"PK",
+        "memo.docx is damaged": b"PK",
+        "memo.odt is in a format that is not read": b"PK",
+        "deep.html has elements nested": b"<div>" * 2000 + b"A receipt",
     }
     for fault, data in bad.items():
         (docs / fault.split()[0]).write_bytes(data)

@@ -85,9 +85,9 @@ async def test_a_new_database_inside_another_project_is_announced(lay_out, tmp_p
         lambda path: path.symlink_to("unmounted"),
         lambda path: path.symlink_to(path.name),
         lambda path: path.write_text("#" * 2**21),
-        lambda path: path.write_text("PERDURE_URL=sqlite:///a.db", "utf-16-le"),
+        lambda path: path.write_bytes(b"A=1\n" * 200 + "PERDURE_URL=sqlite:///a.db".encode("utf-16-le")),
     ],
-    ids=["link to nothing", "loop", "too large", "UTF-16 with no mark"],
+    ids=["link to nothing", "loop", "too large", "two encodings"],
 )
 async def test_an_unreadable_env_file_is_an_error_unless_a_url_is_given(
     lay_out, tmp_path, monkeypatch, spoil

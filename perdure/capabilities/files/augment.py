@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from perdure.agents.extensions import listed
 from perdure.agents.tool import FunctionTool
-from perdure.capabilities.decoding import MISREAD, seems_misread
 from perdure.capabilities.files import text
 from perdure.capabilities.files.journal import Entry, Journal, settled
 from perdure.capabilities.files.plan import Change, planned
@@ -25,8 +24,9 @@ from perdure.kernel.tools.tool import Approval, ToolContext
 T = TypeVar("T")
 
 PAGE = 40_000
-"""The characters that one read gives."""
+"""The characters that one read gives, which is within what a model is shown of one result."""
 LISTED = 1000
+"""The names that one listing gives, which take about as much of the window as one read."""
 
 
 class _Proposal(dict[str, Any]):
@@ -34,7 +34,10 @@ class _Proposal(dict[str, Any]):
 
 
 class _ProposingTool(FunctionTool[..., Any]):
-    """It marks its arguments. A policy also sees the calls of child agents, which may have other roots."""
+    """A tool that marks its arguments, so that the policy of its own `Files` can recognize them.
+
+    A policy also sees the calls of child agents, which may have other roots.
+    """
 
     def validate(self, arguments: Mapping[str, Any]) -> _Proposal:
         return self._marked(super().validate(arguments))
@@ -115,7 +118,8 @@ class Files(Augment):
         return replace(self._approval, prompt="".join(step.diff for step in steps) + total)
 
     async def _in_root(self, meta: RunMeta, work: Callable[[Tree], T]) -> T:
-        root, runtime = await self._root.of(meta), await meta.host.store(RuntimeFiles)
+        root = await self._root.of(meta)
+        runtime = await meta.host.store(RuntimeFiles)
 
         def locked() -> T:
             tree = Tree(root, PrivateFiles(root, runtime, self._exposed), not self._writable_git)
@@ -133,11 +137,11 @@ class Files(Augment):
         stored = await self._in_root(ctx, lambda tree: tree.read(tree.locate(path)))
         if stored is None:
             raise InvalidInput(f"There is no file {path}. Use list_files to see what there is.")
-        whole = text.readable(path, stored.data)
-        more = _more(offset, PAGE, len(whole), "characters")
-        doubt = f"it {MISREAD}" if seems_misread(stored.data) else ""
+        decoded = await asyncio.to_thread(text.readable, path, stored.data)
+        more = _more(offset, PAGE, len(decoded.text), "characters")
+        doubt = f"it {decoded.warning}" if decoded.is_guess else ""
         notes = "; ".join(filter(None, [f"version {version_of(stored.data)}", more, doubt]))
-        return f"[{notes}]\n{whole[offset : offset + PAGE]}"
+        return f"[{notes}]\n{decoded.text[offset : offset + PAGE]}"
 
     async def _list(self, ctx: ToolContext[Any], path: str = ".", offset: int = 0) -> str:
         """List a folder in the workspace. The names of folders end in a slash.
@@ -147,7 +151,10 @@ class Files(Augment):
         """
         names = await self._in_root(ctx, lambda tree: tree.names(tree.locate(path)))
         more = _more(offset, LISTED, len(names), "names")
-        return "\n".join(names[offset : offset + LISTED] + [f"[{more}]"] * bool(more)) or "[empty]"
+        page = names[offset : offset + LISTED]
+        if more:
+            page.append(f"[{more}]")
+        return "\n".join(page) or "[empty]"
 
     async def _propose(self, ctx: ToolContext[Any], changes: list[Change]) -> str:
         """Create, edit or delete files. Put all that belongs together in one call: all is applied, or none.

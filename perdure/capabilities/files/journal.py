@@ -21,9 +21,11 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
 KEEP_RECEIPTS = 30 * 86_400
+"""Thirty days, in seconds. A crashed run may wait that long for a worker to ask about its plan."""
 
 _HOME = f"{PRIVATE}/plans"
-_OPEN, _RECEIPTS = f"{_HOME}/open", f"{_HOME}/receipts"
+_OPEN = f"{_HOME}/open"
+_RECEIPTS = f"{_HOME}/receipts"
 
 
 class Entry(NamedTuple):
@@ -51,21 +53,25 @@ def settled(tree: Tree) -> Iterator[None]:
 
 
 class Journal:
-    """One plan's. Use it only inside `settled`."""
+    """The staged files and the manifest of one plan. Use it only inside `settled`."""
 
     def __init__(self, tree: Tree, name: str) -> None:
-        self._tree, self._folder, self._receipt = tree, f"{_OPEN}/{name}", f"{_RECEIPTS}/{name}"
-        self._manifest, self._undoing = f"{self._folder}/manifest", f"{self._folder}/undoing"
+        self._tree = tree
+        self._folder = f"{_OPEN}/{name}"
+        self._receipt = f"{_RECEIPTS}/{name}"
+        self._manifest = f"{self._folder}/manifest"
+        self._undoing = f"{self._folder}/undoing"
 
     @classmethod
     def of(cls, tree: Tree, tenant: str, key: str) -> "Journal":
         return cls(tree, hashlib.sha256(json.dumps([tenant, key]).encode()).hexdigest()[:32])
 
     def applied(self) -> list[Entry] | None:
+        """The plan's entries if it has a receipt, or else None."""
         return self._entries(self._receipt)
 
     def apply(self, steps: Sequence[Step]) -> list[Entry]:
-        """Raises `InvalidInput` if it left everything as it was."""
+        """Stage the plan and finish it. Raises `InvalidInput` if everything was left as it was."""
         try:
             self._stage(steps)
         except OSError as error:
@@ -79,7 +85,8 @@ class Journal:
         raise InvalidInput(f"The plan was not applied. {problem}")
 
     def _stage(self, steps: Sequence[Step]) -> None:
-        tree, entries = self._tree, []
+        tree = self._tree
+        entries = []
         with suppress(FileExistsError):
             tree.write(f"{_HOME}/.gitignore", b"*\n")
         with tree.folder(self._folder, create=True) as folder:
@@ -98,7 +105,10 @@ class Journal:
         tree.move(f"{self._manifest}.part", self._manifest)
 
     def _seal(self, manifest: str) -> str:
-        """A name that no copy keeps. Without it, a cloned repository could bring a plan that nobody saw."""
+        """The name of a marker that ties a manifest to its inode, which no copy keeps.
+
+        Without it, a cloned repository could bring a plan that nobody approved.
+        """
         status = os.lstat(self._tree.root / manifest)
         return f"{self._folder}/seal-{status.st_ino}-{status.st_mtime_ns}"
 
@@ -137,7 +147,7 @@ class Journal:
         return ""
 
     def _back(self, entries: Sequence[Entry]) -> None:
-        """What somebody has written since is left alone."""
+        """Undo the moves that were made. A file that somebody has written since is left alone."""
         for number, entry in reversed(list(enumerate(entries))):
             if self._moved(number, entry) and self._is_at(entry.path, entry.after):
                 if entry.before is None:

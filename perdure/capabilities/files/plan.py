@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from perdure.capabilities.decoding import storable
 from perdure.capabilities.files import text
 from perdure.capabilities.files.tree import MAX_FILE, Stored, Tree, version_of
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.text import storable, with_line_feeds
 
 MAX_CHANGES = 200
+"""Files in one plan. A person must be able to review it, and other workers wait while it is applied."""
 MAX_EDITS = 200
+"""Edits of one file. Each searches the whole text."""
 MAX_DIFF = 1_000_000
+"""In characters. The diff is stored in the request for approval, and shown whole."""
 
 
 class Edit(BaseModel):
@@ -40,7 +43,7 @@ class Change(BaseModel):
 
 
 class Step(NamedTuple):
-    """None stands for no file."""
+    """The change to one file. None in `before` or `after` stands for no file."""
 
     path: str
     before: Stored | None
@@ -49,13 +52,15 @@ class Step(NamedTuple):
 
 
 def planned(tree: Tree, changes: Sequence[Change]) -> list[Step]:
+    """Check the changes against the files as they are, and work out each one's bytes and diff."""
     if not 1 <= len(changes) <= MAX_CHANGES:
         raise InvalidInput(f"A plan changes 1 to {MAX_CHANGES} files, and this has {len(changes):,}.")
     steps: list[Step] = []
     for change in changes:
         step = _step(tree, change)
         for other in steps:
-            one, two = PurePosixPath(step.path), PurePosixPath(other.path)
+            one = PurePosixPath(step.path)
+            two = PurePosixPath(other.path)
             if one.is_relative_to(two) or two.is_relative_to(one):
                 raise InvalidInput(
                     f"{one} clashes with {two}. Give each file one change, with all its edits."
@@ -80,9 +85,11 @@ def _step(tree: Tree, change: Change) -> Step:
     if before is None:
         if change.content is None:
             raise InvalidInput(f"There is no file {path}. To create it, give its content.")
-        old, new, after = None, change.content, change.content.encode()
+        old = None
+        new = change.content
+        after = change.content.encode()
     else:
-        old = text.readable(path, before.data)
+        old = text.readable(path, before.data).text
         if change.delete:
             tree.check_may_write(path, "")
             return Step(path, before, None, text.unified(path, old, None))
@@ -95,14 +102,14 @@ def _step(tree: Tree, change: Change) -> Step:
 
 
 def _edited(path: str, original: str, change: Change) -> str:
-    result = original if change.content is None else text.with_line_feeds(change.content)
+    result = original if change.content is None else with_line_feeds(change.content)
     for number, edit in enumerate(change.edits, 1):
-        old = text.with_line_feeds(edit.old)
+        old = with_line_feeds(edit.old)
         if old not in result:
             raise InvalidInput(f"The old text of edit {number} is not in {path}. Copy it exactly.")
         if result.find(old) != result.rfind(old):
             raise InvalidInput(f"The old text of edit {number} is in {path} more than once. Give more of it.")
-        result = result.replace(old, text.with_line_feeds(edit.new))
+        result = result.replace(old, with_line_feeds(edit.new))
     if result == original:
         raise InvalidInput(f"The change leaves {path} as it is. Leave it out.")
     return result

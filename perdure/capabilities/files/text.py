@@ -5,31 +5,27 @@ import difflib
 import re
 from collections import Counter
 
-from perdure.capabilities.decoding import encoding_of, text_of
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.text import Decoded, decode, with_line_feeds
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _END = re.compile(r"\r\n|\r|\n")
 
 
-def readable(path: str, data: bytes) -> str:
-    if (text := text_of(data)) is None:
+def readable(path: str, data: bytes) -> Decoded:
+    if (decoded := decode(data)) is None:
         raise InvalidInput(f"{path} is not a text file.")
-    return text
+    return decoded
 
 
 def lines(text: str) -> list[str]:
-    """`str.splitlines` would also split at a form feed, which no diff does."""
+    """The lines, with their ends. `str.splitlines` would also split at a form feed, which no diff does."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
-
-
-def with_line_feeds(text: str) -> str:
-    return _END.sub("\n", text)
 
 
 def rewritten(path: str, data: bytes, text: str) -> bytes:
     """`text` in the form of `data`. A line that stays keeps its end, and a new one gets the commonest."""
-    encoding = encoding_of(data) or "utf-8"
+    encoding = readable(path, data).encoding
     if encoding in ("utf-16", "utf-32"):
         encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
     encoding = encoding.removesuffix("-sig")
@@ -37,6 +33,8 @@ def rewritten(path: str, data: bytes, text: str) -> bytes:
         stored = data.decode(encoding)
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is in an unknown encoding, so a change could damage it.") from None
+    if stored.encode(encoding) != data:  # some encodings have two spellings of one character
+        raise InvalidInput(f"{path} is in {encoding}, and a change could damage it. Save it as UTF-8.")
     mark = "\ufeff" * stored.startswith("\ufeff")
     ends = Counter(_END.findall(stored))
     usual = max(ends, key=ends.__getitem__, default="\n")
@@ -52,13 +50,15 @@ def rewritten(path: str, data: bytes, text: str) -> bytes:
         raise InvalidInput(
             f"{path} is in {encoding}, which has no {error.object[error.start]!r}. Write it another way."
         ) from None
-    if text_of(written) != text:
+    read_back = decode(written)
+    # A guess may change with any edit, while the bytes stay right for whoever wrote the file.
+    if read_back is None or (read_back.text != text and not read_back.is_guess):
         raise InvalidInput(f"{path} would not read back as that text in {encoding}. Write it another way.")
     return written
 
 
 def unified(path: str, before: str | None, after: str | None) -> str:
-    """None stands for no file."""
+    """The unified diff of one file. None stands for no file."""
     tab = "\t" * (" " in path)  # it tells `patch` where the name ends
     old = "/dev/null" if before is None else f"a/{path}{tab}"
     new = "/dev/null" if after is None else f"b/{path}{tab}"

@@ -16,7 +16,9 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.tools.sandbox import PRIVATE
 
 MAX_FILE = 5_000_000
+"""In bytes. A file is held in memory and compared whole, and no source file comes near this."""
 MAX_PATH = 1000
+"""In characters, which leaves room for the root within the system's limit on a path."""
 
 
 class Stored(NamedTuple):
@@ -29,10 +31,12 @@ def version_of(data: bytes) -> str:
 
 
 class Tree:
-    """Every method but `locate` takes a path that `locate` gave."""
+    """The files under one root. Every method but `locate` takes a path that `locate` gave."""
 
     def __init__(self, root: Path, private: PrivateFiles | None = None, guards_git: bool = True) -> None:
-        self.root, self._private, self._guards_git = root, private, guards_git
+        self.root = root
+        self._private = private
+        self._guards_git = guards_git
 
     def _is_private(self, path: Path) -> bool:
         return self._private is not None and self._private.has(path)
@@ -58,7 +62,7 @@ class Tree:
 
     @contextmanager
     def folder(self, path: str, create: bool = False) -> Iterator[int]:
-        """Its descriptor."""
+        """Open a folder one name at a time, following no link, and give its file descriptor."""
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         held = os.open(self.root, flags)
         try:
@@ -69,14 +73,15 @@ class Tree:
                     with suppress(FileExistsError):
                         os.mkdir(name, dir_fd=held)
                         os.fsync(held)
-                outer, held = held, os.open(name, flags, dir_fd=held)
+                outer = held
+                held = os.open(name, flags, dir_fd=outer)
                 os.close(outer)
             yield held
         finally:
             os.close(held)
 
     def read(self, path: str) -> Stored | None:
-        """None if there is no such file."""
+        """A file's bytes and status, or None if there is no such file."""
         parent, name = os.path.split(path)
         try:
             with self.folder(parent) as folder:
@@ -101,7 +106,7 @@ class Tree:
         return Stored(data, status)
 
     def names(self, path: str) -> list[str]:
-        """In order. A folder's ends in a slash."""
+        """The sorted names in a folder. The name of a folder ends in a slash."""
         try:
             with self.folder(path) as folder, os.scandir(folder) as entries:
                 return sorted(
@@ -113,7 +118,8 @@ class Tree:
             raise InvalidInput(f"{path} cannot be listed: {error.strerror}.") from None
 
     def move(self, source: str, target: str) -> None:
-        (origin, old), (parent, new) = os.path.split(source), os.path.split(target)
+        origin, old = os.path.split(source)
+        parent, new = os.path.split(target)
         with self.folder(origin) as leaving, self.folder(parent, create=True) as entering:
             os.replace(old, new, src_dir_fd=leaving, dst_dir_fd=entering)
             os.fsync(entering)

@@ -10,7 +10,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from perdure.agents.tool import FunctionTool
-from perdure.capabilities.decoding import MISREAD
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.knowledge.mirror import NOTHING, Mirror
 from perdure.capabilities.search import Index, check_embedder
@@ -24,14 +23,15 @@ from perdure.kernel.storage.search import Memory, Namespace, Passage, VectorStor
 from perdure.kernel.tools.tool import ToolContext
 
 _MIRRORS = 1000
+"""The folders whose last state is remembered. A forgotten one is read again, but not indexed again."""
 _EVERY_TENANT = ""
-"""No tenant can have this name."""
+"""The tenant under which a fixed folder is indexed. No real tenant can have this name."""
 
 logger = logging.getLogger("perdure")
 
 
 class Knowledge(Augment):
-    """Indexes Markdown, text, HTML and PDF files, and follows their changes.
+    """Indexes Markdown, text, HTML, PDF, Word, Excel, PowerPoint and CSV files, and follows their changes.
 
     Args:
         path: A folder that every tenant may search, or a function of the `RunMeta` that gives one.
@@ -60,7 +60,8 @@ class Knowledge(Augment):
         self._parts = embedder, store, vectors
         self._mirrors: WeakKeyDictionary[Host, dict[Namespace, Mirror]] = WeakKeyDictionary()
         self.tools = [FunctionTool(self.search_knowledge, name=name, effect="read", trust=trust)]
-        self._trust, self._tool_name = Trust(trust), self.tools[0].spec.name
+        self._trust = Trust(trust)
+        self._tool_name = self.tools[0].spec.name
 
     async def start(self) -> None:
         self._folder.check()
@@ -79,11 +80,12 @@ class Knowledge(Augment):
         self._folder.check()
         # Tenants' file names stay out of a report on the whole worker.
         shared = [m for each in self._mirrors.values() for m in each.values() if not m.space.tenant]
-        faults = {f"{name} {file.fault}." for m in shared for name, file in m.files.items() if file.fault}
+        files = [each for mirror in shared for each in mirror.files.items()]
+        faults = {f"{name} {file.fault}." for name, file in files if file.fault}
         notes = [NOTHING] if any(m.empty for m in shared) else []
         notes += [f"Skipped: {len(faults)}.", *sorted(faults)[:10]] if faults else []
-        misread = {f"{name} {MISREAD}." for m in shared for name, file in m.files.items() if file.misread}
-        return Health(detail=" ".join([*notes, *sorted(misread)[:10]]))
+        warnings = {f"{name} {file.warning}." for name, file in files if file.warning}
+        return Health(detail=" ".join([*notes, *sorted(warnings)[:10]]))
 
     async def guidance(self, meta: RunMeta) -> str:
         if not meta.caller.trust.reaches(self._trust):
@@ -99,7 +101,8 @@ class Knowledge(Augment):
         Args:
             query: Plain words that the passage is likely to contain.
         """
-        root, fixed = await self._folder.of(ctx), self._folder.fixed
+        root = await self._folder.of(ctx)
+        fixed = self._folder.fixed
         mirror = self._mirror(ctx.host, _EVERY_TENANT if fixed else ctx.tenant, fixed or root)
         index = await Index.open(ctx.host, *self._parts)
         await mirror.update(index, root)
@@ -116,7 +119,8 @@ class Knowledge(Augment):
 
 
 def _cited(passage: Passage) -> dict[str, str]:
-    place, heading = passage.metadata["place"], passage.metadata["heading"]
+    place = passage.metadata["place"]
+    heading = passage.metadata["heading"]
     text = passage.text.partition("\n")[2]
     return {"file": passage.source, "place": place, **({"heading": heading} if heading else {}), "text": text}
 

@@ -1,16 +1,26 @@
-"""Markdown, text, HTML and PDF, each read as lines that know their place."""
+"""Reads each kind of document as lines that know their place.
 
-import codecs
+Libraries turn HTML, Office files and CSV into Markdown, so that headings and tables have one form, and
+markdown-it says where those are. Plain text and PDF have neither. Each library is imported on first use.
+"""
+
+import importlib
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from html.parser import HTMLParser
+from functools import partial
+from typing import Any
 
-from perdure.capabilities.decoding import encoding_of, seems_misread
 from perdure.capabilities.front_matter import front_matter
 from perdure.capabilities.reading import Unreadable, decoded
+
+MAX_CHARACTERS = 20_000_000
+"""Of a document's Markdown: as much as the most passages of one file can hold."""
+
+MAX_HTML_DEPTH = 1024
+"""The deepest that the converter goes. Pages that leave tags open nest far deeper than they look."""
 
 # With no handler, Python prints pypdf's complaints bare, and they name no file.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
@@ -20,155 +30,162 @@ logging.getLogger("pypdf").addHandler(logging.NullHandler())
 class Line:
     text: str
     number: int
-    """Its line in the file or, with `unit` "page", its page."""
+    """The line in the file, or the page of a PDF."""
     level: int = 0
     """From 1 to 6 for a heading."""
-    unit: str = "line"
+    table: int = 0
+    """For a row of a table, the number of the table's first line."""
 
 
-def plain(data: bytes) -> Iterator[Line]:
-    return (Line(text, number) for number, text in enumerate(decoded(data).split("\n"), 1))
+@dataclass(frozen=True, slots=True)
+class Document:
+    lines: list[Line]
+    unit: str
+    """What a citation counts: "line", "page", or "part" for a converted file, whose lines nobody sees."""
+    keywords: str = ""
+    """Words that describe the document and are not in its text, such as a title or tags."""
 
 
-def markdown(data: bytes) -> Iterator[Line]:
+def plain(data: bytes) -> Document:
+    texts = decoded(data).split("\n")
+    return Document([Line(text, number) for number, text in enumerate(texts, 1)], "line")
+
+
+def markdown(data: bytes) -> Document:
     text = decoded(data)
-    lines = front_matter(text)[1].split("\n")
-    first = text.count("\n") - len(lines) + 2
-    fence, underline = "", False
-    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True), first):
-        if underline:
-            underline = False
-        elif fence:
-            fence = "" if line.strip().startswith(fence) and not line.strip().strip(fence[0]) else fence
-            yield Line(line, number)
-        elif opening := re.match(r"\s*(`{3,}(?=[^`]*$)|~{3,})", line[:200]):
-            fence = opening[1]
-            yield Line(line, number)
-        elif heading := re.match(r" {0,3}(#{1,6})\s(.*)", line):
-            title = heading[2].strip()
-            yield Line(
-                title.rstrip("#") if title.rstrip("#").endswith(" ") else title, number, len(heading[1])
-            )
-        elif underline := bool(line[:1].isalnum() and re.fullmatch(r"===+|---+", following.rstrip())):
-            yield Line(line, number, 1 if following[0] == "=" else 2)
-        else:
-            yield Line(line, number)
+    fields, body = front_matter(text)
+    first = text.count("\n") - body.count("\n") + 1
+    return Document(_markdown_lines(body, first), "line", " ".join(fields.values()))
 
 
-_UNSEEN = {"script", "style", "template", "svg"}
-_BLOCK = re.compile(
-    r"h[1-6r]|p|br|div|li|[oud]l|d[dt]|tr|table|caption|pre|blockquote|section|article|aside|header|footer"
-    r"|nav|main|body|title|fig\w+|details|summary|form|option|address"
-)
+def html(data: bytes) -> Document:
+    import html_to_markdown
+
+    options = html_to_markdown.ConversionOptions(
+        # Unmarked, ten to the sixth would read as 106.
+        sup_symbol="<sup>",
+        sub_symbol="<sub>",
+        # Marks of emphasis inside a word would keep it from being found.
+        strip_tags=["b", "strong", "i", "em"],
+        exclude_selectors=["svg", "title"],
+        inline_data_media="alt_text_only",
+        hidden_content="reachable",  # closed tabs and folded answers
+        # The cleaning drops forms, and some sites put the whole page in one.
+        preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),
+        extract_metadata=True,
+        wrap=True,  # joins the lines of a paragraph, and this width breaks none again
+        wrap_width=MAX_CHARACTERS,
+        br_in_tables=True,  # or the lines of one cell would run together
+        compact_tables=True,
+        max_depth=MAX_HTML_DEPTH,
+    )
+    result = html_to_markdown.convert(decoded(data), options)
+    if any(each.kind == html_to_markdown.WarningKind.DEPTH_LIMIT_EXCEEDED for each in result.warnings):
+        raise Unreadable(f"has elements nested over {MAX_HTML_DEPTH:,} deep (close its tags)")
+    text = result.content or ""
+    # The title comes as front matter. A rule with an empty line after it is the page's own.
+    fields, body = ({}, text) if text.startswith("---\n\n") else front_matter(text)
+    return Document(_markdown_lines(body), "part", fields.get("title", ""))
 
 
-class _Page(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[Line] = []
-        self._parts: list[str] = []
-        self._number = self._level = 0
-        self._unseen = ""
-        self._verbatim = False
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if self._unseen:
-            return
-        if tag in _UNSEEN:
-            self._unseen = tag
-        elif tag in ("td", "th") and self._number:
-            self._parts.append(" | ")
-        elif tag == "img" or (tag == "br" and self._level):
-            self.handle_data(f" {dict(attrs).get('alt') or ''} ")
-        elif _BLOCK.fullmatch(tag):
-            self.end_line()
-            self._verbatim |= tag == "pre"
-            self._level = int(tag[1]) if tag[1:].isdigit() else 0
-
-    def handle_endtag(self, tag: str) -> None:
-        if self._unseen:
-            self._unseen = "" if tag == self._unseen else self._unseen
-        elif _BLOCK.fullmatch(tag):
-            self.end_line()
-            self._verbatim &= tag != "pre"
-            self._level = 0
-
-    def handle_data(self, data: str) -> None:
-        if self._unseen:
-            return
-        for number, part in enumerate(data.split("\n"), self.getpos()[0]):
-            if number > self.getpos()[0]:
-                self._parts.append(" ")
-                if self._verbatim:
-                    self.end_line()
-            self._number = self._number or (number if part.strip() else 0)
-            self._parts.append(part)
-
-    def end_line(self) -> None:
-        if self._number:
-            text = "".join(self._parts)
-            self.lines.append(
-                Line(text if self._verbatim else " ".join(text.split()), self._number, self._level)
-            )
-        self._parts, self._number = [], 0
+# At one of its own limits the converter raises nothing, and leaves a note like these in the text.
+_CUT_SHORT = re.compile(r"document truncated\\?\]|worksheet truncated at |output truncated: the document")
 
 
-def html(data: bytes) -> Iterator[Line]:
-    page = _Page()
-    page.feed(decoded(_as_declared(data)))
-    page.close()
-    page.end_line()
-    return iter(page.lines)
-
-
-def _as_declared(data: bytes) -> bytes:
-    """Editors save a page anew and leave its `charset`, so that counts only where the bytes do not tell."""
-    declared = re.search(rb"""charset=["']?([\w-]+)""", data[:2048], re.IGNORECASE)
-    if not declared or encoding_of(data) != "cp1252":
-        return data
+def office(format: str, data: bytes) -> Document:
+    converter = _optional("office_oxide", "an Office document", "office")
     try:
-        name = codecs.lookup(declared[1].decode()).name
-        return (
-            data if name.startswith(("utf", "ascii")) or name == "iso8859-1" else data.decode(name).encode()
-        )
-    except (LookupError, UnicodeError):
-        return data
+        text = converter.Document.from_bytes(data, format).to_markdown()
+    except converter.OfficeOxideError as error:
+        raise Unreadable(f"is damaged, locked or not a .{format} file ({str(error)[:200]})") from None
+    if _CUT_SHORT.search(text):
+        raise Unreadable("is too large or too deeply nested to be read whole (split it)")
+    if not text.strip():
+        raise Unreadable("has no text")
+    return Document(_markdown_lines(text), "part")
+
+
+def csv(data: bytes) -> Document:
+    converter = _optional("anydoc", "a CSV file", "office")
+    text = converter.to_markdown_bytes(decoded(data).encode(), "csv")
+    return Document(_markdown_lines(text), "part")
 
 
 _LIGATURES = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl", "\ufb03": "ffi", "\ufb04": "ffl"})
 
 
-def pdf(data: bytes) -> Iterator[Line]:
-    try:
-        import pypdf
-    except ImportError:
-        raise Unreadable("is a PDF (install Perdure with its [pdf] extra to read it)") from None
+def pdf(data: bytes) -> Document:
+    pypdf = _optional("pypdf", "a PDF", "pdf")
     try:
         pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
     except pypdf.errors.FileNotDecryptedError:
         raise Unreadable("needs a password") from None
     if not any(page.strip() for page in pages):
         raise Unreadable("has no text (a scan needs OCR first)")
+    lines: list[Line] = []
     for number, page in enumerate(pages, 1):
-        for text in (
-            page.translate(_LIGATURES).replace("\0", "").encode(errors="replace").decode().splitlines()
-        ):
-            yield Line(text, number, unit="page")
+        text = page.translate(_LIGATURES).replace("\0", "").encode(errors="replace").decode()
+        lines += [Line(each, number) for each in text.splitlines()]
+    return Document(lines, "page")
 
 
-READERS: dict[str, Callable[[bytes], Iterator[Line]]] = {
+def _optional(module: str, what: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Unreadable(f"is {what} (install Perdure with its [{extra}] extra to read it)") from None
+
+
+class _BlockTokens(list[Any]):
+    """markdown-it's tokens without those of table cells, which would take gigabytes for a large sheet."""
+
+    def append(self, token: Any) -> None:
+        if token.level == 0 or (self and self[-1].type == "heading_open"):
+            super().append(token)
+
+
+def _markdown_lines(text: str, first: int = 1) -> list[Line]:
+    """The lines of some Markdown, numbered from `first`, with headings and rows of tables marked."""
+    from markdown_it import MarkdownIt
+
+    if len(text) > MAX_CHARACTERS:
+        raise Unreadable(f"has over {MAX_CHARACTERS:,} characters (split it)")
+    parser = MarkdownIt("commonmark").enable("table")
+    tokens = _BlockTokens()
+    parser.block.parse(text, parser, {}, tokens)
+    lines = {index: Line(each, first + index) for index, each in enumerate(text.split("\n"))}
+    for position, token in enumerate(tokens):
+        if token.type == "table_open":
+            start, end = token.map
+            for index in range(start, end):
+                lines[index] = Line(lines[index].text, first + index, table=first + start)
+        elif token.type == "heading_open":
+            start, end = token.map
+            title = " ".join(tokens[position + 1].content.split())
+            lines[start] = Line(title, first + start, level=int(token.tag[1]))
+            for index in range(start + 1, end):  # such as an underline
+                del lines[index]
+    return list(lines.values())
+
+
+TEXT_READERS: dict[str, Callable[[bytes], Document]] = {
     **dict.fromkeys([".md", ".markdown", ".mdx"], markdown),
     **dict.fromkeys([".txt", ".text", ".rst"], plain),
     **dict.fromkeys([".html", ".htm", ".xhtml"], html),
+    **dict.fromkeys([".csv", ".tsv"], csv),
+}
+READERS: dict[str, Callable[[bytes], Document]] = {
+    **TEXT_READERS,
     ".pdf": pdf,
+    **{f".{format}": partial(office, format) for format in ("docx", "xlsx", "pptx")},
 }
 
+OTHER_DOCUMENTS = (".doc", ".xls", ".ppt", ".xlsm", ".odt", ".ods", ".odp", ".rtf")
+"""People expect these to be searched, so each is named when it is skipped."""
 
-def keywords(suffix: str, data: bytes) -> str:
-    """The values in a document's front matter, on one line."""
-    return " ".join(front_matter(decoded(data))[0].values()) if READERS[suffix] is markdown else ""
+_KEPT_TAG = re.compile(r"</?su[bp]>|<br>")
 
 
-def misread(suffix: str, data: bytes) -> bool:
-    reader = READERS[suffix]
-    return reader is not pdf and seems_misread(_as_declared(data) if reader is html else data)
+def searchable(text: str) -> str:
+    """The text whose words find a passage: H<sub>2</sub>O is found as H2O, and m<sup>2</sup> as m and 2."""
+    return _KEPT_TAG.sub(lambda tag: "" if "sub" in tag[0] else " ", text)

@@ -13,22 +13,35 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from perdure.capabilities.decoding import MISREAD
 from perdure.capabilities.knowledge.chunks import SIZE, chunks
-from perdure.capabilities.knowledge.documents import READERS, keywords, misread
-from perdure.capabilities.reading import Unreadable, barred, bytes_inside, shown, stamp, visible
+from perdure.capabilities.knowledge.documents import OTHER_DOCUMENTS, READERS, TEXT_READERS, searchable
+from perdure.capabilities.reading import (
+    Unreadable,
+    bytes_inside,
+    encoding_warning,
+    is_visible,
+    printable_name,
+    stamp,
+    why_refused,
+)
 from perdure.capabilities.search import Index
+from perdure.capabilities.words import weighted
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.search import Namespace, Passage
 
 MAX_FILES = 50_000
+"""Each search looks at every file's times first, which must stay quick."""
 MAX_BYTES = 64 * 2**20
+"""Of one file, which is read into memory whole. A long PDF with pictures fits."""
 MAX_PASSAGES = 20_000
+"""Of one file, whose passages are replaced in a single write."""
 MAX_PATH = 1000
-_FORMAT = b"2"
-"""Raise it when readers or chunks change, and every file is indexed again."""
+"""In bytes. The path is the passages' source, which must fit in a PostgreSQL index."""
+MAX_KEYWORDS = SIZE // 4
+"""In characters. More would crowd out the words of the first passage, which they are stored with."""
+_FORMAT = b"3"
+"""Part of each file's digest. Raise it when readers or chunks change, and every file is indexed again."""
 NOTHING = f"There is nothing to search. It reads files that end in {', '.join(READERS)}."
-_OFFICE = (".doc", ".docx", ".odt", ".rtf", ".ppt", ".pptx", ".xls", ".xlsx")
 
 logger = logging.getLogger("perdure")
 
@@ -38,27 +51,29 @@ class File:
     path: Path
     stamp: tuple[int, ...] = ()
     version: str | None = None
-    """None if it has nothing to index."""
+    """The digest that the file's passages are stored under, or None if it has nothing to index."""
     fault: str = ""
-    misread: bool = False
+    warning: str = ""
+    """Why its text may be garbled, or empty."""
     digest: str = ""
-    """Of its bytes, even if they could not be parsed."""
+    """The digest of the file's bytes, even if they could not be parsed."""
 
 
 class Mirror:
-    """What one runtime last saw of one folder. It only saves work."""
+    """What one runtime last saw of one folder, so that unchanged files are not read again."""
 
     def __init__(self, space: Namespace) -> None:
         self.space = space
         self.files: dict[str, File] = {}
         self.empty = False
         self._lock = asyncio.Lock()
-        self._begun = self._finished = 0
+        self._begun = 0
+        self._finished = 0
 
     async def update(
         self, index: Index, root: Path, track: Callable[[Sequence[str]], Iterable[str]] = iter
     ) -> None:
-        """Callers that wait together share one pass."""
+        """Bring the index up to date with the folder. Callers that wait together share one pass."""
         arrived = self._begun
         async with self._lock:
             if self._finished > arrived:
@@ -66,7 +81,7 @@ class Mirror:
             self._begun += 1
             # Read in this order, a file that another worker has just added is not taken for a removed one.
             stored = await index.sources(self.space)
-            files = await asyncio.to_thread(_survey, root, self.files)
+            files = await asyncio.to_thread(_scan_folder, root, self.files)
             for name in stored.keys() - files.keys():
                 await index.replace(self.space, name, [])
             for name in track([name for name, file in files.items() if file.version != stored.get(name)]):
@@ -75,25 +90,27 @@ class Mirror:
             for name, file in files.items():
                 if file.fault and (name not in self.files or self.files[name].fault != file.fault):
                     logger.warning("Knowledge in %s: %s %s, so it was skipped.", root, name, file.fault)
-                if file.misread and not (name in self.files and self.files[name].misread):
-                    logger.warning("Knowledge in %s: %s %s.", root, name, MISREAD)
+                if file.warning and not (name in self.files and self.files[name].warning):
+                    logger.warning("Knowledge in %s: %s %s.", root, name, file.warning)
             empty = not any(file.version for file in files.values())
             if empty and not self.empty:
                 logger.warning("Knowledge in %s: %s", root, NOTHING)
-            self.files, self.empty, self._finished = files, empty, self._begun
+            self.files = files
+            self.empty = empty
+            self._finished = self._begun
 
     def is_current(self, passage: Passage) -> bool:
-        """A slower worker may have written what the file said before."""
+        """Whether a passage is from the file as it is now. A slower worker may have written an older one."""
         return passage.source in self.files and self.files[passage.source].version == passage.version
 
 
-def _survey(root: Path, known: dict[str, File]) -> dict[str, File]:
+def _scan_folder(root: Path, known: dict[str, File]) -> dict[str, File]:
     found = list(islice(_walk(root), MAX_FILES + 1))
     if len(found) > MAX_FILES:
         raise ConfigError(f"The folder has over {MAX_FILES:,} documents. Give Knowledge a smaller one.")
     files = {}
     for file in found:
-        name = shown(file.path, root)
+        name = printable_name(file.path, root)
         if len(name.encode()) > MAX_PATH:
             file = replace(file, fault=f"has a path of over {MAX_PATH:,} bytes")
         if file.fault:
@@ -112,21 +129,22 @@ def _examined(file: File, data: bytes, before: File | None) -> File:
     digest = _digest(data)
     if before and (before.path, before.digest) == (file.path, digest):
         return replace(before, stamp=file.stamp)
-    return replace(file, version=digest, digest=digest, misread=misread(file.path.suffix.lower(), data))
+    warning = encoding_warning(data) if file.path.suffix.lower() in TEXT_READERS else ""
+    return replace(file, version=digest, digest=digest, warning=warning)
 
 
 def _walk(root: Path) -> Iterator[File]:
     errors: list[OSError] = []
     for folder, folders, names in os.walk(root, onerror=errors.append):
-        folders[:] = sorted(filter(visible, folders))
+        folders[:] = sorted(filter(is_visible, folders))
         for path in (Path(folder, name) for name in folders):
-            if path.is_symlink() and (why := barred(root, path)):
+            if path.is_symlink() and (why := why_refused(root, path)):
                 yield File(path, fault=why)
-        for path in (Path(folder, name) for name in sorted(filter(visible, names))):
+        for path in (Path(folder, name) for name in sorted(filter(is_visible, names))):
             if path.suffix.lower() in READERS:
                 yield File(path, stamp(path))
-            elif path.suffix.lower() in _OFFICE:
-                yield File(path, fault="is an office document (save it as PDF, HTML or text)")
+            elif path.suffix.lower() in OTHER_DOCUMENTS:
+                yield File(path, fault="is in a format that is not read (save it as .docx, .xlsx or .pptx)")
     for error in errors:
         yield File(Path(error.filename), fault=f"cannot be read: {error.strerror}")
 
@@ -139,27 +157,28 @@ def _read(root: Path, name: str, file: File) -> tuple[File, list[Passage]]:
     except Unreadable as error:
         # With no stamp it is tried again, as the cause may pass while the file stays the same.
         return File(file.path, fault=str(error)), []
-    version, suffix = _digest(data), file.path.suffix.lower()
+    version = _digest(data)
+    suffix = file.path.suffix.lower()
     file = replace(file, digest=version)
     try:
-        about = keywords(suffix, data)[: SIZE // 4]
-        parts = list(islice(chunks(READERS[suffix](data)), MAX_PASSAGES + 1))
+        document = READERS[suffix](data)
+        parts = list(islice(chunks(document), MAX_PASSAGES + 1))
         if len(parts) > MAX_PASSAGES:
             raise Unreadable(f"has over {MAX_PASSAGES:,} passages (split it)")
-    except Exception as error:  # a parser can raise anything at a damaged file
+    except BaseException as error:  # a parser can raise anything, and a panic in Rust is no Exception
         fault = str(error) if isinstance(error, Unreadable) else f"is damaged ({repr(error)[:200]})"
         return replace(file, version=None, fault=fault), []
-    prefix, title = _digest(f"{version}{name}".encode()), Path(name).stem
-    passages = [
+    prefix = _digest(f"{version}{name}".encode())
+    passages = []
+    for number, part in enumerate(parts):
         # The first line lets a passage be found by its file's name, its headings and the front matter.
-        Passage(
-            f"{prefix}-{number:05}",
-            f"{title} {part.heading}{f' {about}' if about and not number else ''}\n{part.text}",
-            {"place": part.place, "heading": part.heading},
-            version=version,
-        )
-        for number, part in enumerate(parts)
-    ]
+        about = f"{Path(name).stem} {part.heading}"
+        if number == 0 and document.keywords:
+            about += f" {document.keywords[:MAX_KEYWORDS]}"
+        text = f"{about}\n{part.text}"
+        metadata = {"place": part.place, "heading": part.heading}
+        terms = weighted(searchable(text))
+        passages.append(Passage(f"{prefix}-{number:05}", text, metadata, version=version, terms=terms))
     return replace(file, version=version if passages else None), passages
 
 

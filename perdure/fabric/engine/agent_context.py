@@ -110,5 +110,5 @@ class AgentContext(WorkflowContext):
     def steered(self, step: int) -> bool:
         return step + 1 in self._progress.notes
 
-    def forgiven(self, step: int) -> bool:
+    def resumed_after(self, step: int) -> bool:
         return step <= self._progress.resumed_at_step

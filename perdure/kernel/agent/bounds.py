@@ -7,6 +7,7 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import Duration, seconds, whole
 
 DEFAULT_STEPS = 50
+"""Model calls in one run: enough for long tasks, and it ends a model that loops before much is spent."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +55,7 @@ class Retry:
 
     def pause(self, failures: int) -> float:
         """The seconds to wait after that many failures."""
+        # The exponent is capped so that it cannot overflow. By then the pause has long reached `max`.
         growth = math.exp(min((failures - 1) * math.log(self.factor), 50))
         return round(min(seconds(self.initial, "initial") * growth, seconds(self.max, "max")), 6)
 
@@ -73,13 +75,16 @@ class Supervision:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContextLimits:
-    """In tokens. `window` overrides the model's own. A small window lowers the other two."""
+    """How a model's window is shared out, in tokens.
+
+    `window` overrides the model's own. A small window lowers the other two.
+    """
 
     window: int | None = None
     result: int = 30_000
-    """What is shown of one tool result."""
+    """The most that is shown of one tool result. The default holds a long source file."""
     blocks: int = 8000
-    """A run's injected context."""
+    """The most context that augments may add to a run. The default holds a few dozen passages."""
 
     def __post_init__(self) -> None:
         for name in ("result", "blocks") if self.window is None else ("window", "result", "blocks"):

@@ -13,7 +13,7 @@ from perdure.kernel.tools.tool import ToolContext
 
 
 class Middleware(Protocol):
-    """It wraps live calls, never replayed ones. `Stopped` from `model` or `on_start` fails the run."""
+    """Wraps live calls, never replayed ones. `Stopped` from `model` or `on_start` fails the run."""
 
     live_text: bool = False
     """Nobody sees the model's text until `model` has returned it. Set True if `model` only watches."""
@@ -30,11 +30,11 @@ class Middleware(Protocol):
         arguments: Mapping[str, Any],
         call: Callable[[Mapping[str, Any]], Awaitable[Any]],
     ) -> Any:
-        """The call has passed the gate. If a person has approved it, its arguments cannot be changed."""
+        """Wrap a call that policies have allowed. If a person approved it, its arguments cannot change."""
         return await call(arguments)
 
     async def on_start(self, meta: RunMeta, input: Any) -> None:
-        """Before a run's first effect."""
+        """Called before a run's first effect."""
         return
 
     async def on_end(self, meta: RunMeta, status: str, output: Any) -> None:
@@ -73,11 +73,11 @@ class Augment(Protocol):
         return ""
 
     async def memory(self, meta: RunMeta) -> str:
-        """For the system prompt. It is read when a thread begins, and again at each summary."""
+        """Text for the system prompt, read when a thread begins and again at each summary."""
         return ""
 
     async def context(self, meta: RunMeta, input: ChatMessage) -> Sequence[ContextBlock]:
-        """For this run's input. It is read once, and recorded."""
+        """Data to show the model with this run's input. Read once, and recorded."""
         return ()
 
     async def start(self) -> None:
@@ -101,7 +101,7 @@ class Augment(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Extensions:
-    """`policies` and `middleware` include those of the `augments`."""
+    """What was added to an agent. `policies` and `middleware` include those of the `augments`."""
 
     policies: Sequence[Policy] = ()
     middleware: Sequence[Middleware] = ()

@@ -1,4 +1,10 @@
-"""What the runtime runs, and what it offers to the code that it runs."""
+"""What the runtime runs, and what it offers to the code that it runs.
+
+A run can stop on one worker and go on days later on another, but a Python function cannot be saved halfway.
+So a resumed run executes its body again from the top, and gets the recorded result of each effect that has
+already happened. That leads to the same place only if the body learns nothing except through its `Context`,
+which therefore offers time and randomness as well as calls and waits.
+"""
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,12 +47,12 @@ class Profile:
     output: Any = Any
     description: str = ""
     trust: Trust = Trust.PUBLIC
-    """The least that may start it."""
+    """The least trust that may start the agent."""
     budget: Budget = field(default_factory=Budget)
     extensions: Extensions = field(default_factory=Extensions)
     models: Sequence[str] = ()
     reaches: Sequence["AgentProtocol[Any] | str"] = ()
-    """The agents that must be registered with it."""
+    """The agents that this one calls or hands off to, which must be registered with it."""
     concurrency: int | None = None
     """The most of its runs that execute at once, over all workers and tenants."""
 
@@ -57,6 +63,8 @@ class Profile:
 
 @runtime_checkable
 class AgentProtocol(Protocol[Output]):
+    """Anything that the runtime can run, such as an `Agent` or a workflow."""
+
     @property
     def name(self) -> str: ...
 
@@ -170,7 +178,7 @@ class Context(Protocol):
     def uuid(self) -> UUID: ...
 
     def usage(self) -> Usage:
-        """That of this run, and of the children whose results it has had."""
+        """The model usage of this run, and of the children whose results it has had."""
 
     def patched(self, name: str) -> bool:
         """False in a run that had passed this point before the call was added."""

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class PerdureError(Exception):
-    """The base of them all."""
+    """The base class of every error that Perdure raises."""
 
 
 class ConfigError(PerdureError, ValueError):
@@ -75,7 +75,8 @@ class Refused(PerdureError):
 
     def __init__(self, message: str, limit: str = "", retry_after: float = 0) -> None:
         super().__init__(message)
-        self.limit, self.retry_after = limit, retry_after
+        self.limit = limit
+        self.retry_after = retry_after
 
 
 class RunFailed(PerdureError):
@@ -83,7 +84,9 @@ class RunFailed(PerdureError):
 
     def __init__(self, run_id: str, code: str, message: str) -> None:
         super().__init__(run_id, code, message)
-        self.run_id, self.code, self.message = run_id, code, message
+        self.run_id = run_id
+        self.code = code
+        self.message = message
 
     def __str__(self) -> str:
         return f"Run {self.run_id} failed ({self.code}): {self.message}"
@@ -94,7 +97,8 @@ class RunCancelled(PerdureError):
 
     def __init__(self, run_id: str, reason: str = "") -> None:
         super().__init__(run_id, reason)
-        self.run_id, self.reason = run_id, reason
+        self.run_id = run_id
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"Run {self.run_id} was cancelled" + (f": {self.reason}" if self.reason else ".")
@@ -105,7 +109,8 @@ class RunPaused(PerdureError):
 
     def __init__(self, message: str, run_id: str = "", requests: Sequence[Any] = ()) -> None:
         super().__init__(message)
-        self.run_id, self.requests = run_id, tuple(requests)
+        self.run_id = run_id
+        self.requests = tuple(requests)
 
 
 class ToolFailed(PerdureError):
@@ -113,7 +118,9 @@ class ToolFailed(PerdureError):
 
     def __init__(self, tool: str, type: str, message: str) -> None:
         super().__init__(tool, type, message)
-        self.tool, self.type, self.message = tool, type, message
+        self.tool = tool
+        self.type = type
+        self.message = message
 
     def __str__(self) -> str:
         return f"{self.tool} failed with {self.type}: {self.message}"
@@ -151,4 +158,5 @@ class ModelError(Stopped):
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message, code)
-        self.retryable, self.retry_after = retryable, retry_after
+        self.retryable = retryable
+        self.retry_after = retry_after

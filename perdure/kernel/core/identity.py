@@ -94,13 +94,15 @@ class TopicId:
 
 @dataclass(frozen=True)
 class RunMeta:
+    """Who and what a run is for. Policies, augments and tools are given this."""
+
     run_id: str
     tenant: str
     thread: str
     caller: Caller
     metadata: Mapping[str, Any]
     agent: str = field(default="", kw_only=True)
-    """The agent whose thread it is."""
+    """The agent that the run's thread belongs to."""
     in_group: bool = field(default=False, kw_only=True)
     """Whether others than the caller read the answers, as in a group chat."""
     host: Host = field(default=cast(Host, None), kw_only=True, repr=False, compare=False)

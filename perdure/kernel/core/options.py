@@ -12,7 +12,9 @@ Duration: TypeAlias = float | timedelta
 E = TypeVar("E", bound=Enum)
 
 MAX_NAME_BYTES = 400
+"""Several names must fit in one key of a PostgreSQL index, which takes about 2,700 bytes."""
 MAX_SECONDS = 100 * 366 * 86_400
+"""A hundred years. A longer duration is a mistake in units, and could overflow a date."""
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _AGE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])")

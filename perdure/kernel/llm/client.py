@@ -31,9 +31,9 @@ class LLMRequest:
     output_schema: Mapping[str, Any] | None = None
     options: GenerationOptions = field(default_factory=GenerationOptions)
     summarizing: bool = False
-    """It asks for a summary of the thread, not for the agent's reply."""
+    """True if the request asks for a summary of the thread, not for the agent's reply."""
     route: Mapping[str, Any] | None = None
-    """That of the agent's last reply in this run."""
+    """The `route` of the agent's last reply in this run, so that a router can keep to its choice."""
 
 
 class StopReason(StrEnum):
@@ -59,11 +59,12 @@ class LLMResponse:
 
 
 class LLMClient(Protocol):
-    """It may also have a `context_window`: the tokens that a request and its reply can take.
+    """A model. Besides `generate`, a client may have any of these members:
 
-    If it has `priced` and that is false, it is never called under a limit on cost. If it has a coroutine
-    `prepare()`, that is awaited at each step before either is read. If it has `cost_of(usage)`, that prices
-    the estimate for a call that was cut short.
+    - `context_window`: the tokens that a request and its reply can take.
+    - `priced`: if false, the client is never called under a limit on cost.
+    - `prepare()`: a coroutine that is awaited at each step, before those two are read.
+    - `cost_of(usage)`: prices the estimate for a call that was cut short.
     """
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:

@@ -7,7 +7,7 @@ from typing import Protocol
 class EmbeddingClient(Protocol):
     @property
     def model(self) -> str:
-        """Vectors are compared only if they were made under the same name."""
+        """The model's name. Vectors are compared only if they were made under the same name."""
 
     async def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
         """One vector for each text, in order. Raises `ModelError`."""

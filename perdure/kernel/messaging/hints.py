@@ -1,4 +1,8 @@
-"""Word that something has changed. A lost hint costs time, never a result."""
+"""Notices that something in the database has changed.
+
+Polling alone would make every reply as slow as the interval between polls. A hint tells a waiting process to
+look now. Every waiter polls as well, so a hint that is lost or repeated costs time, never a result.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +29,7 @@ class HintKind(StrEnum):
 class TextDelta:
     """Text at `offset` in the reply to model call `step`. Each try of that call has its own `take`.
 
-    It comes after the run's event number `after`, which may not be committed yet.
+    The text comes after the run's event number `after`, which may not be committed yet.
     """
 
     step: int
@@ -48,7 +52,7 @@ class Notifier(Protocol):
     """Carries hints between the runtimes that share a database."""
 
     def send(self, hint: Hint, sender: str) -> None:
-        """Never blocks and never raises."""
+        """Pass a hint to the other runtimes. Never blocks and never raises."""
 
     def listen(self, listener: str, hear: Callable[[Hint], None]) -> Callable[[], None]:
         """Call `hear` with the hints of every other sender, until the returned function is called."""

@@ -1,6 +1,15 @@
 """What a backend must do. `perdure.testing.BackendConformance` checks each sentence.
 
-Any method may raise `Unavailable`. Readers see only whole commits.
+Several workers share one database, and any of them may die, pause or lose its connection at any moment. The
+engine stays correct by relying on four things:
+
+- A run changes only through `Backend.commit` and the `Scheduler`. Readers see only whole commits.
+- A commit is on disk before it returns, so an effect may follow the record of its intent.
+- Each claim raises the run's epoch. A paused worker that wakes after another has taken its run has the
+  old epoch, so its commits are refused.
+- Any method may raise `Unavailable`, even after its write was applied. So every write is safe to resend.
+
+The other Protocols here are the members of `Backend`, or optional abilities that a backend may add.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
@@ -38,6 +47,8 @@ class Clock(Protocol):
 
 
 class EventLog(Protocol):
+    """Reads a run's events."""
+
     async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
         """Up to `limit` events that follow number `after`, in order."""
 
@@ -50,6 +61,8 @@ class Journal(Protocol):
 
 
 class Inbox(Protocol):
+    """Reads the messages that commits have delivered to runs."""
+
     async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
         """Up to `limit` messages not yet consumed whose number is above `after`, in order."""
 
@@ -96,6 +109,8 @@ class Supervisor(Protocol):
 
 
 class RequestBook(Protocol):
+    """Reads the approvals, questions and doubts that runs have opened."""
+
     async def get(self, tenant: str, request_id: str) -> RequestRecord | None:
         """The request, open or not."""
 
@@ -114,7 +129,10 @@ class RequestBook(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
-    """`agents` gives each name with its cap on runs at once, over all workers, or None."""
+    """A worker's request for runs. `agents` maps each name to its cap on runs at once, or to None.
+
+    The cap counts over all workers.
+    """
 
     worker: str
     agents: Mapping[str, int | None]
@@ -133,15 +151,17 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """The run as it was claimed. It is `recovered` if its last worker died."""
+    """A run as it was claimed. `recovered` is true if its last worker died."""
 
     run: RunRecord
     recovered: bool
     only: Entry | None = None
-    """Its last event, if replay needs no other. That saves a new run a read of its journal."""
+    """The run's last event, if replay needs no other. That saves a new run a read of its journal."""
 
 
 class Scheduler(Protocol):
+    """Hands runs to workers, and takes them back from workers that have died."""
+
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         """Wake the runs whose time has come, then lease up to `limit` runs.
 
@@ -153,7 +173,7 @@ class Scheduler(Protocol):
     def heartbeat(self, worker: WorkerRecord) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
         """Give a function that renews all of the worker's leases in one write. Leaving ends them.
 
-        It is entered and called on an event loop of its own, in another thread.
+        The heartbeat is entered and called on an event loop of its own, in another thread.
         """
 
     async def reap(self, worker: str, now: float) -> int:
@@ -166,7 +186,7 @@ class Scheduler(Protocol):
         """Wake these agents' runs that wait for a worker to start."""
 
     async def workers(self) -> Sequence[WorkerRecord]:
-        """The live ones, by id."""
+        """The live workers, by id."""
 
     async def stranded(self, formats: Mapping[str, int], limit: int) -> Sequence[RunRecord]:
         """Unfinished runs of any tenant whose agent is not in `formats`, or is there with a lower format."""
@@ -188,6 +208,8 @@ class Presence(Protocol):
 
 @runtime_checkable
 class Backend(Protocol):
+    """A database, as the engine sees it."""
+
     @property
     def events(self) -> EventLog: ...
     @property

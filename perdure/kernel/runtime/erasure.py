@@ -50,7 +50,7 @@ class Erasure(Protocol):
         """Add these to the runs with those ids, if they exist. A run that has a caller keeps it."""
 
     async def tombstoned(self, tenant: str, digests: Sequence[bytes]) -> Set[bytes]:
-        """Those of the digests that are tombstones."""
+        """The digests, of those given, that are tombstones."""
 
     async def tenants(self, after: str, limit: int) -> Sequence[str]:
         """In order, the tenants that follow `after` and have a run."""
@@ -59,7 +59,7 @@ class Erasure(Protocol):
         """Delete the passages and vectors of one namespace, and the edges of one scope, from `stores`."""
 
     async def scrub(self) -> None:
-        """Drop the copies of erased data that a write-ahead log holds. It follows every erasure."""
+        """Drop the copies of erased data that a write-ahead log holds. Called after every erasure."""
 
     async def sweep(self, tenant: str) -> None:
         """As `scrub`, and also from caches and unused space. Its cost may grow with all that is stored."""

@@ -28,7 +28,7 @@ class Charge:
     expires: float
     limit: float = math.inf
     backlog: Backlog | None = None
-    """Its length counts towards `limit`, which must then be finite."""
+    """A queue whose length counts towards `limit`, which must then be finite."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Excess:
 
 
 class Meter(Protocol):
-    """A counter that has expired, or has fallen to zero or below, is absent."""
+    """Counters that expire. One that has expired, or has fallen to zero or below, is absent."""
 
     async def add(self, tenant: str, charges: Sequence[Charge], now: float) -> Excess | None:
         """Apply all the charges, whose keys differ, or give the first that does not fit and apply none.
@@ -52,4 +52,4 @@ class Meter(Protocol):
         """Each counter's total, or 0."""
 
     async def length(self, tenant: str, backlog: Backlog, limit: int) -> int:
-        """It stops counting at `limit`."""
+        """The length of the backlog, counted no further than `limit`."""

@@ -1,4 +1,9 @@
-"""The rows that a backend keeps beside the log."""
+"""The rows that a backend keeps beside the log.
+
+The log is the truth about a run, but nobody can list, claim or wake runs by reading logs. So each run also
+has a row, with its status, its place in its thread and its counters. The commit that appends a run's events
+changes its row too, so the two always agree.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -55,12 +60,14 @@ class Spend:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """One run, as its last commit or claim left it."""
+
     tenant: str
     id: str
     agent: str
     thread: str
     lineage: tuple[str, ...]
-    """The ids from the root of its tree down to its own."""
+    """The ids of the runs from the root of this run's tree down to this run."""
     format: int
     priority: int
     created_at: float
@@ -68,30 +75,30 @@ class RunRecord:
     status: Status = Status.QUEUED
     reason: str = ""
     seq: int = 1
-    """The number of its last event."""
+    """The number of the run's last event."""
     base: int = 1
     """The event at which replay begins."""
     epoch: int = 0
     """Raised whenever the run changes hands, which fences whoever had it."""
     mail: int = 0
-    """How many messages were ever delivered to it."""
+    """How many messages were ever delivered to the run."""
     turn: int = 0
-    """Its place in the thread, from 1. A delayed run has none yet."""
+    """The run's place in its thread, from 1. A delayed run has none yet."""
     admitted: bool = False
-    """Whether its turn has come."""
+    """True once the earlier runs of its thread have ended, so that this one may execute."""
     rank: float | None = None
-    """Set while it can be claimed. The lowest goes first."""
+    """The run's place in the queue for workers, lowest first, or None while it cannot be claimed."""
     wake_at: float | None = None
     wake_on_start: bool = False
     worker: str | None = None
-    """Who holds it. On a run that is not running, this is the worker that died."""
+    """The worker that holds the run. On a run that is not running, this is the worker that died."""
     last_commit: str = ""
     spend: Spend = field(default_factory=Spend)
     caller: str | None = None
-    """The id of its caller, where the backend has `Erasure` and has been told."""
+    """The id of the run's caller, if the backend has `Erasure` and has been told."""
 
     def changed(self, **changes: Any) -> "RunRecord":
-        """As `dataclasses.replace`, which is ten times slower for so many fields."""
+        """A copy with these changes. `dataclasses.replace` is ten times slower for so many fields."""
         record = object.__new__(RunRecord)
         vars(record).update(vars(self), **changes)
         return record
@@ -103,7 +110,10 @@ class RunRecord:
 
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
-    """`lineage` is that of the run that asks. `outcome` is None while the request is open."""
+    """An approval, question or doubt. `lineage` is that of the run that asks.
+
+    `outcome` is None while the request is open.
+    """
 
     id: str
     lineage: tuple[str, ...]

@@ -8,16 +8,19 @@ from perdure.kernel.core.identity import AgentId, TopicId
 
 
 class FollowGraph(Protocol):
-    """A follower whose `key` is empty gets a new thread for each message."""
+    """Which threads follow which topics.
+
+    A follower whose `key` is empty gets a new thread for each message.
+    """
 
     async def follow(self, follower: AgentId, topic: str) -> None:
-        """Following twice is following once."""
+        """Make `follower` follow the topic. Following twice is following once."""
 
     async def unfollow(self, follower: AgentId, topic: str | None) -> None:
-        """With None, every topic."""
+        """Stop following one topic or, with None, every topic."""
 
     async def followers(self, topic: TopicId, after: AgentId | None, limit: int) -> Sequence[AgentId]:
-        """In order, from the one that follows `after`."""
+        """Up to `limit` of the topic's followers, in order, from the one that follows `after`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,25 +33,25 @@ class Slip:
     stamp: str
     data: bytes
     due: float | None = None
-    """When a worker is to look at it."""
+    """The time at which a worker must act on this record, or None."""
 
 
 class Register(Protocol):
-    """Writes are synced."""
+    """Small records that change by compare-and-set on their stamp. Writes are synced before they return."""
 
     async def get(self, tenant: str, shelf: str, key: str) -> Slip | None: ...
 
     async def find(self, tenant: str, shelf: str, after: str, limit: int) -> Sequence[Slip]:
-        """In the order of their keys, from the one that follows `after`."""
+        """Up to `limit` records of one kind, in the order of keys, from the one that follows `after`."""
 
     async def due(self, now: float, limit: int) -> Sequence[Slip]:
-        """Those of any tenant that are due, by time, tenant, shelf and key."""
+        """Up to `limit` records of any tenant that are due, by time, tenant, shelf and key."""
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
-        """Store it if the stored stamp is `replacing`, or with None if nothing is stored.
+        """Store the record if the stored stamp is `replacing`, or with None if nothing is stored.
 
-        Gives whether its stamp is then the stored one, so a resend is harmless.
+        Returns whether the record's stamp is then the stored one, so a resend is harmless.
         """
 
     async def remove(self, tenant: str, shelf: str, key: str, stamp: str | None) -> bool:
-        """Remove it if it has that stamp, or any with None. Gives whether something was removed."""
+        """Remove the record if it has that stamp, or any stamp with None. Returns whether one was removed."""

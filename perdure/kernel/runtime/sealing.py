@@ -22,7 +22,7 @@ class Sealing(Protocol):
     """The optional member `sealing` of a backend, with which it refuses the processes that lack its key."""
 
     async def keyring(self) -> Keyring | None:
-        """None unless the database is sealed."""
+        """The stored keyring, or None if the database is not encrypted."""
 
     async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
         """Store the keyring, if the stored one is `replacing`. Gives whether it is then the stored one.

@@ -17,14 +17,17 @@ class Measure:
 
 
 class Span(Protocol):
-    """`parent` is a W3C traceparent, or empty. A `seed` fixes the ids, so any process can report the span."""
+    """One traced operation. `parent` is a W3C traceparent, or empty.
+
+    A `seed` fixes the span's ids, so that any process can report it.
+    """
 
     name: str
     parent: str
     attributes: dict[str, Any]
     seed: str
     remote: bool
-    """It is a call to another service."""
+    """True for a call to another service."""
     error: tuple[str, str] | None
     """A type, and a message that has been redacted."""
 
@@ -41,9 +44,9 @@ class Telemetry(Protocol):
         """The traceparent that a span with a seed has, or will have. Empty if nothing is traced."""
 
     def during(self, span: Span) -> AbstractContextManager[None]:
-        """Make it the current span, and report it as it stands when the block is left."""
+        """Make `span` the current one inside the block, and report it as it stands when the block ends."""
 
     def report(self, span: Span, start: float, end: float) -> None:
-        """A span that is over."""
+        """Report a span that has already ended."""
 
     def sample(self, measure: Measure, value: float, attributes: Mapping[str, str]) -> None: ...

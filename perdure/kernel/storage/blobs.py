@@ -15,7 +15,7 @@ class BlobStore(Protocol):
 
 
 class OutsideBlobStore(BlobStore, Protocol):
-    """One that is not in the backend's database, so the runtime must tell it what has been erased."""
+    """A blob store outside the backend's database, which the runtime must tell what has been erased."""
 
     async def erase(self, tenant: str, run_id: str) -> None:
         """Delete all of the run's blobs, if it has any."""

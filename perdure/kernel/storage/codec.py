@@ -1,4 +1,10 @@
-"""How values become bytes, and what stands for an object once it has been decoded."""
+"""How values become bytes, and what stands for an object once it has been decoded.
+
+A run's values must come back exactly, on another machine and after a deploy. Pickle would do that by running
+whatever the database holds. So a codec stores only data, and decoding never imports or calls anything: an
+object comes back as a `StoredObject`, and only the annotation of the code that receives it can turn that into
+an instance again.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,7 +40,7 @@ class StoredObject:
     state: Any
     view: Any
     classes: tuple[str, ...] = ()
-    """The `class_name` of its class, and then of that class's bases."""
+    """The `class_name` of the object's class, and then of that class's bases."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """A model's extra fields, or a deque's `maxlen`."""
     private: Mapping[str, Any] = field(default_factory=dict)
@@ -83,7 +89,7 @@ def holds_objects(stored: Any) -> bool:
 
 class Codec(Protocol):
     def encode(self, value: Any, what: str = "The value") -> bytes:
-        """Data only. Raises `Unstorable`, naming `what`, for a value that would come back altered."""
+        """The value as bytes. Raises `Unstorable`, naming `what`, if it would come back altered."""
 
     def decode(self, data: bytes) -> Any:
         """What was encoded, with models and dataclasses as dicts. It never imports or runs anything."""

@@ -16,17 +16,17 @@ class GraphStore(Protocol):
     """A set of edges for each `scope` of each tenant. Names are compared exactly."""
 
     async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
-        """Store all of them or none. Adding one twice is adding it once."""
+        """Store all of the edges or none. Adding one twice is adding it once."""
 
     async def remove(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
-        """Remove those that are there."""
+        """Remove those of the edges that are stored."""
 
     async def touching(self, tenant: str, scope: str, names: Sequence[str], limit: int) -> Sequence[Edge]:
         """Up to `limit` different edges that have one of the names at either end, in any order."""
 
 
 class ClearableGraphStore(GraphStore, Protocol):
-    """One from which `forget` can erase a person, when it is given to an augment as `store=`."""
+    """A graph store from which `forget` can erase a person, when an augment has it as `store=`."""
 
     async def clear(self, tenant: str, scope: str) -> None:
         """Remove all of the scope's edges."""

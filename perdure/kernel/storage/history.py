@@ -17,7 +17,7 @@ class Entry:
     data: bytes
     spoken: bool = False
     link: bytes = b""
-    """What chains it to the event before. A backend keeps it as it is."""
+    """The hash that chains this event to the one before. A backend keeps it as it is."""
 
 
 @dataclass(frozen=True, slots=True)

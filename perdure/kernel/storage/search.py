@@ -22,11 +22,11 @@ class Passage:
     text: str
     metadata: Mapping[str, str] = field(default_factory=dict)
     source: str = ""
-    """What it is replaced with, such as its file."""
+    """Where the passage came from, such as its file. The passages of one source are replaced together."""
     version: str = ""
-    """Of its source, such as the file's digest."""
+    """The version of the source, such as the file's digest."""
     terms: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
-    """The words that find it, each with a weight. A store need not give them back."""
+    """The words that find the passage, each with a weight. A store need not give them back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Memory(Protocol):
     """Passages, with keyword search. Each write is whole or absent, and ids in one write differ."""
 
     async def put(self, space: Namespace, passages: Sequence[Passage]) -> None:
-        """Each takes the place of any with its id, and counts as not embedded."""
+        """Store the passages. Each replaces any with its id, and counts as not embedded."""
 
     async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
         """Delete the passages of that source, and put these."""
@@ -54,10 +54,10 @@ class Memory(Protocol):
     async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
 
     async def get(self, space: Namespace, ids: Sequence[str]) -> Sequence[Passage]:
-        """Those that exist, in any order."""
+        """The passages with these ids that exist, in any order."""
 
     async def ids(self, space: Namespace, source: str) -> Sequence[str]:
-        """Those of one source, in any order."""
+        """The ids of one source's passages, in any order."""
 
     async def sources(self, space: Namespace) -> Mapping[str, str]:
         """Each source that has a passage, with its greatest version."""
@@ -65,29 +65,29 @@ class Memory(Protocol):
     async def search(
         self, space: Namespace, terms: Sequence[str], limit: int, where: Mapping[str, str]
     ) -> Sequence[Match]:
-        """Those with any of the terms and all of `where` in their metadata, by falling score and then id.
+        """The passages with any of the terms and all of `where` in their metadata, by falling score, then id.
 
-        A term that `n` of the namespace's `N` passages have is worth its weight times `ln(1 + N / n)`.
-        The score is the worth of the terms that match, times their number.
+        A term that `n` of the namespace's `N` passages have is worth its weight times `ln(1 + N / n)`. The
+        score is the worth of the terms that match, times their number.
         """
 
     async def unembedded(self, space: Namespace, model: str, limit: int) -> Sequence[Passage]:
-        """Those that are not marked with this model."""
+        """Up to `limit` passages that are not marked as embedded with this model."""
 
     async def mark(self, space: Namespace, passages: Sequence[Passage], model: str) -> None:
-        """Note that they are embedded. One that is gone, or whose text has changed, is left as it is."""
+        """Mark the passages as embedded. One that is gone, or whose text has changed, is left as it is."""
 
 
 class VectorStore(Protocol):
     async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
-        """Each takes the place of any with its id, of whichever model. All have one length."""
+        """Store vectors of one length. Each replaces any with its id, of whichever model."""
 
     async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
 
     async def search(
         self, space: Namespace, model: str, values: Sequence[float], limit: int, where: Mapping[str, str]
     ) -> Sequence[Match]:
-        """The nearest of that model and length with all of `where` in their metadata, by falling cosine.
+        """The nearest vectors of that model and length with all of `where` in their metadata.
 
-        It may be approximate.
+        They go by falling cosine. The search may be approximate.
         """

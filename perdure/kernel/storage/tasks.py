@@ -36,7 +36,7 @@ class TaskStore(Protocol):
         """
 
     async def update(self, thread: AgentId, id: int, status: TaskStatus) -> bool:
-        """Gives whether the board has that task."""
+        """Set a task's status. Returns whether the board has that task."""
 
     async def board(self, thread: AgentId) -> Sequence[Task]:
-        """By id."""
+        """The thread's tasks, in the order of their ids."""

@@ -27,7 +27,10 @@ class _Defined:
 
 @dataclass(frozen=True, slots=True)
 class HostedTool(_Defined):
-    """The provider also runs it, inside a model call. So the gate decides whether it is offered at all."""
+    """A tool that the provider runs inside a model call.
+
+    Perdure sees no single call in time to refuse it, so policies decide whether it is offered at all.
+    """
 
     trust: Trust | str = Trust.USER
 
@@ -52,7 +55,10 @@ class HostedTool(_Defined):
 
 @dataclass(frozen=True, slots=True)
 class ProviderDefinedTool(_Defined):
-    """`tool` runs it, under its own rules. Another provider is offered `tool` as an ordinary one."""
+    """A tool that the provider defines, and that `tool` runs here under its own rules.
+
+    Any other provider is offered `tool` as an ordinary one.
+    """
 
     tool: Tool
 

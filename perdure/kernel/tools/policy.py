@@ -27,7 +27,7 @@ class Allow:
 
 @dataclass(frozen=True, slots=True)
 class Deny:
-    """The model is told the reason."""
+    """A policy's refusal of a call. The model is told the reason."""
 
     reason: str = ""
 

@@ -20,11 +20,11 @@ class Confinement:
     processes: int
     output: int
     hidden: Sequence[str] = ()
-    """Files and folders under the root that it may not see. They need not exist."""
+    """Files and folders under the root that the command may not see. They need not exist."""
     hidden_elsewhere: Sequence[str] = ()
     """As `hidden`, but outside the root. They matter if they are in `readable` or among the programs."""
     read_only: Sequence[str] = ()
-    """Paths under the root that it may not change or move.
+    """Paths under the root that the command may not change or move.
 
     A sandbox that sees to this says so with an attribute `keeps_read_only`. Any other gets them in `hidden`.
     """
@@ -49,11 +49,11 @@ class CommandResult:
 
 class Sandbox(Protocol):
     async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
-        """Run it in `root`, with no network, and none of the host's environment or users' files.
+        """Run the command in `root`, with no network, and none of the host's environment or users' files.
 
         None of its processes outlives the call, even a cancelled one.
         """
 
 
 class NoSandbox(Sandbox, Protocol):
-    """It keeps to the limits and passes on no environment, but the command can reach all that we can."""
+    """Runs commands within the limits and without the environment, but with all of this process's access."""

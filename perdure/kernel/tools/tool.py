@@ -1,4 +1,9 @@
-"""A tool that we define and run."""
+"""What a tool is, and what the runtime must know to call it safely.
+
+A worker can die after a tool has acted and before its result is stored. Nothing in the log can then say
+whether the call happened. A tool's `Effect` says what may be done about that: run it again, run it again with
+the same key, or stop and find out. The default is the last, as it is the only one that is always safe.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,13 +32,13 @@ class Effect(StrEnum):
     """What a second execution of a tool would do."""
 
     READ = "read"
-    """It changes nothing outside, so it may run again."""
+    """The tool changes nothing outside, so it may run again."""
     IDEMPOTENT = "idempotent"
-    """It may run again with the same idempotency key."""
+    """The tool may run again with the same idempotency key."""
     ONCE = "once"
-    """It never runs again on its own: an interrupted call is in doubt."""
+    """The runtime never repeats the tool on its own: an interrupted call is in doubt."""
     TRANSACTION = "transaction"
-    """It writes only through `ctx.connection`, which commits with its result or not at all."""
+    """The tool writes only through `ctx.connection`, which commits with its result or not at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +76,9 @@ class ToolContext(RunMeta, Generic[Deps]):
     if not TYPE_CHECKING:  # a type checker must still report these
 
         def __getattr__(self, name):
-            waits = name in ("call", "start", "step", "sleep", "receive", "ask", "publish", "restart")
-            raise AttributeError(f"ToolContext has no {name}." + f" {LEAF}" * waits)
+            if name in ("call", "start", "step", "sleep", "receive", "ask", "publish", "restart"):
+                raise AttributeError(f"ToolContext has no {name}. {LEAF}")
+            raise AttributeError(f"ToolContext has no {name}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,9 +89,9 @@ class ToolSpec:
     description: str
     schema: Mapping[str, Any]
     native: Origin | None = None
-    """The provider that defines it, and its definition there."""
+    """For a tool that a provider defines: that provider, and the definition."""
     hosted: bool = False
-    """That provider also runs it, and no other can."""
+    """True if that provider also runs the tool, so that no other can be offered it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +128,7 @@ class Gated(Protocol):
 
 
 class Tool(Gated, Protocol):
-    """The runtime checks, approves and records every call, so a tool does none of that itself."""
+    """Something that can be called. The runtime checks, approves and records each call for it."""
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any: ...
 

@@ -14,16 +14,22 @@ from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown
 from perdure.kernel.core.secrets import SHORTEST, is_secret_name, secrets_in, without_values
 
 CONNECT_TIMEOUT = 60
+"""Seconds. A launcher such as npx may download the server before it starts."""
 PROBE_TIMEOUT = 10
+"""Seconds for a server that is already running to show that it is alive."""
 MAX_PAGES = 1000
+"""Of the list of tools. This ends a server whose cursor never does."""
 MAX_EVENT = 32 * 2**20
+"""In bytes. The SDK's own limit of 1 MiB is less than one screenshot."""
 
 _LOGGERS = ("httpx2", "mcp.client.streamable_http", "mcp.client.stdio")
-"""Those that quote the server's URL, or what the server said."""
+"""The loggers that quote the server's URL, or what the server said."""
 
 
 @dataclass(frozen=True, repr=False)
 class Server:
+    """How to reach an MCP server, and which of those details are secret."""
+
     command: Sequence[str]
     env: Mapping[str, str]
     cwd: str | None
@@ -72,7 +78,7 @@ class Server:
         return [(before if before.startswith("-") else "", word) for before, word in pairwise(self.command)]
 
     def masked(self, text: str, *, every: bool = False) -> str:
-        """Without the values of headers and variables that are named like secrets, or of `every` one."""
+        """The text without the values of secret-named headers and variables, or with `every` of them all."""
         given = [*self.env.items(), *self.headers.items()]
         values = [value for name, value in given if every or is_secret_name(name)]
         values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"
@@ -87,18 +93,23 @@ class Server:
         return self.masked(f"{type(error).__name__}: {error}".removesuffix(": "), every=True)
 
 
-class Link:
-    """It belongs to one event loop. One task opens and closes each connection, as the SDK requires."""
+class Connection:
+    """The connection to one server from one event loop, which is opened again when it is lost.
+
+    One task opens and closes each connection, as the SDK requires.
+    """
 
     def __init__(self, server: Server, label: str) -> None:
-        self._server, self._label = server, label
-        self._lock, self._closing = asyncio.Lock(), asyncio.Event()
+        self._server = server
+        self._label = label
+        self._lock = asyncio.Lock()
+        self._closing = asyncio.Event()
         self._owner: asyncio.Task[None] | None = None
         self._client: Any = None
         self._calls = 0
         self.users = 0
 
-    async def _own(self, opened: asyncio.Future[Any], closing: asyncio.Event) -> None:
+    async def _hold_open(self, opened: asyncio.Future[Any], closing: asyncio.Event) -> None:
         try:
             async with self._server.client() as client:
                 opened.set_result(client)
@@ -108,7 +119,10 @@ class Link:
                 opened.set_result(error)
 
     async def close(self) -> None:
-        owner, opened, self._owner, self._client = self._owner, self._client, None, None
+        owner = self._owner
+        opened = self._client
+        self._owner = None
+        self._client = None
         self._closing.set()
         if owner:
             if not opened:
@@ -117,9 +131,10 @@ class Link:
 
     async def _reopen(self) -> None:
         await self.close()
-        opened, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
+        opened = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
         with http_statuses() as statuses:
-            self._owner = asyncio.create_task(self._own(opened, self._closing))
+            self._owner = asyncio.create_task(self._hold_open(opened, self._closing))
             await asyncio.wait([opened], timeout=CONNECT_TIMEOUT)
         outcome = opened.result() if opened.done() else TimeoutError(f"no answer in {CONNECT_TIMEOUT} s")
         if isinstance(outcome, Exception):
@@ -130,7 +145,7 @@ class Link:
             )
         self._client = outcome
 
-    async def _answers(self) -> bool:
+    async def _is_alive(self) -> bool:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT):
                 await self._client.list_tools()
@@ -140,9 +155,12 @@ class Link:
 
     @asynccontextmanager
     async def connected(self, lost: Any = None) -> AsyncIterator[Any]:
-        """An idle connection is tried first, or a server that died long ago would put a call in doubt."""
+        """A working client, which is never the one given as `lost`.
+
+        An idle connection is tried first, or a server that died long ago would put a call in doubt.
+        """
         async with self._lock:
-            if not self._client or self._client is lost or not (self._calls or await self._answers()):
+            if not self._client or self._client is lost or not (self._calls or await self._is_alive()):
                 await self._reopen()
             self._calls += 1
         try:
@@ -151,7 +169,8 @@ class Link:
             self._calls -= 1
 
     async def list_tools(self) -> list[Any]:
-        tools, cursor = [], None
+        tools = []
+        cursor = None
         async with self.connected() as client:
             for _ in range(MAX_PAGES):
                 try:
@@ -167,7 +186,10 @@ class Link:
         raise ConfigError(f"Its list of tools has more than {MAX_PAGES} pages. Mend the server's paging.")
 
     async def call(self, name: str, arguments: Mapping[str, Any], timeout: float, repeatable: bool) -> Any:
-        """It is sent a second time only if the first was refused unexecuted, or is `repeatable`."""
+        """Call a tool.
+
+        The call is sent twice only if the first was refused unexecuted, or is `repeatable`.
+        """
         from mcp.shared import exceptions as sdk
 
         lost = None
@@ -178,7 +200,8 @@ class Link:
                         async with asyncio.timeout(timeout):
                             return await client.call_tool(name, dict(arguments))
                     except Exception as error:
-                        problem, why = error, self._server.explain(error)
+                        problem = error
+                        why = self._server.explain(error)
             if isinstance(problem, TimeoutError):
                 raise TimeoutError(f"{self._label} gave no answer in {timeout:g} s")
             if isinstance(problem, sdk.SessionNotFoundError):
