@@ -18,9 +18,9 @@ import numpy as np
 
 from benchmarks import databases
 from perdure.capabilities.search import Index, Mode
-from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.infrastructure.wiring.host import LazyHost
 from perdure.kernel import Namespace, Passage
 
 SPACE = Namespace("default", "memories")

@@ -8,7 +8,7 @@ import pytest
 
 import perdure
 from perdure import ConfigError
-from perdure.infrastructure.settings import load
+from perdure.infrastructure.config.settings import load
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from perdure.infrastructure.links import links_of
+from perdure.infrastructure.storage.links import links_of
 from perdure.kernel.runtime.commit import Commit, Wakeup
 
 

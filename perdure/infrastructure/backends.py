@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from perdure.infrastructure import env_file, project
+from perdure.infrastructure.config import env_file, project
+from perdure.infrastructure.config.settings import DEFAULT_URL, Settings
 from perdure.infrastructure.extras import need
-from perdure.infrastructure.settings import DEFAULT_URL, Settings
 from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
@@ -119,7 +119,7 @@ def second_database_note(settings: Settings) -> str:
 def _warn_of_runs_left_behind() -> None:
     folder = env_file.project_folders()[-1]
     if (path := _default_database(folder)).is_file():
-        from perdure.infrastructure.sqlite.retiring import holds_uncopied_runs
+        from perdure.infrastructure.sqlite.copied_marker import holds_uncopied_runs
 
         if holds_uncopied_runs(path):
             copy = command("copy", f"sqlite:///{os.path.relpath(path)}", tenant=None)
@@ -144,9 +144,9 @@ async def copy_database(source: str, settings: Settings) -> dict[str, int]:
     if address(settings.url).kind != "postgres":
         raise ConfigError("The target must be PostgreSQL. Give --url postgresql://user@host/database.")
     need("postgres", "The PostgreSQL URL")
-    from perdure.infrastructure.postgres import copying
+    from perdure.infrastructure.postgres import sqlite_import
 
-    return await copying.copy(Path(path), settings.url, migrate=settings.migrate)
+    return await sqlite_import.copy(Path(path), settings.url, migrate=settings.migrate)
 
 
 async def pending_sql(settings: Settings, *, check_role: bool = False) -> list[str]:

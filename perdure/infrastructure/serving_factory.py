@@ -24,21 +24,23 @@ from perdure.fabric.storage.hash_chain import HashChain
 from perdure.fabric.storage.store import Store
 from perdure.fabric.workers import interrupts
 from perdure.fabric.workers.worker import Worker, WorkerOptions
-from perdure.infrastructure import backends, encrypting, env_file, telemetry
+from perdure.infrastructure import backends, telemetry
 from perdure.infrastructure.backends import address, copy_database, pending_sql, second_database_note
-from perdure.infrastructure.clock import SystemClock
 from perdure.infrastructure.codec import JsonCodec
-from perdure.infrastructure.config_file import PROFILE, ConfigFile
-from perdure.infrastructure.config_keys import KeyPath, merged, nearest
-from perdure.infrastructure.encrypting import inspected
+from perdure.infrastructure.config import env_file
+from perdure.infrastructure.config.errors import KeyPath, merged, nearest
+from perdure.infrastructure.config.settings import Settings
+from perdure.infrastructure.config.settings import load as load_settings
+from perdure.infrastructure.config.toml_file import PROFILE, ConfigFile
 from perdure.infrastructure.extras import EXTRAS, installed
-from perdure.infrastructure.host import LazyHost
 from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.sandbox.bubblewrap import Bubblewrap
 from perdure.infrastructure.sandbox.process import Unconfined
-from perdure.infrastructure.settings import Settings
-from perdure.infrastructure.settings import load as load_settings
+from perdure.infrastructure.wiring import encryption
+from perdure.infrastructure.wiring.clock import SystemClock
+from perdure.infrastructure.wiring.encryption import inspected
+from perdure.infrastructure.wiring.host import LazyHost
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.planning import Planner
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -98,7 +100,7 @@ def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContex
 
 async def rekey_database(settings: Settings, age: tuple[str, str] | None = None) -> Mapping[str, Any]:
     """`age` is the URL and graph of an `AGEGraphStore`. Gives the rows of each store, sealed and damaged."""
-    return await encrypting.rekey(settings, ARTIFACTS, age)
+    return await encryption.rekey(settings, ARTIFACTS, age)
 
 
 @asynccontextmanager
@@ -164,7 +166,7 @@ async def connect(
     registry = registered(named, complete=bool(worker))
     # A bad key is reported before a database is made.
     _chain(chosen)
-    encrypting.secrets_of(chosen)
+    encryption.secrets_of(chosen)
     async with AsyncExitStack() as stack:
         variables = [*env_file.Environment().variables(), *chosen.variables()]
         redactor = stack.enter_context(Redactor(variables, redact).in_use())
@@ -175,7 +177,7 @@ async def connect(
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         files = _runtime_files(backend, chosen)
-        backend, folder = await encrypting.encrypted(backend, chosen)
+        backend, folder = await encryption.encrypted(backend, chosen)
         store = await stack.enter_async_context(open_store(backend, chosen, clock, observing))
         host = LazyHost(backend)
         host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
@@ -375,7 +377,7 @@ def enqueue(
     new = Enqueued(
         codec, _chain(chosen), SystemClock().now(), tenant, agent, input, telemetry.current(), **options
     )
-    if secrets := encrypting.secrets_of(chosen):
+    if secrets := encryption.secrets_of(chosen):
         from perdure.infrastructure.encryption.enqueue import sealed_start
 
         exchange = sealed_start(secrets, codec, new.commit, new.blob)

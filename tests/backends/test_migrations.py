@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 import perdure
-from perdure.infrastructure import migrations
+from perdure.infrastructure.storage import migrations
 from tests.engine.test_threads import parrot
 
 

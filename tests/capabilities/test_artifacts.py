@@ -4,7 +4,7 @@ import pytest
 
 import perdure
 from perdure import Context, RunFailed, ToolContext, tool, workflow
-from perdure.infrastructure.folder_blobs import FolderBlobStore
+from perdure.infrastructure.storage.folder_blobs import FolderBlobStore
 from perdure.kernel import BlobStore
 from perdure.testing.conformance.blobs import BlobStoreChecks
 

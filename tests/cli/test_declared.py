@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from perdure import ConfigError, capabilities
-from perdure.infrastructure.config_file import ConfigFile
+from perdure.infrastructure.config.toml_file import ConfigFile
 from perdure.serving.declared import schema
 from perdure.serving.declared.team import Team
 from tests.providers.wires import CHAT, KEY

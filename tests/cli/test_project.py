@@ -7,8 +7,8 @@ import pytest
 
 import perdure
 from perdure import ConfigError
+from perdure.infrastructure.config.settings import load
 from perdure.infrastructure.in_memory import InMemoryBackend
-from perdure.infrastructure.settings import load
 
 
 @pytest.fixture

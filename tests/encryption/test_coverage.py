@@ -15,11 +15,11 @@ from typing import get_type_hints
 import pytest
 
 from perdure import kernel
-from perdure.infrastructure import encrypting
+from perdure.infrastructure.config.settings import Settings
 from perdure.infrastructure.encryption import rows, stores
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import open_backend
-from perdure.infrastructure.settings import Settings
+from perdure.infrastructure.wiring import encryption
 from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.graph import GraphStoreChecks
 from perdure.testing.conformance.history import HistoryChecks
@@ -131,7 +131,7 @@ def public(thing):
 
 @pytest.fixture
 async def backend():
-    return (await encrypting.encrypted(InMemoryBackend(), Settings(encryption_key=OLD)))[0]
+    return (await encryption.encrypted(InMemoryBackend(), Settings(encryption_key=OLD)))[0]
 
 
 async def test_every_member_of_a_backend_is_wrapped_or_known_to_carry_no_content(backend):

@@ -10,9 +10,9 @@ import pytest
 import perdure
 from perdure import Budget, ConfigError, Conflict, Context, RunFailed, ThreadBusy, workflow
 from perdure.capabilities import Cron
+from perdure.infrastructure.config.settings import load
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import open_backend
-from perdure.infrastructure.settings import load
 from perdure.testing import settle
 from tests.capabilities.obedient import obedient, order
 from tests.engine.test_threads import parrot

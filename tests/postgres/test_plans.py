@@ -1,7 +1,7 @@
 """With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
 
 import perdure
-from perdure.infrastructure.postgres import wire
+from perdure.infrastructure.postgres import commit_encoding
 from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
 from perdure.kernel import Commit, Entry, Fence, NewRun, Status, Transition
 from perdure.kernel.runtime.records import FORMAT
@@ -75,9 +75,9 @@ async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(u
         )
         rows = 0
         for statement in (
-            [wire.COMMIT, *wire.arguments(starts)],
+            [commit_encoding.COMMIT, *commit_encoding.arguments(starts)],
             [claim],
-            [wire.COMMIT, *wire.arguments(ends)],
+            [commit_encoding.COMMIT, *commit_encoding.arguments(ends)],
         ):
             found, scanned = await reads(sql, *statement)
             assert [row[0] for row in found] == ["applied"] * size

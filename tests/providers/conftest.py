@@ -12,7 +12,7 @@ def no_provider_settings(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OPENAI_", "OLLAMA_")):
             monkeypatch.delenv(name)
-    monkeypatch.setattr("perdure.infrastructure.env_file.ENV_FILE", str(tmp_path / ".env"))
+    monkeypatch.setattr("perdure.infrastructure.config.env_file.ENV_FILE", str(tmp_path / ".env"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from perdure.infrastructure.migrations import scripts
+from perdure.infrastructure.storage.migrations import scripts
 
 FILE = Path(__file__).with_name("migrations.txt")
 

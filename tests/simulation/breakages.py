@@ -31,7 +31,7 @@ from perdure.fabric.log.unconfirmed import UnconfirmedCalls
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.retry import Backoff
 from perdure.fabric.workers.worker import Worker
-from perdure.infrastructure import tables
+from perdure.infrastructure.storage import rules
 
 
 class Breakage(NamedTuple):
@@ -66,7 +66,7 @@ class Breakage(NamedTuple):
 BREAKAGES = {
     "no-fencing": Breakage(
         "one_writer",
-        tables._judge_run,
+        rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
         seed=32,
@@ -74,7 +74,7 @@ BREAKAGES = {
     "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True"),
     "no-mail-counter": Breakage(
         "every_run_finishes",
-        tables._judge_run,
+        rules._judge_run,
         "commit.mail != run.mail",
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
         seed=28,
@@ -148,7 +148,7 @@ BREAKAGES = {
     ),
     "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=55),
     "mail-wakes-an-ended-run": Breakage(
-        "moves_are_legal", tables._deliver, "parked = ", "parked = run.status.ended or ", seed=4
+        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=4
     ),
     "no-approval": Breakage(
         "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=12
@@ -157,7 +157,7 @@ BREAKAGES = {
         "first_decision_stands", settle.settle, "required=True", "required=False", seed=20
     ),
     "no-thread-queue": Breakage(
-        "thread_in_order", tables._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
+        "thread_in_order", rules._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
     ),
     "calls-left-open": Breakage(
         "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=32
@@ -185,20 +185,20 @@ BREAKAGES = {
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
     ),
-    "one-child-too-many": Breakage("budget_holds", tables._judge, "children >= most", "children > most"),
+    "one-child-too-many": Breakage("budget_holds", rules._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
         "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=12
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
-        tables._judge_run,
+        rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
         seed=11,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
-        tables._deliver,
+        rules._deliver,
         "tables.run(commit.tenant, message.run_id)",
         "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
         seed=1,
@@ -212,7 +212,7 @@ BREAKAGES = {
         seed=8,
     ),
     "every-run-gets-the-first-turn": Breakage(
-        "thread_in_order", tables._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
+        "thread_in_order", rules._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
     ),
     "due-time-dropped": Breakage(
         "schedule_fires_once",

@@ -12,7 +12,7 @@ from itertools import count
 import pytest
 
 from perdure.fabric.storage.hints import Watch
-from perdure.infrastructure.settings import Settings
+from perdure.infrastructure.config.settings import Settings
 
 MAX_CALLBACKS = 300_000
 PROCESS = ContextVar("process", default=None)

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from perdure.infrastructure import sealing
 from perdure.infrastructure.codec.packing import Mode, canonical, dumps, packed
 from perdure.infrastructure.codec.showing import plain
 from perdure.infrastructure.codec.unpacking import loads, unpacked
+from perdure.infrastructure.storage import sealing
 from perdure.kernel.core.errors import Unstorable
 
 

@@ -19,7 +19,7 @@ from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import KEY_ID, Keys
 from perdure.infrastructure.journal import read_span
 from perdure.infrastructure.notifier import LocalNotifier
-from perdure.infrastructure.sealing import mark_of
+from perdure.infrastructure.storage.sealing import mark_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.hints import Notifier
 from perdure.kernel.messaging.message import Message

@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure.infrastructure.encryption import places
 from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import Keys
-from perdure.infrastructure.folder_blobs import DRAFT, FolderBlobStore, hashed
+from perdure.infrastructure.storage.folder_blobs import DRAFT, FolderBlobStore, hashed
 from perdure.kernel.storage.blobs import BlobStore
 
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from perdure.infrastructure.sealing import MARK_LENGTH
+from perdure.infrastructure.storage.sealing import MARK_LENGTH
 from perdure.kernel.core.errors import Conflict
 
 Place = tuple[str, ...]

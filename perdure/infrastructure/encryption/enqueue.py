@@ -3,7 +3,7 @@
 from perdure.infrastructure.encryption import places, records
 from perdure.infrastructure.encryption.keys import Keys, Secrets
 from perdure.infrastructure.postgres.enqueue import Exchange, Row, Statement, starting
-from perdure.infrastructure.sealing import keyring_of, slip_of
+from perdure.infrastructure.storage.sealing import keyring_of, slip_of
 from perdure.kernel.messaging.events import EventKind
 from perdure.kernel.runtime.commit import Commit
 from perdure.kernel.storage.codec import Codec

@@ -10,7 +10,7 @@ from perdure.infrastructure.encryption import places
 from perdure.infrastructure.encryption.cipher import Damaged, encoded
 from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import UnknownMark
-from perdure.infrastructure.relay import TEXT_PIECE
+from perdure.infrastructure.hints import TEXT_PIECE
 from perdure.kernel.messaging.hints import Hint, Notifier, TextDelta
 
 _PADDING = 32

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Self, TypeVar
 
 from perdure.infrastructure.encryption.keys import Keys, Secrets, UnknownMark
-from perdure.infrastructure.sealing import refusal
+from perdure.infrastructure.storage.sealing import refusal
 from perdure.kernel.core.errors import KeyRequired
 from perdure.kernel.runtime.sealing import Keyring, Sealing
 

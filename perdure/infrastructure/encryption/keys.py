@@ -27,7 +27,7 @@ from perdure.infrastructure.encryption.cipher import (
     encoded,
     tenant_cipher,
 )
-from perdure.infrastructure.sealing import looks_sealed, mark_of
+from perdure.infrastructure.storage.sealing import looks_sealed, mark_of
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.sealing import Keyring
 

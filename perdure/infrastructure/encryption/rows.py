@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 from perdure.infrastructure.encryption import places, records
 from perdure.infrastructure.encryption.cipher import Damaged, Place
 from perdure.infrastructure.encryption.keys import Keys
-from perdure.infrastructure.sealing import MARK_LENGTH, NOT_KEYRING
+from perdure.infrastructure.storage.sealing import MARK_LENGTH, NOT_KEYRING
 from perdure.kernel.storage.graph import Edge
 from perdure.kernel.storage.history import Entry
 from perdure.kernel.storage.search import Namespace, Passage

@@ -9,17 +9,17 @@ from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
 
-from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.erasure import InMemoryErasure
 from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
 from perdure.infrastructure.in_memory.meter import InMemoryMeter
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
 from perdure.infrastructure.in_memory.sealing import InMemorySealing, contents
-from perdure.infrastructure.in_memory.search import InMemoryMemory, InMemoryVectorStore
+from perdure.infrastructure.in_memory.stores import InMemoryMemory, InMemoryVectorStore
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
 from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
+from perdure.infrastructure.storage import rules
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
@@ -71,10 +71,10 @@ class InMemoryBackend:
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         self.sealing.admit(contents(commits))
-        return [tables.apply(self._tables, commit) for commit in commits]
+        return [rules.apply(self._tables, commit) for commit in commits]
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
-        erased = tables.erase(self._tables, thread, before, limit)
+        erased = rules.erase(self._tables, thread, before, limit)
         self._tasks.erase(thread.tenant, erased or ())
         return erased
 
@@ -228,7 +228,7 @@ class InMemoryScheduler:
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         self._sealing.admit_worker(claim.worker, self._expiry)
-        return tables.claim(self._tables, claim)
+        return rules.claim(self._tables, claim)
 
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
@@ -247,13 +247,13 @@ class InMemoryScheduler:
     async def reap(self, worker: str, now: float) -> int:
         others = {run.worker for run in self._tables.leased.values() if run.worker and run.worker != worker}
         dead = others - {each.id for each in await self.workers()}
-        return tables.reap(self._tables, sorted(dead), now)
+        return rules.reap(self._tables, sorted(dead), now)
 
     async def held(self, worker: str) -> Sequence[RunRecord]:
         return self._tables.held(worker)
 
     async def started(self, agents: Set[str], now: float) -> None:
-        tables.started(self._tables, agents, now)
+        rules.started(self._tables, agents, now)
 
     async def workers(self) -> Sequence[WorkerRecord]:
         live = [worker for worker, expiry in list(self._expiry.items()) if expiry >= time.monotonic()]

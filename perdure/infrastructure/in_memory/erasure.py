@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from perdure.infrastructure import tables
 from perdure.infrastructure.in_memory.tables import MemoryTables
-from perdure.infrastructure.links import PERSON
+from perdure.infrastructure.storage import rules
+from perdure.infrastructure.storage.links import PERSON
 from perdure.kernel.runtime.erasure import Attribution
 
 
@@ -25,7 +25,7 @@ class InMemoryErasure:
         return nsmallest(limit, ids)
 
     async def attribute(self, tenant: str, attributions: Mapping[str, Attribution]) -> None:
-        tables.attribute(self._tables, tenant, attributions)
+        rules.attribute(self._tables, tenant, attributions)
 
     async def tombstoned(self, tenant: str, digests: Sequence[bytes]) -> Set[bytes]:
         return {digest for digest in digests if (tenant, digest) in self._tables.tombstones}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from perdure.infrastructure.sealing import mark_of, refusal
+from perdure.infrastructure.storage.sealing import mark_of, refusal
 from perdure.kernel.runtime.commit import Commit
 from perdure.kernel.runtime.records import WorkerRecord
 from perdure.kernel.runtime.sealing import Keyring

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from operator import attrgetter
 from typing import Any
 
-from perdure.infrastructure.links import BUDGET, Link
+from perdure.infrastructure.storage.links import BUDGET, Link
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim

@@ -6,22 +6,22 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from perdure.infrastructure import migrations
+from perdure.infrastructure.hints import Relay
 from perdure.infrastructure.journal import LogJournal
-from perdure.infrastructure.postgres import readers, schema, wire
+from perdure.infrastructure.postgres import commit_encoding, readers, schema
 from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
 from perdure.infrastructure.postgres.graph import PostgresGraphStore
-from perdure.infrastructure.postgres.hint_cipher import HintCipher
+from perdure.infrastructure.postgres.hints import HintCipher
 from perdure.infrastructure.postgres.meter import PostgresMeter
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.postgres.sealing import PostgresSealing
-from perdure.infrastructure.postgres.search import PostgresMemory
+from perdure.infrastructure.postgres.stores import PostgresMemory
 from perdure.infrastructure.postgres.tasks import PostgresTaskStore
 from perdure.infrastructure.postgres.vectors import PgVectorStore
-from perdure.infrastructure.relay import Relay
+from perdure.infrastructure.storage import migrations
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
@@ -101,7 +101,10 @@ class PostgresBackend:
             await asyncio.gather(*(each.close() for each in pools))
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
-        return [wire.verdict(row) for row in await self._commits.rows(wire.COMMIT, *wire.arguments(commits))]
+        return [
+            commit_encoding.verdict(row)
+            for row in await self._commits.rows(commit_encoding.COMMIT, *commit_encoding.arguments(commits))
+        ]
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
         sql = "SELECT perdure.erase($1, $2, $3, $4, $5)"
@@ -145,7 +148,11 @@ class PostgresTransaction:
                 if not self.connection.is_in_transaction():
                     raise ConfigError(_ENDED)
                 await self._end_if_idle_for("3s")  # from here on it holds the run's row
-                verdict = wire.verdict(await self.connection.fetchrow(wire.COMMIT, *wire.arguments([commit])))
+                verdict = commit_encoding.verdict(
+                    await self.connection.fetchrow(
+                        commit_encoding.COMMIT, *commit_encoding.arguments([commit])
+                    )
+                )
                 if verdict.outcome is Outcome.APPLIED:
                     self._open = False
                     await self._own.commit()

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlencode
 
 import asyncpg
 
-from perdure.infrastructure import sealing, urls
+from perdure.infrastructure.storage import sealing, server_url
 from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
 
 CONNECT_TIMEOUT = 10
@@ -60,7 +60,7 @@ _DENIED = {
 Connection = Any
 
 
-def _dsn(url: urls.ServerUrl) -> str:
+def _dsn(url: server_url.ServerUrl) -> str:
     options = {name: value for name, value in url.options.items() if name not in _IGNORED}
     if ssl := url.options.get("ssl"):
         options.setdefault("sslmode", _SSL.get(ssl.lower(), ssl))
@@ -101,7 +101,7 @@ def _discard(attempt: "asyncio.Task[Connection]") -> None:
 
 class Database:
     def __init__(self, url: str) -> None:
-        self.url = urls.parse(url, "PostgreSQL")
+        self.url = server_url.parse(url, "PostgreSQL")
         self.pooled = True
         """Whether a pooler such as PgBouncer may be in between, so that no connection state is safe."""
         role = unquote(self.url.parts.username or "") or self.url.options.get("user")

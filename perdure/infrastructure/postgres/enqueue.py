@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from perdure.infrastructure import sealing
-from perdure.infrastructure.postgres.wire import Payloads, described, dumps
+from perdure.infrastructure.postgres.commit_encoding import Payloads, described, dumps
+from perdure.infrastructure.storage import sealing
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.runtime.commit import Commit
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from perdure.infrastructure.links import PERSON, links_of
-from perdure.infrastructure.postgres import wire
+from perdure.infrastructure.postgres import commit_encoding
 from perdure.infrastructure.postgres.database import Pool
+from perdure.infrastructure.storage.links import PERSON, links_of
 from perdure.kernel.runtime.erasure import Attribution
 
 ERASE_TIMEOUT = 3600
@@ -41,7 +41,9 @@ class PostgresErasure:
             {"id": id, "caller": each.caller, "links": links_of(each)}
             for id, each in sorted(attributions.items())
         ]
-        await self._pool.rows("SELECT perdure.attribute($1, $2::text::jsonb)", tenant, wire.dumps(given))
+        await self._pool.rows(
+            "SELECT perdure.attribute($1, $2::text::jsonb)", tenant, commit_encoding.dumps(given)
+        )
 
     async def tombstoned(self, tenant: str, digests: Sequence[bytes]) -> Set[bytes]:
         sql = "SELECT digest FROM perdure.tombstones WHERE tenant = $1 AND digest = ANY ($2::bytea[])"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
-from perdure.infrastructure.rows import entry, last_with, run_record
+from perdure.infrastructure.storage.rows import entry, last_with, run_record
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Status

@@ -9,7 +9,7 @@ from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
 from perdure.infrastructure.postgres.readers import RUN, select_runs
-from perdure.infrastructure.rows import entry, run_record
+from perdure.infrastructure.storage.rows import entry, run_record
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.records import RunRecord, WorkerRecord

@@ -2,8 +2,8 @@
 
 import asyncpg
 
-from perdure.infrastructure import migrations
 from perdure.infrastructure.postgres.database import Connection, Database
+from perdure.infrastructure.storage import migrations
 from perdure.kernel.core.errors import ConfigError
 
 OLDEST_SERVER = 15

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import asyncpg
 
-from perdure.infrastructure import sealing
 from perdure.infrastructure.postgres.database import Connection, Pool
+from perdure.infrastructure.storage import sealing
 from perdure.kernel.core.errors import Contended
 from perdure.kernel.runtime.sealing import Keyring
 

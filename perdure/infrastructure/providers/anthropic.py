@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from perdure.infrastructure.providers import anthropic_hosted, schemas, sendable
+from perdure.infrastructure.providers import anthropic_hosted, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
-from perdure.infrastructure.providers.failures import unavailable
+from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, json_object, origin, tool_use
@@ -143,7 +143,7 @@ def _block(block: ContentBlock) -> dict[str, Any]:
 
 
 def _source(block: Image | File) -> dict[str, str]:
-    return {"type": "base64", "media_type": block.media_type, "data": sendable.encoded(block)}
+    return {"type": "base64", "media_type": block.media_type, "data": sanitize.encoded(block)}
 
 
 class _Reader:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.pricing import load_prices
 from perdure.kernel.core.errors import ConfigError, ModelError
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from perdure.infrastructure.env_file import Environment
+from perdure.infrastructure.config.env_file import Environment
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.secrets import SHORTEST, without_values
 

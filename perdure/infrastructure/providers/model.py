@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from perdure.infrastructure.providers import schemas, sendable
+from perdure.infrastructure.providers import sanitize, schemas
 from perdure.infrastructure.providers.connection import Connection
 from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
-from perdure.infrastructure.providers.failures import unavailable
+from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
 from perdure.infrastructure.providers.reply import Reader, Reply, without_repeated_calls
 from perdure.infrastructure.providers.transcript import Transcript
@@ -50,7 +50,7 @@ class StreamingModel(ABC):
     _variables: ClassVar[Variables]
     _parts_refused: ClassVar[re.Pattern[str]]
     """Matches the provider's refusal of the parts that it made earlier."""
-    _label: ClassVar[re.Pattern[str]] = sendable.NAME
+    _label: ClassVar[re.Pattern[str]] = sanitize.NAME
     _follows_references: ClassVar[bool] = True
     _parts_suit_every_model: ClassVar[bool] = False
 
@@ -116,7 +116,7 @@ class StreamingModel(ABC):
         try:
             return await call
         except ModelError as error:
-            said = sendable.text(self._endpoint.hide_secrets(str(error)))
+            said = sanitize.text(self._endpoint.hide_secrets(str(error)))
             if len(said) > MAX_ERROR_CHARS:
                 said = f"{said[: MAX_ERROR_CHARS - 200]} ... {said[-200:]}"
             failure = ModelError(
@@ -193,7 +193,7 @@ class StreamingModel(ABC):
         tools = list(
             schemas.offered(request.tools, self._provider, follows_references=self._follows_references)
         )
-        system, schema = sendable.text(request.system) if request.system.strip() else "", None
+        system, schema = sanitize.text(request.system) if request.system.strip() else "", None
         # The loop states the schema in the instructions too, so one that is not enforced is still asked for.
         if enforce and request.output_schema is not None:
             schema = self._enforceable(request.output_schema, with_tools=bool(tools))
@@ -223,7 +223,7 @@ class StreamingModel(ABC):
             return reader.finish()
 
     def _response(self, reply: Reply, request: LLMRequest, prompt: Prompt) -> LLMResponse:
-        names = {sendable.name(tool.name): tool.name for tool in request.tools}
+        names = {sanitize.name(tool.name): tool.name for tool in request.tools}
         blocks = (
             replace(block, name=names.get(block.name, block.name)) if isinstance(block, ToolUse) else block
             for block in without_repeated_calls(reply.blocks)
@@ -250,7 +250,7 @@ class StreamingModel(ABC):
 
 def definition(tool: ToolSpec) -> dict[str, Any]:
     """A copy of the provider's own entry for an offered tool. An ordinary tool has an empty one."""
-    return dict(sendable.data(tool.native.data)) if tool.native else {}
+    return dict(sanitize.data(tool.native.data)) if tool.native else {}
 
 
 def present(**fields: Any) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perdure.infrastructure.providers import openai_native, schemas, sendable
+from perdure.infrastructure.providers import openai_native, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
-from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, origin, tool_use
@@ -129,9 +129,9 @@ def _item(block: ContentBlock) -> dict[str, Any]:
 
 def _part(block: ContentBlock) -> dict[str, Any]:
     if isinstance(block, Image):
-        return {"type": "input_image", "image_url": sendable.data_url(block), "detail": "auto"}
+        return {"type": "input_image", "image_url": sanitize.data_url(block), "detail": "auto"}
     if isinstance(block, File):
-        return {"type": "input_file", "filename": block.name, "file_data": sendable.data_url(block)}
+        return {"type": "input_file", "filename": block.name, "file_data": sanitize.data_url(block)}
     assert isinstance(block, Text)
     return {"type": "input_text", "text": block.text}
 

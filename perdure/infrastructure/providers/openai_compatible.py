@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from perdure.infrastructure.providers import inline_thinking, schemas, sendable
+from perdure.infrastructure.providers import inline_thinking, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
-from perdure.infrastructure.providers.failures import rejected, unavailable
+from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
 from perdure.infrastructure.providers.openai import arguments_text, result_text
 from perdure.infrastructure.providers.pricing import Bill, Price
@@ -140,10 +140,10 @@ def _user_content(blocks: Sequence[ContentBlock]) -> str | list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for block in blocks:
         if isinstance(block, Image):
-            parts.append({"type": "image_url", "image_url": {"url": sendable.data_url(block)}})
+            parts.append({"type": "image_url", "image_url": {"url": sanitize.data_url(block)}})
         elif isinstance(block, File):
             parts.append(
-                {"type": "file", "file": {"filename": block.name, "file_data": sendable.data_url(block)}}
+                {"type": "file", "file": {"filename": block.name, "file_data": sanitize.data_url(block)}}
             )
         elif isinstance(block, Text):
             parts.append({"type": "text", "text": block.text})

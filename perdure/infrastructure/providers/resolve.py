@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from perdure.infrastructure.env_file import Environment
+from perdure.infrastructure.config.env_file import Environment
 from perdure.infrastructure.providers.anthropic import AnthropicModel
 from perdure.infrastructure.providers.openai import OpenAIModel
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from perdure.infrastructure.providers import sendable
+from perdure.infrastructure.providers import sanitize
 from perdure.infrastructure.warning import warn_once
 from perdure.kernel.tools.tool import ToolSpec
 
@@ -45,7 +45,7 @@ def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: boo
             continue
         if tool.hosted:
             continue
-        original = sendable.data(tool.schema)
+        original = sanitize.data(tool.schema)
         inliner = _Inliner(original)
         schema = inliner.expand(original)
         if inliner.dangling:
@@ -55,12 +55,12 @@ def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: boo
         if schema.get("type", "object") != "object":
             warn_once(f"The tool {tool.name} is not offered, because its arguments are not a JSON object.")
             continue
-        yield ToolSpec(sendable.name(tool.name), sendable.text(tool.description), _one_object(schema))
+        yield ToolSpec(sanitize.name(tool.name), sanitize.text(tool.description), _one_object(schema))
 
 
 def strict(schema: Mapping[str, Any], *, require_all: bool) -> Schema | None:
     """A schema that a provider can enforce, or None if that would rule out right answers."""
-    original = sendable.data(schema)
+    original = sanitize.data(schema)
     inliner = _Inliner(original)
     flat = inliner.expand(original)
     if inliner.cut or inliner.dangling or "properties" not in flat:

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from perdure.infrastructure.providers import sendable
+from perdure.infrastructure.providers import sanitize
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -110,7 +110,7 @@ class Transcript:
         elif message.role == "tool":
             blocks = [self._result(block) for block in message.blocks if isinstance(block, ToolResult)]
         else:
-            blocks = sendable.content(message.blocks, "(empty message)")
+            blocks = sanitize.content(message.blocks, "(empty message)")
         if not blocks:
             return
         self._digest.update(json.dumps([message.role, *filter(None, map(_fingerprint, blocks))]).encode())
@@ -126,12 +126,12 @@ class Transcript:
                 data.pop("bound", None)
             origin = Origin(self._provider, data)
             if isinstance(block, Text) and block.text.strip():
-                shown.append(Text(sendable.text(block.text), origin))
+                shown.append(Text(sanitize.text(block.text), origin))
             elif isinstance(block, ToolUse):
                 # Servers parse past arguments, so broken ones cannot go back. The call's result explains.
-                arguments = sendable.data(block.arguments or {})
+                arguments = sanitize.data(block.arguments or {})
                 wire_id = self._wire_id(block.id, data.get("id"))
-                shown.append(ToolUse(sendable.name(block.name), arguments, wire_id, origin=origin))
+                shown.append(ToolUse(sanitize.name(block.name), arguments, wire_id, origin=origin))
             elif isinstance(block, Reasoning | ProviderPart) and "bound" in data:
                 shown.append(block)
         # Reasoning is refused without the item that it led to.
@@ -141,7 +141,7 @@ class Transcript:
 
     def _wire_id(self, call_id: str, label: object) -> str:
         usable = isinstance(label, str) and self._label.fullmatch(label) and label not in self._taken
-        wire_id = str(label) if usable else sendable.name(call_id)
+        wire_id = str(label) if usable else sanitize.name(call_id)
         while wire_id in self._taken:
             wire_id = f"call_{hashlib.sha256(f'{wire_id}{len(self._taken)}'.encode()).hexdigest()[:24]}"
         self._taken.add(wire_id)
@@ -151,7 +151,7 @@ class Transcript:
     def _result(self, result: ToolResult) -> ToolResult:
         wire_id = self._wire_ids.get(result.call_id, result.call_id)
         return ToolResult(
-            wire_id, result.name, sendable.content(result.shown, "(no output)"), result.is_error
+            wire_id, result.name, sanitize.content(result.shown, "(no output)"), result.is_error
         )
 
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
-from perdure.infrastructure import urls
+from perdure.infrastructure.hints import Relay
 from perdure.infrastructure.redis.erasure import RedisErasure
 from perdure.infrastructure.redis.journal import RedisJournal
-from perdure.infrastructure.relay import Relay
+from perdure.infrastructure.storage import server_url
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.backend import Backend
@@ -27,7 +27,7 @@ class RedisBackend:
     """An async context manager round an open backend. `identity` names that backend's database."""
 
     def __init__(self, cold: Backend, url: str, identity: str) -> None:
-        self._url = urls.parse(url, "Redis")
+        self._url = server_url.parse(url, "Redis")
         try:
             # The usual pool raises when it is full, and a burst of replays would pass for an outage.
             pool = BlockingConnectionPool.from_url(

@@ -6,7 +6,7 @@ from typing import Any
 from redis.exceptions import RedisError
 
 from perdure.infrastructure.redis.journal import RedisJournal
-from perdure.infrastructure.urls import ServerUrl
+from perdure.infrastructure.storage.server_url import ServerUrl
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.erasure import Erasure
 

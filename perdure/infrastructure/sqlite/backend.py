@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.infrastructure import migrations, tables
 from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.notifier import LocalNotifier
-from perdure.infrastructure.rows import entry, last_with
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.erasure import SqliteErasure
@@ -20,9 +18,11 @@ from perdure.infrastructure.sqlite.meter import SqliteMeter
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
 from perdure.infrastructure.sqlite.sealing import SqliteSealing
-from perdure.infrastructure.sqlite.search import SqliteMemory, SqliteVectorStore
+from perdure.infrastructure.sqlite.stores import SqliteMemory, SqliteVectorStore
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
 from perdure.infrastructure.sqlite.tasks import SqliteTaskStore
+from perdure.infrastructure.storage import migrations, rules
+from perdure.infrastructure.storage.rows import entry, last_with
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -84,7 +84,7 @@ class SqliteBackend:
         return await self._writer.write(lambda db: apply(db, commits))
 
     async def erase(self, thread: AgentId, before: float | None, limit: int) -> Sequence[str] | None:
-        return await self._writer.write(lambda db: tables.erase(SqliteTables(db), thread, before, limit))
+        return await self._writer.write(lambda db: rules.erase(SqliteTables(db), thread, before, limit))
 
 
 def _where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:

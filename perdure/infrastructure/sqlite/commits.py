@@ -3,9 +3,10 @@
 import sqlite3
 from collections.abc import Sequence
 
-from perdure.infrastructure import appends, tables
-from perdure.infrastructure.rows import SPEND_COLUMNS, spend_values
+from perdure.infrastructure import appends
 from perdure.infrastructure.sqlite.tables import SqliteTables
+from perdure.infrastructure.storage import rules
+from perdure.infrastructure.storage.rows import SPEND_COLUMNS, spend_values
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
 from perdure.kernel.runtime.records import Spend
 
@@ -19,13 +20,13 @@ _NOTHING = Spend()
 def apply(db: sqlite3.Connection, commits: Sequence[Commit]) -> list[Verdict]:
     touched, rows = appends.touches(commits), SqliteTables(db)
     return [
-        (appends.routine(each, touched) == "appends" and _append(db, rows, each)) or tables.apply(rows, each)
+        (appends.routine(each, touched) == "appends" and _append(db, rows, each)) or rules.apply(rows, each)
         for each in commits
     ]
 
 
 def _append(db: sqlite3.Connection, rows: SqliteTables, commit: Commit) -> Verdict | None:
-    """What `tables.apply` would do, without making a record of the run. None if its fence does not hold."""
+    """What `rules.apply` would do, without making a record of the run. None if its fence does not hold."""
     assert commit.fence
     run = commit.tenant, commit.run_id
     found = db.execute(_FENCE_HOLDS, (*run, commit.fence.epoch, commit.fence.seq, commit.id)).fetchall()

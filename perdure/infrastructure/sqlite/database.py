@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure.infrastructure import migrations, sealing
-from perdure.infrastructure.sqlite.retiring import refuse_retired
+from perdure.infrastructure.sqlite.copied_marker import refuse_retired
+from perdure.infrastructure.storage import migrations, sealing
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 from perdure.kernel.runtime.erasure import tombstone
 

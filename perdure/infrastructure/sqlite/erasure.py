@@ -4,10 +4,10 @@ import sqlite3
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from perdure.infrastructure import tables
-from perdure.infrastructure.links import PERSON
 from perdure.infrastructure.sqlite.database import BUSY_SECONDS, Connection
 from perdure.infrastructure.sqlite.tables import SqliteTables
+from perdure.infrastructure.storage import rules
+from perdure.infrastructure.storage.links import PERSON
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.erasure import Attribution
 
@@ -41,7 +41,7 @@ class SqliteErasure:
         return [id for (id,) in await self._reader.rows(f"{sql} ORDER BY id LIMIT ?", tenant, after, limit)]
 
     async def attribute(self, tenant: str, attributions: Mapping[str, Attribution]) -> None:
-        await self._writer.write(lambda db: tables.attribute(SqliteTables(db), tenant, attributions))
+        await self._writer.write(lambda db: rules.attribute(SqliteTables(db), tenant, attributions))
 
     async def tombstoned(self, tenant: str, digests: Sequence[bytes]) -> Set[bytes]:
         sql = "SELECT digest FROM tombstones WHERE tenant = ? AND digest = ?"

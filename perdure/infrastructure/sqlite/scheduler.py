@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from perdure.infrastructure import tables
 from perdure.infrastructure.sqlite.database import Connection, connect, translated
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of
+from perdure.infrastructure.storage import rules
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.records import RunRecord, WorkerRecord
@@ -26,7 +26,7 @@ class SqliteScheduler:
     shows_presence = True
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
-        return await self._writer.write(lambda db: tables.claim(SqliteTables(db), claim))
+        return await self._writer.write(lambda db: rules.claim(SqliteTables(db), claim))
 
     def _lock_file(self, worker: str) -> Path:
         return Path(f"{self._path}-workers", f"{worker}.lock")
@@ -83,7 +83,7 @@ class SqliteScheduler:
             dead = self._dead(db, worker)
             for other in dead:
                 db.execute("DELETE FROM workers WHERE id = ?", [other])
-            reaped = tables.reap(SqliteTables(db), dead, now)
+            reaped = rules.reap(SqliteTables(db), dead, now)
             for other in filter(self._died, dead):
                 self._lock_file(other).unlink(missing_ok=True)
             return reaped
@@ -94,7 +94,7 @@ class SqliteScheduler:
         return await self._reader.read(lambda db: SqliteTables(db).held(worker))
 
     async def started(self, agents: Set[str], now: float) -> None:
-        await self._writer.write(lambda db: tables.started(SqliteTables(db), agents, now))
+        await self._writer.write(lambda db: rules.started(SqliteTables(db), agents, now))
 
     async def workers(self) -> Sequence[WorkerRecord]:
         def live(db: sqlite3.Connection) -> list[WorkerRecord]:

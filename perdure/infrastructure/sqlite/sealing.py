@@ -13,8 +13,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure.infrastructure import sealing
 from perdure.infrastructure.sqlite.database import Connection
+from perdure.infrastructure.storage import sealing
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.sealing import Keyring
 

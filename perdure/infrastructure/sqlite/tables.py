@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
-from perdure.infrastructure.links import BUDGET, Link
-from perdure.infrastructure.rows import SPEND_COLUMNS, entry, run_record, spend_values
+from perdure.infrastructure.storage.links import BUDGET, Link
+from perdure.infrastructure.storage.rows import SPEND_COLUMNS, entry, run_record, spend_values
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from unittest import SkipTest
 
-from perdure.infrastructure.host import LazyHost
+from perdure.infrastructure.wiring.host import LazyHost
 from perdure.kernel.runtime.backend import Backend
 
 T = TypeVar("T")

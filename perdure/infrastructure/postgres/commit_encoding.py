@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from perdure.infrastructure import appends
-from perdure.infrastructure.links import links_of
-from perdure.infrastructure.rows import spend_values
+from perdure.infrastructure.storage.links import links_of
+from perdure.infrastructure.storage.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, SecretStr
 
-from perdure.infrastructure.limits import Limits
+from perdure.infrastructure.config.limits import Limits
 from perdure.kernel.core.options import MAX_SECONDS, typed_seconds
 
 Seconds = Annotated[
@@ -115,7 +115,7 @@ def load(
 ) -> Settings:
     """An argument that is None was not given. `has_database` says that the caller needs no URL."""
     # pydantic-settings is slow to import, and a process that only defines agents never needs it.
-    from perdure.infrastructure.settings_sources import resolved
+    from perdure.infrastructure.config.sources import resolved
 
     if isinstance(given, Settings):
         given = given.model_dump(exclude_unset=True)

@@ -13,13 +13,13 @@ from typing import Any
 
 import asyncpg
 
-from perdure.infrastructure import migrations
 from perdure.infrastructure.postgres import schema
 from perdure.infrastructure.postgres.database import Connection, Database
 from perdure.infrastructure.postgres.vectors import PgVectorStore
-from perdure.infrastructure.sqlite import retiring
+from perdure.infrastructure.sqlite import copied_marker
 from perdure.infrastructure.sqlite.database import APPLICATION_ID, digest_tombstones, translated
 from perdure.infrastructure.sqlite.tables import lineage_of
+from perdure.infrastructure.storage import migrations
 from perdure.kernel.core.errors import ConfigError, Conflict, Unavailable
 
 TABLES = (
@@ -51,7 +51,7 @@ async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
                 await schema.check_server(target, connection)
                 identity = await _identity(target, connection)
                 # A database that was cloned from another has its identity, so the address counts too.
-                if (earlier := retiring.mark_of(source)) and earlier != (target.url.label, identity):
+                if (earlier := copied_marker.mark_of(source)) and earlier != (target.url.label, identity):
                     raise earlier.refusal(path)
                 if identity is None:
                     if not migrate:
@@ -66,7 +66,7 @@ async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
                     await _check_unused(target, connection, path, retired=bool(earlier))
                     counts = {table: await _copy_table(source, connection, table) for table in TABLES}
                     await connection.execute("SELECT perdure.guard()")  # a sealed file makes a sealed copy
-                    retiring.retire(source, retiring.Mark(target.url.label, identity))
+                    copied_marker.retire(source, copied_marker.Mark(target.url.label, identity))
                 return counts
         except Unavailable as error:
             raise type(error)(f"{error} Then run this command again.") from None

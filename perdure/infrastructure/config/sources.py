@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
-from perdure.infrastructure import env_file, project
-from perdure.infrastructure.config_file import PROFILE, ConfigFile, Table
-from perdure.infrastructure.config_keys import KeyPath, dotted, explained, holds, merged, nearest
+from perdure.infrastructure.config import env_file, project
+from perdure.infrastructure.config.errors import KeyPath, dotted, explained, holds, merged, nearest
+from perdure.infrastructure.config.toml_file import PROFILE, ConfigFile, Table
 from perdure.infrastructure.warning import warn_once
 from perdure.kernel.core.errors import ConfigError
 

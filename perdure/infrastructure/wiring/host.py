@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from perdure.infrastructure.sealing import NoEncryption
+from perdure.infrastructure.storage.sealing import NoEncryption
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.sealing import StoreSealer

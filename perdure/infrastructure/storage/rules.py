@@ -6,7 +6,7 @@ The in-memory and SQLite backends both run this code, each inside one transactio
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
-from perdure.infrastructure.links import Link, links_of
+from perdure.infrastructure.storage.links import Link, links_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease

@@ -100,9 +100,9 @@ class InMemoryMemory:
 
 class InMemoryVectorStore:
     def __init__(self, sealing: InMemorySealing) -> None:
-        from perdure.infrastructure import nearest
+        from perdure.infrastructure.storage import exact_search
 
-        self._exact, self._sealing = nearest, sealing
+        self._exact, self._sealing = exact_search, sealing
         self._spaces: defaultdict[Namespace, dict[str, tuple[str, bytes, Mapping[str, str]]]] = defaultdict(
             dict
         )

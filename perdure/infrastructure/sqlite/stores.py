@@ -111,9 +111,9 @@ class SqliteMemory:
 
 class SqliteVectorStore:
     def __init__(self, reader: Connection, writer: Connection) -> None:
-        from perdure.infrastructure import nearest
+        from perdure.infrastructure.storage import exact_search
 
-        self._reader, self._writer, self._exact = reader, writer, nearest
+        self._reader, self._writer, self._exact = reader, writer, exact_search
 
     async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
         rows = (

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from perdure.infrastructure import env_file, project
-from perdure.infrastructure.config_keys import KeyPath, dotted, explained, holds, merged, nearest
+from perdure.infrastructure.config import env_file, project
+from perdure.infrastructure.config.errors import KeyPath, dotted, explained, holds, merged, nearest
 from perdure.kernel.core.errors import ConfigError
 
 PROFILE = "PERDURE_PROFILE"

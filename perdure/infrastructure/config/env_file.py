@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from perdure.infrastructure import project
+from perdure.infrastructure.config import project
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.text import Decoded, decode
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from perdure.infrastructure import backends, sealing
-from perdure.infrastructure.folder_blobs import FolderBlobStore
-from perdure.infrastructure.settings import Settings
+from perdure.infrastructure import backends
+from perdure.infrastructure.config.settings import Settings
+from perdure.infrastructure.storage import sealing
+from perdure.infrastructure.storage.folder_blobs import FolderBlobStore
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.sealing import Sealing

@@ -1,0 +1,1 @@
+"""What the built-in backends share. Start with `rules.py`."""
