@@ -1,4 +1,4 @@
-"""From a URL to a backend."""
+"""From a URL to an open backend. Each backend is imported only when a URL names it."""
 
 import os
 from collections.abc import AsyncIterator
@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from perdure.infrastructure.config import env_file, project
 from perdure.infrastructure.config.settings import DEFAULT_URL, Settings
-from perdure.infrastructure.extras import need
-from perdure.infrastructure.warning import warn_once
+from perdure.infrastructure.extras import need, warn_once
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.backend import Backend
@@ -41,6 +40,7 @@ def given(url: object) -> Backend | None:
 
 
 def address(url: str) -> Address:
+    """The kind of backend that a URL names, and the absolute path if that is SQLite. Raises `ConfigError`."""
     scheme, separator, rest = url.strip().partition("://")
     kind = scheme.lower().partition("+")[0] if separator else ""  # SQLAlchemy names its driver after a plus
     if kind == "memory" and not rest:
@@ -58,8 +58,8 @@ def address(url: str) -> Address:
     raise ConfigError(f"{problem}. Use {_URLS}.")
 
 
-def _durable(settings: Settings) -> Any:
-    """The backend, not yet opened, or None for memory."""
+def _unopened(settings: Settings) -> Any:
+    """The SQLite or PostgreSQL backend that the settings name, not yet opened. None for `memory://`."""
     kind, path = address(settings.url)
     if kind == "sqlite":
         from perdure.infrastructure.sqlite import SqliteBackend
@@ -77,7 +77,8 @@ def _durable(settings: Settings) -> Any:
 
 @asynccontextmanager
 async def opened(settings: Settings) -> AsyncIterator[Backend]:
-    backend = _durable(settings)
+    """Open the backend that the settings name, behind Redis if they name that too."""
+    backend = _unopened(settings)
     if backend is None:  # no other process can share it, so Redis has nothing to add
         from perdure.infrastructure.in_memory import InMemoryBackend
 
@@ -99,7 +100,7 @@ def _default_database(folder: Path) -> Path:
 
 
 def second_database_note(settings: Settings) -> str:
-    """What to say if a default database is about to be made in a project that lies inside another."""
+    """The warning for a default database that is about to be made in a project inside another, or ""."""
     path = address(settings.url).path
     if not path or os.path.exists(path):
         return ""
@@ -117,6 +118,7 @@ def second_database_note(settings: Settings) -> str:
 
 
 def _warn_of_runs_left_behind() -> None:
+    """Warn if the project has moved to PostgreSQL without copying the runs in its default SQLite file."""
     folder = env_file.project_folders()[-1]
     if (path := _default_database(folder)).is_file():
         from perdure.infrastructure.sqlite.copied_marker import holds_uncopied_runs
@@ -137,7 +139,7 @@ def behind_redis(backend: Any, url: str) -> Any:
 
 
 async def copy_database(source: str, settings: Settings) -> dict[str, int]:
-    """From a SQLite file into the settings' database. Gives the number of rows of each table."""
+    """Copy a SQLite file into the settings' database. Returns the number of rows of each table."""
     kind, path = address(source)
     if kind != "sqlite":
         raise ConfigError("Only SQLite can be copied. Give a source such as sqlite:///.perdure/perdure.db.")
@@ -154,7 +156,7 @@ async def pending_sql(settings: Settings, *, check_role: bool = False) -> list[s
 
     With `check_role`, a PostgreSQL role that could not work under these settings is a `ConfigError`.
     """
-    backend = _durable(settings)
+    backend = _unopened(settings)
     if check_role and address(settings.url).kind == "postgres":
         from perdure.infrastructure.postgres import schema
 

@@ -1,6 +1,8 @@
-"""The optional dependencies."""
+"""Optional dependencies, and warnings that are given only once."""
 
 import importlib.util
+import logging
+from functools import lru_cache
 
 from perdure.kernel.core.errors import ConfigError
 
@@ -31,7 +33,17 @@ def installed(extra: str) -> bool:
 
 
 def need(extra: str, what: str) -> None:
+    """Raise a `ConfigError` that names the extra, unless it is installed.
+
+    `what` is the feature that needs it.
+    """
     if not installed(extra):
         raise ConfigError(
             f"{what} needs the package {EXTRAS[extra]}. Install Perdure with its [{extra}] extra."
         )
+
+
+@lru_cache(maxsize=1024)  # bounded, because a message may contain a name that a user or a server chose
+def warn_once(message: str) -> None:
+    """Log a warning that would otherwise be repeated at every call."""
+    logging.getLogger("perdure").warning("%s", message)

@@ -17,6 +17,8 @@ from perdure.kernel.core.errors import Unstorable
 
 
 class JsonCodec:
+    """The kernel's `Codec`. A value that takes more than `max_bytes` is `Unstorable`."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
 
@@ -35,6 +37,7 @@ class JsonCodec:
     def _round_trip(self, value: Any, what: str, mode: Mode) -> tuple[bytes, Any]:
         tree = packed(value, what, mode)
         data = self._written(tree, what)
+        # Without a tag the tree is already what decoding would give, and the walk can be skipped.
         return data, unpacked(tree) if b'"$' in data else tree
 
     def _written(self, tree: Any, what: str) -> bytes:

@@ -38,10 +38,16 @@ _COLLECTIONS = (OrderedDict, Counter, deque)
 _MUTABLE = (list, dict, set, deque)
 _BUILT_IN = (str, int, float, bytes, tuple, list, dict, set, frozenset)
 _LIBRARIES = ("builtins", "abc", "enum", "typing", "pydantic.main", "pydantic.root_model")
-"""Their classes are bases of nearly everything, so naming them would tell nothing."""
+"""Modules whose classes are bases of nearly everything, and so are left out of a stored class's bases."""
+
+
+_CACHED_CLASSES = 4096
+"""More than a program defines. The bound is for one that makes classes as it runs."""
 
 
 class Refused(Exception):
+    """A value cannot be stored. Each container that this passes through adds its own key to `path`."""
+
     def __init__(self, why: str) -> None:
         self.why = why
         self.path = ""
@@ -64,7 +70,10 @@ def native(value: Any) -> Any:
 
 
 def taken_apart(value: Any, *, with_view: bool) -> StoredObject | None:
-    """None if the value needs no class to be rebuilt. The parts are still live values."""
+    """An object's class, state and view, or None if it needs no class to be rebuilt.
+
+    The parts are not yet packed.
+    """
     kind: type = type(value)
     if isinstance(value, Enum):
         return StoredObject(Form.VALUE, value.value, value.value, _classes(kind))
@@ -139,7 +148,10 @@ def _is_at_default(item: Any, field: FieldInfo) -> bool:
 
 
 def _is_generated(item: Any, field: FieldInfo) -> bool:
-    """For a field that was not given. What can be changed in place may have been, since it was made."""
+    """Whether a field that was not given holds what its default factory made, such as a new id.
+
+    A mutable value does not count, since it may have been changed in place.
+    """
     if field.default_factory is None or isinstance(item, _MUTABLE):
         return False
     if isinstance(item, BaseModel) or dataclasses.is_dataclass(item):
@@ -163,14 +175,14 @@ def _looks_generated(kind: type, name: str, item: Any) -> bool:
     return isinstance(item, UUID | date | float)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED_CLASSES)
 def _samples(kind: type) -> dict[str, Any]:
     """One value from each default factory of a dataclass. A factory may count, so it is called once."""
     return {name: factory() for name, _, factory in _layout(kind) if factory}
 
 
 def _other_attributes(value: Any, known: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `__post_init__` or the like has set. What a cached property holds is made again."""
+    """The attributes that are not fields, such as `__post_init__` sets. Cached properties are left out."""
     return {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()
@@ -180,7 +192,7 @@ def _other_attributes(value: Any, known: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED_CLASSES)
 def _classes(kind: type) -> tuple[str, ...]:
     bases = [base for base in kind.__mro__[1:] if base.__module__ not in _LIBRARIES]
     return tuple(map(class_name, [kind, *bases]))
@@ -208,9 +220,9 @@ def dump(value: Any, **options: bool) -> Any:
         raise Refused(f"a {kind.__name__} whose computed field raises {type(error).__name__}") from None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED_CLASSES)
 def _serializer(kind: type) -> Any:
-    """For a dataclass that may tell pydantic how to show it. None for a plain one."""
+    """The `TypeAdapter` of a dataclass that tells pydantic how to show it, or None for a plain one."""
     annotated = any(
         "Annotated[" in str(each.type) or isinstance(each.default, FieldInfo)
         for each in dataclasses.fields(kind)
@@ -242,7 +254,7 @@ def _secrets(value: Any, seen: set[int]) -> Iterator[SecretStr | SecretBytes]:
 
 
 def _masked(shown: Any, secrets: Mapping[Any, Any]) -> Any:
-    """A serializer may have unwrapped a secret, so that it can be sent to its service."""
+    """Mask secrets again in a dump. A serializer may have unwrapped one, to send it to its service."""
     if isinstance(shown, str | bytes):
         return secrets.get(shown, shown) if shown else shown
     if isinstance(shown, dict):
@@ -262,7 +274,7 @@ def fields(value: Any, *, skip_defaults: bool) -> dict[str, Any]:
     return found
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED_CLASSES)
 def _layout(kind: Any) -> list[tuple[str, Any, Any]]:
     """Each field's name, default and default factory."""
     return [

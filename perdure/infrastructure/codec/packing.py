@@ -21,6 +21,7 @@ from perdure.kernel.core.errors import Unstorable
 from perdure.kernel.storage.codec import Form, StoredObject, visible
 
 MAX_DEPTH = 100
+"""Packing takes a few stack frames for each level, so this stays well within Python's limit of 1,000."""
 # Python refuses to read or write a longer integer in decimal.
 LONGEST_INT = 10**4000
 _LOWEST_INT = -LONGEST_INT
@@ -50,10 +51,12 @@ _TAKING_APART = (Mode.WHOLE, Mode.DIGEST)
 
 
 def canonical(tree: Any) -> str:
+    """JSON with sorted keys, for digests and for ordering the members of sets."""
     return json.dumps(tree, sort_keys=True, ensure_ascii=False)
 
 
 def packed(value: Any, what: str, mode: Mode) -> Any:
+    """A value as a tree of JSON types and tags. Raises `Unstorable`, whose text begins with `what`."""
     try:
         return _pack(value, MAX_DEPTH, mode)
     except Refused as refusal:
@@ -105,7 +108,7 @@ def _pack_dict(value: Mapping[Any, Any], depth: int, mode: Mode) -> Any:
         for key, item in packed.items():
             if type(key) is not str:
                 text_keys = False
-            # The commonest values are as they will be written, and are worth sparing a call.
+            # Strings and small integers are most values and need no change, so they skip the call.
             if (kind := type(item)) is str or (kind is int and 0 <= item < 1_000_000):
                 continue
             if kind is dict and depth:

@@ -48,6 +48,7 @@ def _datetime(parts: list[Any]) -> datetime:
 
 
 def _block(kind: type[Any]) -> Callable[[dict[str, Any]], Any]:
+    """A reader for one kind of content block. It ignores fields that a newer version has added."""
     known = {field.name for field in dataclasses.fields(kind)}
     return lambda fields: kind(
         **(fields if known.issuperset(fields) else {name: fields[name] for name in known & fields.keys()})

@@ -1,4 +1,4 @@
-"""Keys in nested tables of settings: merging them, and naming the one that is wrong."""
+"""Errors that name the wrong key of a setting and suggest the right one, and the paths of such keys."""
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,7 +14,11 @@ KeyPath = tuple[str | int, ...]
 def explained(
     error: ValidationError, table: type[BaseModel], place: Callable[[KeyPath], str], top: Collection[str]
 ) -> ConfigError:
-    # A misspelt key is also a missing one, and the spelling is the news.
+    """Turn pydantic's error into a `ConfigError` about one key.
+
+    `place` says where a key was given, such as a file and line. `top` lists the keys of the top level.
+    """
+    # A misspelt key is also a missing one, so an unknown key is reported before any other problem.
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     path = problem["loc"]
     if problem["type"] == "missing":
@@ -30,6 +34,7 @@ def explained(
 
 
 def nearest(name: str, known: Iterable[str], plural: str) -> str:
+    """A sentence that suggests the known name closest to `name`, or lists them all if none is close."""
     names = {each.lower(): each for each in known}
     if near := difflib.get_close_matches(name.lower(), names, 1):
         return f"Did you mean {names[near[0]]}?"
@@ -37,7 +42,7 @@ def nearest(name: str, known: Iterable[str], plural: str) -> str:
 
 
 def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables are merged key by key, and any other value is replaced."""
+    """`under` with `over` laid on top. Tables are merged key by key, and any other value is replaced."""
     result = dict(under)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(result.get(key), dict)
@@ -46,9 +51,11 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def holds(values: Any, path: KeyPath) -> bool:
+    """Whether nested tables and lists have a value at this path."""
     for key in path:
-        keys = range(len(values)) if isinstance(values, list) else values if isinstance(values, dict) else ()
-        if key not in keys:
+        in_list = isinstance(values, list) and key in range(len(values))
+        in_table = isinstance(values, dict) and key in values
+        if not (in_list or in_table):
             return False
         values = values[key]
     return True
@@ -59,6 +66,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def _keys_at(kind: Any, path: KeyPath) -> list[str]:
+    """The keys that the table at this path of a model may have."""
     if get_origin(kind) in (dict, list):
         return _keys_at(get_args(kind)[-1], path[1:])
     if get_origin(kind):  # optional or annotated

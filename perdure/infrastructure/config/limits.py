@@ -20,11 +20,15 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     def given(self) -> dict[str, Any]:
+        """The limits that were set explicitly. Only those override the layer beneath."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 
 class Traffic(_Table):
-    """Rates count starts, signals and publications. The others are lengths of queues."""
+    """Limits on one source of work.
+
+    Rates count starts, signals and publications. The others are lengths of queues.
+    """
 
     caller_per_minute: Count = inf
     transport_per_minute: Count = inf
@@ -42,9 +46,16 @@ NETWORK = Traffic(
     runs_per_tenant=1_000_000,
     unread_per_run=1000,
 )
+"""The defaults for work that comes through a gateway. The application's own calls have none.
+
+A caller gets ten requests a second, which no person reaches. A transport has room for ten such callers, and a
+tenant for two such transports. The queues are bounded so that a flood cannot fill the database.
+"""
 
 
 class TenantLimits(_Table):
+    """One tenant's spending caps, and its traffic limits by where the work comes from."""
+
     cost_per_hour: Amount = inf
     cost_per_day: Amount = inf
     cost_per_month: Amount = inf
@@ -62,7 +73,7 @@ class TenantLimits(_Table):
 
 
 class Limits(TenantLimits):
-    """What each tenant gets, but for what its entry in `tenants` sets."""
+    """The limits of every tenant. An entry in `tenants` overrides those that it sets."""
 
     tenants: dict[str, TenantLimits] = {}
 
@@ -70,7 +81,7 @@ class Limits(TenantLimits):
         return [self, self.tenants[tenant]] if tenant in self.tenants else [self]
 
     def traffic(self, tenant: str, transport: str | None) -> dict[str, float]:
-        """Those of `Traffic`'s limits that are on."""
+        """The finite `Traffic` limits for work that comes by this transport. None means local code."""
         chosen = {} if transport is None else NETWORK.given()
         for layer in self._layers(tenant):
             chosen |= layer.traffic_given(transport)

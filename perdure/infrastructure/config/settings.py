@@ -14,7 +14,7 @@ from perdure.kernel.core.options import MAX_SECONDS, typed_seconds
 Seconds = Annotated[
     float,
     BeforeValidator(lambda value: value.total_seconds() if isinstance(value, timedelta) else value),
-    Field(ge=0, le=86_400),
+    Field(ge=0, le=86_400),  # a lease, poll or drain of over a day is surely a mistake of units
 ]
 
 
@@ -54,7 +54,7 @@ DEFAULT_URL = "sqlite:///.perdure/perdure.db"
 
 
 class Settings(BaseModel):
-    """Each can also be given as `PERDURE_<NAME>`, or as a key of `perdure.toml`."""
+    """A runtime's settings. Each can also be given as `PERDURE_<NAME>`, or as a key of `perdure.toml`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
@@ -96,7 +96,7 @@ class Settings(BaseModel):
     """The secret that seals all content. The one that it replaces follows it, after a comma."""
 
     def variables(self) -> list[tuple[str, str]]:
-        """The names and values of those that are text, among which are the secrets."""
+        """The name and value of each setting that is text, so that secrets among them can be redacted."""
         return list(_texts("", self.model_dump()))
 
 
@@ -113,7 +113,10 @@ def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
 def load(
     given: Settings | Mapping[str, Any] | None = None, *, has_database: bool = False, **arguments: Any
 ) -> Settings:
-    """An argument that is None was not given. `has_database` says that the caller needs no URL."""
+    """Merge arguments, the environment and files into `Settings`. Raises `ConfigError`.
+
+    An argument that is None was not given. `has_database` says that the caller needs no URL.
+    """
     # pydantic-settings is slow to import, and a process that only defines agents never needs it.
     from perdure.infrastructure.config.sources import resolved
 

@@ -1,4 +1,4 @@
-"""Where settings come from, and which source is to blame for a wrong one."""
+"""Merges settings from arguments, the environment and files, and names the source of a wrong one."""
 
 import difflib
 import functools
@@ -14,10 +14,12 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from perdure.infrastructure.config import env_file, project
 from perdure.infrastructure.config.errors import KeyPath, dotted, explained, holds, merged, nearest
 from perdure.infrastructure.config.toml_file import PROFILE, ConfigFile, Table
-from perdure.infrastructure.warning import warn_once
+from perdure.infrastructure.extras import warn_once
 from perdure.kernel.core.errors import ConfigError
 
 PREFIX = "PERDURE_"
+_NEAR_MISS = 0.8
+"""The similarity at which a name is taken for a typing mistake: about one wrong letter in five."""
 _NOT_SETTINGS = (PROFILE, "PERDURE_TOKEN")
 # Kubernetes sets PORT and SERVICE variables for each service whose name starts with perdure.
 _FOREIGN = re.compile(r"PERDURE_(TEST_.*|(.*_)?(PORT|SERVICE)(_.*)?)")
@@ -25,12 +27,14 @@ _SQLITE_FILE = re.compile(r"(sqlite(?:\+\w+)?:///)(?!:memory:)(.+)", re.IGNORECA
 
 
 class _Layer(NamedTuple):
+    """The settings from one source. `origin` is how an error names that source."""
+
     origin: str
     values: Mapping[str, Any]
 
 
 def resolved(table: type[Table], given: Mapping[str, Any], has_database: bool) -> Table:
-    """`has_database` says that the caller has an open one, and needs no URL."""
+    """Validate the merged settings. `has_database` says that the caller has an open one, and needs no URL."""
     environment = env_file.Environment()
     _check_readable(environment, has_database or "url" in given)
     file = ConfigFile(environment)
@@ -80,7 +84,10 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _variables(
     table: type[BaseModel], environment: env_file.Environment, file: ConfigFile
 ) -> Iterator[_Layer]:
-    """One for each variable, the weakest first."""
+    """A layer for each `PERDURE_` variable that is a setting, the weakest first.
+
+    Reports unknown variables.
+    """
     known = [PREFIX + name.upper() for name in table.model_fields]
     for name in sorted(
         environment.names(PREFIX), key=lambda name: (not environment.place_of(name), name.upper())
@@ -103,11 +110,15 @@ def _variables(
         near = difflib.get_close_matches(short := name.upper().removeprefix(PREFIX), every, 1)
         advice = f"Did you mean {every[near[0]]}?" if near else nearest("", every.values(), "variables")
         # The environment is shared with other programs, so only a near miss there is surely a mistake.
-        if line or difflib.get_close_matches(short, every, 1, 0.8):
+        if line or difflib.get_close_matches(short, every, 1, _NEAR_MISS):
             raise ConfigError(f"There is no setting {variable}. {advice}")
         warn_once(f"There is no setting {variable}, so it is ignored. {advice}")
 
 
 @functools.cache
 def _shape(table: type[BaseModel]) -> type[BaseSettings]:
+    """The table as a `BaseSettings`, which pydantic-settings needs to parse a variable.
+
+    It validates nothing.
+    """
     return type(table.__name__, (table, BaseSettings), {"model_config": {"defer_build": True}})

@@ -17,8 +17,8 @@ from perdure.infrastructure.encryption.cipher import Damaged
 from perdure.infrastructure.encryption.hints import SealedNotifier
 from perdure.infrastructure.encryption.keyring import LiveKeyring
 from perdure.infrastructure.encryption.keys import KEY_ID, Keys
-from perdure.infrastructure.journal import read_span
-from perdure.infrastructure.notifier import LocalNotifier
+from perdure.infrastructure.hints import LocalNotifier
+from perdure.infrastructure.storage.rows import read_span
 from perdure.infrastructure.storage.sealing import mark_of
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.hints import Notifier
@@ -47,7 +47,8 @@ logger = logging.getLogger("perdure")
 
 class SealedBackend:
     def __init__(self, inner: Backend, keyring: LiveKeyring) -> None:
-        self._inner, self.live_keyring = inner, keyring
+        self._inner = inner
+        self.live_keyring = keyring
         self.events = SealedEventLog(inner.events, keyring)
         self.journal = SealedJournal(inner.journal, self.events, keyring)
         self.inbox = SealedInbox(inner.inbox, keyring)
@@ -64,7 +65,9 @@ class SealedBackend:
             self.notifier = SealedNotifier(inner.notifier, keyring)
 
         # These carry only ids, times and counts.
-        self.follows, self.meter, self.erase = inner.follows, inner.meter, inner.erase
+        self.follows = inner.follows
+        self.meter = inner.meter
+        self.erase = inner.erase
         self.erasure = getattr(inner, "erasure", None)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
@@ -210,13 +213,16 @@ class SealedRequestBook:
 
 class SealedScheduler:
     def __init__(self, inner: Scheduler, keyring: LiveKeyring) -> None:
-        self._inner, self._keyring = inner, keyring
-        self.reap, self.started = inner.reap, inner.started
+        self._inner = inner
+        self._keyring = keyring
+        self.reap = inner.reap
+        self.started = inner.started
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         return await self._keyring.read(self._inner.claim(claim), _leases)
 
     def heartbeat(self, worker: WorkerRecord) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        # The ids of its keys are listed among its agents, where the database checks them at each claim.
         return self._inner.heartbeat(replace(worker, agents=(*worker.agents, *self._keyring.secrets.ids)))
 
     async def workers(self) -> Sequence[WorkerRecord]:
@@ -278,7 +284,7 @@ class SealedRegister:
 
 
 def _undamaged(keys: Keys, slips: Sequence[Slip]) -> list[Slip]:
-    """One damaged slip must not stop the schedules of every tenant."""
+    """Open the records that can be opened. One damaged record must not stop every tenant's schedules."""
     opened = []
     for slip in slips:
         try:

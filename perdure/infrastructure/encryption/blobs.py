@@ -50,12 +50,16 @@ def _names(keys: Keys, tenant: str, run_id: str, key: str) -> list[str]:
 
 
 class SealedFolder:
-    """A file is named for its key's hash, sealed. The hash is all that `rekey` can learn of an old file."""
+    """Sealed blobs in a folder.
+
+    A file's name is the sealed hash of its key, since the hash is all that `rekey` can learn of an old file.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], keyring: LiveKeyring) -> None:
         self._files = FolderBlobStore(folder, file_name=str)
         self._sealed = SealedBlobStore(self._files, keyring)
-        self.erase, self.files = self._files.erase, self._files.files
+        self.erase = self._files.erase
+        self.files = self._files.files
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         await self._sealed.put(tenant, run_id, hashed(key), data)
@@ -67,8 +71,9 @@ class SealedFolder:
         await self._sealed.delete(tenant, run_id, hashed(key))
 
     async def reseal(self, keys: Keys, tenant: str, run_id: str, file: Path) -> bool:
-        """Seal one of `files` with the newest key. Gives whether it needed that. Raises `Damaged`."""
-        files, old = self._files, file.name
+        """Seal one of `files` with the newest key. Returns whether it needed that. Raises `Damaged`."""
+        files = self._files
+        old = file.name
         stored = None if old.startswith(keys.mark) else await files.get(tenant, run_id, old)
         if stored is None:
             return False
@@ -77,13 +82,15 @@ class SealedFolder:
             if stored and not stored.startswith(keys.mark.encode()):
                 await files.delete(tenant, run_id, old)
             return False
-        reader, writer = keys.reader(tenant, old, places.blob_key(run_id)), keys.writer(tenant)
+        reader = keys.reader(tenant, old, places.blob_key(run_id))
+        writer = keys.writer(tenant)
         key = reader.open_text(old, places.blob_key(run_id))
-        place, new = places.blob(run_id, key), writer.seal_text(key, places.blob_key(run_id))
+        place = places.blob(run_id, key)
+        new = writer.seal_text(key, places.blob_key(run_id))
         sealed = writer.seal(reader.open(stored, place), place)
         if await files.get(tenant, run_id, new) is None:
             await files.put(tenant, run_id, new, sealed)
-            # It was deleted meanwhile, and must not come back.
+            # If the blob was deleted meanwhile, the new copy must not bring it back.
             if not file.exists() and await files.get(tenant, run_id, new) == sealed:
                 await files.delete(tenant, run_id, new)
         await files.delete(tenant, run_id, old)

@@ -55,7 +55,7 @@ class Cipher(Protocol):
 
 
 class NoCipher:
-    """For the rows from before the database was sealed."""
+    """Leaves values as they are, for the rows from before the database was sealed."""
 
     def seal(self, data: bytes, place: Place) -> bytes:
         return data
@@ -87,7 +87,10 @@ def _bound(place: Place) -> bytes:
 
 @lru_cache(_KEPT_KEYS)
 def _cipher_of_hour(data_key: bytes, hour: bytes) -> AESGCM:
-    """Random nonces are safe for 2**32 values under one key. A tenant can write that many, but not hourly."""
+    """The cipher for one hour's values.
+
+    Random nonces are safe for 2**32 values under one key. A tenant can write that many, but not in an hour.
+    """
     return AESGCM(derived(data_key, b"bytes " + hour))
 
 
@@ -100,7 +103,7 @@ class TenantCipher:
         self._hour = self._this_hour()
 
     def _this_hour(self) -> tuple[float, bytes, AESGCM]:
-        """When it ends, what its values begin with, and its key."""
+        """When the present hour ends, the header of its values, and its cipher."""
         number = int(time.time() // _HOUR)
         hour = number.to_bytes(_HOUR_BYTES)
         return (number + 1) * _HOUR, self._mark.encode() + hour, _cipher_of_hour(self._data_key, hour)
@@ -108,7 +111,8 @@ class TenantCipher:
     def seal(self, data: bytes, place: Place) -> bytes:
         until, header, cipher = self._hour
         if time.time() > until:
-            until, header, cipher = self._hour = self._this_hour()
+            self._hour = self._this_hour()
+            until, header, cipher = self._hour
         nonce = os.urandom(NONCE_BYTES)
         return header + nonce + cipher.encrypt(nonce, data, _bound(place))
 

@@ -20,7 +20,9 @@ def sealed_start(secrets: Secrets, codec: Codec, commit: Commit, blob: tuple[str
         slip = slip_of(secrets.lock(Keys.first(), secrets.ids[0]))
         yield Statement(_SEAL, (slip.stamp, slip.data))
     keys = secrets.unlock(keyring_of(*stored))
-    tenant, run_id, cipher = commit.tenant, commit.run_id, keys.writer(commit.tenant)
+    tenant = commit.tenant
+    run_id = commit.run_id
+    cipher = keys.writer(commit.tenant)
     if blob:
         key, data = blob
         blob = cipher.seal_text(key, places.blob_key(run_id)), cipher.seal(data, places.blob(run_id, key))

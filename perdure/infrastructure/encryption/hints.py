@@ -14,12 +14,12 @@ from perdure.infrastructure.hints import TEXT_PIECE
 from perdure.kernel.messaging.hints import Hint, Notifier, TextDelta
 
 _PADDING = 32
-"""The lengths of a reply's tokens, one by one, would be enough to guess much of it."""
+"""Live text is padded to a multiple of this, or the lengths of a reply's tokens would give much away."""
 
 
 @dataclass
 class SealedNotifier:
-    """A sealed delta travels as the `take` of a blank one. Relays join and cut `text`, and would break it."""
+    """Seals live text. It travels in the `take` of a blank delta, because relays join and cut `text`."""
 
     _inner: Notifier
     _keyring: LiveKeyring

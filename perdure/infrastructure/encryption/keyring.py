@@ -22,13 +22,14 @@ T = TypeVar("T")
 
 class LiveKeyring:
     def __init__(self, backend: Sealing, secrets: Secrets, stored: Keyring) -> None:
-        self._backend, self.secrets = backend, secrets
+        self._backend = backend
+        self.secrets = secrets
         self.stored = stored
         self.keys = secrets.unlock(stored)
 
     @classmethod
     async def open(cls, backend: Sealing, secrets: Secrets) -> Self:
-        """Seals a database that is not sealed yet. Raises `ConfigError` if it has another key."""
+        """Read the keyring, and first seal a database that has none. Raises `ConfigError` for a wrong key."""
         while (stored := await backend.keyring()) is None:
             stored = secrets.lock(Keys.first(), secrets.ids[0])
             if await backend.seal(stored, None):
@@ -40,7 +41,10 @@ class LiveKeyring:
         return cls(backend, secrets, stored)
 
     async def change(self, keys: Keys) -> bool:
-        """Store these, under the first secret. Gives False if another process has changed the keyring."""
+        """Store these keys under the first secret.
+
+        Returns False if another process changed the keyring first.
+        """
         changed = await self._backend.seal(self.secrets.lock(keys, self.secrets.ids[0]), self.stored)
         await self.refresh()
         return changed
@@ -52,10 +56,12 @@ class LiveKeyring:
                 raise refusal()
             keys = self.secrets.unlock(stored)
             if keys.serial > self.keys.serial:  # two replies can overtake each other
-                self.stored, self.keys = stored, keys
+                self.stored = stored
+                self.keys = keys
         return self.keys
 
     async def write(self, write: Callable[[Keys], Awaitable[T]]) -> T:
+        """Call `write` with the keys, and again with newer ones if the database refuses them as old."""
         while True:
             keys = self.keys
             try:
@@ -65,11 +71,13 @@ class LiveKeyring:
                     raise
 
     async def read(self, reading: Awaitable[S], opened: Callable[[Keys, S], T]) -> T:
+        """Await `reading`, and open its result with `opened`."""
         # The keys from before the read, as `rekey` may finish while rows in the clear are on their way here.
         keys = self.keys
         return await self.opened(keys, await reading, opened)
 
     async def opened(self, keys: Keys, stored: S, opened: Callable[[Keys, S], T]) -> T:
+        """Open what was read under `keys`. If it has a newer mark, read the keyring and try again."""
         try:
             return opened(keys, stored)
         except UnknownMark:

@@ -32,6 +32,7 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.sealing import Keyring
 
 SHORTEST_KEY = 32
+"""Keys are not stretched as passwords are, so they must be too long to guess: 128 bits even in hex."""
 KEY_ID = "~key:"
 """How the id of a secret begins."""
 
@@ -52,7 +53,7 @@ class Keys:
     in_use: tuple[str, ...]
     """The marks that rows may still have, oldest first. `rekey` leaves only the last, which is written."""
     latest: bool = False
-    """These were read after the values that they are to open, so none of those has a newer mark."""
+    """True if these keys were read after the values that they open, so that no value has a newer mark."""
 
     @classmethod
     def first(cls) -> "Keys":
@@ -65,11 +66,14 @@ class Keys:
         return replace(self, serial=self.serial + 1, roots=roots, in_use=(*self.in_use, mark))
 
     def settled(self) -> Self:
-        """For a database whose rows all have the newest mark. A value in the clear is then a forgery."""
+        """These keys with only the newest mark in use, once every row has it.
+
+        A clear value is then a forgery.
+        """
         return replace(self, serial=self.serial + 1, in_use=(self.mark,))
 
     def with_every_mark(self) -> Self:
-        """For a store that `rekey` may not have reached."""
+        """These keys with all marks in use, for a store that `rekey` may not have reached."""
         return replace(self, in_use=(CLEAR, *self.roots))
 
     @property
@@ -81,13 +85,14 @@ class Keys:
         return tenant_cipher(mark, self.roots[mark], tenant)
 
     def ciphers(self, tenant: str) -> list[Cipher]:
-        """Each gives one spelling under which a name may be stored.
+        """A cipher for each mark in use. Each gives one spelling under which a name may be stored.
 
         Oldest first, which is the way that `rekey` moves rows. So a look at each in turn misses none.
         """
         return [tenant_cipher(mark, self.roots[mark], tenant) if mark else NO_CIPHER for mark in self.in_use]
 
     def reader(self, tenant: str, stored: bytes | str, place: Place) -> Cipher:
+        """The cipher that opens a stored value. Raises `UnknownMark` or `Damaged`."""
         if not isinstance(stored, bytes | str):  # SQLite lets an edit put any type in any column
             raise Damaged(place)
         mark = mark_of(stored)
@@ -134,7 +139,8 @@ class Secrets:
                 "The setting encryption_key is not the key that the database is sealed with. Set that key. "
                 "To change keys, set NEW,OLD and keep both until `perdure rekey` has finished."
             )
-        nonce, body = keyring.data[:NONCE_BYTES], keyring.data[NONCE_BYTES:]
+        nonce = keyring.data[:NONCE_BYTES]
+        body = keyring.data[NONCE_BYTES:]
         try:
             stored = json.loads(self._ciphers[keyring.key_id].decrypt(nonce, body, None))
         except (InvalidTag, ValueError):

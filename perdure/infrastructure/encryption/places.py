@@ -44,7 +44,7 @@ def title(agent: str, thread: str) -> Place:
 
 
 def name(scope: str) -> Place:
-    """Of either end of an edge."""
+    """The place of the name at either end of an edge."""
     return "fact's name", scope
 
 
@@ -53,7 +53,7 @@ def relation(scope: str, subject: str, object: str) -> Place:
 
 
 def passage_id(space: str) -> Place:
-    """Its vector has the same id."""
+    """The place of a passage's id, which its vector shares."""
     return "passage's id", space
 
 

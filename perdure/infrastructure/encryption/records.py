@@ -19,7 +19,8 @@ _COMMIT_FIELDS = [(each.name, vars(Commit)[each.name].__set__) for each in field
 
 
 def seal_commit(keys: Keys, commit: Commit) -> Commit:
-    cipher, run_id = keys.writer(commit.tenant), commit.run_id
+    cipher = keys.writer(commit.tenant)
+    run_id = commit.run_id
     sealed: dict[str, object] = {}
     if commit.start:
         sealed["start"] = tuple(
@@ -52,7 +53,7 @@ def seal_commit(keys: Keys, commit: Commit) -> Commit:
 
 
 def seal_entry(cipher: Cipher, run_id: str, entry: Entry) -> Entry:
-    """The link goes inside. It is a hash of the plaintext, against which a guess could be checked."""
+    """Seal an event. Its link goes inside, being a hash of the plaintext against which to check a guess."""
     plain = len(entry.link).to_bytes(_LINK_LENGTH_BYTES) + entry.link + entry.data
     data = cipher.seal(plain, places.event(run_id, entry.seq, entry.kind))
     return Entry(entry.seq, entry.kind, entry.at, data, entry.spoken)
@@ -70,7 +71,7 @@ def open_entry(keys: Keys, tenant: str, run_id: str, entry: Entry) -> Entry:
 
 
 def open_entry_or_blank(keys: Keys, tenant: str, run_id: str, entry: Entry) -> Entry:
-    """A blank one is reported as any damaged event is, and lets `verify` go on to the next."""
+    """Open an event, or blank it if it is damaged. Readers report a blank one, and `verify` can go on."""
     try:
         return open_entry(keys, tenant, run_id, entry)
     except Damaged:
@@ -92,7 +93,8 @@ def open_message(keys: Keys, tenant: str, message: Message) -> Message:
 
 
 def open_request(keys: Keys, tenant: str, request: RequestRecord) -> RequestRecord:
-    data, outcome = keys.open(tenant, request.data, places.request(request.id)), request.outcome
+    data = keys.open(tenant, request.data, places.request(request.id))
+    outcome = request.outcome
     if outcome is not None:
         outcome = keys.open(tenant, outcome, places.outcome(request.id))
     return replace(request, data=data, outcome=outcome)
@@ -151,7 +153,7 @@ def seal_passage(cipher: Cipher, space: Namespace, passage: Passage) -> Passage:
 
 
 def open_passage(keys: Keys, space: Namespace, passage: Passage) -> Passage:
-    """Without its terms, which a store need not give back."""
+    """Open a passage, without its terms, which a store need not give back."""
     id = keys.open_text(space.tenant, passage.id, places.passage_id(space.name))
     return Passage(
         id,

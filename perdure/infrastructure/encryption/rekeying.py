@@ -20,6 +20,7 @@ from perdure.kernel.runtime.backend import Scheduler
 from perdure.kernel.storage.graph import Edge
 
 _RUNS_AT_ONCE = 500
+"""Runs with artifacts are listed in pages, so that memory does not grow with the database."""
 
 
 class OutsideGraph(Protocol):
@@ -38,7 +39,7 @@ async def rekey(
     graph: OutsideGraph | None,
     clear_cache: Callable[[], Awaitable[None]] | None,
 ) -> dict[str, Tally]:
-    """Gives what was done to each table and other store."""
+    """Seal every store with the newest key. Returns what was done to each table and other store."""
     if not folder and await sql.rows("SELECT 1 FROM slips WHERE shelf = $1 LIMIT 1", artifact_shelf):
         raise ConfigError(
             "Some artifacts are in a folder, and the setting artifacts is missing. "
@@ -48,7 +49,10 @@ async def rekey(
     keys = keyring.keys
 
     async def confirm() -> Keys:
-        """Asked after rows are read, or one that a later rotation has sealed could be taken for plaintext."""
+        """The keys as they are now. Raises `Conflict` if another rotation has begun.
+
+        Call this after reading rows, or one that a later rotation has sealed could be taken for plaintext.
+        """
         if (now := await keyring.refresh()).mark != keys.mark:
             raise Conflict("Another `perdure rekey` has changed the key meanwhile. Let that one finish.")
         return replace(now, latest=True)
@@ -71,7 +75,7 @@ async def rekey(
 
 
 async def _rotate(keyring: LiveKeyring, scheduler: Scheduler) -> None:
-    """A new secret gets new data keys, since whoever had the old secret could have copied the old ones."""
+    """Make new data keys if the secret is new, since whoever had the old secret could have copied them."""
     wanted = keyring.secrets.ids[0]
     while keyring.stored.key_id != wanted:
         if behind := [worker.id for worker in await scheduler.workers() if wanted not in worker.agents]:
@@ -85,13 +89,15 @@ async def _rotate(keyring: LiveKeyring, scheduler: Scheduler) -> None:
 async def _reseal_folder(
     sql: Sql, folder: SealedFolder, shelf: str, confirm: Callable[[], Awaitable[Keys]]
 ) -> Tally:
-    """The shelf has a slip for each run that has files."""
-    tally, after = Tally(), ("", "")
+    """Seal the artifacts in the folder. `shelf` has a record for each run that has any."""
+    tally = Tally()
+    after = ("", "")
     select = f"""SELECT tenant, key FROM slips WHERE shelf = $1 AND (tenant, key) > ($2, $3)
         ORDER BY tenant, key LIMIT {_RUNS_AT_ONCE}"""
     while runs := await sql.rows(select, shelf, *after):
         for tenant, run_id in runs:
-            files, keys = await folder.files(tenant, run_id), await confirm()
+            files = await folder.files(tenant, run_id)
+            keys = await confirm()
             for file in files:
                 try:
                     tally.sealed += await folder.reseal(keys, tenant, run_id, file)

@@ -31,10 +31,10 @@ class Sql(Protocol):
 
     @property
     def postings(self) -> str:
-        """That table, named so that one passage's rows are found by their index."""
+        """The table `postings`, written so that one passage's rows are found by their index."""
 
     async def primary_key(self, table: str) -> list[str]:
-        """Its columns, in the order of its index."""
+        """The columns of the table's primary key, in the order of its index."""
 
     async def rows(self, sql: str, *values: Any) -> Sequence[Any]: ...
 
@@ -127,9 +127,11 @@ def _vector(keys: Keys, row: Row) -> Row:
 
 @dataclass(frozen=True)
 class Table:
+    """How to seal one table's rows again."""
+
     name: str
     columns: str
-    """Those that `reseal` reads, beside the primary key."""
+    """The columns that `reseal` reads, beside the primary key."""
     marked: str
     """The column whose mark shows that the row is done."""
     reseal: Callable[[Keys, Row], Row]
@@ -151,7 +153,10 @@ TABLES = (
     Table("passages", "text metadata source version", "id", _passage, page=20),
     Table("vectors", "metadata", "id", _vector),
 )
-"""A passage's postings move with it."""
+"""Tables with larger rows have smaller pages.
+
+`postings` is not listed, as its rows move with their passage.
+"""
 
 _BYTES = "data"
 
@@ -167,9 +172,14 @@ def _parameters(first: int, count: int) -> str:
 
 
 async def reseal(sql: Sql, table: Table, keys: Keys, confirm: Callable[[], Awaitable[Keys]]) -> Tally:
-    """`confirm` gives the keys as they are now, and raises if their mark is no longer that of `keys`."""
-    key, tally = await sql.primary_key(table.name), Tally()
-    columns, order = [*key, *table.columns.split()], ", ".join(key)
+    """Seal all of a table's rows with the newest key.
+
+    `confirm` gives the keys as they are now, and raises if their mark is no longer that of `keys`.
+    """
+    key = await sql.primary_key(table.name)
+    tally = Tally()
+    columns = [*key, *table.columns.split()]
+    order = ", ".join(key)
     mark = keys.mark.encode() if table.marked == _BYTES else keys.mark
     after: list[Any] = []
 
@@ -197,7 +207,7 @@ async def reseal(sql: Sql, table: Table, keys: Keys, confirm: Callable[[], Await
 
 
 async def _rewrite(sql: Sql, keys: Keys, table: Table, key: list[str], rows: Sequence[Row]) -> int:
-    """Gives the number that are not damaged. The others are left as they are."""
+    """Seal one page of rows, and return how many. Damaged rows are left as they are."""
     changes: list[tuple[Row, Row]] = []
     for row in rows:
         try:
@@ -226,8 +236,11 @@ async def _rewrite(sql: Sql, keys: Keys, table: Table, key: list[str], rows: Seq
 
 
 async def _move_postings(sql: Sql, keys: Keys, passage: Row, new_id: str) -> None:
-    tenant, space, id = passage["tenant"], passage["space"], passage["id"]
-    where, place = "WHERE tenant = $1 AND space = $2 AND id = $3", places.term(space)
+    tenant = passage["tenant"]
+    space = passage["space"]
+    id = passage["id"]
+    where = "WHERE tenant = $1 AND space = $2 AND id = $3"
+    place = places.term(space)
     if await sql.rows(f"SELECT 1 FROM passages {where}", tenant, space, new_id):
         await sql.rows(f"DELETE FROM {sql.postings} {where}", tenant, space, id)
         return

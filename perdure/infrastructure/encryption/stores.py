@@ -30,11 +30,11 @@ MAX_TIED = 1000
 
 @dataclass
 class _Names:
-    """The keys, as one store needs them."""
+    """Makes a store's calls under each spelling that a sealed name may have."""
 
     _keyring: LiveKeyring
     _given: bool
-    """The store is the application's own, so its rows may have any mark that there ever was."""
+    """True for the application's own store, whose rows may have any mark that there ever was."""
 
     def _view(self, keys: Keys) -> Keys:
         return keys.with_every_mark() if self._given else keys
@@ -98,7 +98,7 @@ def _best(matches: Sequence[Match], limit: int) -> list[Match]:
 
 
 async def _sealed_passages(cipher: Cipher, space: Namespace, passages: Sequence[Passage]) -> list[Passage]:
-    """In a thread, as a long document has hundreds of thousands of terms."""
+    """Seal passages in a thread, as a long document has hundreds of thousands of terms."""
     return await asyncio.to_thread(lambda: [records.seal_passage(cipher, space, each) for each in passages])
 
 
@@ -116,7 +116,8 @@ class SealedMemory:
     async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
         async def replace_all(keys: Keys) -> None:
             *older, newest = keys.ciphers(space.tenant)
-            sealed, place = await _sealed_passages(newest, space, passages), places.source(space.name)
+            sealed = await _sealed_passages(newest, space, passages)
+            place = places.source(space.name)
             # The old ones go first, or `rekey` could move them in among the new.
             for cipher in older:
                 await self._inner.replace(space, cipher.seal_text(source, place), [])
@@ -193,7 +194,7 @@ class SealedMemory:
 
 @dataclass
 class SealedVectorStore:
-    """The numbers stay as they are, since the database compares them."""
+    """Seals ids and metadata. The numbers stay as they are, since the database compares them."""
 
     _inner: VectorStore
     _names: _Names

@@ -9,17 +9,19 @@ from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
 
+from perdure.infrastructure.hints import LocalNotifier
 from perdure.infrastructure.in_memory.erasure import InMemoryErasure
-from perdure.infrastructure.in_memory.graph import InMemoryGraphStore
-from perdure.infrastructure.in_memory.meter import InMemoryMeter
-from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryRegister
+from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryMeter, InMemoryRegister
 from perdure.infrastructure.in_memory.sealing import InMemorySealing, contents
-from perdure.infrastructure.in_memory.stores import InMemoryMemory, InMemoryVectorStore
+from perdure.infrastructure.in_memory.stores import (
+    InMemoryGraphStore,
+    InMemoryMemory,
+    InMemoryTaskStore,
+    InMemoryVectorStore,
+)
 from perdure.infrastructure.in_memory.tables import NUMBER, MemoryTables
-from perdure.infrastructure.in_memory.tasks import InMemoryTaskStore
-from perdure.infrastructure.journal import LogJournal
-from perdure.infrastructure.notifier import LocalNotifier
 from perdure.infrastructure.storage import rules
+from perdure.infrastructure.storage.rows import LogJournal
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
@@ -32,7 +34,7 @@ from perdure.kernel.storage.tasks import TaskStore
 
 
 class InMemoryBackend:
-    """Give one to several `perdure.connect` calls to have them share it."""
+    """A backend that lasts as long as this object. Several `perdure.connect` calls can share one."""
 
     def __init__(self) -> None:
         self._tables = MemoryTables()
@@ -49,17 +51,20 @@ class InMemoryBackend:
         self.meter = InMemoryMeter(self._tables)
         self.register = InMemoryRegister(self.sealing)
         self.notifier = LocalNotifier()
-        self.stores: dict[Any, Callable[[], Any]] = {}
-        self._graph, self._tasks = InMemoryGraphStore(self.sealing), InMemoryTaskStore(self.sealing)
-        self.stores[GraphStore] = lambda: self._graph
-        self.stores[TaskStore] = lambda: self._tasks
+        self._graph = InMemoryGraphStore(self.sealing)
+        self._tasks = InMemoryTaskStore(self.sealing)
         self._memory = InMemoryMemory(self.sealing)
         self._vectors: InMemoryVectorStore | None = None
-        self.stores |= {Memory: lambda: self._memory, VectorStore: self._open_vectors}
+        self.stores: dict[Any, Callable[[], Any]] = {
+            GraphStore: lambda: self._graph,
+            TaskStore: lambda: self._tasks,
+            Memory: lambda: self._memory,
+            VectorStore: self._open_vectors,
+        }
         self.erasure = InMemoryErasure(self._tables, self._clear_stores)
 
     def _open_vectors(self) -> InMemoryVectorStore:
-        """Only on demand, as it needs an extra."""
+        """The vector store, which is made on first use because it needs numpy."""
         self._vectors = self._vectors or InMemoryVectorStore(self.sealing)
         return self._vectors
 
@@ -156,10 +161,11 @@ class InMemorySupervisor:
     ) -> Sequence[RunRecord]:
         last = None if after is None else self._tables.run(tenant, after)
         newest: dict[AgentId, tuple[float, str]] = {}
-        for run in self._tables.runs.values() if latest else ():
-            if len(run.lineage) == 1:
-                place = (run.created_at, run.id)
-                newest[run.address] = max(place, newest.get(run.address, place))
+        if latest:
+            for run in self._tables.runs.values():
+                if len(run.lineage) == 1:
+                    place = (run.created_at, run.id)
+                    newest[run.address] = max(place, newest.get(run.address, place))
         runs = (
             run
             for run in self._tables.runs.values()
@@ -272,7 +278,7 @@ class InMemoryBlobStore:
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         self._sealing.admit([data])
-        if self._tables.run(tenant, run_id) or not self._tables.erased(tenant, run_id):
+        if self._tables.run(tenant, run_id) or not self._tables.has_tombstone(tenant, run_id):
             self._tables.blobs.setdefault((tenant, run_id), {})[key] = data
 
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:

@@ -37,7 +37,7 @@ class InMemoryErasure:
         await self._clear_stores(tenant, space, scope)
 
     async def scrub(self) -> None:
-        """There is no log."""
+        """Nothing to do: memory has no write-ahead log that could keep erased rows."""
 
     async def sweep(self, tenant: str) -> None:
-        """There is no cache."""
+        """Nothing to do: memory has no cache or free pages that could keep erased rows."""

@@ -25,7 +25,10 @@ class InMemorySealing:
         return self._holds_unsealed
 
     def admit(self, contents: Iterable[bytes | str]) -> None:
-        """Called before each write."""
+        """Raise `KeyRequired` if there is a key and a value is not sealed with it.
+
+        Call this before each write.
+        """
         if self._keyring is None:
             self._holds_unsealed = True
             return
@@ -34,12 +37,14 @@ class InMemorySealing:
                 raise refusal()
 
     def admit_worker(self, id: str, records: Iterable[WorkerRecord]) -> None:
+        """Raise `KeyRequired` if there is a key and the worker's record does not list its id."""
         keyring = self._keyring
         if keyring and not any(each.id == id and keyring.key_id in each.agents for each in list(records)):
             raise refusal()
 
 
 def contents(commits: Iterable[Commit]) -> Iterator[bytes | str]:
+    """Every value in the commits that must be sealed."""
     for commit in commits:
         for new in commit.start:
             yield new.first.data

@@ -23,6 +23,8 @@ NUMBER = attrgetter("number")
 
 
 class MemoryTables:
+    """The `Tables` of `storage/rules.py`, indexed so that claims and commits need not scan all runs."""
+
     def __init__(self) -> None:
         self.runs: dict[Key, RunRecord] = {}
         self.logs: dict[Key, list[Entry]] = {}
@@ -61,7 +63,9 @@ class MemoryTables:
         self._index(run)
 
     def update(self, run: RunRecord, **changes: Any) -> RunRecord:
-        changed = self.runs[run.tenant, run.id] = run.changed(**changes)
+        changed = run.changed(**changes)
+        self.runs[run.tenant, run.id] = changed
+        # Every rule that changes a run's status, turn or timer also sets its rank.
         if "rank" in changes:
             self._unindex(run)
             self._index(changed)
@@ -129,7 +133,8 @@ class MemoryTables:
         self.unread.setdefault((run.tenant, run.id), []).append(replace(message, number=number))
 
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None:
-        known, unread = self.message_ids.get(run.address, {}), self.unread.get((run.tenant, run.id), [])
+        known = self.message_ids.get(run.address, {})
+        unread = self.unread.get((run.tenant, run.id), [])
         for message_id in filter(known.__contains__, message_ids):
             index = bisect_left(unread, known[message_id][1], key=NUMBER)
             if index < len(unread) and unread[index].id == message_id:
@@ -182,7 +187,7 @@ class MemoryTables:
         beneath = {id for root in own for id in self._by_root.get((thread.tenant, root), ())}
         return [self.runs[thread.tenant, id] for id in own | beneath]
 
-    def asks(self, run: RunRecord) -> bool:
+    def has_open_request(self, run: RunRecord) -> bool:
         return not self.open_requests.isdisjoint(self._requests_of.get((run.tenant, run.id), ()))
 
     def link(self, run: RunRecord, links: Sequence[Link]) -> None:
@@ -190,7 +195,7 @@ class MemoryTables:
             self._links.setdefault((run.tenant, run.id), set()).add(link)
             self.linked.setdefault((run.tenant, *link), set()).add(run.id)
 
-    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
+    def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
         return [self.runs[run.tenant, id] for id in self.linked.get((run.tenant, BUDGET, run.id), ())]
 
     def erase(self, run: RunRecord) -> None:
@@ -216,12 +221,12 @@ class MemoryTables:
     def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None:
         self.tombstones.update((tenant, tombstone(tenant, id)) for id in ids)
 
-    def erased(self, tenant: str, run_id: str) -> bool:
+    def has_tombstone(self, tenant: str, run_id: str) -> bool:
         return (tenant, tombstone(tenant, run_id)) in self.tombstones
 
 
 def _discard(index: dict[Any, set[str]], key: Any, run_id: str) -> None:
-    """An empty set goes too, as its key may be a person's id."""
+    """Remove an id from an index. A set that becomes empty goes too, since its key may be a person's id."""
     index[key].discard(run_id)
     if not index[key]:
         del index[key]

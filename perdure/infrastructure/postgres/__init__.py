@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Lazy, because `enqueue` works without asyncpg."""
+        """Import the backend on first use, because `enqueue` is in this package and works without asyncpg."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         need("postgres", name)

@@ -41,7 +41,7 @@ _SCOPES = "MATCH (n:Name) RETURN DISTINCT [n.tenant, n.scope]"
 _UNDONE = f"""MATCH (s:Name {{tenant: $tenant, scope: $scope}})-[f:Fact]->(o:Name)
     WHERE NOT f.relation STARTS WITH $done {_RETURN}"""
 _REWRITTEN_AT_ONCE = 50
-"""Each takes several statements, and a transaction has `STATEMENT_TIMEOUT`."""
+"""Each edge takes several statements, and the whole transaction must fit in `STATEMENT_TIMEOUT`."""
 _TOUCHING = [
     f"MATCH (s:Name {{key: $key}})-[f:Fact]->(o:Name) {_RETURN}",
     f"MATCH (s:Name)-[f:Fact]->(o:Name {{key: $key}}) {_RETURN}",
@@ -62,7 +62,9 @@ class AGEGraphStore:
     def __init__(self, url: str, *, graph: str = "perdure_graph", pool_size: int = 5) -> None:
         if not isinstance(graph, str) or not re.fullmatch(r"[a-z][a-z0-9_]{2,62}", graph):
             raise ConfigError(f"graph= is {graph!r}. Give 3 to 63 of a-z, 0-9 and _, with a letter first.")
-        self._database, self._graph, self._pool_size = Database(url), graph, pool_size
+        self._database = Database(url)
+        self._graph = graph
+        self._pool_size = pool_size
         self._pool: Pool | None = None
 
     async def __aenter__(self) -> Self:
@@ -76,7 +78,8 @@ class AGEGraphStore:
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool:
             await pool.close()
 
@@ -125,7 +128,8 @@ class AGEGraphStore:
         self, connection: Connection, query: str, tenant: str, scope: str, edges: Sequence[Edge]
     ) -> None:
         for edge in edges:
-            s, o = _key(tenant, scope, edge.subject), _key(tenant, scope, edge.object)
+            s = _key(tenant, scope, edge.subject)
+            o = _key(tenant, scope, edge.object)
             await self._cypher(connection, query, s=s, o=o, relation=edge.relation)
 
     async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:

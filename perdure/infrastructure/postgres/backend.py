@@ -3,25 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, Self
 
 from perdure.infrastructure.hints import Relay
-from perdure.infrastructure.journal import LogJournal
 from perdure.infrastructure.postgres import commit_encoding, readers, schema
-from perdure.infrastructure.postgres.broadcast import NotifyBroadcast
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
-from perdure.infrastructure.postgres.graph import PostgresGraphStore
-from perdure.infrastructure.postgres.hints import HintCipher
-from perdure.infrastructure.postgres.meter import PostgresMeter
-from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresRegister
+from perdure.infrastructure.postgres.hints import HintCipher, NotifyBroadcast
+from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresMeter, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.postgres.sealing import PostgresSealing
-from perdure.infrastructure.postgres.stores import PostgresMemory
-from perdure.infrastructure.postgres.tasks import PostgresTaskStore
+from perdure.infrastructure.postgres.stores import PostgresGraphStore, PostgresMemory, PostgresTaskStore
 from perdure.infrastructure.postgres.vectors import PgVectorStore
 from perdure.infrastructure.storage import migrations
+from perdure.infrastructure.storage.rows import LogJournal
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import Commit, Outcome, Verdict
@@ -29,17 +24,28 @@ from perdure.kernel.storage.graph import GraphStore
 from perdure.kernel.storage.search import Memory, VectorStore
 from perdure.kernel.storage.tasks import TaskStore
 
+_IDLE_IN_TOOL = "60s"
+"""A tool may do slow work between its statements, and until it commits it holds only its own locks."""
+_IDLE_IN_COMMIT = "3s"
+"""The commit locks the run's row, which a takeover needs. So this is well within the default lease."""
+
 _ENDED = (
     "The tool ended the transaction itself, so its writes may stand. Leave COMMIT and ROLLBACK to Perdure."
 )
 
 
 class PostgresBackend:
-    """An async context manager. Without `notify` it sends and hears no hints from other processes."""
+    """An async context manager. Without `notify` it sends and hears no hints from other processes.
+
+    Its members exist only once it is entered, because how to connect depends on whether a pooler is in
+    between.
+    """
 
     def __init__(self, url: str, *, pool_size: int = 10, migrate: bool = True, notify: bool = True) -> None:
         self._database = Database(url)
-        self._pool_size, self._migrate, self._notify = pool_size, migrate, notify
+        self._pool_size = pool_size
+        self._migrate = migrate
+        self._notify = notify
 
     @asynccontextmanager
     async def _checked_connection(self) -> AsyncIterator[Connection]:
@@ -52,7 +58,7 @@ class PostgresBackend:
             connection.terminate()
 
     async def pending_sql(self) -> list[str]:
-        """The migrations that opening it would apply. This changes nothing."""
+        """The migrations that opening the database would apply. This changes nothing."""
         async with self._checked_connection() as connection:
             return await schema.pending_sql(self._database, connection)
 
@@ -65,7 +71,8 @@ class PostgresBackend:
                 await schema.migrate(database, connection)
             self.identity: str = await connection.fetchval("SELECT identity FROM perdure.meta")
             cipher = HintCipher(await connection.fetchval("SELECT hint_key FROM perdure.meta"))
-        pool = self._pool = await database.pool(self._pool_size)
+        pool = await database.pool(self._pool_size)
+        self._pool = pool
         # Tools keep their connections for long and may change them, so they get a pool of their own.
         self._tools = await database.pool(self._pool_size, reset=True)
         self.events = readers.PostgresEventLog(pool)
@@ -81,13 +88,15 @@ class PostgresBackend:
         self.sealing = PostgresSealing(pool)
         self.scheduler = PostgresScheduler(pool)
         self.erasure = PostgresErasure(pool)
-        self.stores: dict[Any, Callable[[], Any]] = {}
-        self.stores[GraphStore] = lambda: PostgresGraphStore(pool)
-        self.stores[TaskStore] = lambda: PostgresTaskStore(pool)
-        self.stores[Memory] = lambda: PostgresMemory(pool)
-        self.stores[VectorStore] = lambda: PgVectorStore.open(pool)
-        # On connections of their own, these wait for no reader, and find their statements planned.
-        self._commits, self._hints = await database.pool(1), await database.pool(1)
+        self.stores: dict[Any, Callable[[], Any]] = {
+            GraphStore: lambda: PostgresGraphStore(pool),
+            TaskStore: lambda: PostgresTaskStore(pool),
+            Memory: lambda: PostgresMemory(pool),
+            VectorStore: lambda: PgVectorStore.open(pool),
+        }
+        # Commits and hints each keep one connection, so they wait for no reader and reuse their query plans.
+        self._commits = await database.pool(1)
+        self._hints = await database.pool(1)
         self.notifier = Relay(NotifyBroadcast(self._hints), database.url.label, cipher)
         if self._notify:
             self.notifier.start()
@@ -123,23 +132,25 @@ class PostgresBackend:
                 await transaction.roll_back()
 
 
-@dataclass
 class PostgresTransaction:
-    _database: Database
-    connection: Connection
+    """One transaction for a tool's own writes and the commit of its result, so both stand or neither."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self._database = database
+        self.connection = connection
+        # Through asyncpg's own object, so that the tool can nest savepoints in it.
+        self._transaction = connection.transaction(isolation="read_committed")
+        self._open = False
 
     async def begin(self) -> None:
-        # Through asyncpg's own object, so that the tool can nest savepoints in it.
-        self._own = self.connection.transaction(isolation="read_committed")
-        self._open = False
         with self._database.translated():
             async with asyncio.timeout(STATEMENT_TIMEOUT):
-                await self._own.start()
+                await self._transaction.start()
                 self._open = True
-                await self._end_if_idle_for("60s")
+                await self._end_if_idle_for(_IDLE_IN_TOOL)
 
     async def _end_if_idle_for(self, time: str) -> None:
-        """A paused worker must not keep its locks."""
+        """Have the server end the transaction if it goes idle, so a paused worker loses its locks."""
         await self.connection.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{time}'")
 
     async def commit(self, commit: Commit) -> Verdict:
@@ -147,7 +158,7 @@ class PostgresTransaction:
             async with asyncio.timeout(STATEMENT_TIMEOUT):
                 if not self.connection.is_in_transaction():
                     raise ConfigError(_ENDED)
-                await self._end_if_idle_for("3s")  # from here on it holds the run's row
+                await self._end_if_idle_for(_IDLE_IN_COMMIT)
                 verdict = commit_encoding.verdict(
                     await self.connection.fetchrow(
                         commit_encoding.COMMIT, *commit_encoding.arguments([commit])
@@ -155,14 +166,14 @@ class PostgresTransaction:
                 )
                 if verdict.outcome is Outcome.APPLIED:
                     self._open = False
-                    await self._own.commit()
+                    await self._transaction.commit()
                 return verdict
 
     async def roll_back(self) -> None:
         if self._open:
             try:
                 ended = not self.connection.is_in_transaction()
-                await asyncio.wait_for(self._own.rollback(), STATEMENT_TIMEOUT)
+                await asyncio.wait_for(self._transaction.rollback(), STATEMENT_TIMEOUT)
             except Exception:
                 raise Unavailable(f"{self._database.url.label} ended the tool's transaction.") from None
             if ended:

@@ -1,4 +1,11 @@
-"""Commits in the shape that the function `perdure.commit` reads. What a commit lacks is left out."""
+"""A batch of commits as the arguments of the SQL function `perdure.commit`.
+
+The batch is JSON, without the fields that a commit does not set. All payloads travel beside it in one byte
+string, to which the JSON refers by offset and length, so they need no escaping.
+
+Most commits only append events, or start or end a run. `fast_path_for` marks those, and the function applies
+all of a kind together. It applies the others one by one, as `storage/rules.py` does.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,7 +13,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from perdure.infrastructure import appends
+from perdure.infrastructure.storage.fast_paths import fast_path_for, touched_runs
 from perdure.infrastructure.storage.links import links_of
 from perdure.infrastructure.storage.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
@@ -20,14 +27,18 @@ def dumps(value: Any) -> str:
 
 
 class Payloads:
+    """The byte string that holds a batch's payloads, end to end."""
+
     def __init__(self) -> None:
         self.bytes = bytearray()
 
     def span(self, data: bytes) -> tuple[int, int]:
+        """Add a payload, and return its offset and length."""
         self.bytes += data
         return len(self.bytes) - len(data), len(data)
 
     def events(self, entries: Sequence[Entry]) -> list[Any]:
+        """Add each event's data and link, and return the events' other fields. SQL counts offsets from 1."""
         events = []
         for e in entries:
             events.append((e.seq, str(e.kind), e.at, e.spoken, len(self.bytes) + 1, len(e.data), len(e.link)))
@@ -36,54 +47,63 @@ class Payloads:
 
 
 def arguments(commits: Sequence[Commit]) -> tuple[str, bytearray, str]:
-    payloads, touches = Payloads(), appends.touches(commits)
+    """The parameters of `COMMIT`: the batch, its payloads, and its runs in the order of locking."""
+    payloads = Payloads()
+    touched = touched_runs(commits)
     batch = [described(commit, payloads) for commit in commits]
-    kinds = [appends.routine(commit, touches) for commit in commits]
-    # Routine commits go first. Beside other kinds, a start or an ending could overtake one on its thread.
-    all_routine = all(kinds)
-    for c, kind in zip(batch, kinds, strict=True):
-        if kind == "appends" or all_routine:
-            c["routine"] = kind
-    return dumps(batch), payloads.bytes, dumps(sorted(touches))
+    kinds = [fast_path_for(commit, touched) for commit in commits]
+    # Fast paths are applied first. In a mixed batch, a start or an ending could then overtake an earlier
+    # commit on its thread, so only appends take them there.
+    all_fast = all(kinds)
+    for fields, kind in zip(batch, kinds, strict=True):
+        if kind == "appends" or all_fast:
+            fields["routine"] = kind
+    return dumps(batch), payloads.bytes, dumps(sorted(touched))
 
 
 def verdict(row: Sequence[Any]) -> Verdict:
     return _verdict(*row)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # nearly all verdicts are the same few, and looking one up is cheaper than making it
 def _verdict(outcome: str, mail: int, woke: bool) -> Verdict:
     return Verdict(Outcome(outcome), mail, woke)
 
 
 def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
-    c: dict[str, Any] = {"id": commit.id, "tenant": commit.tenant, "run_id": commit.run_id, "at": commit.at}
+    """One commit as JSON data. Its payloads are added to `payloads`."""
+    fields: dict[str, Any] = {
+        "id": commit.id,
+        "tenant": commit.tenant,
+        "run_id": commit.run_id,
+        "at": commit.at,
+    }
     if commit.epoch is not None:
-        c["epoch"] = commit.epoch
+        fields["epoch"] = commit.epoch
     if commit.mail is not None:
-        c["mail"] = commit.mail
+        fields["mail"] = commit.mail
         if commit.overlooked:
-            c["overlooked"] = commit.overlooked.prefix, commit.overlooked.but
+            fields["overlooked"] = commit.overlooked.prefix, commit.overlooked.but
     if commit.base is not None:
-        c["base"] = commit.base
+        fields["base"] = commit.base
     if commit.fence:
-        c["fence"] = commit.fence.epoch, commit.fence.seq
+        fields["fence"] = commit.fence.epoch, commit.fence.seq
     if commit.unfinished:
-        c["unfinished"] = True
+        fields["unfinished"] = True
     if commit.max_children:
-        c["max_children"] = commit.max_children
+        fields["max_children"] = commit.max_children
     if commit.start:
-        c["start"] = [_new_run(new, payloads) for new in commit.start]
+        fields["start"] = [_new_run(new, payloads) for new in commit.start]
     if commit.events:
-        c["events"] = payloads.events(commit.events)
+        fields["events"] = payloads.events(commit.events)
     if commit.spend:
-        c["spend"] = spend_values(commit.spend)
+        fields["spend"] = spend_values(commit.spend)
         if commit.charge:
-            c["charge"] = commit.charge
+            fields["charge"] = commit.charge
     if commit.consume:
-        c["consume"] = commit.consume
+        fields["consume"] = commit.consume
     if commit.open:
-        c["open"] = [
+        fields["open"] = [
             {
                 "id": r.id,
                 "lineage": r.lineage,
@@ -95,23 +115,23 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
             for r in commit.open
         ]
     if commit.close:
-        c["close"] = [
+        fields["close"] = [
             {"id": s.request_id, "outcome": payloads.span(s.outcome), "required": s.required}
             for s in commit.close
         ]
     if to := commit.next:
-        c["next"] = {
+        fields["next"] = {
             "status": to.status,
             "reason": to.reason,
             "at": to.wakeup.at,
             "on_start": to.wakeup.on_start,
         }
     if commit.deliver:
-        c["deliver"] = [
+        fields["deliver"] = [
             {"id": m.id, "run_id": m.run_id, "subject": m.subject, "data": payloads.span(m.data), "at": m.at}
             for m in commit.deliver
         ]
-    return c
+    return fields
 
 
 def _new_run(new: NewRun, payloads: Payloads) -> dict[str, Any]:

@@ -1,4 +1,10 @@
-"""Connections, and what their failures mean."""
+"""Connections to PostgreSQL, and what their failures mean.
+
+A connection can break after the server has committed and before it has answered. So every failure that may
+pass becomes `Unavailable`, which means "outcome unknown, safe to send again": the storage rules recognise a
+commit that is repeated. A failure that needs an operator becomes a `ConfigError`, and anything else is a bug
+and is raised as it is. No translated error shows the URL's password.
+"""
 
 import asyncio
 import random
@@ -15,14 +21,21 @@ from perdure.infrastructure.storage import sealing, server_url
 from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
 
 CONNECT_TIMEOUT = 10
+"""Seconds, with room for a serverless database to wake. asyncpg's own 60 would hide a wrong host."""
 STATEMENT_TIMEOUT = 30
 """A connection that has been silent for this long is taken to be dead."""
 
-KEPT = 2
+KEPT_CONNECTIONS = 2
 """How many connections stay checked out between statements. Handing one back takes the loop four turns."""
 
 KEPT_SECONDS = 30
-"""One that has been idle for longer is dropped, as a firewall may have done silently."""
+"""A kept connection that has been idle for longer is closed, as a firewall may have dropped it silently."""
+
+CONFLICT_TRIES = 5
+"""A retry sees the winner of the race, so the second nearly always succeeds. The error says "five"."""
+
+CLOSE_SECONDS = 2
+"""How long a server that does not answer may delay shutting down."""
 
 # Options of other drivers and hosts. asyncpg would send them to the server as settings.
 _IGNORED = {
@@ -41,7 +54,7 @@ _IGNORED = {
 _SSL = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 _CONFLICTS = (asyncpg.DeadlockDetectedError, asyncpg.SerializationError, asyncpg.UniqueViolationError)
 # Connection, resources, operator intervention, system error, and a standby not yet promoted.
-_PASSING = ("08", "53", "57", "58", "25006", "25P03", "40")
+_TRANSIENT = ("08", "53", "57", "58", "25006", "25P03", "40")
 
 GRANTS = {
     "connect": "CONNECT ON DATABASE {database}",
@@ -75,11 +88,14 @@ def _quoted(name: str) -> str:
 
 
 async def _no_reset(connection: Connection) -> None:
-    """We set nothing on a connection, so there is no need for a round trip to undo it."""
+    """Skip asyncpg's reset of a released connection. We set nothing on one, so the round trip is wasted."""
 
 
 async def _connect(*arguments: Any, **options: Any) -> Connection:
-    """Cancelled just as its socket opens, asyncpg logs an error. So an attempt gets a moment to finish."""
+    """`asyncpg.connect`, which gets a moment to finish if it is cancelled.
+
+    Cancelled just as its socket opens, asyncpg would log an error.
+    """
     attempt = asyncio.create_task(asyncpg.connect(*arguments, **options))
     try:
         await asyncio.wait([attempt])
@@ -100,16 +116,28 @@ def _discard(attempt: "asyncio.Task[Connection]") -> None:
 
 
 class Database:
+    """A server's address, and what is known of it. This opens connections and translates their errors."""
+
     def __init__(self, url: str) -> None:
         self.url = server_url.parse(url, "PostgreSQL")
         self.pooled = True
         """Whether a pooler such as PgBouncer may be in between, so that no connection state is safe."""
         role = unquote(self.url.parts.username or "") or self.url.options.get("user")
         name = unquote(self.url.parts.path[1:]) or self.url.options.get("dbname")
-        self.role, self.name = _quoted(role) if role else "<role>", _quoted(name) if name else "<database>"
-        """As SQL writes them. They are the URL's until the server has been asked."""
+        self.role = _quoted(role) if role else "<role>"
+        self.name = _quoted(name) if name else "<database>"
+        """`role` and `name` are quoted for SQL. They are the URL's until `identify` has run."""
+
+    async def identify(self, connection: Connection) -> None:
+        """Learn the real role and database, and whether a pooler is in between. Call this before `pool`."""
+        pid, self.role, self.name = await connection.fetchrow(
+            "SELECT pg_backend_pid(), quote_ident(current_user), quote_ident(current_database())"
+        )
+        # A pooler makes up the process id that it tells its clients.
+        self.pooled = pid != connection.get_server_pid() or self.url.options.get("pgbouncer") == "true"
 
     def grants(self, *needs: str) -> str:
+        """Advice that gives the GRANT statements for these keys of `GRANTS`."""
         statements = (f"GRANT {GRANTS[need].format(database=self.name)} TO {self.role};" for need in needs)
         return f"As the owner or a superuser, run: {' '.join(statements)}"
 
@@ -123,7 +151,7 @@ class Database:
         return {
             "dsn": _dsn(self.url),
             "timeout": CONNECT_TIMEOUT,
-            "statement_cache_size": 0 if self.pooled else 100,
+            "statement_cache_size": 0 if self.pooled else 100,  # asyncpg's default
             "server_settings": settings,
         }
 
@@ -146,10 +174,11 @@ class Database:
         pool = await asyncpg.create_pool(
             min_size=0, max_size=size, connect=_connect, **options, **self._arguments()
         )
-        return Pool(self, pool, 0 if reset else KEPT)
+        return Pool(self, pool, 0 if reset else KEPT_CONNECTIONS)
 
     @contextmanager
     def translated(self) -> Iterator[None]:
+        """Turn the driver's errors into Perdure's, as the module's docstring describes."""
         label = self.url.label
         try:
             yield
@@ -173,7 +202,8 @@ class Database:
             if getattr(error, "sqlstate", None) == sealing.SQLSTATE:
                 raise sealing.refusal() from None
             is_bug = isinstance(error, ValueError) or (
-                isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "08").startswith(_PASSING)
+                isinstance(error, asyncpg.PostgresError)
+                and not (error.sqlstate or "08").startswith(_TRANSIENT)
             )
             if is_bug:
                 raise
@@ -184,19 +214,23 @@ class Database:
 
 
 class Pool:
+    """An asyncpg pool that keeps a few connections checked out, and retries statements that lose a race."""
+
     def __init__(self, database: Database, pool: "asyncpg.Pool[Any]", keep: int) -> None:
-        self.database, self._pool, self._keep = database, pool, keep
+        self.database = database
+        self._pool = pool
+        self._keep = keep
         self._kept: list[tuple[Connection, float]] = []
         self._waiting = 0
 
     async def rows(self, sql: str, *arguments: Any, timeout: float | None = None) -> Sequence[Any]:
         """Run one statement, which is a transaction of its own."""
-        for _ in range(5):
+        for _ in range(CONFLICT_TRIES):
             with self.database.translated(), suppress(*_CONFLICTS):
                 async with self.connection() as connection, asyncio.timeout(timeout or STATEMENT_TIMEOUT):
                     rows: Sequence[Any] = await connection.fetch(sql, *arguments)
                     return rows
-            # It lost a race and was rolled back. The next try sees the winner.
+            # The statement lost a race and was rolled back. The random pause keeps the rivals apart.
             await asyncio.sleep(random.uniform(0, 0.02))
         raise Unavailable(
             f"{self.database.url.label} rolled a write back five times over conflicts. Try again."
@@ -204,15 +238,16 @@ class Pool:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:
-        connection, sound = await self._take(), False
+        connection = await self._take()
+        reusable = False
         try:
             yield connection
-            sound = True
+            reusable = True
         except (TimeoutError, asyncio.CancelledError):
             _terminate(connection)  # releasing it would wait for a server that may never answer
             raise
         finally:
-            if sound and not self._waiting and len(self._kept) < self._keep:
+            if reusable and not self._waiting and len(self._kept) < self._keep:
                 self._kept.append((connection, time.monotonic()))
             else:
                 await self._release(connection)
@@ -241,7 +276,7 @@ class Pool:
         while self._kept:
             await self._release(self._kept.pop()[0])
         with suppress(Exception):  # on any failure the pool drops its connections instead
-            await asyncio.wait_for(self._pool.close(), 2)
+            await asyncio.wait_for(self._pool.close(), CLOSE_SECONDS)
 
 
 def _terminate(connection: Connection) -> None:

@@ -32,12 +32,12 @@ _NO_SCHEMA = ("3F000", "42883")
 @dataclass(frozen=True)
 class Statement:
     sql: str
-    """With {} for each argument, since every library writes them in its own way."""
+    """SQL with {} for each argument, since every library writes parameters in its own way."""
     arguments: tuple[Any, ...] = ()
     require_transaction: bool = True
 
     def written(self, parameter: str) -> str:
-        """`parameter` is the library's way, with {} for the number."""
+        """The SQL in one library's style. `parameter` is its placeholder, with {} for the number."""
         return self.sql.format(*(parameter.format(index + 1) for index in range(len(self.arguments))))
 
     def check_transaction(self, driver_connection: Any) -> None:
@@ -50,9 +50,9 @@ class Statement:
 
 
 Exchange = Generator[Statement, Row, Row]
-"""Yields statements, and is sent the first row of each. So one text serves sync and async connections.
+"""A generator that yields statements and is sent each one's first row, for sync and async drivers alike.
 
-It returns None, or what the run that already has the id was started with: agent, thread, event and blob.
+Its result is None, or, if a run already has the id, that run's agent, thread, first event and blob.
 """
 
 
@@ -70,7 +70,7 @@ def plain_start(commit: Commit, blob: tuple[str, bytes] | None) -> Exchange:
 
 
 def write(connection: Any, exchange: Exchange, require_transaction: bool) -> Row | Awaitable[Row]:
-    """Gives an awaitable if the connection is async."""
+    """Carry out the exchange on the application's connection. Returns an awaitable if that is async."""
     writer = _writer(connection)
 
     def execute(statement: Statement) -> Any:
@@ -226,4 +226,4 @@ _WRITERS: dict[tuple[str, str], Callable[[Any, Statement], Row | Awaitable[Row]]
     ("django", "ConnectionProxy"): _write_django,
     ("django", "BaseDatabaseWrapper"): _write_django,
 }
-"""By the package and name of a base class."""
+"""The writer for each kind of connection, by the package and name of one of its base classes."""

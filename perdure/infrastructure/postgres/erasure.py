@@ -57,7 +57,7 @@ class PostgresErasure:
         await self._pool.rows(sql, tenant, space, scope, timeout=ERASE_TIMEOUT)
 
     async def scrub(self) -> None:
-        """The server recycles its own log, and no client can make it."""
+        """Nothing to do: the server recycles its write-ahead log itself, and no client can make it."""
 
     async def sweep(self, tenant: str) -> None:
-        """The server's vacuum frees the space of deleted rows."""
+        """Nothing to do: the server's vacuum frees the space of deleted rows."""

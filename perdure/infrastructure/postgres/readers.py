@@ -1,4 +1,8 @@
-"""The Protocols that are one statement each."""
+"""The Protocols that are one statement each.
+
+Conditions that are always true, such as `turn >= 0` and `created_at > '-Infinity'`, select an index. Each of
+those indexes is partial on its condition, so that the planner uses it only for the queries that ask for it.
+"""
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -90,7 +94,7 @@ class PostgresHistoryProvider:
     async def read(
         self, thread: AgentId, before: tuple[int, int] | None, limit: int
     ) -> Sequence[HistoryEntry]:
-        turn, seq = before or (2**62, 0)
+        turn, seq = before or (2**62, 0)  # later than any turn, and within a 64-bit column
         rows = await self._pool.rows(HISTORY, thread.tenant, thread.name, thread.key, turn, seq, limit)
         return [HistoryEntry(row[6], row[7], entry(row)) for row in rows]
 

@@ -1,10 +1,14 @@
-"""Followers and slips in PostgreSQL."""
+"""Followers, small versioned records and counters, in PostgreSQL."""
 
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from perdure.infrastructure.postgres.database import Pool
+from perdure.infrastructure.storage.rules import MAX_SWEPT_COUNTERS
 from perdure.kernel.core.identity import AgentId, TopicId
+from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.register import Slip
 
 _SLIPS = "SELECT tenant, shelf, key, stamp, data, due FROM perdure.slips"
@@ -23,7 +27,7 @@ class PostgresFollowGraph:
         sql = """DELETE FROM perdure.follows USING perdure.sync()
             WHERE tenant = $1 AND agent = $2 AND thread = $3"""
         values = follower.tenant, follower.name, follower.key
-        if topic is None:
+        if topic is None:  # the condition on its length is always true, and selects the index by follower
             await self._pool.rows(f"{sql} AND length(topic) >= 0", *values)
         else:
             await self._pool.rows(f"{sql} AND topic = $4", *values, topic)
@@ -63,3 +67,24 @@ class PostgresRegister:
         sql = f"""DELETE FROM perdure.slips USING perdure.sync()
             WHERE {_KEY} AND stamp = coalesce($4, stamp) RETURNING true"""
         return bool(await self._pool.rows(sql, tenant, shelf, key, stamp))
+
+
+@dataclass
+class PostgresMeter:
+    _pool: Pool
+
+    async def add(self, tenant: str, charges: Sequence[Charge], now: float) -> Excess | None:
+        sent = [{**asdict(each), "limit": None if math.isinf(each.limit) else each.limit} for each in charges]
+        sql = "SELECT * FROM perdure.charge($1, $2::text::jsonb, $3, $4)"
+        rows = await self._pool.rows(sql, tenant, json.dumps(sent), now, MAX_SWEPT_COUNTERS)
+        return Excess(*rows[0]) if rows else None
+
+    async def read(self, tenant: str, keys: Sequence[str], now: float) -> Sequence[float]:
+        sql = "SELECT key, total, expires FROM perdure.counters WHERE tenant = $1 AND key = ANY ($2::text[])"
+        rows = await self._pool.rows(sql, tenant, list(keys))
+        totals = {key: total for key, total, expires in rows if expires > now}
+        return [totals.get(key, 0) for key in keys]
+
+    async def length(self, tenant: str, backlog: Backlog, limit: int) -> int:
+        sql = "SELECT perdure.backlog($1, $2::text::jsonb, $3)"
+        return int((await self._pool.rows(sql, tenant, json.dumps(asdict(backlog)), limit))[0][0])

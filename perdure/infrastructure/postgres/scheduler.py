@@ -1,4 +1,4 @@
-"""Claims, and leases by the database's clock."""
+"""Claims and leases. Leases expire by the database's clock, so workers' clocks need not agree."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.infrastructure.postgres.database import Pool
+from perdure.infrastructure.postgres.database import CLOSE_SECONDS, Pool
 from perdure.infrastructure.postgres.readers import RUN, select_runs
 from perdure.infrastructure.storage.rows import entry, run_record
 from perdure.kernel.core.errors import Unavailable
@@ -29,6 +29,7 @@ _CLAIM = f"""SELECT {RUN}, recovered, e.*
 
 
 def _lease(row: Sequence[Any]) -> Lease:
+    """A lease, from a row of `_CLAIM`: the run, `recovered`, and six columns of its only event or nulls."""
     return Lease(run_record(row, tuple(row[4])), row[-7], None if row[-1] is None else entry(row[-6:]))
 
 
@@ -57,7 +58,9 @@ class PostgresScheduler:
             yield beat
         finally:
             with suppress(Unavailable, TimeoutError):
-                await asyncio.wait_for(own.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), 2)
+                await asyncio.wait_for(
+                    own.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), CLOSE_SECONDS
+                )
             await own.close()
 
     @property

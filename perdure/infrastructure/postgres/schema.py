@@ -28,14 +28,13 @@ _PRIVILEGES = """SELECT
 
 
 async def check_server(database: Database, connection: Connection) -> None:
-    """Also finds out whether a pooler is in between: one makes up the process id that it tells clients."""
-    version, pid, encoding, isolation, database.role, database.name = await connection.fetchrow(
-        """SELECT current_setting('server_version_num')::int / 10000, pg_backend_pid(),
-            current_setting('server_encoding'), current_setting('default_transaction_isolation'),
-            quote_ident(current_user), quote_ident(current_database())"""
+    """Raise `ConfigError` if the server's version, encoding or isolation level will not do."""
+    await database.identify(connection)
+    version, encoding, isolation = await connection.fetchrow(
+        """SELECT current_setting('server_version_num')::int / 10000,
+            current_setting('server_encoding'), current_setting('default_transaction_isolation')"""
     )
     label = database.url.label
-    database.pooled = pid != connection.get_server_pid() or database.url.options.get("pgbouncer") == "true"
     if version < OLDEST_SERVER:
         raise ConfigError(f"{label} is version {version}. Use {OLDEST_SERVER} or later.")
     if encoding not in ("UTF8", "SQL_ASCII"):
@@ -48,6 +47,7 @@ async def check_server(database: Database, connection: Connection) -> None:
 
 
 async def _lacking(connection: Connection, *, migrates: bool) -> list[str]:
+    """The keys of `GRANTS` that this role needs and does not have."""
     tables = {row[0] for row in await connection.fetch(_TABLES)}
     held = await connection.fetchrow(_PRIVILEGES)
     if tables >= _OURS:
@@ -56,7 +56,7 @@ async def _lacking(connection: Connection, *, migrates: bool) -> list[str]:
 
 
 async def check_role(url: str, *, migrates: bool) -> None:
-    """Connecting only reads, so a role that may not write would otherwise fail at its first run."""
+    """Raise `ConfigError` if the role lacks a privilege. Connecting only reads, so it would not show that."""
     database = Database(url)
     connection = await database.connect()
     try:
@@ -84,7 +84,7 @@ async def pending_sql(database: Database, connection: Connection) -> list[str]:
 
 
 async def migrate(database: Database, connection: Connection) -> None:
-    """Of many processes that boot at once, one migrates, and the others then find nothing to do."""
+    """Apply the pending migrations. Of many processes that boot at once, one does, and the rest find none."""
     try:
         async with connection.transaction(isolation="read_committed"):
             await connection.execute(_LOCK)

@@ -18,7 +18,7 @@ from perdure.kernel.runtime.sealing import Keyring
 T = TypeVar("T")
 
 SEAL_SECONDS = 60
-"""How long sealing outwaits the transactions that have written to Perdure's tables."""
+"""How long sealing waits for open transactions on Perdure's tables: as long as a tool's may be idle."""
 
 _ANALYZE = "ANALYZE runs, events, inbox, requests, blobs, slips, tasks, edges, passages, postings, vectors"
 _PRIMARY_KEY = """SELECT attname FROM pg_index, unnest(indkey) WITH ORDINALITY k(number, place), pg_attribute
@@ -36,7 +36,8 @@ class PostgresSealing:
         return sealing.keyring_of(*rows[0]) if rows else None
 
     async def seal(self, keyring: Keyring, replacing: Keyring | None) -> bool:
-        slip, stamp = sealing.slip_of(keyring), sealing.slip_of(replacing).stamp if replacing else None
+        slip = sealing.slip_of(keyring)
+        stamp = sealing.slip_of(replacing).stamp if replacing else None
         deadline = time.monotonic() + SEAL_SECONDS
         while time.monotonic() < deadline:
             try:
@@ -55,7 +56,7 @@ class PostgresSealing:
 
     @asynccontextmanager
     async def tables(self) -> AsyncIterator["PostgresSql"]:
-        """For `perdure rekey`."""
+        """A connection of its own to the tables, for `perdure rekey`."""
         connection = await self._pool.database.connect()
         try:
             with self._pool.database.translated():
@@ -66,6 +67,8 @@ class PostgresSealing:
 
 @dataclass
 class PostgresSql:
+    """The `Sql` of `encryption/rows.py`."""
+
     _connection: Connection
     locking = "FOR UPDATE"
     postings = "postings"
@@ -95,5 +98,8 @@ class PostgresSql:
                 await asyncio.sleep(random.uniform(0, 0.1))
 
     async def scrub(self) -> None:
-        """The planner's statistics hold samples of the old values. Only VACUUM FULL drops the old rows."""
+        """Renew the planner's statistics, which hold samples of old values.
+
+        Only VACUUM FULL drops old rows.
+        """
         await self.rows(_ANALYZE)

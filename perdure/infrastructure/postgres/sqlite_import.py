@@ -1,6 +1,6 @@
 """A whole SQLite file into an empty PostgreSQL database.
 
-The file is locked throughout, and retired just before PostgreSQL commits. So a crash leaves either the
+The file is locked throughout, and marked just before PostgreSQL commits. So a crash leaves either the
 file usable, or the copy, or neither until the command is run again, but never both.
 """
 
@@ -26,7 +26,7 @@ TABLES = (
     *("runs", "events", "inbox", "requests", "blobs", "tombstones", "follows", "slips"),
     *("run_links", "counters", "tasks", "edges", "passages", "postings", "vectors"),
 )
-"""Not `workers`: a run whose worker has no row there is taken over at once."""
+"""The tables to copy. `workers` is left out, so that runs which were running are taken over at once."""
 
 _FLOAT_BYTES = 4
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -42,7 +42,7 @@ _BEGIN = f"""SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_sess
 
 
 async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
-    """Gives the number of rows of each table."""
+    """Copy the file's rows, and mark it as copied. Returns the number of rows of each table."""
     target = Database(url)
     with _locked(path) as source:
         connection = await target.connect()
@@ -58,15 +58,15 @@ async def copy(path: Path, url: str, *, migrate: bool) -> dict[str, int]:
                         raise migrations.behind(target.url.label)
                     await schema.migrate(target, connection)
                     identity = await connection.fetchval("SELECT identity FROM perdure.meta")
-                await _check_unused(target, connection, path, retired=bool(earlier))
+                await _check_unused(target, connection, path, marked=bool(earlier))
                 await _index_vectors(source, target)
                 async with connection.transaction(isolation="read_committed"):
                     await connection.execute(_BEGIN)
                     # Only under the locks does the answer stay true.
-                    await _check_unused(target, connection, path, retired=bool(earlier))
+                    await _check_unused(target, connection, path, marked=bool(earlier))
                     counts = {table: await _copy_table(source, connection, table) for table in TABLES}
                     await connection.execute("SELECT perdure.guard()")  # a sealed file makes a sealed copy
-                    copied_marker.retire(source, copied_marker.Mark(target.url.label, identity))
+                    copied_marker.mark_copied(source, copied_marker.Mark(target.url.label, identity))
                 return counts
         except Unavailable as error:
             raise type(error)(f"{error} Then run this command again.") from None
@@ -95,7 +95,8 @@ def _locked(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _check_source(path: Path) -> None:
-    owner = version = 0
+    owner = 0
+    version = 0
     if path.is_file():
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             try:
@@ -114,7 +115,7 @@ def _older(database: str) -> ConfigError:
 
 
 async def _identity(target: Database, connection: Connection) -> str | None:
-    """None if it has no schema yet."""
+    """The target's identity, or None if it has no schema yet."""
     if not await schema.pending_sql(target, connection):
         return str(await connection.fetchval("SELECT identity FROM perdure.meta"))
     if await connection.fetchval("SELECT to_regclass('perdure.meta') IS NOT NULL"):
@@ -122,10 +123,10 @@ async def _identity(target: Database, connection: Connection) -> str | None:
     return None
 
 
-async def _check_unused(target: Database, connection: Connection, path: Path, *, retired: bool) -> None:
+async def _check_unused(target: Database, connection: Connection, path: Path, *, marked: bool) -> None:
     label = target.url.label
     used = [name for name in TABLES if await connection.fetchval(f"SELECT true FROM perdure.{name} LIMIT 1")]
-    if used and retired:
+    if used and marked:
         raise Conflict(
             f"{path} was already copied to {label}, or that database was used after a copy was cut short. "
             "If `perdure runs` lists your runs there, use it as it is. If not, run that on the file, "
@@ -141,7 +142,7 @@ async def _check_unused(target: Database, connection: Connection, path: Path, *,
 
 
 async def _index_vectors(source: sqlite3.Connection, target: Database) -> None:
-    """Otherwise the next write of a vector would have to wait for the index of them all."""
+    """Make the vector indexes while the table is empty, or the next write would wait for them to be built."""
     if sizes := source.execute("SELECT DISTINCT length(embedding) FROM vectors").fetchall():
         pool = await target.pool(1)
         try:

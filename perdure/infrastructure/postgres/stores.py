@@ -1,12 +1,15 @@
-"""Passages in PostgreSQL."""
+"""Memories, graph and tasks, in PostgreSQL. Vectors are in `vectors.py`."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from perdure.infrastructure.postgres.database import Pool
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.storage.graph import Edge
 from perdure.kernel.storage.search import Match, Namespace, Passage
+from perdure.kernel.storage.tasks import Task, TaskStatus
 
 _SPACE = "tenant = $1 AND space = $2"
 _PASSAGES = f"SELECT id, text, metadata, source, version FROM perdure.passages WHERE {_SPACE}"
@@ -86,3 +89,53 @@ class PostgresMemory:
         sql = f"""UPDATE perdure.passages SET model = $3
             WHERE {_SPACE} AND id = ANY($4) AND text = ($5::text[])[array_position($4, id)]"""
         await self._pool.rows(sql, *space, model, [p.id for p in passages], [p.text for p in passages])
+
+
+_GIVEN = "unnest($3::text[], $4::text[], $5::text[]) AS given(s, r, o), perdure.sync()"
+_AT = "SELECT subject, relation, object FROM perdure.edges WHERE tenant = $1 AND scope = $2"
+
+
+@dataclass
+class PostgresGraphStore:
+    _pool: Pool
+
+    async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        sql = f"INSERT INTO perdure.edges SELECT $1, $2, s, r, o FROM {_GIVEN} ON CONFLICT DO NOTHING"
+        await self._write(sql, tenant, scope, edges)
+
+    async def remove(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        sql = f"""DELETE FROM perdure.edges USING {_GIVEN}
+            WHERE (tenant, scope, subject, relation, object) = ($1, $2, s, r, o)"""
+        await self._write(sql, tenant, scope, edges)
+
+    async def _write(self, sql: str, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        if edges:  # in order, so that two writers do not deadlock
+            await self._pool.rows(sql, tenant, scope, *zip(*map(astuple, sorted(edges)), strict=True))
+
+    async def touching(self, tenant: str, scope: str, names: Sequence[str], limit: int) -> Sequence[Edge]:
+        sql = f"""{_AT} AND subject = ANY($3)
+            UNION ALL {_AT} AND object = ANY($3) AND subject <> ALL($3) LIMIT $4"""
+        return [Edge(*row) for row in await self._pool.rows(sql, tenant, scope, names, limit)]
+
+
+_BOARD = "tenant = $1 AND agent = $2 AND thread = $3"
+
+
+@dataclass
+class PostgresTaskStore:
+    _pool: Pool
+
+    async def add(self, thread: AgentId, run_id: str, key: str, title: str, limit: int) -> int | None:
+        sql = "SELECT perdure.add_task($1, $2, $3, $4, $5, $6, $7)"
+        id: int | None = (await self._pool.rows(sql, *astuple(thread), run_id, key, title, limit))[0][0]
+        return id
+
+    async def update(self, thread: AgentId, id: int, status: TaskStatus) -> bool:
+        sql = f"""UPDATE perdure.tasks SET status = $5 FROM perdure.sync()
+            WHERE {_BOARD} AND id = $4 RETURNING id"""
+        return bool(await self._pool.rows(sql, *astuple(thread), id, status))
+
+    async def board(self, thread: AgentId) -> Sequence[Task]:
+        sql = f"SELECT id, title, status FROM perdure.tasks WHERE {_BOARD} ORDER BY id"
+        rows = await self._pool.rows(sql, *astuple(thread))
+        return [Task(id, title, TaskStatus(status)) for id, title, status in rows]

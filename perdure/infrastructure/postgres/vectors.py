@@ -22,8 +22,10 @@ _EXTENSION = """SELECT extnamespace::regnamespace::text FROM pg_extension
 _TUNING = """SELECT set_config('hnsw.iterative_scan', 'strict_order', true),
     set_config('hnsw.ef_search', '100', true), set_config('plan_cache_mode', 'force_custom_plan', true),
     set_config('jit', 'off', true)"""
-_MOST_FLOATS, _MOST_HALVES = 2000, 4000
-"""What an HNSW index can hold."""
+_MOST_FLOATS = 2000
+"""The most dimensions that pgvector's HNSW index takes as `vector`."""
+_MOST_HALVES = 4000
+"""The most that it takes as `halfvec`. Longer vectors are searched exactly."""
 
 
 def _unit(values: Sequence[float]) -> list[float]:
@@ -45,7 +47,8 @@ def _nearest(distance: str, length: int) -> str:
 class PgVectorStore:
     def __init__(self, pool: Pool, schema: str | None) -> None:
         """`schema` is where pgvector is, as SQL writes it."""
-        self._pool, self._schema = pool, schema
+        self._pool = pool
+        self._schema = schema
         self._indexed: set[int] = set()
 
     @classmethod
@@ -71,7 +74,8 @@ class PgVectorStore:
             FROM unnest($4::text[], $5::jsonb[]) WITH ORDINALITY AS v(id, metadata, n), perdure.sync()
             ON CONFLICT (tenant, space, id) DO UPDATE
             SET model = excluded.model, metadata = excluded.metadata, embedding = excluded.embedding"""
-        ids, metadata = [v.id for v in vectors], [json.dumps(dict(v.metadata)) for v in vectors]
+        ids = [v.id for v in vectors]
+        metadata = [json.dumps(dict(v.metadata)) for v in vectors]
         await self._pool.rows(
             sql, *space, model, ids, metadata, [x for v in vectors for x in _unit(v.values)]
         )
@@ -108,9 +112,11 @@ class PgVectorStore:
         return [Match(id, -distance) for id, distance in rows]
 
     async def index(self, length: int) -> None:
+        """Make the HNSW index for vectors of this length, if there can be one and there is none."""
         if not self._schema or length > _MOST_HALVES or length in self._indexed:
             return
-        name, kind = f"vectors_hnsw_{length}", f"{self._schema}.{_type(length)}"
+        name = f"vectors_hnsw_{length}"
+        kind = f"{self._schema}.{_type(length)}"
         sql = (
             f"CREATE INDEX IF NOT EXISTS {name} ON perdure.vectors "
             f"USING hnsw ((embedding::{kind}({length})) {kind}_ip_ops) "
@@ -123,7 +129,7 @@ class PgVectorStore:
 
 
 async def _try(pool: Pool, sql: str) -> bool:
-    """False if the server lacks the extension, or the role the right."""
+    """Run DDL under a lock. Returns False if the server lacks the extension, or the role the privilege."""
     refusals = (
         asyncpg.InsufficientPrivilegeError,
         asyncpg.FeatureNotSupportedError,

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import anthropic_hosted, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, json_object, origin, tool_use
-from perdure.infrastructure.providers.transcript import kept
-from perdure.infrastructure.warning import warn_once
+from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -55,7 +55,8 @@ DELTA_FIELDS = {
 class AnthropicModel(StreamingModel):
     """A Claude model. The key defaults to ANTHROPIC_API_KEY, and the base URL has no `/v1`."""
 
-    _provider = _package = "anthropic"
+    _provider = "anthropic"
+    _package = "anthropic"
     _path = "/v1/messages"
     _variables = Variables(
         "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "https://api.anthropic.com"
@@ -102,7 +103,7 @@ class AnthropicModel(StreamingModel):
 
 
 def _mark_breakpoints(head: Sequence[dict[str, Any]], messages: Sequence[dict[str, Any]]) -> None:
-    """The request's own breakpoint covers the thread. These cover what that one would miss."""
+    """Add cache breakpoints for what the request's own one, at the end of the thread, would miss."""
     if head:
         # Every thread of an agent shares its tools and instructions.
         head[-1]["cache_control"] = BREAKPOINT
@@ -113,7 +114,7 @@ def _mark_breakpoints(head: Sequence[dict[str, Any]], messages: Sequence[dict[st
 
 
 def _messages(messages: Iterable[ChatMessage]) -> list[dict[str, Any]]:
-    """A reply's results, and whatever the user says next, all go in the one message that follows it."""
+    """The thread in Anthropic's format. A reply's results and the user's next words share one message."""
     wire: list[dict[str, Any]] = []
     for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
@@ -124,7 +125,7 @@ def _messages(messages: Iterable[ChatMessage]) -> list[dict[str, Any]]:
 
 
 def _block(block: ContentBlock) -> dict[str, Any]:
-    bound: dict[str, Any] = kept(block) or {}
+    bound: dict[str, Any] = from_origin(block) or {}
     match block:
         case Text():
             return {"type": "text", "text": block.text, **bound}
@@ -147,6 +148,8 @@ def _source(block: Image | File) -> dict[str, str]:
 
 
 class _Reader:
+    """Builds a `Reply` from the events of a Messages stream."""
+
     def __init__(self) -> None:
         self._blocks: dict[int, dict[str, Any]] = {}
         self._pieces: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -163,7 +166,8 @@ class _Reader:
             case "message_stop":
                 self._whole = True
             case "content_block_start":
-                block = self._blocks[event["index"]] = event["content_block"]
+                block = event["content_block"]
+                self._blocks[event["index"]] = block
                 return str(block.get("text") or "")
             case "content_block_delta":
                 return self._extend(event["index"], event["delta"])
@@ -224,7 +228,8 @@ class _Reader:
         counts = self._usage
         if not counts:
             return None
-        read, written = counts.get("cache_read_input_tokens", 0), counts.get("cache_creation_input_tokens", 0)
+        read = counts.get("cache_read_input_tokens", 0)
+        written = counts.get("cache_creation_input_tokens", 0)
         # Anthropic's input count leaves both out.
         total = counts.get("input_tokens", 0) + read + written
         return Bill(

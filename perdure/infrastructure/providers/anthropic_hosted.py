@@ -5,14 +5,17 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from perdure.infrastructure.providers.transcript import kept
+from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import ChatMessage, ContentBlock, ProviderPart
 
 CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 def uses(blocks: Iterable[dict[str, Any]]) -> list[str]:
-    """For each call, how its tool's type begins. Code execution goes by several names."""
+    """The start of the tool's `type`, for each hosted call in these blocks.
+
+    Code execution has several names.
+    """
     names = (
         "mcp" if each["type"] == "mcp_tool_use" else each["name"] for each in blocks if each["type"] in CALLS
     )
@@ -20,20 +23,20 @@ def uses(blocks: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def container(messages: Sequence[ChatMessage]) -> str | None:
-    """The sandbox of this turn. That of an earlier turn may have expired."""
+    """The id of this turn's sandbox, if any. That of an earlier turn may have expired."""
     parts = (
         block for message in _turn(messages) for block in message.blocks if isinstance(block, ProviderPart)
     )
-    return next(filter(None, (kept(part, "container") for part in parts)), None)
+    return next(filter(None, (from_origin(part, "container") for part in parts)), None)
 
 
 def paired(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
-    """Without the calls that will never get a result, or the results that have lost their call."""
+    """The messages without hosted calls that will never get a result, or results without a call."""
     parts = [_fields(block) for message in messages for block in message.blocks]
     latest = next((each.blocks for each in _turn(messages) if each.role == "assistant"), ())
     running = {_fields(block).get("id") for block in latest}
     # Code in the sandbox can call the agent's tools, and runs on over several replies.
-    running |= {((kept(block) or {}).get("caller") or {}).get("tool_id") for block in latest}
+    running |= {((from_origin(block) or {}).get("caller") or {}).get("tool_id") for block in latest}
     answered = {part.get("tool_use_id") for part in parts}
     lost = {part["id"] for part in parts if part.get("type") in CALLS} - answered - running
     lost |= answered - {part.get("id") for part in parts} - {None}
@@ -53,4 +56,4 @@ def _turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
 
 
 def _fields(block: ContentBlock) -> dict[str, Any]:
-    return kept(block) if isinstance(block, ProviderPart) else {}
+    return from_origin(block) if isinstance(block, ProviderPart) else {}

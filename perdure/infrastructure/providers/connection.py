@@ -26,7 +26,7 @@ class _Slot:
 
 
 class Connection:
-    """Sockets belong to the loop that opened them, and a model may outlive many loops.
+    """An SDK client for each event loop, since sockets belong to one loop and a model may outlive it.
 
     `package` names both the SDK and the extra that installs it. `make` gets the SDK and returns its client.
     """
@@ -38,14 +38,15 @@ class Connection:
                     f"The model {model} needs the package {needed}, which is not installed. "
                     f"Install Perdure with its [{package}] extra."
                 )
-        self._package, self._make = package, make
+        self._package = package
+        self._make = make
         self._slots: dict[asyncio.AbstractEventLoop, _Slot] = {}
 
     async def events(
         self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
     ) -> AsyncGenerator[Any, None]:
         """Post `body`, and yield each event as plain JSON. `options` gets the SDK. Raises `ModelError`."""
-        async with self._asking() as (sdk, client):
+        async with self._request() as (sdk, client):
             # The typed methods would fill in and drop fields, and provider parts must stay as they came.
             stream = await client.post(
                 path,
@@ -61,11 +62,12 @@ class Connection:
 
     async def post(self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]) -> Any:
         """As `events`, for a reply that comes whole."""
-        async with self._asking() as (sdk, client):
+        async with self._request() as (sdk, client):
             return await client.post(path, content=body, options=options(sdk), cast_to=object)
 
     @asynccontextmanager
-    async def _asking(self) -> AsyncIterator[tuple[Any, Any]]:
+    async def _request(self) -> AsyncIterator[tuple[Any, Any]]:
+        """Yield the SDK and this loop's client, and turn whatever a request raises into a `ModelError`."""
         try:
             client = await self._client()
         except Exception as error:
@@ -124,7 +126,7 @@ def _load_prices() -> None:
 
 
 async def _hold(client: Any) -> AsyncGenerator[None, None]:
-    """A loop closes its paused generators as it shuts down, so this closes a client that nobody else did."""
+    """Close the client when its loop shuts down, which is when a loop closes its paused generators."""
     try:
         yield
     finally:
@@ -132,6 +134,6 @@ async def _hold(client: Any) -> AsyncGenerator[None, None]:
 
 
 def _describe(error: BaseException) -> str:
-    """The SDKs say only "Connection error", and leave the reason to the cause."""
+    """The error's cause, in words. The SDKs' own errors say only "Connection error"."""
     cause = error.__cause__ or error
     return f"{type(cause).__name__}: {cause}".rstrip(":. ")

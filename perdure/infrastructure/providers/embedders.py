@@ -11,23 +11,32 @@ from perdure.kernel.core.errors import ConfigError, ModelError
 from perdure.kernel.llm.embedding import EmbeddingClient
 
 SERVED = ("openai", "ollama", "openai-compatible")
-MAX_CHARS, FEWEST_CHARS = 8000, 250
-"""A text is cut to the first, and then by halves down to the second while the server finds it too long."""
-SECONDS, SECONDS_A_TEXT = 15, 1
-"""A query gives up in time for its turn to get what keywords find."""
+MAX_CHARS = 8000
+"""Texts are cut to this: about 2,000 tokens, which most embedding models take."""
+FEWEST_CHARS = 250
+"""While the server finds a text too long it is halved, down to this, which any model takes."""
+BASE_SECONDS = 15
+"""A query gives up after about this long, so that its turn can go on with what keywords find."""
+SECONDS_PER_TEXT = 1
+"""A batch gets longer, since a server without a GPU embeds its texts one by one."""
 
 
 class ServedEmbedder:
+    """An `EmbeddingClient` for a server that speaks OpenAI's embeddings API."""
+
     def __init__(self, model: str, server: StreamingModel) -> None:
-        self.model, self._server = model, server
+        self.model = model
+        self._server = server
 
     async def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
-        patience = SECONDS + SECONDS_A_TEXT * len(texts)
+        timeout_seconds = BASE_SECONDS + SECONDS_PER_TEXT * len(texts)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout_seconds):
                 reply = await self._ask(texts, MAX_CHARS)
         except TimeoutError:
-            raise ModelError(f"{self.model} gave no answer in {patience} s.", "model_unavailable") from None
+            raise ModelError(
+                f"{self.model} gave no answer in {timeout_seconds} s.", "model_unavailable"
+            ) from None
         try:
             items = sorted(reply["data"], key=lambda item: item.get("index") or 0)
             return [[float(value) for value in item["embedding"]] for item in items]
@@ -47,7 +56,7 @@ class ServedEmbedder:
 
 
 class NamedEmbedders:
-    """Each is made once."""
+    """The embedders of one runtime, each made on first use and then kept."""
 
     def __init__(self) -> None:
         self._clients: dict[str, EmbeddingClient] = {}

@@ -22,7 +22,7 @@ class Variables:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """`url` and `host` are safe to show. `headers` carry the credentials."""
+    """A model's server. `url` and `host` are safe to show, and `headers` carry the credentials."""
 
     url: str
     host: str
@@ -36,7 +36,7 @@ class Endpoint:
 def find_endpoint(
     model: str, variables: Variables, base_url: str | None, api_key: str | None, headers: Mapping[str, str]
 ) -> Endpoint:
-    """From the arguments, then the environment, then `.env`. Its `ConfigError` never quotes a value."""
+    """The endpoint from the arguments, then the environment, then `.env`. No error of this quotes a value."""
     environment = Environment()
     url = _checked_url(model, variables, base_url or environment.get(variables.url) or variables.default_url)
     if api_key is None:
@@ -48,7 +48,8 @@ def find_endpoint(
     sent = {"Authorization": f"Bearer {key}"} if key else {}
     if url.username or url.password:
         # The HTTP client logs every URL, so the password moves to the header that it stands for.
-        user, password = unquote(url.username or ""), unquote(url.password or "")
+        user = unquote(url.username or "")
+        password = unquote(url.password or "")
         token = base64.b64encode(f"{user}:{password}".encode()).decode()
         sent = {"Authorization": f"Basic {token}"}
         secrets += filter(None, (token, password or user, url.password))

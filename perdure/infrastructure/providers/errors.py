@@ -1,4 +1,4 @@
-"""Every provider's way of saying no, as one `ModelError`."""
+"""Turns each provider's errors into a `ModelError`, with a code, advice, and whether to retry."""
 
 import math
 import re
@@ -46,13 +46,14 @@ ADVICE = {
 
 
 def unavailable(what: str) -> ModelError:
-    """The attempt broke off, and the next may not."""
+    """A retryable error, for an attempt that broke off."""
     return ModelError(f"{what}. {ADVICE['model_unavailable']}", "model_unavailable", retryable=True)
 
 
 def rejected(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> ModelError:
     """The error for an HTTP response or, under status 200, for an event in a stream."""
-    error, headers = _error_object(body), headers or {}
+    error = _error_object(body)
+    headers = headers or {}
     details = error.get("details")
     causes = (details.get("error_code") if isinstance(details, dict) else None, error.get("code"))
     names = [str(name) for name in (*causes, error.get("type")) if name not in (None, "", "error", status)]
@@ -104,6 +105,7 @@ def _code(status: int, text: str) -> str:
 
 
 def _retry_after(headers: Mapping[str, str], details: Any) -> float | None:
+    """The seconds that the server asks us to wait, in whichever way it says so, or None."""
     readings = (
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),

@@ -5,11 +5,12 @@ Some chat templates put the opening tag in the prompt, so that the reply has onl
 
 from perdure.infrastructure.providers.reply import json_object
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 class AnswerStream:
-    """Gives the part of each delta that belongs to the answer."""
+    """Filters a streamed reply, so that live text shows the answer and none of the thinking."""
 
     def __init__(self, may_start_thinking: bool) -> None:
         """With `may_start_thinking`, text is held back until a closing tag, even without an opening one."""
@@ -18,13 +19,15 @@ class AnswerStream:
         self._held = ""
 
     def feed(self, delta: str) -> str:
-        text, self._held = self._held + delta, ""
+        text = self._held + delta
+        self._held = ""
         while self._state != "answer":
             if self._state == "thinking":
                 if CLOSE not in text:
                     self._held = text[-len(CLOSE) :]  # the tag may be split across deltas
                     return ""
-                text, self._state = text.partition(CLOSE)[2], "gap"
+                text = text.partition(CLOSE)[2]
+                self._state = "gap"
             if self._state == "gap":
                 text = text.lstrip()
             if OPEN.startswith(text.lstrip()):  # too little to tell

@@ -26,15 +26,15 @@ def _module(name: str) -> Any:
 
 
 class LocalEmbedder:
-    """`source` is a folder, or a repository of the Hugging Face Hub. Making one blocks, and may download."""
+    """An embedder from a folder or a Hugging Face repository. Making one blocks, and may download."""
 
     def __init__(self, source: str) -> None:
         self._numpy, onnx, self._tokenizers = map(_module, ("numpy", "onnxruntime", "tokenizers"))
-        hub, folder = _module("huggingface_hub"), Path(source).expanduser()
+        hub = _module("huggingface_hub")
+        folder = Path(source).expanduser()
         options = onnx.SessionOptions()
-        options.add_session_config_entry(
-            "session.intra_op.allow_spinning", "0"
-        )  # idle threads would burn CPU
+        # Otherwise idle threads would burn CPU.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             words, weights = (
                 str(folder / name) if folder.is_dir() else hub.hf_hub_download(source, name)
@@ -59,8 +59,12 @@ class LocalEmbedder:
             raise ModelError(f"{self.model} failed: {error}. Check that it is a sentence model.") from None
 
     def _vector(self, text: str) -> list[float]:
-        """One text at a time needs no padding, and lets a query in between those of a large batch."""
+        """Embed one text.
+
+        Singly, texts need no padding, and a query can run between those of a large batch.
+        """
         cut = self._tokenizers.Truncation(MAX_TOKENS)
+        # Few tokens have 32 characters, so this spares tokenizing a long text only to cut it.
         tokens = self._tokenizer.encode(text[: MAX_TOKENS * 32], padding=None, truncation=cut)
         ids = self._numpy.array([tokens.ids], "int64")
         inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}

@@ -1,4 +1,13 @@
-"""One call of a model, in whatever wire format."""
+"""One call of a model, in whatever wire format.
+
+A request becomes a `Prompt` that holds only what this provider accepts. A subclass writes that as a body, and
+its `Reader` builds the reply from the stream. Invariants:
+
+- A reply counts only if its stream reached the format's own end, so a tool is never called with arguments
+  that were cut off.
+- Every failure of the server is a `ModelError` without secrets. Retrying is left to the engine, which logs
+  each attempt.
+"""
 
 import json
 import re
@@ -24,9 +33,11 @@ from perdure.kernel.llm.client import GenerationOptions, LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolSpec
 
 CONNECT_SECONDS = 10.0
+"""A server that is up accepts a connection at once, however long its reply then takes."""
 T = TypeVar("T")
 
 MAX_ERROR_CHARS = 1_000
+"""A server may quote the whole request in its error. The end is kept too, since our advice is there."""
 SCHEMA_REFUSED = re.compile(r"schema|grammar|(response_|output_config\.|output |text\.)format", re.IGNORECASE)
 
 
@@ -51,8 +62,11 @@ class StreamingModel(ABC):
     _parts_refused: ClassVar[re.Pattern[str]]
     """Matches the provider's refusal of the parts that it made earlier."""
     _label: ClassVar[re.Pattern[str]] = sanitize.NAME
+    """Matches the ids of tool calls that the provider accepts."""
     _follows_references: ClassVar[bool] = True
+    """Whether the provider resolves `$ref` in a tool's schema."""
     _parts_suit_every_model: ClassVar[bool] = False
+    """Whether one model's signed parts, such as its thinking, may be sent to the provider's other models."""
 
     def __init__(
         self,
@@ -73,7 +87,8 @@ class StreamingModel(ABC):
         if context_window is not None:
             whole(context_window, f"The context window of the model {name}", 1, 10**9, ConfigError)
             self.context_window = context_window
-        self.name, self.price = name, price
+        self.name = name
+        self.price = price
         self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
         self._connection = Connection(name, self._package, self._open)
         self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
@@ -104,7 +119,7 @@ class StreamingModel(ABC):
         await self._connection.load_prices()
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
-        return await self._explained(self._negotiate(request, on_text))
+        return await self._explained(self._generate_with_fallbacks(request, on_text))
 
     async def post(self, path: str, body: Mapping[str, Any]) -> Any:
         """Another request to the same server, such as for embeddings. Raises `ModelError`."""
@@ -113,6 +128,7 @@ class StreamingModel(ABC):
         )
 
     async def _explained(self, call: Awaitable[T]) -> T:
+        """Await the call, and give its `ModelError` the model's name and address, with secrets hidden."""
         try:
             return await call
         except ModelError as error:
@@ -151,6 +167,7 @@ class StreamingModel(ABC):
         return {}
 
     def _seller(self) -> Mapping[str, str]:
+        """How genai-prices is to find the provider whose prices apply."""
         return {"provider_id": self._provider}
 
     def _open(self, sdk: Any) -> Any:
@@ -164,28 +181,36 @@ class StreamingModel(ABC):
             max_retries=0,
         )
 
-    async def _negotiate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
-        """Ask again without what the provider refused. No retry could help: it would send the same bytes."""
-        afresh, enforce, spoke = False, True, False
+    async def _generate_with_fallbacks(
+        self, request: LLMRequest, on_text: Callable[[str], None]
+    ) -> LLMResponse:
+        """Call the model, and call again without the earlier parts or the schema if it refuses those.
 
-        def speak(text: str) -> None:
-            nonlocal spoke
-            spoke = True
+        The engine's retries could not help there, because they would send the same bytes.
+        """
+        afresh = False
+        enforce = True
+        sent_text = False
+
+        def send_text(text: str) -> None:
+            nonlocal sent_text
+            sent_text = True
             on_text(text)
 
         prompt = self._prompt(request, afresh=afresh, enforce=enforce)
         body = self._encode(prompt)
         while True:
             try:
-                reply = await self._stream(body, self._reader(request.options), speak)
+                reply = await self._stream(body, self._reader(request.options), send_text)
                 return self._response(reply, request, prompt)
             except ModelError as error:
-                if spoke or error.retryable or error.code != "model_error":
+                if sent_text or error.retryable or error.code != "model_error":
                     raise
                 afresh = afresh or bool(self._parts_refused.search(str(error)))
                 enforce = enforce and not SCHEMA_REFUSED.search(str(error))
                 prompt = self._prompt(request, afresh=afresh, enforce=enforce)
-                refused, body = body, self._encode(prompt)
+                refused = body
+                body = self._encode(prompt)
                 if body == refused:
                     raise
 
@@ -193,14 +218,15 @@ class StreamingModel(ABC):
         tools = list(
             schemas.offered(request.tools, self._provider, follows_references=self._follows_references)
         )
-        system, schema = sanitize.text(request.system) if request.system.strip() else "", None
+        system = sanitize.text(request.system) if request.system.strip() else ""
+        schema = None
         # The loop states the schema in the instructions too, so one that is not enforced is still asked for.
         if enforce and request.output_schema is not None:
             schema = self._enforceable(request.output_schema, with_tools=bool(tools))
         model = "" if self._parts_suit_every_model else self.name
         entries = [definition(tool) or [tool.name, tool.description, tool.schema] for tool in tools]
         head = [model, system, schema, entries]
-        # Two servers that speak one format are two providers.
+        # Two servers that send_text one format are two providers.
         provider = f"{self._provider}@{self._endpoint.host}"
         transcript = Transcript(request.messages, provider, head, self._label, afresh=afresh)
         return Prompt(system, tools, schema, transcript, request.options)
@@ -270,7 +296,7 @@ def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    """Events are the server's word, so one of the wrong shape is its failure and not a crash of ours."""
+    """Report an event of the wrong shape as the server's failure, and not as a crash of ours."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -11,7 +11,7 @@ from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, origin, tool_use
-from perdure.infrastructure.providers.transcript import kept
+from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import (
     ContentBlock,
     File,
@@ -31,7 +31,8 @@ __all__ = ["OpenAIModel", "Price"]
 class OpenAIModel(StreamingModel):
     """An OpenAI model. The key defaults to OPENAI_API_KEY, and the base URL ends in `/v1`."""
 
-    _provider = _package = "openai"
+    _provider = "openai"
+    _package = "openai"
     _path = "/responses"
     _variables = Variables("OPENAI_BASE_URL", ("OPENAI_API_KEY",), "https://api.openai.com/v1")
     _parts_refused = re.compile(
@@ -79,7 +80,7 @@ def arguments_text(call: ToolUse) -> str:
 
 
 def result_text(result: ToolResult) -> str:
-    """OpenAI's formats have no flag for a failure, so the text has to say it."""
+    """A tool's result as text. OpenAI's formats have no flag for a failure, so the text has to say it."""
     return f"Error: {result.text}" if result.is_error else result.text
 
 
@@ -101,8 +102,12 @@ def _items(prompt: Prompt) -> Iterator[dict[str, Any]]:
 
 
 def _call(call: ToolUse, *, native: bool) -> dict[str, Any]:
-    """One that another provider made, that was cut off or whose tool is gone goes back as a function's."""
-    kind, bound = kept(call, "item"), kept(call) or {}
+    """The item for an earlier tool call.
+
+    A native call goes back as a function's if another provider made it, it was cut off, or its tool is gone.
+    """
+    kind = from_origin(call, "item")
+    bound = from_origin(call) or {}
     if kind and native and call.arguments:
         return openai_native.call_item(kind, call) | bound
     item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments_text(call)}
@@ -118,10 +123,10 @@ def _output(call: Mapping[str, Any], result: ToolResult) -> dict[str, Any]:
 
 
 def _item(block: ContentBlock) -> dict[str, Any]:
-    bound: dict[str, Any] = kept(block) or {}
+    bound: dict[str, Any] = from_origin(block) or {}
     if not isinstance(block, Text):
         return bound
-    message = present(type="message", role="assistant", phase=kept(block, "phase"))
+    message = present(type="message", role="assistant", phase=from_origin(block, "phase"))
     if not bound:
         return message | {"content": block.text}
     return message | bound | {"content": [{"type": "output_text", "text": block.text, "annotations": []}]}
@@ -137,6 +142,8 @@ def _part(block: ContentBlock) -> dict[str, Any]:
 
 
 class _Reader:
+    """Builds a `Reply` from the events of a Responses stream."""
+
     def __init__(self, max_tokens: int | None) -> None:
         self._max_tokens = max_tokens
         self._begun: list[dict[str, Any]] = []
@@ -153,7 +160,8 @@ class _Reader:
             case "response.output_item.done":
                 self._done.append((event.get("output_index", len(self._done)), event["item"]))
             case "response.completed" | "response.incomplete":
-                self._response, self._cut = event["response"], event["type"] == "response.incomplete"
+                self._response = event["response"]
+                self._cut = event["type"] == "response.incomplete"
             # The SDK yields these two like any other event.
             case "response.failed":
                 raise rejected(event["response"].get("error"))
@@ -173,7 +181,8 @@ class _Reader:
         stop = self._stop(response, items)
         # An item's id is refused without the reasoning that came before it, so all go back or none do.
         replayable = all(_replayable(item) for item in items if item["type"] == "reasoning")
-        whole, ours = stop is StopReason.END, [openai_native.is_ours(item, items) for item in items]
+        whole = stop is StopReason.END
+        ours = [openai_native.is_client_call(item, items) for item in items]
         replayable = replayable and (whole or not any(ours))
         blocks = [
             _block(item, whole=whole, replayable=replayable, ours=own)
@@ -200,7 +209,10 @@ class _Reader:
 
 
 def _replayable(reasoning: dict[str, Any]) -> bool:
-    """With nothing stored at the provider, an id alone refers to nothing."""
+    """Whether a reasoning item can be sent back.
+
+    Nothing is stored at OpenAI, so it must carry its content.
+    """
     has_body = reasoning.get("encrypted_content") or reasoning.get("content")
     return bool(has_body) and reasoning.get("status") != "incomplete"
 

@@ -14,7 +14,7 @@ from perdure.infrastructure.providers.model import Prompt, StreamingModel, prese
 from perdure.infrastructure.providers.openai import arguments_text, result_text
 from perdure.infrastructure.providers.pricing import Bill, Price
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, as_text, json_object, origin, tool_use
-from perdure.infrastructure.providers.transcript import kept
+from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import ChatMessage, ContentBlock, File, Image, Reasoning, Text, ToolResult
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import GenerationOptions, StopReason
@@ -128,10 +128,12 @@ def _assistant(message: ChatMessage) -> dict[str, Any]:
             "type": "function",
             "function": {"name": call.name, "arguments": arguments_text(call)},
         }
-        | (kept(call) or {})
+        | (from_origin(call) or {})
         for call in message.calls
     ]
-    reasoning = {kept(block)["field"]: block.text for block in message.blocks if isinstance(block, Reasoning)}
+    reasoning = {
+        from_origin(block)["field"]: block.text for block in message.blocks if isinstance(block, Reasoning)
+    }
     # Some templates fail on a null content.
     return {"role": "assistant", "content": message.text} | reasoning | present(tool_calls=calls)
 
@@ -168,6 +170,8 @@ class _Call:
 
 
 class _Reader:
+    """Builds a `Reply` from the chunks of a Chat Completions stream."""
+
     def __init__(self, may_start_thinking: bool, on_unopened_thinking: Callable[[], None]) -> None:
         self._answer = inline_thinking.AnswerStream(may_start_thinking)
         self._on_unopened_thinking = on_unopened_thinking
@@ -177,7 +181,8 @@ class _Reader:
         self._calls: list[_Call] = []
         self._open: dict[int | None, _Call] = {}
         self._counts: dict[str, Any] = {}
-        self._finish = self._model = ""
+        self._finish = ""
+        self._model = ""
         self._refused = False
 
     def feed(self, event: dict[str, Any]) -> str:
@@ -227,20 +232,24 @@ class _Reader:
 
     def _extend(self, fragment: dict[str, Any]) -> None:
         function = fragment.get("function") or {}
-        id, name = fragment.get("id") or "", function.get("name") or ""
+        id = fragment.get("id") or ""
+        name = function.get("name") or ""
         arguments = as_text(function.get("arguments"))
         index = fragment.get("index")
         call = self._open.get(index) or (self._calls[-1] if index is None and self._calls else None)
         if call is None or call.is_followed_by(id, name, arguments):
-            call = self._open[index] = _Call()
+            call = _Call()
+            self._open[index] = call
             self._calls.append(call)
-        call.id, call.name = call.id or id, call.name or name
+        call.id = call.id or id
+        call.name = call.name or name
         call.arguments += arguments
         call.extra_content = fragment.get("extra_content") or call.extra_content
 
     def _bill(self) -> Bill | None:
         counts = self._counts
-        prompt, completion = int(counts.get("prompt_tokens") or 0), int(counts.get("completion_tokens") or 0)
+        prompt = int(counts.get("prompt_tokens") or 0)
+        completion = int(counts.get("completion_tokens") or 0)
         if not (prompt or completion):
             return None
         # Gemini bills thinking as output, but counts it only in the total.

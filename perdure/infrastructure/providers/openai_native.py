@@ -18,8 +18,8 @@ def includes(types: Iterable[object]) -> list[str]:
     return ["reasoning.encrypted_content", *wanted] if wanted else []
 
 
-def is_ours(item: Mapping[str, Any], items: Iterable[Mapping[str, Any]]) -> bool:
-    """Whether the client is to run it. OpenAI runs a shell that has a container."""
+def is_client_call(item: Mapping[str, Any], items: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether the item is a native call that we must run. OpenAI itself runs a shell that has a container."""
     if item["type"] not in CALLS or (item.get("environment") or {}).get("type", "local") != "local":
         return False
     output = (f"{item['type']}_output", item.get("call_id"))
@@ -37,7 +37,8 @@ def read_call(item: Mapping[str, Any]) -> tuple[str, object]:
 
 
 def call_item(kind: str, call: ToolUse) -> dict[str, Any]:
-    item, arguments = {"type": kind, "call_id": call.id}, call.arguments or {}
+    item = {"type": kind, "call_id": call.id}
+    arguments = call.arguments or {}
     if kind == "custom_tool_call":
         return item | {"name": call.name, "input": arguments.get("input", "")}
     return item | {CALLS[kind]: arguments, "status": "completed"}

@@ -52,7 +52,7 @@ class Bill:
 
 
 def listed_cost(bill: Bill, model: str, seller: Mapping[str, str]) -> float | None:
-    """By the prices that genai-prices ships with. `seller` is its `provider_id` or `provider_api_url`."""
+    """The cost by genai-prices' list, or None. `seller` holds its `provider_id` or `provider_api_url`."""
     import genai_prices
 
     usage = bill.usage
@@ -81,5 +81,5 @@ def listed_window(model: str, seller: Mapping[str, str]) -> int | None:
 
 
 def load_prices() -> None:
-    """The first look-up reads the whole list, which is too slow for an event loop."""
+    """Load the price list by making a first look-up. That is too slow for an event loop, so use a thread."""
     listed_cost(Bill(Usage()), "", {"provider_id": "openai"})

@@ -15,7 +15,7 @@ ENDED_EARLY = "ended its stream before the reply was whole"
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`bill` is None if the server reported no usage.
+    """What a `Reader` makes of a stream. `bill` is None if the server reported no usage.
 
     `hosted` has an entry for each call that the provider ran: how the `type` of that tool begins.
     """
@@ -43,20 +43,20 @@ def origin(**data: Any) -> Origin:
 
 
 def as_text(arguments: object) -> str:
-    """Some servers send arguments already parsed."""
+    """A call's arguments as JSON text. Some servers send them already parsed."""
     return arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
 
 
 def tool_use(name: object, given: object, *, whole: bool, origin: Origin) -> ToolUse:
-    """Only a whole call gets arguments: a cut can fall where the text so far looks complete."""
+    """A tool call. Only a `whole` one gets arguments, since a cut can fall where the text looks complete."""
     raw = as_text(given)
     # A call without arguments is streamed as no text at all.
-    arguments = json_object(_said_once(raw.strip()) or "{}") if whole else None
+    arguments = json_object(_without_repeat(raw.strip()) or "{}") if whole else None
     return ToolUse(str(name or ""), arguments, raw=raw if arguments is None else "", origin=origin)
 
 
-def _said_once(raw: str) -> str:
-    """A stream that repeats a call may add its whole arguments to those that it has sent."""
+def _without_repeat(raw: str) -> str:
+    """The arguments once, where a stream that repeats a call has sent them twice in a row."""
     with suppress(ValueError, RecursionError):
         first, end = json.JSONDecoder().raw_decode(raw)
         if json_object(raw[end:]) == first:
@@ -65,9 +65,9 @@ def _said_once(raw: str) -> str:
 
 
 def without_repeated_calls(blocks: Iterable[ContentBlock]) -> Iterator[ContentBlock]:
-    """Some gateways send a call again at the end of the stream, under the same id.
+    """Drop the calls that some gateways send again at the end of the stream, under the same id.
 
-    An id alone does not show that, as some servers give every call the same one.
+    An id alone does not show a repeat, as some servers give every call the same one.
     """
     seen: dict[tuple[str, str], set[str]] = {}
     for block in blocks:

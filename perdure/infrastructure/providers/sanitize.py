@@ -20,14 +20,14 @@ IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
 def text(value: str) -> str:
-    """With U+FFFD for each NUL and lone surrogate."""
+    """The text with U+FFFD for each NUL and lone surrogate."""
     if not value.isascii():
         value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return value.replace("\0", "\ufffd")
 
 
 def data(value: Any) -> Any:
-    """As strict JSON, with a string for whatever JSON cannot hold."""
+    """The value as strict JSON data, with a string for whatever JSON cannot hold."""
     if isinstance(value, Mapping):
         return {text(str(key)): data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -38,11 +38,14 @@ def data(value: Any) -> Any:
 
 
 def name(value: str) -> str:
-    """The digest keeps apart two names that differ only where they are cut or replaced."""
+    """A name that matches `NAME`.
+
+    One that must be changed gets a digest, which keeps it apart from others.
+    """
     if NAME.fullmatch(value):
         return value
     digest = hashlib.sha256(text(value).encode()).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', value)[:55]}_{digest}"
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', value)[:55]}_{digest}"  # 64 characters in all
 
 
 def content(blocks: Iterable[object], if_empty: str) -> tuple[Content, ...]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import sanitize
-from perdure.infrastructure.warning import warn_once
 from perdure.kernel.tools.tool import ToolSpec
 
 Schema: TypeAlias = dict[str, Any]
@@ -79,8 +79,10 @@ class _Inliner:
     """Replaces each reference with its target, or with "anything" where it has to stop."""
 
     def __init__(self, root: Schema) -> None:
-        self.cut, self.dangling = False, ""
-        self._root, self._expansions = root, 0
+        self.cut = False
+        self.dangling = ""
+        self._root = root
+        self._expansions = 0
 
     def expand(self, node: Schema, within: tuple[str, ...] = ("#",)) -> Schema:
         own = {key: value for key, value in node.items() if key not in (*BOOKKEEPING, "$ref")}
@@ -111,7 +113,10 @@ class _Inliner:
 
 
 def _with_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """Only keywords that hold schemas are followed: a property or a default may be named like any of them."""
+    """A copy of the schema, with `change` applied to each schema directly inside it.
+
+    Only keywords that hold schemas are followed, since a property or a default may be named like any of them.
+    """
 
     def each(value: Any) -> Any:
         if isinstance(value, list):
@@ -128,7 +133,10 @@ def _with_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def _one_object(schema: Schema) -> Schema:
-    """Providers refuse a union at the root, so its branches' properties are listed together."""
+    """The schema as one object.
+
+    Providers refuse a union at the root, so its branches' properties are merged.
+    """
     properties: Schema = {}
     required = list(schema.get("required") or ())
     for union in UNIONS:
@@ -143,6 +151,7 @@ def _one_object(schema: Schema) -> Schema:
 
 
 def _closed(node: Schema, require_all: bool) -> Schema:
+    """The schema in the strict subset, with other keywords moved to its description. Raises `_Open`."""
     node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
     kind = node.get("type", [])
     kinds = kind if isinstance(kind, list) else [kind]

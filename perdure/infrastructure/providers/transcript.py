@@ -32,17 +32,18 @@ from perdure.kernel.core.content import (
 )
 
 
-def kept(block: ContentBlock, key: str = "bound") -> Any:
+def from_origin(block: ContentBlock, key: str = "bound") -> Any:
     """A value from the block's origin, or None."""
     origin: Origin | None = getattr(block, "origin", None)
     return origin.data.get(key) if origin else None
 
 
 class Transcript:
-    """`messages` has no empty message, no two user or assistant messages in a row, and no foreign part.
+    """A thread, tidied for one provider.
 
-    A message is rendered from those before it alone, so a longer thread starts with the same bytes.
-    `head` is whatever else the provider binds its parts to. `label` matches the call ids that it takes.
+    `messages` has no empty message, no two user or assistant messages in a row, and no other provider's part.
+    A message is rendered from those before it alone, so a longer thread starts with the same bytes. `head` is
+    whatever else the provider binds its parts to. `label` matches the call ids that it takes.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Transcript:
         afresh: bool = False,
     ) -> None:
         self.messages: list[ChatMessage] = []
-        self._provider, self._label, self._afresh = provider, label, afresh
+        self._provider = provider
+        self._label = label
+        self._afresh = afresh
         self._digest = hashlib.sha256(json.dumps(head).encode())
         self._wire_ids: dict[str, str] = {}
         self._taken: set[str] = set()
@@ -82,7 +85,7 @@ class Transcript:
         return replace(block, origin=Origin(self._provider, data))
 
     def _pause_is_lost(self) -> bool:
-        """A paused reply can be taken up only with the provider's own parts in it."""
+        """Whether the thread ends in a paused reply that lacks the provider's parts, and so cannot go on."""
         last = self.messages[-1] if self.messages else None
         if not last or last.role != "assistant":
             return False
@@ -156,7 +159,10 @@ class Transcript:
 
 
 def _fingerprint(block: ContentBlock) -> object:
-    """Bound fields need none, since the rest of the prefix decides which of them are shown."""
+    """What a block adds to the prefix's digest.
+
+    Bound fields add nothing, as the rest decides which are shown.
+    """
     match block:
         case Text():
             return block.text

@@ -19,8 +19,11 @@ from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.tools.sandbox import RuntimeFiles
 
 TIMEOUT = 1
-PING = 5
+"""The seconds to wait for Redis. It only saves time, so a slow answer is worth less than none."""
+PING_SECONDS = 5
+"""A connection that has been idle for this long is checked before use, in case it was dropped."""
 CONNECTIONS = 100
+"""One for each run of a worker at the default concurrency, since all may replay at once."""
 
 
 class RedisBackend:
@@ -36,7 +39,7 @@ class RedisBackend:
                 timeout=TIMEOUT,
                 socket_timeout=TIMEOUT,
                 socket_connect_timeout=TIMEOUT,
-                health_check_interval=PING,
+                health_check_interval=PING_SECONDS,
             )
         except (ValueError, TypeError):
             raise ConfigError(
@@ -45,14 +48,17 @@ class RedisBackend:
         self._redis = Redis.from_pool(pool)
         prefix = f"perdure:{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         self._cold = cold
-        self.events, self.inbox, self.history, self.blobs = cold.events, cold.inbox, cold.history, cold.blobs
-        self.runs, self.requests, self.scheduler, self.commit = (
-            cold.runs,
-            cold.requests,
-            cold.scheduler,
-            cold.commit,
-        )
-        self.follows, self.register, self.meter = cold.follows, cold.register, cold.meter
+        self.events = cold.events
+        self.inbox = cold.inbox
+        self.history = cold.history
+        self.blobs = cold.blobs
+        self.runs = cold.runs
+        self.requests = cold.requests
+        self.scheduler = cold.scheduler
+        self.commit = cold.commit
+        self.follows = cold.follows
+        self.register = cold.register
+        self.meter = cold.meter
         self.stores = getattr(cold, "stores", {})
         self.files = getattr(cold, "files", RuntimeFiles())
         self.transaction = getattr(cold, "transaction", None)
@@ -72,7 +78,10 @@ class RedisBackend:
             await self._redis.aclose()
 
     async def ping(self) -> str:
-        """Gives the server's name. Raises `Unavailable`, which no call of a run does for Redis's sake."""
+        """Return the server's name, or raise `Unavailable`.
+
+        Runs never see that error: they do without Redis.
+        """
         try:
             await self._redis.ping()
         except (RedisError, OSError, TypeError) as error:

@@ -21,7 +21,10 @@ class RedisErasure:
         return getattr(self._cold, name)
 
     async def sweep(self, tenant: str) -> None:
-        """Pages stay behind if their eraser died, could not reach Redis, or did not know of it."""
+        """Also drop the cached pages of erased runs.
+
+        Pages stay behind if the process that erased a run died, could not reach Redis, or did not know of it.
+        """
         await self._cold.sweep(tenant)
         try:
             async for digests in self._journal.cached():

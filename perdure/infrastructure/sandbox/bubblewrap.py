@@ -59,7 +59,10 @@ def _bindings(root: str, within: Confinement) -> list[tuple[str, str]]:
 
 
 def _opened(path: str, stack: ExitStack) -> int:
-    """Given only a name, bubblewrap would follow a link that another command has just put in its place."""
+    """A descriptor of the path, to mount in its place.
+
+    Given only a name, bubblewrap would follow a link that another command has just put there.
+    """
     try:
         descriptor = os.open(path, os.O_PATH)
     except OSError as error:
@@ -71,7 +74,7 @@ def _opened(path: str, stack: ExitStack) -> int:
 
 
 def _mounts(root: str, within: Confinement, bound: list[tuple[str, int, str]]) -> Iterator[tuple[str, ...]]:
-    """In order: a later one covers an earlier one."""
+    """Bubblewrap's options for the file system, in order: a later mount covers an earlier one."""
     for path in _PROGRAMS + _SETTINGS:
         yield "--ro-bind-try", path, path
     yield "--proc", "/proc", "--dev", "/dev"

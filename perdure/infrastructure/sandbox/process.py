@@ -10,15 +10,19 @@ from contextlib import suppress
 
 from perdure.kernel.tools.sandbox import CommandResult, Confinement
 
-LOOK_EVERY = 0.1
-LAST_OUTPUT = 2
+CHECK_SECONDS = 0.1
+"""How often limits are checked. Each check reads all of /proc, so it cannot be much more often."""
+LAST_OUTPUT_SECONDS = 2
 """The seconds to wait for the pipe to close. With no sandbox, a daemon can hold it for ever."""
 
 _ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8", "TERM": "dumb"}
 
 
 def shell(command: str, within: Confinement) -> list[str]:
-    """The user's variables are set here, so that one such as LD_PRELOAD cannot act on the sandbox itself."""
+    """The arguments that run a command in a shell, with its limits and variables.
+
+    The variables are set inside the sandbox, so that one such as LD_PRELOAD cannot act on the sandbox itself.
+    """
     # Not `ulimit -v`: Node, Go and Java reserve far more address space than they use.
     limits = f'ulimit -c 0; ulimit -d {within.memory // 1024} 2>/dev/null; exec "$@"'
     variables = [f"{name}={value}" for name, value in {**_ENV, **within.env}.items()]
@@ -27,16 +31,21 @@ def shell(command: str, within: Confinement) -> list[str]:
 
 
 class Unconfined:
+    """Runs commands within their limits, but with no sandbox."""
+
     async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
         return await supervised(shell(command, within), root, within)
 
 
 class _Output(asyncio.SubprocessProtocol):
-    """It keeps the start and the end, where the command's purpose and its verdict usually are."""
+    """Collects a command's output. Past the limit it keeps the start and the end, which usually say most."""
 
     def __init__(self, limit: int) -> None:
-        self._half, self._kept, self._lost = limit // 2, bytearray(), 0
-        self.exited, self.closed = asyncio.Event(), asyncio.Event()
+        self._half = limit // 2
+        self._kept = bytearray()
+        self._lost = 0
+        self.exited = asyncio.Event()
+        self.closed = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._kept += data
@@ -59,6 +68,7 @@ class _Output(asyncio.SubprocessProtocol):
 async def supervised(
     argv: Sequence[str], root: str, within: Confinement, descriptors: Sequence[int] = ()
 ) -> CommandResult:
+    """Run a command until it ends or passes a limit, and then kill whatever is left of its process group."""
     process, output = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Output(within.output),
         *argv,
@@ -75,7 +85,7 @@ async def supervised(
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.get_pid(), signal.SIGKILL)
         try:
-            await _within(LAST_OUTPUT, output.closed)
+            await _within(LAST_OUTPUT_SECONDS, output.closed)
         finally:
             process.close()
     code = process.get_returncode()
@@ -89,9 +99,9 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
 
 
 async def _watch(pid: int, exited: asyncio.Event, within: Confinement) -> str:
-    """Gives the limit that was passed, or nothing once the command has ended."""
+    """Wait for the command. Returns the limit that it passed, in words, or "" if it ended by itself."""
     deadline = time.monotonic() + within.seconds
-    while not await _within(LOOK_EVERY, exited):
+    while not await _within(CHECK_SECONDS, exited):
         if time.monotonic() > deadline:
             return f"it ran for more than {within.seconds:g} s"
         sizes = await asyncio.to_thread(_resident, pid)
@@ -109,8 +119,8 @@ def _resident(ancestor: int) -> list[int]:
     for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-            pages[int(pid)] = int(fields[21])
-            children[int(fields[1])].append(int(pid))
+            pages[int(pid)] = int(fields[21])  # rss, counting from the field after the name
+            children[int(fields[1])].append(int(pid))  # ppid
     tree = [ancestor]
     for each in tree:
         tree += children.pop(each, [])

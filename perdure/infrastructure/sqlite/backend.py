@@ -8,21 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.infrastructure.journal import LogJournal
-from perdure.infrastructure.notifier import LocalNotifier
+from perdure.infrastructure.hints import LocalNotifier
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.erasure import SqliteErasure
-from perdure.infrastructure.sqlite.graph import SqliteGraphStore
-from perdure.infrastructure.sqlite.meter import SqliteMeter
-from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteRegister
+from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteMeter, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
 from perdure.infrastructure.sqlite.sealing import SqliteSealing
-from perdure.infrastructure.sqlite.stores import SqliteMemory, SqliteVectorStore
+from perdure.infrastructure.sqlite.stores import (
+    SqliteGraphStore,
+    SqliteMemory,
+    SqliteTaskStore,
+    SqliteVectorStore,
+)
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
-from perdure.infrastructure.sqlite.tasks import SqliteTaskStore
 from perdure.infrastructure.storage import migrations, rules
-from perdure.infrastructure.storage.rows import entry, last_with
+from perdure.infrastructure.storage.rows import LogJournal, entry, last_with
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -35,13 +36,18 @@ from perdure.kernel.tools.sandbox import RuntimeFiles
 
 
 class SqliteBackend:
-    """An async context manager, which opens and closes the file."""
+    """An async context manager, which opens and closes the file.
+
+    Reads, writes and searches each have a connection and a thread, so none of them waits for another.
+    """
 
     def __init__(self, path: str | Path, *, migrate: bool = True) -> None:
         self._migrate = migrate
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
         self.identity = str(self._path)
-        self._reader, self._writer = Connection(self._path), Connection(self._path)
+        self._reader = Connection(self._path)
+        self._writer = Connection(self._path)
+        self._searcher = Connection(self._path)
         self.events = SqliteEventLog(self._reader)
         self.journal = LogJournal(self.events)
         self.inbox = SqliteInbox(self._reader)
@@ -56,12 +62,12 @@ class SqliteBackend:
         self.sealing = SqliteSealing(self._path, self._reader, self._writer)
         self.erasure = SqliteErasure(self.identity, self._reader, self._writer)
         self.notifier = LocalNotifier()
-        self.stores: dict[Any, Callable[[], Any]] = {}
-        self.stores[GraphStore] = lambda: SqliteGraphStore(self._reader, self._writer)
-        self.stores[TaskStore] = lambda: SqliteTaskStore(self._reader, self._writer)
-        self._searcher = Connection(self._path)  # a long search must not hold up the reads of runs
-        self.stores[Memory] = lambda: SqliteMemory(self._searcher, self._writer)
-        self.stores[VectorStore] = lambda: SqliteVectorStore(self._searcher, self._writer)
+        self.stores: dict[Any, Callable[[], Any]] = {
+            GraphStore: lambda: SqliteGraphStore(self._reader, self._writer),
+            TaskStore: lambda: SqliteTaskStore(self._reader, self._writer),
+            Memory: lambda: SqliteMemory(self._searcher, self._writer),
+            VectorStore: lambda: SqliteVectorStore(self._searcher, self._writer),
+        }
         files = [f"{self._path}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
         self.files = RuntimeFiles(files, [f"{self._path}-workers"])
 
@@ -72,7 +78,7 @@ class SqliteBackend:
         return self
 
     async def pending_sql(self) -> list[str]:
-        """The migrations that opening it would apply. This changes nothing."""
+        """The migrations that opening the file would apply. This changes nothing."""
         return await asyncio.to_thread(pending_sql, self._path)
 
     async def __aexit__(self, *error: object) -> None:
@@ -88,7 +94,10 @@ class SqliteBackend:
 
 
 def _where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
-    """Join the conditions that have a value. A tuple fills several marks."""
+    """A WHERE clause of the conditions whose value is not None, and its parameters.
+
+    A tuple fills several `?`.
+    """
     given = {sql: value for sql, value in conditions.items() if value is not None}
     values = [each for value in given.values() for each in (value if isinstance(value, tuple) else [value])]
     return "WHERE " + " AND ".join(given), values
@@ -143,7 +152,7 @@ class SqliteHistoryProvider:
     async def read(
         self, thread: AgentId, before: tuple[int, int] | None, limit: int
     ) -> Sequence[HistoryEntry]:
-        turn, seq = before or (2**62, 0)
+        turn, seq = before or (2**62, 0)  # later than any turn, and within a 64-bit column
         sql = """SELECT e.seq, e.kind, e.at, e.data, e.spoken, e.link, r.id, r.turn
             FROM runs r CROSS JOIN events e ON e.tenant = r.tenant AND e.run_id = r.id
             WHERE r.tenant = ? AND r.agent = ? AND r.thread = ? AND r.turn <= ? AND r.admitted
@@ -197,7 +206,8 @@ class SqliteSupervisor:
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         depth = "length(lineage) - length(replace(lineage, char(10), ''))"
-        index, below = "runs_unfinished", ""
+        index = "runs_unfinished"
+        below = ""
         values: tuple[Any, ...] = ()
         if lineage:
             index = "runs_beneath"
@@ -264,7 +274,7 @@ class SqliteBlobStore:
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         def insert(db: sqlite3.Connection) -> None:
             rows = SqliteTables(db)
-            if rows.run(tenant, run_id) or not rows.erased(tenant, run_id):
+            if rows.run(tenant, run_id) or not rows.has_tombstone(tenant, run_id):
                 db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?, ?)", (tenant, run_id, key, data))
 
         await self._writer.write(insert)

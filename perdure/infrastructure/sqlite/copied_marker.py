@@ -1,4 +1,4 @@
-"""The mark on a file that was copied. Two live copies of one run would both perform its effects."""
+"""Marks a file that was copied to PostgreSQL. Two live copies of one run would both perform its effects."""
 
 import sqlite3
 from contextlib import closing, suppress
@@ -30,18 +30,21 @@ def mark_of(db: sqlite3.Connection) -> Mark | None:
     return Mark(*db.execute(f"SELECT label, identity FROM {_TABLE}").fetchall()[0])
 
 
-def retire(db: sqlite3.Connection, mark: Mark) -> None:
-    """One statement, so the table is never there without its row."""
+def mark_copied(db: sqlite3.Connection, mark: Mark) -> None:
+    """Mark the file as copied. This is one statement, so the table is never there without its row."""
     db.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} AS SELECT ? AS label, ? AS identity", mark)
 
 
-def refuse_retired(db: sqlite3.Connection, path: Path) -> None:
+def refuse_if_copied(db: sqlite3.Connection, path: Path) -> None:
     if mark := mark_of(db):
         raise mark.refusal(path)
 
 
 def holds_uncopied_runs(path: Path) -> bool:
-    """False too if it is missing, busy or not ours."""
+    """Whether the file has runs and no mark. False too if it is missing, busy or not ours.
+
+    The answer only decides a warning, so this hardly waits for a lock.
+    """
     with (
         suppress(sqlite3.Error),
         closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0.1, uri=True)) as db,

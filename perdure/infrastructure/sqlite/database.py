@@ -1,4 +1,12 @@
-"""The file: opening it, checking that it is ours, and using it from threads."""
+"""The SQLite file: opening it, checking that it is ours, migrating it, and using it from threads.
+
+Any number of processes may open the file at once. Invariants:
+
+- A write takes the file's write lock before it reads (`BEGIN IMMEDIATE`). So two processes cannot both see a
+  run as unclaimed, or a migration as pending, and both act on that.
+- A commit is on the disk before it returns, because a tool may be called on the strength of it.
+- A file that is not Perdure's is never changed.
+"""
 
 import asyncio
 import sqlite3
@@ -9,7 +17,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure.infrastructure.sqlite.copied_marker import refuse_retired
+from perdure.infrastructure.sqlite.copied_marker import refuse_if_copied
 from perdure.infrastructure.storage import migrations, sealing
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 from perdure.kernel.runtime.erasure import tombstone
@@ -17,16 +25,19 @@ from perdure.kernel.runtime.erasure import tombstone
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"Perd")
+"""Stored in the file's header, to tell a Perdure database from any other."""
 BUSY_SECONDS = 10
+"""How long to wait for another process's write. Ours take milliseconds, so a longer one is reported."""
 _PACKAGE = "perdure.infrastructure.sqlite"
 
 
 @contextmanager
 def translated(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into Perdure's, which say whether to retry and how to mend the cause."""
     try:
         yield
     except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the low byte is the primary code
         if str(error) == sealing.REFUSAL:
             raise sealing.refusal() from None
         if code == sqlite3.SQLITE_FULL:
@@ -62,7 +73,7 @@ def connect(path: Path) -> sqlite3.Connection:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
-        refuse_retired(db, path)
+        refuse_if_copied(db, path)
     except BaseException:
         db.close()
         raise
@@ -100,7 +111,7 @@ def pending_sql(path: Path) -> list[str]:
     # Closing a connection that may write would fold the log into a file that may not be ours.
     read_only = f"{path.as_uri()}?mode=ro"
     with translated(path), closing(sqlite3.connect(read_only, timeout=BUSY_SECONDS, uri=True)) as db:
-        refuse_retired(db, path)
+        refuse_if_copied(db, path)
         return _sql(_pending(db, path))
 
 
@@ -119,7 +130,10 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
 
 
 def digest_tombstones(db: sqlite3.Connection) -> None:
-    """The part of migration 2 that SQL cannot do. Every opening does it, as an operator may apply the SQL."""
+    """Replace the plain ids of erased runs with digests: the part of migration 2 that SQL cannot do.
+
+    This runs at every opening, because an operator may have applied the migration's SQL by hand.
+    """
     exists = "SELECT 1 FROM sqlite_master WHERE name = 'plain_tombstones'"
     if not db.execute(exists).fetchall():
         return
@@ -157,7 +171,7 @@ def prepare(path: Path) -> None:
     if path.is_file() and path.stat().st_size == 1:
         raise _not_ours(path)
     if Path(f"{path}-wal").exists():
-        pending_sql(path)
+        pending_sql(path)  # checks, read-only, that the file is ours before anything folds its log in
     with translated(path), closing(connect(path)) as db:
         _migrate(db, path)
         digest_tombstones(db)
@@ -181,11 +195,11 @@ class Connection:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, work)
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def whole(db: sqlite3.Connection) -> T:
+        def atomic(db: sqlite3.Connection) -> T:
             with transaction(db):
                 return work(db)
 
-        return await self.read(whole)
+        return await self.read(atomic)
 
     async def rows(self, sql: str, *parameters: Any) -> Sequence[Any]:
         return await self.read(lambda db: db.execute(sql, parameters).fetchall())

@@ -74,7 +74,7 @@ class SqliteErasure:
 
 
 def _empty_wal(db: sqlite3.Connection) -> bool:
-    """Gives whether that could be done."""
+    """Fold the write-ahead log into the file and truncate it. Returns False if a reader prevented that."""
     db.execute(f"PRAGMA busy_timeout = {CHECKPOINT_WAIT_MS}")
     try:
         [(busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -1,4 +1,9 @@
-"""Claims and leases. Each worker also holds a file lock, which the system frees the moment it dies."""
+"""Claims and leases.
+
+A worker is alive while its row in `workers` has not expired. It also holds a file lock, which the operating
+system frees the moment its process dies, so the runs of a killed worker are taken over without waiting for
+its lease. A worker that is only paused keeps the lock, and loses its runs when its row expires.
+"""
 
 import json
 import sqlite3
@@ -60,9 +65,12 @@ class SqliteScheduler:
         file.unlink(missing_ok=True)
 
     async def is_present(self, worker: str) -> bool:
-        return await self._reader.read(lambda _: self._lock_file(worker).exists() and not self._died(worker))
+        return await self._reader.read(
+            lambda _: self._lock_file(worker).exists() and not self._lock_is_free(worker)
+        )
 
-    def _died(self, worker: str) -> bool:
+    def _lock_is_free(self, worker: str) -> bool:
+        """Whether the worker left its lock file behind, unlocked, which proves that its process has ended."""
         file = self._lock_file(worker)
         if not file.exists():
             return False
@@ -72,23 +80,24 @@ class SqliteScheduler:
         except (Timeout, OSError):
             return False
 
-    def _dead(self, db: sqlite3.Connection, but: str) -> list[str]:
+    def _dead(self, db: sqlite3.Connection, asking: str) -> list[str]:
+        """The workers, other than the one `asking`, whose lease has expired or whose process has ended."""
         expiry = dict(db.execute("SELECT id, expires_at FROM workers"))
         holders = db.execute("SELECT DISTINCT worker FROM runs WHERE status = 'running'")
-        others = {*expiry, *(row[0] for row in holders)} - {but}
-        return [other for other in others if expiry.get(other, 0) < time.time() or self._died(other)]
+        others = {*expiry, *(row[0] for row in holders)} - {asking}
+        return [other for other in others if expiry.get(other, 0) < time.time() or self._lock_is_free(other)]
 
     async def reap(self, worker: str, now: float) -> int:
-        def bury(db: sqlite3.Connection) -> int:
+        def take_over(db: sqlite3.Connection) -> int:
             dead = self._dead(db, worker)
             for other in dead:
                 db.execute("DELETE FROM workers WHERE id = ?", [other])
             reaped = rules.reap(SqliteTables(db), dead, now)
-            for other in filter(self._died, dead):
+            for other in filter(self._lock_is_free, dead):
                 self._lock_file(other).unlink(missing_ok=True)
             return reaped
 
-        return await self._writer.write(bury)
+        return await self._writer.write(take_over)
 
     async def held(self, worker: str) -> Sequence[RunRecord]:
         return await self._reader.read(lambda db: SqliteTables(db).held(worker))
@@ -104,7 +113,7 @@ class SqliteScheduler:
             return [
                 WorkerRecord(row[0], lineage_of(row[1]), row[2], row[3])
                 for row in rows
-                if not self._died(row[0])
+                if not self._lock_is_free(row[0])
             ]
 
         return await self._reader.read(live)

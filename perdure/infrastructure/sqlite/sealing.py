@@ -21,7 +21,7 @@ from perdure.kernel.runtime.sealing import Keyring
 T = TypeVar("T")
 
 SCRUB_SECONDS = 60
-"""How long `rekey` outwaits the readers that keep the write-ahead log from being emptied."""
+"""How long `rekey` waits for readers that keep the write-ahead log from being emptied, such as a backup."""
 
 _GUARDED = (
     ("runs", "reason", "UPDATE OF reason", "NEW.reason <> '' AND NEW.reason <> OLD.reason"),
@@ -88,7 +88,7 @@ class SqliteSealing:
 
     @asynccontextmanager
     async def tables(self) -> AsyncIterator["SqliteSql"]:
-        """For `perdure rekey`."""
+        """A connection of its own to the tables, for `perdure rekey`."""
         connection = Connection(self._path)
         try:
             yield SqliteSql(connection, self._path)
@@ -102,6 +102,8 @@ def _numbered(sql: str) -> str:
 
 @dataclass
 class SqliteSql:
+    """The `Sql` of `encryption/rows.py`. No row needs locking, since a transaction locks the whole file."""
+
     _db: Connection
     _path: Path
     locking = ""
@@ -127,7 +129,10 @@ class SqliteSql:
             await self._db.read(lambda db: db.rollback())
 
     async def scrub(self) -> None:
-        """Deleted rows are zeroed, but a page that was split can keep a copy of one in its spare room."""
+        """Rewrite the file.
+
+        Deleted rows are zeroed, but a page that was split can keep a copy in its spare room.
+        """
         await self.rows("VACUUM")
         deadline = time.monotonic() + SCRUB_SECONDS
         while (await self.rows("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]:

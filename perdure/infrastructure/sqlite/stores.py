@@ -1,20 +1,24 @@
-"""Passages and vectors in the SQLite file."""
+"""Memories, vectors, graph and tasks, in the SQLite file."""
 
 import json
 import math
 import sqlite3
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from perdure.infrastructure.sqlite.database import Connection
+from perdure.kernel.core.identity import AgentId
+from perdure.kernel.storage.graph import Edge
 from perdure.kernel.storage.search import Match, Namespace, Passage, Vector
+from perdure.kernel.storage.tasks import Task, TaskStatus
 
 _SPACE = "tenant = ? AND space = ?"
 _PASSAGES = f"SELECT id, text, metadata, source, version FROM passages WHERE {_SPACE}"
 _FITS = """NOT EXISTS (
     SELECT key, value FROM json_each(?) EXCEPT SELECT key, value FROM json_each(metadata))"""
 _VECTORS_AT_ONCE = 2048
+"""A search scores this many at a time, which keeps its memory to megabytes however many there are."""
 
 
 def _passages(rows: Sequence[Any]) -> list[Passage]:
@@ -44,6 +48,7 @@ def _ids(db: sqlite3.Connection, space: Namespace, source: str) -> list[str]:
 
 
 def _rarities(db: sqlite3.Connection, space: Namespace, terms: Sequence[str]) -> dict[str, float]:
+    """The inverse document frequency of each term that some passage has."""
     [(total,)] = db.execute(f"SELECT count(*) FROM passages WHERE {_SPACE}", (*space,))
     sql = f"SELECT count(*) FROM postings WHERE {_SPACE} AND term = ?"
     counts = {term: db.execute(sql, (*space, term)).fetchall()[0][0] for term in terms}
@@ -113,7 +118,9 @@ class SqliteVectorStore:
     def __init__(self, reader: Connection, writer: Connection) -> None:
         from perdure.infrastructure.storage import exact_search
 
-        self._reader, self._writer, self._exact = reader, writer, exact_search
+        self._reader = reader
+        self._writer = writer
+        self._exact = exact_search
 
     async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
         rows = (
@@ -142,3 +149,63 @@ class SqliteVectorStore:
             return sorted(best, key=lambda match: -match.score)[:limit]
 
         return await self._reader.read(find)
+
+
+_AT = """SELECT subject, relation, object FROM edges
+    WHERE tenant = :tenant AND scope = :scope AND {} IN (SELECT value FROM json_each(:names))"""
+_TOUCHING = f"""{_AT.format("subject")} UNION ALL {_AT.format("object")}
+    AND subject NOT IN (SELECT value FROM json_each(:names)) LIMIT :limit"""
+
+
+@dataclass
+class SqliteGraphStore:
+    _reader: Connection
+    _writer: Connection
+
+    async def add(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        await self._each("INSERT OR IGNORE INTO edges VALUES (?, ?, ?, ?, ?)", tenant, scope, edges)
+
+    async def remove(self, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        sql = "DELETE FROM edges WHERE (tenant, scope, subject, relation, object) = (?, ?, ?, ?, ?)"
+        await self._each(sql, tenant, scope, edges)
+
+    async def _each(self, sql: str, tenant: str, scope: str, edges: Sequence[Edge]) -> None:
+        rows = [(tenant, scope, *astuple(edge)) for edge in edges]
+        await self._writer.write(lambda db: db.executemany(sql, rows).close())
+
+    async def touching(self, tenant: str, scope: str, names: Sequence[str], limit: int) -> Sequence[Edge]:
+        values = {"tenant": tenant, "scope": scope, "names": json.dumps(list(names)), "limit": limit}
+        rows = await self._reader.read(lambda db: db.execute(_TOUCHING, values).fetchall())
+        return [Edge(*row) for row in rows]
+
+
+_BOARD = "tenant = ? AND agent = ? AND thread = ?"
+_TALLY = f"""SELECT max(id) FILTER (WHERE key = ?), count(*) FILTER (WHERE status IN ('todo', 'doing')),
+    coalesce(max(id), 0) + 1 FROM tasks WHERE {_BOARD}"""
+
+
+@dataclass
+class SqliteTaskStore:
+    _reader: Connection
+    _writer: Connection
+
+    async def add(self, thread: AgentId, run_id: str, key: str, title: str, limit: int) -> int | None:
+        def add(db: sqlite3.Connection) -> int | None:
+            [(same, open, id)] = db.execute(_TALLY, (key, *astuple(thread))).fetchall()
+            if same or open >= limit:
+                return int(same) if same else None
+            row = (*astuple(thread), id, run_id, key, title)
+            db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, 'todo')", row)
+            return int(id)
+
+        return await self._writer.write(add)
+
+    async def update(self, thread: AgentId, id: int, status: TaskStatus) -> bool:
+        sql = f"UPDATE tasks SET status = ? WHERE {_BOARD} AND id = ?"
+        values = (status, *astuple(thread), id)
+        return await self._writer.write(lambda db: db.execute(sql, values).rowcount > 0)
+
+    async def board(self, thread: AgentId) -> Sequence[Task]:
+        sql = f"SELECT id, title, status FROM tasks WHERE {_BOARD} ORDER BY id"
+        rows = await self._reader.rows(sql, *astuple(thread))
+        return [Task(id, title, TaskStatus(status)) for id, title, status in rows]

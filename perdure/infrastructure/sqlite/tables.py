@@ -19,11 +19,16 @@ _THREAD = "tenant = ? AND agent = ? AND thread = ?"
 
 
 def path_of(lineage: Sequence[str]) -> str:
+    """A lineage as one string, with a newline after each id, so that a tree is a range of an index."""
     return "".join(f"{run_id}\n" for run_id in lineage)
 
 
 def span_of(lineage: Sequence[str]) -> tuple[str, str]:
-    """The bounds of the paths that begin with this one. No id has a control character."""
+    """The bounds of the paths that begin with this one.
+
+    The upper bound ends in the character after the newline. No id has a control character, so none is
+    between.
+    """
     return path_of(lineage), path_of(lineage)[:-1] + "\v"
 
 
@@ -41,6 +46,8 @@ def _columns(values: dict[str, Any]) -> dict[str, Any]:
 
 
 class SqliteTables:
+    """The `Tables` of `storage/rules.py`."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
@@ -164,7 +171,7 @@ class SqliteTables:
         children = [child for run in own for child in self.runs(beneath, run.tenant, *span_of((run.id,)))]
         return list({run.id: run for run in own + children}.values())
 
-    def asks(self, run: RunRecord) -> bool:
+    def has_open_request(self, run: RunRecord) -> bool:
         sql = """SELECT 1 FROM requests INDEXED BY requests_by_tree
             WHERE tenant = ? AND lineage = ? AND outcome IS NULL"""
         return bool(self._value(sql, run.tenant, path_of(run.lineage)))
@@ -173,13 +180,14 @@ class SqliteTables:
         rows = [(run.tenant, run.id, *link) for link in links]
         self._db.executemany("INSERT OR IGNORE INTO run_links VALUES (?, ?, ?, ?)", rows)
 
-    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
+    def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
         where = """WHERE tenant = ? AND id IN (SELECT run_id FROM run_links INDEXED BY run_links_by_name
             WHERE tenant = ? AND kind = ? AND name = ?)"""
         return self.runs(where, run.tenant, run.tenant, BUDGET, run.id)
 
     def erase(self, run: RunRecord) -> None:
-        key, execute = (run.tenant, run.id), self._db.execute
+        key = (run.tenant, run.id)
+        execute = self._db.execute
         execute("DELETE FROM runs WHERE tenant = ? AND id = ?", key)
         for table in ("events", "blobs", "run_links"):
             execute(f"DELETE FROM {table} WHERE tenant = ? AND run_id = ?", key)
@@ -189,14 +197,14 @@ class SqliteTables:
         # No index finds a run's consumed messages, so the thread's are read, once for all its runs.
         sql = f"SELECT rowid, run_id, id, subject FROM inbox WHERE {_THREAD}"
         rows = self._db.execute(sql, (thread.tenant, thread.name, thread.key))
-        doomed = [(rowid, id, subject) for rowid, run_id, id, subject in rows if run_id in run_ids]
-        self._db.executemany("DELETE FROM inbox WHERE rowid = ?", [(rowid,) for rowid, _, _ in doomed])
-        return [(id, subject) for _, id, subject in doomed]
+        to_erase = [(rowid, id, subject) for rowid, run_id, id, subject in rows if run_id in run_ids]
+        self._db.executemany("DELETE FROM inbox WHERE rowid = ?", [(rowid,) for rowid, _, _ in to_erase])
+        return [(id, subject) for _, id, subject in to_erase]
 
     def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None:
         rows = [(tenant, tombstone(tenant, id)) for id in ids]
         self._db.executemany("INSERT OR IGNORE INTO tombstones VALUES (?, ?)", rows)
 
-    def erased(self, tenant: str, run_id: str) -> bool:
+    def has_tombstone(self, tenant: str, run_id: str) -> bool:
         sql = "SELECT 1 FROM tombstones WHERE tenant = ? AND digest = ?"
         return bool(self._value(sql, tenant, tombstone(tenant, run_id)))

@@ -17,16 +17,20 @@ T = TypeVar("T")
 
 
 DRAFT = "tmp"
-"""How the name of a file begins until it is whole."""
+"""The prefix of a file's name while it is being written."""
 
 
 def hashed(name: str) -> str:
+    """A safe file name for any text. At 128 bits, two names will not collide."""
     return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 class FolderBlobStore:
+    """A `BlobStore` with a folder for each tenant and run, so that erasing a run removes one folder."""
+
     def __init__(self, folder: str | os.PathLike[str], *, file_name: Callable[[str], str] = hashed) -> None:
-        self._root, self._file_name = Path(folder).expanduser().absolute(), file_name
+        self._root = Path(folder).expanduser().absolute()
+        self._file_name = file_name
 
     def _folder(self, tenant: str, run_id: str) -> Path:
         return self._root / hashed(tenant) / hashed(run_id)
@@ -34,7 +38,7 @@ class FolderBlobStore:
     def _path(self, tenant: str, run_id: str, key: str) -> Path:
         return self._folder(tenant, run_id) / self._file_name(key)
 
-    async def _do(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.to_thread(work)
         except OSError as error:
@@ -45,10 +49,11 @@ class FolderBlobStore:
             ) from None
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
-        await self._do(lambda: self._write(self._path(tenant, run_id, key), data))
+        await self._in_thread(lambda: self._write(self._path(tenant, run_id, key), data))
 
     def _write(self, path: Path, data: bytes) -> None:
-        folders = path.parents[:3]
+        """Write and sync a draft, and then rename it, so that a crash leaves the whole file or none."""
+        folders = path.parents[:3]  # the run's, the tenant's and the root
         for folder in reversed(folders):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(prefix=DRAFT, dir=path.parent)
@@ -60,7 +65,10 @@ class FolderBlobStore:
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        for folder in folders if os.name == "posix" else ():
+        if os.name != "posix":  # Windows cannot open a folder
+            return
+        # A new name survives a power cut only once its folder is synced.
+        for folder in folders:
             handle = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(handle)
@@ -68,19 +76,21 @@ class FolderBlobStore:
                 os.close(handle)
 
     async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
-        return await self._do(lambda: _if_there(self._path(tenant, run_id, key).read_bytes))
+        return await self._in_thread(lambda: _unless_missing(self._path(tenant, run_id, key).read_bytes))
 
     async def delete(self, tenant: str, run_id: str, key: str) -> None:
-        await self._do(lambda: _if_there(self._path(tenant, run_id, key).unlink))
+        await self._in_thread(lambda: _unless_missing(self._path(tenant, run_id, key).unlink))
 
     async def erase(self, tenant: str, run_id: str) -> None:
-        await self._do(lambda: _if_there(lambda: shutil.rmtree(self._folder(tenant, run_id))))
+        await self._in_thread(lambda: _unless_missing(lambda: shutil.rmtree(self._folder(tenant, run_id))))
 
     async def files(self, tenant: str, run_id: str) -> list[Path]:
-        return await self._do(lambda: _if_there(lambda: list(self._folder(tenant, run_id).iterdir())) or [])
+        return await self._in_thread(
+            lambda: _unless_missing(lambda: list(self._folder(tenant, run_id).iterdir())) or []
+        )
 
 
-def _if_there(work: Callable[[], T]) -> T | None:
+def _unless_missing(work: Callable[[], T]) -> T | None:
     with suppress(FileNotFoundError):
         return work()
     return None

@@ -8,11 +8,11 @@ PERSON = "person"
 BUDGET = "budget"
 
 Link = tuple[str, str]
-"""One of those kinds, and the id of a caller or of a run."""
+"""`PERSON` and a caller's id, or `BUDGET` and a run's id."""
 
 
 def links_of(attribution: Attribution | None, lineage: Sequence[str] = ()) -> list[Link]:
-    """An ancestor's budget needs no link, because a tree is erased whole."""
+    """The links to store for a run. An ancestor's budget needs none, because a tree is erased whole."""
     if attribution is None:
         return []
     people = [(PERSON, caller) for caller in attribution.others]

@@ -1,4 +1,4 @@
-"""Numbered SQL files, of which a database has had the first so many."""
+"""Finds a backend's numbered SQL files. A database's version is the number of migrations that it has had."""
 
 from fnmatch import fnmatch
 from importlib.resources import files
@@ -8,7 +8,7 @@ from perdure.kernel.core.errors import ConfigError
 
 
 def scripts(package: str) -> list[str]:
-    """Files whose names begin with the same number make up one migration."""
+    """The SQL of each migration, in order. Files whose names begin with the same four digits make up one."""
     folder = files(package) / "migrations"
     # A file browser or an editor may leave files of its own there, which would shift every number.
     names = sorted(file.name for file in folder.iterdir() if fnmatch(file.name, "[0-9]*.sql"))
@@ -17,6 +17,7 @@ def scripts(package: str) -> list[str]:
 
 
 def behind(database: str) -> ConfigError:
+    """The error for a database that lacks a migration which this process may not apply."""
     return ConfigError(f"{database} needs a migration, and the setting migrate is off. Run: perdure migrate")
 
 

@@ -1,10 +1,11 @@
-"""Records to and from the columns that both SQL backends give them."""
+"""Records to and from the columns of both SQL backends, and the journal as a plain view of the log."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from perdure.kernel.core.options import MAX_NAME_BYTES
 from perdure.kernel.core.usage import Usage
+from perdure.kernel.runtime.backend import EventLog
 from perdure.kernel.runtime.records import RunRecord, Spend, Status
 from perdure.kernel.storage.history import Entry
 
@@ -15,13 +16,14 @@ SPEND_COLUMNS = (
 
 
 def spend_values(spend: Spend) -> tuple[Any, ...]:
+    """The values of `SPEND_COLUMNS`, in that order."""
     usage = spend.usage
     tokens = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
     return *tokens, usage.cost, spend.seconds, spend.children
 
 
 def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
-    """From the columns of `runs`, in their order."""
+    """A run, from the columns of `runs` in their order. Each backend stores `lineage` in its own way."""
     return RunRecord(
         tenant=row[0],
         id=row[1],
@@ -51,10 +53,33 @@ def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
 
 
 def entry(row: Sequence[Any]) -> Entry:
-    """From a row that begins with seq, kind, at, data, spoken and link."""
+    """An event, from a row that begins with seq, kind, at, data, spoken and link."""
     return Entry(row[0], row[1], row[2], row[3], bool(row[4]), row[5])
 
 
 def last_with(prefix: str) -> str:
-    """No name that begins with the prefix sorts after this."""
+    """An upper bound for the names that begin with `prefix`: the highest character, of 4 bytes, repeated."""
     return prefix + "\U0010ffff" * (MAX_NAME_BYTES // 4)
+
+
+PAGE = 1000
+"""The events in one read. Most logs take one, and a long log does not hold a connection for long."""
+
+
+async def read_span(log: EventLog, run: RunRecord, after: int) -> list[Entry]:
+    """The run's events that follow `after`, up to `run.seq`."""
+    entries: list[Entry] = []
+    while after < run.seq and (page := await log.read(run.tenant, run.id, after, min(PAGE, run.seq - after))):
+        entries += page
+        after = page[-1].seq
+    return entries
+
+
+class LogJournal:
+    """The `Journal` of a backend without a cache: a replay reads the event log itself."""
+
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+
+    async def load(self, run: RunRecord) -> Sequence[Entry]:
+        return await read_span(self._log, run, run.base - 1)

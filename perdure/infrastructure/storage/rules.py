@@ -1,10 +1,32 @@
-"""The backend contract, written over plain table operations.
+"""The rules by which runs change: commit, claim, take over, erase and meter. The reference for every backend.
 
-The in-memory and SQLite backends both run this code, each inside one transaction at a time.
+Workers and clients share nothing but the database, and any of them can stall, die, or lose the reply to a
+write. So whatever must hold between them is checked here, in the same transaction as the write. The in-memory
+and SQLite backends run this code over their own `Tables`, one transaction at a time.
+
+Invariants:
+
+- A commit applies whole or not at all. `_judge` checks every precondition before anything is written.
+- A run has one writer. Each claim, takeover and transition raises the run's `epoch`, and a worker's commit
+  carries the epoch and the last event that it knows, as its `Fence`.
+- A commit whose reply was lost can be sent again. The answer is then `REPEATED`, and nothing changes.
+- A thread runs one run at a time, in the order of `turn`. Only its first unfinished run is `admitted`.
+- A run can be claimed exactly when it has a `rank`. Within a tenant, the lowest rank goes first.
+- A run's id is used once. Erasing the run leaves a tombstone, which goes on refusing the id.
+
+Two races shape this. A worker that was paused past its lease wakes and commits, while another has taken its
+run over: the takeover raised the epoch, so the commit is `STALE`. And a message arrives while a worker is
+deciding to park its run: either the message comes first, and the park is refused with `MAIL` because the
+run's counter has moved, or the park comes first, and delivering the message wakes the run.
+
+PostgreSQL has the same rules as SQL functions, so that a batch takes one round trip, and
+`tests/backends/test_differential.py` holds the two to the same answers. Where its released migrations say
+`perdure/infrastructure/tables.py`, they mean this file.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Protocol
 
 from perdure.infrastructure.storage.links import Link, links_of
 from perdure.kernel.core.identity import AgentId
@@ -12,65 +34,77 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, Verdict
 from perdure.kernel.runtime.erasure import STEER, Attribution
+from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
 TIMERS_PER_CLAIM = 500
+"""Bounds a claim's transaction when many timers are due at once. The next claim takes the rest."""
 
 
 class Tables(Protocol):
+    """The row operations that the rules need. The caller holds a transaction round each rule."""
+
     def run(self, tenant: str, run_id: str) -> RunRecord | None: ...
     def insert(self, run: RunRecord) -> None: ...
     def update(self, run: RunRecord, **changes: Any) -> RunRecord: ...
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None: ...
     def event(self, run: RunRecord, seq: int) -> Entry: ...
 
-    def last_turn(self, thread: AgentId) -> int: ...
-    def first_unfinished(self, thread: AgentId) -> RunRecord | None:
-        """Among the runs that have a turn."""
+    def last_turn(self, thread: AgentId) -> int:
+        """The highest turn that a run of the thread has, or 0."""
 
-    def delivered(self, run: RunRecord, message_id: str) -> bool: ...
+    def first_unfinished(self, thread: AgentId) -> RunRecord | None:
+        """The unfinished run with the lowest turn. A delayed run has no turn yet, and does not count."""
+
+    def delivered(self, run: RunRecord, message_id: str) -> bool:
+        """Whether any run of this run's thread has been given the message, read or not."""
+
     def deliver(self, run: RunRecord, message: Message, number: int) -> None: ...
     def consume(self, run: RunRecord, message_ids: Sequence[str]) -> None: ...
     def subjects(self, run: RunRecord, after: int) -> Iterable[str]:
-        """Those of the unconsumed messages whose number is above `after`."""
+        """The subjects of the run's unconsumed messages whose number is above `after`."""
 
     def is_open(self, tenant: str, request_id: str) -> bool: ...
     def open(self, tenant: str, request: RequestRecord) -> None:
-        """Unless its id is known."""
+        """Store a request, unless one with its id exists."""
 
     def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
-        """Unless it is closed."""
+        """Store a request's outcome, unless it already has one."""
 
-    def due(self, now: float, limit: int) -> Sequence[RunRecord]: ...
+    def due(self, now: float, limit: int) -> Sequence[RunRecord]:
+        """The runs whose `wake_at` has come, earliest first."""
+
     def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
         """The agent's first run that this claim may take, by tenant, rank and id."""
 
     def running(self, agent: str) -> int: ...
     def held(self, worker: str) -> Sequence[RunRecord]: ...
-    def awaiting_start(self) -> Sequence[RunRecord]: ...
+    def awaiting_start(self) -> Sequence[RunRecord]:
+        """The runs that are parked until a worker for their agent starts."""
 
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
         """The thread's runs, and those whose root is one of them."""
 
-    def asks(self, run: RunRecord) -> bool:
-        """Whether it has an open request."""
+    def has_open_request(self, run: RunRecord) -> bool:
+        """Whether the run is waiting for an approval, an answer or a decision on a doubt."""
 
     def link(self, run: RunRecord, links: Sequence[Link]) -> None: ...
-    def bound_by(self, run: RunRecord) -> Sequence[RunRecord]:
-        """The runs that have a link to its budget."""
+    def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
+        """The runs outside this run's tree whose spending counts against its budget."""
 
     def erase(self, run: RunRecord) -> None:
-        """With all that it has but its messages."""
+        """Delete the run with its events, blobs, links and requests. Its messages go by `erase_messages`."""
 
     def erase_messages(self, thread: AgentId, run_ids: Set[str]) -> Sequence[tuple[str, str]]:
-        """Those that these runs of the thread got. Gives the id and subject of each."""
+        """Delete the messages that these runs of the thread got. Returns the id and subject of each."""
 
     def add_tombstones(self, tenant: str, ids: Sequence[str]) -> None: ...
-    def erased(self, tenant: str, run_id: str) -> bool: ...
+    def has_tombstone(self, tenant: str, run_id: str) -> bool: ...
 
 
 def apply(tables: Tables, commit: Commit) -> Verdict:
+    """Check a commit's preconditions and, if all of them hold, make its changes."""
     run = tables.run(commit.tenant, commit.run_id)
     outcome = _judge(tables, commit, run)
     if outcome is not Outcome.APPLIED:
@@ -83,7 +117,7 @@ def apply(tables: Tables, commit: Commit) -> Verdict:
     assert run is not None
     run = _write(tables, commit, run)
     if commit.next:
-        woke |= _move(tables, run, commit.next, commit.at)
+        woke |= _transition(tables, run, commit.next, commit.at)
     for message in commit.deliver:
         woke |= _deliver(tables, commit, message)
     if commit.deliver:
@@ -92,6 +126,7 @@ def apply(tables: Tables, commit: Commit) -> Verdict:
 
 
 def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
+    """`APPLIED` if the commit may go ahead, and otherwise the first reason why not. Writes nothing."""
     if run is None:
         if commit.fence or all(new.id != commit.run_id for new in commit.start):
             return Outcome.NO_RUN
@@ -99,7 +134,7 @@ def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
         return refusal
     ids = {new.id for new in commit.start}
     if len(ids) < len(commit.start) or any(
-        tables.run(commit.tenant, id) or tables.erased(commit.tenant, id) for id in ids
+        tables.run(commit.tenant, id) or tables.has_tombstone(commit.tenant, id) for id in ids
     ):
         return Outcome.ID_USED
     for new in commit.start:
@@ -114,6 +149,7 @@ def _judge(tables: Tables, commit: Commit, run: RunRecord | None) -> Outcome:
 
 
 def _judge_run(tables: Tables, commit: Commit, run: RunRecord) -> Outcome | None:
+    """The reason, if any, why the present state of the run refuses the commit."""
     if commit.fence:
         if run.last_commit == commit.id:
             return Outcome.REPEATED
@@ -127,18 +163,21 @@ def _judge_run(tables: Tables, commit: Commit, run: RunRecord) -> Outcome | None
         return Outcome.ENDED
     if commit.mail is not None and commit.mail != run.mail and not _overlooks(tables, commit, run):
         return Outcome.MAIL
+    # An ended run can be resumed only while it is the last of its thread, or turns would run out of order.
     if commit.next and run.status.ended and tables.last_turn(run.address) != run.turn:
         return Outcome.THREAD_BUSY
     return None
 
 
 def _overlooks(tables: Tables, commit: Commit, run: RunRecord) -> bool:
+    """Whether all the mail that the writer has not seen is of a kind that its commit may ignore."""
     if commit.overlooked is None or commit.mail is None or commit.mail > run.mail:
         return False
     return all(map(commit.overlooked.covers, tables.subjects(run, commit.mail)))
 
 
 def _start(tables: Tables, commit: Commit, new: NewRun) -> bool:
+    """Insert a run with its first event. Returns whether it can be claimed at once."""
     thread = AgentId(commit.tenant, new.agent, new.thread)
     joins = new.not_before is None
     admitted = joins and tables.first_unfinished(thread) is None
@@ -166,6 +205,7 @@ def _start(tables: Tables, commit: Commit, new: NewRun) -> bool:
 
 
 def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
+    """Make the commit's changes to the run's log, spending, mail and requests. Returns the updated run."""
     changes: dict[str, Any] = {}
     if commit.fence:
         changes.update(last_commit=commit.id, updated_at=commit.at)
@@ -188,9 +228,10 @@ def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
     return tables.update(run, **changes) if changes else run
 
 
-def _move(tables: Tables, run: RunRecord, to: Transition, now: float) -> bool:
-    in_line = run.turn and not run.admitted
-    ready = to.status is Status.QUEUED and to.wakeup.at is None and not in_line
+def _transition(tables: Tables, run: RunRecord, to: Transition, now: float) -> bool:
+    """Take the run from its worker and set its status. Returns whether some run became claimable."""
+    waits_for_turn = run.turn and not run.admitted
+    ready = to.status is Status.QUEUED and to.wakeup.at is None and not waits_for_turn
     tables.update(
         run,
         status=to.status,
@@ -205,6 +246,7 @@ def _move(tables: Tables, run: RunRecord, to: Transition, now: float) -> bool:
 
 
 def _admit_next(tables: Tables, thread: AgentId, now: float) -> bool:
+    """Make the thread's first unfinished run claimable. Returns False if there is none, or it already was."""
     first = tables.first_unfinished(thread)
     if first is None or first.admitted:
         return False
@@ -213,6 +255,7 @@ def _admit_next(tables: Tables, thread: AgentId, now: float) -> bool:
 
 
 def _deliver(tables: Tables, commit: Commit, message: Message) -> bool:
+    """Put a message in its run's inbox, unless it is a duplicate. Returns whether that woke the run."""
     run = tables.run(commit.tenant, message.run_id)
     if run is None or tables.delivered(run, message.id):
         return False
@@ -225,6 +268,7 @@ def _deliver(tables: Tables, commit: Commit, message: Message) -> bool:
 
 
 def _rank(priority: int, since: float) -> float:
+    """A run's place in the queue: the time since when it has waited, moved earlier by its priority."""
     return since - priority * SECONDS_PER_PRIORITY
 
 
@@ -234,10 +278,14 @@ def _wake(tables: Tables, run: RunRecord, since: float) -> RunRecord:
 
 
 def claim(tables: Tables, claim: Claim) -> list[Lease]:
+    """Fire the timers that are due, and then lease ready runs.
+
+    Tenants take turns, one run each, so that a tenant with a long queue cannot starve the others.
+    """
     for due in tables.due(claim.now, TIMERS_PER_CLAIM):
         if due.turn:
             _wake(tables, due, due.wake_at or 0)
-        else:
+        else:  # a delayed start joins its thread's queue only now
             turn = tables.last_turn(due.address) + 1
             tables.update(due, status=Status.QUEUED, turn=turn, rank=None, wake_at=None)
             _admit_next(tables, due.address, due.wake_at or 0)
@@ -256,26 +304,30 @@ def claim(tables: Tables, claim: Claim) -> list[Lease]:
         room[run.agent] -= 1
         tenant = run.tenant
         held = tables.update(run, status=Status.RUNNING, rank=None, epoch=run.epoch + 1, worker=claim.worker)
+        # A log of one event comes with the lease, which saves the worker a read.
         only = tables.event(run, run.seq) if run.seq == run.base else None
         leases.append(Lease(held, run.worker is not None, only))
     return leases
 
 
 def reap(tables: Tables, dead: Iterable[str], now: float) -> int:
+    """Queue the runs of dead workers again, and fence those workers out. Returns the number of runs."""
     runs = [run for worker in dead for run in tables.held(worker)]
     for run in runs:
-        # Its age counts in its favour: it was under way before the runs that now queue with it.
+        # Ranked by its creation, so that it goes ahead of the runs that have queued since it began.
         _wake(tables, tables.update(run, epoch=run.epoch + 1), min(run.created_at, now))
     return len(runs)
 
 
 def started(tables: Tables, agents: Set[str], now: float) -> None:
+    """Wake the runs that were parked until a worker for one of these agents started."""
     for run in tables.awaiting_start():
         if run.agent in agents:
             _wake(tables, run, now)
 
 
 def attribute(tables: Tables, tenant: str, attributions: Mapping[str, Attribution]) -> None:
+    """Record the callers and links of runs that were stored without them. A known caller is kept."""
     for run_id, attribution in attributions.items():
         if run := tables.run(tenant, run_id):
             tables.update(run, caller=run.caller or attribution.caller)
@@ -283,19 +335,56 @@ def attribute(tables: Tables, tenant: str, attributions: Mapping[str, Attributio
 
 
 def erase(tables: Tables, thread: AgentId, before: float | None, limit: int) -> list[str] | None:
+    """Erase up to `limit` runs of a thread and its children, and return their ids.
+
+    Returns None, and erases nothing, if one of them is unfinished, has changed since `before`, has an open
+    request, or holds the budget of a run that is still active.
+    """
+
     def is_active(run: RunRecord) -> bool:
         return not run.status.ended or (before is not None and run.updated_at >= before)
 
     runs = tables.trees(thread)
-    if any(is_active(run) or tables.asks(run) or any(map(is_active, tables.bound_by(run))) for run in runs):
+    if any(
+        is_active(run) or tables.has_open_request(run) or any(map(is_active, tables.charged_to(run)))
+        for run in runs
+    ):
         return None
-    doomed = sorted(runs, key=lambda run: (-len(run.lineage), run.turn, run.id))[:limit]
+    # Children go first. If `limit` cuts this short, the next call finds the rest through their roots.
+    to_erase = sorted(runs, key=lambda run: (-len(run.lineage), run.turn, run.id))[:limit]
     by_thread: dict[AgentId, set[str]] = {}
-    for run in doomed:
+    for run in to_erase:
         tables.erase(run)
         by_thread.setdefault(run.address, set()).add(run.id)
     messages = [each for address, ids in by_thread.items() for each in tables.erase_messages(address, ids)]
+    # A start that steered a run left its id on a message. That id too must never start anything again.
     steering = [id.removeprefix(f"{STEER}/") for id, subject in messages if subject == STEER]
-    erased = [run.id for run in doomed]
+    erased = [run.id for run in to_erase]
     tables.add_tombstones(thread.tenant, erased + steering)
     return erased
+
+
+MAX_SWEPT_COUNTERS = 100
+"""The most expired counters that one charge deletes: more than it adds, but too few to delay it."""
+
+
+class Counter(NamedTuple):
+    total: float
+    expires: float
+
+
+def charged(
+    charges: Sequence[Charge], live: Callable[[str], Counter | None], length: Callable[[Backlog, int], int]
+) -> dict[str, Counter] | Excess:
+    """The rule of `Meter.add`: the counters after all charges, or the first charge that is over its limit.
+
+    `live` gives a key's counter unless it has expired. `length` counts a queue, up to a bound.
+    """
+    after = {}
+    for index, charge in enumerate(charges):
+        total, expires = live(charge.key) or (0, charge.expires)
+        queued = length(charge.backlog, math.ceil(charge.limit)) if charge.backlog else 0
+        if total + queued + charge.amount > charge.limit:
+            return Excess(index, expires)
+        after[charge.key] = Counter(total + charge.amount, expires)
+    return after

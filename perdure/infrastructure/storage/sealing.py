@@ -11,10 +11,11 @@ from perdure.kernel.runtime.sealing import Keyring
 T = TypeVar("T")
 
 KEYRING = "", "encryption", "keyring"
-"""The tenant, shelf and key of the slip that holds it. A table of its own would need new grants."""
+"""The tenant, shelf and key of the record that holds the keyring. A new table would need new grants."""
 NOT_KEYRING = f"shelf <> '{KEYRING[1]}'"
 
 MARK_LENGTH = 10
+"""A sealed value begins with the mark of its key: `~k` and eight random characters."""
 _MARK = re.compile(r"~k[\w-]{8}", re.ASCII)
 
 REFUSAL = (
@@ -22,7 +23,10 @@ REFUSAL = (
     "Set PERDURE_ENCRYPTION_KEY to that key, and start the process again."
 )
 SQLSTATE = "57K01"
-"""Of PostgreSQL's refusal. Class 57 is an operator's intervention, which every release outwaits."""
+"""The code with which PostgreSQL refuses a write that is not sealed with the current key.
+
+Class 57 means an operator's intervention. Every release retries on that, so an old worker fails no run.
+"""
 
 
 def missing_key() -> ConfigError:
@@ -37,6 +41,7 @@ def refusal() -> KeyRequired:
 
 
 def mark_of(value: bytes | str) -> str:
+    """The start of a stored value, which is its key's mark if the value is sealed."""
     start = value[:MARK_LENGTH]
     return start if isinstance(start, str) else start.decode("latin-1")
 
@@ -46,6 +51,7 @@ def looks_sealed(value: bytes | str) -> bool:
 
 
 def slip_of(keyring: Keyring) -> Slip:
+    """The keyring as a record of the register. Its stamp changes whenever its data does."""
     stamp = f"{keyring.mark} {keyring.key_id} {hashlib.sha256(keyring.data).hexdigest()[:16]}"
     return Slip(*KEYRING, stamp, keyring.data)
 
@@ -56,7 +62,10 @@ def keyring_of(stamp: str, data: bytes) -> Keyring:
 
 
 def holds_unsealed_sql(schema: str, mark_as_bytes: str, mark_as_text: str) -> str:
-    """The marks are parameters. A run's other content need not be looked at, as each run has an event."""
+    """A query for whether any row lacks the mark. The last two arguments are SQL parameters, such as `$1`.
+
+    Of a run's content only events are looked at, since every run has one.
+    """
     unsealed = {
         "events": f"substr(data, 1, {MARK_LENGTH}) <> {mark_as_bytes}",
         "slips": f"substr(data, 1, {MARK_LENGTH}) <> {mark_as_bytes} AND {NOT_KEYRING}",

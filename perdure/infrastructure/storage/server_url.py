@@ -22,10 +22,12 @@ class ServerUrl:
     _secrets: tuple[str, ...] = field(repr=False)
 
     def scrub(self, error: BaseException) -> str:
+        """The text of a driver's error, without this URL's passwords."""
         return without_values(str(error).rstrip(".") or type(error).__name__, self._secrets)
 
 
 def parse(url: str, server: str) -> ServerUrl:
+    """Split a URL, or raise a `ConfigError` that quotes none of it. `server` is such as "Redis"."""
     malformed = ConfigError(
         f"The {server} URL cannot be read. Write it as scheme://user:password@host:port/database, "
         "and percent-encode any / ? # [ or ] in the password, and any @ in an option."

@@ -10,7 +10,7 @@ from perdure.kernel.runtime.telemetry import Telemetry
 
 @asynccontextmanager
 async def opened(content: bool) -> AsyncIterator[Telemetry | None]:
-    """Gives None if nothing would receive it."""
+    """The runtime's `Telemetry`, or None if nothing would receive it. Flushes on the way out."""
     wanted = [signal for signal in ("TRACES", "METRICS") if _has_endpoint(signal)]
     if not (wanted or sys.modules.keys() & {"opentelemetry.trace", "opentelemetry.metrics"}):
         yield None

@@ -21,6 +21,10 @@ _seed: ContextVar[str] = ContextVar("seed", default="")
 
 
 def _derived(seed: str, size: int) -> int:
+    """An id of `size` bytes that every worker computes alike, so a run's spans join up after a crash.
+
+    Never 0.
+    """
     digest = hashlib.sha256(f"{size}\0{seed}".encode("utf-8", "surrogatepass")).digest()
     return int.from_bytes(digest[:size]) or 1
 
@@ -101,7 +105,7 @@ class OpenTelemetry:
         token = _seed.set(span.seed)
         try:
             live: trace.Span = self._tracer.start_span(
-                _sendable(span.name), _context(span.parent), kind, _attributes(span), start_time=at
+                _sanitized(span.name), _context(span.parent), kind, _attributes(span), start_time=at
             )
         finally:
             _seed.reset(token)
@@ -110,7 +114,7 @@ class OpenTelemetry:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """An application's span processor must not cost a call its outcome."""
+    """Log and swallow errors, so that an application's span processor cannot cost a call its outcome."""
     try:
         yield
     except Exception as error:
@@ -119,11 +123,11 @@ def _contained() -> Iterator[None]:
 
 def _end(live: trace.Span, span: Span, at: int | None) -> None:
     if live.is_recording():
-        live.update_name(_sendable(span.name))
+        live.update_name(_sanitized(span.name))
         live.set_attributes(_attributes(span))
         if span.error:
-            live.set_attribute("error.type", _sendable(span.error[0]))
-            live.set_status(trace.StatusCode.ERROR, _sendable(span.error[1]))
+            live.set_attribute("error.type", _sanitized(span.error[0]))
+            live.set_status(trace.StatusCode.ERROR, _sanitized(span.error[1]))
     live.end(at)
 
 
@@ -139,12 +143,12 @@ def _traceparent(context: Context | None) -> str:
 
 def _attributes(span: Span) -> dict[str, Any]:
     return {
-        name: _sendable(value) if isinstance(value, str) else value
+        name: _sanitized(value) if isinstance(value, str) else value
         for name, value in span.attributes.items()
         if value is not None and value != ""
     }
 
 
-def _sendable(text: str) -> str:
-    """One lone surrogate would make the exporter drop its whole batch."""
+def _sanitized(text: str) -> str:
+    """Escape lone surrogates, one of which would make the exporter drop its whole batch."""
     return text.encode("utf-8", "backslashreplace").decode()

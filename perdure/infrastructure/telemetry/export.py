@@ -15,6 +15,7 @@ BATCH_MILLIS = 200
 """A killed process loses the spans that it still holds, so they are not held for the SDK's five seconds."""
 
 FLUSH_SECONDS = 5
+"""How long a collector that is down may delay the closing of a runtime."""
 
 _installed: list[Any] = []
 """Providers are global and can be set only once, so they outlive the runtime that made them."""
@@ -30,7 +31,10 @@ def metering() -> bool:
 
 
 def install(signals: Sequence[str]) -> None:
-    """The variables may be meant for another program, so what cannot be done is only a warning."""
+    """Set up export of `TRACES` or `METRICS`, unless the application has a provider for them.
+
+    The variables may be meant for another program, so a failure is only a warning.
+    """
     for signal, taken, make in (("TRACES", tracing, _traces), ("METRICS", metering, _metrics)):
         if signal not in signals or taken():
             continue

@@ -10,5 +10,5 @@ class SystemClock:
         return time.time()
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
-        # The event loop's clock is another one, and may ring a little early by this one.
+        # The event loop has another clock. The extra millisecond keeps a timer from firing before `when`.
         return asyncio.get_running_loop().call_later(when - time.time() + 0.001, callback).cancel

@@ -20,6 +20,10 @@ State = Literal["off", "unsealed", "partial", "rotating", "sealed"]
 
 
 def secrets_of(settings: Settings) -> "Secrets | None":
+    """The keys in the setting `encryption_key`, or None if it is not set.
+
+    Raises `ConfigError` for a weak one.
+    """
     if settings.encryption_key is None:
         return None
     from perdure.infrastructure.encryption.keys import Secrets
@@ -32,12 +36,12 @@ async def encrypted(backend: Backend, settings: Settings) -> tuple[Backend, Outs
 
     With a key, this seals a database that is not sealed yet. A missing or wrong one is a `ConfigError`.
     """
-    member: Sealing | None = getattr(backend, "sealing", None)
+    backend_sealing: Sealing | None = getattr(backend, "sealing", None)
     if (secrets := secrets_of(settings)) is None:
-        if member and await member.keyring():
+        if backend_sealing and await backend_sealing.keyring():
             raise sealing.missing_key()
         return backend, FolderBlobStore(settings.artifacts) if settings.artifacts else None
-    if member is None:
+    if backend_sealing is None:
         raise ConfigError(
             f"The setting encryption_key needs a backend with the member `sealing`, which "
             f"{type(backend).__name__} lacks. Implement perdure.kernel.Sealing, or leave the key out."
@@ -46,7 +50,7 @@ async def encrypted(backend: Backend, settings: Settings) -> tuple[Backend, Outs
     from perdure.infrastructure.encryption.blobs import SealedFolder
     from perdure.infrastructure.encryption.keyring import LiveKeyring
 
-    keyring = await LiveKeyring.open(member, secrets)
+    keyring = await LiveKeyring.open(backend_sealing, secrets)
     folder = SealedFolder(settings.artifacts, keyring) if settings.artifacts else None
     return SealedBackend(backend, keyring), folder
 
@@ -64,6 +68,7 @@ async def inspected(backend: Backend, settings: Settings) -> tuple[Backend, Stat
 
 
 async def rekey(settings: Settings, artifact_shelf: str, age: tuple[str, str] | None) -> Mapping[str, Any]:
+    """Open the database and its outside stores, and seal them all with the first key of the setting."""
     if (secrets := secrets_of(settings)) is None:
         raise ConfigError(
             "There is no key to seal with. Set PERDURE_ENCRYPTION_KEY: to a new key, which you can make "

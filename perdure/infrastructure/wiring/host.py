@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from perdure.infrastructure.storage.sealing import NoEncryption
@@ -14,16 +14,21 @@ T = TypeVar("T")
 
 
 class LazyHost:
-    def __init__(self, backend: Backend) -> None:
-        self.openers: dict[Any, Callable[[], Any]] = {StoreSealer: NoEncryption}
-        self.openers.update(getattr(backend, "stores", {}))
-        self._backend = type(backend).__name__
+    """The host that augments get. `openers` adds what the runtime offers beside the backend's own stores."""
+
+    def __init__(self, backend: Backend, openers: Mapping[Any, Callable[[], Any]] | None = None) -> None:
+        self.openers: Mapping[Any, Callable[[], Any]] = {
+            StoreSealer: NoEncryption,  # an encrypted backend's `stores` has the real one
+            **getattr(backend, "stores", {}),
+            **(openers or {}),
+        }
+        self._backend_name = type(backend).__name__
         self._stores: dict[Any, Any] = {}
         self._opening: dict[Any, asyncio.Lock] = {}
 
     async def store(self, kind: Callable[..., T]) -> T:
         if kind not in self.openers:
-            raise ConfigError(f"{self._backend} has no {kind.__name__}. Give the augment one as store=.")
+            raise ConfigError(f"{self._backend_name} has no {kind.__name__}. Give the augment one as store=.")
         async with self._opening.setdefault(kind, asyncio.Lock()):
             if kind not in self._stores:
                 opened = self.openers[kind]()

@@ -1,4 +1,4 @@
-"""Which commits of a batch are routine. Those are most, and a backend can apply them together."""
+"""Picks out the simple commits of a batch. Those are most, and the SQL backends apply them more cheaply."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from perdure.infrastructure.storage.links import links_of
 from perdure.kernel.runtime.commit import Commit, Wakeup
 
 
-def touches(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
-    """How often the batch touches each run."""
+def touched_runs(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
+    """How many times the batch touches each run, by tenant and id."""
     keys = [(commit.tenant, commit.run_id) for commit in commits]
     for commit in commits:
         if commit.charge or commit.deliver or commit.max_children:
@@ -17,11 +17,18 @@ def touches(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
     return Counter(keys)
 
 
-def routine(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
-    """It only `appends`, or appends and `ends` its run, or only `starts` its run on a fresh thread."""
-    more = commit.open or commit.close or commit.consume or commit.deliver or commit.charge
+def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
+    """The fast path that can apply this commit, or None.
+
+    - `appends`: the commit only adds events and spending to its run.
+    - `ends`: it also ends the run.
+    - `starts`: it only starts its run, on a fresh thread.
+
+    A run that the batch touches twice takes none, since the order of its commits matters.
+    """
+    other_changes = commit.open or commit.close or commit.consume or commit.deliver or commit.charge
     conditions = commit.unfinished or commit.max_children or commit.epoch is not None
-    if more or conditions or commit.base is not None or touched[commit.tenant, commit.run_id] > 1:
+    if other_changes or conditions or commit.base is not None or touched[commit.tenant, commit.run_id] > 1:
         return None
     if commit.fence and commit.events and not commit.start:
         if commit.next:
