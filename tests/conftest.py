@@ -6,16 +6,28 @@ from contextlib import asynccontextmanager
 import pytest
 
 import perdure
+from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.serving_factory import open_backend
-from perdure.infrastructure.warning import warn_once
 from perdure.testing import ManualClock
 from tests.support.fleet import Fleet
 
-pytest_plugins = ["tests.support.bytecode", "tests.support.services"]
+pytest_plugins = ["tests.support.bytecode", "tests.support.selection", "tests.support.services"]
 
 KINDS = ["memory", "sqlite", "postgres", "redis"]
 """The last is PostgreSQL with Redis."""
 DURABLE = KINDS[1:]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports modules that last, and each full garbage collection would walk all their objects."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

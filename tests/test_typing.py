@@ -92,7 +92,7 @@ def not_async(ctx: Context) -> int: return 1
 def test_results_have_their_types_and_wrong_arguments_are_reported(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
-    options = ["--strict", "--follow-imports=silent", f"--cache-dir={ROOT / '.mypy_cache' / 'users'}"]
-    command = [sys.executable, "-m", "mypy", *options, program, "examples"]
+    # With the project's own options, mypy reuses the cache of the check that `scripts/test --all` has made.
+    command = [sys.executable, "-m", "mypy", "--strict", program, "examples"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from perdure.testing import BackendConformance
 
 
+@pytest.mark.every_backend
 class TestBackend(BackendConformance):
     """The fixture `backend` gives each kind in turn."""
 
