@@ -99,7 +99,10 @@ def open_backend(url: str | None = None, **settings: Any) -> AbstractAsyncContex
 
 
 async def rekey_database(settings: Settings, age: tuple[str, str] | None = None) -> Mapping[str, Any]:
-    """`age` is the URL and graph of an `AGEGraphStore`. Gives the rows of each store, sealed and damaged."""
+    """Seal all that is stored with the first key, and return each store's sealed and damaged rows.
+
+    `age` is the URL and graph of an `AGEGraphStore`.
+    """
     return await encryption.rekey(settings, ARTIFACTS, age)
 
 
@@ -179,12 +182,21 @@ async def connect(
         files = _runtime_files(backend, chosen)
         backend, folder = await encryption.encrypted(backend, chosen)
         store = await stack.enter_async_context(open_store(backend, chosen, clock, observing))
-        host = LazyHost(backend)
-        host.openers.update({Sandbox: Bubblewrap, NoSandbox: Unconfined})
-        host.openers[RuntimeFiles] = lambda: files
         embedders = NamedEmbedders()
         stack.push_async_callback(embedders.aclose)
-        host.openers |= {Embedders: lambda: embedders, Clock: lambda: store.clock}
+        artifacts = Artifacts(store, folder) if folder else None
+        host = LazyHost(
+            backend,
+            {
+                Sandbox: Bubblewrap,
+                NoSandbox: Unconfined,
+                RuntimeFiles: lambda: files,
+                Embedders: lambda: embedders,
+                Clock: lambda: store.clock,
+                BlobStore: lambda: artifacts or store.backend.blobs,
+                Planner: lambda: ThreadPlanner(services),  # opened on first use, when `services` exists
+            },
+        )
         services = Services(
             host=host,
             store=store,
@@ -194,13 +206,11 @@ async def connect(
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
             extensions=extensions.collect("The runtime", policy, middleware, augments),
-            artifacts=Artifacts(store, folder) if folder else None,
+            artifacts=artifacts,
             deps=deps,
             on_request=on_request,
             redactor=redactor,
         )
-        host.openers[Planner] = lambda: ThreadPlanner(services)
-        host.openers[BlobStore] = lambda: services.artifacts or store.backend.blobs
         if worker:
             await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
             check_tools(registry.values(), services.extensions.policies)
@@ -261,7 +271,7 @@ class App:
 
 
 def _runtime_files(backend: Backend, settings: Settings) -> RuntimeFiles:
-    """Those of the database, if it is a file, and the folder of artifacts."""
+    """The paths that tools must not reach: the database's, if it is a file, and the folder of artifacts."""
     database: RuntimeFiles = getattr(backend, "files", RuntimeFiles())
     artifacts = [os.path.realpath(settings.artifacts.expanduser())] if settings.artifacts else []
     return replace(database, folders=[*database.folders, *artifacts])
@@ -292,6 +302,7 @@ async def _working(services: Services, settings: Settings, own_only: bool) -> As
 
 
 def _model_resolver(stack: AsyncExitStack) -> Callable[[str], LLMClient]:
+    """A function from "provider:name" to a client. Each client is made once, and closed with the stack."""
     clients: dict[str, Any] = {}
 
     async def close() -> None:
@@ -364,7 +375,7 @@ def enqueue(
 ) -> Any:
     """Start a run inside your own PostgreSQL transaction, so that a rollback starts nothing.
 
-    Gives the run's id. Await it if the connection is async.
+    Returns the run's id. Await it if the connection is async.
 
     Args:
         connection: A connection of psycopg, asyncpg or Django, or a Session or Connection of SQLAlchemy.
