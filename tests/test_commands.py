@@ -92,6 +92,7 @@ def test_the_search_for_hand_built_commands_finds_each_way_to_build_one(source):
     assert list(hand_built(source)) == [1]
 
 
+@pytest.mark.slow
 def test_no_source_puts_a_value_into_a_command_by_itself():
     python = [path for path in SOURCE.rglob("*.py") if path != SOURCE / "kernel/core/commands.py"]
     found = [f"{path}:{line}" for path in python for line in hand_built(path.read_text())]

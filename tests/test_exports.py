@@ -27,6 +27,7 @@ def test_an_unknown_name_is_an_attribute_error() -> None:
         _ = perdure.Agnet
 
 
+@pytest.mark.slow
 def test_defining_an_agent_does_not_load_the_engine() -> None:
     code = "import sys; from perdure import Agent, tool, workflow; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -120,6 +120,7 @@ async def test_the_call_in_flight_settles_and_the_clean_up_runs_before_the_scrip
     assert (state.status, state.reason, state.requests) == ("cancelled", "Ctrl-C", ())
 
 
+@pytest.mark.slow
 async def test_a_second_ctrl_c_gets_out_of_a_tool_that_never_ends(paying):
     process = await paying("thread")
     process.send_signal(signal.SIGINT)
@@ -130,6 +131,7 @@ async def test_a_second_ctrl_c_gets_out_of_a_tool_that_never_ends(paying):
     assert next_worker_cancels()
 
 
+@pytest.mark.slow
 async def test_a_second_ctrl_c_that_lands_in_the_scripts_own_task_does_not_wait_for_the_tool(paying):
     process = await paying("twice")
     process.send_signal(signal.SIGINT)
@@ -137,6 +139,7 @@ async def test_a_second_ctrl_c_that_lands_in_the_scripts_own_task_does_not_wait_
     assert notes() == ["paying", "interrupted"]
 
 
+@pytest.mark.slow
 async def test_the_cancel_is_stored_even_if_a_tool_blocks_the_event_loop(paying):
     process = await paying("blocking")
     process.send_signal(signal.SIGINT)
@@ -149,6 +152,7 @@ async def test_the_cancel_is_stored_even_if_a_tool_blocks_the_event_loop(paying)
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "postgres"], indirect=True)
+@pytest.mark.slow
 async def test_no_call_starts_after_a_ctrl_c_that_came_while_the_loop_was_blocked(
     paying, tmp_path, kind, monkeypatch
 ):

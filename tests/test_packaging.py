@@ -46,6 +46,7 @@ def providers():
     return {module: set(map(canonicalize_name, names)) for module, names in installed.items()}
 
 
+@pytest.mark.slow
 def test_the_wheel_built_from_the_sdist_holds_the_tracked_files_and_no_others(tmp_path):
     if not (ROOT / ".git").exists():
         missing("Only a git clone knows which files are tracked.")
@@ -75,6 +76,7 @@ def imported_by(path):
             yield node.module.partition(".")[0]
 
 
+@pytest.mark.slow
 def test_no_module_needs_more_than_one_extra_brings(providers):
     base = closure(PROJECT["dependencies"])
     installs = [base | closure(needs) for extra, needs in EXTRAS.items() if extra != "all"]
@@ -113,5 +115,6 @@ def test_the_command_line_runs_an_agent_with_no_extra(providers, tmp_path, monke
 
 
 @pytest.mark.usefixtures("cached_bytecode")
+@pytest.mark.slow
 def test_every_module_imports_on_macos_and_windows():
     assert python("-m", "tests.support.elsewhere", "darwin", "win32").splitlines() == []

@@ -123,12 +123,14 @@ async def test_connect_warns_of_an_env_file_that_it_cannot_read(caplog):
         assert ".env cannot be read" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_line_refuses_any_broken_line():
     write(".env", "A=1\nD: secret")
     done = subprocess.run([sys.executable, "-m", "perdure", "runs"], capture_output=True, text=True)
     assert done.returncode == 2 and ".env, line 2, cannot be read" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_env_file_with_accents_loads_under_an_ascii_locale():
     write(".env", "GREETING=caf\u00e9")
     code = "import os, perdure.infrastructure.serving_factory as f; f.load(); print(os.environb[b'GREETING'])"

@@ -43,6 +43,7 @@ def dial(proxy):
     return socket.create_connection(("127.0.0.1", urlsplit(proxy.url).port), 30)
 
 
+@pytest.mark.slow
 async def test_cut_after_loses_the_reply_to_a_write_that_committed(postgres):
     async with new_database(postgres.url) as url:
         direct = await asyncpg.connect(url)
@@ -91,6 +92,7 @@ def test_a_black_proxy_holds_data_until_it_comes_back_and_a_cut_closes(proxy):
     assert proxy.cuts == 2
 
 
+@pytest.mark.slow
 async def test_a_restart_is_a_crash_that_keeps_commits(postgres):
     async with new_database(postgres.url) as url:
         before = await asyncpg.connect(url)
@@ -105,12 +107,14 @@ async def test_a_restart_is_a_crash_that_keeps_commits(postgres):
         await asyncpg.connect(url)
 
 
+@pytest.mark.slow
 async def test_a_password_is_really_required(postgres):
     for host in ("127.0.0.1", str(postgres.socket_dir)):
         with pytest.raises(asyncpg.InvalidPasswordError):
             await asyncpg.connect(host=host, port=postgres.port, user="postgres", password="wrong")
 
 
+@pytest.mark.slow
 async def test_pgbouncer_lends_a_server_connection_for_one_transaction(postgres):
     with PgBouncer(postgres.url, default_pool_size=1) as bouncer:
         clients = [await asyncpg.connect(bouncer.url) for _ in range(2)]
@@ -142,6 +146,7 @@ with Postgres() as server:
 
 
 @pytest.mark.usefixtures("postgres")  # To skip where there is none.
+@pytest.mark.slow
 async def test_a_killed_owner_leaves_no_server_and_no_folder():
     with subprocess.Popen(
         [sys.executable, "-c", OWNER], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, process_group=0

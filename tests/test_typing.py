@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 # Under --strict an ignore that is not needed is an error, so each one asserts a report.
@@ -89,6 +91,7 @@ def not_async(ctx: Context) -> int: return 1
 """
 
 
+@pytest.mark.slow
 def test_results_have_their_types_and_wrong_arguments_are_reported(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)

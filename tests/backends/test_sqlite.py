@@ -89,6 +89,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_many_processes_create_and_use_one_file_at_once(tmp_path):
     path, ledger, names = tmp_path / "new" / "folder" / "perdure.db", tmp_path / "ledger", "123456"
     async with AsyncExitStack() as stack:
@@ -231,6 +232,7 @@ except ConfigError as error:
 """
 
 
+@pytest.mark.slow
 async def test_a_folder_that_cannot_be_written_to_is_refused(path, tmp_path):
     folder = tmp_path / "read-only"
     folder.mkdir(0o555)
@@ -293,6 +295,7 @@ print(perdure.run(agent, "go", sys.argv[1]), len(calls))
 """
 
 
+@pytest.mark.slow
 async def test_a_worker_that_cannot_write_says_so_and_goes_on_when_there_is_room(path):
     async with python(FILLER, url(path)) as filler:
         output, _ = await filler.communicate()

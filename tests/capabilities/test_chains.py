@@ -100,6 +100,7 @@ async def test_errors_tell_the_model_what_to_mend(connect):
             assert all(each in said for each in expected), (code, said)
 
 
+@pytest.mark.slow
 async def test_the_time_limit_spans_all_steps_of_a_script(connect):
     shop = scripter(double, chains=Chains(seconds=0.3))
     async with connect(shop) as rt:

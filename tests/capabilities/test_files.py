@@ -111,6 +111,7 @@ async def recovered(root, url):
 
 
 @pytest.mark.parametrize("renames", [0, 1, 3, 6], ids=["staged", "committed", "half done", "unrecorded"])
+@pytest.mark.slow
 async def test_a_plan_is_applied_whole_across_a_kill(root, tmp_path, renames):
     await killed_in_the_plan(root, url := f"sqlite:///{tmp_path}/db", renames)
     assert (contents(root) not in (BEFORE, AFTER)) == (renames == 3)
@@ -125,6 +126,7 @@ async def test_a_killed_plan_is_undone_if_a_file_changes_before_it_is_finished(r
     assert contents(root) == {**BEFORE, "a.txt": b"mine"} and not (root / "new").exists()
 
 
+@pytest.mark.slow
 async def test_a_plan_that_came_with_a_copied_folder_is_not_applied(root, tmp_path):
     await killed_in_the_plan(root, f"sqlite:///{tmp_path}/db", 1)
     copy = shutil.copytree(root, tmp_path / "copy")

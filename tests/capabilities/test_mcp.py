@@ -151,6 +151,7 @@ async def test_two_file_servers_are_kept_apart_and_a_write_waits_for_approval(tm
         assert await desk.ask(rt, "read_text_file", path=path) == "yes"
 
 
+@pytest.mark.slow
 async def test_a_server_killed_in_a_call_gives_a_doubt_and_one_killed_at_rest_does_not(everything):
     desk = Desk(MCP(command=everything.command))
     async with desk.connect() as rt:
@@ -187,6 +188,7 @@ async def test_runtimes_in_different_tasks_share_a_server_until_the_last_one_sto
 
 
 @pytest.mark.parametrize("web", ["stateless", "sessions"], indirect=True)
+@pytest.mark.slow
 async def test_calls_go_on_after_an_http_server_restarts_and_none_is_repeated(web):
     desk = Desk(web.augment())
     async with desk.connect() as rt:
@@ -206,6 +208,7 @@ async def test_calls_go_on_after_an_http_server_restarts_and_none_is_repeated(we
 
 
 @pytest.mark.parametrize("web", ["garbled"], indirect=True)
+@pytest.mark.slow
 async def test_a_call_whose_result_a_proxy_replaced_is_in_doubt(web):
     desk = Desk(web.augment())
     async with desk.connect() as rt:
@@ -214,6 +217,7 @@ async def test_a_call_whose_result_a_proxy_replaced_is_in_doubt(web):
     assert web.notes() == ["note"]
 
 
+@pytest.mark.slow
 async def test_a_call_that_is_safe_to_repeat_is_sent_again_after_a_restart(web):
     desk = Desk(web.augment(effects={"hang": "idempotent"}))
     async with desk.connect() as rt:
@@ -226,6 +230,7 @@ async def test_a_call_that_is_safe_to_repeat_is_sent_again_after_a_restart(web):
         assert not await rt.requests()
 
 
+@pytest.mark.slow
 async def test_every_page_is_listed_and_an_unusable_tool_is_left_out_alone(web, caplog):
     desk = Desk(web.augment())
     async with desk.connect() as rt:

@@ -200,6 +200,7 @@ async def test_a_role_that_cannot_have_pgvector_still_searches_by_meaning(postgr
             assert await recall(rt, "pet") == ["Has a dog"]
 
 
+@pytest.mark.slow
 async def test_hnsw_serves_a_large_tenant_and_does_not_crowd_out_a_filter(postgres, tmp_path, own_log):
     rng, space = random.Random(0), Namespace("large", "space")
     crowd = [Vector(str(n), [rng.gauss(0, 1) for _ in range(8)]) for n in range(2000)]

@@ -169,6 +169,7 @@ perdure.run(obedient(Shell(sys.argv[1])), order("shell", command="git init; touc
 """
 
 
+@pytest.mark.slow
 async def test_a_repository_made_under_a_worker_that_died_is_disabled_by_the_next_command(root):
     path = os.pathsep.join(sys.path)
     worker = await asyncio.create_subprocess_exec(

@@ -79,6 +79,7 @@ async def test_run_has_the_apps_deps_middleware_redact_policy_and_hook(shell):
     assert "Tell role:finance" in (await shell("run", "app.py:desk", "Pay.", code=3)).err
 
 
+@pytest.mark.slow
 async def test_chat_has_the_apps_policy(shell):
     terminal = shell.terminal("chat", "app.py:desk")
     await terminal.answer(PROMPT, "Pay.")
@@ -86,6 +87,7 @@ async def test_chat_has_the_apps_policy(shell):
 
 
 @pytest.mark.parametrize("command", [["worker", "app.py"], ["serve", "app.py:app", "--port", "0"]])
+@pytest.mark.slow
 async def test_a_worker_has_the_apps_agents_and_policy(shell, command):
     process = shell.start(*command)
     await process.says("peek, claim, desk")
@@ -95,6 +97,7 @@ async def test_a_worker_has_the_apps_agents_and_policy(shell, command):
     await process.says("Tell role:finance")
 
 
+@pytest.mark.slow
 async def test_a_file_without_the_policy_is_refused_until_that_is_retired(shell):
     await shell("app.py", command=[sys.executable])
     assert (await shell("policies", "--json")).json == [

@@ -157,6 +157,7 @@ async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(shell, chat):
         assert [state.status for state in await rt.runs()] == ["completed", "cancelled"]
 
 
+@pytest.mark.slow
 async def test_a_request_that_holds_up_a_thread_is_asked_when_it_is_picked_up(shell, chat):
     first = chat("support", "--thread", "t")
     await first.answer(PROMPT, "my money")
@@ -252,6 +253,7 @@ async def test_a_ctrl_c_at_the_instant_of_the_word_cancelling_loses_neither_chat
     [("cancel(self, id)", "cancelled"), ("asyncio.Event().wait()", "completed")],
     ids=["stored", "never answered"],
 )
+@pytest.mark.slow
 async def test_a_double_tap_on_ctrl_c_cancels_the_run_or_says_that_it_may_not_have(shell, storing, end):
     (shell.folder / "hasty.py").write_text(DOUBLE_TAP.format(storing=storing))
     terminal = shell.terminal("chat", "hasty.py:cashier")
@@ -374,6 +376,7 @@ async def test_a_user_waits_for_an_owner_and_is_shown_no_arguments(shell, remote
     assert "cents" not in terminal.screen
 
 
+@pytest.mark.slow
 async def test_a_reply_goes_on_when_the_gateway_comes_back(shell, gateway, remote):
     terminal = remote("halting")
     await terminal.answer(PROMPT, "hi")

@@ -108,6 +108,7 @@ async def test_serve_answers_on_a_declared_channel(shell, server):
     assert done.code == 0 and SECRET not in done.err
 
 
+@pytest.mark.slow
 async def test_a_declared_mcp_server_gets_its_secret_and_its_approval_names_the_profile(shell, server):
     (shell.folder / "keeper.py").write_text(
         "import os\nfrom mcp.server import MCPServer\nserver = MCPServer('keeper')\n"

@@ -44,6 +44,7 @@ async def test_a_killed_refund_is_reconciled_by_a_second_worker_and_paid_once(sh
     assert_gone([first, second])
 
 
+@pytest.mark.slow
 async def test_it_runs_twice_on_one_database_and_leaves_other_runs_alone(shell):
     for _ in range(2):
         await shell("demo", "--url", "sqlite:///kept.db")
@@ -52,6 +53,7 @@ async def test_it_runs_twice_on_one_database_and_leaves_other_runs_alone(shell):
     assert runs[0]["agent"] != runs[1]["agent"]
 
 
+@pytest.mark.slow
 async def test_a_real_model_chooses_the_refund_and_is_denied_a_second(shell, server):
     server.answer(Chat().reply("", REFUND), Chat().reply("", REFUND), Chat().reply("All done."))
     done = await shell("demo", *MODEL)
@@ -59,6 +61,7 @@ async def test_a_real_model_chooses_the_refund_and_is_denied_a_second(shell, ser
     assert done.out.count("-$12.50") == 1
 
 
+@pytest.mark.slow
 async def test_it_fails_if_no_refund_is_made(shell, server):
     server.answer(Chat().reply("No."))
     done = await shell("demo", *MODEL, code=1)
@@ -66,6 +69,7 @@ async def test_it_fails_if_no_refund_is_made(shell, server):
     assert_gone(workers(done.out))
 
 
+@pytest.mark.slow
 async def test_sigterm_leaves_no_worker_and_no_unfinished_run(shell, server):
     server.answer(Stream([], end="silent"))
     process = shell.start("demo", *MODEL, "--url", "sqlite:///kept.db")
@@ -78,6 +82,7 @@ async def test_sigterm_leaves_no_worker_and_no_unfinished_run(shell, server):
     assert [run["status"] for run in runs] == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_a_database_or_model_that_cannot_work_is_refused(shell):
     await shell.refused(
         2, {"demo --url memory://": "lives in one process", "demo --model gpt": "provider:name"}

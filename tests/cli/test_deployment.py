@@ -21,6 +21,7 @@ def test_a_container_has_time_to_drain(name):
 
 
 @pytest.mark.parametrize("durable_kind", ["redis"], indirect=True)
+@pytest.mark.slow
 async def test_the_services_serve_the_starter_pass_their_checks_and_stop(shell, server, database):
     await shell("init", "--model", "openai-compatible:tiny")
     (shell.folder / ".env").write_text("PERDURE_TOKEN=0123456789abcdef")

@@ -5,6 +5,8 @@ import sys
 from contextlib import closing
 from importlib.metadata import version
 
+import pytest
+
 
 async def test_the_module_is_the_same_command(shell):
     done = await shell("--version", command=[sys.executable, "-m", "perdure"])
@@ -105,6 +107,7 @@ async def test_unknown_ids_and_reused_ones_have_their_own_codes(shell, rt):
     )
 
 
+@pytest.mark.slow
 async def test_a_damaged_event_is_named_with_the_way_to_check_it(shell):
     url = "sqlite:///edited.db"
     await shell("run", "shop.py:echo", "hi", "--id", "r", "--url", url)

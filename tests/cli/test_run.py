@@ -116,6 +116,7 @@ async def test_sigterm_lets_the_tool_finish_and_leaves_the_run_to_be_continued(s
     assert shell.effects == ["charge"]
 
 
+@pytest.mark.slow
 async def test_a_reader_that_goes_away_ends_the_command_quietly(shell):
     command = [COMMAND, "run", "shop.py:echo", "hi", "--stream"]
     popen = shell.popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -125,6 +126,7 @@ async def test_a_reader_that_goes_away_ends_the_command_quietly(shell):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("command", [None, [str(COMMAND)]], ids=["forked", "spawned"])
+@pytest.mark.slow
 def test_a_command_does_not_outlive_a_test_that_is_killed(shell, command):
     script = f"""
 import contextlib, pathlib, sys

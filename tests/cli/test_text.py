@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.cli.shop import NASTY
 from tests.support.waiting import reaches
 
@@ -31,6 +33,7 @@ async def test_listings_escape_text_and_json_keeps_it_exactly(shell, rt):
     assert document.json["events"][0]["data"]["input"] == NASTY
 
 
+@pytest.mark.slow
 async def test_an_encoding_that_lacks_a_character_does_not_crash_the_command(shell):
     shell.env["PYTHONIOENCODING"] = "ascii"
     assert (await shell("run", "shop.py:echo", b"caf\xc3\xa9 \xff")).out == "You said: caf\\xe9 \\udcff\n"

@@ -84,6 +84,7 @@ async def test_doctor_finds_a_missing_key_and_a_dead_redis_and_shows_no_secret(s
     assert "present: OPENAI_API_KEY" in done.out and "hunter2" not in done.out + done.err
 
 
+@pytest.mark.slow
 async def test_the_demo_works_on_postgresql(shell, postgres_url):
     async with new_database(postgres_url) as url:
         assert "SIGKILL" in (await shell("demo", "--url", url)).out
@@ -125,6 +126,7 @@ async def work(url):
         (True, "{all}; REVOKE CONNECT ON DATABASE {name} FROM PUBLIC", "CONNECT"),
     ],
 )
+@pytest.mark.slow
 async def test_the_advised_grants_are_all_that_a_role_lacks(shell, limited, adviser, migrated, setup, grant):
     url, admin, own_url = limited
     if migrated:

@@ -40,6 +40,7 @@ async def test_questions_of_the_whole_tree_are_asked_on_a_terminal(shell):
     assert '["<42>", 7]' in terminal.screen
 
 
+@pytest.mark.slow
 async def test_an_answered_child_goes_on_though_its_sibling_still_waits(shell):
     paused = await shell("run", "team.py:pair", "--id", "r", code=3)
     assert paused.err.count("expects  text") == 2
@@ -60,6 +61,7 @@ async def test_signals_carry_json_or_text_and_an_id_counts_once(shell):
     await shell.refused(6, {"signal r news": "was not delivered"})
 
 
+@pytest.mark.slow
 async def test_show_keeps_a_wide_tree_and_a_long_life_short(shell):
     async with shell.connect(team.crowd, team.total, team.monitor) as rt:
         await rt.run("crowd", 30, id="wide")
@@ -111,6 +113,7 @@ async def test_run_says_where_the_code_raised_and_which_agent_it_lacks(shell):
     await shell.start("run", "flows.py:orphan").says("has no agent scuot")
 
 
+@pytest.mark.slow
 async def test_run_stops_at_a_diverged_child_and_goes_on_with_matching_code(shell):
     file, command = shell.folder / "flows.py", ("run", "flows.py:parent", "--id", "r")
     file.write_text(FLOWS)

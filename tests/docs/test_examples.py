@@ -65,6 +65,7 @@ def scene(function):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
 )
+@pytest.mark.slow
 def test_examples(page, request, monkeypatch, capsys, cached_bytecode):
     for provider in PROVIDERS:
         monkeypatch.setitem(PROVIDERS, provider, StandIn)

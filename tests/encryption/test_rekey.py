@@ -71,6 +71,7 @@ async def test_runs_and_searches_go_on_through_a_rotation(site):
 
 
 @only("sqlite")
+@pytest.mark.slow
 async def test_the_command_is_killed_halfway_and_run_again(site, cached_bytecode):
     async with site.client(None) as rt:
         await asyncio.gather(*(rt.start("marker_echo", MARKER, id=f"{n:04}") for n in range(1000)))
@@ -140,6 +141,7 @@ async def test_documents_are_found_by_keyed_terms_and_follow_their_files(site, t
     assert [each for each in await site.leaks() if not each.startswith("redis")] == []
 
 
+@pytest.mark.slow
 async def test_a_database_of_the_first_release_is_sealed_and_its_runs_finish(url, recorded, tmp_path):  # noqa: F811
     site = Site({"url": url}, tmp_path)
     assert await site.leaks("The van is broken")
@@ -162,6 +164,7 @@ async def test_a_database_of_the_first_release_is_sealed_and_its_runs_finish(url
 
 
 @only("postgres")
+@pytest.mark.slow
 async def test_the_copy_of_a_sealed_file_is_sealed(site):
     source = Site({"url": f"sqlite:///{site.folder}/source.db"}, site.folder)
     async with source.connect(OLD) as rt:

@@ -39,6 +39,7 @@ def payments(fleet):
 
 
 @pytest.mark.parametrize("effect", ["read", "idempotent"])
+@pytest.mark.slow
 async def test_a_repeatable_tool_runs_again_with_the_same_key_unless_its_result_was_committed(
     fleet, client, effect
 ):
@@ -72,6 +73,7 @@ async def test_reconcile_settles_every_crash_without_a_person(fleet, client):
     assert payments(fleet) == dict.fromkeys(POINTS, 1)
 
 
+@pytest.mark.slow
 async def test_an_approval_outlives_its_worker_and_can_be_granted_while_none_is_alive(fleet, client):
     worker = await fleet.add()
     run = await client.start("approved", "a")
@@ -102,6 +104,7 @@ async def test_a_paused_worker_is_fenced_and_its_late_result_settles_the_doubt(f
     assert paused.poll() is other.poll() is None
 
 
+@pytest.mark.slow
 async def test_a_result_that_comes_after_a_persons_decision_is_kept_and_settles_nothing(fleet, client):
     fleet.trap("paid", "a")
     paused = await fleet.add(lease=LEASE)
@@ -118,6 +121,7 @@ async def test_a_result_that_comes_after_a_persons_decision_is_kept_and_settles_
     assert await run.result() == answer == "Result: Failed: A person found that the call failed."
 
 
+@pytest.mark.slow
 async def test_sigterm_lets_a_tool_finish_past_the_lease_and_leaves_no_doubt(fleet, client):
     fleet.trap("paid", "a")
     leaving = await fleet.add(lease=LEASE)
@@ -134,6 +138,7 @@ async def test_sigterm_lets_a_tool_finish_past_the_lease_and_leaves_no_doubt(fle
     assert not {"run.recovered", "request.opened"} & set(await kinds(run))
 
 
+@pytest.mark.slow
 async def test_a_run_that_keeps_killing_its_worker_is_blocked_and_spares_its_neighbour(fleet, client):
     fleet.trap("model1", "innocent")
     await fleet.add(lease=1)

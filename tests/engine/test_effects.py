@@ -268,6 +268,7 @@ async def test_a_large_result_goes_by_reference_and_comes_back_whole(backend):
     assert sum(len(entry.data) for entry in await backend.events.read("default", "r", 0, 100)) < 2000
 
 
+@pytest.mark.slow
 async def test_a_tool_that_blocks_the_event_loop_past_the_lease_keeps_its_run(connect):
     async def block():
         threading.Event().wait(2.5)

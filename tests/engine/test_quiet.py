@@ -100,6 +100,7 @@ async def test_a_person_is_asked_about_an_attempt_that_never_ends(connect, clock
             finish.set()
 
 
+@pytest.mark.slow
 async def test_the_call_of_a_paused_worker_is_not_repeated_however_often_reconcile_misses_it(fleet, client):
     fleet.trap("entered", "r")
     await fleet.add(lease=1)

@@ -92,6 +92,7 @@ async def test_history_comes_in_pages_that_join_up_at_every_size(connect):
             await rt.history("a", "t", before="nonsense")
 
 
+@pytest.mark.slow
 async def test_each_turn_stores_the_same_however_long_the_thread_is(backend):
     agent = Agent("a", model=FunctionModel(lambda messages: "y" * 1000))
     async with perdure.connect(backend, agents=[agent]) as rt:

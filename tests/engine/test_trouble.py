@@ -172,6 +172,7 @@ async def test_a_call_whose_approval_was_withdrawn_by_a_failure_asks_again_after
         await run.cancel(force=True)
 
 
+@pytest.mark.slow
 async def test_a_worker_whose_event_loop_is_stuck_gives_its_runs_up_without_aborting_its_tool(database):
     stuck, taken, aborted = threading.Event(), threading.Event(), []
 

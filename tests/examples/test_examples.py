@@ -166,6 +166,7 @@ async def test_the_assistant_plans_from_its_memory_and_notes_and_reminds(connect
         ("personal_assistant", "Reminder: Book Green Table (restaurants.md, line 5)"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs_by_itself(name, ending, tmp_path):
     command = [sys.executable, ROOT / "examples" / f"{name}.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)

@@ -132,6 +132,7 @@ async def test_a_full_queue_has_room_again_when_a_run_ends(limited):
 
 
 @logic
+@pytest.mark.slow
 async def test_a_long_queue_is_bounded_by_a_recent_count(limited, clock):
     async with limited(network={"runs_per_tenant": 1002}) as rt:
         runs = [await rt.start("a") for _ in range(1000)]
@@ -273,6 +274,7 @@ async def compete(database):
             await rt.tenant("cap").run(brief, "go")
 
 
+@pytest.mark.slow
 async def test_limits_hold_across_processes(database):
     command, pipe = [sys.executable, "-m", __name__, json.dumps(database)], asyncio.subprocess.PIPE
     async with sharing(database) as rt:

@@ -101,6 +101,7 @@ def random_replies(seed):
     return reply
 
 
+@pytest.mark.slow
 async def test_random_histories_cut_at_every_budget_make_valid_requests_in_every_format(server):
     """It takes every fifth window, and under PERDURE_TEST_ALL=1 every one."""
     windows = range(400, 700, 1 if os.environ.get("PERDURE_TEST_ALL") == "1" else 5)
@@ -134,6 +135,7 @@ async def test_random_histories_cut_at_every_budget_make_valid_requests_in_every
         await model.aclose()
 
 
+@pytest.mark.slow
 async def test_a_thread_of_2000_turns_stays_in_its_window_and_opens_from_its_last_summary(monkeypatch):
     bot = Agent("bot", model=ScriptedModel([f"Reply {n}" for n in range(2001)], context_window=400))
     async with open_backend("memory://") as backend:
@@ -177,6 +179,7 @@ class Changing(Augment):
 
 
 @each_wire
+@pytest.mark.slow
 async def test_the_bytes_of_a_prefix_survive_turns_replays_steering_and_a_handoff(wire, server, tmp_path):
     model = model_for(wire, server)
     second = Agent("second", model=model, tools=[pay], augments=[Changing()])

@@ -23,6 +23,7 @@ from tests.workflows.test_budgets import endless
 
 
 @pytest.mark.parametrize("how", ["delete", "prune"])
+@pytest.mark.slow
 async def test_a_message_that_comes_meanwhile_finds_the_whole_thread_or_none(connect, how):
     async with connect(worker=False) as rt:
         runs = await asyncio.gather(*(rt.start("a", "old", thread="t", delay=999) for _ in range(120)))

@@ -112,6 +112,7 @@ async def test_a_forgotten_persons_marker_is_in_no_dump_file_or_redis_key(databa
 @pytest.mark.parametrize(
     ("durable_kind", "artifacts"), [("sqlite", "artifacts"), ("redis", None)], indirect=["durable_kind"]
 )
+@pytest.mark.slow
 async def test_a_person_is_forgotten_in_a_sealed_database_too(database, tmp_path, artifacts):
     settings = {
         **markers.SETTINGS,
@@ -158,6 +159,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("durable_kind", ["sqlite", "redis"], indirect=True)
+@pytest.mark.slow
 async def test_a_forget_that_is_killed_is_finished_by_the_next(database, tmp_path):
     """It dies just after a transaction, before that thread's cached pages or artifacts have gone."""
     options = {**database, "settings": {**markers.SETTINGS, "artifacts": str(tmp_path / "artifacts")}}
@@ -178,6 +180,7 @@ async def test_a_forget_that_is_killed_is_finished_by_the_next(database, tmp_pat
 class Died(BaseException): ...
 
 
+@pytest.mark.slow
 async def test_wherever_forget_stops_the_next_one_finishes():
     agent = obedient(Memories())
     for survived in itertools.count():

@@ -237,6 +237,7 @@ async def can_get_paid(approval, rules, people):
     return False
 
 
+@pytest.mark.slow
 async def test_adding_a_policy_never_lets_through_a_call_that_was_stopped():
     outcomes = set()
     for seed in range(120):

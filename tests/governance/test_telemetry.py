@@ -116,6 +116,7 @@ def attributes(span):
 OBSERVED = "from tests.governance.observed import *\n"
 
 
+@pytest.mark.slow
 async def test_a_run_whose_worker_is_killed_has_one_connected_trace(receiver, worker):
     start = """
         with trace.get_tracer("app").start_as_current_span("request"):
@@ -155,6 +156,7 @@ async def test_a_run_whose_worker_is_killed_has_one_connected_trace(receiver, wo
 
 
 @pytest.mark.parametrize("content", [False, True])
+@pytest.mark.slow
 async def test_spans_have_content_only_on_request_and_errors_redacted(receiver, content):
     options = "agents=[clerk], redact=lambda text: text.replace('hunter2', '***')"
     receiver.script(
@@ -194,6 +196,7 @@ async def test_a_run_that_is_resumed_and_restarts_stays_in_its_trace(receiver):
     assert (await receiver.agrees_with_stats()).steps_per_run.count == 3
 
 
+@pytest.mark.slow
 def test_the_applications_provider_is_used_and_its_sampler_keeps_traces_whole(receiver):
     before = """
         from opentelemetry.sdk.trace import TracerProvider, export, sampling
@@ -211,6 +214,7 @@ def test_the_applications_provider_is_used_and_its_sampler_keeps_traces_whole(re
     assert receiver.spans == []
 
 
+@pytest.mark.slow
 def test_a_span_processor_that_raises_does_not_harm_the_run(receiver):
     before = """
         from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -224,16 +228,19 @@ def test_a_span_processor_that_raises_does_not_harm_the_run(receiver):
     assert "RuntimeError" in receiver.script(body, OBSERVED + dedent(before), "agents=[clerk]").stderr
 
 
+@pytest.mark.slow
 def test_nothing_is_imported_unless_asked_for(receiver):
     before = "import perdure.testing\nagent = perdure.Agent('a', model=perdure.testing.ScriptedModel(['Hi']))"
     body = "await rt.run(agent, 'x')\nassert 'opentelemetry' not in sys.modules"
     receiver.script(body, before, "agents=[agent]", OTEL_EXPORTER_OTLP_ENDPOINT="")
 
 
+@pytest.mark.slow
 def test_an_endpoint_without_the_extra_gets_a_warning(receiver):
     assert "[otel] extra" in receiver.script("pass", "sys.modules['opentelemetry.sdk'] = None").stderr
 
 
+@pytest.mark.slow
 def test_a_reply_that_middleware_holds_back_stays_out_of_the_models_span(receiver):
     hold = """
 class Hold(perdure.Middleware):

@@ -71,6 +71,7 @@ async def test_a_wrong_url_is_explained_without_its_password(server, tmp_path, f
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
+@pytest.mark.slow
 async def test_commits_are_synced_even_on_a_server_that_does_not_by_default(server):
     async with perdure.connect(server.url, worker=False) as rt:
         runs = [await rt.start("nobody", "hi") for _ in range(5)]
@@ -129,6 +130,7 @@ async def test_connections_that_the_server_ended_or_that_sat_idle_are_replaced(u
         assert len(await rt.runs()) == 3
 
 
+@pytest.mark.slow
 async def test_a_cancel_just_as_the_socket_opens_logs_nothing_and_leaves_no_connection(
     url, sql, monkeypatch, own_log
 ):

@@ -164,6 +164,7 @@ async def test_every_table_is_copied_and_unfinished_runs_finish_with_no_effect_r
     assert cli.effects == [*effects, "refund 900", first_try]
 
 
+@pytest.mark.slow
 async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_that_is_undone(cli, url, sql):
     crash = ("run", "shop.py:crasher", "hi", "--id", "r")
     cli.env["PERDURE_LEASE"] = "600"
@@ -191,6 +192,7 @@ async def test_a_dead_workers_run_is_taken_over_and_the_file_is_refused_until_th
 
 
 @pytest.mark.parametrize("moment", ["NOT DEFERRABLE", "INITIALLY DEFERRED"], ids=["copying", "committing"])
+@pytest.mark.slow
 async def test_a_copy_that_is_killed_leaves_nothing_and_can_be_made_again(cli, url, sql, moment):
     await one_run(cli)
     await cli("migrate", "--url", url)
@@ -211,6 +213,7 @@ async def test_a_copy_that_is_killed_leaves_nothing_and_can_be_made_again(cli, u
     assert (await cli("copy", SOURCE, "--url", url, "--json")).json["rows"]["runs"] == 1
 
 
+@pytest.mark.slow
 async def test_what_cannot_be_copied_is_refused_with_the_way_out_and_no_password(cli, url, sql):
     await one_run(cli)
     url += f"{'&' if '?' in url else '?'}{'ssl' * bool(urlsplit(url).password)}password=swordfish"
@@ -244,6 +247,7 @@ async def test_what_cannot_be_copied_is_refused_with_the_way_out_and_no_password
     assert len((await cli("runs", "--json")).json) == 1
 
 
+@pytest.mark.slow
 async def test_runs_that_are_left_in_the_default_file_are_warned_of_until_they_are_copied(cli, url):
     default = "sqlite:///.perdure/perdure.db"
     await cli("run", "shop.py:echo", "hi", "--url", default)

@@ -87,6 +87,7 @@ async def test_a_run_shares_the_fate_of_a_transaction_that_has_not_sent_its_begi
     assert await stored(url) == sorted(LAZY)
 
 
+@pytest.mark.slow
 async def test_a_connection_in_no_transaction_is_refused_unless_that_is_meant(url):
     await stored(url)
     names = [*LAZY, "asyncpg plain"]
@@ -161,6 +162,7 @@ with transaction.atomic():
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.slow
 async def test_djangos_connection_in_and_out_of_atomic(url, driver):
     await stored(url)
     subprocess.run([sys.executable, "-c", DJANGO, url, driver], check=True)

@@ -68,6 +68,7 @@ async def test_sigkill_puts_only_the_calls_in_flight_in_doubt(url, tmp_path):
         assert await t.finish() == await t.takeovers() == t.its_runs
 
 
+@pytest.mark.slow
 async def test_with_default_settings_a_killed_workers_lease_is_over_in_eight_seconds(url, sql, tmp_path):
     async with trial(tmp_path, url) as t:
         await t.fleet.kill(t.victim)
@@ -76,6 +77,7 @@ async def test_with_default_settings_a_killed_workers_lease_is_over_in_eight_sec
         assert await t.finish() == t.its_runs
 
 
+@pytest.mark.slow
 async def test_a_worker_stopped_past_its_lease_settles_its_own_doubts_when_it_wakes(url, tmp_path):
     async with trial(tmp_path, url, lease=3) as t:
         await t.fleet.stop(t.victim)
@@ -90,6 +92,7 @@ async def test_a_worker_stopped_past_its_lease_settles_its_own_doubts_when_it_wa
         assert t.victim.poll() is None
 
 
+@pytest.mark.slow
 async def test_sigterm_leaves_no_doubt_at_all(url, tmp_path):
     async with trial(tmp_path, url) as t:
         t.victim.terminate()
@@ -98,6 +101,7 @@ async def test_sigterm_leaves_no_doubt_at_all(url, tmp_path):
         await eventually(lambda: t.victim.poll() == 0)
 
 
+@pytest.mark.slow
 async def test_a_database_that_is_down_for_longer_than_the_lease_costs_no_run_its_worker(tmp_path):
     with Postgres() as server:
         async with trial(tmp_path, server.url, lease=4) as t:
@@ -109,6 +113,7 @@ async def test_a_database_that_is_down_for_longer_than_the_lease_costs_no_run_it
 
 
 @pytest.mark.parametrize("marker", [b"tool.started", b"tool.completed", b"run.completed"])
+@pytest.mark.slow
 async def test_a_connection_cut_between_a_commit_and_its_reply_changes_nothing(url, tmp_path, marker):
     with Proxy(url) as proxy:
         async with trial(tmp_path, url, proxy.url) as t:
@@ -117,6 +122,7 @@ async def test_a_connection_cut_between_a_commit_and_its_reply_changes_nothing(u
             assert await eventually(lambda: proxy.cuts == 3)
 
 
+@pytest.mark.slow
 async def test_a_claim_whose_reply_is_lost_strands_nothing(url, tmp_path):
     with Proxy(url) as proxy:
         async with trial(tmp_path, url, proxy.url) as t:
@@ -125,6 +131,7 @@ async def test_a_claim_whose_reply_is_lost_strands_nothing(url, tmp_path):
             assert proxy.cuts
 
 
+@pytest.mark.slow
 async def test_redis_flushed_and_then_stopped_costs_no_result(url, tmp_path):
     with Redis() as redis:
         async with trial(tmp_path, url, redis=redis.url, lease=3) as t:
@@ -136,6 +143,7 @@ async def test_redis_flushed_and_then_stopped_costs_no_result(url, tmp_path):
             assert await t.finish() == t.its_runs
 
 
+@pytest.mark.slow
 async def test_everything_works_through_pgbouncer_in_transaction_mode(url, tmp_path):
     with PgBouncer(url, default_pool_size=3) as bouncer:
         async with trial(tmp_path, bouncer.url, lease=3) as t:

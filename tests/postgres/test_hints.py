@@ -77,6 +77,7 @@ LONG = Agent(
 
 
 @pytest.mark.parametrize("fault", [None, "flush", "garble", "stop"])
+@pytest.mark.slow
 async def test_replay_reads_the_hot_journal_and_the_logs_tail_whatever_became_of_redis(
     url, sql, redis, fault
 ):
@@ -102,6 +103,7 @@ async def test_replay_reads_the_hot_journal_and_the_logs_tail_whatever_became_of
         assert fault == "stop" or await cache.keys("perdure:*") == []
 
 
+@pytest.mark.slow
 async def test_a_burst_of_replays_waits_for_the_connections_to_redis(url, redis):
     few = f"{redis.url}{'&' if '?' in redis.url else '?'}max_connections=3"
     async with open_backend(url, redis=few) as backend, aioredis.from_url(redis.url) as cache:
@@ -115,6 +117,7 @@ async def test_a_burst_of_replays_waits_for_the_connections_to_redis(url, redis)
 
 
 @pytest.mark.parametrize("option", ["ssl_cert_reqs=none", "decode_responses=true"])
+@pytest.mark.slow
 async def test_a_redis_url_with_an_option_that_does_not_suit_us_blocks_no_run(url, redis_url, option):
     redis = f"{redis_url}{'&' if '?' in redis_url else '?'}{option}"
     async with perdure.connect(url, redis=redis, agents=[LONG], settings={"keep_parked": 0}) as rt:

@@ -1,5 +1,7 @@
 """With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
 
+import pytest
+
 import perdure
 from perdure.infrastructure.postgres import commit_encoding
 from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
@@ -30,6 +32,7 @@ async def reads(sql, statement, *arguments):
     return found, {name: rows - before[name][1] for name, scans, rows in after if scans > before[name][0]}
 
 
+@pytest.mark.slow
 async def test_claims_and_history_use_their_indexes(url, sql):
     claim = f"SELECT (run).id FROM perdure.claim('w', '{{parrot}}', '{{NULL}}', 10, 2e9, '', {FORMAT}, NULL)"
     async with perdure.connect(url, agents=[parrot]) as rt:
@@ -53,6 +56,7 @@ async def test_claims_and_history_use_their_indexes(url, sql):
         assert scanned.keys() == {"runs_by_turn", "events_pkey"} and sum(scanned.values()) < 30
 
 
+@pytest.mark.slow
 async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(url, sql):
     async def crowd(name, size):
         ids = [f"{name}{n}" for n in range(size)]
@@ -92,6 +96,7 @@ async def test_a_crowd_is_started_claimed_and_ended_without_reading_the_parked(u
     assert await crowd("late", 20) < 20 * 25
 
 
+@pytest.mark.slow
 async def test_a_users_runs_and_threads_are_found_by_their_prefix(url, sql):
     class Watched:
         async def rows(self, statement, *arguments):
@@ -115,6 +120,7 @@ async def test_a_users_runs_and_threads_are_found_by_their_prefix(url, sql):
         assert "runs_by_thread" in pool.scanned and sum(pool.scanned.values()) < 60, analyzed
 
 
+@pytest.mark.slow
 async def test_a_whole_run_reads_a_few_rows_however_many_are_parked(url, sql):
     async def rows_read():
         others = """SELECT count(*) = 1 FROM pg_stat_activity
@@ -138,6 +144,7 @@ async def test_a_whole_run_reads_a_few_rows_however_many_are_parked(url, sql):
     assert await rows_read() < 20_000
 
 
+@pytest.mark.slow
 async def test_erasing_reads_each_of_its_rows_a_few_times_and_no_others(url, sql):
     tree = """
         INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority,

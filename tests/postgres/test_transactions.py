@@ -51,6 +51,7 @@ async def test_a_rollback_starts_nothing_and_a_commit_starts_runs_in_order(url, 
 
 
 @pytest.mark.parametrize("input", ["small\0", "x" * 100_000], ids=["small", "large"])
+@pytest.mark.slow
 async def test_enqueueing_an_id_again_is_harmless_unless_the_input_differs(url, enqueue, input):
     async with perdure.connect(url, agents=[parrot]) as rt:
         assert await enqueue([input, input], id="x", thread="t") == ["x", "x"]
@@ -79,6 +80,7 @@ async def test_an_open_transaction_does_not_hold_up_the_thread_that_it_enqueued_
         assert await (await rt.get(id)).result() == "first,second"
 
 
+@pytest.mark.slow
 async def test_starting_an_id_that_an_open_transaction_has_enqueued_holds_up_no_other_run(url, sql):
     async with perdure.connect(url, agents=[parrot]) as rt:
         async with sql.transaction():

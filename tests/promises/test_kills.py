@@ -27,6 +27,7 @@ async def killed(*arguments):
     assert await process.wait() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 async def test_a_kill_after_a_memory_task_fact_or_schedule_is_written_leaves_it_written_once(url):
     fact = {"subject": "Ann", "relation": "likes", "object": "tea"}
 
@@ -78,6 +79,7 @@ async def fork_is_whole_and_single(rt):
 
 @pytest.mark.parametrize("durable_kind", ["sqlite"], indirect=True)
 @pytest.mark.parametrize(("when", "copied"), [("before", 0), ("after", 2)])
+@pytest.mark.slow
 async def test_a_killed_fork_is_whole_or_absent_and_can_be_asked_for_again(url, when, copied):
     async with perdure.connect(url, agents=[parrot]) as rt:
         await rt.run(parrot, LARGE, thread="a")

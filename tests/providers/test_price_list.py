@@ -51,6 +51,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 def test_the_price_list_is_not_loaded_on_the_event_loop(server):
     printed = subprocess.check_output([sys.executable, "-c", LOADING, server.url], text=True)
     assert set(printed.split()) == {"thread"}

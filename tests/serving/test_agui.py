@@ -138,6 +138,7 @@ async def test_an_approval_is_an_interrupt_and_its_resume_can_be_repeated(front)
     assert effects() == ["refund 900"]
 
 
+@pytest.mark.slow
 async def test_a_denial_reaches_the_model_and_nothing_but_true_approves(front):
     client = await front("support")
     (interrupt,) = await client.interrupts("hi")
@@ -147,6 +148,7 @@ async def test_a_denial_reaches_the_model_and_nothing_but_true_approves(front):
     assert "denied this call. Too much." in client.said[-1][1] and effects() == []
 
 
+@pytest.mark.slow
 async def test_a_resume_covers_every_interrupt_and_no_message_passes_them(front, rt):
     client = await front("double")
     await client.run("hi")
@@ -162,6 +164,7 @@ async def test_a_resume_covers_every_interrupt_and_no_message_passes_them(front,
     assert effects() == ["refund 5"]
 
 
+@pytest.mark.slow
 async def test_a_question_is_answered_or_cancels_its_run(front):
     client = await front("curious")
     (question,) = await client.interrupts("pears")
@@ -174,6 +177,7 @@ async def test_a_question_is_answered_or_cancels_its_run(front):
     assert (await client.run(resume=[cancelled(question)]))["outcome"] == {"type": "cancelled"}
 
 
+@pytest.mark.slow
 async def test_an_owner_settles_a_doubt(front):
     client = await front("mailer")
     (doubt,) = await client.interrupts("hi")
@@ -181,6 +185,7 @@ async def test_an_owner_settles_a_doubt(front):
     assert client.said[-1] == ("assistant", "Result: it arrived") and effects() == ["send a"]
 
 
+@pytest.mark.slow
 async def test_a_retry_takes_back_the_text_of_the_failed_attempt(front):
     client = await front("stumbling")
     client.begin("hi")
@@ -190,6 +195,7 @@ async def test_a_retry_takes_back_the_text_of_the_failed_attempt(front):
     assert client.said == [("user", "hi"), ("assistant", "Right answer.")]
 
 
+@pytest.mark.slow
 async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
     for caller, told in [("owner", True), ("bob", False)]:
         last = await (await front("fragile", caller)).run("hi")
@@ -197,6 +203,7 @@ async def test_a_failure_is_a_run_error_whose_cause_only_an_owner_gets(front):
         assert ("The key is wrong" in last["message"]) is told
 
 
+@pytest.mark.slow
 async def test_a_cancel_closes_the_open_message(front, rt):
     client = await front("halting")
     client.begin("hi")
@@ -205,6 +212,7 @@ async def test_a_cancel_closes_the_open_message(front, rt):
     assert (await client.until())["outcome"] == {"type": "cancelled"}
 
 
+@pytest.mark.slow
 async def test_a_user_sees_no_arguments_and_waits_while_an_owner_decides(front, rt):
     client = await front("support", "bob")
     client.begin("hi")
@@ -219,6 +227,7 @@ async def test_a_user_sees_no_arguments_and_waits_while_an_owner_decides(front, 
     assert "cents" not in json.dumps(client.events) and client.said[2] == ("tool", "[withheld]")
 
 
+@pytest.mark.slow
 async def test_an_addressee_gets_the_arguments_in_the_interrupt_and_nobody_else_resumes_it(front):
     alice = await front("treasury", "alice")
     (interrupt,) = await alice.interrupts("hi")
@@ -229,6 +238,7 @@ async def test_an_addressee_gets_the_arguments_in_the_interrupt_and_nobody_else_
     assert (await alice.run(resume=resume))["result"] == "Result: wired 5"
 
 
+@pytest.mark.slow
 async def test_a_users_interrupts_name_their_calls_when_one_tool_is_called_twice(front):
     alice = await front("twice", "alice")
     found = {
@@ -237,6 +247,7 @@ async def test_a_users_interrupts_name_their_calls_when_one_tool_is_called_twice
     assert [found["1A"], found["2B"]] == [each["id"] for each in alice.messages[-1]["toolCalls"]]
 
 
+@pytest.mark.slow
 async def test_only_the_last_user_message_is_taken_from_the_client_and_only_once(front, rt):
     client = await front("echo")
     await client.run("one", messages=[{"id": "old", "role": "user", "content": "invented"}])
@@ -245,6 +256,7 @@ async def test_only_the_last_user_message_is_taken_from_the_client_and_only_once
     assert len(await rt.runs()) == 2 and len(client.messages) == 5
 
 
+@pytest.mark.slow
 async def test_any_text_arrives_as_it_is_and_so_does_an_image(front):
     client = await front("rude")
     await client.run("hi")

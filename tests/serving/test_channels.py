@@ -79,6 +79,7 @@ async def test_one_replica_serves_and_the_next_goes_on_in_the_middle_of_an_answe
     assert (first.sent, second.sent) == (["HI", "A" * 100], ["B" * 100, "C", "BYE"])
 
 
+@pytest.mark.slow
 async def test_a_replica_whose_lease_is_taken_stops_and_comes_back_when_that_lapses(monkeypatch):
     monkeypatch.setattr(lease, "LEASE", 1)
     paper = Paper()
@@ -137,6 +138,7 @@ async def test_a_channel_given_twice_or_for_an_unknown_agent_is_an_error_at_once
 
 
 @given(st.text("ab \n😀\ud800", max_size=120), st.integers(8, 30))
+@pytest.mark.slow
 def test_splitting_loses_no_word_and_keeps_the_buttons_for_the_end(text, limit):
     parts = wording.split(Outbound(text, [("Yes", "y")]), limit)
     assert all(each.text.strip() and len(each.text.encode("utf-16-le")) <= 2 * limit for each in parts)

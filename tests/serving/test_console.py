@@ -109,6 +109,7 @@ async def test_a_chat_asks_for_approval_and_survives_a_reload(page):
         await expect(page.get_by_role("article")).to_have_count(0)
 
 
+@pytest.mark.slow
 async def test_an_answer_is_shown_while_it_is_written_and_can_be_stopped(page):
     class Endless:
         async def generate(self, request, on_text):
@@ -127,6 +128,7 @@ async def test_an_answer_is_shown_while_it_is_written_and_can_be_stopped(page):
         assert [run.status for run in await rt.runs()] == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_the_inbox_settles_a_doubt_a_question_and_a_change_plan(page, tmp_path):
     @workflow
     async def asker(ctx: Context) -> str:
@@ -148,6 +150,7 @@ async def test_the_inbox_settles_a_doubt_a_question_and_a_change_plan(page, tmp_
         assert (tmp_path / "notes.txt").read_text() == "Hello\n"
 
 
+@pytest.mark.slow
 async def test_a_bulk_decision_settles_only_what_is_ticked(page):
     async with console(page, support) as rt:
         for _ in range(3):
@@ -162,6 +165,7 @@ async def test_a_bulk_decision_settles_only_what_is_ticked(page):
         assert await rt.requests() == [last]
 
 
+@pytest.mark.slow
 async def test_the_timeline_follows_a_run_and_its_child(page):
     @workflow
     async def desk(ctx: Context) -> str:
@@ -182,6 +186,7 @@ async def test_the_timeline_follows_a_run_and_its_child(page):
         await expect(page.get_by_role("heading", level=1)).to_have_text("desk completed")
 
 
+@pytest.mark.slow
 async def test_another_tenants_owner_resumes_and_cancels_a_run_and_has_no_page_of_workers(page):
     mended = False
 
@@ -206,6 +211,7 @@ async def test_another_tenants_owner_resumes_and_cancels_a_run_and_has_no_page_o
         assert (await run.state()).status == "cancelled"
 
 
+@pytest.mark.slow
 async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
     @tool(approval=perdure.Approval(prompt=HOSTILE))
     def fetch(address: str) -> str:
@@ -236,6 +242,7 @@ async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
             await page.evaluate("document.body.innerHTML = '<b>parsed</b>'")
 
 
+@pytest.mark.slow
 async def test_every_page_loads_and_fits_a_phone(page):
     await page.set_viewport_size({"width": 360, "height": 740})
     async with console(page, support) as rt:
@@ -249,6 +256,7 @@ async def test_every_page_loads_and_fits_a_phone(page):
             assert await page.evaluate("document.documentElement.scrollWidth") == 360, title
 
 
+@pytest.mark.slow
 async def test_the_token_leaves_the_address_and_a_wrong_one_is_refused(page):
     async with console(page, support):
         assert "token" not in page.url
@@ -258,6 +266,7 @@ async def test_the_token_leaves_the_address_and_a_wrong_one_is_refused(page):
         await expect(page.get_by_text("That token is wrong")).to_be_visible()
 
 
+@pytest.mark.slow
 async def test_a_user_gets_no_owners_pages_and_waits_for_an_owners_approval(page):
     async with console(page, support, caller="user-1") as rt:
         await expect(page.locator("nav a")).to_have_text(["Runs", "Inbox", "Chat", "Agents"])

@@ -207,6 +207,7 @@ async def test_a_reader_that_takes_nothing_does_not_hold_up_the_run():
             assert await run.result() == text
 
 
+@pytest.mark.slow
 async def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
     @perdure.workflow
     async def hoard(ctx) -> None:
@@ -299,6 +300,7 @@ async def test_an_app_mounted_once_serves_each_runtime_in_turn_and_503_between()
         create_app("memory://")
 
 
+@pytest.mark.slow
 async def test_schemathesis_finds_no_server_error(tmp_path):
     async with perdure.connect(f"sqlite:///{tmp_path}/db", agents=[bank.chat]) as rt, served(rt) as site:
         # Known names get the requests past "not found".

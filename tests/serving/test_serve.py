@@ -54,6 +54,7 @@ async def gateway(database, *words):
 
 
 @pytest.mark.parametrize("durable_kind", ["sqlite", "redis"], indirect=True)
+@pytest.mark.slow
 async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(database, tmp_path):
     database, go_on = {**database, "token": "the-owners-token", "lease": "2"}, tmp_path / "go on"
     text, cursor, kinds = "", None, []
@@ -98,6 +99,7 @@ async def test_the_link_that_signs_in_is_shown_only_on_a_terminal():
         os.close(screen)
 
 
+@pytest.mark.slow
 async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
     database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db", "token": "the-owners"}, tmp_path / "go on"
     async with gateway(database, "--signal", "more") as (process, site):
@@ -149,6 +151,7 @@ outer = Agent("outer", model=ScriptedModel(["Hello."]), tools=[inner])
 
 
 @pytest.mark.parametrize(("more", "offered"), [([], {"outer"}), (["team.py:inner"], {"outer", "inner"})])
+@pytest.mark.slow
 async def test_an_agent_that_another_calls_is_offered_only_if_it_is_named(
     tmp_path, monkeypatch, more, offered
 ):
@@ -187,5 +190,6 @@ assert len([importlib.import_module(each.name) for each in found]) > 90
 """
 
 
+@pytest.mark.slow
 def test_other_commands_import_no_web_framework_and_no_module_needs_posix():
     subprocess.run([sys.executable, "-c", WITHOUT_POSIX], cwd=ROOT, check=True)

@@ -157,6 +157,7 @@ async def test_the_largest_photo_reaches_the_model_and_other_files_are_declined(
         assert len(await rt.runs()) == 1
 
 
+@pytest.mark.slow
 async def test_a_long_answer_arrives_whole_and_as_plain_text_through_429s_and_502s(api, bot):
     text = "<b>*x_ 😀😀😀 line\n" * 700 + "end"
     refusals = [None, Refusal(429, "Too Many Requests", retry_after=1), None, Refusal(502, "Bad Gateway")]
@@ -308,6 +309,7 @@ async def test_a_failure_is_told_without_internals_and_the_answer_follows_a_resu
     assert api.texts(USER) == [wording.FAILED.format(run=run.id), "mended"]
 
 
+@pytest.mark.slow
 async def test_the_token_is_in_no_log_at_any_level(api, bot, caplog):
     caplog.set_level(logging.DEBUG)
     refusals = {name: Refusal(500, f"No /bot{TOKEN}/") for name in ("getMe", "sendMessage")}
@@ -354,6 +356,7 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 async def test_after_a_kill_nothing_runs_twice_and_what_finished_meanwhile_arrives(api, tmp_path):
     url, processes = f"sqlite:///{tmp_path}/chat.db", []
 

@@ -37,6 +37,7 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
     assert kinds >= {"run.resumed", "run.retrying", "child.resuming"}
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_trace_twice_and_in_another_process():
     seeds = range(8)
     traces = {seed: simulate(seed).trace for seed in seeds}
@@ -55,6 +56,7 @@ def test_a_seed_gives_the_same_trace_twice_and_in_another_process():
 
 
 @pytest.mark.parametrize("name", BREAKAGES)
+@pytest.mark.slow
 def test_a_broken_engine_is_caught(name):
     breakage = BREAKAGES[name]
     with breakage.applied():

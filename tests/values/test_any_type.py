@@ -11,6 +11,7 @@ SEEDS_PER_TEST = 10
 
 
 @pytest.mark.parametrize("first", range(0, 60, SEEDS_PER_TEST))
+@pytest.mark.slow
 async def test_a_value_of_any_type_arrives_as_it_was_sent(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         await check(seed)

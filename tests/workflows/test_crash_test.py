@@ -32,6 +32,7 @@ def paid_once(outcome):
     assert (outcome.output, outcome.deps) == ("Paid.", [5])
 
 
+@pytest.mark.slow
 def test_the_worker_dies_on_both_sides_of_each_call_and_commit(own_log):
     checked = []
     points = crash_test(payer(), "Pay.", setup=list, check=checked.append)

@@ -298,6 +298,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 async def test_a_crash_anywhere_gives_no_false_divergence_and_no_repeated_effect(seed, monkeypatch):
     # At once or never, so that real time has no say in what a crash loses.
     monkeypatch.setattr("perdure.fabric.storage.committer.WRITE_BEHIND", 60 * (seed % 2))

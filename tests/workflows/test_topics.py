@@ -4,6 +4,8 @@ import asyncio
 import subprocess
 import sys
 
+import pytest
+
 import perdure
 from perdure import Agent, Caller, Context, workflow
 from perdure.testing import FunctionModel, settle
@@ -68,6 +70,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_a_worker_finishes_for_a_publisher_that_was_killed_halfway(tmp_path, clock):
     url, threads = f"sqlite:///{tmp_path}/db", [f"{n:05}" for n in range(10_000)]
     async with perdure.connect(url, worker=False) as rt:
