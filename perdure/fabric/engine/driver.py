@@ -9,8 +9,9 @@ lost lease, parking and ending. The loop fetches the announced mail, looks at th
 choose, and does that one thing. Nothing is awaited between the look and the start of the step.
 
 A cancel therefore meets a `once` call in one of two ways. If the call has not passed the gate
-(`effects/base.py`), it never starts. If it has, it is uninterruptible: its tool is asked to stop, the driver
-waits for its outcome, and the body gets `CancelledError` only after that outcome has been logged.
+(`effects/base.py`), it never starts, even if its intent has been recorded. If it has, it is uninterruptible:
+its tool is asked to stop, the driver waits for its outcome, and the body gets `CancelledError` only after
+that outcome has been logged.
 """
 
 import asyncio
@@ -120,7 +121,8 @@ class Driver:
             case Step.SLEEP:
                 await self._sleep(None if self._in_flight.draining else due)
             case Step.FINISH:
-                return await self._give_up_calls().commit()
+                finish = self._give_up_calls()
+                return await finish.commit()
             case Step.PARK:
                 return await self._park(now, due)
             case Step.END_WAIT:

@@ -150,7 +150,8 @@ class RunProgress:
     def _fold_result(self, key: str, data: Data) -> None:
         self.effects.pop(key, None)
         self.crashes = 0
-        if "call_id" not in data:
+        # These fields mean the same in every kind of result that has them.
+        if "call_id" not in data:  # the value goes to a workflow, which may pass it to a later call
             self.generated.receive(data.get("result", data.get("value")))
         if "usage" in data and "child" in data:
             self._child_usages[data["child"]] = data["usage"]

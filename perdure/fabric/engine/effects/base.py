@@ -9,9 +9,14 @@ changes nothing outside. It then *returns* what it wants done, and `perform` tak
 - A `Write` is a change to other runs, such as the start of a child. It is part of a commit, which the
   backend refuses if a cancel has come or the lease is lost.
 
-To add a kind of effect: give its events a type in `log/events.py`, with the one that ends it in `RESULTS`.
-Subclass `BaseEffect` in this folder, and have a method of the body's context hand it to `Replay.ask`. If it
-keeps state between events, fold that in `log/effect_progress.py`. `publish.py` is the shortest example.
+To add a kind of effect, follow `publish.py`:
+
+1. Give its events a type in `log/events.py` and a kind in the kernel. List those that end it in `RESULTS`.
+2. Subclass `BaseEffect` in this folder. Write no check for a cancel.
+3. Add a method to `workflow_context.py` and the kernel's `Context`, which makes its key and asks for it.
+
+An action is made again after a crash, so make it idempotent with `log.derive_id`. For a call that must not
+be, or that needs a client of some service, a tool is the better home: `tool.py` has all that this takes.
 """
 
 import time
@@ -145,7 +150,7 @@ class BaseEffect(ABC):
             return None
         self._refuse_interruption()  # or the body could give it up between the commit and its verdict
         verdict = await self.log.commit_unless_cancelled(write.changes, alone=write.may_be_refused)
-        self.allow_interruption()
+        self.yield_to_cancel()
         return await write.then(verdict)
 
     async def _gate_is_open(self) -> bool:
@@ -161,19 +166,19 @@ class BaseEffect(ABC):
         """Commit the intent. Gives whether the call may begin."""
         log = self.log
         mailbox = log.mailbox
-        has_had_mail = False
+        is_conditional = False  # a plain commit is cheaper, and is enough while no mail comes
         while True:
             began = time.monotonic()
             seen = mailbox.seen
             try:
-                verdict = await (log.commit_unless_cancelled() if has_had_mail else log.commit())
+                verdict = await (log.commit_unless_cancelled() if is_conditional else log.commit())
             except LeaseLost:
                 return False
             # The verdict has the run's mail counter. If that has moved, one of the messages may be a cancel.
             # Fetching them is not enough, as a client that ends the run by force takes its message away.
-            proves_no_cancel = verdict.ok and (has_had_mail or verdict.mail <= seen)
+            proves_no_cancel = verdict.ok and (is_conditional or verdict.mail <= seen)
             if not proves_no_cancel or mailbox.cancel_is_on_its_way:
-                has_had_mail = True
+                is_conditional = True
                 proves_no_cancel = False
                 await mailbox.sync()
             if mailbox.has_cancel or self.phase not in WANTED:
@@ -200,8 +205,8 @@ class BaseEffect(ABC):
 
     # What a kind of effect may use.
 
-    def allow_interruption(self) -> None:
-        """Nothing is under way outside. Raises `Abandoned` if the effect was only kept going for that."""
+    def yield_to_cancel(self) -> None:
+        """Become interruptible again, as nothing is under way outside. Raises `Abandoned` if unwanted."""
         self.scope.in_flight.allow_interruption(self)
         if self.phase not in WANTED or not self.log.held:
             raise Abandoned

@@ -186,6 +186,7 @@ class ToolCall(Call[Tool]):
         return self._conclude(outcome)
 
     def _not_started(self, tool: Tool) -> PendingEvent | None:
+        """Withdraws the intent. A body that shields the call from its cancel still gets another attempt."""
         outcome = TryAgain(not_executed("Stopped before it began."))
         if tool.rules.effect is ONCE:
             self.scope.late_results.keep(self.progress.attempt_id, outcome)
@@ -219,7 +220,7 @@ class ToolCall(Call[Tool]):
                 return self._last_event(outcome)
             case TryAgain():
                 self._record_retry(outcome)
-                self.allow_interruption()
+                self.yield_to_cancel()
             case Unknown():
                 self._unknown = outcome  # the intent stands with no outcome, so the call is in doubt
         return None
