@@ -6,7 +6,8 @@ from dataclasses import replace
 from operator import attrgetter
 from random import Random
 
-from hypothesis import HealthCheck, given, note, settings
+import pytest
+from hypothesis import HealthCheck, example, given, note, settings
 from hypothesis import strategies as st
 
 from perdure.kernel import Overlooked
@@ -382,10 +383,15 @@ async def play(kind, folder, seeds, seen):
         await pair.compare_everything()
 
 
+@pytest.mark.every_backend
 def test_a_backend_answers_as_the_in_memory_one_does(kind, tmp_path):
     seen = Counter()
 
-    @settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    # Hypothesis mixes in constants from the source that is loaded, so its draws change with unrelated edits.
+    # These two examples reach every outcome, status and answer by themselves.
+    @example([1] * 100)
+    @example([40] * 100)
+    @settings(max_examples=13, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.integers(0, 2**16), min_size=100, max_size=100))
     def agree(seeds):
         asyncio.run(play(kind, tmp_path, seeds, seen))
