@@ -103,3 +103,54 @@ async def test_the_next_worker_tells_on_end_the_same_though_a_cancel_has_come():
         async with perdure.connect(backend, agents=[parrot(second)]):
             assert await run.result() == "one"
     assert first.told == second.told == [("r", "completed", "one")]
+
+
+async def test_steering_gets_a_run_of_its_own_while_the_next_worker_calls_on_end():
+    first, second = Bill(), Bill()
+    async with open_backend("memory://") as backend, perdure.connect(backend, worker=False) as client:
+        run = await client.start("parrot", "one", id="r", thread="t")
+        async with perdure.connect(backend, agents=[parrot(first)], settings={"drain": 0}):
+            await first.inside.wait()
+        async with perdure.connect(backend, agents=[parrot(second)]):
+            await second.inside.wait()
+            later = await client.start("parrot", "two", id="s", thread="t", busy="steer")
+            second.go.set()
+            assert [await run.result(), await later.result()] == ["one", "two"]
+
+
+async def test_a_cancel_that_is_too_late_for_a_failure_holds_when_the_run_is_resumed():
+    def failing(bill):
+        @workflow(middleware=[bill])
+        async def job(ctx: Context) -> None:
+            raise ValueError("no")
+
+        return job
+
+    first, second = Bill(), Bill()
+    second.go.set()
+    async with open_backend("memory://") as backend, perdure.connect(backend, worker=False) as client:
+        run = await client.start("job", id="r")
+        async with perdure.connect(backend, agents=[failing(first)], settings={"drain": 0}):
+            await first.inside.wait()
+        await run.cancel()
+        async with perdure.connect(backend, agents=[failing(second)]):
+            assert (await run.wait()).status == "failed"
+            await run.resume()
+            assert (await run.wait()).status == "cancelled"
+
+
+async def test_an_output_with_no_room_to_spare_ends_the_run_as_on_end_is_told():
+    bill = Bill()
+    bill.go.set()
+
+    @workflow(middleware=[bill])
+    async def nest(ctx: Context, depth: int):
+        output = []
+        for _ in range(depth):
+            output = [output]
+        return output
+
+    async with perdure.connect("memory://", agents=[nest]) as rt:
+        statuses = [(await (await rt.start(nest, depth)).wait()).status for depth in range(95, 102)]
+    assert set(statuses) == {"completed", "failed"}
+    assert [status for _, status, _ in bill.told] == statuses

@@ -10,6 +10,9 @@ from perdure.kernel.messaging.events import EventKind as Kind
 
 _ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
 
+_SETBACKS = (Kind.RUN_RECOVERED, Kind.RUN_BLOCKED, Kind.RUN_RESUMED)
+"""What can be logged between a run's decision to end and its ending, if its worker dies in between."""
+
 
 async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Data, None]:
     """All the steering that the run has had. It moves from the inbox to the log, never back."""
@@ -33,8 +36,11 @@ async def steering(store: Store, tenant: str, run_id: str, id: str) -> Data | No
 async def came_too_late(store: Store, tenant: str, run_id: str, id: str) -> bool:
     """Whether the run had decided how it ends before this steering came, and so will never hear it."""
     last = await store.events.last(tenant, run_id)
-    if last and last.kind in _ENDINGS and last.seq > 2:
+    # An ending that is not the last event has been undone by a resume, and the decision with it.
+    skipped: tuple[Kind, ...] = _ENDINGS + _SETBACKS
+    while last and last.kind in skipped and last.seq > 2:
         [last] = await store.events.read(tenant, run_id, last.seq - 2, 1)
+        skipped = _SETBACKS
     if last is None or last.kind != Kind.RUN_ENDING:
         return False
     unread = await store.inbox.unread(tenant, run_id, 0, ALL)

@@ -59,10 +59,19 @@ class Finish:
             if last is None and (again := self._go_round_again()):
                 return Status.QUEUED if (await log.commit_unless_mail(*again)).ok else None
             last = last or self._last_event()
-            if scope.policies.has_end_hooks and not await closing.decide_ending(log, last):
+            if scope.policies.has_end_hooks and not (last := await self._decide(last)):
                 return None
         await scope.policies.on_end(last.decoded)
         return await end_run(scope.services, log, last)
+
+    async def _decide(self, last: PendingEvent) -> PendingEvent | None:
+        """The last event that the run is now committed to, or None if there is unfetched mail."""
+        try:
+            is_decided = await closing.decide_ending(self._log, last)
+        except Unstorable as error:
+            last = self._log.encode(events.RUN_FAILED(self._failure(error)))
+            is_decided = await closing.decide_ending(self._log, last)
+        return last if is_decided else None
 
     def _go_round_again(self) -> tuple[Changes, Transition] | None:
         """After `ctx.restart`, a failure under supervision, or steering that came with the answer."""

@@ -126,9 +126,13 @@ def decided_ending(log: RunLog) -> PendingEvent | None:
 
 
 async def decide_ending(log: RunLog, last: PendingEvent) -> bool:
-    """Commit the run to this last event, whatever comes later. Gives False if there is unfetched mail."""
+    """Commit the run to this last event, whatever comes later. Gives False if there is unfetched mail.
+
+    Raises `Unstorable` if the event only just fits the limits on a value, as the decision wraps it.
+    """
+    decision = events.RUN_ENDING({"kind": last.decoded.kind, "data": last.decoded.data})
+    ending = log.encode(decision, "The run's output")
     close_all(log)
-    ending = log.encode(events.RUN_ENDING({"kind": last.decoded.kind, "data": last.decoded.data}))
     return (await log.commit_unless_mail(Changes(events=[ending]))).ok
 
 
@@ -141,6 +145,9 @@ async def end(log: RunLog, last: PendingEvent) -> Status | None:
         _MOVES[last.decoded.kind], log.run.status, data.get("message") or data.get("reason", "")
     )
     cancels = [message.id for subject in (CANCEL, FORCE) if (message := log.mailbox.peek(subject))]
+    if ending.status is Status.FAILED:
+        # The cancel came too late. A run takes only one, so it stays unread and holds if the run is resumed.
+        cancels = []
     changes = Changes(events=[last], consume=tuple(cancels), deliver=_for_parent(log, last, ending.status))
     verdict = await log.commit_unless_mail(changes, ending, ALL_MAIL if log.progress.ending else SIGNALS)
     return ending.status if verdict.ok else None
