@@ -79,7 +79,7 @@ BREAKAGES = {
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
         seed=28,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "if self._in_doubt", "if False", seed=9),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=9),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
         closing._close_call,

@@ -27,12 +27,11 @@ async def test_a_cancel_while_a_worker_lets_go_still_drops_bodies_and_stops_the_
         await rt.start(waits, "")
         [worker] = workers
         async with asyncio.timeout(10):
-            while not worker._kept:
+            while not worker._parked._kept:
                 await asyncio.sleep(0.01)
-        worker._tasks.add(task := asyncio.create_task(cancels_the_stop()))
-        task.add_done_callback(worker._tasks.discard)
+        worker._tasks["in flight"] = asyncio.create_task(cancels_the_stop())
         stopping = asyncio.create_task(worker.stop())
         await asyncio.wait([stopping])
         assert stopping.cancelled()
-        assert not worker._kept
+        assert not worker._parked._kept
         assert worker._heartbeat._stopping
