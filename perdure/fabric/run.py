@@ -11,6 +11,7 @@ from perdure.agents.values import restore_result, validate
 from perdure.fabric.commands import control, settle
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.commands.settle import Request
+from perdure.fabric.log.events import RUN_CANCELLED, RUN_FAILED, DecodedEvent, RunCompleted
 from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
 from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE
@@ -20,7 +21,6 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import whole
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.messaging.events import Event, StreamEvent
-from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import HintKind
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.records import RunRecord, Status
@@ -29,7 +29,7 @@ from perdure.kernel.storage.codec import Codec, visible
 Output = TypeVar("Output", default=Any, covariant=True)
 
 MAX_LISTED = 10_000
-"""The most that one listing gives."""
+"""The most that one listing gives, as all of it is held in memory."""
 STATE_READS = 10
 """A tree whose requests change faster than this many reads can follow is shown as last read."""
 _ROUTINE = (CHILD, CANCEL, FORCE)
@@ -38,7 +38,7 @@ _ROUTINE = (CHILD, CANCEL, FORCE)
 
 @dataclass(frozen=True, slots=True)
 class RunState:
-    """`reason` says what an unfinished run waits for, or why a run failed or was cancelled."""
+    """A run at one moment. `reason` says what it waits for, or why it failed or was cancelled."""
 
     id: str
     agent: str
@@ -77,11 +77,11 @@ class UnreadMessage:
 
 
 async def state_of(services: Services, run: RunRecord) -> RunState:
-    open = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
-    blocked, holdup = (None, "") if open else await diagnosis.find(services, run)
+    requests = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    blocked, cause = (None, "") if requests else await diagnosis.find(services, run)
     if blocked:  # perhaps by a doubt that was opened between the two reads
-        open = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
-    reason = _reason(run) + holdup
+        requests = await settle.find(services.store, run.tenant, under=run.lineage, limit=MAX_LISTED)
+    reason = _reason(run) + cause
     if run.status is Status.RUNNING:
         live = await services.store.scheduler.workers()
         if all(worker.id != run.worker for worker in live):
@@ -93,7 +93,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         run.thread,
         run.status,
         reason,
-        tuple(open),
+        tuple(requests),
         run.spend.usage,
         created,
         updated,
@@ -107,30 +107,31 @@ def _reason(run: RunRecord) -> str:
         return run.reason
     if run.wake_at is not None:
         return f"its start time, {moment(run.wake_at)}"
-    return (
-        f"a worker that has the agent {run.agent}"
-        if run.rank is not None
-        else "the runs ahead of it on its thread"
-    )
+    if run.rank is not None:
+        return f"a worker that has the agent {run.agent}"
+    return "the runs ahead of it on its thread"
 
 
 class Run(Generic[Output]):
+    """A handle on a stored run. The run goes on without it, and `Runtime.get` gives another."""
+
     def __init__(
         self, services: Services, admission: Admission, id: str, output: Any, by_agent: bool = True
     ) -> None:
         """`by_agent` says that `output` is the agent's own type, and not one that the client asked for."""
-        self.id, self._by_agent, self._admission = id, by_agent, admission
-        self._services, self._store, self._tenant, self._output = (
-            services,
-            services.store,
-            admission.tenant,
-            output,
-        )
+        self.id = id
+        self._by_agent = by_agent
+        self._admission = admission
+        self._services = services
+        self._store = services.store
+        self._tenant = admission.tenant
+        self._output = output
 
     def __repr__(self) -> str:
         return f"<run {self.id}>"
 
     async def state(self) -> RunState:
+        """The run's status, usage and open requests, as they are now."""
         # The status and the requests are two reads, and must be of one moment. They are if the run has not
         # moved in between. Under a stream of signals it always has, and then the requests stay the same.
         run = await self._store.run(self._tenant, self.id)
@@ -171,7 +172,8 @@ class Run(Generic[Output]):
         return await self._result(just_started=False)
 
     async def _result(self, just_started: bool) -> Output:
-        store, tenant = self._store, self._tenant
+        store = self._store
+        tenant = self._tenant
         with store.hints.watch(tenant, self.id, HintKind.STATE) as watch:
             if just_started:
                 await watch.wait_for_ending(tenant, self.id)
@@ -179,15 +181,16 @@ class Run(Generic[Output]):
                 # Somebody who waits days for a result should not be thrown out by a database restart.
                 last = await store.forever.events.last(tenant, self.id)
                 if last is None:
-                    await store.run(tenant, self.id)
+                    await store.run(tenant, self.id)  # raises `RunNotFound`
                 elif last.kind in stream.ENDINGS:
                     break
                 await watch.wait()
-        data = await store.data(tenant, self.id, last)
-        if last.kind == Kind.RUN_FAILED:
-            raise RunFailed(self.id, data["code"], data["message"])
-        if last.kind == Kind.RUN_CANCELLED:
-            raise RunCancelled(self.id, data["reason"])
+        ending = DecodedEvent(last.kind, last.at, await store.data(tenant, self.id, last))
+        if failed := RUN_FAILED.of(ending):
+            raise RunFailed(self.id, failed["code"], failed["message"])
+        if cancelled := RUN_CANCELLED.of(ending):
+            raise RunCancelled(self.id, cancelled["reason"])
+        data = cast(RunCompleted, ending.data)
         output = self._output
         if "speaker" in data and self._by_agent:  # it was handed to an agent with an output of its own
             speaker = self._services.agents.get(data["speaker"])

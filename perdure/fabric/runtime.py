@@ -52,12 +52,15 @@ T = TypeVar("T", default=Any)
 
 
 class Runtime:
-    """Get one from `perdure.connect`."""
+    """Starts, finds and manages the runs of one tenant. Get one from `perdure.connect`."""
 
     def __init__(
         self, services: Services, worker: Worker | None, tenant: str = "default", access: Access | None = None
     ) -> None:
-        self._services, self._store, self._worker, self._tenant = services, services.store, worker, tenant
+        self._services = services
+        self._store = services.store
+        self._worker = worker
+        self._tenant = tenant
         self._access = access or Access()
         self._admission = Admission(services.quotas, tenant, self._access)
 
@@ -94,11 +97,13 @@ class Runtime:
         """Store a run, and give its handle. The same `id` again gives the same run."""
         if self._worker and self._worker.is_for_script:
             await self._check_executable(agent, options.get("id"))
-        return (await self._start(agent, input, options))[0]
+        run, _ = await self._start(agent, input, options)
+        return run
 
     async def _check_executable(self, agent: AgentRef, id: str | None) -> None:
         """Refuse to wait for a run whose recorded policies no live worker has, unless it has ended."""
-        name, check = agent_name(agent), self._services.policy_check
+        name = agent_name(agent)
+        check = self._services.policy_check
         if not check.missing.for_run(name):
             return
         if id is not None:
@@ -108,6 +113,7 @@ class Runtime:
         await check.check_executable(name)
 
     async def _start(self, agent: AgentRef, input: Any, options: StartOptions) -> tuple[Run[Any], bool]:
+        """The run's handle, and whether this call has made the run."""
         asked, known = self._checked(agent, input, options)
         asked = asked.admitted(known, self._store.codec)
         asked = asked.beneath(self._store.telemetry.current() if self._store.telemetry else "")
@@ -115,9 +121,8 @@ class Runtime:
         if asked.busy is Busy.INTERRUPT:
             await control.cancel_ahead(self._services, self._tenant, started.id, asked.data["caller"])
         self._claim_thread(started.thread)
-        return Run(
-            self._services, self._admission, started.id, known.profile.output if known else Any
-        ), started.new
+        output = known.profile.output if known else Any
+        return Run(self._services, self._admission, started.id, output), started.new
 
     def _checked(
         self, agent: AgentRef, input: Any, options: StartOptions
@@ -145,7 +150,9 @@ class Runtime:
         return await run._result(just_started=new)
 
     def _agent(self, agent: AgentRef) -> tuple[str, AgentProtocol[Any] | None]:
-        name, agents = agent_name(agent), self._services.agents
+        """The agent's name, and the agent itself if it is at hand."""
+        name = agent_name(agent)
+        agents = self._services.agents
         if self._worker and name not in agents:
             raise ConfigError(
                 f"This runtime has no agent {name}, only: {', '.join(agents) or 'none'}. Add it to "
@@ -251,10 +258,8 @@ class Runtime:
         With many ids, all that can be settled are, and then the first error is raised.
         """
         decision = settle.resolution(outcome, result)
-        settling = [
-            self._settle(each, RequestKind.DOUBT, decision, by)
-            for each in ([id] if isinstance(id, str) else id)
-        ]
+        ids = [id] if isinstance(id, str) else id
+        settling = [self._settle(each, RequestKind.DOUBT, decision, by) for each in ids]
         for error in await asyncio.gather(*settling, return_exceptions=True):
             if error:
                 raise error
@@ -269,7 +274,10 @@ class Runtime:
         await settle.settle(self._store, self._tenant, request, decision, by)
 
     async def _entitled(self, id: str, kind: RequestKind, by: Caller | None) -> tuple[RequestRecord, Caller]:
-        """It comes before a decision is checked, as that error would tell a stranger what is asked."""
+        """The request and its decider, if they may settle it. Raises `NotAllowed`.
+
+        Call this before checking the decision, whose errors would tell a stranger what is being asked.
+        """
         by = self._access.identify(by, "by")
         request = await settle.fetch(self._store, self._tenant, id, kind)
         settle.check_entitled(request, by)
@@ -285,11 +293,14 @@ class Runtime:
 
     async def tasks(self, agent: AgentRef, thread: str) -> list[Task]:
         """The thread's to-do board, which the `Tasks` augment keeps."""
-        address, boards = await self._address(agent, thread), await self._services.host.store(TaskStore)
+        address = await self._address(agent, thread)
+        boards = await self._services.host.store(TaskStore)
         return list(await self._store.retrying(lambda: boards.board(address)))
 
     async def _address(self, agent: AgentRef, thread: str) -> AgentId:
-        """Every method finds a thread through this, which refuses a user that of another."""
+        """The thread's address. Every method gets it here, so that a user is always refused another's
+        thread.
+        """
         address = AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
         await self._access.check_thread(self._store, address)
         return address
@@ -303,12 +314,16 @@ class Runtime:
 
     async def follow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
         """Have each publication start a run: on this thread, or without one on a new thread each time."""
-        starting.check_follower(self._agent(agent)[1])
-        follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
+        _, known = self._agent(agent)
+        starting.check_follower(known)
+        follower = await self._follower(agent, thread)
+        topic = checked_name(topic, "The topic")
         await self._store.follows.follow(follower, topic)
 
     async def unfollow(self, agent: AgentRef, topic: str, *, thread: str | None = None) -> None:
-        follower, topic = await self._follower(agent, thread), checked_name(topic, "The topic")
+        """Undo `follow`. Runs that have been started go on."""
+        follower = await self._follower(agent, thread)
+        topic = checked_name(topic, "The topic")
         await self._store.follows.unfollow(follower, topic)
 
     async def _follower(self, agent: AgentRef, thread: str | None) -> AgentId:
@@ -325,7 +340,8 @@ class Runtime:
             raise InvalidInput(f"caller= is a {type(caller).__name__}. Give a Caller.")
         id = new_id() if id is None else checked_name(id, "The publication's id")
         where = TopicId(self._tenant, checked_name(topic, "The topic"))
-        by, origin = self._access.identify(caller, "caller"), self._access.origin
+        by = self._access.identify(caller, "caller")
+        origin = self._access.origin
         if self._access.restricts(by):  # or one user could use up the id of another's publication
             id = ownership.prefix_of(by) + id
         return await self._admission.publish(
@@ -337,10 +353,8 @@ class Runtime:
     ) -> list[UnreadMessage]:
         """The signals and steering that ended runs never read. `after` is the last of the page before."""
         self._access.require_owner("list dead letters")
-        position, limit = (
-            (after.run_id, after.number) if after else ("", 0),
-            whole(limit, "limit", 1, MAX_LISTED),
-        )
+        position = (after.run_id, after.number) if after else ("", 0)
+        limit = whole(limit, "limit", 1, MAX_LISTED)
         dead = await self._store.inbox.dead(self._tenant, (SIGNAL, STEER), position, limit)
         return [UnreadMessage.of(each, self._store.codec) for each in dead]
 
@@ -371,11 +385,11 @@ class Runtime:
         await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up))
 
     async def schedules(self) -> list[Schedule]:
-        """By name."""
+        """The schedules, in the order of their names."""
         return await schedules.find(self._store, self._tenant, user=self._access.user)
 
     async def unschedule(self, name: str) -> bool:
-        """Gives whether there was such a schedule. Its runs go on."""
+        """Remove a schedule, and return whether there was one. Its runs go on."""
         name = checked_name(name, "The schedule's name")
         return await schedules.remove(self._store, self._tenant, name, self._access.user)
 
@@ -445,4 +459,5 @@ class Runtime:
 
 
 def _names(**names: str | None) -> dict[str, str]:
+    """The filters that were given, each checked as a name."""
     return {what: checked_name(name, what) for what, name in names.items() if name is not None}

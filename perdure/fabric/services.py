@@ -23,7 +23,7 @@ from perdure.kernel.runtime.backend import Presence
 from perdure.kernel.tools.tool import Tool
 
 MAX_ERROR = 8000
-"""The characters of an error's text that are kept."""
+"""The characters of an error's text that are kept. One may quote a whole response, and models read it."""
 
 
 class ToolWrapper:
@@ -35,6 +35,8 @@ class ToolWrapper:
 
 @dataclass(kw_only=True, frozen=True)
 class Services:
+    """The store, the agents and the settings that all of a process's runs and commands share."""
+
     store: Store
     quotas: Quotas
     agents: Mapping[str, AgentProtocol[Any]]
@@ -69,10 +71,12 @@ class Services:
 
     @property
     def augments(self) -> list[Augment]:
+        """The augments of the runtime and of its agents, each once."""
         every = [self.extensions, *(agent.profile.extensions for agent in self.agents.values())]
         return list({id(each): each for extensions in every for each in extensions.augments}.values())
 
     async def deps_for(self, meta: RunMeta) -> Any:
+        """A run's `deps`. If the application gave a function, that makes them for each run."""
         if callable(self.deps) and (inspect.isroutine(self.deps) or isinstance(self.deps, partial)):
             return await resolved(self.deps(meta))
         return self.deps
@@ -88,7 +92,7 @@ class Services:
         return await self.store.forever.retrying(partial(presence.is_present, worker))
 
     def error_text(self, error: BaseException | str) -> str:
-        """What may be stored, logged or shown to a model."""
+        """The error without secrets and cut short, as it may be stored, logged or shown to a model."""
         text = self.redactor.redact(error)
         return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + "... (cut)"
 
@@ -98,8 +102,8 @@ class Services:
         task.add_done_callback(self._background.discard)
 
     async def close(self, grace: float) -> None:
-        """Give those tasks `grace` seconds, and then cancel them."""
+        """Give the adopted tasks `grace` seconds, and then cancel them."""
         if self._background and grace > 0:
             await asyncio.wait(self._background, timeout=grace)
         if cancelled := [task for task in self._background if task.cancel()]:
-            await asyncio.wait(cancelled, timeout=1)
+            await asyncio.wait(cancelled, timeout=1)  # a task that ignores its cancel must not hang the exit

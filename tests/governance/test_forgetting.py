@@ -191,14 +191,14 @@ async def test_wherever_forget_stops_the_next_one_finishes():
             await (await rt.start(clerk, HERS, caller=ALICE)).wait()
             await rt.schedule("hers", agent, HERS, cron="0 0 1 1 *", caller=ALICE)
         async with perdure.connect(backend, worker=False) as rt:
-            calls, ask = itertools.count(), rt._store.ask
+            calls, retrying = itertools.count(), rt._store.retrying
 
-            def mortal(*arguments, ask=ask, calls=calls, survived=survived):
+            def mortal(*arguments, retrying=retrying, calls=calls, survived=survived):
                 if next(calls) >= survived:
                     raise Died
-                return ask(*arguments)
+                return retrying(*arguments)
 
-            rt._store.ask = mortal
+            rt._store.retrying = mortal
             try:
                 await rt.forget(ALICE.id)
                 break

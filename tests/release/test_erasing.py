@@ -67,7 +67,7 @@ async def test_steering_forks_and_budgets_are_read_from_the_logs_of_runs_that_di
     backend, alice = Earlier(), Caller("alice")
     erasure, backend.erasure = backend.erasure, None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forking, "_SPOKEN", tuple(set(forking._SPOKEN) - {"caller"}))
+        patch.setattr(forking, "_COPIED_FIELDS", tuple(set(forking._COPIED_FIELDS) - {"caller"}))
         async with perdure.connect(backend, agents=[parrot, clerk, boss]) as rt:
             await rt.run(boss, thread="boss")
             await rt.run(parrot, "before her", thread="t")

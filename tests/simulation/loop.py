@@ -119,7 +119,7 @@ class HeartbeatTask:
         self._heartbeat = target.__self__
 
     def start(self):
-        task = asyncio.create_task(self._heartbeat._live())
+        task = asyncio.create_task(self._heartbeat._beat_until_stopped())
         task.add_done_callback(lambda _: self._heartbeat._stopped.set_result(None))
 
 

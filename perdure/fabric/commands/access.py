@@ -7,6 +7,8 @@ from perdure.fabric.commands import ownership
 from perdure.fabric.commands.origin import Origin
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
 from perdure.fabric.commands.starting import Start
+from perdure.fabric.log.events import RunStarted
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
 from perdure.kernel.core.identity import OWNER, AgentId, Caller, Trust
@@ -15,7 +17,10 @@ from perdure.kernel.runtime.records import RunRecord
 
 @dataclass(frozen=True)
 class Access:
-    """Without a transport the calls are the application's own, and reach everything."""
+    """Who calls through one `Runtime`, and the checks that keep them to what is theirs.
+
+    Without a transport the calls are the application's own, and reach everything.
+    """
 
     transport: str | None = None
     caller: Caller | None = None
@@ -29,10 +34,11 @@ class Access:
         return self.caller if self.caller and self.restricts(self.caller) else None
 
     def restricts(self, caller: Caller) -> bool:
+        """Whether this caller is kept from other callers' ids, threads and schedules."""
         return self.transport is not None and caller.trust is not Trust.OWNER
 
     def identify(self, caller: Caller | None, option: str) -> Caller:
-        """Only in process does no caller mean the owner."""
+        """Who makes a call that named `caller` in its `option`. Only in process does None mean the owner."""
         if self.caller and caller not in (None, self.caller):
             raise NotAllowed(f"This runtime acts for {self.caller.id} alone. Leave {option}= out.")
         if caller is None and self.caller is None and self.transport:
@@ -43,12 +49,13 @@ class Access:
 
     def marked(self, asked: Start) -> Start:
         """The same start with its origin, and with the rule that its id and thread must pass."""
-        origin, rule = self.origin, {}
-        if self.restricts(asked.data["caller"]):
-            rule = {PRIVACY: self.privacy}
+        origin = self.origin
         if self.privacy is Privacy.SHARED:
             origin = replace(origin, group=asked.thread or asked.id)
-        return replace(asked, data={**asked.data, **origin.fields(), **rule})
+        data: RunStarted = {**asked.data, **origin.fields()}
+        if self.restricts(data["caller"]):
+            data[PRIVACY] = self.privacy
+        return replace(asked, data=data)
 
     def require_owner(self, to: str) -> None:
         if self.user:
@@ -66,7 +73,7 @@ class Access:
         if not self.user:
             return
         root = await store.run(run.tenant, run.lineage[0])
-        start = await store.start_of(root)
+        start = await start_of(store, root)
         if ownership.is_callers(start, self.user) and "topic" not in start:
             return
         try:

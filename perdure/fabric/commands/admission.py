@@ -1,7 +1,12 @@
-"""Whether a client's start, signal or publication is let in.
+"""Rate and queue limits on clients' starts, signals and publications.
 
-Each takes its share of the rates and a place in its queues in one step. The place is given up once
-the work is stored, and so counts for itself. The share is given back if nothing was stored.
+Counting a queue and then adding to it would let many clients through at once. So a request takes its share
+of each rate and a place in each of its queues in one atomic step of the backend's meter, and only then
+stores its work.
+
+- The place is given up afterwards, because stored work is counted in the queue itself.
+- The share of a rate is given back only if nothing was stored.
+- A request that repeats stored work is never refused, so a client can always retry safely.
 """
 
 import math
@@ -25,8 +30,10 @@ from perdure.kernel.runtime.meter import Backlog, Charge
 MINUTE = 60
 """The window of a rate, and how long a place stays taken if its process dies."""
 
-SHORT = 1000
-"""A tenant's queue with a limit up to this is counted at each start."""
+SHORT_QUEUE = 1000
+"""A tenant's queue with a limit up to this is counted at each start. A longer one would take too long to
+count, and is estimated.
+"""
 
 
 @dataclass
@@ -36,32 +43,37 @@ class _Ticket:
     rates: dict[str, str]
     queues: dict[str, Backlog]
     spends: bool = True
+    """Whether the work may call models, and so is refused once a spending cap is used up."""
     stored: bool = True
+    """Cleared if the request turns out to store nothing."""
 
 
 class Admission:
     """Admission for one tenant's callers on one transport. Without a transport, they are in process."""
 
     def __init__(self, quotas: Quotas, tenant: str, access: Access) -> None:
-        self._quotas, self._store = quotas, quotas.store
-        self.tenant, self.access, self.transport = tenant, access, access.transport
-        self._limits, self._spending = (
-            quotas.limits.traffic(tenant, access.transport),
-            quotas.spending(tenant),
-        )
+        self._quotas = quotas
+        self._store = quotas.store
+        self.tenant = tenant
+        self.access = access
+        self.transport = access.transport
+        self._limits = quotas.limits.traffic(tenant, access.transport)
+        self._spending = quotas.spending(tenant)
 
     async def start(self, asked: Start) -> Started:
-        store, tenant = self._store, self.tenant
+        store = self._store
+        tenant = self.tenant
         if not (self._limits or self._spending.caps):
             return await starting.start(store, tenant, asked)
         ticket = _Ticket(self._rates(asked.data["caller"]), await self._queues(asked))
-        async with self._entering(ticket, lambda: self._repeats(asked)):
+        async with self._admitted(ticket, lambda: self._repeats(asked)):
             started = await starting.start(store, tenant, asked)
             ticket.stored = started.new or started.id != asked.id
             return started
 
     async def signal(self, run_id: str, name: str, value: object, id: str | None) -> None:
-        store, tenant = self._store, self.tenant
+        store = self._store
+        tenant = self.tenant
         if not self._limits or (run := await store.run(tenant, run_id)).status.ended:
             return await control.signal(store, tenant, run_id, name, value, id)
 
@@ -72,11 +84,11 @@ class Admission:
             return bool(await store.inbox.recipient(run.address, message))
 
         # A signal may be what lets a run end, so a spent cap does not keep it out.
-        async with self._entering(_Ticket(self._rates(None), _unread(run_id), spends=False), repeats):
+        async with self._admitted(_Ticket(self._rates(None), _unread(run_id), spends=False), repeats):
             return await control.signal(store, tenant, run_id, name, value, id)
 
     async def publish(self, caller: Caller, publish: Callable[[], Awaitable[int]]) -> int:
-        async with self._entering(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):
+        async with self._admitted(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):
             return await publish()
 
     async def count(self, caller: Caller) -> None:
@@ -88,6 +100,7 @@ class Admission:
         return {**callers, "transport_per_minute": self.transport or "", "tenant_per_minute": ""}
 
     async def _queues(self, asked: Start) -> dict[str, Backlog]:
+        """The queues that this start would lengthen, by the name of their limit."""
         queues = {"runs_per_tenant": Backlog()}
         if asked.thread is not None and asked.busy is Busy.STEER and self._limits:
             runs = await control.unfinished(self._store, AgentId(self.tenant, asked.agent, asked.thread))
@@ -97,6 +110,7 @@ class Admission:
         return queues
 
     async def _repeats(self, asked: Start) -> bool:
+        """Whether this start has been stored before, as a run or as steering."""
         store = self._store
         if await store.runs.get(self.tenant, asked.id):
             return True
@@ -106,15 +120,16 @@ class Admission:
         return bool(await store.inbox.recipient(thread, f"{STEER}/{asked.id}"))
 
     @asynccontextmanager
-    async def _entering(
+    async def _admitted(
         self, ticket: _Ticket, repeats: Callable[[], Awaitable[bool]] | None = None
     ) -> AsyncIterator[None]:
+        """Hold the ticket's shares and places while the block stores the work. Raises `Refused`."""
         taken: list[Charge] = []
         try:
             if not (repeats and await repeats()):
                 taken = await self._take(ticket)
         except Refused:
-            if not (repeats and await repeats()):  # its twin may have just taken the last place
+            if not (repeats and await repeats()):  # an equal request may have just taken the last place
                 raise
         try:
             yield
@@ -126,25 +141,30 @@ class Admission:
             await self._give_back(back)
 
     async def _take(self, ticket: _Ticket) -> list[Charge]:
-        store, limits = self._store, self._limits
+        """Take all that the ticket needs, or nothing. Returns what was taken. Raises `Refused`."""
+        store = self._store
+        limits = self._limits
         if ticket.spends and (spent := await self._spending.spent()):
             raise self._refusal(f"Tenant {self.tenant}", spent.name, spent.cap, spent.until)
-        queues, estimate = dict(ticket.queues), None
-        if limits.get(name := "runs_per_tenant", 0) > SHORT and name in queues:
+        queues = dict(ticket.queues)
+        estimate = None
+        name = "runs_per_tenant"
+        if limits.get(name, 0) > SHORT_QUEUE and name in queues:
             del queues[name]
             estimate = await self._quotas.estimate(self.tenant)
             if estimate.length >= limits[name]:
                 raise self._refusal(f"Tenant {self.tenant}", name, limits[name], estimate.at + RECOUNT)
         now = store.clock.now()
+        limited = ticket.rates | {name: _queue_key(backlog) for name, backlog in queues.items()}
         charges = {
             name: Charge(f"{name}\n{whom}", 1, now + MINUTE, limits[name], queues.get(name))
-            for name, whom in [*ticket.rates.items(), *((name, _owner(of)) for name, of in queues.items())]
+            for name, whom in limited.items()
             if name in limits
         }
         # The receipt fits only once, so a resend after a lost reply takes nothing more.
         sent = [Charge(new_id("receipt\n"), 1, now + MINUTE, limit=1), *charges.values()]
         excess = await store.meter.add(self.tenant, sent, now) if charges else None
-        if excess and excess.index:
+        if excess and excess.index > 0:  # 0 is the receipt
             name = list(charges)[excess.index - 1]
             until = now + RECOUNT if name in queues else excess.expires
             raise self._refusal(self._who(name, ticket), name, limits[name], until)
@@ -153,13 +173,14 @@ class Admission:
         return list(charges.values())
 
     async def _give_back(self, taken: list[Charge]) -> None:
-        """It is tried once: a resend could give back too much, and what stays taken soon expires."""
+        """Undo charges, with one try. A resend could give back too much, and charges soon expire."""
         if taken:
             back = [replace(each, amount=-1, limit=math.inf, backlog=None) for each in taken]
             with suppress(Unavailable):
                 await self._store.backend.meter.add(self.tenant, back, self._store.clock.now())
 
     def _who(self, name: str, ticket: _Ticket) -> str:
+        """The subject of a refusal's sentence: whoever has reached the limit `name`."""
         if name == "caller_per_minute":
             return f"Caller {ticket.rates[name]}"
         if name == "transport_per_minute" and self.transport:
@@ -180,7 +201,7 @@ class Admission:
 
 
 async def forget_rate(store: Store, tenant: str, caller_id: str) -> None:
-    """Delete the counter whose key holds this caller's id. One that falls below zero is deleted."""
+    """Delete the rate counter whose key holds this caller's id, by taking it below zero."""
     now = store.clock.now()
     emptying = Charge(f"caller_per_minute\n{caller_id}", -sys.maxsize, now)
     await store.meter.add(tenant, [emptying], now)
@@ -190,5 +211,5 @@ def _unread(run_id: str) -> dict[str, Backlog]:
     return {"unread_per_run": Backlog(run_id=run_id, prefixes=(SIGNAL, STEER))}
 
 
-def _owner(backlog: Backlog) -> str:
+def _queue_key(backlog: Backlog) -> str:
     return "\n".join(filter(None, (backlog.agent, backlog.thread, backlog.run_id)))

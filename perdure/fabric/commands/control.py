@@ -5,11 +5,13 @@ by force, is ended from here, with none of its code.
 """
 
 from collections.abc import Sequence, Set
+from operator import attrgetter
 from typing import Any
 
 from perdure.fabric.commands.ending import end_run
 from perdure.fabric.log.decisions import WITHDRAWN
 from perdure.fabric.log.events import RUN_CANCELLED, RUN_RESUMED
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.recording import recording
@@ -34,16 +36,19 @@ ALL = 100_000
 LISTINGS = 5
 """How often a cancel lists a tree that keeps growing. After that, parents tell their new children."""
 
-_ASKED = frozenset({RequestKind.APPROVAL, RequestKind.QUESTION})
+_WITHDRAWN_BY_A_CANCEL = frozenset({RequestKind.APPROVAL, RequestKind.QUESTION})
+"""A doubt stays open, as its call may have happened whatever becomes of the run."""
 
 
 async def unfinished(store: Store, thread: AgentId) -> Sequence[RunRecord]:
+    """The thread's runs that have not ended."""
     return await store.runs.find(
         thread.tenant, statuses=UNFINISHED, agent=thread.name, thread=thread.key, limit=ALL
     )
 
 
 async def signal(store: Store, tenant: str, run_id: str, name: str, value: Any, id: str | None) -> None:
+    """Put a signal in the run's inbox. Raises `RunEnded`."""
     subject = SIGNAL + checked_name(name, "A signal's name")
     id = None if id is None else SIGNAL + checked_name(id, "The signal's id")
     stored = store.codec.stored(value, "The signal")
@@ -58,7 +63,11 @@ async def signal(store: Store, tenant: str, run_id: str, name: str, value: Any, 
 
 
 async def cancel(services: Services, tenant: str, run_id: str, reason: str, force: bool) -> None:
-    """The whole tree is told in one commit, so none of it has to wait for the run's own worker."""
+    """Cancel a run and all beneath it.
+
+    The whole tree is told in one commit, so none of it has to wait for the run's own worker. The loop reads
+    the run again whenever another writer has come between a read and a commit.
+    """
     store = services.store
     subject = FORCE if force else CANCEL
     beneath: Sequence[RunRecord] = ()
@@ -66,14 +75,15 @@ async def cancel(services: Services, tenant: str, run_id: str, reason: str, forc
     while not (run := await store.run(tenant, run_id)).status.ended:
         beneath = await store.runs.beneath(tenant, run.lineage, ALL)
         listings += 1
-        ends_here = force or (run.status is Status.QUEUED and run.seq == 1)
+        never_began = run.status is Status.QUEUED and run.seq == 1
+        ends_here = force or never_began
         if not ends_here or run.status is Status.RUNNING or beneath:
             messages = [
                 store.message(each.id, subject, {"reason": reason}, subject) for each in (run, *beneath)
             ]
             # A child that was started since the listing would get no message, so the commit is refused then.
             unchanged = ((run.id, run.spend.children + 1),) if listings < LISTINGS else ()
-            if await tell(store, run, messages, _ASKED, unchanged) is Outcome.OVER_BUDGET:
+            if await tell(store, run, messages, _WITHDRAWN_BY_A_CANCEL, unchanged) is Outcome.OVER_BUDGET:
                 continue
         if not ends_here:
             return
@@ -91,7 +101,7 @@ async def cancel(services: Services, tenant: str, run_id: str, reason: str, forc
 
 
 async def trust_of(store: Store, run: RunRecord) -> Trust:
-    return Trust((await store.start_of(run))["caller"]["trust"])
+    return Trust((await start_of(store, run))["caller"]["trust"])
 
 
 async def cancel_ahead(services: Services, tenant: str, run_id: str, by: Caller) -> None:
@@ -102,7 +112,7 @@ async def cancel_ahead(services: Services, tenant: str, run_id: str, by: Caller)
     store = services.store
     run = await store.run(tenant, run_id)
     ahead = [each for each in await unfinished(store, run.address) if 0 < each.turn < run.turn]
-    for each in sorted(ahead, key=lambda each: -each.turn):
+    for each in sorted(ahead, key=attrgetter("turn"), reverse=True):
         if by.trust.reaches(await trust_of(store, each)):
             await cancel(services, tenant, each.id, f"Run {run_id} interrupted it.", force=False)
 
@@ -132,7 +142,7 @@ async def tell(
 
 
 async def _end_here(services: Services, run: RunRecord, reason: str) -> bool:
-    """End a run that no worker has, from this process. Gives False if the run moves meanwhile."""
+    """End a run that no worker has, from this process. Returns False if the run moves meanwhile."""
     if run.status.ended or run.status is Status.RUNNING:
         return False
     _check_format(run)
@@ -153,6 +163,7 @@ def _check_format(run: RunRecord) -> None:
 
 
 async def resume(store: Store, tenant: str, run_id: str, by_parent: bool = False) -> None:
+    """Queue a blocked or failed run again. A failed child is resumed only `by_parent`."""
     while (run := await store.run(tenant, run_id)).status in (Status.BLOCKED, Status.FAILED):
         if run.status is Status.FAILED and len(run.lineage) > 1 and not by_parent:
             raise Conflict(

@@ -23,6 +23,8 @@ _ALIASES = {
 
 
 class Cron:
+    """A checked cron line in one zone. Times are in seconds since the epoch."""
+
     def __init__(self, line: str, tz: str) -> None:
         try:
             self._zone = ZoneInfo(tz)
@@ -42,16 +44,18 @@ class Cron:
 
     def _after(self, start: float) -> Iterator[float]:
         while (moment := self.next(start)) is not None:
-            yield (start := moment)
+            yield moment
+            start = moment
 
     def next(self, after: float) -> float | None:
+        """The first matching time after `after`, or None if the line never matches again."""
         moments = CronSim(self._line, datetime.fromtimestamp(after, self._zone))
         if not moments.fixup_tz:  # its minute or hour begins with a star
-            return self._next_reading(int(after))
+            return self._next_by_wall_clock(int(after))
         # Started in an hour that the clocks repeat, cronsim can give a time in the first of the two.
         return next((each.timestamp() for each in moments if each.timestamp() > after), None)
 
-    def _next_reading(self, after: int) -> float | None:
+    def _next_by_wall_clock(self, after: int) -> float | None:
         """When the clocks next show a matching time.
 
         cronsim steps over some where they change by half an hour, so it is given one offset at a time.
@@ -64,17 +68,21 @@ class Cron:
             found = int(moment.timestamp())
             if self._offset(found) == offset:
                 return found
+            # The offset changes before then. Go on from the last second that has this one.
             after += bisect(range(after + 1, found), False, key=lambda each: self._offset(each) != offset)
 
     def _offset(self, at: int) -> timedelta:
         return datetime.fromtimestamp(at, self._zone).utcoffset() or timedelta()
 
     def latest(self, count: int, first: float, now: float) -> list[float]:
-        """The last `count` instants from `first` to `now`. It looks no further back than it must."""
-        span = 60
+        """The last `count` instants from `first` to `now`.
+
+        The search looks back over a growing span, so a schedule that was missed for years costs little.
+        """
+        span = 60  # a minute, the usual step of a cron line
         while True:
             start = max(first - 1, now - span)
             found = deque(takewhile(lambda each: each <= now, self._after(start)), count)
             if len(found) == count or start < first:
                 return list(found)
-            span *= 8
+            span *= 8  # which reaches a year in eight rounds

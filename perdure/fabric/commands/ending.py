@@ -17,7 +17,7 @@ ANNOUNCE_TIMEOUT = 30
 
 
 async def end_run(services: Services, log: RunLog, last: PendingEvent) -> Status | None:
-    """`closing.end`, and then word of the doubts that this leaves open."""
+    """End the run as `closing.end` does, and tell `on_request` of the doubts that this leaves open."""
     status = await closing.end(log, last)
     if status and services.on_request:
         for effect in log.progress.effects.values():

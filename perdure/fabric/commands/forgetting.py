@@ -11,12 +11,12 @@ error, calling it again finishes the work.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from perdure.fabric.commands import attribution, control, erasing, schedules, topics
 from perdure.fabric.commands.admission import forget_rate
 from perdure.fabric.commands.ownership import prefix_of
 from perdure.fabric.log.decisions import WITHDRAWN, decide
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.services import Services
 from perdure.fabric.storage import artifacts
 from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
@@ -30,9 +30,12 @@ CLEAN_UP_SECONDS = 10
 """How long cancelled runs get to finish their calls and to clean up, before they are ended by force."""
 
 ROUNDS = 5
-"""A message that is on its way can start one more run, and another caller's run may be about to end."""
+"""How often the person's threads are looked for and erased. Once is not enough: a message that is on its
+way can start one more run, and another caller's run may be about to end.
+"""
 
 THREADS_NAMED = 5
+"""The most busy threads that an error lists, so that it stays readable."""
 REASON = "Its caller is being erased."
 
 Threads = dict[AgentId, list[RunRecord]]
@@ -40,8 +43,9 @@ Threads = dict[AgentId, list[RunRecord]]
 
 
 async def forget(services: Services, tenant: str, caller_id: str) -> int:
-    """Gives the number of threads erased."""
-    store, person = services.store, Caller(caller_id)
+    """Erase all that is kept of a caller. Returns the number of threads erased."""
+    store = services.store
+    person = Caller(caller_id)
     if person.id == OWNER.id:
         raise InvalidInput(
             f"{OWNER.id!r} is the caller of every run that was given none, so it is not one person. "
@@ -59,7 +63,7 @@ async def forget(services: Services, tenant: str, caller_id: str) -> int:
         erased += await _erase_threads(services, tenant, person.id, threads)
     await _clear_stores(services, erasure, tenant, person)
     await _remove_leftovers(services, tenant, person.id, all_erased=not threads)
-    await store.retrying(partial(erasure.sweep, tenant))
+    await erasure.sweep(tenant)
     if threads:
         raise _busy(list(threads))
     if not services.artifacts and [each async for each in artifacts.left_behind(store, tenant)]:
@@ -71,11 +75,11 @@ async def forget(services: Services, tenant: str, caller_id: str) -> int:
 
 
 async def _threads_of(store: Store, erasure: Erasure, tenant: str, caller_id: str) -> Threads:
-    ids = await store.retrying(partial(erasure.runs_of, tenant, caller_id))
+    ids = await erasure.runs_of(tenant, caller_id)
     runs = {run_id: run for run_id in ids if (run := await store.runs.get(tenant, run_id))}
     # A gateway's thread is the person's by its name, even if only an owner has written in it.
-    find = partial(store.backend.runs.find, tenant, prefix=prefix_of(Caller(caller_id)), limit=control.ALL)
-    runs |= {run.id: run for run in await store.retrying(find)}
+    named = await store.runs.find(tenant, prefix=prefix_of(Caller(caller_id)), limit=control.ALL)
+    runs |= {run.id: run for run in named}
     threads: Threads = {}
     for run in runs.values():
         root = runs.get(run.lineage[0]) or await store.runs.get(tenant, run.lineage[0]) or run
@@ -84,7 +88,8 @@ async def _threads_of(store: Store, erasure: Erasure, tenant: str, caller_id: st
 
 
 async def _erase_threads(services: Services, tenant: str, caller_id: str, threads: Threads) -> int:
-    store, erased = services.store, 0
+    store = services.store
+    erased = 0
     own = {run.id: run for runs in threads.values() for run in runs if run.caller == caller_id}
     await _stop(services, [run for run in own.values() if not any(id in own for id in run.lineage[:-1])])
     await _withdraw_doubts(store, tenant, set(own))
@@ -94,7 +99,8 @@ async def _erase_threads(services: Services, tenant: str, caller_id: str, thread
             await store.follows.unfollow(thread, None)
         # A model wrote these, and may have repeated the person's words in another caller's run.
         await schedules.clear(store, thread)
-        erased += bool(await erasing.erase(services, thread))
+        if await erasing.erase(services, thread):
+            erased += 1
     return erased
 
 
@@ -142,9 +148,8 @@ async def _are_cleaning_up(store: Store, tops: Sequence[RunRecord]) -> bool:
 
 
 async def _withdraw_doubts(store: Store, tenant: str, run_ids: set[str]) -> None:
-    """A doubt holds its call's arguments, so it cannot stay. The log keeps what an operator can follow up."""
-    find = partial(store.backend.requests.find, tenant, kind=RequestKind.DOUBT, limit=control.ALL)
-    for doubt in await store.retrying(find):
+    """Close these runs' doubts, which hold their calls' arguments. A warning says what to follow up."""
+    for doubt in await store.requests.find(tenant, kind=RequestKind.DOUBT, limit=control.ALL):
         if not run_ids.isdisjoint(doubt.lineage):
             tool = store.codec.decode(doubt.data)["tool"]
             logger.warning("Doubt %s is erased unsettled. Its call of %s may have happened.", doubt.id, tool)
@@ -153,12 +158,11 @@ async def _withdraw_doubts(store: Store, tenant: str, run_ids: set[str]) -> None
 
 async def _is_private(store: Store, thread: AgentId, caller_id: str) -> bool:
     """Whether this caller, and no other, has written to the thread other than through a topic."""
-    find = partial(store.backend.runs.find, thread.tenant, agent=thread.name, thread=thread.key)
-    runs = await store.retrying(partial(find, limit=control.ALL))
+    runs = await store.runs.find(thread.tenant, agent=thread.name, thread=thread.key, limit=control.ALL)
     try:
         # Other callers' runs come first, so the first that is no publication decides.
         for run in sorted(runs, key=lambda run: run.caller == caller_id):
-            if "topic" not in await store.start_of(run):
+            if "topic" not in await start_of(store, run):
                 return run.caller == caller_id
     except RunNotFound:  # another process has erased the thread
         pass
@@ -188,8 +192,9 @@ async def _clear_stores(services: Services, erasure: Erasure, tenant: str, perso
 
     for augment in services.augments:
         await augment.erase_caller(services.host, tenant, person)
-    space, scope = scope_of(person, MEMORIES), scope_of(person, FACTS)
-    await services.store.retrying(partial(erasure.clear, tenant, space, scope))
+    space = scope_of(person, MEMORIES)
+    scope = scope_of(person, FACTS)
+    await erasure.clear(tenant, space, scope)
 
 
 async def _remove_leftovers(services: Services, tenant: str, caller_id: str, *, all_erased: bool) -> None:
@@ -210,10 +215,10 @@ async def _remove_leftovers(services: Services, tenant: str, caller_id: str, *, 
 
 
 async def _remove_slips(store: Store, tenant: str, name: str, matches: Callable[[str, Data], bool]) -> None:
-    shelf = RecordSet(store, tenant, name)
-    async for slip in shelf.all():
+    records = RecordSet(store, tenant, name)
+    async for slip in records.all():
         if matches(slip.key, store.codec.decode(slip.data)):
-            await shelf.remove(slip.key)
+            await records.remove(slip.key)
 
 
 def _busy(threads: Sequence[AgentId]) -> ThreadBusy:

@@ -1,21 +1,24 @@
 """A new thread that begins with a copy of another's messages."""
 
+from typing import cast
+
 from perdure.fabric.commands import ownership
 from perdure.fabric.commands.attribution import callers_in
 from perdure.fabric.commands.control import ALL
 from perdure.fabric.log import history
+from perdure.fabric.log.events import MESSAGE_COPIED, RUN_COMPLETED, RUN_STARTED, MessageCopied, RunStarted
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.history import HistoryItem
 from perdure.fabric.states import Move, transition
-from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import Conflict, InvalidInput
 from perdure.kernel.core.identity import OWNER, AgentId
-from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.commit import NewRun
 from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import Status
 from perdure.kernel.storage.history import Entry
 
-_SPOKEN = (
+_COPIED_FIELDS = (
     *("input", "blocks", "text", "message", "speaker", "caller"),
     *("call_id", "tool", "result", "type", "note"),
     *("unconfirmed", "settles"),
@@ -27,40 +30,50 @@ Usage and keys stay behind, as the copy has no effects.
 
 
 async def fork(store: Store, source: AgentId, at: str, to: str) -> None:
-    """The copies are the log of one completed run, which is written whole or not at all.
+    """Begin the thread `to` with the messages of `source` up to the one with the id `at`.
 
-    Its id is made from `to` alone, so of two forks to one thread only one is stored.
+    The copies are the log of one completed run, which is written whole or not at all. That run's id is made
+    from `to` alone, so of two forks to one thread only one is stored.
     """
-    said = _up_to(at, [each async for each in history.backwards(store, source, None)][::-1], source)
-    tenant, origin = source.tenant, {"thread": source.key, "at": at}
-    stem, find = f"fork_{store.codec.digest([source.name, to])[:20]}", store.backend.runs.find
+    items = _up_to(at, [each async for each in history.backwards(store, source, None)][::-1], source)
+    tenant = source.tenant
+    origin = {"thread": source.key, "at": at}
+    stem = f"fork_{store.codec.digest([source.name, to])[:20]}"
     whose = await ownership.for_copy(store, source)
-    start = {"input": None, **whose, "metadata": {}, "budget": {}, "fork": origin}
-    copied = Attribution(OWNER.id, tuple(sorted(await callers_in(store, source, said))))
+    start = cast(RunStarted, {"input": None, **whose, "metadata": {}, "budget": {}, "fork": origin})
+    copied = Attribution(OWNER.id, tuple(sorted(await callers_in(store, source, items))))
     erased = 0  # the id of a fork that has been deleted stays used
-    while not (runs := await store.retrying(lambda: find(tenant, agent=source.name, thread=to, limit=ALL))):
-        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", start, said, copied):
+    while not (runs := await store.runs.find(tenant, agent=source.name, thread=to, limit=ALL)):
+        if await _write(store, AgentId(tenant, source.name, to), f"{stem}_{erased}", start, items, copied):
             return
         erased += 1
     made = next((run for run in runs if run.id.startswith(stem)), None)
-    if not made or (await store.start_of(made)).get("fork") != origin:
+    if not made or (await start_of(store, made)).get("fork") != origin:
         raise Conflict(f"Thread {to} of {source.name} has been used. Fork to a new one.")
 
 
 async def _write(
-    store: Store, thread: AgentId, run_id: str, start: Data, said: list[HistoryItem], attribution: Attribution
+    store: Store,
+    thread: AgentId,
+    run_id: str,
+    start: RunStarted,
+    items: list[HistoryItem],
+    attribution: Attribution,
 ) -> bool:
-    events: list[tuple[Kind, Data]] = [
-        (Kind.RUN_STARTED, start),
-        *((Kind.MESSAGE_COPIED, _copy(number, each)) for number, each in enumerate(said, 1)),
-        (Kind.RUN_COMPLETED, {"output": None}),
+    """Store the fork's run. Returns False if its id or its thread has been used."""
+    events = [
+        RUN_STARTED(start),
+        *(MESSAGE_COPIED(_copy(number, each)) for number, each in enumerate(items, 1)),
+        RUN_COMPLETED({"output": None}),
     ]
-    tenant, now, entries = thread.tenant, store.clock.now(), list[Entry]()
+    tenant = thread.tenant
+    now = store.clock.now()
+    entries: list[Entry] = []
     entry_after = store.chain.hasher(tenant, run_id).entry_after
     for seq, (kind, data) in enumerate(events, 1):
-        stowed = await store.offload_large(tenant, run_id, store.codec.encode(data))
+        inline = await store.offload_large(tenant, run_id, store.codec.encode(data))
         before = entries[-1].link if entries else b""
-        entries.append(entry_after(before, seq, kind, now, stowed, kind is Kind.MESSAGE_COPIED))
+        entries.append(entry_after(before, seq, kind, now, inline, kind == MESSAGE_COPIED.kind))
     new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True, attribution=attribution)
     done = transition(Move.COMPLETE, Status.QUEUED)
     if (await store.send(tenant, run_id, start=(new,), events=tuple(entries[1:]), next=done)).ok:
@@ -72,22 +85,21 @@ async def _write(
     return False
 
 
-def _up_to(at: str, said: list[HistoryItem], source: AgentId) -> list[HistoryItem]:
-    """A call is never parted from its results."""
-    ids = [each.message.id for each in said]
+def _up_to(at: str, items: list[HistoryItem], source: AgentId) -> list[HistoryItem]:
+    """The messages up to the one with the id `at`, and its results: a call is never parted from those."""
+    ids = [each.message.id for each in items]
     if at not in ids:
         raise InvalidInput(f"Thread {source.key} has no message {at}. Give the id of one from history().")
     end = ids.index(at) + 1
-    while end < len(said) and said[end].message.role == "tool":
+    while end < len(items) and items[end].message.role == "tool":
         end += 1
-    if sum(len(each.message.calls) - (each.message.role == "tool") for each in said[:end]):
+    calls = sum(len(each.message.calls) for each in items[:end])
+    results = sum(each.message.role == "tool" for each in items[:end])
+    if calls != results:
         raise InvalidInput(f"Message {at} has calls without results yet. Wait for them, or fork earlier.")
-    return said[:end]
+    return items[:end]
 
 
-def _copy(number: int, said: HistoryItem) -> Data:
-    return {
-        "copy_of": said.kind,
-        "label": f"copy:{number}",
-        **{name: said.data[name] for name in _SPOKEN if name in said.data},
-    }
+def _copy(number: int, item: HistoryItem) -> MessageCopied:
+    fields = cast(MessageCopied, {name: item.data[name] for name in _COPIED_FIELDS if name in item.data})
+    return {"copy_of": item.kind, "label": f"copy:{number}", **fields}

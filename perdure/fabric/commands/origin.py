@@ -7,18 +7,26 @@ put off until later starts only if the token or the channel's list that let its 
 import hashlib
 from collections.abc import Mapping, Set
 from dataclasses import asdict, dataclass
+from typing import TypedDict
 
+from perdure.fabric.log.events import RunStarted
 from perdure.fabric.storage.register import EVERY_TENANT, TOKEN_SHELF, RecordSet
 from perdure.fabric.storage.store import Data, Store, rebuilt
 from perdure.kernel.core.identity import Caller, Trust, stored_caller
 
 MEMBERS = "members"
-"""The shelf of the users and groups that each channel lists."""
+"""The name of the record set that holds the users and groups that each channel lists."""
+
+
+class OriginField(TypedDict, total=False):
+    """The part of a first event, or of a stored publication, that holds its origin."""
+
+    origin: Data
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """With no `token` and no `channel`, the application itself vouches for the caller."""
+    """What let a caller in. With no `token` and no `channel`, the application itself vouches for them."""
 
     token: str = ""
     """The token's id."""
@@ -29,15 +37,15 @@ class Origin:
     """The group chat or shared thread in which others read the answers."""
 
     @classmethod
-    def of(cls, start: Data) -> "Origin":
+    def of(cls, start: OriginField) -> "Origin":
         return rebuilt(cls, start.get("origin", {}))
 
     @property
     def is_revocable(self) -> bool:
         return bool(self.token or self.channel)
 
-    def fields(self) -> Data:
-        """What a first event holds of it."""
+    def fields(self) -> OriginField:
+        """The origin as a first event holds it."""
         given = {name: value for name, value in asdict(self).items() if value}
         return {"origin": given} if given else {}
 
@@ -55,15 +63,16 @@ async def store_members(
     store: Store, tenant: str, channel: str, users: Mapping[str, Trust], groups: Set[str]
 ) -> None:
     """Tell the workers whom a channel lists."""
-    shelf = RecordSet(store, tenant, MEMBERS)
+    records = RecordSet(store, tenant, MEMBERS)
     data = {"users": {member_key(user): trust for user, trust in users.items()}, "groups": sorted(groups)}
-    while not await shelf.put(channel, data, await shelf.get(channel)):
-        pass
+    while not await records.put(channel, data, await records.get(channel)):
+        pass  # another gateway wrote in between
 
 
-async def renewed(store: Store, tenant: str, start: Data) -> Origin | None:
+async def renewed(store: Store, tenant: str, start: RunStarted) -> Origin | None:
     """What lets this stored start's caller in now, with all their trust and roles. None if nothing does."""
-    origin, caller = Origin.of(start), stored_caller(start["caller"])
+    origin = Origin.of(start)
+    caller = stored_caller(start["caller"])
     if origin.channel:
         return origin if await _is_listed(store, tenant, origin, caller) else None
     if origin.token:
@@ -81,11 +90,12 @@ async def _is_listed(store: Store, tenant: str, origin: Origin, caller: Caller) 
 
 
 async def _by_token(store: Store, tenant: str, origin: Origin, caller: Caller) -> Origin | None:
-    shelf, now = RecordSet(store, EVERY_TENANT, TOKEN_SHELF), store.clock.now()
-    if (slip := await shelf.get(origin.token)) and is_live(store.codec.decode(slip.data), now):
+    records = RecordSet(store, EVERY_TENANT, TOKEN_SHELF)
+    now = store.clock.now()
+    if (slip := await records.get(origin.token)) and is_live(store.codec.decode(slip.data), now):
         return origin
     # The token may only have been replaced.
-    async for slip in shelf.all():
+    async for slip in records.all():
         token = store.codec.decode(slip.data)
         if (
             (token["tenant"], token["caller"]) == (tenant, caller.id)

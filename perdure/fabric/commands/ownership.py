@@ -12,11 +12,14 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from enum import StrEnum
+from typing import Any, Final, NotRequired, TypedDict
 from urllib.parse import quote
 
 from perdure.fabric.commands.control import ALL
+from perdure.fabric.log.events import RunStarted, Steering
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.storage.register import RecordSet
-from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import InvalidInput, NotAllowed
 from perdure.kernel.core.identity import OWNER, AgentId, Caller, Trust
 from perdure.kernel.runtime.records import BENEATH
@@ -29,13 +32,20 @@ LONGEST_LABEL = 64
 """A longer id is hashed in a prefix, to leave room for the name."""
 _PREFIX = re.compile(r"@[^~]+~")
 
-PRIVACY = "privacy"
+PRIVACY: Final = "privacy"
 """The field of a first event that holds a `Privacy`. Only a start that was checked here has it."""
 
 
 class Privacy(StrEnum):
     PRIVATE = "private"
     SHARED = "shared"
+
+
+class OwnerFields(TypedDict):
+    """The part of a first event that says whose its thread is."""
+
+    caller: Any
+    privacy: NotRequired[str]
 
 
 def prefix_of(caller: Caller) -> str:
@@ -48,7 +58,7 @@ def prefix_of(caller: Caller) -> str:
     return f"@{label}~"
 
 
-def is_callers(start: Data, caller: Caller) -> bool:
+def is_callers(start: RunStarted | Steering, caller: Caller) -> bool:
     """Whether a user made this start. A user who has an owner's id is not that owner."""
     return bool(start["caller"]["id"] == caller.id and start["caller"]["trust"] != Trust.OWNER)
 
@@ -59,21 +69,24 @@ def check_prefix(name: str, caller: Caller) -> None:
 
 
 def check_is_no_childs(thread: str) -> None:
-    """A child's thread holds the arguments and the result of a call."""
+    """Refuse the name of a child's thread, which holds the arguments and the result of a call."""
     if BENEATH in thread:
         raise InvalidInput(f"A thread's name cannot hold {BENEATH!r}, which marks a child's. Leave it out.")
 
 
-async def for_copy(store: Store, thread: AgentId) -> Data:
+async def for_copy(store: Store, thread: AgentId) -> OwnerFields:
     """The fields of a first event that make a copy of the thread the same caller's, or as shared."""
     start = await _deciding_start(store, thread)
     if start is None or "topic" in start:
         return {"caller": OWNER}
-    return {name: start[name] for name in ("caller", PRIVACY) if name in start}
+    fields: OwnerFields = {"caller": start["caller"]}
+    if PRIVACY in start:
+        fields[PRIVACY] = start[PRIVACY]
+    return fields
 
 
 async def check_thread(store: Store, thread: AgentId, caller: Caller, privacy: Privacy) -> bool:
-    """Raise unless the user may use the thread. Gives whether nobody has it yet."""
+    """Raise unless the user may use the thread. Returns whether nobody has it yet."""
     check_is_no_childs(thread.key)
     check_prefix(thread.key, caller)
     if thread.key.startswith(prefix_of(caller)):
@@ -95,11 +108,11 @@ async def writing(store: Store, thread: AgentId, caller: Caller, privacy: Privac
     if not await check_thread(store, thread, caller, privacy):
         yield
         return
-    shelf = RecordSet(store, thread.tenant, RESERVATIONS)
+    records = RecordSet(store, thread.tenant, RESERVATIONS)
     key = store.codec.digest([thread.name, thread.key])
     mine = {"by": store.codec.digest([caller.id] if privacy is Privacy.PRIVATE else [])}
-    while not await shelf.put(key, mine, None, store.clock.now() + RESERVED_FOR):
-        if held := await shelf.get(key):
+    while not await records.put(key, mine, None, store.clock.now() + RESERVED_FOR):
+        if held := await records.get(key):
             if store.codec.decode(held.data) != mine:
                 raise _refusal(thread, caller)
             break
@@ -107,28 +120,30 @@ async def writing(store: Store, thread: AgentId, caller: Caller, privacy: Privac
         # Another caller may have reserved it, begun it and let go since the first check.
         await check_thread(store, thread, caller, privacy)
     except NotAllowed:
-        await shelf.remove(key)
+        await records.remove(key)
         raise
     yield
     # After an error it stays, as the same caller's other start may be relying on it.
-    await shelf.remove(key)
+    await records.remove(key)
 
 
-async def _deciding_start(store: Store, thread: AgentId) -> Data | None:
+async def _deciding_start(store: Store, thread: AgentId) -> RunStarted | None:
     """The first event of the thread's first run, or of its last if that was checked, which says the same."""
 
-    async def start_of_oldest(limit: int) -> Data | None:
+    async def start_of_oldest(limit: int) -> RunStarted | None:
         runs = await store.runs.find(thread.tenant, agent=thread.name, thread=thread.key, limit=limit)
         # A delayed run has no turn yet, and the clocks of two processes may disagree.
         oldest = min(runs, key=lambda run: (not run.turn, run.turn, run.created_at), default=None)
-        return await store.start_of(oldest) if oldest else None
+        return await start_of(store, oldest) if oldest else None
 
     last = await start_of_oldest(1)
     return last if last is None or PRIVACY in last else await start_of_oldest(ALL)
 
 
-def _is_claim(start: Data) -> bool:
-    """A publisher does not choose its followers' threads, and so does not come to own them."""
+def _is_claim(start: RunStarted) -> bool:
+    """Whether this start makes its thread its caller's. A publisher does not choose its followers' threads,
+    and so does not come to own them.
+    """
     return "topic" not in start and start.get(PRIVACY) != Privacy.SHARED
 
 

@@ -11,6 +11,8 @@ from perdure.fabric.commands import schedules
 from perdure.fabric.commands.cron import Cron
 from perdure.fabric.commands.origin import Origin
 from perdure.fabric.commands.schedules import Overlap
+from perdure.fabric.log.events import RunStarted
+from perdure.fabric.log.first_event import start_of
 from perdure.fabric.services import Services
 from perdure.fabric.storage.register import RecordSet
 from perdure.fabric.storage.store import Data
@@ -24,11 +26,24 @@ LOOK_AHEAD = 30
 """The times of a cron line that are checked at once. Any later one that comes too soon is skipped."""
 
 
+SLACK = 0.9
+"""The share of the shortest interval that is accepted. The caller read the clock a moment ago, so a wait of
+just the interval has become a little less.
+"""
+
+
 class ThreadPlanner:
+    """Stores the plans of an agent's thread as schedules, under a prefix that is the thread's own.
+
+    A plan's runs have the caller, the budget and the policies of the run that made it, so putting work off
+    gains an agent nothing.
+    """
+
     def __init__(self, services: Services) -> None:
-        self._agents, self._store = services.agents, services.store
+        self._agents = services.agents
+        self._store = services.store
         # One run has a thread at a time, so only its own calls can race for the thread's last place.
-        self._turns: WeakValueDictionary[AgentId, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[AgentId, asyncio.Lock] = WeakValueDictionary()
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._store.clock.now(), UTC)
@@ -37,7 +52,10 @@ class ThreadPlanner:
         return RecordSet(self._store, meta.tenant, schedules.SHELF)
 
     async def add(self, meta: RunMeta, key: str, plan: Plan, *, limit: int, interval: float) -> Plan:
-        store, shelf, prefix = self._store, self._records(meta), schedules.prefix(meta.address)
+        """Add the plan, or replace that of the same name. `key` is the call's, so a repeat does nothing."""
+        store = self._store
+        records = self._records(meta)
+        prefix = schedules.prefix(meta.address)
         # A model writes the name, so it is content. Keys and run ids are never encrypted, and leave it out.
         unnamed = prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
         once_id = f"{unnamed}@{key}"
@@ -46,7 +64,7 @@ class ThreadPlanner:
                 return replace(plan, next_at=None)
         new = {
             "name": plan.name,
-            "run": await self._run(meta, plan.input),
+            "run": await self._run_to_start(meta, plan.input),
             "key": key,
             "cron": plan.cron,
             "tz": plan.tz,
@@ -55,33 +73,41 @@ class ThreadPlanner:
             "interval": interval,
             "once_id": once_id,
         }
-        async with self._turns.setdefault(meta.address, asyncio.Lock()):
+        async with self._locks.setdefault(meta.address, asyncio.Lock()):
             while True:
                 slips = await self._by_name(meta)
                 slip = slips.get(plan.name)
                 old = self._changeable(meta, slip) if slip else {"pending": [], "last": None}
                 if old.get("key") == key:
                     return _plan(plan.name, old)
-                data = {**old, **new, "next": _first(plan, store.clock.now(), interval)}
+                data = {**old, **new, "next": _first_time(plan, store.clock.now(), interval)}
                 if not slip and len(slips) >= limit:
                     raise InvalidInput(f"This thread may have only {limit} schedules. Remove one first.")
                 due = store.clock.now() if data["pending"] else data["next"]
-                if await shelf.put(slip.key if slip else unnamed, data, slip, due):
+                if await records.put(slip.key if slip else unnamed, data, slip, due):
                     return _plan(plan.name, data)
 
-    async def _run(self, meta: RunMeta, input: str) -> Data:
+    async def _run_to_start(self, meta: RunMeta, input: str) -> Data:
+        """The run that the schedule is to start at each due time."""
         store = self._store
         run = await store.run(meta.tenant, meta.run_id)
-        start = await store.start_of(run)
+        start = await start_of(store, run)
         if len(run.lineage) > 1 or start.get("limits"):
             raise NotAllowed(
                 "A child run cannot schedule, because that work would outlive its parent and its budget. "
                 "Leave it to the agent at the top."
             )
         self._agents[run.agent].admit(input)
-        data = {"input": input, "caller": meta.caller, "metadata": meta.metadata, "budget": start["budget"]}
+        data: RunStarted = {
+            "input": input,
+            "caller": meta.caller,
+            "metadata": meta.metadata,
+            "budget": start["budget"],
+        }
         # A detached run is under the rules of those that started it, and so is the work that it puts off.
-        data |= {name: start[name] for name in ("governors", "ancestors", "requesters") if name in start}
+        for name in ("governors", "ancestors", "requesters"):
+            if name in start:
+                data[name] = start[name]
         return {
             "agent": run.agent,
             "thread": run.thread,
@@ -91,13 +117,14 @@ class ThreadPlanner:
         }
 
     def _changeable(self, meta: RunMeta, slip: Slip) -> Data:
+        """The schedule's data. Raises `NotAllowed` if its maker has more trust than this caller."""
         data: Data = self._store.codec.decode(slip.data)
         if not meta.caller.trust.reaches(Trust(data["run"]["data"]["caller"]["trust"])):
             raise NotAllowed(f"A caller with more trust than {meta.caller.id} made that schedule. Ask them.")
         return data
 
     async def _by_name(self, meta: RunMeta) -> dict[str, Slip]:
-        """In format 1 the name is the end of the key."""
+        """The thread's schedules. Format 1 stored no name, and has it as the end of the key."""
         prefix = schedules.prefix(meta.address)
         return {
             self._store.codec.decode(slip.data).get("name", slip.key.removeprefix(prefix)): slip
@@ -109,29 +136,29 @@ class ThreadPlanner:
         return [_plan(name, self._store.codec.decode(slips[name].data)) for name in sorted(slips)]
 
     async def remove(self, meta: RunMeta, name: str) -> bool:
-        shelf = self._records(meta)
+        records = self._records(meta)
         if slip := (await self._by_name(meta)).get(name):
             self._changeable(meta, slip)
-            await shelf.remove(slip.key)
+            await records.remove(slip.key)
         return slip is not None
 
 
 def _plan(name: str, data: Data) -> Plan:
-    next_at = data["next"] and datetime.fromtimestamp(data["next"], UTC)
+    next_at = None if data["next"] is None else datetime.fromtimestamp(data["next"], UTC)
     return Plan(name, data["run"]["data"]["input"], next_at, data["cron"], data["tz"])
 
 
-def _first(plan: Plan, now: float, interval: float) -> float:
+def _first_time(plan: Plan, now: float, interval: float) -> float:
     if plan.cron is None:
-        # The caller read the clock a moment ago, so a wait of just the interval gets some slack.
-        if plan.next_at is None or plan.next_at.timestamp() < now + interval * 0.9:
+        if plan.next_at is None or plan.next_at.timestamp() < now + interval * SLACK:
             raise InvalidInput(
                 f"That is too soon. It is now {datetime.fromtimestamp(now, UTC):%Y-%m-%dT%H:%M:%SZ}. "
                 f"Give a time at least {interval:g} seconds later."
             )
         return plan.next_at.timestamp()
     cron = Cron(plan.cron, plan.tz)
-    first = last = schedules.first_time(plan.cron, plan.tz, now)
+    first = schedules.first_time(plan.cron, plan.tz, now)
+    last = first
     for _ in range(LOOK_AHEAD):
         if (following := cron.next(last)) is None:
             break

@@ -1,17 +1,27 @@
-"""Recurring runs. One worker wins the write that decides a due time, and that time is in the run's id."""
+"""Recurring runs, each of which starts once however many workers see it come due.
+
+A schedule is one record, and any worker may fire it:
+
+1. The worker writes the ids of the runs that are due into the record's `pending`. The write is a
+compare-and-set, so one worker wins.
+2. The winner starts those runs. Each id holds its due time, so starting it again starts nothing.
+3. The winner clears `pending`. If it dies first, the record comes due again after `GRACE`, and another
+worker goes on from step 2.
+"""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, cast
 
 from perdure.fabric.commands import control, ownership, starting
 from perdure.fabric.commands.cron import Cron
 from perdure.fabric.commands.origin import Origin, renewed
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
 from perdure.fabric.commands.starting import Start
+from perdure.fabric.log.events import RunStarted
 from perdure.fabric.services import Services
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger
@@ -23,12 +33,13 @@ from perdure.kernel.storage.codec import visible
 
 SHELF = "schedule"
 MAX_NAME_BYTES = 300
+"""A schedule's name begins the ids of its runs, which need room for the due time too."""
 
 OWN = "~thread/"
 """How the names begin of the schedules that agents make for their own threads."""
 
 CATCH_UP = 1000
-"""The most missed times that are made up for."""
+"""The most missed times that are made up for. Their ids are all stored in the schedule's record."""
 
 
 class Overlap(StrEnum):
@@ -42,6 +53,8 @@ class Overlap(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
+    """A stored schedule, as `Runtime.schedules` lists it."""
+
     name: str
     agent: str
     input: Any
@@ -58,15 +71,16 @@ class Schedule:
 
 
 def prefix(thread: AgentId) -> str:
+    """How the names begin of the schedules that this thread has made for itself."""
     digest = hashlib.sha256(f"{thread.name}\n{thread.key}".encode()).hexdigest()
     return f"{OWN}{digest[:32]}/"
 
 
 async def clear(store: Store, thread: AgentId) -> None:
     """Remove the schedules that the thread made for itself."""
-    shelf = RecordSet(store, thread.tenant, SHELF)
-    async for slip in shelf.all(prefix(thread)):
-        await shelf.remove(slip.key)
+    records = RecordSet(store, thread.tenant, SHELF)
+    async for slip in records.all(prefix(thread)):
+        await records.remove(slip.key)
 
 
 def first_time(cron: str, tz: str, now: float) -> float:
@@ -79,11 +93,13 @@ def first_time(cron: str, tz: str, now: float) -> float:
 async def upsert(
     store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool
 ) -> None:
+    """Store a schedule, or replace that of the same name. `asked` is the pattern of its runs."""
     if len(name.encode()) > MAX_NAME_BYTES:
         raise InvalidInput(f"The schedule's name is over {MAX_NAME_BYTES} bytes. Shorten it.")
     if name.startswith(OWN):
         raise InvalidInput(f"Names that begin with {OWN} are for agents' own schedules. Choose another.")
-    shelf, following = RecordSet(store, tenant, SHELF), first_time(cron, tz, store.clock.now())
+    records = RecordSet(store, tenant, SHELF)
+    following = first_time(cron, tz, store.clock.now())
     thread = asked.thread or (f"schedule:{name}" if overlap is Overlap.QUEUE else None)
     run = {
         "agent": asked.agent,
@@ -99,7 +115,7 @@ async def upsert(
         address = AgentId(tenant, asked.agent, thread)
         await ownership.check_thread(store, address, user, Privacy(asked.data[PRIVACY]))
     while True:
-        slip = await shelf.get(name)
+        slip = await records.get(name)
         old = store.codec.decode(slip.data) if slip else {"pending": [], "last": None}
         if user and slip and not _is_users(store, slip, user):
             raise NotAllowed(f"The schedule {name} is another caller's. Give each caller names of their own.")
@@ -107,12 +123,12 @@ async def upsert(
         same = (old.get("cron"), old.get("tz")) == (cron, tz)
         data = {**old, "run": run, "cron": cron, "tz": tz, "overlap": overlap, "catch_up": catch_up}
         data["next"] = old["next"] if same else following
-        if await shelf.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
+        if await records.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
             return
 
 
 async def find(store: Store, tenant: str, prefix: str = "", user: Caller | None = None) -> list[Schedule]:
-    """With `user`, only theirs."""
+    """The schedules whose names begin with `prefix`. With `user`, only theirs."""
     return [
         _schedule(slip.key, store.codec.decode(slip.data))
         async for slip in RecordSet(store, tenant, SHELF).all(prefix)
@@ -121,11 +137,11 @@ async def find(store: Store, tenant: str, prefix: str = "", user: Caller | None 
 
 
 async def remove(store: Store, tenant: str, name: str, user: Caller | None) -> bool:
-    """With `user`, only if it is theirs. Gives whether it was removed."""
-    shelf = RecordSet(store, tenant, SHELF)
-    if user and not ((slip := await shelf.get(name)) and _is_users(store, slip, user)):
+    """Remove a schedule, and return whether there was one. With `user`, only if it is theirs."""
+    records = RecordSet(store, tenant, SHELF)
+    if user and not ((slip := await records.get(name)) and _is_users(store, slip, user)):
         return False
-    return await shelf.remove(name)
+    return await records.remove(name)
 
 
 def _is_users(store: Store, slip: Slip, user: Caller) -> bool:
@@ -134,8 +150,8 @@ def _is_users(store: Store, slip: Slip, user: Caller) -> bool:
 
 async def make_revocable(store: Store, tenant: str, choose: Callable[[Caller, str], Origin | None]) -> None:
     """Give an origin to schedules that the application or format 1 stored, by their caller and thread."""
-    shelf = RecordSet(store, tenant, SHELF)
-    async for listed in shelf.all():
+    records = RecordSet(store, tenant, SHELF)
+    async for listed in records.all():
         slip: Slip | None = listed
         while slip:
             data = store.codec.decode(slip.data)
@@ -143,9 +159,9 @@ async def make_revocable(store: Store, tenant: str, choose: Callable[[Caller, st
             origin = choose(stored_caller(start["caller"]), data["run"]["thread"] or "")
             if origin is None or Origin.of(start).is_revocable:
                 break
-            if await shelf.put(slip.key, _with_origin(data, origin), slip, slip.due):
+            if await records.put(slip.key, _with_origin(data, origin), slip, slip.due):
                 break
-            slip = await shelf.get(slip.key)
+            slip = await records.get(slip.key)
 
 
 def _with_origin(data: Data, origin: Origin) -> Data:
@@ -154,17 +170,29 @@ def _with_origin(data: Data, origin: Origin) -> Data:
 
 
 def _schedule(name: str, data: Data) -> Schedule:
-    run, next_at = data["run"], data["next"] and datetime.fromtimestamp(data["next"], UTC)
+    run = data["run"]
+    start: RunStarted = run["data"]
     return Schedule(
-        *(name, run["agent"], visible(run["data"]["input"]), run["thread"], data["cron"], data["tz"]),
-        *(Overlap(data["overlap"]), data["catch_up"], next_at, data["last"]),
-        caller=run["data"]["caller"]["id"],
+        name=name,
+        agent=run["agent"],
+        input=visible(start["input"]),
+        thread=run["thread"],
+        cron=data["cron"],
+        tz=data["tz"],
+        overlap=Overlap(data["overlap"]),
+        catch_up=data["catch_up"],
+        next_at=None if data["next"] is None else datetime.fromtimestamp(data["next"], UTC),
+        last_run_id=data["last"],
+        caller=start["caller"]["id"],
     )
 
 
 async def fire(services: Services, slip: Slip) -> None:
-    store, name = services.store, slip.key
-    shelf, data = RecordSet(store, slip.tenant, SHELF), store.codec.decode(slip.data)
+    """Start the runs of a schedule that has come due."""
+    store = services.store
+    name = slip.key
+    records = RecordSet(store, slip.tenant, SHELF)
+    data = store.codec.decode(slip.data)
     if not (origin := await renewed(store, slip.tenant, data["run"]["data"])):
         if await store.register.remove(slip.tenant, SHELF, name, slip.stamp):
             logger.warning(
@@ -173,11 +201,12 @@ async def fire(services: Services, slip: Slip) -> None:
         return
     data = _with_origin(data, origin)
     if not data["pending"]:
-        data = await _decide(store, slip, data)
-    mine = await shelf.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])
+        data = await _with_due_runs(store, slip, data)
+    mine = await records.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])
     if mine and data["pending"]:
-        run, last = data["run"], data["last"]
-        if data["overlap"] == Overlap.SKIP and data["pending"][1:] and not run["thread"]:
+        run = data["run"]
+        last = data["last"]
+        if data["overlap"] == Overlap.SKIP and len(data["pending"]) > 1 and not run["thread"]:
             # Runs that make up for missed times must not overlap either.
             run = {**run, "thread": f"schedule:{data['pending'][0]}", "busy": Busy.QUEUE}
         for id in data["pending"]:
@@ -185,13 +214,15 @@ async def fire(services: Services, slip: Slip) -> None:
         if data["cron"] is None and data["next"] is None:
             await store.register.remove(slip.tenant, SHELF, name, mine.stamp)
         else:
-            await shelf.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
+            await records.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
 
 
-async def _decide(store: Store, slip: Slip, data: Data) -> Data:
+async def _with_due_runs(store: Store, slip: Slip, data: Data) -> Data:
+    """The schedule with the ids of the runs that are due now, and with its next time."""
     if data["cron"] is None:
         return {**data, "pending": [data["once_id"]], "next": None}
-    now, cron = store.clock.now(), Cron(data["cron"], data["tz"])
+    now = store.clock.now()
+    cron = Cron(data["cron"], data["tz"])
     times = cron.latest(CATCH_UP if data["catch_up"] else 1, data["next"], now)
     if data["overlap"] == Overlap.SKIP and data["last"]:
         last = await store.runs.get(slip.tenant, data["last"])
@@ -199,14 +230,15 @@ async def _decide(store: Store, slip: Slip, data: Data) -> Data:
             logger.warning("Schedule %s skips a time, because run %s is unfinished.", slip.key, last.id)
             times = []
     ids = [f"{slip.key}@{datetime.fromtimestamp(each, UTC):%Y-%m-%dT%H:%M:%SZ}" for each in times]
-    rested = times[-1] + data.get("interval", 0) - 1 if times else now
-    return {**data, "pending": ids, "next": cron.next(max(now, rested))}
+    # An agent's schedule leaves `interval` between runs. A second less admits a time just that far off.
+    too_soon = times[-1] + data.get("interval", 0) - 1 if times else now
+    return {**data, "pending": ids, "next": cron.next(max(now, too_soon))}
 
 
 async def _start(services: Services, tenant: str, id: str, run: Data) -> str | None:
-    """Gives the run that has the input, unless `busy` refuses it."""
+    """Start one due run. Returns the id of the run that has the input, or None if it was refused."""
     data = {**run["data"], "caller": stored_caller(run["data"]["caller"])}
-    asked = Start(id, run["agent"], run["thread"], data, Busy(run["busy"]), run["priority"])
+    asked = Start(id, run["agent"], run["thread"], cast(RunStarted, data), Busy(run["busy"]), run["priority"])
     try:
         started = await starting.start(services.store, tenant, asked)
     except Conflict:  # that time has had its run, from the schedule as it was before

@@ -1,4 +1,11 @@
-"""Requests as people see and settle them."""
+"""Approvals, questions and doubts, as people see and settle them.
+
+A decision closes its request and reaches the run's inbox in one commit, which the backend refuses if the
+request is closed already. So the first decision stands, and whoever makes another is told so.
+
+What can be checked without the run's code is checked here, where the error reaches the person. The run's
+worker checks the rest, and asks again if it must.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +78,7 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
 
 
 async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list[Request]:
+    """The open requests that pass these filters of `RequestBook.find`, oldest first."""
     records = await store.requests.find(tenant, limit=limit, **filters)
     return _requests(store, tenant, records)
 
@@ -78,6 +86,7 @@ async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list
 async def addressed_to(
     caller: Caller, store: Store, tenant: str, *, limit: int, **filters: Any
 ) -> list[Request]:
+    """As `find`, but only the requests for this caller's id or one of their roles."""
     lookup = partial(store.requests.find, tenant, limit=limit, **filters)
     records = [each for to in caller.addresses for each in await lookup(to=to)]
     records.sort(key=lambda each: (each.opened_at, each.id))
@@ -89,6 +98,7 @@ def _requests(store: Store, tenant: str, records: Sequence[RequestRecord]) -> li
 
 
 async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -> RequestRecord:
+    """The request, open or settled. Raises `RequestNotFound`, or `InvalidInput` if it is of another kind."""
     checked_name(request_id, "The request's id")
     record = await store.requests.get(tenant, request_id)
     if record is None:
@@ -106,10 +116,14 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
 def approval(
     values: Recording, request: RequestRecord, arguments: Data | None, tools: Mapping[str, Gated]
 ) -> Data:
-    """If the tool is not among `tools`, its worker checks an edit, and asks again if that is wrong."""
+    """The decision that approves a call, with any edits of its arguments.
+
+    If the tool is not among `tools`, its worker checks an edit, and asks again if that is wrong.
+    """
     if not isinstance(arguments, Mapping | None):
         raise InvalidInput(f"arguments= is a {type(arguments).__name__}. Give a dict of names and values.")
-    asked, editing = values.codec.decode(request.data), Editing(values.codec)
+    asked = values.codec.decode(request.data)
+    editing = Editing(values.codec)
     before = asked["arguments"]
     edits = {
         name: edit
@@ -125,6 +139,7 @@ def approval(
 
 
 def resolution(outcome: str, result: Any) -> Data:
+    """The decision that settles a doubt."""
     decisions: dict[str, Data] = {
         "done": {"result": result},
         "retry": {"type": "NotExecuted", "message": "A person said that the call may run again."},
@@ -139,7 +154,7 @@ def resolution(outcome: str, result: Any) -> Data:
 
 
 def check_result_given(store: Store, request: RequestRecord, decision: Data) -> None:
-    """The worker has the type itself, and asks again if a result is not of it."""
+    """Refuse "done" without a result if a workflow waits for one. The worker checks the result's type."""
     doubt = store.codec.decode(request.data)
     lacks_result = decision["outcome"] == "done" and decision["result"] is None
     if lacks_result and "needs_result" in doubt and request.outcome is None:
@@ -150,11 +165,13 @@ def check_result_given(store: Store, request: RequestRecord, decision: Data) -> 
 
 
 def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> Any:
-    """Catch the plain mistakes here. The worker has the type itself, and asks again if it must."""
+    """The answer as it is stored, checked for plain mistakes. The worker checks it against its type."""
     schema = values.codec.decode(request.data)["schema"]
     stored = values.stored(answer, "The answer")
-    value = given = visible(stored)
-    if kind := _JSON_TYPES.get(str(schema.get("type"))) if "format" not in schema else None:
+    given = visible(stored)
+    value = given
+    kind = _JSON_TYPES.get(str(schema.get("type")))
+    if kind and "format" not in schema:
         value = validate(value, kind, "The answer")
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and value not in choices:
@@ -168,7 +185,9 @@ def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> An
 
 
 async def settle(store: Store, tenant: str, request: RequestRecord, decision: Data, by: Caller) -> None:
-    """The first decision wins, the same again is harmless, and another is an error."""
+    """Store a decision. The first one wins, the same again is harmless, and another raises
+    `AlreadySettled`.
+    """
     expires_at = store.codec.decode(request.data)["expires_at"]
     late = expires_at is not None and expires_at <= store.clock.now()
     if request.outcome is None:

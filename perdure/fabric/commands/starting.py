@@ -1,17 +1,25 @@
-"""Starting a run: its options, and what a second start with the same id means."""
+"""Starting a run: its options, and what a second start with the same id means.
+
+A client that gets no answer cannot know whether its start was stored, and sends it again. So nothing is
+looked up first: the commit is tried, and the backend refuses an id that is in use. The stored first event
+then shows whether this is a repeat, which gives the same run, or other work, which is a `Conflict`.
+
+With `busy="steer"` the input goes as a message to the run that has the thread. That run may end at any
+moment, so the two ways are tried in turn until one of them has stored the input.
+"""
 
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from perdure.agents.agent import Agent
 from perdure.agents.signature import checked_identifier
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands import control, ownership, steering
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
-from perdure.fabric.storage.store import Data, Store, new_id
+from perdure.fabric.log.events import RunStarted, Steering
+from perdure.fabric.storage.store import Store, new_id
 from perdure.fabric.storage.subjects import STEER
 from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -30,6 +38,7 @@ from perdure.kernel.storage.history import Entry
 AgentRef = AgentProtocol[Any] | str
 
 MAX_PRIORITY = 10_000
+"""A point of priority counts as a minute of waiting, so this is about a week."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,8 @@ class Start:
     id: str
     agent: str
     thread: str | None
-    data: Data
+    data: RunStarted
+    """The run's first event, but for its salt."""
     busy: Busy
     priority: int
     given: Any = None
@@ -72,16 +82,20 @@ class Start:
             thread,
             first,
             self.priority,
-            self.data.get("not_before"),
-            self.busy in (Busy.REJECT, Busy.STEER),
+            not_before=self.data.get("not_before"),
+            alone=self.busy in (Busy.REJECT, Busy.STEER),
             fresh=self.thread is None,
             attribution=Attribution(self.data["caller"].id, budgets=tuple(self.data.get("limits", ()))),
         )
 
     def check_repeats(
-        self, codec: ObjectCodec, agent: str | None, thread: str | None, first: Data | None
+        self, codec: ObjectCodec, agent: str | None, thread: str | None, first: RunStarted | Steering | None
     ) -> None:
-        """The id is in use by a run with this agent, thread and first event. Raises `Conflict`."""
+        """Raise `Conflict` unless this start repeats the one that has used its id.
+
+        The arguments describe that one. `first` is its first event or its steering, and None if it has been
+        erased.
+        """
         if first is None:
             raise Conflict(f"Run {self.id} has been erased, and its id cannot start another. Use a new id.")
         # This comes first, as the errors below would tell a stranger whether they had guessed the input.
@@ -95,10 +109,9 @@ class Start:
             if not same:
                 raise Conflict(f"Run {self.id} exists with another {what}. Use a new id for new work.")
 
-    def _has_input_of(self, first: Data, codec: ObjectCodec) -> bool:
-        mine, theirs = (
-            each.get("input_digest") or codec.digest(each["input"]) for each in (self.data, first)
-        )
+    def _has_input_of(self, first: RunStarted | Steering, codec: ObjectCodec) -> bool:
+        mine = self.data.get("input_digest") or codec.digest(self.data["input"])
+        theirs = first.get("input_digest") or codec.digest(first["input"])
         if mine == theirs or "input_digest" in first or holds_objects(first["input"]):
             return bool(mine == theirs)
         # Format 1 stored objects as bare data, with the fields that are at their default.
@@ -106,6 +119,8 @@ class Start:
 
 
 class Started(NamedTuple):
+    """The run that has a start's input. `new` is False after a repeat, or if another run was steered."""
+
     id: str
     thread: str
     new: bool
@@ -127,6 +142,7 @@ def checked_start(
     supervision: Supervision | None = None,
     **unknown: Any,
 ) -> Start:
+    """Check the options of a start, and fill in their defaults. Raises `InvalidInput`."""
     if unknown:
         known = ", ".join(StartOptions.__annotations__)
         raise InvalidInput(
@@ -141,7 +157,12 @@ def checked_start(
     ]:
         if value is not None and not isinstance(value, kind):
             raise InvalidInput(f"{name}= is a {type(value).__name__}. Give a {kind.__name__}.")
-    data = {"input": input, "caller": caller or OWNER, "metadata": metadata or {}, "budget": budget or {}}
+    data: RunStarted = {
+        "input": input,
+        "caller": caller or OWNER,
+        "metadata": metadata or {},
+        "budget": budget or {},
+    }
     if supervision:
         data["supervision"] = supervision
     busy = choice(Busy, busy, "busy")
@@ -186,7 +207,7 @@ def check_steerable(agent: AgentProtocol[Any] | None, busy: object) -> None:
         raise InvalidInput(f"{agent.name} is a workflow, which has no model to steer. Send its run a signal.")
 
 
-def salted(data: Data) -> Data:
+def salted(data: RunStarted) -> RunStarted:
     """A first event's data, with the secret that keeps the ids that its run derives from being guessed."""
     return {**data, "salt": secrets.token_urlsafe(12)}
 
@@ -230,7 +251,7 @@ async def _start(store: Store, tenant: str, asked: Start) -> Started:
 
 
 async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome: Outcome) -> Started:
-    """The run that this start repeats. Raises `ThreadBusy` or `Conflict`."""
+    """After the backend has refused a start: the run that it repeats. Raises `ThreadBusy` or `Conflict`."""
     firsts = await store.events.read(tenant, asked.id, 0, 1)
     if not firsts or firsts[0].data != new.first.data:
         await store.discard(tenant, asked.id, new.first.data)
@@ -241,7 +262,8 @@ async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome:
     if not firsts:
         asked.check_repeats(store.codec, None, None, None)
     run = await store.run(tenant, asked.id)
-    asked.check_repeats(store.codec, run.agent, run.thread, await store.data(tenant, asked.id, firsts[0]))
+    first = cast(RunStarted, await store.data(tenant, asked.id, firsts[0]))
+    asked.check_repeats(store.codec, run.agent, run.thread, first)
     return Started(run.id, run.thread, new=False)
 
 
@@ -264,7 +286,8 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
     existing = await store.runs.get(tenant, asked.id)
     if existing or asked.thread is None or await store.is_erased(tenant, asked.id):
         return None
-    thread, id = AgentId(tenant, asked.agent, asked.thread), f"{STEER}/{asked.id}"
+    thread = AgentId(tenant, asked.agent, asked.thread)
+    id = f"{STEER}/{asked.id}"
     steered = await store.inbox.recipient(thread, id)
     if steered and (before := await steering.steering(store, tenant, steered, asked.id)):
         asked.check_repeats(store.codec, asked.agent, asked.thread, before)
@@ -272,15 +295,13 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
         holders = [run for run in await control.unfinished(store, thread) if run.admitted]
         if not holders:
             return None
-        run, caller = holders[0], asked.data["caller"]
+        run = holders[0]
+        caller = asked.data["caller"]
         await _check_may(store, caller, "steer", run)
-        data = store.codec.encode(
-            {"id": asked.id, "input": visible(asked.data["input"]), "caller": caller}, "The input"
-        )
+        fields: Steering = {"id": asked.id, "input": visible(asked.data["input"]), "caller": caller}
+        data = store.codec.encode(fields, "The input")
         if store.erasure and caller.id != run.caller:  # first, so that `forget` can always find the words
-            await store.retrying(
-                partial(store.erasure.attribute, tenant, {run.id: Attribution(None, (caller.id,))})
-            )
+            await store.erasure.attribute(tenant, {run.id: Attribution(None, (caller.id,))})
         await control.tell(
             store, run, [Message(id, run.id, STEER, data, store.clock.now())], {RequestKind.APPROVAL}
         )

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import cast
 
 from perdure.fabric.commands.control import ALL
-from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.log.events import Steering
+from perdure.fabric.storage.store import Store
 from perdure.fabric.storage.subjects import STEER
 from perdure.kernel.messaging.events import EventKind as Kind
 
@@ -14,17 +16,20 @@ _SETBACKS = (Kind.RUN_RECOVERED, Kind.RUN_BLOCKED, Kind.RUN_RESUMED)
 """What can be logged between a run's decision to end and its ending, if its worker dies in between."""
 
 
-async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Data, None]:
-    """All the steering that the run has had. It moves from the inbox to the log, never back."""
+async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Steering, None]:
+    """All the steering that the run has had.
+
+    Steering moves from the inbox to the log and never back, so reading them in that order misses none.
+    """
     for message in await store.inbox.unread(tenant, run_id, 0, ALL):
         if message.subject == STEER:
             yield store.codec.decode(message.data)
     async for entry in store.entries(tenant, run_id):
         if entry.kind == Kind.RUN_STEERED:
-            yield await store.data(tenant, run_id, entry)
+            yield cast(Steering, await store.data(tenant, run_id, entry))
 
 
-async def steering(store: Store, tenant: str, run_id: str, id: str) -> Data | None:
+async def steering(store: Store, tenant: str, run_id: str, id: str) -> Steering | None:
     """The steering with this id that the run has had."""
     async with aclosing(steerings(store, tenant, run_id)) as had:
         async for data in had:

@@ -7,10 +7,10 @@ has an id made from the publication's, so reaching it twice starts it once.
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from perdure.fabric.commands import starting
-from perdure.fabric.commands.origin import Origin
+from perdure.fabric.commands.origin import Origin, OriginField
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import Data, Store, new_id, rebuilt
 from perdure.kernel.core.errors import Conflict
@@ -19,10 +19,11 @@ from perdure.kernel.runtime.register import Slip
 
 SHELF = "publication"
 PAGE = 200
+"""The followers whose runs are started at once. Their commits fit in one of the committer's batches."""
 
 
 async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: Caller, origin: Origin) -> int:
-    """Gives the number of followers."""
+    """Start a run for each follower of the topic. Returns the number of followers."""
     payload = store.codec.stored(payload, "The payload")
     data = {"topic": topic.name, "id": id, "payload": payload, "caller": caller, "after": None}
     data.update(origin.fields())
@@ -35,25 +36,29 @@ async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: C
 
 
 async def take_over(store: Store, slip: Slip) -> None:
+    """Finish a publication whose publisher has gone quiet, unless another worker is first."""
+    records = RecordSet(store, slip.tenant, SHELF)
     data = store.codec.decode(slip.data)
-    if mine := await RecordSet(store, slip.tenant, SHELF).put(
-        slip.key, data, slip, store.clock.now() + GRACE
-    ):
+    if mine := await records.put(slip.key, data, slip, store.clock.now() + GRACE):
         await _spread(store, mine)
 
 
 async def _spread(store: Store, slip: Slip) -> int:
-    shelf, data, reached = RecordSet(store, slip.tenant, SHELF), store.codec.decode(slip.data), 0
-    topic, after = TopicId(slip.tenant, data["topic"]), data["after"] and rebuilt(AgentId, data["after"])
+    """Reach the remaining followers a page at a time, and note in the slip how far that has got."""
+    records = RecordSet(store, slip.tenant, SHELF)
+    data = store.codec.decode(slip.data)
+    reached = 0
+    topic = TopicId(slip.tenant, data["topic"])
+    after = data["after"] and rebuilt(AgentId, data["after"])
     while True:
         page = await store.follows.followers(topic, after, PAGE)
         await asyncio.gather(*(_deliver(store, follower, data) for follower in page))
         reached += len(page)
         if len(page) < PAGE:
-            await shelf.remove(slip.key)
+            await records.remove(slip.key)
             return reached
         after = page[-1]
-        slip = await shelf.put(slip.key, {**data, "after": after}, slip, store.clock.now() + GRACE) or slip
+        slip = await records.put(slip.key, {**data, "after": after}, slip, store.clock.now() + GRACE) or slip
 
 
 async def _deliver(store: Store, follower: AgentId, data: Data) -> None:
@@ -72,4 +77,5 @@ def _start_for(store: Store, follower: AgentId, data: Data, caller: Caller) -> s
         caller=caller,
         metadata={"topic": data["topic"]},
     )
-    return replace(asked, data={**asked.data, "topic": data["topic"], **Origin.of(data).fields()})
+    origin = Origin.of(cast(OriginField, data))
+    return replace(asked, data={**asked.data, "topic": data["topic"], **origin.fields()})

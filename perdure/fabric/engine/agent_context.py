@@ -25,11 +25,12 @@ from perdure.kernel.tools.tool import Effect, Tool
 
 
 class AgentContext(WorkflowContext):
-    """The loop's `TurnContext`."""
+    """The model loop's `TurnContext`, which documents each member."""
 
     _once_calls: list[Call[Any]]
-    """Those of the last reply."""
+    """The last reply's `once` calls that have not been hashed yet."""
     _by_arguments: dict[str, Call[Any]]
+    """The first of its `once` calls with each digest."""
 
     def opening(self) -> ChatMessage:
         return history.message(self.run_id, Kind.RUN_STARTED, self._progress.start, self._codec)
@@ -88,7 +89,8 @@ class AgentContext(WorkflowContext):
         return effect
 
     def tool(self, agent: Agent[Any], name: str) -> Tool | AgentTool | ToolFailed:
-        tools, policies = agent.tools, self._scope.policies.of(agent)
+        tools = agent.tools
+        policies = self._scope.policies.of(agent)
         tool = tools.get(name) or (self._scope.prompt.reader if name == READ_ON else None)
         hidden = tool and why_hidden(tool, self.meta, policies)
         if tool and not (hidden or isinstance(tool, HostedTool)):

@@ -67,7 +67,8 @@ class Call(Coroutine[Any, Any, T]):
 
     def __init__(self, coro: Coroutine[Any, Any, T]) -> None:
         loop = asyncio._get_running_loop()
-        self._coro, self._number = coro, next(loop.numbers) if isinstance(loop, BodyLoop) else 0
+        self._coro = coro
+        self._number = next(loop.numbers) if isinstance(loop, BodyLoop) else 0
 
     def __hash__(self) -> int:
         return self._number
@@ -86,6 +87,7 @@ class Call(Coroutine[Any, Any, T]):
 
 
 def numbered(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Call[T]]:
+    """Make an async method return a `Call`."""
     return wraps(method)(lambda *args, **kwargs: Call(method(*args, **kwargs)))
 
 
@@ -104,6 +106,11 @@ else:
 
 
 class BodyLoop(_Loop):  # type: ignore[misc]
+    """As much of an asyncio event loop as tasks, futures and timeouts need.
+
+    Each timer is a durable effect, which `start_timer` asks for. Whatever would do real I/O is refused.
+    """
+
     def __init__(
         self, now: float, start_timer: Callable[[float], Future[Any]], strict: bool, is_new: bool
     ) -> None:
@@ -137,6 +144,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             )
 
     def run_until_idle(self) -> None:
+        """Run the body until each of its tasks waits for an effect, or has ended."""
         if self._ready:
             self._as_running_loop(self._run_ready)
 
@@ -217,13 +225,14 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
         handle = asyncio.TimerHandle(self.now + delay, callback, args, self, context)
-        timer = self._timers[id(handle)] = self._start_timer(delay)
+        timer = self._start_timer(delay)
+        self._timers[id(handle)] = timer
 
-        def ring(_: object) -> None:
+        def fire(_: object) -> None:
             if self._timers.pop(id(handle), None):
                 handle._run()
 
-        timer.add_done_callback(ring)
+        timer.add_done_callback(fire)
         return handle
 
     def call_at(

@@ -15,9 +15,16 @@ _FIELDS = [each.name for each in fields(Budget)]
 
 
 class BudgetTracker:
+    """The budgets that cover one run.
+
+    A budget's spend is in the row of the run that has it, where each commit from beneath adds to it. So a
+    check reads those rows, and sees what other workers have spent too.
+    """
+
     def __init__(self, log: RunLog, default: Budget) -> None:
         """`default` is the agent's own budget, which the run's start can override field by field."""
-        self._log, start = log, log.progress.start
+        self._log = log
+        start = log.progress.start
         given = {name: getattr(default, name) for name in _FIELDS}
         given.update((name, value) for name, value in start["budget"].items() if value is not None)
         self.limits: dict[str, Data] = dict(start.get("limits", {}))
@@ -29,7 +36,8 @@ class BudgetTracker:
             for name, cap in limit.items():
                 self._caps.setdefault(name, {})[run_id] = cap
         self.steps = int(min(self._caps.pop("steps", {}).values(), default=DEFAULT_STEPS))
-        self.priced, self.counts = "cost" in self._caps, bool(self._caps)
+        self.priced = "cost" in self._caps
+        self.counts = bool(self._caps)
         self.caps_on_children = tuple((id, int(cap)) for id, cap in self._caps.get("children", {}).items())
         self._counted = {run_id for caps in self._caps.values() for run_id in caps}
         self._unseen = self._counted - set(log.run.lineage)
@@ -39,8 +47,12 @@ class BudgetTracker:
             log.count_seconds()
 
     async def check(self, *names: str) -> str | None:
-        """Raise `Stopped` if one of these is spent. Gives one that nearly is."""
-        nearly, log, store = None, self._log, self._log.store
+        """Raise `Stopped` if a limit with one of these names is spent. Returns the name of one that nearly
+        is.
+        """
+        nearly = None
+        log = self._log
+        store = self._log.store
         if self.counts_seconds:
             await log.commit()  # which charges the seconds so far
         for run_id in sorted(self._counted):
@@ -54,7 +66,8 @@ class BudgetTracker:
                     spent = _amount(run.spend, name)
                     if spent >= cap:
                         raise exceeded(run_id, name, cap)
-                    nearly = name if spent >= cap * NEARLY else nearly
+                    if spent >= cap * NEARLY:
+                        nearly = name
         return nearly
 
 
@@ -73,7 +86,7 @@ def exceeded(run_id: str, name: str, cap: float) -> Stopped:
 
 
 def _erased(run_id: str) -> Stopped:
-    """Erasing spares a budget while it binds an unfinished run, but a failed one may be resumed later."""
+    """The error for a failed run that was resumed after the run with its budget had been erased."""
     return Stopped(
         f"Run {run_id} has been erased, and with it what was left of its Budget. Start a new run.",
         "budget_exceeded",

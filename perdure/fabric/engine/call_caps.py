@@ -25,7 +25,8 @@ async def count_call(log: RunLog, key: str, tool: str, caps: Caps, *, made: bool
     """Count the call towards each cap, or towards none. Raises `NotAllowed`, unless it is already `made`."""
     if not (strictest := _strictest(tool, caps)):
         return
-    store, now = log.store, log.store.clock.now()
+    store = log.store
+    now = log.store.clock.now()
     receipt = Charge(log.derive_id("receipt\n", key), 1, now + REMEMBERED, limit=1)
     counts = [
         Charge(name, 1, now + REMEMBERED, math.inf if made else cap.limit) for name, cap in strictest.items()

@@ -21,6 +21,7 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, or the members of a group and of the groups in it."""
     if isinstance(error, BaseExceptionGroup):
         for each in error.exceptions:
             yield from leaves(each)
@@ -29,12 +30,11 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def place(error: BaseException, in_users_code: bool = False) -> str:
-    """Where it was raised. A whole traceback could quote secrets."""
+    """The file, line and function in which the error was raised. A whole traceback could quote secrets."""
     frames = list(traceback.walk_tb(error.__traceback__))
     if in_users_code:
-        frames = [
-            each for each in frames if _PACKAGE not in Path(each[0].f_code.co_filename).parents
-        ] or frames
+        users = [each for each in frames if _PACKAGE not in Path(each[0].f_code.co_filename).parents]
+        frames = users or frames
     if not frames:
         return ""
     frame, line = frames[-1]

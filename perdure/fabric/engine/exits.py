@@ -54,6 +54,8 @@ class _Contained(Coroutine[Any, Any, Any]):
 
 
 class _TaskFactory:
+    """Makes a loop's tasks, and wraps the coroutines of those that an effect starts. Workers share one."""
+
     def __init__(self, previous: Any) -> None:
         self.previous = previous
         self.workers = 0

@@ -30,13 +30,17 @@ RUNTIME = ""
 
 
 class RunPolicies:
-    """Those of the runtime, of the thread's agent and of the `agent` that is acting, which a handoff changes.
+    """Judges a run's calls, and finds its middleware.
 
-    The policies of a run's ancestors apply too, so nothing that is denied can be had by delegating it.
+    The policies are those of the runtime, of the thread's agent and of the `agent` that is acting, which a
+    handoff changes. Those of the run's ancestors apply too, so nothing that is denied can be had by
+    delegating it.
     """
 
     def __init__(self, services: Services, log: RunLog, meta: RunMeta) -> None:
-        self._services, self._log, self._meta = services, log, meta
+        self._services = services
+        self._log = log
+        self._meta = meta
         self._own = services.agents[log.run.agent]
         self._policies: dict[str, list[Policy]] = {}
         self._layers: dict[tuple[str, str], list[Middleware]] = {}
@@ -49,8 +53,10 @@ class RunPolicies:
         return list(dict.fromkeys([*self._log.progress.start.get("governors", ()), *here]))
 
     def of(self, agent: AgentProtocol[Any]) -> Sequence[Policy]:
+        """The policies that apply while this agent acts."""
         if agent.name not in self._policies:
-            policies = self._policies[agent.name] = list(self._services.extensions.policies)
+            policies = list(self._services.extensions.policies)
+            self._policies[agent.name] = policies
             for name in self.governors(agent):
                 known = self._services.agents.get(name)
                 policies += known.profile.extensions.policies if known else [partial(_unknown, name)]
@@ -83,6 +89,7 @@ class RunPolicies:
             yield from ((scope, each) for each in extensions.policies if isinstance(each, CapCalls))
 
     def layers(self, agent: AgentProtocol[Any], member: str) -> Sequence[Middleware]:
+        """The middleware that has the hook `member`, outermost first."""
         # In a script's run, tools pass the middleware of the thread that it serves.
         own = self._services.agents[self._meta.agent] if member == "tool" else self._own
         given = (self._services.extensions, own.profile.extensions, agent.profile.extensions)
@@ -94,8 +101,10 @@ class RunPolicies:
         return self._layers[agent.name, member]
 
     async def judge(self, agent: AgentProtocol[Any], tool: Gated, arguments: Data, key: str | None) -> Ruling:
-        """Raises `NotAllowed`. If it passes, the call with this `key` is counted."""
-        name, policies, counts = tool.spec.name, self.of(agent), self._log.progress.call_counts
+        """Ask the policies about a call, and count it under its `key` if it passes. Raises `NotAllowed`."""
+        name = tool.spec.name
+        policies = self.of(agent)
+        counts = self._log.progress.call_counts
         if not policies:
             return await gate.judge(tool, Action(name, arguments, self._meta), ())
         self._lock = self._lock or asyncio.Lock()
@@ -142,6 +151,7 @@ class RunPolicies:
 
 
 def _unknown(agent: str, action: Action) -> Deny:
+    """The policy that stands in for those of an agent that this worker lacks."""
     return Deny(
         f"The policies of {agent} apply here, and this worker lacks it. Add it to connect(agents=...)."
     )

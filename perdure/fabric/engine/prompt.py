@@ -40,25 +40,39 @@ MAX_REFUSALS = 12
 """How often in a row a provider may say "too long". Each time takes a third off the room."""
 
 
+CONTEXT_PARTS = 6
+"""Injected context gets at most one part in this many of the window, to leave room for the thread."""
+
+
 class PromptBuilder:
+    """Builds the requests of one run, and keeps what it has measured from one step to the next."""
+
     def __init__(self, services: Services, log: RunLog, meta: RunMeta, policies: RunPolicies) -> None:
-        self._services, self._log, self._meta = services, log, meta
-        self._policies, self._progress = policies, log.progress
+        self._services = services
+        self._log = log
+        self._meta = meta
+        self._policies = policies
+        self._progress = log.progress
         self._earlier: history.Earlier | None = None
         self._history: History | None = None
-        self._basis: object = None
+        self._history_basis: object = None
+        """What `_history` was built from. It is built anew when that changes."""
         self._prefix_basis: object = None
-        self._taken = 0
+        """The same for `_prefix`."""
+        self._measured = 0
+        """How many of the thread's messages `_history` has, or has a summary of."""
         self._limit = math.inf
         """A guess at the room for messages, from the provider's refusals."""
         self._refusals: list[tuple[int, ModelError]] = []
         """Those since the last reply, each with the tokens that the messages took."""
-        self._last: Data | None = None
-        """What this run's last reply says of its request."""
-        self._joined: dict[str, str] = {}
+        self._last_context: Data | None = None
+        """The `context` of this run's last reply: the size and make-up of its request."""
+        self._handoff_memory: dict[str, str] = {}
         """The start-up memory of agents to which this run was handed."""
         self._unrecorded = False
+        """Whether some of that memory is in no event yet."""
         self._reported: PromptPrefix | None = None
+        """The prefix that `evidence` last described."""
         self._cuts_reported = 0
         self._summarizing: tuple[Sequence[ChatMessage], float] = ((), 0)
         """The messages that the last request for a summary covers, and the room that there was."""
@@ -66,6 +80,7 @@ class PromptBuilder:
         """How many events this worker had recorded with the model's last reply."""
 
     async def earlier(self) -> history.Earlier:
+        """The thread before this run, which is read once."""
         if self._earlier is None:
             self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
             self._progress.unconfirmed.inherit(self._earlier.unconfirmed)
@@ -77,20 +92,24 @@ class PromptBuilder:
         model: LLMClient,
         messages: Sequence[ChatMessage],
     ) -> LLMRequest:
-        """`messages` are this run's. If they do not fit, the request is for a summary."""
+        """The next request, given this run's `messages`. If the thread is too long, it is for a summary."""
         window = agent.limits.window or getattr(model, "context_window", None)
         earlier = self._earlier or await self.earlier()
         if not (self._progress.steps or self._progress.context or self._progress.summary):
             await self._inject(agent, messages[0], window)
-        said = [*earlier.messages, *self._said(Kind.CONTEXT_INJECTED, self._progress.context), *messages]
+        thread = [
+            *earlier.messages,
+            *self._message_of(Kind.CONTEXT_INJECTED, self._progress.context),
+            *messages,
+        ]
         if agent.prompt.remembers and agent.name not in self._memory():
-            self._joined[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+            self._handoff_memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
             self._unrecorded = True
         basis = agent, window, self._progress.summary, agent.tools and agent.tools_version
         if basis != self._prefix_basis:
             await self._build_prefix(agent, window)
             self._prefix_basis = basis if agent.is_constant else None
-        shown = self._shown(said, min(self._prefix.room, self._limit), agent.limits.result)
+        shown = self._shown(thread, min(self._prefix.room, self._limit), agent.limits.result)
         if shown.tokens > shown.room and (covered := self._to_summarize(shown)):
             self._summarizing = (covered, shown.room)
             return summary.request(covered, shown.room, agent.options)
@@ -117,7 +136,7 @@ class PromptBuilder:
         )
 
     def refused(self, error: ModelError) -> None:
-        """The provider found the request too long, so the next is shorter."""
+        """Make the next request shorter, as the provider found the last too long."""
         assert self._history is not None
         self._limit = min(self._history.tokens, self._history.room) * 2 // 3
         self._refusals.append((self._history.tokens, error))
@@ -126,9 +145,11 @@ class PromptBuilder:
 
     def replied(self, data: Data) -> None:
         """Take in a reply's event, live or on replay."""
-        self._last, self._refusals, self._unrecorded = data.get("context", {}), [], False
+        self._last_context = data.get("context", {})
+        self._refusals = []
+        self._unrecorded = False
         self.last_reply = self._log.recorded
-        self._joined.update(data.get("memory", {}))
+        self._handoff_memory.update(data.get("memory", {}))
 
     def unrecorded_memory(self) -> Data | None:
         """What the reply's event must keep, for later requests to begin as this one did."""
@@ -145,44 +166,52 @@ class PromptBuilder:
         if shown.cut_for < self._prefix.room:
             evidence["cut_for"] = shown.cut_for
         if len(shown.cut) > self._cuts_reported:
-            evidence["cut"], self._cuts_reported = shown.cut[self._cuts_reported :], len(shown.cut)
+            evidence["cut"] = shown.cut[self._cuts_reported :]
+            self._cuts_reported = len(shown.cut)
         return evidence
 
-    def _said(self, kind: Kind, data: Data | None) -> list[ChatMessage]:
-        return (
-            [history.message(self._log.run.id, kind, data, self._log.store.codec)]
-            if data and data["message"]
-            else []
-        )
+    def _message_of(self, kind: Kind, data: Data | None) -> list[ChatMessage]:
+        """The message of a summary or of injected context, in a list that is empty if there is none."""
+        if data and data["message"]:
+            return [history.message(self._log.run.id, kind, data, self._log.store.codec)]
+        return []
 
     def _memory(self) -> Data:
         """Each agent's start-up memory, as it was last recorded."""
         assert self._earlier is not None
         own: Data = self._progress.summary or self._progress.context or {}
-        return {**self._joined, **(own.get("memory") or self._earlier.memory)}
+        return {**self._handoff_memory, **(own.get("memory") or self._earlier.memory)}
 
     def _cut_for(self, room: float) -> float:
-        """Results that were cut after a refusal stay so in later turns, or the prefix would change back."""
+        """The room that results are cut to fit.
+
+        Those that were cut after a refusal stay so in later turns, or the request's beginning would change
+        back.
+        """
         assert self._earlier is not None
-        last = self._earlier.context if self._last is None else self._last
+        last = self._earlier.context if self._last_context is None else self._last_context
         return min(room, (last or {}).get("cut_for", room)) if self._limit == math.inf else room
 
-    def _shown(self, said: list[ChatMessage], room: float, result_limit: int) -> History:
-        """Only new messages are measured, unless the room or the summary has changed."""
+    def _shown(self, thread: list[ChatMessage], room: float, result_limit: int) -> History:
+        """The thread as the model is shown it. Only new messages are measured, unless the basis has
+        changed.
+        """
         assert self._earlier is not None
-        own, cut_for = self._progress.summary, self._cut_for(room)
-        if self._history is None or self._basis != (room, result_limit, own, cut_for):
-            last = self._said(Kind.CONTEXT_SUMMARIZED, own or self._earlier.summary)
+        own = self._progress.summary
+        cut_for = self._cut_for(room)
+        if self._history is None or self._history_basis != (room, result_limit, own, cut_for):
+            last = self._message_of(Kind.CONTEXT_SUMMARIZED, own or self._earlier.summary)
             self._history = History(room, result_limit, next(iter(last), None), cut_for)
-            self._basis = room, result_limit, own, cut_for
-            self._taken = [each.id for each in said].index(own["through"]) + 1 if own else 0
+            self._history_basis = room, result_limit, own, cut_for
+            self._measured = [each.id for each in thread].index(own["through"]) + 1 if own else 0
             self._cuts_reported = 0
-        for message in said[self._taken :]:
+        for message in thread[self._measured :]:
             self._history.add(message)
-        self._taken = len(said)
+        self._measured = len(thread)
         return self._history
 
     async def _inject(self, agent: Agent[Any], input: ChatMessage, window: int | None) -> None:
+        """Before the first step, record the agent's memory and the context that its augments give."""
         memory = None
         if agent.prompt.remembers and agent.name not in self._memory():
             memory = {**self._memory(), agent.name: await agent.prompt.text(Part.MEMORY, self._meta)}
@@ -205,7 +234,9 @@ class PromptBuilder:
                     self._meta.run_id,
                     failed[augment.name],
                 )
-        kept, dropped = allocator.fit_blocks(blocks, min(agent.limits.blocks, (window or math.inf) / 6))
+        kept, dropped = allocator.fit_blocks(
+            blocks, min(agent.limits.blocks, (window or math.inf) / CONTEXT_PARTS)
+        )
         injected: events.ContextInjected = {
             "label": "context",
             "message": prompt.injected(kept),
@@ -218,7 +249,11 @@ class PromptBuilder:
         self._log.record(events.CONTEXT_INJECTED(injected))
 
     def _to_summarize(self, shown: History) -> list[ChatMessage]:
-        """Nothing if the request is as short as it can be, and only a guess says that it is too long."""
+        """The messages that a summary is to replace. Raises `Stopped` if no summary can help.
+
+        The list is empty if the request is as short as it can be, and only a guess says that it is too
+        long.
+        """
         free = self._prefix.room
         if shown.least <= free and (covered := shown.to_summarize(summary.readable(shown.room))):
             return covered
@@ -252,7 +287,8 @@ class PromptBuilder:
             "unconfirmed": self._progress.unconfirmed.carried(),
         }
         self._log.record(events.CONTEXT_SUMMARIZED(summarized))
-        self._last = {}  # the prefix has changed, so an old refusal need not shorten results any longer
+        # The prefix has changed, so an old refusal need not shorten results any longer.
+        self._last_context = {}
 
     @cached_property
     def reader(self) -> FunctionTool[..., Any]:
@@ -261,14 +297,13 @@ class PromptBuilder:
 
     async def _read_result(self, id: str, offset: int = 0) -> str:
         """Read on in a tool result that was cut."""
-        log, share = self._log, self._history.share(1) if self._history else allocator.SHORTEST_CUT * 10
+        log = self._log
+        share = self._history.share(1) if self._history else allocator.SHORTEST_CUT * 10
         await log.commit()
         async with aclosing(history.backwards(log.store, log.run.address, log.run.turn + 1)) as thread:
             async for message, _, _ in thread:
-                if (
-                    isinstance(result := next(iter(message.blocks), None), ToolResult)
-                    and result.call_id == id
-                ):
+                result = next(iter(message.blocks), None)
+                if isinstance(result, ToolResult) and result.call_id == id:
                     return allocator.excerpt(result, max(0, offset), share)
         raise InvalidInput(f"This thread has no result with the id {id[:100]!r}.")
 

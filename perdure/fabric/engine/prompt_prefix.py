@@ -25,6 +25,8 @@ READER_TOKENS = 120
 
 @dataclass(frozen=True, slots=True)
 class PromptPrefix:
+    """A request's system prompt and tools. `tokens` is their size, and `room` is left for messages."""
+
     system: str
     tools: Sequence[ToolSpec]
     tokens: int
@@ -35,7 +37,8 @@ class PromptPrefix:
 
 async def hidden_tools(agent: Agent[Any], meta: RunMeta, run_policies: RunPolicies) -> dict[str, str]:
     """Each tool that the model is not to be shown, with the reason."""
-    hidden, policies = {}, run_policies.of(agent)
+    hidden = {}
+    policies = run_policies.of(agent)
     for name, tool in agent.tools.items():
         why = why_hidden(tool, meta, policies)
         if not why and isinstance(tool, HostedTool):
@@ -51,10 +54,15 @@ async def hidden_tools(agent: Agent[Any], meta: RunMeta, run_policies: RunPolici
 
 @lru_cache(maxsize=256)
 def build(
-    agent: Agent[Any], words: Pairs, withheld: Pairs, window: int | None, tools_version: int
+    agent: Agent[Any], prompt_parts: Pairs, hidden_reasons: Pairs, window: int | None, tools_version: int
 ) -> PromptPrefix:
-    """Most runs of an agent have the same one."""
-    parts, hidden = dict(words), dict(withheld)
+    """Fit the system prompt and the tools into the window.
+
+    Most runs of an agent have the same prefix, so it is cached. `tools_version` is only part of the cache's
+    key.
+    """
+    parts = dict(prompt_parts)
+    hidden = dict(hidden_reasons)
     if agent.format.instructions:
         parts["output"] = agent.format.instructions
     system = "\n\n".join(parts.values())
@@ -66,7 +74,7 @@ def build(
             f"The system prompt of {agent.name} leaves no room in a window of {window:,} tokens. Shorten it.",
             "context_overflow",
         )
-    tools, dropped = allocator.fit_tools(offered, room / 2)
+    tools, dropped = allocator.fit_tools(offered, room / 2)  # the other half is for messages
     sizes = {name: allocator.text_tokens(text) for name, text in parts.items()}
     sizes["tools"] = sum(map(allocator.tool_tokens, tools))
     evidence: dict[str, Any] = {"window": window, "parts": sizes, "tools": [each.name for each in tools]}
@@ -74,5 +82,6 @@ def build(
         evidence["hidden"] = hidden
     if dropped:
         evidence["dropped"] = [each.name for each in dropped]
+    # In a tiny window the reader's reserve is a quarter of the room, so that some is left for messages.
     room -= sizes["tools"] + (min(READER_TOKENS, room / 4) if tools and window else 0)
     return PromptPrefix(system, tools, sum(sizes.values()), room, evidence)

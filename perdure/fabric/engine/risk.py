@@ -69,11 +69,11 @@ def _lost_reply(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno in _NETWORK_ERRNOS:
         return True
-    if (status := _http_status(error)) and (status == 408 or status >= 500):
+    if (status := _http_status(error)) and (status == 408 or status >= 500):  # a timeout, or a server's error
         return True
     if "CalledProcessError" in names:
-        killed_by_signal = _read(error, "returncode")
-        return isinstance(killed_by_signal, int) and killed_by_signal < 0
+        returncode = _read(error, "returncode")
+        return isinstance(returncode, int) and returncode < 0  # killed by a signal
     if "RpcError" in names:
         code = _read(error, "code")
         return callable(code) and _read(code(), "name") in _LOST_GRPC_CODES

@@ -15,11 +15,12 @@ from perdure.kernel.core.errors import Stopped, ToolFailed
 
 
 class ScriptContext(AgentContext):
-    """The `ScriptTools`."""
+    """The script's `ScriptTools`, which documents each member."""
 
     def __init__(self, scope: RunScope, replay: Replay) -> None:
         super().__init__(scope, replay)
-        script, agents = cast(ScriptWorkflow, scope.agent), scope.services.agents
+        script = cast(ScriptWorkflow, scope.agent)
+        agents = scope.services.agents
         if "acts_for" not in self._progress.start:
             raise Stopped(f"Only the model of {script.owner_agent} can start {script.name}.", "denied")
         if self.meta.agent not in agents:

@@ -41,6 +41,7 @@ from perdure.kernel.core.usage import Usage
 
 _PAUSES = Retry()
 _plain_tool = lru_cache(maxsize=1024)(as_tool)
+"""Reading a signature is slow. The cache is bounded, as a body may make a new function for each call."""
 
 
 class WorkflowContext:
@@ -69,7 +70,9 @@ class WorkflowContext:
         return keyed
 
     def _key(self, kind: str, name: str, arguments: Any = None) -> str:
-        """Equal calls are told apart by their count, so unequal ones may be reordered."""
+        """The key of a new effect. Equal calls are told apart by their count, so unequal ones may be
+        reordered.
+        """
         self._replay.check_inside()
         if self._step is not None:
             name = f"step:{self._step}"
@@ -82,7 +85,7 @@ class WorkflowContext:
         return f"{stem}:{self._counts[stem]}"
 
     def _stored(self, value: Any, what: str) -> Any:
-        """As it is now, and as a replay would see it."""
+        """A copy of the value as it is now, and as a replay would see it."""
         return self._values.stored(value, what)
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Call[Any]:
@@ -120,6 +123,7 @@ class WorkflowContext:
     def _callee(
         self, agent: AgentRef, input: Any, more: Sequence[Any], options: Data, detach: bool = False
     ) -> AgentTool:
+        """Check a call of another agent, and return that agent as a tool."""
         name = agent_name(agent)
         known = self._scope.services.agents.get(name)
         if known is None and not isinstance(agent, str):
@@ -146,7 +150,13 @@ class WorkflowContext:
         check_steerable(tool.agent, options.get("busy"))
         arguments = self._stored({"input": input}, f"The input of {name}")
         where = {option: options[option] for option in ("id", "thread") if options.get(option)}
-        key = self._key("detach" if detach else "start" if handle else "child", name, [input, where])
+        if detach:
+            kind = "detach"
+        elif handle:
+            kind = "start"
+        else:
+            kind = "child"
+        key = self._key(kind, name, [input, where])
         return self._ask(
             ChildCall(self._scope, key, tool, arguments, options=options, handle=handle, detach=detach)
         )
@@ -212,7 +222,8 @@ class WorkflowContext:
 
     def restart(self, input: Any = None) -> NoReturn:
         self._replay.check_inside()
-        agent, stored = self._scope.agent, self._stored(input, "The input")
+        agent = self._scope.agent
+        stored = self._stored(input, "The input")
         if isinstance(agent, Workflow) and self._values.fixes:
             fixed = agent.fix(stored, self._codec)
             raise Restart({"input": fixed, "input_digest": self._codec.digest(stored)})
@@ -225,7 +236,9 @@ class Handle:
 
     def __init__(self, ctx: WorkflowContext, id: str, tool: AgentTool, detached: bool) -> None:
         self.id = id
-        self._ctx, self._tool, self._detached = ctx, tool, detached
+        self._ctx = ctx
+        self._tool = tool
+        self._detached = detached
         self._result: asyncio.Future[Any] | None = None
 
     @numbered
@@ -260,6 +273,6 @@ def _check_type(kind: Any, method: str) -> None:
 
 
 def _seconds(duration: Duration, what: str) -> float:
-    """What is left until a deadline may be less than nothing."""
+    """A wait in seconds. A negative one counts as 0, as it may be what is left until a deadline."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     return 0 if isinstance(value, int | float) and value < 0 else seconds(duration, what)

@@ -10,9 +10,12 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.runtime.meter import Charge
 
 RECEIPT_SECONDS = 3600
+"""How long a charge is known, so that a resend adds nothing. This outlasts all but a long outage."""
 
 
 class Spent(NamedTuple):
+    """A cap that is used up, and the time at which its period ends."""
+
     name: str
     cap: float
     until: float
@@ -34,15 +37,22 @@ def _key(name: str, now: float) -> str:
 
 
 class Spending:
+    """One tenant's caps on tokens and cost. Each period of a cap has its own counter in the backend's
+    meter.
+    """
+
     def __init__(self, store: Store, tenant: str, caps: dict[str, float]) -> None:
-        self._store, self._tenant, self.caps = store, tenant, caps
+        self._store = store
+        self._tenant = tenant
+        self.caps = caps
         self.priced = any(name.startswith("cost") for name in caps)
 
     async def spent(self) -> Spent | None:
         """Of the caps that are used up, the one that stays so for longest."""
         if not self.caps:
             return None
-        store, now = self._store, self._store.clock.now()
+        store = self._store
+        now = self._store.clock.now()
         keys = [_key(name, now) for name in self.caps]
         totals = await store.meter.read(self._tenant, keys, now)
         spent = [
@@ -53,7 +63,8 @@ class Spending:
         return max(spent, key=lambda each: each.until, default=None)
 
     async def charge(self, usage: Usage) -> None:
-        store, now = self._store, self._store.clock.now()
+        store = self._store
+        now = self._store.clock.now()
         # The receipt fits only once, so a resend after a lost reply adds nothing.
         charges = [Charge(new_id("receipt\n"), 1, now + RECEIPT_SECONDS, limit=1)]
         for name in self.caps:

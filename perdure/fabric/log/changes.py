@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 from perdure.fabric.log.events import DecodedEvent
 from perdure.kernel.messaging.message import Message
@@ -20,7 +19,7 @@ class PendingEvent:
 
 @dataclass(slots=True)
 class Changes:
-    """The fields are those of the kernel's `Commit`."""
+    """What is to be committed together. The fields are those of the kernel's `Commit`."""
 
     events: list[PendingEvent] = field(default_factory=list)
     consume: tuple[str, ...] = ()
@@ -35,6 +34,12 @@ class Changes:
 def merged(parts: Sequence[Changes]) -> Changes:
     """All the changes, in order."""
     return Changes(
-        [event for part in parts for event in part.events],
-        *[tuple(chain(*[getattr(part, name) for part in parts])) for name in Changes.__slots__[1:]],
+        events=[each for part in parts for each in part.events],
+        consume=tuple(each for part in parts for each in part.consume),
+        open=tuple(each for part in parts for each in part.open),
+        close=tuple(each for part in parts for each in part.close),
+        deliver=tuple(each for part in parts for each in part.deliver),
+        start=tuple(each for part in parts for each in part.start),
+        spend=tuple(each for part in parts for each in part.spend),
+        max_children=tuple(each for part in parts for each in part.max_children),
     )

@@ -30,7 +30,8 @@ _PARTS_OF_TEXT = re.compile(
 
 def normalized(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments without what a model varies: defaults spelt out, and how a number is written."""
-    properties, kept = schema.get("properties", {}), {}
+    properties = schema.get("properties", {})
+    kept = {}
     for name, value in arguments.items():
         rules = properties.get(name)
         if isinstance(rules, Mapping):
@@ -52,7 +53,9 @@ def _number(value: str | float) -> Any:
 
 
 def of_step(codec: Codec, run_id: str, key: str) -> list[str]:
-    """A call under `ctx.step` is itself when its run is resumed, whatever arguments mended code gives it."""
+    """The fingerprint of a call under `ctx.step`, which stays the same whatever arguments mended code gives
+    it.
+    """
     return [codec.digest([run_id, key])[:20]] if key.startswith("tool:step:") else []
 
 
@@ -78,7 +81,8 @@ class Generated:
             self._received.update(repr(stored.state[name]) for name in stored.generated)
             self.receive(stored.state)
         elif isinstance(stored, dict | list | tuple):
-            for item in stored.values() if isinstance(stored, dict) else stored:
+            items = stored.values() if isinstance(stored, dict) else stored
+            for item in items:
                 self.receive(item)
 
     def _compared(self, stored: Any) -> Any:
@@ -112,7 +116,7 @@ class Generated:
             self._times_of_day.add(f"{now:%H:%M:%S}")
 
     def fingerprints(self, codec: Codec, name: str, *forms: Mapping[str, Any]) -> list[str]:
-        """`forms` are one call's arguments: as they were asked for, and as they were validated."""
+        """One call's fingerprints. `forms` are its arguments as they were asked for, and as validated."""
         variants = [self._compared(each) for each in forms]
         if self:
             plain = [codec.plain(each) for each in variants]
@@ -140,7 +144,9 @@ class Generated:
 
     def _without_uuids(self, found: re.Match[str]) -> str:
         """A UUID may stand anywhere in a run of hex digits, as in f"invoice{id.hex}" or f"100234-{id}"."""
-        text, kept, position = found[0].lower(), [], 0
+        text = found[0].lower()
+        kept = []
+        position = 0
         while position < len(text):
             if digits := self._uuids.get(text[position : position + _PREFIX]):
                 rest = text[position : position + len(str(UUID(digits)))]
@@ -175,7 +181,7 @@ def _scaled(fraction: float) -> list[int]:
 
 def _shared_length(one: str, other: str) -> int:
     """The number of characters with which both begin."""
-    return next(
-        (index for index, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1),
-        min(len(one), len(other)),
-    )
+    length = 0
+    while length < min(len(one), len(other)) and one[length] == other[length]:
+        length += 1
+    return length

@@ -1,11 +1,17 @@
-"""A thread's messages, as a view of its runs' events."""
+"""A thread's messages, as a view of its runs' events.
+
+No transcript is stored beside the log, so the two cannot disagree. An event that stands for a message is
+marked `spoken` when it is written, and the backend reads a thread's spoken events newest first. A model's
+request needs them only back to the last summary, so its cost does not grow with the thread's age.
+"""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
+from perdure.fabric.log import events
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, UnconfirmedCalls
 from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
@@ -15,9 +21,10 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.storage.codec import Codec
 
 PAGE = 100
+"""The events of one read. Reading often stops early, at a summary or a limit, so a page is small."""
 
 _RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
-_ALWAYS = frozenset(
+_ALWAYS_SPOKEN = frozenset(
     {Kind.RUN_STARTED, Kind.RUN_STEERED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED}
 )
 
@@ -31,7 +38,8 @@ class HistoryItem(NamedTuple):
 
 
 def is_spoken(kind: str, data: Data) -> bool:
-    if kind in _ALWAYS:
+    """Whether the event is part of the thread's history."""
+    if kind in _ALWAYS_SPOKEN:
         return True
     if kind in _RESULTS:
         return "call_id" in data
@@ -42,28 +50,37 @@ def is_spoken(kind: str, data: Data) -> bool:
     return kind == Kind.CONTEXT_SUMMARIZED
 
 
-def message(run_id: str, kind: str, data: Data, codec: Codec) -> ChatMessage:
-    """The message that a spoken event stands for."""
+def message(run_id: str, kind: str, data: Any, codec: Codec) -> ChatMessage:
+    """The message that a spoken event stands for.
+
+    Each case gives `data` its type by an annotation, which unlike a `cast` costs a step nothing.
+    """
     id = f"{run_id}/{data.get('label') or data.get('key', 'input')}"
     match kind:
         case Kind.MODEL_COMPLETED:
-            return ChatMessage("assistant", tuple(data["blocks"]), id)
+            reply: events.ModelCompleted = data
+            return ChatMessage("assistant", tuple(reply["blocks"]), id)
         case Kind.TOOL_COMPLETED | Kind.CHILD_COMPLETED:
-            content = result_parts(data["result"], codec)
-            result = ToolResult(data["call_id"], data["tool"], content, note=data.get("note", ""))
+            done: events.ToolCompleted | events.ChildCompleted = data
+            content = result_parts(done["result"], codec)
+            result = ToolResult(done["call_id"], done["tool"], content, note=done.get("note", ""))
             return ChatMessage("tool", (result,), id)
         case Kind.TOOL_FAILED | Kind.CHILD_FAILED:
-            error = Text(f"{data['type']}: {data['message']}")
-            return ChatMessage(
-                "tool", (ToolResult(data["call_id"], data["tool"], (error,), True, data.get("note", "")),), id
-            )
+            failed: events.ToolFailed | events.ChildFailed = data
+            error = Text(f"{failed['type']}: {failed['message']}")
+            result = ToolResult(failed["call_id"], failed["tool"], (error,), True, failed.get("note", ""))
+            return ChatMessage("tool", (result,), id)
         case Kind.MODEL_INTERRUPTED:
-            return ChatMessage("assistant", (Text(data["text"]),), id, interrupted=True)
+            interrupted: events.ModelInterrupted = data
+            return ChatMessage("assistant", (Text(interrupted["text"]),), id, interrupted=True)
         case Kind.CONTEXT_SUMMARIZED:  # later runs show it too, under the same id
-            return ChatMessage("user", (Text(data["message"]),), f"{data['through']}+summary")
+            summary: events.ContextSummarized = data
+            return ChatMessage("user", (Text(summary["message"]),), f"{summary['through']}+summary")
         case Kind.OUTPUT_REJECTED | Kind.BUDGET_WARNED | Kind.CONTEXT_INJECTED:
-            return ChatMessage("user", (Text(data["message"]),), id)
-    return ChatMessage("user", input_parts(data["input"], codec), id)
+            note: events.Explained | events.BudgetWarned | events.ContextInjected = data
+            return ChatMessage("user", (Text(note["message"]),), id)
+    asked: events.RunStarted | events.RunSteered = data
+    return ChatMessage("user", input_parts(asked["input"], codec), id)
 
 
 async def backwards(
@@ -84,18 +101,18 @@ async def backwards(
                 continue
             data = await store.data(thread.tenant, item.run_id, item.entry)
             kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
-            said = HistoryItem(message(item.run_id, kind, data, store.codec), kind, data)
-            if said.message.role == "tool":
+            current = HistoryItem(message(item.run_id, kind, data, store.codec), kind, data)
+            if current.message.role == "tool":
                 # Results are logged as they come, and shown in the order of the calls.
-                results.setdefault(data["call_id"], said)
+                results.setdefault(data["call_id"], current)
                 continue
             if kind == Kind.CONTEXT_INJECTED:  # it is logged after the run's input, and shown before it
-                context.append(said)
+                context.append(current)
                 continue
-            for call in reversed(said.message.calls):
+            for call in reversed(current.message.calls):
                 if result := results.pop(call.id, None):
                     yield result
-            yield said
+            yield current
             if context and kind == Kind.RUN_STARTED:
                 yield context.pop()
         if len(page) < PAGE:
@@ -113,20 +130,23 @@ class Earlier:
     """The agent to which it was last handed."""
     memory: Data = field(default_factory=dict)
     context: Data | None = None
-    """What its last reply says of its request."""
+    """The size and make-up of its last request to a model."""
     unconfirmed: list[UnconfirmedCall] = field(default_factory=list)
 
 
 async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
-    found, speaker_known = Earlier(), False
+    """What the run with this turn needs to know of the runs before it."""
+    found = Earlier()
+    speaker_known = False
     if turn == 1:
         return found
     results: list[Data] = []
     """Those since the last summary, which carries what is left of the ones before."""
-    async with aclosing(backwards(store, thread, turn, whole=True)) as said:
-        async for each, kind, data in said:
+    async with aclosing(backwards(store, thread, turn, whole=True)) as items:
+        async for each, kind, data in items:
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
-                found.speaker, speaker_known = data.get("speaker"), True
+                found.speaker = data.get("speaker")
+                speaker_known = True
             found.memory = found.memory or data.get("memory", {})
             if kind == Kind.MODEL_COMPLETED and found.context is None:
                 found.context = data.get("context", {})

@@ -14,7 +14,11 @@ Arguments = Mapping[str, Any]
 
 
 class Recording:
-    """A value is *fixed* once: validated, with its generated defaults. From then on it is only restored."""
+    """Turns users' values into what the log holds, and back.
+
+    A value is *fixed* once: validated, with its generated defaults. From then on it is only restored, so
+    every replay sees the same value. `what` names the value in an error.
+    """
 
     fixes = True
 
@@ -29,21 +33,21 @@ class Recording:
         return self.codec.digest(value)
 
     def fix(self, given: Any, kind: Any, what: str) -> Any:
-        """Raises `InvalidInput`."""
+        """Validate a value, and return it as it is stored. Raises `InvalidInput`."""
         return values.fixed(given, values.validate(given, kind, what), kind, self.codec, what)
 
     def restore(self, fixed: Any, kind: Any, what: str) -> Any:
         return values.restore(fixed, kind, what)
 
     def fix_result(self, result: Any, kind: Any, what: str, *, is_valid: bool = False) -> Any:
-        """Raises `Unstorable`."""
+        """A result as it is stored. Raises `Unstorable`."""
         return values.fixed_result(result, kind, self.codec, what, is_valid=is_valid)
 
     def restore_result(self, fixed: Any, kind: Any) -> Any:
         return values.restore_result(fixed, kind)
 
     def decoded_arguments(self, tool: Gated, asked: Arguments) -> Arguments:
-        """For arguments that are JSON, in which bytes are base64. Raises `InvalidInput`."""
+        """Decode arguments that came as JSON, in which bytes are base64. Raises `InvalidInput`."""
         typed = self._typed(tool)
         return typed.decoded(asked) if typed else asked
 
@@ -58,7 +62,7 @@ class Recording:
         return edited
 
     def restore_arguments(self, tool: Gated, fixed: Arguments) -> Arguments:
-        """Each caller gets objects of its own."""
+        """The arguments as the tool takes them. Each call of this makes new objects."""
         typed = self._typed(tool)
         return typed.restore(fixed) if typed else tool.validate(visible(dict(fixed)))
 

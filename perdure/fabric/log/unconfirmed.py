@@ -15,6 +15,7 @@ An event adds calls in its field `unconfirmed`, and removes them in `settles`. T
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
 from perdure.agents.bindings import Binding
@@ -28,6 +29,8 @@ HANDED_DOWN = 100
 
 
 class UnconfirmedCall(TypedDict):
+    """One such call, as events store it. A *note* is one that stands for all the calls of a stopped child."""
+
     id: str
     tool: str
     call: str
@@ -46,7 +49,7 @@ class UnconfirmedCall(TypedDict):
     over_at: float | None
     """When the attempt ended. None if it may still be running."""
     done: NotRequired[bool]
-    """It did take effect."""
+    """The call did take effect."""
     result: NotRequired[Any]
     """Given by whoever settled it. Otherwise a call that is done has its result in the log of `run`."""
     superseded: NotRequired[bool]
@@ -59,13 +62,13 @@ class UnconfirmedCall(TypedDict):
     child_fingerprints: NotRequired[list[str]]
     """The child through which it came, and the call that started that child."""
     stopped_child: NotRequired[bool]
-    """It stands for all the calls of the child `run`, which was stopped and has not said what they were."""
+    """This is a note for all the calls of the child `run`, which was stopped and has not listed them."""
     other_work: NotRequired[bool]
     """On a note: it came from a workflow that has gone on to other work, so only unknown outcomes count."""
     from_note: NotRequired[str]
     """The id of the note through which it was read."""
     inherited: NotRequired[bool]
-    """It was made outside this run and its children."""
+    """The call was made outside this run and its children."""
     any_call: NotRequired[bool]
     """A model further up has seen it fail, so any call of the tool may be its retry."""
 
@@ -80,6 +83,8 @@ class _Noted:
 
 
 class UnconfirmedCalls:
+    """A run's unconfirmed calls, indexed so that a new call quickly finds the one that it would repeat."""
+
     def __init__(self) -> None:
         self.step = 0
         """How many replies the model has given. In a workflow it stays 0."""
@@ -190,7 +195,9 @@ class UnconfirmedCalls:
         return [self._handed_down(each) for each in found if each.call.get("stopped_child")]
 
     def _any_call_repeats(self, noted: _Noted) -> bool:
-        """A model rewords its retries, so once it has seen a failure, its next call of the tool counts."""
+        """Whether any call of the tool counts as a retry: a model that has seen a failure rewords its next
+        try.
+        """
         if noted.call.get("correction"):
             return False
         if noted.call.get("done"):
@@ -199,6 +206,7 @@ class UnconfirmedCalls:
         return noted.call.get("any_call", False) or noted.step < self.step
 
     def _current(self, noted: _Noted) -> UnconfirmedCall:
+        """The call, marked `superseded` if another `once` call has completed since it was noted."""
         return (
             {**noted.call, "superseded": True} if noted.completed_calls < self.completed_calls else noted.call
         )
@@ -207,13 +215,14 @@ class UnconfirmedCalls:
         return list(self._by_child.get(child, ()))
 
     def carried(self) -> list[UnconfirmedCall]:
+        """The calls that go on into a summary, a restart or a child's outcome."""
         return [self._current(each) for each in list(self._noted.values())[-CARRIED:]]
 
     def for_child(self, fingerprints: Sequence[str]) -> list[UnconfirmedCall]:
         """What a new child must know: all that its earlier tries left, and the newest of the rest."""
         own = {id: self._noted[id] for each in fingerprints for id in self._by_child.get(each, ())}
         handed = {id: self._handed_down(noted, is_retry=True) for id, noted in own.items()}
-        for _, noted in zip(range(HANDED_DOWN), reversed(self._noted.values()), strict=False):
+        for noted in islice(reversed(self._noted.values()), HANDED_DOWN):
             # A workflow that gives a child other input has gone on to other work. A model may have reworded.
             other_work = not (self.step or noted.call.get("inherited"))
             if noted.call["id"] not in own and not (other_work and noted.call.get("done")):

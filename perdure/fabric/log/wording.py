@@ -4,6 +4,9 @@ from datetime import UTC, datetime
 
 from perdure.fabric.storage.store import Data
 
+MAX_ARGUMENTS = 300
+"""The characters of a call's arguments that are shown: enough for a person to tell which call it is."""
+
 
 def moment(when: float) -> str:
     return datetime.fromtimestamp(when, UTC).isoformat(timespec="seconds")
@@ -11,4 +14,4 @@ def moment(when: float) -> str:
 
 def describe_call(name: str, arguments: Data) -> str:
     text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{name}({text if len(text) <= 300 else text[:300] + '...'})"
+    return f"{name}({text if len(text) <= MAX_ARGUMENTS else text[:MAX_ARGUMENTS] + '...'})"

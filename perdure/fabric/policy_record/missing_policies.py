@@ -12,10 +12,11 @@ from perdure.agents.agent import Agent
 from perdure.agents.delegation import Handoff
 from perdure.agents.policy_names import names_of
 from perdure.agents.script import ScriptWorkflow
+from perdure.fabric.log.events import Inherited
 from perdure.fabric.policy_record import required_policies
 from perdure.fabric.policy_record.required_policies import Required
-from perdure.fabric.storage.register import RecordSet
-from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
+from perdure.fabric.storage.store import Store
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.commands import command
 from perdure.kernel.tools.policy import Policy
@@ -24,7 +25,7 @@ Agents = Mapping[str, AgentProtocol[Any]]
 Gaps = dict[str, list[str]]
 """By agent, the names of its recorded policies that are missing."""
 
-_PLACE = ("", "missing-policies")
+_PLACE = (EVERY_TENANT, "missing-policies")
 
 
 def applied(agent: AgentProtocol[Any] | None, shared: Sequence[Policy]) -> set[str]:
@@ -32,7 +33,7 @@ def applied(agent: AgentProtocol[Any] | None, shared: Sequence[Policy]) -> set[s
     return names_of([*shared, *(agent.profile.extensions.policies if agent else ())])
 
 
-def ancestors(start: Data) -> list[str]:
+def ancestors(start: Inherited) -> list[str]:
     """The agents above a run whose policies hold in it too. Format 1 stored only `governors`."""
     return [*start.get("ancestors", start.get("governors", ()))]
 
@@ -48,7 +49,10 @@ class Missing:
     def find(
         cls, required: Required, agents: Agents, shared: Sequence[Policy], others: Collection[str] = ()
     ) -> "Missing":
-        """`others` are agents that the worker does not have, and whose children it has met."""
+        """Compare the record with a worker's agents and the policies that they all have.
+
+        `others` are agents that the worker does not have, and whose children it has met.
+        """
         have = {name: applied(agents.get(name), shared) for name in (*agents, *others)}
         gaps: Gaps = {}
         for policy, governed in required.items():
@@ -61,6 +65,7 @@ class Missing:
         return cls({name: each for name, each in found.items() if each})
 
     def own(self, agent: str) -> list[str]:
+        """The missing policies of this agent itself."""
         return self.by_agent.get(agent, {}).get(agent, [])
 
     def for_run(self, agent: str, above: Iterable[str] = ()) -> Gaps:
@@ -83,7 +88,9 @@ class Missing:
         )
 
     def _retiring(self, required: Required, policy: str, agents: list[str]) -> list[str]:
-        """The commands. An agent for which the worker may still have the policy goes on requiring it."""
+        """The commands that retire a policy. An agent for which the worker may still have it goes on
+        requiring it.
+        """
         if all(policy in self.own(each) for each in required.get(policy, ())):
             return [command("policies retire", policy, tenant=None)]
         return [command("policies retire", policy, agent=each, tenant=None) for each in agents]
@@ -92,7 +99,7 @@ class Missing:
 def _actors(name: str, agents: Agents) -> list[str]:
     """An agent, and those that can act in its runs: by a handoff, or as the one that a script serves."""
     found = [name]
-    for each in found:
+    for each in found:  # which grows, so that a handoff's own handoffs are followed
         agent = agents.get(each)
         if isinstance(agent, ScriptWorkflow) and agent.owner_agent:
             return [name, agent.owner_agent]
@@ -104,19 +111,19 @@ def _actors(name: str, agents: Agents) -> list[str]:
 
 async def report(store: Store, worker: str, missing: Missing) -> None:
     """Say what a live worker lacks, and remove the reports of workers that have gone."""
-    shelf = RecordSet(store, *_PLACE)
+    records = RecordSet(store, *_PLACE)
     # A worker is live before it reports, so the reports are read first.
-    slips = {slip.key: slip async for slip in shelf.all()}
+    slips = {slip.key: slip async for slip in records.all()}
     live = {each.id for each in await store.scheduler.workers()}
     if missing.by_agent:
-        await shelf.put(worker, {"missing": missing.by_agent}, slips.pop(worker, None))
+        await records.put(worker, {"missing": missing.by_agent}, slips.pop(worker, None))
     for key in slips:
         if key == worker or key not in live:
-            await shelf.remove(key)
+            await records.remove(key)
 
 
 async def reports(store: Store) -> dict[str, Missing]:
-    """By worker. Some of the workers may have gone."""
+    """What each worker has said that it lacks, by its id. Some of the workers may have gone."""
     slips = RecordSet(store, *_PLACE).all()
     return {slip.key: Missing(store.codec.decode(slip.data)["missing"]) async for slip in slips}
 

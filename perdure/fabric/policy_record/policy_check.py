@@ -13,10 +13,11 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from perdure.fabric.log.events import Inherited
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Agents, Gaps, Missing
 from perdure.fabric.policy_record.required_policies import Required
-from perdure.fabric.storage.store import Data, Store, logger
+from perdure.fabric.storage.store import Store, logger
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.tools.policy import Policy
 
@@ -28,7 +29,9 @@ class PolicyCheck:
     """One worker's copy of the record, and what that worker lacks of it."""
 
     def __init__(self, store: Store, agents: Agents, shared: Sequence[Policy]) -> None:
-        self._store, self._agents, self._shared = store, agents, shared
+        self._store = store
+        self._agents = agents
+        self._shared = shared
         self.missing = Missing()
         self._on_change: Callable[[], None] = lambda: None
         self._required: Required = {}
@@ -81,7 +84,7 @@ class PolicyCheck:
     def _compare(self) -> None:
         self.missing = Missing.find(self._required, self._agents, self._shared, self._others)
 
-    def gaps(self, agent: str, start: Data) -> Gaps:
+    def gaps(self, agent: str, start: Inherited) -> Gaps:
         """What keeps this worker from a run of the agent. `start` is the run's first event."""
         above = missing_policies.ancestors(start)
         if new := {name for name in above if name not in self._agents} - self._others:
@@ -92,7 +95,7 @@ class PolicyCheck:
     def explain(self, gaps: Gaps) -> str:
         return self.missing.explain(self._required, gaps)
 
-    def ancestors_of_child(self, start: Data, *here: str) -> list[str]:
+    def ancestors_of_child(self, start: Inherited, *here: str) -> list[str]:
         """The agents whose recorded policies a child's worker must have. `here` are those of its parent."""
         governed = [name for name in here if self._shared or self._agents[name].profile.extensions.policies]
         return list(dict.fromkeys([*missing_policies.ancestors(start), *governed]))
@@ -113,7 +116,7 @@ class PolicyCheck:
                 )
 
     async def check_executable(self, agent: str) -> None:
-        """For one who is about to wait for a run. Raises `ConfigError` if it would wait in vain."""
+        """Raise `ConfigError` if no live worker may execute the agent, so that nobody waits in vain."""
         if not self.missing.for_run(agent) or await missing_policies.has_worker(self._store, agent):
             return
         await self._store.retrying(self.read)  # the policy may just have been retired

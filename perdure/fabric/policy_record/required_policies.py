@@ -7,7 +7,7 @@ worker reads it in one query and adds to it atomically.
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 
-from perdure.fabric.storage.register import RecordSet
+from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
 from perdure.fabric.storage.store import Store
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import InvalidInput
@@ -17,12 +17,12 @@ from perdure.kernel.runtime.register import Slip
 Required = dict[str, list[str]]
 """By a policy's name, the agents whose workers must have it. Both are sorted."""
 
-_PLACE = ("", "policies")  # no tenant has the empty name
+_PLACE = (EVERY_TENANT, "policies")
 _KEY = "required"
 
 
 async def fetch(store: Store) -> Slip | None:
-    """One try. The slip's stamp changes whenever the record does."""
+    """Read the record, without retries. The slip's stamp changes whenever the record does."""
     return await store.backend.register.get(*_PLACE, _KEY)
 
 
@@ -31,13 +31,13 @@ def decoded(store: Store, slip: Slip | None) -> Required:
 
 
 async def read(store: Store) -> Required:
-    return decoded(store, await store.retrying(lambda: fetch(store)))
+    return decoded(store, await RecordSet(store, *_PLACE).get(_KEY))
 
 
 async def record(store: Store, applied: Mapping[str, Collection[str]]) -> set[str]:
-    """Add the policies that a worker applies, given by agent. Gives the agents that gained one."""
+    """Add the policies that a worker applies, given by agent. Returns the agents that gained one."""
     while any(applied.values()):
-        slip = await store.retrying(lambda: fetch(store))
+        slip = await RecordSet(store, *_PLACE).get(_KEY)
         pairs = _pairs(decoded(store, slip))
         new = {(policy, agent) for agent, policies in applied.items() for policy in policies} - pairs
         if not new or await _replace(store, slip, pairs | new):
@@ -46,10 +46,10 @@ async def record(store: Store, applied: Mapping[str, Collection[str]]) -> set[st
 
 
 async def retire(store: Store, policy: str, agent: str | None) -> list[str]:
-    """Stop requiring a policy, for one agent or for all. Gives the agents that no longer need it."""
+    """Stop requiring a policy, for one agent or for all. Returns the agents that no longer need it."""
     released: list[str] = []
     while True:
-        slip = await store.retrying(lambda: fetch(store))
+        slip = await RecordSet(store, *_PLACE).get(_KEY)
         required = decoded(store, slip)
         found = [each for each in required.get(policy, ()) if agent in (None, each)]
         if not found:
@@ -86,7 +86,7 @@ def _pairs(required: Required) -> set[tuple[str, str]]:
 
 
 async def _replace(store: Store, slip: Slip | None, pairs: set[tuple[str, str]]) -> bool:
-    """False if somebody else has written since `slip` was read."""
+    """Write the record. Returns False if somebody else has written since `slip` was read."""
     required: Required = {}
     for policy, agent in sorted(pairs):
         required.setdefault(policy, []).append(agent)

@@ -10,9 +10,16 @@ SHELF = "artifacts"
 
 
 class Artifacts:
+    """A blob store outside the database, with a record in the database for each run that uses it.
+
+    The record is written before the first blob and removed after the last, so erasing can always find them.
+    """
+
     def __init__(self, store: Store, outside: OutsideBlobStore) -> None:
-        self._store, self._outside = store, outside
-        self.get, self.delete = outside.get, outside.delete
+        self._store = store
+        self._outside = outside
+        self.get = outside.get
+        self.delete = outside.delete
 
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         await RecordSet(self._store, tenant, SHELF).put(run_id, {}, None)
@@ -22,14 +29,14 @@ class Artifacts:
             await RecordSet(self._store, tenant, SHELF).remove(run_id)
 
     async def erase(self, tenant: str, run_ids: Sequence[str]) -> None:
-        shelf = RecordSet(self._store, tenant, SHELF)
+        records = RecordSet(self._store, tenant, SHELF)
         for run_id in run_ids:
-            if await shelf.get(run_id):
+            if await records.get(run_id):
                 await self._outside.erase(tenant, run_id)
-                await shelf.remove(run_id)
+                await records.remove(run_id)
 
     async def sweep(self, tenant: str) -> None:
-        """Erase those whose run is gone."""
+        """Erase the artifacts of the runs that are gone."""
         async for run_id in left_behind(self._store, tenant):
             await self.erase(tenant, [run_id])
 

@@ -30,7 +30,11 @@ _CLOSED = "This runtime is closed. Use it inside its `async with perdure.connect
 
 
 class Writer(Protocol):
-    """Is asked for its commit as the batch leaves, and then given the verdict. None of this raises."""
+    """A source of commits. None of its methods raises.
+
+    The committer asks for the commit only as the batch leaves, so that it holds all that was recorded while
+    the writer was queued.
+    """
 
     @property
     def root(self) -> str:
@@ -44,7 +48,9 @@ class Writer(Protocol):
         """What the writer holds back has waited long enough."""
 
 
-class _Client(NamedTuple):
+class _ClientCommit(NamedTuple):
+    """A `Writer` of one commit that is ready."""
+
     commit: Commit
     root: str
     verdict: asyncio.Future[Verdict]
@@ -64,8 +70,11 @@ class _Client(NamedTuple):
 
 
 class Committer:
+    """The queue of this process's writers, and the one task that commits for them."""
+
     def __init__(self, backend: Backend, hints: HintBus) -> None:
-        self._backend, self._hints = backend, hints
+        self._backend = backend
+        self._hints = hints
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Writer] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -79,7 +88,8 @@ class Committer:
             raise PerdureError(_CLOSED)
 
     def submit(self, commit: Commit, root: str) -> asyncio.Future[Verdict]:
-        client = _Client(commit, root, self._loop.create_future())
+        """Queue a client's commit. The future gives its verdict."""
+        client = _ClientCommit(commit, root, self._loop.create_future())
         self.enqueue(client)
         return client.verdict
 
@@ -88,15 +98,18 @@ class Committer:
             writer.on_verdict(PerdureError(_CLOSED))
         else:
             self._queue.append(writer)
-            self._task = self._task or self._loop.create_task(self._drain())
+            if self._task is None:
+                self._task = self._loop.create_task(self._drain())
 
     def flush_soon(self, writer: Writer) -> None:
+        """Call the writer's `flush` after `WRITE_BEHIND`, unless `forget` comes first."""
         if writer not in self._flush_at:
             self._flush_at[writer] = self._loop.time() + WRITE_BEHIND
-            self._timer = self._timer or self._loop.call_later(WRITE_BEHIND, self._flush_due)
+            if self._timer is None:
+                self._timer = self._loop.call_later(WRITE_BEHIND, self._flush_due)
 
     def forget(self, writer: Writer) -> None:
-        """The writer needs no flush."""
+        """Take back `flush_soon`."""
         self._flush_at.pop(writer, None)
 
     async def close(self) -> None:
@@ -110,9 +123,10 @@ class Committer:
             self._queue.popleft().on_verdict(PerdureError(_CLOSED))
 
     def _flush_due(self) -> None:
-        self._timer, now = None, self._loop.time()
+        self._timer = None
+        now = self._loop.time()
         for writer, due in list(self._flush_at.items()):
-            if due > now + WRITE_BEHIND / 10:
+            if due > now + WRITE_BEHIND / 10:  # one that is nearly due is not worth another timer
                 self._timer = self._loop.call_at(due, self._flush_due)
                 return
             self.forget(writer)
@@ -158,6 +172,7 @@ class Committer:
             self._hints.emit(Hint(HintKind.WORK))
 
     def _announce(self, commit: Commit, root: str) -> None:
+        """Send the hints that an applied commit calls for."""
         if commit.next and commit.next.status.ended and commit.events:
             self._hints.ended(commit.tenant, commit.run_id, commit.events[-1])
         if commit.next or commit.open or commit.close:

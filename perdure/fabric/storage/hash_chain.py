@@ -1,4 +1,9 @@
-"""The link that ties each event of a run to the one before."""
+"""The link that ties each event of a run to the one before.
+
+An event's digest covers its run, its fields and the link before it. So an event that is edited, removed or
+moved no longer fits, and `views/audit.py` finds it. Anybody who can write to the database could hash a
+whole chain anew, unless the setting `audit_key` makes each digest an HMAC.
+"""
 
 import hashlib
 import hmac
@@ -10,14 +15,18 @@ from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.storage.history import Entry
 
 SHORTEST_KEY = 16
+"""In characters. A shorter key could be found by trying guesses against a stored digest."""
 UNKEYED = bytes(4)
+"""The key id in a link that was made without a key."""
 
 _LINK = struct.Struct("<4s4sQ32s")
+"""The fields of `Link`, as they are stored."""
 _FIELDS = struct.Struct("<Qd?II")
+"""An event's number, time and `spoken`, and the lengths that keep its other parts from running together."""
 
 
 class Link(NamedTuple):
-    """Only `digest` proves anything. The rest lets a check say what is wrong."""
+    """An entry's link, unpacked. Only `digest` proves anything. The rest lets a check say what is wrong."""
 
     key_id: bytes
     origin: bytes
@@ -43,6 +52,7 @@ class EventHasher:
     def entry_after(
         self, before: bytes, seq: int, kind: str, at: float, data: bytes, spoken: bool = False
     ) -> Entry:
+        """The entry that follows the link `before`, which is empty for a run's first."""
         name = kind.encode()
         text = b"".join((self.run, _FIELDS.pack(seq, at, spoken, len(before), len(name)), before, name, data))
         digest = hmac.digest(self.key, text, "sha256") if self.key else hashlib.sha256(text).digest()
@@ -50,6 +60,8 @@ class EventHasher:
 
 
 class HashChain:
+    """The audit keys, from which each run's hasher is made."""
+
     def __init__(self, secrets: str | None) -> None:
         """`secrets` are parted by commas. The first one writes, and all of them check."""
         keys = [] if secrets is None else [each.strip() for each in secrets.split(",")]

@@ -1,4 +1,9 @@
-"""Passes hints to whoever in this process waits for them. Every wait also ends by itself, to poll."""
+"""Passes hints to whoever in this process waits for them.
+
+A hint says only that something may have changed, and it can be lost. So whoever gets one reads the
+database, and every wait also ends by itself, to poll. Hints make things quick, and nothing depends on them
+to be right.
+"""
 
 import asyncio
 import time
@@ -16,6 +21,8 @@ WATCHERS_PER_POLL = 100
 DELTAS_KEPT = 10_000
 """A reader that falls further behind gets the rest of the text when the model call ends."""
 
+POLLS_PUT_OFF = 4
+"""For how many intervals hints may stand in for a poll, and so how late a lost hint can make a watcher."""
 _FOR_WORKERS = frozenset({HintKind.WORK, HintKind.MAIL, HintKind.CANCEL})
 
 
@@ -45,8 +52,12 @@ class WakeFlag:
 
 
 class Watch:
+    """One reader's subscription to the hints about a run. `HintBus.watch` makes it."""
+
     def __init__(self, hints: "HintBus", kinds: Set[HintKind]) -> None:
-        self._hints, self._kinds, self._wake = hints, kinds, WakeFlag()
+        self._hints = hints
+        self._kinds = kinds
+        self._wake = WakeFlag()
         self.deltas: deque[Hint] = deque(maxlen=DELTAS_KEPT)
         self._changed: set[str] = set()
         self._polled = time.monotonic()
@@ -71,22 +82,26 @@ class Watch:
         """Wait for a hint, and give the runs that have changed. None means that it is time to poll all."""
         every = self._hints.poll * (1 + self._hints.watchers // WATCHERS_PER_POLL)
         await self._wake.wait(every)
-        changed, self._changed = self._changed, set()
+        changed = self._changed
+        self._changed = set()
         # Hints about one run of a tree must not put off for ever the poll that finds another's changes.
-        if (changed or self.deltas) and time.monotonic() < self._polled + every * 4:
+        if (changed or self.deltas) and time.monotonic() < self._polled + every * POLLS_PUT_OFF:
             return changed
         self._polled = time.monotonic()
         return None
 
 
 class HintBus:
+    """Sends this process's hints to the others, and hands every hint to the worker or the watchers here."""
+
     def __init__(self, notifier: Notifier, poll: float) -> None:
         self.poll = poll
         self.watchers = 0
         self.executing: Container[tuple[str, str]] = ()
         """The runs that this process has, whose endings it needs no polling to learn of."""
         self._tell_worker: Callable[[Hint], None] | None = None
-        self._notifier, self._id = notifier, uuid.uuid4().hex
+        self._notifier = notifier
+        self._id = uuid.uuid4().hex
         self._watches: dict[tuple[str, str], set[Watch]] = {}
         self.close = notifier.listen(self._id, self._on_hint)
 
@@ -100,6 +115,7 @@ class HintBus:
         self._notifier.send(hint, self._id)
 
     def ended(self, tenant: str, run_id: str, last: Entry) -> None:
+        """Hand a run's last event to its watchers, which saves each of them a read."""
         for watch in self._watches.get((tenant, run_id), ()):
             watch.last = last
 
@@ -108,13 +124,16 @@ class HintBus:
             if self._tell_worker:
                 self._tell_worker(hint)
             return
-        for run_id in (hint.run_id,) if hint.run_id == hint.root else (hint.run_id, hint.root):
+        watched = (hint.run_id,) if hint.run_id == hint.root else (hint.run_id, hint.root)
+        for run_id in watched:
             for watch in self._watches.get((hint.tenant, run_id), ()):
                 watch.on_hint(hint)
 
     @contextmanager
     def watch(self, tenant: str, run_id: str, *kinds: HintKind) -> Iterator[Watch]:
-        """Hear of this run, and of its tree if it is a root. Watch first and then read, to miss nothing."""
+        """Subscribe to this run, and to its tree if it is a root. Watch first and then read, to miss
+        nothing.
+        """
         watch = Watch(self, frozenset(kinds))
         watches = self._watches.setdefault((tenant, run_id), set())
         watches.add(watch)

@@ -1,4 +1,9 @@
-"""Small versioned records, which the kernel calls slips: schedules, tokens, publications under way."""
+"""Small versioned records, which the kernel calls slips: schedules, tokens, publications under way.
+
+A write names the version that it replaces, so of two writers one wins. A record may have a time at which it
+is due, and a worker then acts on it (see `workers/maintenance.py`). A constant named `SHELF` is the value
+of the kernel's `Slip.shelf` for one kind of record.
+"""
 
 from collections.abc import AsyncIterator
 
@@ -6,9 +11,12 @@ from perdure.fabric.storage.store import Data, Store, new_id
 from perdure.kernel.runtime.register import Slip
 
 PAGE = 500
+"""The records that one read gives, which bounds the memory of a listing."""
 
 GRACE = 10
-"""The seconds for which a chore is left to whoever has begun it, before any worker takes it over."""
+"""The seconds for which work is left to whoever has begun it, before any worker takes it over. Such work
+can be repeated, so taking over too soon does no harm.
+"""
 
 EVERY_TENANT = ""
 """In place of a tenant, for the slips that belong to none. No tenant has the empty name."""
@@ -31,7 +39,7 @@ class RecordSet:
     async def put(
         self, key: str, data: Data, replacing: Slip | None, due: float | None = None
     ) -> Slip | None:
-        """Gives the new slip, or None if somebody else has written since `replacing` was read."""
+        """Returns the new slip, or None if somebody else has written since `replacing` was read."""
         slip = Slip(*self._place, key, new_id(), self._store.codec.encode(data), due)
         is_written = await self._store.register.put(slip, replacing.stamp if replacing else None)
         return slip if is_written else None
@@ -40,7 +48,7 @@ class RecordSet:
         return await self._store.register.remove(*self._place, key, None)
 
     async def all(self, prefix: str = "") -> AsyncIterator[Slip]:
-        """Those whose key goes on from `prefix`, in order."""
+        """The slips whose keys begin with `prefix` and are longer, in order."""
         after = prefix
         while page := await self._store.register.find(*self._place, after, PAGE):
             for slip in page:

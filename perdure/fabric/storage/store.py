@@ -53,6 +53,7 @@ INLINE_BYTES = 64 * 1024
 
 
 def new_id(prefix: str = "") -> str:
+    """A random id of 80 bits, which is too many to collide or to be guessed."""
     return prefix + os.urandom(10).hex()
 
 
@@ -75,6 +76,8 @@ class _Retrying:
 
 
 class Store:
+    """One process's access to the database, shared by all its tenants and runs."""
+
     def __init__(
         self,
         backend: Backend,
@@ -116,7 +119,10 @@ class Store:
 
     @property
     def erasure(self) -> Erasure | None:
-        return getattr(self.backend, "erasure", None)
+        """None if the backend lacks this optional member."""
+        if getattr(self.backend, "erasure", None) is None:
+            return None
+        return cast(Erasure, _Retrying(self, "erasure"))
 
     def need_erasure(self, feature: str) -> Erasure:
         if self.erasure is None:
@@ -131,11 +137,14 @@ class Store:
         await self.committer.close()
 
     def retrying(self, call: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Retry any other call of the backend, as the readers' calls are retried."""
         self.committer.check_open()
         return retrying(call, self.retry_for)
 
     def commit(self, commit: Commit, root: str = "") -> Awaitable[Verdict]:
-        """A resend is harmless: the backend knows a commit that it has applied."""
+        """Commit, and resend during an outage. That is harmless: the backend knows a commit that it has
+        applied.
+        """
         return self.retrying(lambda: self.committer.submit(commit, root))
 
     async def send(self, tenant: str, run_id: str, root: str = "", **changes: Any) -> Verdict:
@@ -152,6 +161,7 @@ class Store:
         )
 
     async def run(self, tenant: str, run_id: str) -> RunRecord:
+        """The run's record. Raises `RunNotFound`."""
         checked_name(run_id, "The run's id")
         run = await self.runs.get(tenant, run_id)
         if run is None:
@@ -165,17 +175,11 @@ class Store:
         """Whether this id has a tombstone, and no run. A backend without `Erasure` cannot say."""
         if self.erasure is None:
             return False
-        found = await self.retrying(partial(self.erasure.tombstoned, tenant, [tombstone(tenant, id)]))
+        found = await self.erasure.tombstoned(tenant, [tombstone(tenant, id)])
         return bool(found) and not await self.runs.get(tenant, id)
 
-    async def start_of(self, run: RunRecord) -> Data:
-        """The data of the run's first event."""
-        for first in await self.events.read(run.tenant, run.id, 0, 1):
-            return await self.data(run.tenant, run.id, first)
-        raise RunNotFound(f"Run {run.id} has been erased.")
-
     async def entries(self, tenant: str, run_id: str, after: int = 0) -> AsyncIterator[Entry]:
-        """Those that are in the log now."""
+        """The run's entries after the number `after`, as far as its log goes now."""
         while True:
             found = await self.events.read(tenant, run_id, after, PAGE)
             for entry in found:
@@ -193,7 +197,7 @@ class Store:
         )
 
     async def offload_large(self, tenant: str, run_id: str, data: bytes) -> bytes:
-        """What the log holds for this event."""
+        """The bytes that the log is to hold for an event: its own, or a reference to a blob that has them."""
         if len(data) <= INLINE_BYTES:
             return data
         key = new_id()
@@ -206,6 +210,7 @@ class Store:
             await self.blobs.delete(tenant, run_id, key)
 
     async def data(self, tenant: str, run_id: str, entry: Entry) -> Data:
+        """An entry's fields, from its blob if it has one. Raises `Conflict` if they are damaged."""
         data = self._readable(tenant, run_id, entry, entry.data)
         if key := data.get("blob"):
             blob = await self.blobs.get(tenant, run_id, key)

@@ -5,12 +5,13 @@
 
 from collections.abc import Iterator
 
-from perdure.fabric.log.events import DecodedEvent
+from perdure.fabric.log.events import CONTEXT_SUMMARIZED, MODEL_COMPLETED, REQUEST_CLOSED, DecodedEvent
 from perdure.fabric.storage.store import Data
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.telemetry import Measure
 
 _SHARE = (0.0,)
+"""The buckets of a rate, whose samples are 0 or 1: a single bound parts the two."""
 
 STEPS = Measure("steps_per_run", "{step}", "Model replies in a run", (0, 1, 2, 5, 10, 20, 50, 100, 500))
 COST = Measure("cost_per_run", "{USD}", "The cost of a run's own model calls", (0, 0.001, 0.01, 0.1, 1, 10))
@@ -32,7 +33,7 @@ Sample = tuple[Measure, float]
 
 
 class Tally:
-    """Give it, in order, the events that follow a run's start or restart."""
+    """Turns one run's events into samples. Give it, in order, those after the run's start or restart."""
 
     def __init__(self, started_at: float) -> None:
         self._last_at = started_at
@@ -41,40 +42,51 @@ class Tally:
     def _begin(self) -> None:
         self._steps = 0
         self._cost: float | None = 0.0
-        self._recovered = self._helped = False
+        self._recovered = False
+        self._helped = False
         self._judged: set[str] = set()
+        """The keys of the open calls on which the policies have given a verdict."""
         self._unapproved: set[str] = set()
+        """The keys of the open calls that lack a person's approval, which is no denial by a policy."""
 
     def add(self, event: DecodedEvent) -> list[Sample]:
-        samples = list(self._samples(event.kind, event.at, event.data))
+        samples = list(self._samples(event))
         self._last_at = event.at
         return samples
 
-    def _samples(self, kind: str, at: float, data: Data) -> Iterator[Sample]:
-        if "verdict" in data:
-            self._judged.add(data["key"])
-        if kind in (Kind.MODEL_COMPLETED, Kind.CONTEXT_SUMMARIZED):
-            cost = data["usage"].get("cost")
-            self._cost = None if cost is None or self._cost is None else self._cost + cost
-            if kind == Kind.MODEL_COMPLETED:
-                self._steps += 1
-                yield CONTEXT, data["context"]["tokens"]
-                yield EVIDENCE, bool(data["model"]) and cost is not None
+    def _samples(self, event: DecodedEvent) -> Iterator[Sample]:
+        kind = event.kind
+        if "verdict" in event.data:
+            self._judged.add(event.data["key"])
+        if reply := MODEL_COMPLETED.of(event):
+            cost = reply["usage"].get("cost")
+            self._add_cost(cost)
+            self._steps += 1
+            yield CONTEXT, reply["context"]["tokens"]
+            yield EVIDENCE, bool(reply["model"]) and cost is not None
         elif kind in _CALL_ENDS:
-            yield from self._call(kind, data)
+            yield from self._call(kind, event.data)
+        elif summary := CONTEXT_SUMMARIZED.of(event):
+            self._add_cost(summary["usage"].get("cost"))
         elif kind in (Kind.REQUEST_OPENED, Kind.RUN_RESUMED):
             self._helped = True
-        elif kind == Kind.REQUEST_CLOSED and data["outcome"] in ("denied", "expired", "withdrawn"):
-            self._unapproved.add(data["key"])
+        elif closed := REQUEST_CLOSED.of(event):
+            if closed["outcome"] in ("denied", "expired", "withdrawn"):
+                self._unapproved.add(closed["key"])
         elif kind == Kind.RUN_RECOVERED:
             self._recovered = True
-            yield DOWNTIME, max(0.0, at - self._last_at)
+            yield DOWNTIME, max(0.0, event.at - self._last_at)
         elif kind in ENDINGS:
             yield from self._ending(kind)
             self._begin()
 
+    def _add_cost(self, cost: float | None) -> None:
+        """Add a call's cost. One call of unknown cost makes the run's unknown."""
+        self._cost = None if cost is None or self._cost is None else self._cost + cost
+
     def _call(self, kind: str, data: Data) -> Iterator[Sample]:
-        key, denied = data["key"], data.get("verdict") == "denied"
+        key = data["key"]
+        denied = data.get("verdict") == "denied"
         if key in self._judged:
             yield DENIALS, denied and key not in self._unapproved
             yield EVIDENCE, not (data.get("closed") and data["type"] in ("OutcomeUnknown", "Interrupted"))

@@ -10,6 +10,9 @@ from perdure.kernel.storage.codec import Codec
 
 MAX_TEXT = 8000
 MAX_MESSAGES = 50
+"""The last messages of a request that a span holds, each text cut to `MAX_TEXT` characters. Collectors drop
+exports that are too large.
+"""
 
 
 def value(codec: Codec, given: Any) -> str:
@@ -20,6 +23,7 @@ def value(codec: Codec, given: Any) -> str:
 
 
 def exchange(codec: Codec, request: LLMRequest, response: LLMResponse) -> dict[str, str]:
+    """The attributes that hold a model's request and its reply."""
     asked = [
         {"role": each.role, "parts": _parts(codec, each.blocks)} for each in request.messages[-MAX_MESSAGES:]
     ]

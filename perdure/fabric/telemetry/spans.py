@@ -7,10 +7,10 @@ steps name it as their parent from any worker, and whoever commits the run's end
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 from perdure.fabric.log.effect_progress import EffectProgress
-from perdure.fabric.log.events import DecodedEvent
+from perdure.fabric.log.events import RUN_FAILED, TOOL_STARTED, DecodedEvent, RunStarted, ToolStarted
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.outcomes import Done, Outcome, Unknown
 from perdure.fabric.log.writer import Journal, RunLog
@@ -37,29 +37,43 @@ class Span:
 
 
 class RunTracer:
+    """Makes the spans of one run's calls, and reports samples and the run's own span as events are
+    committed.
+    """
+
     def __init__(
         self, telemetry: Telemetry, codec: Codec, run: RunRecord, stored: Sequence[DecodedEvent]
     ) -> None:
-        """What is `stored` has been reported by whoever committed it."""
-        self._telemetry, self._codec, self._run = telemetry, codec, run
+        """`stored` is the log so far, which has been reported by whoever committed it."""
+        self._telemetry = telemetry
+        self._codec = codec
+        self._run = run
         self._labels = {"gen_ai.agent.name": run.agent, "perdure.tenant": run.tenant}
-        self._tally, self._running = Tally(stored[0].at), dict[str, DecodedEvent]()
-        self._began, resumes = stored[0].at, 0
+        self._tally = Tally(stored[0].at)
+        self._running: dict[str, tuple[float, ToolStarted]] = {}
+        """The time and the intent of each tool call that has no outcome yet, by its key."""
+        self._began = stored[0].at
+        resumes = 0
         for before, event in pairwise(stored):
             self._tally.add(event)
             self._follow(event)
             if before.kind == Kind.RUN_FAILED:
-                self._began, resumes = event.at, resumes + 1
+                self._began = event.at
+                resumes = resumes + 1
         self._seed = f"{run.tenant}\0{run.id}\0{run.created_at:.3f}"
-        self._span = self._own_span(stored[0].data.get("trace", ""), run.base, resumes)
+        start = cast(RunStarted, stored[0].data)
+        self._span = self._own_span(start.get("trace", ""), run.base, resumes)
         self.traceparent = telemetry.locate(self._span)
 
     def _own_span(self, caller: str, base: int, resumes: int) -> Span:
-        """A run that goes on after a failure or a restart has ended one span, so it gets another."""
+        """The run's span. A run that goes on after a failure or a restart has ended one, so it gets
+        another.
+        """
         span = self._new("invoke_agent", self._run.agent, caller)
         span.seed = self._seed
         if base > 1 or resumes:
-            span.parent, span.seed = caller or self._telemetry.locate(span), f"{span.seed}\0{base}\0{resumes}"
+            span.parent = caller or self._telemetry.locate(span)
+            span.seed = f"{span.seed}\0{base}\0{resumes}"
         return span
 
     def _new(self, operation: str, subject: str, parent: str) -> Span:
@@ -85,18 +99,19 @@ class RunTracer:
             logger.error("Telemetry for run %s failed with %s.", self._run.id, type(error).__name__)
 
     def _follow(self, event: DecodedEvent) -> None:
-        if event.kind == Kind.TOOL_STARTED:
-            self._running[event.data["key"]] = event
+        if started := TOOL_STARTED.of(event):
+            self._running[started["key"]] = (event.at, started)
         elif event.kind == Kind.RUN_RECOVERED:
             self._running.clear()
         else:
             self._running.pop(event.data.get("key", ""), None)
 
     def _report_lost(self, now: float) -> None:
-        """The spans that a dead worker's tools made may have been exported, and they need their parents."""
-        for event in self._running.values():
-            at, data = event.at, event.data
-            span = self._tool_span(data["tool"], data["key"], data["attempt"], data["epoch"])
+        """Report the calls of a dead worker. Spans that its tools made may have been exported, and need
+        parents.
+        """
+        for at, started in self._running.values():
+            span = self._tool_span(started["tool"], started["key"], started["attempt"], started["epoch"])
             span.error = ("worker_lost", "The worker died or lost its lease during the call.")
             self._telemetry.report(span, at, now)
 
@@ -104,8 +119,8 @@ class RunTracer:
         span = self._span
         span.attributes["gen_ai.agent.id"] = self._run.agent
         span.attributes["perdure.run.outcome"] = last.kind.removeprefix("run.")
-        if last.kind == Kind.RUN_FAILED:
-            span.error = (last.data["code"], last.data["message"])
+        if failed := RUN_FAILED.of(last):
+            span.error = (failed["code"], failed["message"])
         self._telemetry.report(span, self._began, last.at)
 
     def _tool_span(self, tool: str, key: str, attempt: int, epoch: int) -> Span:
@@ -116,11 +131,9 @@ class RunTracer:
         return span
 
     async def tool(self, call: Awaitable[Outcome | Unknown], progress: EffectProgress) -> Outcome | Unknown:
-        """`call` gives an attempt's outcome."""
-        span, content = (
-            self._tool_span(progress.tool, progress.key, progress.attempt, progress.epoch),
-            self._telemetry.content,
-        )
+        """Await one attempt of a tool inside its span."""
+        span = self._tool_span(progress.tool, progress.key, progress.attempt, progress.epoch)
+        content = self._telemetry.content
         span.attributes["gen_ai.tool.call.id"] = progress.call_id or progress.key
         if content:
             span.attributes["gen_ai.tool.call.arguments"] = span_content.value(
@@ -149,7 +162,10 @@ class RunTracer:
         error_text: Callable[[BaseException], str],
         withheld: bool,
     ) -> LLMResponse:
-        """`withheld` says that middleware has yet to see the reply, and nobody else may."""
+        """Await a model call inside its span.
+
+        `withheld` says that middleware has yet to see the reply, and nobody else may.
+        """
         name = str(getattr(model, "name", ""))
         span = self._new("chat", name, self.traceparent)
         span.remote = True

@@ -1,11 +1,11 @@
-"""What holds a run up, other than a request: a run beneath it, or a policy that its workers lack."""
+"""Why a run does not move, other than for a request: a blocked run beneath it, or the lack of a worker."""
 
 from perdure.fabric.policy_record.missing_policies import why_unclaimed
 from perdure.fabric.services import Services
 from perdure.kernel.runtime.records import RunRecord, Status
 
 MAX_SEARCHED = 1000
-"""The most unfinished descendants that are looked at, nearest first."""
+"""The most unfinished descendants that are looked at, nearest first. Each `state()` pays for the read."""
 
 
 async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
@@ -22,9 +22,8 @@ async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
     for agent in dict.fromkeys(each.agent for each in below if each.rank is not None):
         if why := await why_unclaimed(store, agent):
             return None, why
-    if foreign := [
-        each for each in below if each.status is Status.QUEUED and each.agent not in services.agents
-    ]:
+    foreign = [each for each in below if each.status is Status.QUEUED and each.agent not in services.agents]
+    if foreign:
         served = {name for worker in await store.scheduler.workers() for name in worker.agents}
         for each in foreign:
             if each.agent not in served:

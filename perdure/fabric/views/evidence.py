@@ -4,6 +4,7 @@ from collections import deque
 from datetime import UTC, datetime
 from typing import Any
 
+from perdure.fabric.log.events import MODEL_COMPLETED, REQUEST_CLOSED, REQUEST_OPENED, DecodedEvent
 from perdure.fabric.storage.hash_chain import UNKEYED, Link
 from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.views.audit import child_of
@@ -21,8 +22,12 @@ _EFFECT_FIELDS = ("tool", "effect", "child", "detached", "topic", "arguments", "
 
 
 async def of_tree(store: Store, tenant: str, run_id: str) -> list[dict[str, Any]]:
-    """A flat list, so that a deep tree is no harder to read than a wide one."""
-    queue, seen, documents = deque([await store.run(tenant, run_id)]), {run_id}, []
+    """A document for the run and for each beneath it. The list is flat, so that a deep tree is easy to
+    read.
+    """
+    queue = deque([await store.run(tenant, run_id)])
+    seen = {run_id}
+    documents = []
     while queue:
         run = queue.popleft()
         evidence = _Evidence(run)
@@ -38,23 +43,30 @@ async def of_tree(store: Store, tenant: str, run_id: str) -> list[dict[str, Any]
 
 
 class _Evidence:
+    """Sorts one run's events, given in order, into the sections of its document."""
+
     def __init__(self, run: RunRecord) -> None:
         self._run = run
         self._last: Entry | None = None
-        self._context, self._inferences, self._verdicts = list[Data](), list[Data](), list[Data]()
-        self._invalid, self._effects = list[Data](), list[dict[str, Any]]()
+        self._context: list[Data] = []
+        self._inferences: list[Data] = []
+        self._verdicts: list[Data] = []
+        self._invalid: list[Data] = []
+        self._effects: list[dict[str, Any]] = []
         self._open: dict[str, dict[str, Any]] = {}
-        self._asked: dict[str, str] = {}
+        """The items of `_effects` that later events may add to, by key or by child."""
+        self._approval_tools: dict[str, str | None] = {}
+        """The tool of each open approval, by the request's id."""
 
     def add(self, entry: Entry, data: Data) -> None:
         self._last = entry
         where = {"seq": entry.seq, "kind": entry.kind, "at": _moment(entry.at)}
         self._add_inference(where, data)
-        self._add_verdict(where, data)
+        self._add_verdict(where, DecodedEvent(entry.kind, entry.at, data))
         if entry.kind in (Kind.OUTPUT_REJECTED, Kind.SIGNAL_SKIPPED) or (
             data.get("type") == "InvalidArguments" and "tool" in data
         ):
-            self._invalid.append({**where, **_some(data, "tool", "name", "message")})
+            self._invalid.append({**where, **_pick(data, "tool", "name", "message")})
         elif data.get("invalid"):
             self._invalid.append({**where, "message": data["invalid"]})
         if state := _EFFECT_STATES.get(entry.kind):
@@ -66,28 +78,28 @@ class _Evidence:
         match where["kind"]:
             case Kind.MODEL_COMPLETED:
                 self._context.append({**where, **data.get("context", {})})
-                fields = _some(
+                fields = _pick(
                     data, "step", "model", "stop", "usage", "seconds", "route", "hosted", "speaker"
                 )
                 self._inferences.append({**where, **fields})
             case Kind.MODEL_RETRYING:
-                self._inferences.append({**where, **_some(data, "step", "code", "message")})
+                self._inferences.append({**where, **_pick(data, "step", "code", "message")})
             case Kind.CONTEXT_SUMMARIZED:
-                self._context.append({**where, **_some(data, "messages", "tokens")})
-                self._inferences.append({**where, **_some(data, "model", "usage", "speaker")})
+                self._context.append({**where, **_pick(data, "messages", "tokens")})
+                self._inferences.append({**where, **_pick(data, "model", "usage", "speaker")})
             case Kind.CONTEXT_INJECTED:
-                self._context.append({**where, **_some(data, "kept", "dropped", "failed")})
+                self._context.append({**where, **_pick(data, "kept", "dropped", "failed")})
 
-    def _add_verdict(self, where: Data, data: Data) -> None:
-        if "verdict" in data:
-            self._verdicts.append({**where, **_some(data, "key", "tool", "verdict", "reason")})
-        if where["kind"] == Kind.MODEL_COMPLETED:
-            for tool, reason in data.get("context", {}).get("hidden", {}).items():
+    def _add_verdict(self, where: Data, event: DecodedEvent) -> None:
+        if "verdict" in event.data:
+            self._verdicts.append({**where, **_pick(event.data, "key", "tool", "verdict", "reason")})
+        if reply := MODEL_COMPLETED.of(event):
+            for tool, reason in reply.get("context", {}).get("hidden", {}).items():
                 self._verdicts.append({**where, "tool": tool, "verdict": "hidden", "reason": reason})
-        elif where["kind"] == Kind.REQUEST_OPENED and "verdict" in data:
-            self._asked[data["id"]] = data["tool"]
-        elif where["kind"] == Kind.REQUEST_CLOSED and (tool := self._asked.pop(data["id"], None)):
-            decision = _some(data, "key", "outcome", "by", "reason", "arguments")
+        elif (opened := REQUEST_OPENED.of(event)) and "verdict" in opened:
+            self._approval_tools[opened["id"]] = opened["tool"]
+        elif (closed := REQUEST_CLOSED.of(event)) and (tool := self._approval_tools.pop(closed["id"], None)):
+            decision = _pick(closed, "key", "outcome", "by", "reason", "arguments")
             self._verdicts.append({**where, "tool": tool, "verdict": "decided", **decision})
 
     def _add_effect(self, entry: Entry, state: str, data: Data) -> None:
@@ -99,12 +111,13 @@ class _Evidence:
             self._open[name] = {"seq": entry.seq, "started_at": _moment(entry.at)}
             self._effects.append(self._open[name])
         effect = self._open[name]
-        effect.update(_some(data, *_EFFECT_FIELDS), state=state)
-        effect["error"] = _some(data, "type", "message") or None
+        effect.update(_pick(data, *_EFFECT_FIELDS), state=state)
+        effect["error"] = _pick(data, "type", "message") or None
         effect["ended_at"] = _moment(entry.at) if state in ("completed", "failed") else None
 
     def document(self) -> dict[str, Any]:
-        run, last = self._run, self._last
+        run = self._run
+        last = self._last
         link = Link.of(last) if last else None
         return {
             "run_id": run.id,
@@ -127,7 +140,7 @@ class _Evidence:
         }
 
 
-def _some(data: Data, *names: str) -> dict[str, Any]:
+def _pick(data: Data, *names: str) -> dict[str, Any]:
     return {name: data[name] for name in names if name in data}
 
 

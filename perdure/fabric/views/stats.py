@@ -1,11 +1,14 @@
-"""A tenant's figures, worked out from its runs' events."""
+"""A tenant's figures, worked out from its runs' events when they are asked for.
+
+Nothing is counted ahead, so runs pay nothing for this. Reading is bounded instead: it goes from the newest
+run back, and stops at `MAX_RUNS` or `MAX_EVENTS`. `telemetry/measures.py` defines each figure.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.storage.store import Store
@@ -16,11 +19,14 @@ from perdure.kernel.runtime.records import RunRecord
 
 MAX_RUNS = 10_000
 MAX_EVENTS = 200_000
+"""With `MAX_RUNS`, this bounds how long one call keeps the database and the event loop busy."""
 BLOB_EVENTS = 200
 """An event that is large enough to be stored apart counts as this many."""
 
 PERIODS = 24
+"""The parts of the series: hours, for the default of a day."""
 PAGE = 200
+"""The runs or events of one read. Other tasks get to move between two reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,22 +66,31 @@ class Stats(Period):
 
 
 class _Sums:
+    """The figures of one period so far."""
+
     def __init__(self) -> None:
         self.runs = 0
         self.figures = {measure.name: Figure() for measure in MEASURES}
 
     def add(self, name: str, value: float) -> None:
         old = self.figures[name]
-        count, total = old.count + 1, old.total + value
+        count = old.count + 1
+        total = old.total + value
         self.figures[name] = Figure(total / count, count, total, max(value, old.max or 0.0))
 
 
 class _Reading:
+    """One pass over a tenant's runs, which adds each sample to the whole time and to its own period."""
+
     def __init__(self, store: Store, tenant: str, since: float, until: float) -> None:
-        self._store, self._tenant, self._since = store, tenant, since
+        self._store = store
+        self._tenant = tenant
+        self._since = since
         self._width = (until - since) / PERIODS
-        self._whole, self._parts = _Sums(), [_Sums() for _ in range(PERIODS)]
-        self._events, self._truncated = 0, False
+        self._whole = _Sums()
+        self._parts = [_Sums() for _ in range(PERIODS)]
+        self._events = 0
+        self._truncated = False
 
     async def read(self, agent: str | None) -> Stats:
         async for run in self._runs(agent):
@@ -101,8 +116,8 @@ class _Reading:
         return self._whole, self._parts[min(max(place, 0), PERIODS - 1)]
 
     async def _runs(self, agent: str | None) -> AsyncIterator[RunRecord]:
-        find, after = partial(self._store.backend.runs.find, self._tenant, agent=agent, limit=PAGE), None
-        while page := await self._store.retrying(partial(find, after=after)):
+        after = None
+        while page := await self._store.runs.find(self._tenant, agent=agent, after=after, limit=PAGE):
             for run in page:
                 if run.created_at < self._since:
                     return
@@ -113,16 +128,19 @@ class _Reading:
             after = page[-1].id
 
     async def _count(self, run: RunRecord) -> None:
-        store, tally = self._store, Tally(run.created_at)
+        store = self._store
+        tally = Tally(run.created_at)
         for after in range(1, run.seq, PAGE):
             for entry in await store.events.read(run.tenant, run.id, after, PAGE):
                 if self._events >= MAX_EVENTS:
                     self._truncated = True
                     return
                 data = store.codec.decode(entry.data)
-                self._events += BLOB_EVENTS if data.get("blob") else 1
                 if data.get("blob"):
+                    self._events += BLOB_EVENTS
                     data = await store.data(run.tenant, run.id, entry)
+                else:
+                    self._events += 1
                 for measure, value in tally.add(DecodedEvent(entry.kind, entry.at, data)):
                     for sums in self._sums(entry.at):
                         sums.add(measure.name, float(value))

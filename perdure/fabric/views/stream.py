@@ -1,11 +1,21 @@
-"""A run's events as readers get them, with and without live text."""
+"""A run's events as readers get them, with and without live text.
+
+Stored events are the truth. Live text comes as hints, which may be lost, may come early, or may be of a try
+of the model call that then fails. So each reader's `Place` counts the text that they have been shown. When
+the reply is stored they get the rest of it, after a `text.reset` if what they have is void.
+
+A cursor holds the reader's place in the run and in each unfinished child, so a stream can go on in any
+process.
+"""
 
 import base64
 import json
 from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import cast
 
+from perdure.fabric.log.events import ChildStarted, ModelCompleted, ModelInterrupted, ModelRetrying
 from perdure.fabric.storage.hints import DELTAS_KEPT
 from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.content import Text
@@ -33,6 +43,7 @@ async def _ended_at(store: Store, tenant: str, run_id: str, seq: int) -> bool:
 
 
 async def events(store: Store, tenant: str, run_id: str, after: int) -> AsyncIterator[Event]:
+    """The run's events after the number `after`, as they are stored, until the run ends."""
     with store.hints.watch(tenant, run_id, HintKind.LOG, HintKind.STATE) as watch:
         while True:
             last = None
@@ -56,6 +67,7 @@ class Place:
     """How many characters of that take the reader has."""
 
     def live(self, delta: TextDelta) -> Iterator[tuple[Kind, Data]]:
+        """What to show of this live text: nothing if the reader has it, or has missed the text before it."""
         if delta.step != self.step:
             return
         if delta.take != self.take and delta.offset == 0:
@@ -66,23 +78,33 @@ class Place:
 
     def before(self, event: Event) -> Iterator[tuple[Kind, Data]]:
         """What makes the reader's text agree with this event. Live text may have been lost, or wrong."""
-        data = event.data
-        if event.kind in (Kind.MODEL_COMPLETED, Kind.MODEL_INTERRUPTED):
-            if data.get("take") != self.take:
+        if event.kind is Kind.MODEL_COMPLETED:
+            reply = cast(ModelCompleted, event.data)
+            text = "".join(each.text for each in reply["blocks"] if isinstance(each, Text))
+            yield from self._complete(reply.get("take"), text)
+        elif event.kind is Kind.MODEL_INTERRUPTED:
+            interrupted = cast(ModelInterrupted, event.data)
+            yield from self._complete(interrupted.get("take"), interrupted["text"])
+        elif event.kind is Kind.MODEL_RETRYING:
+            if cast(ModelRetrying, event.data)["take"] == self.take:
                 yield from self._reset()
-                self.take = data.get("take", "")
-            blocks = data["blocks"] if "blocks" in data else [Text(data["text"])]
-            yield from self._show(
-                "".join(each.text for each in blocks if isinstance(each, Text))[self.shown :]
-            )
-        elif event.kind in ENDINGS or (event.kind is Kind.MODEL_RETRYING and data["take"] == self.take):
+        elif event.kind in ENDINGS:
             yield from self._reset()
 
+    def _complete(self, take: str | None, text: str) -> Iterator[tuple[Kind, Data]]:
+        if take != self.take:
+            yield from self._reset()
+            self.take = take or ""
+        yield from self._show(text[self.shown :])
+
     def after(self, event: Event) -> None:
+        """Move past this event."""
         self.seq = event.seq
         if event.kind in (Kind.MODEL_COMPLETED, Kind.MODEL_INTERRUPTED):
-            self.take, self.shown = "", 0
-            self.step = event.data["step"] + 1 if event.kind is Kind.MODEL_COMPLETED else self.step
+            self.take = ""
+            self.shown = 0
+            if event.kind is Kind.MODEL_COMPLETED:
+                self.step = cast(ModelCompleted, event.data)["step"] + 1
 
     def _show(self, text: str) -> Iterator[tuple[Kind, Data]]:
         if text:
@@ -90,20 +112,30 @@ class Place:
             yield Kind.TEXT_DELTA, {"step": self.step, "text": text}
 
     def _reset(self) -> Iterator[tuple[Kind, Data]]:
-        shown, self.take, self.shown = self.shown, "", 0
+        shown = self.shown
+        self.take = ""
+        self.shown = 0
         if shown:
             yield Kind.TEXT_RESET, {"step": self.step}
 
 
 class Stream:
+    """The events and live text of a run and its children, from a cursor on."""
+
     def __init__(self, store: Store, tenant: str, run_id: str, cursor: str | None) -> None:
-        self._store, self._tenant, self._run_id = store, tenant, run_id
+        self._store = store
+        self._tenant = tenant
+        self._run_id = run_id
         self._places = {run_id: Place()} if cursor is None else self._parse(cursor)
 
     def _parse(self, cursor: str) -> dict[str, Place]:
         try:
             fields = json.loads(base64.urlsafe_b64decode(cursor))
-            places = {id: Place(int(a), int(b), str(c), int(d)) for id, (a, b, c, d) in fields.items()}
+            places = {
+                id: Place(int(seq), int(step), str(take), int(shown))
+                for id, (seq, step, take, shown) in fields.items()
+            }
+            # The stream's own run comes first, and an event's number fits the database's integers.
             if next(iter(places)) == self._run_id and all(0 <= each.seq < 2**31 for each in places.values()):
                 return places
         except (ValueError, TypeError, AttributeError, StopIteration, OverflowError, RecursionError):
@@ -116,7 +148,9 @@ class Stream:
         return StreamEvent(base64.urlsafe_b64encode(text.encode()).decode(), run_id, kind, data)
 
     async def __aiter__(self) -> AsyncIterator[StreamEvent]:
-        store, tenant, run_id = self._store, self._tenant, self._run_id
+        store = self._store
+        tenant = self._tenant
+        run_id = self._run_id
         lineage = (await store.run(tenant, run_id)).lineage
         for each in list(self._places)[1:]:  # a cursor comes from outside, and must not open other runs
             if (await store.run(tenant, each)).lineage[: len(lineage)] != lineage:
@@ -129,7 +163,7 @@ class Stream:
                 ahead = {hint.run_id for hint in deltas if not self._is_due(hint)}
                 stale = list(self._places) if changed is None else [*changed, *ahead]
                 last = None
-                for each in sorted(stale, key=lambda each: each == run_id):
+                for each in sorted(stale, key=lambda each: each == run_id):  # children first
                     async for last in self._read(each):
                         yield last
                 seq = self._places[run_id].seq
@@ -139,7 +173,8 @@ class Stream:
                     and await _ended_at(store, tenant, run_id, seq)
                 ):
                     return
-                deltas, early = [*early, *deltas][-DELTAS_KEPT:], []
+                deltas = [*early, *deltas][-DELTAS_KEPT:]
+                early = []
                 for hint in deltas:
                     if not self._is_due(hint):
                         early.append(hint)
@@ -149,12 +184,17 @@ class Stream:
                 changed = await watch.wait()
 
     def _is_due(self, hint: Hint) -> bool:
-        """Live text can be ahead of the events that lead up to it, which are written behind."""
+        """Whether the reader has the events that lead up to this text. Those are written behind, and may
+        lag.
+        """
         place = self._places.get(hint.run_id)
         return not (place and hint.delta and hint.delta.after > place.seq)
 
     async def _read(self, run_id: str) -> AsyncIterator[StreamEvent]:
-        """A child's events come after its start, and before its outcome. An ended child leaves the cursor."""
+        """One run's new events, with each child's between its start and its outcome.
+
+        A child that has ended leaves the cursor.
+        """
         if not (place := self._places.get(run_id)):
             return
         async for event in stored(self._store, self._tenant, run_id, place.seq):
@@ -169,9 +209,14 @@ class Stream:
             for kind, data in place.before(event):
                 yield self._event(run_id, kind, data)
             place.after(event)
-            if follows := event.kind is Kind.CHILD_STARTED and not event.data.get("detached"):
-                self._places.setdefault(child, Place(event.data.get("after", 0)))
-            if done := event.kind in ENDINGS and run_id != self._run_id:
+            follows = False
+            if event.kind is Kind.CHILD_STARTED:
+                started = cast(ChildStarted, event.data)
+                follows = not started.get("detached")
+                if follows:
+                    self._places.setdefault(child, Place(started.get("after", 0)))
+            done = event.kind in ENDINGS and run_id != self._run_id
+            if done:
                 del self._places[run_id]
             yield self._event(run_id, event.kind, event.data)
             if done:

@@ -10,12 +10,16 @@ from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.register import Slip
 
 PAGE = 100
+"""The due records that are worked on at once, which bounds the load that a backlog puts on the database."""
 
 
 class Maintenance:
+    """Acts on the records that have come due. Every worker does, so each action is safe to repeat."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._store = services, services.store
-        self._turn = asyncio.Lock()
+        self._services = services
+        self._store = services.store
+        self._lock = asyncio.Lock()
 
     async def every(self, seconds: float) -> None:
         while True:
@@ -29,29 +33,33 @@ class Maintenance:
             await asyncio.sleep(seconds)
 
     async def do_due(self) -> int:
-        async with self._turn:
+        """Act on one page of due records. Returns how many there were."""
+        async with self._lock:
             due = await self._store.backend.register.due(self._store.clock.now(), PAGE)
             await asyncio.gather(*map(self._do, due))
             return len(due)
 
     async def _do(self, slip: Slip) -> None:
+        store = self._store
         try:
             if slip.shelf == schedules.SHELF:
-                return await schedules.fire(self._services, slip)
-            if slip.shelf == topics.SHELF:
-                return await topics.take_over(self._store, slip)
-            if slip.shelf == erasing.SHELF:
-                return await erasing.finish_deletion(self._services, slip)
-            if slip.shelf == ownership.RESERVATIONS:
-                await self._store.backend.register.remove(slip.tenant, slip.shelf, slip.key, slip.stamp)
-                return None
+                await schedules.fire(self._services, slip)
+            elif slip.shelf == topics.SHELF:
+                await topics.take_over(store, slip)
+            elif slip.shelf == erasing.SHELF:
+                await erasing.finish_deletion(self._services, slip)
+            elif slip.shelf == ownership.RESERVATIONS:
+                await store.backend.register.remove(slip.tenant, slip.shelf, slip.key, slip.stamp)
+            else:  # a kind that a newer version has added
+                await self._put_off(slip)
         except Unavailable:
-            return None
+            pass  # the record stays due
         except Exception as error:
             logger.error("The %s %s failed: %s", slip.shelf, slip.key, self._services.error_text(error))
-        # It must not keep the others waiting, and another worker may be able to do it.
-        data = self._store.codec.decode(slip.data)
-        await RecordSet(self._store, slip.tenant, slip.shelf).put(
-            slip.key, data, slip, self._store.clock.now() + GRACE
-        )
-        return None
+            await self._put_off(slip)
+
+    async def _put_off(self, slip: Slip) -> None:
+        """Make the record due later. It must not keep the others waiting, and another worker may succeed."""
+        store = self._store
+        records = RecordSet(store, slip.tenant, slip.shelf)
+        await records.put(slip.key, store.codec.decode(slip.data), slip, store.clock.now() + GRACE)

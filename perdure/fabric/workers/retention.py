@@ -1,7 +1,6 @@
 """The setting `retention`: workers take turns to prune every tenant."""
 
 import asyncio
-from functools import partial
 
 from perdure.fabric.commands import erasing
 from perdure.fabric.services import Services
@@ -10,22 +9,31 @@ from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import Unavailable
 
 PAGE = 1000
+"""The tenants that are listed at a time, which bounds the memory of a pass."""
 
 PASSES = 10
 LONGEST_PAUSE = 3600
-"""A pass reads every run's row. So a thread may outstay its time by a tenth, and by an hour at most."""
+"""A pass reads every run's row, so there are only `PASSES` in each span of retention, or one an hour if
+that is more. A thread may outstay its time by the pause between two.
+"""
 
 _LAST_PASS = "last pass"
 
 
 class Retention:
+    """Prunes old threads. One record holds the time of the last pass, and whoever replaces it makes the
+    next.
+    """
+
     def __init__(self, services: Services, seconds: float) -> None:
-        self._services, self._store, self._seconds = services, services.store, seconds
+        self._services = services
+        self._store = services.store
+        self._seconds = seconds
         self._erasure = self._store.need_erasure("The setting retention")
         self._records = RecordSet(self._store, EVERY_TENANT, "retention")
         self._pause = min(seconds / PASSES, LONGEST_PAUSE)
         self._next_pass = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def every(self, seconds: float) -> None:
         while True:
@@ -38,13 +46,13 @@ class Retention:
             await asyncio.sleep(seconds)
 
     async def prune_if_due(self) -> None:
-        async with self._turn:
+        async with self._lock:
             now = self._store.clock.now()
-            if now >= self._next_pass and await self._take_turn(now):
+            if now >= self._next_pass and await self._claim_pass(now):
                 await self._prune(now - self._seconds)
 
-    async def _take_turn(self, now: float) -> bool:
-        """Gives whether this worker is the one to make a pass now."""
+    async def _claim_pass(self, now: float) -> bool:
+        """Returns whether this worker is the one to make a pass now."""
         slip = await self._records.get(_LAST_PASS)
         # A time that a worker with a wrong clock has left must not put the passes off.
         if slip and abs(now - (last := self._store.codec.decode(slip.data)["at"])) < self._pause:
@@ -55,7 +63,7 @@ class Retention:
 
     async def _prune(self, before: float) -> None:
         after = ""
-        while tenants := await self._store.retrying(partial(self._erasure.tenants, after, PAGE)):
+        while tenants := await self._erasure.tenants(after, PAGE):
             for tenant in tenants:
                 try:
                     await erasing.prune(self._services, tenant, before)

@@ -145,6 +145,8 @@ def unprofiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Guard:
+    """Watches one run's body while it executes, and keeps the first rule that it breaks."""
+
     def __init__(self, checks_values: bool) -> None:
         self.failure: Stopped | None = None
         """The first rule that the body broke."""
@@ -285,7 +287,8 @@ def _body_frames(innermost: FrameType) -> list[FrameType]:
     frames = []
     frame: FrameType | None = innermost
     while frame:
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        module = str(frame.f_globals.get("__name__"))
+        function = frame.f_code.co_name
         if (module, function) in (("perdure.agents.workflow", "run"), (__name__, "watch")):
             break
         if f"{module}.".startswith(_FREE_MODULES) or function in _FREE_FUNCTIONS:

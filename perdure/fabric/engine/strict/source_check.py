@@ -88,6 +88,8 @@ def first_unrepeatable_call(body: Callable[..., Any], home: str) -> str | None:
 
 
 class _Search:
+    """One walk through a body's source, and through the user's functions that it calls."""
+
     def __init__(self, home: str) -> None:
         self._home = home
         self._trees: dict[str, ast.AST] = {}
