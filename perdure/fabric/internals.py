@@ -78,7 +78,7 @@ __all__ = [
 
 
 class RuntimeInternals:
-    """It has the tenant and the transport of the runtime that it is given."""
+    """What serving may use of a runtime, with that runtime's tenant and transport."""
 
     def __init__(self, rt: Runtime) -> None:
         self._services, self._tenant, self._admission, self._worker = (

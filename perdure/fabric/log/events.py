@@ -210,6 +210,7 @@ class MessageCopied(TypedDict, total=False):
     copy_of: str
     label: str
     input: Any
+    caller: Flattened
     blocks: Sequence[Any]
     text: str
     message: str

@@ -143,9 +143,9 @@ def close(log: RunLog, effect: EffectProgress, decision: Data) -> None:
     request = effect.request
     assert request is not None
     # A result or an answer is stored once, in the event that ends the effect.
-    said = {name: value for name, value in decision.items() if name not in ("result", "value")}
+    fields = {name: value for name, value in decision.items() if name not in ("result", "value")}
     closed: RequestClosed = {
-        **cast(RequestClosed, said),
+        **cast(RequestClosed, fields),
         "key": effect.key,
         "id": request["id"],
         "kind": request["kind"],

@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 
 import asyncpg
-from perdure.infrastructure.migrations import scripts
 
+from perdure.infrastructure.storage.migrations import scripts
 from tests.release import migrations
 from tests.release.format_1.app import MADE_AT
 from tests.release.format_1.lives import LIVES

@@ -120,7 +120,7 @@ END $$;
 CREATE FUNCTION perdure.is_active(run perdure.runs, _before float8) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN run.status NOT IN ('completed', 'failed', 'cancelled') OR coalesce(run.updated_at >= _before, false);
 
--- Backend.erase. It must answer exactly as perdure/infrastructure/tables.py does.
+-- Backend.erase. It must answer exactly as perdure/infrastructure/storage/rules.py does.
 -- Each row is read a fixed number of times: a tree's requests once, and a thread's messages once.
 CREATE OR REPLACE FUNCTION perdure.erase(_tenant text, _agent text, _thread text, _before float8, _limit int)
 RETURNS text[] LANGUAGE plpgsql
