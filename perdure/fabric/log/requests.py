@@ -152,7 +152,7 @@ def close(log: RunLog, effect: EffectProgress, decision: Data) -> None:
         "to": request["to"],
     }
     log.record(REQUEST_CLOSED(closed))
-    log.close_request(request["id"], said)
+    log.close_request(request["id"], fields)
     while log.mailbox.peek(request["id"]) and request["kind"] != RequestKind.DOUBT:
         log.take(request["id"])  # a withdrawal that came second
 
