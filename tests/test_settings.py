@@ -35,6 +35,22 @@ def test_each_source_gives_way_to_the_one_above(monkeypatch):
     assert got.limits.caps("any") == {"cost_per_day": 1, "cost_per_hour": 2, "cost_per_month": 4}
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "NAME=some long value here\r\n".encode("utf-16") + b"PERDURE_URL=sqlite:///a.db\r\n",
+        "NAME=some long value here\r\n".encode("utf-16") + b"PERDURE_URL=sqlite:///ab.db\r\n",
+        b"A=1\r\n" + "GREET=hi\r\n".encode("utf-16-le"),
+    ],
+    ids=["even length", "odd length", "utf-16 last"],
+)
+async def test_an_env_file_that_is_partly_utf_16_is_refused(tmp_path, data):
+    (tmp_path / ".env").write_bytes(data)
+    with pytest.raises(ConfigError, match="not text in one encoding"):
+        async with perdure.connect():
+            pass
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_variables_fill_the_file_and_leave_with_their_env_file(encoding):
     write("perdure.toml", 'url = "${PERDURE_DB}/${UNSET_NAME:-b}/$${c}"\nredis = "${UNSET_NAME}"')

@@ -123,9 +123,17 @@ def read(path: Path) -> Decoded:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is too large: the limit is {MAX_BYTES:,} bytes.")
     decoded = decode(data)
-    if decoded is None or "\0" in decoded.text:
+    if decoded is None or _is_mixed(data, decoded):
         raise ConfigError(f"{path} is not text in one encoding. Save it as UTF-8.")
     return decoded._replace(text=decoded.text.removesuffix("\x1a"))  # `copy a+b` on Windows ends a file so
+
+
+def _is_mixed(data: bytes, file: Decoded) -> bool:
+    """Whether part of a file is UTF-16 and part is not. On Windows, `>>` in two shells makes such a file."""
+    if file.encoding.startswith("utf-16"):
+        # The other part is read as nonsense, which hides its variables. Its line ends or odd length show it.
+        return b"\r\n" in data or "\ufffd" in file.text or "\0" in file.text
+    return "\0" in file.text
 
 
 def _parse(file: Decoded, path: Path, above: dict[str, _Entry]) -> dict[str, _Entry]:
