@@ -109,6 +109,40 @@ async def test_excel_gives_values_as_shown_under_a_header_below_a_title(tmp_path
     assert (hit["heading"], values) == ("Prices", ["007", "15%", "2024-02-01"])
 
 
+@pytest.mark.parametrize(
+    ("value", "format", "shown"),
+    [
+        (datetime.time(9, 30), "h:mm:ss", "09:30:00"),
+        (datetime.timedelta(hours=36), "[h]:mm:ss", "36:00:00"),
+        (1234, "00000", "01234"),
+        (5551234, "000-0000", "555-1234"),
+    ],
+)
+async def test_excel_gives_times_and_codes_as_shown(tmp_path, value, format, shown):
+    book = openpyxl.Workbook()
+    book.active.append(["Shop", "Value"])
+    book.active.append(["zebra", value])
+    book.active["B2"].number_format = format
+    book.save(tmp_path / "a.xlsx")
+    assert cell((await best(tmp_path, "zebra"))["text"], "zebra", "Value") == shown
+
+
+async def test_excel_gives_notes_and_what_is_hidden(tmp_path):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    for row in ["Item", "Fee", "Tax"], ["lion", 1, 2], ["zebra", 3, 4]:
+        sheet.append(row)
+    sheet.row_dimensions[3].hidden = True
+    sheet.column_dimensions["B"].hidden = True
+    sheet["A2"].comment = openpyxl.comments.Comment("It bites.", "keeper")
+    book.create_sheet("Old").append(["dodo"])
+    book["Old"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert cell((await best(tmp_path, "zebra"))["text"], "zebra", "Fee") == "3"
+    assert "A2: It bites." in (await best(tmp_path, "bites"))["text"]
+    assert (await best(tmp_path, "dodo"))["heading"] == "Old"
+
+
 async def test_a_slide_is_a_passage_with_its_notes(tmp_path):
     deck = pptx.Presentation()
     for title, body in ("Plan", "Horses"), ("Risks", "Zebras"):

@@ -12,8 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from zipfile import BadZipFile
 
 from perdure.capabilities.front_matter import front_matter
+from perdure.capabilities.knowledge import workbooks
 from perdure.capabilities.reading import Unreadable, decoded
 
 MAX_CHARACTERS = 20_000_000
@@ -89,7 +91,7 @@ def html(data: bytes) -> Document:
 
 
 # At one of its own limits the converter raises nothing, and leaves a note like these in the text.
-_CUT_SHORT = re.compile(r"document truncated\\?\]|worksheet truncated at |output truncated: the document")
+_CUT_SHORT = re.compile(r"document truncated\\?\]|output truncated: the document")
 
 
 def office(format: str, data: bytes) -> Document:
@@ -102,6 +104,25 @@ def office(format: str, data: bytes) -> Document:
         raise Unreadable("is too large or too deeply nested to be read whole (split it)")
     if not text.strip():
         raise Unreadable("has no text")
+    return Document(_markdown_lines(text), "part")
+
+
+def excel(data: bytes) -> Document:
+    # Not the converter of the other Office files, which gives 9:30 as 0.3958 and 36 hours as a day in 1900.
+    converter = _optional("anydoc", "an Office document", "office")
+    try:
+        book = workbooks.opened(data)
+        text = converter.to_markdown_bytes(book.unhidden, "xlsx")
+    except converter.ResourceLimitError:
+        raise Unreadable("is too large to be read whole (split it)") from None
+    except (BadZipFile, converter.ConvertError) as error:
+        raise Unreadable(f"is damaged, locked or not a .xlsx file ({str(error)[:200]})") from None
+    if any(book.notes):
+        text += "\n\n## Notes\n\n" + "\n".join(f"- {each}" for each in book.notes if each)
+    if not text.strip():
+        raise Unreadable("has no text")
+    if len(book.sheets) == 1:  # the converter names sheets only when there are several
+        text = f"## {book.sheets[0]}\n\n{text}"
     return Document(_markdown_lines(text), "part")
 
 
@@ -177,7 +198,9 @@ TEXT_READERS: dict[str, Callable[[bytes], Document]] = {
 READERS: dict[str, Callable[[bytes], Document]] = {
     **TEXT_READERS,
     ".pdf": pdf,
-    **{f".{format}": partial(office, format) for format in ("docx", "xlsx", "pptx")},
+    ".docx": partial(office, "docx"),
+    ".xlsx": excel,
+    ".pptx": partial(office, "pptx"),
 }
 
 OTHER_DOCUMENTS = (".doc", ".xls", ".ppt", ".xlsm", ".odt", ".ods", ".odp", ".rtf")
