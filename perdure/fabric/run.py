@@ -8,7 +8,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore_result, validate
-from perdure.fabric.commands import control, settle
+from perdure.fabric.commands import control, resuming, settle
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.commands.settle import Request
 from perdure.fabric.log.events import RUN_CANCELLED, RUN_FAILED, DecodedEvent, RunCompleted
@@ -212,7 +212,7 @@ class Run(Generic[Output]):
 
     async def resume(self) -> None:
         """Continue a blocked run, or a failed one that is still its thread's last."""
-        await control.resume(self._store, self._tenant, self.id)
+        await resuming.resume(self._store, self._tenant, self.id)
 
     def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """The run's log until it ends, or without `follow` as far as it goes now."""

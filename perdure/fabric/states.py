@@ -38,6 +38,8 @@ class Move(Enum):
     """A client takes the run from its worker, to end it by force."""
     RESUME = auto()
     """A person or the run's parent has it go on."""
+    TAKE_BACK = auto()
+    """The run's parent had cancelled it, has been resumed, and wants it after all."""
     COMPLETE = auto()
     FAIL = auto()
     CANCEL = auto()
@@ -61,6 +63,7 @@ MOVES = {
     # Its commit has no fence, which a busy worker would keep moving. So the run may just have parked.
     Move.SEIZE: Rule(UNFINISHED, Status.WAITING),
     Move.RESUME: Rule(frozenset({Status.BLOCKED, Status.FAILED}), Status.QUEUED),
+    Move.TAKE_BACK: Rule(frozenset({Status.CANCELLED}), Status.QUEUED),
     # A client may end a run that no worker has: by force, or as a worker had already decided to end it.
     Move.COMPLETE: Rule(UNFINISHED, Status.COMPLETED),
     Move.FAIL: Rule(UNFINISHED, Status.FAILED),

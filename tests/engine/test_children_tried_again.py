@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from perdure import Agent, Context, RunCancelled, RunFailed, ToolContext, tool, workflow
-from perdure.fabric.commands import control
+from perdure.fabric.engine.effects import child_outcome
 from perdure.testing import FunctionModel, call
 from tests.support.waiting import reaches
 
@@ -145,17 +145,17 @@ async def test_a_failed_child_reports_a_call_that_only_reconcile_found(connect):
 async def test_a_call_that_is_given_up_while_it_resumes_its_child_cancels_it(
     connect, monkeypatch, was_resumed
 ):
-    resume, resuming, children = control.resume, asyncio.Event(), []
+    resume, resuming, children = child_outcome.resume_child, asyncio.Event(), []
 
-    async def hangs_once(store, tenant, child, **options):
-        children.append(child)
+    async def hangs_once(store, child, *more, **options):
+        children.append(child.id)
         if was_resumed or resuming.is_set():
-            await resume(store, tenant, child, **options)
+            await resume(store, child, *more, **options)
         if not resuming.is_set():
             resuming.set()
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(control, "resume", hangs_once)
+    monkeypatch.setattr(child_outcome, "resume_child", hangs_once)
 
     @tool(effect="read")
     def check(ctx: ToolContext) -> bool:

@@ -24,7 +24,7 @@ from perdure.fabric.engine.effects.tool import ToolCall
 from perdure.fabric.engine.finish import Finish
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.workflow_context import WorkflowContext
-from perdure.fabric.log import closing, history, writer
+from perdure.fabric.log import cancels, closing, history, writer
 from perdure.fabric.log.fingerprints import Generated
 from perdure.fabric.log.pipeline import CommitPipeline
 from perdure.fabric.log.unconfirmed import UnconfirmedCalls
@@ -163,7 +163,7 @@ BREAKAGES = {
         "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=32
     ),
     "children-left-running": Breakage(
-        "ending_closes_all", closing._cancel_child, "if child in running and", "if False and", seed=2
+        "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=2
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",

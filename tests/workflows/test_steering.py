@@ -6,6 +6,7 @@ import pytest
 
 import perdure
 from perdure import Agent, Caller, Conflict, Context, NotAllowed, RunCancelled, ThreadBusy, tool, workflow
+from perdure.fabric.commands import control
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import FunctionModel, call, settle
 
@@ -126,6 +127,26 @@ async def test_an_interrupt_cancels_all_that_are_ahead(connect, bot, gate):
             with pytest.raises(RunCancelled, match="interrupted"):
                 await run.result()
         assert [each.data["input"] for each in await rt.dead_letters()] == ["unheard"]
+
+
+async def test_an_interrupt_is_whole_though_its_client_dies_after_one_commit(connect, bot, monkeypatch):
+    async def dies(*_):
+        raise SystemError
+
+    monkeypatch.setattr(control, "cancel_ahead", dies)
+    async with connect(bot, worker=False) as client:
+        async with connect(bot) as rt:
+            asking = await client.start(bot, "pay", thread="t")
+            await asking.wait()
+        queued = await client.start(bot, "queued", thread="t")
+        with pytest.raises(SystemError):
+            await client.start(bot, "stop", thread="t", busy="interrupt", id="stop")
+        assert await client.requests() == []
+    async with connect(bot) as rt:
+        assert (await (await rt.get("stop")).result()).endswith("+stop")
+        for run in (asking, queued):
+            with pytest.raises(RunCancelled, match="interrupted"):
+                await (await rt.get(run.id)).result()
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,18 @@
-"""What clients do to runs: signal, cancel and resume them.
+"""What clients do to runs: signal, cancel and interrupt them.
 
 A cancel is a message, which the run's worker acts on. Only a run that never began, or one that is cancelled
 by force, is ended from here, with none of its code.
 """
 
+import math
 from collections.abc import Sequence, Set
 from operator import attrgetter
 from typing import Any
 
 from perdure.fabric.commands.ending import end_run
+from perdure.fabric.log.changes import Changes, merged
 from perdure.fabric.log.decisions import WITHDRAWN
-from perdure.fabric.log.events import RUN_CANCELLED, RUN_RESUMED
+from perdure.fabric.log.events import RUN_CANCELLED
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.pipeline import LeaseLost
@@ -26,7 +28,7 @@ from perdure.kernel.core.errors import Conflict, RunEnded
 from perdure.kernel.core.identity import AgentId, Caller, Trust
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.commit import Fence, Outcome, Settlement
+from perdure.kernel.runtime.commit import Outcome, Settlement
 from perdure.kernel.runtime.records import FORMAT, RequestKind, RunRecord, Status
 from perdure.kernel.storage.codec import holds_objects
 
@@ -104,17 +106,35 @@ async def trust_of(store: Store, run: RunRecord) -> Trust:
     return Trust((await start_of(store, run))["caller"]["trust"])
 
 
-async def cancel_ahead(services: Services, tenant: str, run_id: str, by: Caller) -> None:
-    """Cancel the runs that hold this one up, last first, so that none is let in meanwhile.
+async def interruption(store: Store, thread: AgentId, run_id: str, by: Caller) -> Changes:
+    """What cancels the thread's runs, for the commit that starts the run which interrupts them."""
+    reason = {"reason": _interrupted_by(run_id)}
+    changes = []
+    for run in await _ahead(store, thread, math.inf, by):
+        tree = (run, *await store.runs.beneath(run.tenant, run.lineage, ALL))
+        cancels = [store.message(each.id, CANCEL, reason, CANCEL) for each in tree]
+        changes.append(await _telling(store, run, cancels, _WITHDRAWN_BY_A_CANCEL))
+    return merged(changes)
 
-    One with more trust than `by` stays, and this one queues behind it.
+
+async def cancel_ahead(services: Services, tenant: str, run_id: str, by: Caller) -> None:
+    """After an interrupt: end the runs that never began, and cancel any that joined as it was prepared.
+
+    The last goes first, so that none is let in meanwhile.
     """
-    store = services.store
-    run = await store.run(tenant, run_id)
-    ahead = [each for each in await unfinished(store, run.address) if 0 < each.turn < run.turn]
-    for each in sorted(ahead, key=attrgetter("turn"), reverse=True):
-        if by.trust.reaches(await trust_of(store, each)):
-            await cancel(services, tenant, each.id, f"Run {run_id} interrupted it.", force=False)
+    run = await services.store.run(tenant, run_id)
+    for each in reversed(await _ahead(services.store, run.address, run.turn, by)):
+        await cancel(services, tenant, each.id, _interrupted_by(run_id), force=False)
+
+
+def _interrupted_by(run_id: str) -> str:
+    return f"Run {run_id} interrupted it."
+
+
+async def _ahead(store: Store, thread: AgentId, turn: float, by: Caller) -> list[RunRecord]:
+    """The runs before that turn, in order. One with more trust than `by` is left out, and so stays."""
+    runs = sorted(await unfinished(store, thread), key=attrgetter("turn"))
+    return [run for run in runs if 0 < run.turn < turn and by.trust.reaches(await trust_of(store, run))]
 
 
 async def tell(
@@ -124,28 +144,38 @@ async def tell(
     withdraw: Set[RequestKind],
     max_children: tuple[tuple[str, int], ...] = (),
 ) -> Outcome:
-    """Deliver these, and close the tree's requests of those kinds now, so that none is granted afterwards."""
-    requests = await store.requests.find(run.tenant, under=run.lineage, limit=ALL)
-    withdrawals = [
-        store.message(each.lineage[-1], each.id, WITHDRAWN) for each in requests if each.kind in withdraw
-    ]
+    changes = await _telling(store, run, messages, withdraw)
     verdict = await store.send(
         run.tenant,
         run.id,
         run.lineage[0],
         unfinished=True,
         max_children=max_children,
+        close=changes.close,
+        deliver=changes.deliver,
+    )
+    return verdict.outcome
+
+
+async def _telling(
+    store: Store, run: RunRecord, messages: Sequence[Message], withdraw: Set[RequestKind]
+) -> Changes:
+    """Deliver these, and close the tree's requests of those kinds now, so that none is granted afterwards."""
+    requests = await store.requests.find(run.tenant, under=run.lineage, limit=ALL)
+    withdrawals = [
+        store.message(each.lineage[-1], each.id, WITHDRAWN) for each in requests if each.kind in withdraw
+    ]
+    return Changes(
         close=tuple(Settlement(each.subject, each.data) for each in withdrawals),
         deliver=(*messages, *withdrawals),
     )
-    return verdict.outcome
 
 
 async def _end_here(services: Services, run: RunRecord, reason: str) -> bool:
     """End a run that no worker has, from this process. Returns False if the run moves meanwhile."""
     if run.status.ended or run.status is Status.RUNNING:
         return False
-    _check_format(run)
+    check_format(run)
     store = services.store
     log, _ = traced_log(store, run, await read_journal(store, run), Mailbox(store, run))
     try:
@@ -157,38 +187,6 @@ async def _end_here(services: Services, run: RunRecord, reason: str) -> bool:
         log.close()
 
 
-def _check_format(run: RunRecord) -> None:
+def check_format(run: RunRecord) -> None:
     if run.format > FORMAT:
         raise Conflict(f"Run {run.id} was started by a newer Perdure. Upgrade to change it.")
-
-
-async def resume(store: Store, tenant: str, run_id: str, by_parent: bool = False) -> None:
-    """Queue a blocked or failed run again. A failed child is resumed only `by_parent`."""
-    while (run := await store.run(tenant, run_id)).status in (Status.BLOCKED, Status.FAILED):
-        if run.status is Status.FAILED and len(run.lineage) > 1 and not by_parent:
-            raise Conflict(
-                f"Run {run_id} is a child, and its parent has been told of the failure. "
-                f"If that failed too, resume the root, {run.lineage[0]}, which resumes this one."
-            )
-        _check_format(run)
-        event = await store.next_entry(run, *RUN_RESUMED({}))
-        verdict = await store.send(
-            tenant,
-            run_id,
-            run.lineage[0],
-            fence=Fence(run.epoch, run.seq),
-            events=(event,),
-            next=transition(Move.RESUME, run.status),
-        )
-        if verdict.ok:
-            return
-        # A resend after a lost reply is stale if a worker has written since.
-        found = await store.events.read(tenant, run_id, run.seq, 1)
-        if found and found[0].kind == RUN_RESUMED.kind:
-            return
-        if verdict.outcome is Outcome.THREAD_BUSY:
-            raise Conflict(
-                f"Run {run_id} cannot resume, because its thread has a later run. Start a new one."
-            )
-    if run.status.ended:
-        raise RunEnded(f"Run {run_id} is {run.status}. Only a blocked or failed run can resume.")

@@ -18,6 +18,7 @@ from perdure.agents.signature import checked_identifier
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands import control, ownership, steering
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
+from perdure.fabric.log.changes import Changes
 from perdure.fabric.log.events import RunStarted, Steering
 from perdure.fabric.storage.store import Store, new_id
 from perdure.fabric.storage.subjects import STEER
@@ -236,11 +237,15 @@ async def start(store: Store, tenant: str, asked: Start) -> Started:
 async def _start(store: Store, tenant: str, asked: Start) -> Started:
     if asked.busy is Busy.INTERRUPT:
         await _check_interrupt(store, tenant, asked)
+    making_way = await way_for(store, tenant, asked)
     while True:
         if asked.busy is Busy.STEER and (steered := await steer(store, tenant, asked)):
             return steered
         new = asked.new_run(await first_event(store, tenant, asked))
-        outcome = (await store.send(tenant, asked.id, start=(new,))).outcome
+        verdict = await store.send(
+            tenant, asked.id, start=(new,), close=making_way.close, deliver=making_way.deliver
+        )
+        outcome = verdict.outcome
         if outcome is Outcome.APPLIED:
             return Started(asked.id, new.thread, new=True)
         try:
@@ -248,6 +253,14 @@ async def _start(store: Store, tenant: str, asked: Start) -> Started:
         except ThreadBusy:
             if asked.busy is not Busy.STEER:
                 raise
+
+
+async def way_for(store: Store, tenant: str, asked: Start) -> Changes:
+    """What else the commit that starts this run must do. So no death leaves an interrupt half done."""
+    if asked.busy is not Busy.INTERRUPT or asked.thread is None:
+        return Changes()
+    thread = AgentId(tenant, asked.agent, asked.thread)
+    return await control.interruption(store, thread, asked.id, asked.data["caller"])
 
 
 async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome: Outcome) -> Started:

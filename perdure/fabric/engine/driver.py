@@ -18,6 +18,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
+from typing import cast
 
 from perdure.agents.workflow import Workflow
 from perdure.fabric.engine import in_flight as phases
@@ -33,7 +34,7 @@ from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.log import closing, requests
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.decisions import WITHDRAWN, decide
-from perdure.fabric.log.events import RUN_CANCELLING, DecodedEvent
+from perdure.fabric.log.events import RUN_CANCELLING, Cancel, DecodedEvent
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.subjects import CANCEL, FORCE, SIGNAL, STEER
@@ -189,7 +190,8 @@ class Driver:
     def _deliver_cancel(self) -> None:
         cancel = self.log.take(CANCEL)
         assert cancel is not None
-        self._hand_over(self.log.encode(RUN_CANCELLING({"reason": cancel["reason"]})))
+        self.log.mailbox.ignore_further_cancels()
+        self._hand_over(self.log.encode(RUN_CANCELLING(cast(Cancel, cancel))))
 
     async def _withdraw_approvals(self) -> None:
         """A person has said something new, which the model must hear before it goes on with these calls."""

@@ -15,8 +15,10 @@ from perdure.fabric.engine import notes
 from perdure.fabric.engine.body_loop import REAL_IO, Restart
 from perdure.fabric.engine.errors import leaves, place
 from perdure.fabric.engine.replay import Replay
+from perdure.fabric.engine.resumable import to_retry
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.log import closing, events, results
+from perdure.fabric.log.cancels import the_cancel
 from perdure.fabric.log.changes import Changes, PendingEvent
 from perdure.fabric.log.recording import recording
 from perdure.fabric.log.wording import moment
@@ -46,6 +48,7 @@ class Finish:
         may_restart = self._supervision["restarts"] > scope.log.progress.restarts
         self.is_retried = bool(self._error) and may_restart and not scope.cancel_requested
         """Whether supervision tries the run again."""
+        self._retry: list[str] = []
 
     async def commit(self) -> Status | None:
         """Gives `queued` if the body is to be replayed, and None if there is unfetched mail."""
@@ -53,9 +56,11 @@ class Finish:
         log = self._log
         last = closing.decided_ending(log)
         if last is None:
+            if self._error or scope.cancel_requested:
+                await self._choose_retries()
             # A clean-up that fails must not pass for a finished cancel.
             if not self._error or scope.cancel_pending:
-                last = closing.cancelled(log)
+                last = closing.cancelled(log, None if self._replay.has_cleaned_up else self._retry)
             if last is None and (again := self._go_round_again()):
                 return Status.QUEUED if (await log.commit_unless_mail(*again)).ok else None
             last = last or self._last_event()
@@ -63,6 +68,11 @@ class Finish:
                 return None
         await scope.policies.on_end(last.decoded)
         return await end_run(scope.services, log, last)
+
+    async def _choose_retries(self) -> None:
+        cancel = the_cancel(self._log)
+        if self._error or (cancel and "given_up_at" in cancel):  # no other run can be resumed
+            self._retry = await to_retry(self._scope, self._replay, self._error)
 
     async def _decide(self, last: PendingEvent) -> PendingEvent | None:
         """The last event that the run is now committed to, or None if there is unfetched mail."""
@@ -126,13 +136,16 @@ class Finish:
     def _failure(self, error: BaseException) -> events.RunFailed:
         leaf = next(each for each in leaves(error) if not isinstance(each, Restart))
         code, message = _code_and_message(leaf)
-        return {
+        failure: events.RunFailed = {
             "code": code,
             "message": self._scope.services.error_text(message),
             "type": type(leaf).__name__,
             "at": place(leaf, in_users_code=True),
-            "retry": self._replay.died_of(error),
+            "retry": self._retry,
         }
+        if (cancel := self._log.progress.cancel) and events.THE_CANCEL in self._retry:
+            failure["given_up_at"] = cancel["given_up_at"]
+        return failure
 
 
 def pause_before_restart(status: Status, until: float) -> Transition:

@@ -16,6 +16,7 @@ from contextvars import Context
 from functools import partial
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from perdure.fabric.engine.body_loop import BodyLoop, Future
 from perdure.fabric.engine.errors import chain
@@ -59,8 +60,14 @@ class Replay:
         self._unclaimed = set(log.progress.effects)
         """The keys of the effects that are open in the log, and that the body has not asked for yet."""
         self._has_asked = False
-        self._failures: dict[int, tuple[BaseException, str]] = {}
-        """By id, the errors handed to the body since it last asked for anything, with their effects' keys."""
+        self.unasked: set[str] = set()
+        """Those keys that were left when the replay caught up. The log does not need the body to ask."""
+        self.failures: list[str] = []
+        """The keys of the effects whose failure the body has been handed, and that could be tried again."""
+        self.failures_before_last_ask = 0
+        self.has_cleaned_up = False
+        """Whether the body went on to wait for anything after it was handed a cancel."""
+        self._keys: WeakKeyDictionary[PerdureError, str] = WeakKeyDictionary()
 
     # What the body's context uses.
 
@@ -71,7 +78,7 @@ class Replay:
 
     def ask(self, effect: OpenEffect) -> Future[Any]:
         self.check_inside()
-        self._unclaimed.discard(effect.key)
+        (self._unclaimed or self.unasked).discard(effect.key)
         effect.future = self.loop.create_future()
         effect.future.on_cancel = partial(self.abandoned.append, effect)
         self._in_flight.add(effect)
@@ -116,7 +123,8 @@ class Replay:
             # A failure that is to be tried again may be mended by asking for something else.
             if key not in self._in_flight.effects and not (effect.closed or effect.will_retry):
                 raise self._diverged(key, stored)
-        self._unclaimed.clear()
+        self.unasked = self._unclaimed
+        self._unclaimed = set()
 
     def hand(self, event: DecodedEvent) -> None:
         """Give the body one result, or the cancel, and let it run until it is idle."""
@@ -124,9 +132,11 @@ class Replay:
         self.loop.now = max(self.loop.now, event.at)
         if event.kind == RUN_CANCELLING.kind:
             self._main.cancel()
+            self._run_until_idle()
+            self.has_cleaned_up = not self.finished
         else:
             self._resolve(self._in_flight.effects[event.data["key"]], event)
-        self._run_until_idle()
+            self._run_until_idle()
 
     def _resolve(self, effect: OpenEffect, event: DecodedEvent) -> None:
         self._in_flight.move(effect, ANSWERED)
@@ -137,8 +147,9 @@ class Replay:
             effect.future.set_result(effect.value(event))
         except Exception as error:
             effect.future.set_exception(error)
-            if event.kind in _FAILURES and not event.data.get("final"):
-                self._failures[id(error)] = (error, effect.key)
+            if event.kind in _FAILURES and isinstance(error, PerdureError) and not event.data.get("final"):
+                self.failures.append(effect.key)
+                self._keys[error] = effect.key
 
     def _run_until_idle(self) -> None:
         self.loop.run_until_idle()
@@ -146,11 +157,12 @@ class Replay:
             self.finished = self._main
         elif self._has_asked:
             self._has_asked = False
-            self._failures.clear()  # the body has acted on them, so they stand
+            self.failures_before_last_ask = len(self.failures)
 
-    def died_of(self, error: BaseException) -> list[str]:
-        """The failed effects behind this error that a resume can try again."""
-        return [self._failures[id(each)][1] for each in chain(error) if id(each) in self._failures]
+    def causes(self, error: BaseException) -> set[str]:
+        """Those of `failures` that are behind this error."""
+        ours = (each for each in chain(error) if isinstance(each, PerdureError))
+        return {self._keys[each] for each in ours if each in self._keys}
 
     def stuck(self, error: Exception, stored: Sequence[DecodedEvent]) -> Diverged:
         """The body cannot get as far as the log goes."""

@@ -117,7 +117,11 @@ class WorkflowContext:
         self, agent: AgentRef, input: Any = None, *more: Any, detach: bool = False, **options: Any
     ) -> "Handle":
         tool = self._callee(agent, input, more, options, detach)
-        return Handle(self, await self._child(tool, input, options, handle=True, detach=detach), tool, detach)
+        child = await self._child(tool, input, options, handle=True, detach=detach)
+        handle = Handle(self, child, tool, detach)
+        if child in self._progress.children.stopped_by_ending:
+            handle._outcome()  # which continues the child now, though the body may not ask for a while
+        return handle
 
     @unprofiled
     def _callee(
@@ -247,8 +251,14 @@ class Handle:
             raise InvalidInput(
                 f"Run {self.id} is detached, so it cannot be awaited. Start it without detach=True."
             )
-        self._result = self._result or self._ctx._ask(ChildResult(self._ctx._scope, self.id, self._tool))
-        return await asyncio.shield(self._result)
+        return await asyncio.shield(self._outcome())
+
+    def _outcome(self) -> asyncio.Future[Any]:
+        if self._result is None:
+            self._result = self._ctx._ask(ChildResult(self._ctx._scope, self.id, self._tool))
+            # The body may never look at it, and a failure is then no cause for a warning.
+            self._result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return self._result
 
     @numbered
     async def signal(self, name: str, value: Any = None) -> None:

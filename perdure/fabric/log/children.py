@@ -15,17 +15,26 @@ class Children:
         """Those of the call that started each child, until that child completes."""
         self.given_up: set[str] = set()
         """Those that the body stopped waiting for, and that an equal call may yet take up."""
+        self.failed: dict[str, str] = {}
+        """The keys of the calls that ended in a child's failure, by child, until a call takes it up."""
+        self.stale_until: dict[str, float] = {}
+        """A failure of this child up to that time belongs to a try of this run that is over."""
+        self.stopped_by_ending: set[str] = set()
+        """Those that were running when this run ended, at any time. It has been resumed since."""
         self._unfinished: dict[str, str] = {}
         """By fingerprint, the children that failed or were given up."""
 
     def may_be_running(self, child: str, tool: str) -> None:
         self.running.add(child)
+        self.failed.pop(child, None)
+        self.stale_until.pop(child, None)
         self.unheard[child] = tool
 
     def started(self, data: ChildStarted) -> None:
         replaced = data.get("replaces", data["child"])
         self.running.discard(replaced)
         self.unheard.pop(replaced, None)
+        self.failed.pop(replaced, None)
         self.take_up(replaced)
         self.may_be_running(data["child"], data["tool"])
         if "fingerprints" in data:
@@ -44,6 +53,10 @@ class Children:
             self._unfinished[fingerprint] = child
         if given_up:
             self.given_up.add(child)
+
+    def try_ended(self, until: float) -> None:
+        """The run has failed or been cancelled. Its next try, if it has one, begins at `until`."""
+        self.stale_until = dict.fromkeys(self.unheard, until)
 
     def unfinished(self, fingerprints: Sequence[str], taken: Container[str]) -> str | None:
         """The child that a call with these fingerprints goes on with, unless another call has `taken` it."""

@@ -6,6 +6,7 @@ doubts stay listed. This needs none of the run's code, so a client can do it as 
 """
 
 from perdure.fabric.log import events, outcomes, requests
+from perdure.fabric.log.cancels import cancel_child, the_cancel
 from perdure.fabric.log.changes import Changes, PendingEvent
 from perdure.fabric.log.effect_progress import EffectProgress
 from perdure.fabric.log.events import ChildFailed, Labels, ToolEnded
@@ -48,14 +49,7 @@ def close_all(log: RunLog) -> None:
     for effect in list(log.progress.effects.values()):
         close_effect(log, effect)
     for child in sorted(log.progress.children.running):
-        _cancel_child(log, child)
-
-
-def _cancel_child(log: RunLog, child: str) -> None:
-    running = log.progress.children.running
-    if child in running and not log.mailbox.peek(CHILD + child):
-        log.send(child, CANCEL, {"reason": "Its parent no longer waits for it."}, CANCEL)
-    running.discard(child)
+        cancel_child(log, child)
 
 
 def _labels(call: EffectProgress) -> Labels:
@@ -63,7 +57,7 @@ def _labels(call: EffectProgress) -> Labels:
 
 
 def _close_child(log: RunLog, call: EffectProgress, child: str) -> None:
-    _cancel_child(log, child)
+    cancel_child(log, child)
     failed: ChildFailed = {
         "key": call.key,
         "tool": call.tool,
@@ -112,11 +106,21 @@ def _why_closed(call: EffectProgress) -> events.Error:
     return outcomes.not_executed("The call was stopped before it could run.")
 
 
-def cancelled(log: RunLog) -> PendingEvent | None:
-    """The last event of a run that has been told to stop."""
-    message = log.mailbox.peek(FORCE) or log.mailbox.peek(CANCEL)
-    cancel = message.data if message else log.progress.cancel
-    return None if cancel is None else log.encode(events.RUN_CANCELLED({"reason": cancel["reason"]}))
+def cancelled(log: RunLog, retry: list[str] | None) -> PendingEvent | None:
+    """The last event of a run that has been told to stop.
+
+    `retry` is what its parent would have it try again, or None if it has cleaned up and so cannot go on.
+    """
+    cancel = the_cancel(log)
+    if cancel is None:
+        return None
+    last: events.RunCancelled = {"reason": cancel["reason"]}
+    if "given_up_at" in cancel and retry is None:
+        last["reason"] += " It has compensated for its work, so a resume does not continue it."
+    elif "given_up_at" in cancel and retry is not None:
+        last["given_up_at"] = cancel["given_up_at"]
+        last["retry"] = retry
+    return log.encode(events.RUN_CANCELLED(last))
 
 
 def decided_ending(log: RunLog) -> PendingEvent | None:
@@ -144,9 +148,9 @@ async def end(log: RunLog, last: PendingEvent) -> Status | None:
     ending = transition(
         _MOVES[last.decoded.kind], log.run.status, data.get("message") or data.get("reason", "")
     )
-    cancels = [message.id for subject in (CANCEL, FORCE) if (message := log.mailbox.peek(subject))]
+    cancels = [message.id for subject in (CANCEL, FORCE) for message in log.mailbox.all(subject)]
     if ending.status is Status.FAILED:
-        # The cancel came too late. A run takes only one, so it stays unread and holds if the run is resumed.
+        # The cancel came too late. It cannot be sent again, so it stays unread, for a resume to find.
         cancels = []
     changes = Changes(events=[last], consume=tuple(cancels), deliver=_for_parent(log, last, ending.status))
     verdict = await log.commit_unless_mail(changes, ending, ALL_MAIL if log.progress.ending else SIGNALS)

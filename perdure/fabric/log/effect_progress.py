@@ -66,7 +66,7 @@ class EffectProgress:
     # A child.
     child: str = ""
     resuming: str = ""
-    """The failed child that it is about to resume, and so may have resumed."""
+    """The stopped child that it is about to resume, and so may have resumed."""
     heard: tuple[str, ...] = ()
     """The notes of stopped children whose calls its child was handed."""
 
@@ -114,7 +114,8 @@ class EffectProgress:
     def _child_started(self, data: events.ChildStarted) -> None:
         self.tool = data["tool"]
         self.child = data["child"]
-        self.heard = tuple(data.get("heard", ()))
+        self.heard = tuple(data.get("heard", self.heard))
+        self.resuming = ""
         self.will_retry = False
 
     def _child_resuming(self, data: events.ChildResuming) -> None:

@@ -123,8 +123,22 @@ class RunBlocked(TypedDict):
     reason: str
 
 
-class Cancel(TypedDict):
+class GivenUp(TypedDict, total=False):
+    given_up_at: int
+    """Set if the run was cancelled only because its parent stopped waiting, at this event of the parent's."""
+
+
+class Cancel(GivenUp):
     reason: str
+
+
+THE_CANCEL = "cancel"
+"""Among the keys in `retry`: a resume takes back the cancel that the body was handed."""
+
+
+class RunCancelled(Cancel):
+    retry: NotRequired[list[str]]
+    """As in `RunFailed`. Only a run that has this field can be continued, and only by its parent."""
 
 
 class RunCompleted(TypedDict):
@@ -133,7 +147,7 @@ class RunCompleted(TypedDict):
     """The agent that gave the output, if the conversation was handed to another."""
 
 
-class RunFailed(TypedDict):
+class RunFailed(GivenUp):
     code: str
     message: str
     type: str
@@ -503,7 +517,7 @@ class ChildStarted(OfChild, Judged, EarlierTries):
     """For a child that was resumed: the number of its last event before that."""
 
 
-class ChildResuming(OfChild):
+class ChildResuming(OfChild, OnceCalls):
     tool: str
 
 
@@ -538,7 +552,7 @@ RUN_CANCELLING = EventType(Kind.RUN_CANCELLING, Cancel)
 RUN_ENDING = EventType(Kind.RUN_ENDING, RunEnding)
 RUN_COMPLETED = EventType(Kind.RUN_COMPLETED, RunCompleted)
 RUN_FAILED = EventType(Kind.RUN_FAILED, RunFailed)
-RUN_CANCELLED = EventType(Kind.RUN_CANCELLED, Cancel)
+RUN_CANCELLED = EventType(Kind.RUN_CANCELLED, RunCancelled)
 MODEL_COMPLETED = EventType(Kind.MODEL_COMPLETED, ModelCompleted)
 MODEL_RETRYING = EventType(Kind.MODEL_RETRYING, ModelRetrying)
 MODEL_INTERRUPTED = EventType(Kind.MODEL_INTERRUPTED, ModelInterrupted)

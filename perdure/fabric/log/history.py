@@ -94,6 +94,7 @@ async def backwards(
     position = None if before_turn is None else (before_turn, 0)
     results: dict[str, HistoryItem] = {}
     context: list[HistoryItem] = []
+    later_reply = None
     while True:
         page = await store.history.read(thread, position, PAGE)
         for item in page:
@@ -109,6 +110,10 @@ async def backwards(
             if kind == Kind.CONTEXT_INJECTED:  # it is logged after the run's input, and shown before it
                 context.append(current)
                 continue
+            if current.message.role == "assistant":
+                if current.message.id == later_reply:
+                    continue  # it was interrupted, and the call was made again after a resume
+                later_reply = current.message.id
             for call in reversed(current.message.calls):
                 if result := results.pop(call.id, None):
                     yield result

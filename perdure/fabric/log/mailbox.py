@@ -46,6 +46,8 @@ class Mailbox:
         self.stale = False
         """True while an announcement has not been followed by a fetch."""
         self.has_cancel = False
+        """Whether a cancel is here that the run has yet to act on."""
+        self._cancels: tuple[str, ...] = (CANCEL, FORCE)
         self._unread: dict[str, deque[DecodedMessage]] = {}
         self._arrivals: list[str] = []
         self._counter = 0
@@ -69,6 +71,11 @@ class Mailbox:
         if counter > self._counter:
             self._counter = counter
             self.on_hint()
+
+    def ignore_further_cancels(self) -> None:
+        """The body has had a cancel. A second must not disturb its clean-up, unless it is by force."""
+        self._cancels = (FORCE,)
+        self.has_cancel = FORCE in self._unread
 
     @property
     def cancel_is_on_its_way(self) -> bool:
@@ -115,7 +122,7 @@ class Mailbox:
         self._arrivals.append(message.subject)
         self.seen = message.number
         self.newest = max(self.newest, message.at)
-        self.has_cancel = self.has_cancel or message.subject in (CANCEL, FORCE)
+        self.has_cancel = self.has_cancel or message.subject in self._cancels
 
     def take_arrivals(self) -> list[str]:
         """The subjects of the messages that have been fetched since this was last called."""
@@ -129,6 +136,9 @@ class Mailbox:
     def peek(self, subject: str | None) -> DecodedMessage | None:
         return self._unread[subject][0] if subject in self._unread else None
 
+    def all(self, subject: str) -> list[DecodedMessage]:
+        return list(self._unread.get(subject, ()))
+
     def pop(self, subject: str) -> DecodedMessage | None:
         """For `RunLog.take`, which also has the message consumed in the database."""
         if subject not in self._unread:
@@ -136,7 +146,7 @@ class Mailbox:
         message = self._unread[subject].popleft()
         if not self._unread[subject]:
             del self._unread[subject]
-            self.has_cancel = CANCEL in self._unread or FORCE in self._unread
+            self.has_cancel = self.has_cancel and any(each in self._unread for each in self._cancels)
         return message
 
     def close(self) -> None:
@@ -147,6 +157,7 @@ class Mailbox:
         self._unread.clear()
         self._arrivals.clear()
         self.has_cancel = False
+        self._cancels = (CANCEL, FORCE)
         if self.seen:
             self.seen = 0
             self.on_hint()

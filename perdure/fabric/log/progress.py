@@ -7,9 +7,10 @@ needs the run's code, which lets a client that has neither end a run correctly.
 - `effects` holds the effects that have begun and have no result. A result removes its effect.
 - `stored_results` holds, in the order of the log, what a replay must hand to the body.
 - A resume undoes the failures that the run died of. They are left out of `stored_results`, and their
-  effects are open again.
+  effects are open again. So is a cancel that the run's parent may take back (see `cancels.py`).
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, cast
@@ -99,10 +100,11 @@ class RunProgress:
 
         retried = _retried(stored)
         for index, event in enumerate(stored):
-            if index in retried:
+            if index not in retried:
+                if self.fold(event.kind, event.data):
+                    self.stored_results.append(event)
+            elif event.kind != events.RUN_CANCELLING.kind:
                 self._reopen(cast("events.ToolFailed | events.ChildFailed", event.data))
-            elif self.fold(event.kind, event.data):
-                self.stored_results.append(event)
 
     def usage(self) -> Usage:
         usages = [self.start.get("usage", {}), *self._usages, *self._child_usages.values()]
@@ -165,6 +167,8 @@ class RunProgress:
         if kind in CHILD_ENDINGS and "child" in data:
             for_good = kind == events.CHILD_COMPLETED.kind or data.get("final", False)
             self.children.ended(data["child"], for_good=for_good, given_up=data.get("closed", False))
+            if not for_good and not data.get("closed"):
+                self.children.failed[data["child"]] = key
             self.completed_once.extend(data.get("completed", ()))
         elif "confirms" in data:
             self.completed_once.append(data["confirms"])
@@ -220,6 +224,7 @@ class RunProgress:
         self.resumed_at_step = self.steps
         self.restarts += 1
         self.restart_at = data["until"]
+        self.children.try_ended(data["until"])
 
     def _cancelling(self, data: events.Cancel) -> None:
         self.cancel = data
@@ -228,8 +233,10 @@ class RunProgress:
     def _ending(self, data: events.RunEnding) -> None:
         self.ending = data
 
-    def _failed(self, data: events.RunFailed) -> None:
+    def _stopped(self, data: events.RunFailed | events.RunCancelled) -> None:
         self.ending = None  # it may be resumed
+        self.children.try_ended(math.inf)
+        self.children.stopped_by_ending |= self.children.running
 
     def _value_recorded(self, data: events.ValueRecorded) -> None:
         self.recorded_values[data["mark"]] = data["value"]
@@ -301,7 +308,8 @@ _RUN_FOLDS = dict(
         on(events.RUN_RETRYING, RunProgress._retrying),
         on(events.RUN_CANCELLING, RunProgress._cancelling),
         on(events.RUN_ENDING, RunProgress._ending),
-        on(events.RUN_FAILED, RunProgress._failed),
+        on(events.RUN_FAILED, RunProgress._stopped),
+        on(events.RUN_CANCELLED, RunProgress._stopped),
         on(events.VALUE_RECORDED, RunProgress._value_recorded),
         on(events.CONTEXT_INJECTED, RunProgress._context_injected),
         on(events.CONTEXT_SUMMARIZED, RunProgress._context_summarized),
@@ -318,12 +326,14 @@ _RUN_FOLDS = dict(
 
 
 def _retried(stored: Sequence[DecodedEvent]) -> set[int]:
-    """The positions of the failures that a run died of. Resuming it tries those effects again."""
+    """The positions of the failures, and of the cancels, that a resume undoes."""
     last: dict[str, int] = {}
     retried: set[int] = set()
     for index, event in enumerate(stored):
         if event.kind in RESULTS:
             last[event.data["key"]] = index
+        elif event.kind == events.RUN_CANCELLING.kind:
+            last[events.THE_CANCEL] = index
         elif "retry" in event.data:
             retried.update(last[key] for key in event.data["retry"])
     return retried

@@ -10,7 +10,7 @@ from perdure.fabric.log.events import TOOL_COMPLETED, TOOL_FAILED, Error, Labels
 from perdure.fabric.log.fingerprints import of_step
 from perdure.fabric.log.outcomes import Done, Failed, may_have_happened
 from perdure.fabric.log.requests import outcome_subject
-from perdure.fabric.log.unconfirmed import CARRIED, UnconfirmedCall
+from perdure.fabric.log.unconfirmed import CARRIED, UnconfirmedCall, note_of
 from perdure.fabric.log.wording import describe_call
 from perdure.fabric.log.writer import RunLog
 from perdure.kernel.core.errors import Unstorable
@@ -109,7 +109,7 @@ def stopped_child(log: RunLog, child: str) -> UnconfirmedCall:
     children = log.progress.children
     tool = children.unheard[child]
     return {
-        "id": f"stopped:{child}",
+        "id": note_of(child),
         "tool": tool,
         "call": f"the calls of {tool}",
         "fingerprints": children.fingerprints.get(child, []),

@@ -73,6 +73,11 @@ class UnconfirmedCall(TypedDict):
     """A model further up has seen it fail, so any call of the tool may be its retry."""
 
 
+def note_of(child: str) -> str:
+    """The id of the note that stands for a stopped child's calls."""
+    return f"stopped:{child}"
+
+
 @dataclass(slots=True)
 class _Noted:
     call: UnconfirmedCall
@@ -107,6 +112,9 @@ class UnconfirmedCalls:
 
     def __bool__(self) -> bool:
         return bool(self._noted)
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._noted
 
     def fold(self, data: Data) -> None:
         """Take in an event."""

@@ -71,6 +71,8 @@ class RunLog:
         self.run = run
         self.mailbox = mailbox
         self.progress = RunProgress(journal.events)
+        if self.progress.cancel:
+            mailbox.ignore_further_cancels()
         self.values = recording(run.format, store.codec)
         self._observe = observe
         start = self.progress.start

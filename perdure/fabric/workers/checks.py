@@ -55,8 +55,9 @@ async def _share_parents_cancel(log: RunLog) -> None:
     """A cancel goes to the unfinished runs of a tree, and so misses a failed child that is being resumed."""
     run = log.run
     for message in await log.store.inbox.unread(run.tenant, run.lineage[-2], 0, ALL):
-        if message.subject in (CANCEL, FORCE):
-            log.send(run.id, message.subject, log.store.codec.decode(message.data), message.subject)
+        cancel = log.store.codec.decode(message.data) if message.subject in (CANCEL, FORCE) else None
+        if cancel and "given_up_at" not in cancel:  # the other kind is passed on by each parent in turn
+            log.send(run.id, message.subject, cancel, message.subject)
             await log.commit()
 
 
@@ -64,7 +65,7 @@ async def _ending_without_code(log: RunLog) -> PendingEvent | None:
     run = log.run
     never_began = run.seq == 1 or not run.turn
     if log.mailbox.peek(FORCE) or (never_began and log.mailbox.peek(CANCEL)):
-        return closing.cancelled(log)
+        return closing.cancelled(log, retry=[])
     is_due_after_delay = run.seq == 1 and run.turn and "not_before" in log.progress.start
     if is_due_after_delay and await renewed(log.store, run.tenant, log.progress.start) is None:
         return log.encode(RUN_CANCELLED({"reason": "Its caller lost their access while it was delayed."}))

@@ -23,7 +23,7 @@ from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child, 
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import events
-from perdure.fabric.log.changes import Changes, PendingEvent
+from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import ChildStarted, DecodedEvent, EarlierTries, Error
 from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.fabric.storage.retry import retrying
@@ -135,9 +135,12 @@ class ChildCall(Call[AgentTool]):
             new = replace(
                 new, lineage=(*log.run.lineage, new.id), thread=inheritance.child_thread(log.run, asked)
             )
+        making_way = await starting.way_for(log.store, log.run.tenant, asked)
         caps = self.scope.budget.caps_on_children
         started = log.encode(events.CHILD_STARTED(self._started(new.id, new.thread)))
-        changes = Changes([started], start=(new,), spend=(Spend(children=1),), max_children=caps)
+        changes = replace(
+            making_way, events=[started], start=(new,), spend=(Spend(children=1),), max_children=caps
+        )
         may_be_refused = bool(caps or new.alone or self._options.get("id"))
         return Write(changes, partial(self._after_start, asked, new), may_be_refused)
 
@@ -219,7 +222,7 @@ class ChildCall(Call[AgentTool]):
         outcome = ChildOutcome(self, child, self.name)
         await log.commit()  # its cancel may not be committed yet
         # If it was given up just before it was resumed, it is still failed, and has yet to see that cancel.
-        if await outcome.resume():
+        if await outcome.resume(to_stop=True):
             self._tries["replaces"] = child
             return
         message = await self.wait(Wait(f"its child {child} ({self.name}) to stop", CHILD + child), take=False)

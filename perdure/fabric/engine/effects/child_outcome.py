@@ -1,29 +1,33 @@
-"""Waits for a child's outcome, and resumes a child that has failed.
+"""Waits for a child's outcome, and resumes the child if its parent has been resumed.
 
 A child's last commit delivers its outcome to the parent's inbox, so none is lost or heard twice. The
 outcome also lists the child's `once` calls that its parent must not simply have made again.
+
+A parent that is resumed, by a person, by supervision or by its own parent, goes on with three kinds of
+child: one whose failure it had heard, one that failed unheard, and one that it cancelled as it stopped. Each
+of those does the same for its own children, so one resume reaches the whole tree.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from perdure.agents.delegation import AgentTool
-from perdure.fabric.commands import control
+from perdure.fabric.commands.resuming import resume_child
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import events
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import ChildEnded, DecodedEvent, Error, Labels, OnceCalls
-from perdure.fabric.log.unconfirmed import UnconfirmedCall
+from perdure.fabric.log.unconfirmed import UnconfirmedCall, note_of
 from perdure.fabric.storage.store import Data
 from perdure.fabric.storage.subjects import CHILD
 from perdure.kernel.core.errors import (
     Conflict,
     InvalidInput,
     RunCancelled,
-    RunEnded,
     RunFailed,
     Stopped,
     ThreadBusy,
@@ -50,7 +54,8 @@ class ChildOutcome:
         child = self._child
         ended: ChildEnded = {"key": self._effect.key, "child": child, "tool": self._tool, **labels}
         log.progress.children.take_up(child)  # a resumed run waits again for one that it had given up
-        if self._effect.progress.will_retry:  # the run died of this child's failure, and has been resumed
+        progress = self._effect.progress
+        if progress.will_retry or progress.resuming:
             return Action(partial(self._go_on, ended), self.record_resuming)
         message = await self._effect.wait(
             Wait(f"its child {child} ({self._tool})", CHILD + child), take=False
@@ -60,16 +65,30 @@ class ChildOutcome:
         if "seq" in message:  # the child's last event was too large to be sent along
             [entry] = await log.store.events.read(log.run.tenant, child, message["seq"] - 1, 1)
             last = await log.store.data(log.run.tenant, child, entry)
+        if self._is_of_an_earlier_try(last):
+            return Action(partial(self._go_on, ended), partial(self._drop_outcome, message))
         log.take(CHILD + child)
         return self._last_event(
             {**ended, "usage": message["usage"], **self.calls(message)}, message["status"], last
         )
 
-    def record_resuming(self) -> bool:
+    def _is_of_an_earlier_try(self, last: Data) -> bool:
+        """Whether the unread outcome, with this last event, is one that this run's resume undoes."""
+        if "given_up_at" in last:
+            return True  # this run had stopped waiting for the child, and now waits again
+        outcome = self._log.mailbox.peek(CHILD + self._child)
+        stale_until = self._log.progress.children.stale_until.get(self._child, -math.inf)
+        return outcome is not None and outcome.data["status"] == Status.FAILED and outcome.at <= stale_until
+
+    def _drop_outcome(self, message: Data) -> bool:
+        """The child's calls are kept, in case it cannot be resumed."""
+        self._log.take(CHILD + self._child)
+        return self.record_resuming(self.calls(message))
+
+    def record_resuming(self, calls: OnceCalls | None = None) -> bool:
         """The child is resumed by a commit of its own, and whatever ends the effect must then cancel it."""
-        self._log.record(
-            events.CHILD_RESUMING({"key": self._effect.key, "tool": self._tool, "child": self._child})
-        )
+        resuming: events.ChildResuming = {"key": self._effect.key, "tool": self._tool, "child": self._child}
+        self._log.record(events.CHILD_RESUMING({**resuming, **(calls or {})}))
         return True
 
     async def _go_on(self, ended: ChildEnded) -> PendingEvent | None:
@@ -88,17 +107,15 @@ class ChildOutcome:
         log.record(events.CHILD_STARTED(started))
         return None
 
-    async def resume(self) -> str | None:
-        """Resume the child if it has failed, with its effects kept. Gives the reason if it cannot be."""
+    async def resume(self, *, to_stop: bool = False) -> str | None:
+        """Resume the child if it has stopped, with its effects kept. Gives the reason if it cannot be."""
         log = self._log
         run = await log.store.run(log.run.tenant, self._child)
-        # After the row, so that a failure that is on its way is not taken for the old one.
+        # After the row, so that an outcome that is on its way is not taken for the old one.
         await log.mailbox.refresh()
-        if run.status is Status.FAILED and not log.mailbox.peek(CHILD + run.id):
+        if run.status.ended and not log.mailbox.peek(CHILD + run.id):
             try:
-                await control.resume(log.store, run.tenant, run.id, by_parent=True)
-            except RunEnded:
-                pass  # an earlier worker has resumed it, and its outcome is on its way
+                await resume_child(log.store, run, log.seq, to_stop=to_stop)
             except Conflict as error:
                 return str(error)
         return None
@@ -112,7 +129,10 @@ class ChildOutcome:
             kept["unconfirmed"] = [
                 {**call, "child": self._child, "child_fingerprints": fingerprints} for call in calls
             ]
-        if settles := [*self._effect.progress.settles, *message.get("settles", ())]:
+        settles = [*self._effect.progress.settles, *message.get("settles", ())]
+        if (note := note_of(self._child)) in self._log.progress.unconfirmed:
+            settles.append(note)  # the child has now spoken for itself
+        if settles:
             kept["settles"] = settles
         if completed := message.get("completed"):
             kept["completed"] = completed
