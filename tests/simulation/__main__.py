@@ -1,6 +1,7 @@
 """Simulate the engine under faults: python -m tests.simulation 17 --trace, or 0:20000."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("--digest", action="store_true", help="print the SHA-256 of each trace")
     parser.add_argument("--break", dest="breakage", choices=BREAKAGES, help="break the engine first")
     options = parser.parse_args()
+    gc.freeze()  # or a fifth of the time goes on looking through the imported modules
     failed, totals, began = 0, Counter(), time.process_time()
     with BREAKAGES[options.breakage].applied() if options.breakage else nullcontext():
         for done, seed in enumerate(options.seeds, 1):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric.commands import schedules, settle
+from perdure.fabric.commands import erasing, schedules, settle, starting, topics
 from perdure.fabric.engine import risk
 from perdure.fabric.engine.agent_context import AgentContext
 from perdure.fabric.engine.driver import Driver
@@ -16,6 +16,7 @@ from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.base import BaseEffect
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.child import ChildCall
+from perdure.fabric.engine.effects.child_outcome import ChildOutcome
 from perdure.fabric.engine.effects.doubt import OwnAttempt
 from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
 from perdure.fabric.engine.effects.metering import MeteredCalls
@@ -238,6 +239,30 @@ BREAKAGES = {
         '_seconds(duration, "The sleep")',
         "0",
         seed=8,
+    ),
+    "sibling-stays-cancelled": Breakage(
+        "resume_reaches_the_tree", ChildOutcome._is_of_an_earlier_try, '"given_up_at" in last', "False"
+    ),
+    "compensated-child-goes-on": Breakage(
+        "final_cancel_stands", Finish.commit, "None if self._replay.has_cleaned_up else ", ""
+    ),
+    "interrupt-in-two-commits": Breakage(
+        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True"
+    ),
+    "last-steering-missed": Breakage(
+        "words_heard_once", Finish._go_round_again, "notes.take_steering(log, progress.steps + 1)", "pass"
+    ),
+    "publication-dropped": Breakage(
+        "publication_is_whole",
+        topics.take_over,
+        "await _spread(store, mine)",
+        "await records.remove(mine.key)",
+    ),
+    "erased-thread-still-follows": Breakage(
+        "erasing_is_whole", erasing._clear_later_work, "await store.follows.unfollow(thread, None)", "pass"
+    ),
+    "no-tombstones": Breakage(
+        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", ""
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1

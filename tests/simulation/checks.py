@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.fabric.states import MOVES
 from perdure.kernel.runtime.commit import Outcome
+from tests.simulation import desk
 from tests.simulation.loop import PROCESS
 from tests.simulation.model import is_script
 from tests.simulation.tools import ONCE, RAISED, deed
@@ -39,8 +40,12 @@ CHECKS = {
     "tenants_stay_apart": "No commit changes another tenant's runs, and no tool or model gets its data.",
     "schedule_fires_once": "A due time starts exactly one run.",
     "no_engine_error": "The engine logs no error, and no task dies unobserved.",
+    "resume_reaches_the_tree": "No body hears of its own cancel of a child that could have gone on.",
+    "final_cancel_stands": "No run goes on that a person has cancelled, or that has compensated.",
+    **desk.CHECKS,
 }
 ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
+GIVEN_UP = "Its parent no longer waits for it."
 FAILURES = {*RAISED, "Denied", "Failed", "Interrupted", "OutcomeUnknown", "RunCancelled", "RunFailed"}
 
 
@@ -66,8 +71,8 @@ class Checks:
         self._begun, self._keys, self._tags = set(), {}, {}
         self.served, self._stored = Counter(), set()
         self._events, self._tag_of, self._submitted = {}, {}, {}
-        self._cancelled_at = {}
-        """How long each run's log was when a cancel reached it."""
+        self._cancels = defaultdict(dict)
+        """The cancels that hold for each run, by message id, with how long its log was when each came."""
 
     def expect(self, check, holds, detail):
         assert check in CHECKS
@@ -79,6 +84,14 @@ class Checks:
         seen = self._events.setdefault(key, [])
         seen += [(each, json.loads(each.data)) for each in self._tables.logs[key][len(seen) :]]
         return [(each.seq, data) for each, data in seen if each.kind in kinds]
+
+    def has_cancel(self, key):
+        return bool(self._cancels[key])
+
+    def _is_cleaning_up(self, key):
+        """Whether the body has been handed a cancel that still holds."""
+        since = min(self._cancels[key].values())
+        return any(seq > since for seq, _ in self.events(key, Kind.RUN_CANCELLING))
 
     def _requests(self, key):
         tenant, run_id = key
@@ -116,8 +129,8 @@ class Checks:
             self.expect("stable_idempotency_key", self._keys.setdefault(name, value) == value, label)
         self.expect("once_never_repeats", not once or attempt not in self._begun, attempt)
         self._begun.add(attempt)
-        if seq > self._cancelled_at.get(key, seq):
-            self.expect("no_barrier_past_cancel", self.events(key, Kind.RUN_CANCELLING), attempt)
+        if seq > min(self._cancels[key].values(), default=seq):
+            self.expect("no_barrier_past_cancel", self._is_cleaning_up(key), attempt)
         if intent["tool"] == "guarded":
             approved = [
                 json.loads(each.data)["arguments"]
@@ -166,8 +179,10 @@ class Checks:
             is_resumed = any(each.kind == Kind.RUN_RESUMED for each in commit.events)
             is_legal = (before.status, run.status) in moves and (is_resumed or not before.status.ended)
             self.expect("moves_are_legal", is_legal, (key, before.status, run.status))
-        if commit.fence and commit.start and key in self._cancelled_at:
-            self.expect("no_child_past_cancel", self.events(key, Kind.RUN_CANCELLING), key)
+            if before.status.ended:
+                self._resumed(key, before)
+        if commit.fence and commit.start and self.has_cancel(key):
+            self.expect("no_child_past_cancel", self._is_cleaning_up(key), key)
         for new in commit.start:
             if new.agent == "clerk":
                 tag = json.loads(json.loads(new.first.data)["input"])[0]
@@ -175,37 +190,62 @@ class Checks:
             if new.not_before is None:
                 self._submitted.setdefault((commit.tenant, new.agent, new.thread), []).append(new.id)
         for message in commit.deliver:
-            target = tables.runs[commit.tenant, message.run_id]
-            # A child that has failed finds its cancel if it is resumed.
-            if message.subject in ("cancel", "force") and (
-                target.status == "failed" or not target.status.ended
-            ):
-                self._cancelled_at.setdefault((target.tenant, target.id), target.seq)
+            target = tables.run(commit.tenant, message.run_id)
+            # A child that has stopped finds its cancel if it is resumed.
+            is_cancel = message.subject in ("cancel", "force") and target and target.status != "completed"
+            unread = tables.unread.get((commit.tenant, message.run_id), ())
+            if is_cancel and any(each.id == message.id for each in unread):  # or it was a duplicate
+                self._cancels[target.tenant, target.id].setdefault(message.id, target.seq)
+        for event in commit.events:
+            if event.kind == Kind.CHILD_FAILED:
+                reason = json.loads(event.data).get("reason")
+                child = (commit.tenant, json.loads(event.data).get("child"))
+                could_go_on = reason == GIVEN_UP and not self._has_final_cancel(child)
+                self.expect("resume_reaches_the_tree", not could_go_on, child)
         if commit.fence and commit.events:
             self.expect("one_writer", before.epoch == commit.fence.epoch, key)
             self.expect("log_is_whole", before.seq + 1 == commit.events[0].seq, key)
-        if any(each.kind != Kind.RUN_CANCELLED for each in commit.events) and key not in self._cancelled_at:
+        if any(each.kind != Kind.RUN_CANCELLED for each in commit.events) and not self.has_cancel(key):
             self._in_order(run)
         if commit.fence and commit.next and (run.status == "waiting" or run.wake_at):
             unread = [each.subject for each in tables.unread.get(key, ())]
-            self.expect("cancel_is_honoured", "cancel" not in unread, (key, "parks over its cancel"))
+            is_honoured = "cancel" not in unread or self._is_cleaning_up(key)
+            self.expect("cancel_is_honoured", is_honoured, (key, "parks over its cancel"))
         if commit.next and commit.next.status == "blocked":
             self.expect("replay_agrees", "diverged" not in run.reason, run.reason)
             self.expect("no_engine_error", "the worker failed" not in run.reason, run.reason)
         if commit.next and run.status.ended:
             open = [each.id for each in self._requests(key) if not each.outcome and each.kind != "doubt"]
             children = [each for each in self._beneath(run) if each.lineage[-2] == run.id]
-            left = [
-                c.id for c in children if not c.status.ended and (c.tenant, c.id) not in self._cancelled_at
-            ]
+            left = [c.id for c in children if not c.status.ended and not self.has_cancel((c.tenant, c.id))]
             self.expect("ending_closes_all", not open and not left, (key, open, left))
+
+    def _has_final_cancel(self, key):
+        return any(id.endswith(("/cancel", "/force")) for id in self._cancels[key])
+
+    def _resumed(self, key, before):
+        """A run that had ended goes on. Unless it is cleaning up, the cancels that it has read are void."""
+        since = min(self._cancels[key].values(), default=before.seq)
+        handed = [seq for seq, _ in self.events(key, Kind.RUN_CANCELLING) if seq > since]
+        begun = self.events(key, Kind.TOOL_STARTED, Kind.CHILD_STARTED)
+        has_compensated = handed and any(seq > handed[0] for seq, _ in begun)
+        unread = {each.id for each in self._tables.unread.get(key, ())}
+        read = {id: seq for id, seq in self._cancels[key].items() if id not in unread}
+        is_final = any(id.endswith(("/cancel", "/force")) for id in read)
+        if before.status == "cancelled":
+            self._world.faults["cancel taken back"] += 1
+            self.expect("final_cancel_stands", not (is_final or has_compensated), key)
+        [(_, ending)] = self.events(key, *ENDINGS)[-1:]
+        if not handed or "cancel" in ending["retry"]:
+            self._cancels[key] = {id: before.seq for id in self._cancels[key] if id in unread}
 
     def _in_order(self, run):
         line = self._submitted.get((run.tenant, run.agent, run.thread), [])
         ahead = line[: line.index(run.id)] if run.id in line else []
         # A delayed run joins when a claim finds it due, which only its turn shows.
         ahead += [id for turn, id in self._tables.turns.get(run.address, ()) if turn < run.turn]
-        ended = all(self._tables.runs[run.tenant, id].status.ended for id in ahead)
+        found = (self._tables.run(run.tenant, id) for id in ahead)
+        ended = all(each.status.ended for each in found if each)  # the others have been erased
         self.expect("thread_in_order", ended, (run.tenant, run.id))
 
     # At the end.
@@ -215,7 +255,8 @@ class Checks:
         for key, run in self._tables.runs.items():
             self._log(key, run)
             self._outcome(key, run)
-            self._spend(key, run)
+            if run.tenant != desk.TENANT:
+                self._spend(key, run)
             accounted |= self._accounted(key)
         lost = sorted(self.effects.keys() - accounted)
         self.expect("no_effect_lost", not lost, lost)
@@ -231,12 +272,13 @@ class Checks:
         numbers = [each.seq for each in self._tables.logs[key]]
         self.expect("log_is_whole", numbers == list(range(1, run.seq + 1)), key)
         resumed = {seq - 1 for seq, _ in self.events(key, Kind.RUN_RESUMED)}
-        failed = {seq for seq, _ in self.events(key, Kind.RUN_FAILED)}
+        failed = {seq for seq, _ in self.events(key, Kind.RUN_FAILED, Kind.RUN_CANCELLED)}
         endings = {seq for seq, _ in self.events(key, *ENDINGS)}
         self.expect("log_is_whole", endings - (failed & resumed) == {run.seq}, key)
 
     def _outcome(self, key, run):
-        self.expect("cancel_is_honoured", len(self.events(key, Kind.RUN_CANCELLING)) <= 1, key)
+        taken_back = sum("cancel" in data.get("retry", ()) for _, data in self.events(key, *ENDINGS))
+        self.expect("cancel_is_honoured", len(self.events(key, Kind.RUN_CANCELLING)) <= 1 + taken_back, key)
         if run.status == "failed" and "has spent its Budget" in run.reason:
             self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, run.reason))
         elif run.status == "failed":
@@ -245,9 +287,9 @@ class Checks:
             )
             self.expect("only_expected_failures", expected, (key, run.reason))
         else:
-            told = key in self._cancelled_at or key in self._world.cancelled
+            told = self.has_cancel(key) or key in self._world.cancelled or run.tenant == desk.TENANT
             self.expect("cancel_is_honoured", run.status != "cancelled" or told, key)
-        self.expect("cancel_is_honoured", run.status != "completed" or key not in self._cancelled_at, key)
+        self.expect("cancel_is_honoured", run.status != "completed" or not self.has_cancel(key), key)
         for _, data in self.events(key, Kind.TOOL_FAILED, Kind.CHILD_FAILED):
             if data.get("code") == "budget_exceeded":
                 self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, data))

@@ -15,6 +15,9 @@ from perdure.fabric.storage.hints import Watch
 from perdure.infrastructure.config.settings import Settings
 
 MAX_CALLBACKS = 300_000
+GRACE = 1
+"""How long a client has to finish a chore. It is short, so that workers often take over from a live one."""
+
 PROCESS = ContextVar("process", default=None)
 """Tasks and callbacks inherit it, so the loop knows whose each one is."""
 
@@ -147,6 +150,8 @@ def controlled(loop, seed, epoch):
             "socket.gethostname": lambda: "host",
             "asyncio.new_event_loop": lambda: loop,
             "perdure.fabric.workers.heartbeat.Thread": HeartbeatTask,
+            "perdure.fabric.commands.topics.GRACE": GRACE,
+            "perdure.fabric.commands.erasing.GRACE": GRACE,
             "perdure.infrastructure.serving_factory.load": settings,
         }.items():
             patch.setattr(target, value)

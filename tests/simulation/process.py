@@ -9,6 +9,7 @@ from tests.simulation.loop import PROCESS
 
 LEASE = 1
 PORTS = ["events", "journal", "inbox", "history", "runs", "requests", "blobs", "follows", "meter", "register"]
+PORTS += ["erasure"]
 DELAYS = [0, 0, 0, 0, 0.001, 0.004, 0.02, 0.1]
 WORKER_FAULTS = ["death", "death", "pause", "pause", "partition", "shutdown"]
 
@@ -68,6 +69,22 @@ class Process:
         return answer
 
 
+class Client(Process):
+    """A client that may die, and is not replaced."""
+
+    def __init__(self, world, name):
+        super().__init__(world, name, mortal=False)
+        self.is_dead = False
+
+    async def passing(self, danger=1.0):
+        if self.world.strikes("worker", 4 * danger):  # it makes few calls, and would seldom die otherwise
+            self.world.fault("client death")
+            self.is_dead = True
+            self.world.loop.freeze(self)
+            await asyncio.sleep(0)
+        await super().passing(danger)
+
+
 class Port:
     def __init__(self, process, real):
         self._process, self._real = process, real
@@ -106,7 +123,7 @@ class Link:
         for name in PORTS:
             setattr(self, name, Port(process, getattr(backend, name)))
         self.scheduler, self.notifier = SchedulerPort(process, backend.scheduler), self
-        self.erase = Port(process, backend).erase
+        self.erase = Port(process, process.world.desk).erase
 
     async def commit(self, commits):
         return await self._process.remote("commit", self._world.commit, (commits,), {}, 1)

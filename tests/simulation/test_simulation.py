@@ -32,9 +32,12 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         *ERRORS,
         "refusal",
         "late request",
+        "client death",
+        "erasure",
+        "cancel taken back",
     }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}
-    assert kinds >= {"run.resumed", "run.retrying", "child.resuming"}
+    assert kinds >= {"run.resumed", "run.retrying", "child.resuming", "run.steered", "topic.published"}
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ TOOLS = ["pay", "pay", "send", "send", "guarded", "put", "look"]
 LEAVES = [*TOOLS, "sleep", "value", "ask", "agent", "again", "again", "delegate", "uncaught", "uncaught"]
 LEAVES += ["detach", "detach"]
 BRANCHES = ["sequence", "gather", "race", "timeout", "finally", "child", "supervised", "handle"]
+BRANCHES += ["group", "collect"]
 TRIES = 3
 
 
@@ -129,6 +130,20 @@ class Body:
 
     async def _gather(self, label, number, parts):
         await asyncio.gather(*map(self.do, parts))
+
+    async def _group(self, label, number, parts):
+        """A child that fails has its sibling cancelled, and a resume must bring both back."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.ctx.call("follow", {"plan": parts[0]}))
+                group.create_task(self.ctx.call(errand, label))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _collect(self, label, number, parts):
+        for result in await asyncio.gather(*map(self.do, parts), return_exceptions=True):
+            if isinstance(result, Exception):
+                raise result
 
     async def _race(self, label, number, parts):
         tasks = [asyncio.create_task(self.do(part)) for part in parts]

@@ -15,11 +15,14 @@ import perdure
 from perdure import AlreadySettled, Budget, Conflict, EventKind, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
+from tests.simulation import desk, workload
 from tests.simulation.checks import Checks
 from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
 from tests.simulation.process import LEASE, Link, Process
 from tests.simulation.tools import QUIET
-from tests.simulation.workload import AGENTS, clerk, follow, plan, script
+from tests.simulation.workload import clerk, follow, plan, script
+
+AGENTS = [*workload.AGENTS, *desk.AGENTS]
 
 EPOCH = datetime(2030, 1, 1, 0, 0, 59, tzinfo=UTC).timestamp()
 TICK = "tick@2030-01-01T00:01:00Z"
@@ -48,6 +51,7 @@ class World:
         self._labels = {tenant: map(f"{tenant}:{{}}".format, count()) for tenant in ("default", "other")}
         self.budgets = {}
         self._errands, self._seen = [], set()
+        self.desk = desk.Desk(self)
 
     @property
     def digest(self):
@@ -100,8 +104,13 @@ class World:
             status = commit.next and str(commit.next.status)
             self.note("commit", commit.id, commit.run_id, str(verdict.outcome), status, events, mail)
             self.checks.committed(commit, verdict, before)
+            if commit.tenant == desk.TENANT and verdict.outcome == "applied":
+                self.desk.committed(commit)
             verdicts.append(verdict)
         return verdicts
+
+    def slips(self):
+        return [slip for shelf in self.backend.register._shelves.values() for slip in shelf.values()]
 
     def add_worker(self):
         if not self.over:
@@ -221,9 +230,10 @@ class World:
                 order = {"plan": plan(rng, 0, self._labels["default"])}
                 await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
                 scheduled = self.loop.now < 1
-            tenants = [
-                rng.choice(["default", "default", "default", "other"]) for _ in range(rng.randint(1, 3))
-            ]
+            if has_desk := rng.random() < 0.3:
+                await self.desk.open(rt)
+            users = rng.randint(0, 1) if has_desk else rng.randint(1, 3)
+            tenants = [rng.choice(["default", "default", "default", "other"]) for _ in range(users)]
             for index, tenant in enumerate(tenants):
                 number = tenants[:index].count(tenant)  # so both tenants use the same ids
                 self._errands.append(asyncio.create_task(self._use(rt, tenant, f"run{number}")))
@@ -242,6 +252,7 @@ class World:
         runs = self.tables.runs
         left = [(run.id, str(run.status), run.reason) for run in runs.values() if not run.status.ended]
         left += ["a client's call" for task in self._errands if not task.done()]
+        left += self.desk.unfinished
         return left + [TICK] * (scheduled and ("default", TICK) not in runs)
 
     async def _judge(self):
@@ -249,8 +260,11 @@ class World:
         for task in self._errands:
             expect("no_engine_error", not task.exception(), repr(task.exception()))
         self.checks.at_the_end()
+        await self.desk.at_the_end()
         ticks = [run.id for run in runs if len(run.lineage) == 1 and not run.id.startswith("run")]
         expect("schedule_fires_once", ticks in ([], [TICK]), ticks)
+        if not runs:
+            return
         run = self.rng.choice(runs)  # one a seed, as these cost as much as the run did
         async with perdure.connect(self.backend, agents=AGENTS, worker=False, settings={}) as rt:
             rt = rt.tenant(run.tenant)
