@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from perdure.agents.extensions import listed
@@ -115,7 +116,9 @@ class Router:
             else:
                 outages = {"outages": [each.code for each in failures]} if failures else {}
                 return replace(response, route={**route, "fallback": place, **outages})
-        raise min(failures, key=lambda error: (not error.retryable, error.retry_after or 0))
+        raise min(
+            failures, key=lambda error: (not error.retryable, not error.reached, error.retry_after or 0)
+        )
 
     async def _choose(self, request: LLMRequest) -> dict[str, Any]:
         score = await resolved(self._score(request))
@@ -147,9 +150,17 @@ def names_in(model: Any) -> list[str]:
     return [each for each in members(model) if isinstance(each, str)]
 
 
+def with_members(model: Any, change: Callable[[Any], LLMClient]) -> LLMClient:
+    """The model with what `change` makes of each of its `members` in that one's place."""
+    if not isinstance(model, Router):
+        return change(model)
+    router = copy(model)
+    router._tiers = {name: with_members(each, change) for name, each in model._tiers.items()}
+    router._fallbacks = [with_members(each, change) for each in model._fallbacks]
+    return router
+
+
 def client_of(model: Model, resolve: Callable[[str], LLMClient]) -> LLMClient:
     if isinstance(model, Router):
-        model = copy(model)
-        model._tiers = {name: client_of(each, resolve) for name, each in model._tiers.items()}
-        model._fallbacks = [client_of(each, resolve) for each in model._fallbacks]
+        return with_members(model, partial(client_of, resolve=resolve))
     return resolve(model) if isinstance(model, str) else model

@@ -78,7 +78,7 @@ async def test_retries_back_off_up_to_their_longest_wait(clock):
         assert (await run.wait()).status == "failed"
         waits = [each.data["until"] - each.at.timestamp() for each in await logged(run, "model.retrying")]
     assert len(waits) == 4 and waits[0] <= 1 < waits[-1] <= 7
-    assert Retry() == Retry(attempts=3, initial=1, factor=2, max=60)
+    assert Retry() == Retry(attempts=None, initial=1, factor=2, max=60)
 
 
 async def test_a_workflow_sleeps_until_a_date_and_events_carry_their_time(clock):

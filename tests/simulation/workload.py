@@ -63,7 +63,10 @@ async def notice(ctx: Context, label: str) -> None:
 
 
 clerk = Agent(
-    "clerk", model=FunctionModel(reply), tools=[*BY_NAME.values(), errand, relay], retries=Retry(initial=0.1)
+    "clerk",
+    model=FunctionModel(reply),
+    tools=[*BY_NAME.values(), errand, relay],
+    retries=Retry(3, initial=0.1),
 )
 
 

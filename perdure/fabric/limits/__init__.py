@@ -1,1 +1,1 @@
-"""Tenants' spending caps, and estimates of their queues."""
+"""Tenants' spending caps and queues, and the pace at which workers call each model."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
+from perdure.fabric.limits.providers import Providers
 from perdure.fabric.limits.spending import Spending
 from perdure.fabric.storage.store import Store
 from perdure.kernel.runtime.meter import Backlog
@@ -20,6 +21,8 @@ class Limits(Protocol):
     def traffic(self, tenant: str, transport: str | None) -> dict[str, float]: ...
 
     def caps(self, tenant: str) -> dict[str, float]: ...
+
+    def by_model(self) -> dict[str, dict[str, float]]: ...
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Quotas:
     def __init__(self, store: Store, limits: Limits) -> None:
         self.store = store
         self.limits = limits
+        self.providers = Providers(store, limits.by_model())
         self._estimates: dict[str, Estimate] = {}
         self.spending = lru_cache(maxsize=1024)(self._spending)  # bounded, as tenants may be countless
 

@@ -6,7 +6,7 @@ that, so whatever the effect must not do twice or forget is read from here.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure.fabric.log import events
 from perdure.fabric.log.events import DoubtState, EventType, Fields, RequestClosed, RequestOpened
@@ -14,6 +14,23 @@ from perdure.fabric.storage.store import Data
 from perdure.kernel.runtime.records import RequestKind
 
 AttemptId = tuple[str, int, int]
+
+
+class ModelFailures(NamedTuple):
+    """The failed tries of one model call. `code` and `message` are those of the last."""
+
+    since: float
+    code: str
+    message: str
+    in_a_row: int
+    """How many of the latest have that code."""
+    in_a_row_since: float
+
+
+def with_failure(before: ModelFailures | None, code: str, message: str, at: float) -> ModelFailures:
+    if before and before.code == code:
+        return before._replace(message=message, in_a_row=before.in_a_row + 1)
+    return ModelFailures(before.since if before else at, code, message, 1, at)
 
 
 @dataclass(slots=True)
@@ -28,6 +45,11 @@ class EffectProgress:
     """When its timer ends, or its pause before the next attempt."""
     capped_until: float | None = None
     """The end of the period whose spending cap it last met."""
+
+    # A model call.
+    model_failures: ModelFailures | None = None
+    held: events.TimerStarted | None = None
+    """The last time since its last try that it was held back."""
 
     # A call of a tool or a child.
     tool: str = ""
@@ -99,10 +121,15 @@ class EffectProgress:
     def _model_retrying(self, data: events.ModelRetrying) -> None:
         self.until = data["until"]
         self.failures += 1
+        self.held = None
+        failed_at = data.get("failed_at", data["until"])  # format 1 did not record it
+        self.model_failures = with_failure(self.model_failures, data["code"], data["message"], failed_at)
 
     def _timer_started(self, data: events.TimerStarted) -> None:
         if "doubt" in data:
             self.doubt = data["doubt"]
+        elif "held_since" in data:
+            self.held = data
         elif "limit" in data:
             self.capped_until = data["until"]
         else:

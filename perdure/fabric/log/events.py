@@ -339,6 +339,7 @@ class ModelRetrying(OfEffect):
     code: str
     message: str
     until: float
+    failed_at: NotRequired[float]
 
 
 class ModelInterrupted(OfEffect):
@@ -459,12 +460,23 @@ class DoubtState(TypedDict, total=False):
     """When its worker was first seen to be gone."""
 
 
+class Place(TypedDict):
+    """Where a call stands in the queue for a model that has limits."""
+
+    model: str
+    position: float
+
+
 class TimerStarted(OfEffect):
     until: float
     doubt: NotRequired[DoubtState]
     """The timer waits for `reconcile` to be worth asking again."""
     limit: NotRequired[str]
     """The timer waits for this spending cap's period to end."""
+    held_since: NotRequired[float]
+    """The timer holds back a model call, which has been waiting since then."""
+    reason: NotRequired[str]
+    place: NotRequired[Place]
 
 
 class SignalAwaited(OfEffect):

@@ -138,6 +138,8 @@ class RunProgress:
         effect = self._effect(key)
         effect.closed = True
         effect.failures = 0
+        effect.model_failures = None
+        effect.held = None
         if not effect.request:  # with one, the attempt stays in doubt
             effect.running = None
 

@@ -12,6 +12,13 @@ def _whole(number: float) -> float:
     return number
 
 
+def _qualified(name: str) -> str:
+    provider, _, model = name.partition(":")
+    if not (provider and model):
+        raise ValueError('name the model as "provider:name"')
+    return name
+
+
 Count = Annotated[float, Field(ge=1), AfterValidator(_whole)]
 Amount = Annotated[float, Field(ge=0)]
 
@@ -72,10 +79,26 @@ class TenantLimits(_Table):
         return self.network.given() | self.transports.get(transport, Traffic()).given()
 
 
+class ModelLimits(_Table):
+    """What all workers and tenants together may send to one model."""
+
+    requests_per_minute: Count = inf
+    tokens_per_minute: Count = inf
+
+
 class Limits(TenantLimits):
     """The limits of every tenant. An entry in `tenants` overrides those that it sets."""
 
     tenants: dict[str, TenantLimits] = {}
+    models: dict[Annotated[str, AfterValidator(_qualified)], ModelLimits] = {}
+
+    def by_model(self) -> dict[str, dict[str, float]]:
+        """The finite limits of each model that has any."""
+        finite = {
+            model: {name: limit for name, limit in limits if limit != inf}
+            for model, limits in self.models.items()
+        }
+        return {model: limits for model, limits in finite.items() if limits}
 
     def _layers(self, tenant: str) -> list[TenantLimits]:
         return [self, self.tenants[tenant]] if tenant in self.tenants else [self]

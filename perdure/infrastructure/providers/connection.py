@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,14 @@ from perdure.kernel.core.errors import ConfigError, ModelError
 
 # The SDKs share modules, and two threads that import those at once can each see the other's half done.
 _IMPORTING = threading.Lock()
-_PRICES_LOADED = threading.Event()
+
+
+@dataclass(slots=True)
+class _Request:
+    sdk: Any
+    client: Any
+    answered: bool = False
+    """Whether a response has begun."""
 
 
 @dataclass(slots=True)
@@ -46,27 +53,28 @@ class Connection:
         self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
     ) -> AsyncGenerator[Any, None]:
         """Post `body`, and yield each event as plain JSON. `options` gets the SDK. Raises `ModelError`."""
-        async with self._request() as (sdk, client):
+        async with self._request() as request:
             # The typed methods would fill in and drop fields, and provider parts must stay as they came.
-            stream = await client.post(
+            stream = await request.client.post(
                 path,
                 content=body,
-                options=options(sdk),
+                options=options(request.sdk),
                 cast_to=object,
                 stream=True,
-                stream_cls=sdk.AsyncStream[object],
+                stream_cls=request.sdk.AsyncStream[object],
             )
+            request.answered = True
             async with stream:
                 async for event in stream:
                     yield event
 
     async def post(self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]) -> Any:
         """As `events`, for a reply that comes whole."""
-        async with self._request() as (sdk, client):
-            return await client.post(path, content=body, options=options(sdk), cast_to=object)
+        async with self._request() as request:
+            return await request.client.post(path, content=body, options=options(request.sdk), cast_to=object)
 
     @asynccontextmanager
-    async def _request(self) -> AsyncIterator[tuple[Any, Any]]:
+    async def _request(self) -> AsyncIterator[_Request]:
         """Yield the SDK and this loop's client, and turn whatever a request raises into a `ModelError`."""
         try:
             client = await self._client()
@@ -76,25 +84,26 @@ class Connection:
                 f"and install Perdure's [{self._package}] extra again."
             ) from None
         sdk = importlib.import_module(self._package)
+        request = _Request(sdk, client)
         try:
-            yield sdk, client
+            yield request
         except sdk.APIStatusError as error:
             raise rejected(error.body, error.status_code, error.response.headers) from None
         except Exception as error:
             if isinstance(error, sdk.APIError) and error.body is not None:
                 raise rejected(error.body) from None
-            raise unavailable(f"gave no whole reply: {_describe(error)}") from None
+            reached = request.answered or not isinstance(error, sdk.APIConnectionError)
+            raise unavailable(f"gave no whole reply: {_describe(error)}", reached=reached) from None
 
     async def aclose(self) -> None:
         slot = self._slots.pop(asyncio.get_running_loop(), None)
         if slot and slot.holder:
             await slot.holder.aclose()
 
-    async def load_prices(self) -> None:
-        if not _PRICES_LOADED.is_set():
-            async with self._slot().opening:  # or a burst of first calls would take every thread
-                if not _PRICES_LOADED.is_set():
-                    await asyncio.to_thread(_load_prices)
+    async def prepare(self) -> None:
+        """Do the slow parts of a first request. Calls that were spaced out would else leave together."""
+        with suppress(Exception):  # the request meets the error again, and explains it
+            await self._client()
 
     def _slot(self) -> _Slot:
         loop = asyncio.get_running_loop()
@@ -114,15 +123,9 @@ class Connection:
         return slot.client
 
     def _open(self) -> Any:
-        _load_prices()
         with _IMPORTING:
+            load_prices()
             return self._make(importlib.import_module(self._package))
-
-
-def _load_prices() -> None:
-    with _IMPORTING:
-        load_prices()
-    _PRICES_LOADED.set()
 
 
 async def _hold(client: Any) -> AsyncGenerator[None, None]:

@@ -37,7 +37,7 @@ BAD_KEY = re.compile(r"invalid_api_key|API key not valid|pass a valid API key")
 
 ADVICE = {
     "quota_exhausted": "Add credit or raise the account's spending limit, then resume the run.",
-    "rate_limited": "If this goes on, lower the concurrency or raise the account's rate limit.",
+    "rate_limited": "If this goes on, set limits.models or raise the account's rate limit.",
     "model_auth": "Check the API key and what it may use.",
     "context_overflow": "Shorten the input or the tools' results, or start a new thread.",
     "model_unavailable": "If this goes on, check the server and its base URL.",
@@ -45,9 +45,11 @@ ADVICE = {
 }
 
 
-def unavailable(what: str) -> ModelError:
+def unavailable(what: str, *, reached: bool = True) -> ModelError:
     """A retryable error, for an attempt that broke off."""
-    return ModelError(f"{what}. {ADVICE['model_unavailable']}", "model_unavailable", retryable=True)
+    return ModelError(
+        f"{what}. {ADVICE['model_unavailable']}", "model_unavailable", retryable=True, reached=reached
+    )
 
 
 def rejected(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> ModelError:

@@ -9,6 +9,7 @@ its `Reader` builds the reply from the stream. Invariants:
   each attempt.
 """
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -92,6 +93,10 @@ class StreamingModel(ABC):
         self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
         self._connection = Connection(name, self._package, self._open)
         self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
+        self.qualified_name = f"{self._provider}:{name}"
+        self.server_url = self._endpoint.url
+        credentials = repr((self._endpoint.headers.get("Authorization"), self._endpoint.secrets)).encode()
+        self.key_digest = hashlib.sha256(credentials).hexdigest()[:16]
 
     @property
     def provider(self) -> str:
@@ -115,8 +120,8 @@ class StreamingModel(ABC):
         return self.price.of(usage) if self.price else listed_cost(Bill(usage), self.name, self._seller())
 
     async def prepare(self) -> None:
-        """Load the price list, so that reading `context_window` or `priced` does not hold up the loop."""
-        await self._connection.load_prices()
+        """Load the SDK and the price list, so that `context_window` or `priced` does not hold up the loop."""
+        await self._connection.prepare()
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         return await self._explained(self._generate_with_fallbacks(request, on_text))
@@ -140,6 +145,7 @@ class StreamingModel(ABC):
                 error.code,
                 retryable=error.retryable,
                 retry_after=error.retry_after,
+                reached=error.reached,
             )
         # Raised out here, it has no context: the SDK's own error may quote a secret.
         raise failure

@@ -35,13 +35,15 @@ def _ollama(name: str) -> LLMClient:
     if not window.isdecimal():
         raise ConfigError(f"OLLAMA_CONTEXT_LENGTH is {window!r}. Set it to a number of tokens.")
     # The empty key keeps OPENAI_COMPATIBLE_API_KEY, which is for another server, from being sent.
-    return OpenAICompatibleModel(
+    model = OpenAICompatibleModel(
         name,
         base_url=_ollama_url(environment.get("OLLAMA_HOST")),
         api_key="",
         price=Price(0, 0),
         context_window=int(window) or OLLAMA_WINDOW,
     )
+    model.qualified_name = f"ollama:{name}"
+    return model
 
 
 def _ollama_url(host: str) -> str:

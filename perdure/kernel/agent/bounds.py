@@ -39,15 +39,19 @@ class Budget:
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Up to `attempts` tries in all. The pause starts at `initial` and grows by `factor` to `max`."""
+    """Up to `attempts` tries in all. The pause starts at `initial` and grows by `factor` to `max`.
 
-    attempts: int = 3
+    Without `attempts`, a model's outage is waited out: 429s for an hour, and other failures for ten minutes.
+    """
+
+    attempts: int | None = None
     initial: Duration = 1
     factor: float = 2
     max: Duration = 60
 
     def __post_init__(self) -> None:
-        whole(self.attempts, "Retry(attempts=)", 1, 10**6, ConfigError)
+        if self.attempts is not None:
+            whole(self.attempts, "Retry(attempts=)", 1, 10**6, ConfigError)
         seconds(self.initial, "Retry(initial=)", ConfigError)
         seconds(self.max, "Retry(max=)", ConfigError)
         if not 1 <= self.factor < math.inf:

@@ -146,7 +146,8 @@ class ModelError(Stopped):
     """A model call gave no usable response.
 
     `code` is one of `model_unavailable`, `rate_limited`, `quota_exhausted`, `context_overflow`,
-    `model_auth` and `model_error`. `retry_after` is the provider's own hint, in seconds.
+    `model_auth` and `model_error`. `retry_after` is the provider's own hint, in seconds. `reached` is
+    false if the server did not answer at all, so that its address may be wrong.
     """
 
     def __init__(
@@ -156,7 +157,9 @@ class ModelError(Stopped):
         *,
         retryable: bool = False,
         retry_after: float | None = None,
+        reached: bool = True,
     ) -> None:
         super().__init__(message, code)
+        self.reached = reached
         self.retryable = retryable
         self.retry_after = retry_after

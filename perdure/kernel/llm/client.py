@@ -65,6 +65,9 @@ class LLMClient(Protocol):
     - `priced`: if false, the client is never called under a limit on cost.
     - `prepare()`: a coroutine that is awaited at each step, before those two are read.
     - `cost_of(usage)`: prices the estimate for a call that was cut short.
+    - `qualified_name`: the "provider:name" by which `limits.models` knows it.
+    - `server_url` and `key_digest`: clients that have these and the name in common back off together after
+      a 429. Neither may hold a secret.
     """
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:

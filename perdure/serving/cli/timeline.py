@@ -166,6 +166,11 @@ def _retry(data: Data) -> str:
     return f"will be tried again{when}, after {_failure(data)}"
 
 
+def _timer(data: Data) -> str:
+    why = f", as {data['reason']}" if "reason" in data else ""
+    return f"until {wording.moment(max(data['until'], 0))}{why}"
+
+
 def _request(data: Data) -> str:
     addressee = f" for {data['to']}" if data["to"] else ""
     call = data["tool"] and wording.call(data["tool"], data["arguments"])
@@ -227,7 +232,7 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.TOOL_FAILED: lambda data: f"{data['tool']} -> {_failure(data)}",
     Kind.REQUEST_OPENED: _request,
     Kind.REQUEST_CLOSED: lambda data: f"{data['kind']} {data['id']}: {_decision(data)}",
-    Kind.TIMER_STARTED: lambda data: f"until {wording.moment(max(data['until'], 0))}",
+    Kind.TIMER_STARTED: _timer,
     Kind.TIMER_FIRED: lambda data: "the time has come",
     Kind.TIMER_CANCELLED: lambda data: "the timer is no longer needed",
     Kind.REQUEST_ANNOUNCED: lambda data: f"on_request was told of {data['id']}",

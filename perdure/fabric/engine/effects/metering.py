@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from perdure.agents.router import members
 from perdure.fabric.engine import budget
+from perdure.fabric.engine.effects.throttle import Throttle
 from perdure.fabric.engine.estimates import OpenCall
 from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.engine.scope import RunScope
@@ -24,6 +25,8 @@ class MeteredCalls:
         self.tenant = scope.services.quotas.spending(scope.log.run.tenant)
         self._needs_price = scope.budget.priced or self.tenant.priced
         self._uncharged: list[OpenCall] = []
+        self.throttle: Throttle | None = None
+        """That of the present try, if workers share anything about its model."""
 
     async def generate(
         self, model: LLMClient, on_text: Callable[[str], None], withheld: bool, request: LLMRequest
@@ -69,7 +72,7 @@ class MeteredCalls:
     ) -> LLMResponse:
         tracer = self._scope.tracer
         try:
-            reply = model.generate(request, call.on_text)
+            reply = (self.throttle.around(model) if self.throttle else model).generate(request, call.on_text)
             if tracer:
                 return await tracer.chat(reply, model, request, self._scope.services.error_text, withheld)
             return await reply

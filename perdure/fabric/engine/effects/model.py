@@ -1,8 +1,9 @@
 """One model call of the loop, with the only layer of retries that it has.
 
 A model call changes nothing outside, so it needs no barrier, and after a crash it is simply made again.
-Pauses between tries are durable timers, during which the run is parked. If the thread has outgrown the
-model's window, the call first asks for a summary, which passes the gate like any other request.
+Pauses between tries (`model_retries.py`) and waits for a turn (`throttle.py`) are durable timers, during
+which the run is parked. If the thread has outgrown the model's window, the call first asks for a summary,
+which passes the gate like any other request.
 """
 
 import time
@@ -14,16 +15,19 @@ from typing import Any
 from perdure.agents.agent import Agent
 from perdure.agents.loop import Reply
 from perdure.agents.middleware import through_model
-from perdure.agents.router import client_of, members
+from perdure.agents.router import Router, client_of, members
 from perdure.fabric.engine import notes
+from perdure.fabric.engine.effects import model_retries
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.effects.live_text import LiveText
 from perdure.fabric.engine.effects.metering import MeteredCalls, as_numbers
+from perdure.fabric.engine.effects.throttle import HeldBack, Throttle
 from perdure.fabric.engine.in_flight import WANTED
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import events, history
 from perdure.fabric.log.changes import PendingEvent
+from perdure.fabric.log.effect_progress import EffectProgress, with_failure
 from perdure.fabric.log.events import DecodedEvent, call_key
 from perdure.fabric.log.wording import moment
 from perdure.fabric.storage.retry import retrying
@@ -34,8 +38,8 @@ from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopRe
 MAX_CALLS = 1000
 """The most tool calls that one reply may hold. More than that is a model stuck in a loop."""
 
-MAX_RETRY_AFTER = 86_400
-"""The longest pause, in seconds, that a provider's `Retry-After` can ask for: that of a daily quota."""
+MAX_CAUSE = 300
+"""The characters of the last error that a waiting run's reason shows. Its event has the rest."""
 
 RECHECK_CAP = 900
 """How often a run looks at a spent cap again. In a rolling deploy, an old worker may have looked last."""
@@ -57,6 +61,8 @@ class ModelCall(BaseEffect):
         self._metered: MeteredCalls | None = None
         self._live: LiveText | None = None
         """The text of the try that is under way."""
+        self._held_back: Wait | None = None
+        """What to wait for before asking for a turn again. A worker that takes the run over asks at once."""
 
     async def prepare(self) -> Next:
         scope = self.scope
@@ -73,9 +79,8 @@ class ModelCall(BaseEffect):
         if log.committed < scope.prompt.last_reply:
             await log.commit()
         progress = log.progress.effects.get(self.key)  # only a call that has failed or waited has any
-        if progress and progress.until:
-            reason = f"a timer, to call the model again at {moment(progress.until)}"
-            await self.wait(Wait(reason, until=progress.until))
+        if progress:
+            await self._wait_for_next_try(progress)
         if metered.tenant.caps:
             await self._wait_for_caps(metered)
         nearly_spent = scope.budget.counts and await scope.budget.check("tokens", "cost", "seconds")
@@ -84,11 +89,23 @@ class ModelCall(BaseEffect):
         notes.take_steering(log, self._step)
         if nearly_spent:
             notes.warn_of_budget(log, self._step, nearly_spent)
-        model = await self._model()
+        model = await self._model(metered)
         messages = [*self._messages, *notes.injected_messages(log, self._step)]
         request = await scope.prompt.request(self._agent, model, messages)
+        if metered.throttle and not isinstance(model, Router):
+            await metered.throttle.admit(model, request)
         act = self._summarize if request.summarizing else self._infer
         return Action(partial(act, metered, model, request), needs_barrier=False)
+
+    async def _wait_for_next_try(self, progress: EffectProgress) -> None:
+        if self._held_back:
+            await self.wait(self._held_back)
+            self._held_back = None
+        elif progress.until:
+            reason = f"a timer, to call the model again at {moment(progress.until)}"
+            if failures := progress.model_failures:
+                reason += f", after {failures.code}: {failures.message[:MAX_CAUSE]}"
+            await self.wait(Wait(reason, until=progress.until))
 
     async def _wait_for_caps(self, metered: MeteredCalls) -> None:
         while spent := await retrying(metered.tenant.spent):
@@ -99,16 +116,30 @@ class ModelCall(BaseEffect):
             reason = f"a timer, until {moment(spent.until)}, as its tenant has spent the limit {spent}"
             await self.wait(Wait(reason, until=min(spent.until, self.now() + RECHECK_CAP), on_start=True))
 
-    async def _model(self) -> LLMClient:
+    async def _model(self, metered: MeteredCalls) -> LLMClient:
+        """The client for this try, ready to be called through `metered`."""
         model = await self._agent.choose_model(self.scope.meta)
         try:
             client = client_of(model, self.scope.services.resolve_model)
         except ConfigError as error:
             raise ModelError(str(error)) from None
+        metered.throttle = None
         for each in members(client):
             if hasattr(each, "prepare"):
                 await each.prepare()
+            if hasattr(each, "server_url") or hasattr(each, "qualified_name"):
+                metered.throttle = self._throttle()
         return client
+
+    def _throttle(self) -> Throttle:
+        held = self.progress.held
+        return Throttle(
+            self.scope.services.quotas.providers,
+            self.now,
+            self.log.run.tenant,
+            place=held.get("place") if held else None,
+            default_pause=self._agent.retries.pause(1),
+        )
 
     async def _summarize(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> None:
         await self.scope.prompt.record_summary(self._agent, await self._generate(metered, model, request))
@@ -143,21 +174,55 @@ class ModelCall(BaseEffect):
 
     def on_error(self, error: ModelError) -> None:
         self._live = None
-        if error.code == "context_overflow":
+        if isinstance(error, HeldBack):
+            self._hold_back(error)
+        elif error.code == "context_overflow":
             self.scope.prompt.refused(error)
-            return
-        failures = self.progress.failures + 1
+        else:
+            self._retry(error)
+
+    def _hold_back(self, held: HeldBack) -> None:
+        now = self.now()
+        before = self.progress.held
+        failures = self.progress.model_failures
+        since = before["held_since"] if before else failures.since if failures else now
+        if held.place:
+            until = model_retries.in_queue(held.until, now - since, now)
+        else:
+            until = model_retries.after_pause(held.until, now - since, self._seed())
+        timer: events.TimerStarted = {
+            "key": self.key,
+            "until": until,
+            "held_since": since,
+            "reason": str(held),
+        }
+        if held.place:
+            timer["place"] = held.place
+        self.log.record(events.TIMER_STARTED(timer))
+        reason = f"a timer, until {moment(until)}, as {held}"
+        self._held_back = Wait(reason, until=until, on_start=bool(held.place))
+
+    def _seed(self) -> str:
+        return f"{self.log.run.id} {self.key} {self.log.seq}"
+
+    def _retry(self, error: ModelError) -> None:
+        now = self.now()
         retries = self._agent.retries
-        if not error.retryable or failures >= retries.attempts:
+        message = self.scope.services.error_text(error)
+        count = self.progress.failures + 1
+        failures = with_failure(self.progress.model_failures, error.code, message, now)
+        if model_retries.gives_up(retries, error, count, failures, now):
             raise error
-        pause = max(retries.pause(failures), min(error.retry_after or 0, MAX_RETRY_AFTER))
+        if retries.attempts is None and count >= model_retries.FEW_ATTEMPTS:
+            self.scope.services.quotas.providers.warn_of_outage(message)
         retry: events.ModelRetrying = {
             "key": self.key,
             "step": self._step,
             "take": self._take(),
             "code": error.code,
-            "message": self.scope.services.error_text(error),
-            "until": self.now() + pause,
+            "message": message,
+            "until": now + model_retries.pause(retries, error, count, self._seed()),
+            "failed_at": now,
         }
         self.log.record(events.MODEL_RETRYING(retry))
 

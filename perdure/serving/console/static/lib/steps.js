@@ -45,6 +45,9 @@ export function stepsOf(events) {
     const alone = id.startsWith("event ");
     step.status = alone ? kind.split(".")[1] : statusAfter(event);
     step.until = !alone && (OPENS.has(kind) || kind === "tool.retrying") ? null : at;
+    // A model call that has waited for its turn has no timer.fired.
+    const held = kind.startsWith("model.") && steps.get(`effect ${data.key}`);
+    if (held) Object.assign(held, { status: "fired", until: step.from });
     const doubted = data.kind === "doubt" && steps.get(`effect ${data.key}`);
     if (doubted) Object.assign(doubted, { status: "doubt", until: at });
   }
