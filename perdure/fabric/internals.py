@@ -13,6 +13,7 @@ from perdure.fabric.commands import schedules
 from perdure.fabric.commands.entitlement import is_addressee
 from perdure.fabric.commands.origin import Origin, is_live, member_key, store_members
 from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
+from perdure.fabric.commands.restoring import hold_unfinished_runs
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request, request_from
 from perdure.fabric.commands.starting import AgentRef, agent_name
@@ -60,6 +61,7 @@ __all__ = [
     "agent_name",
     "call_key",
     "check_is_no_childs",
+    "hold_unfinished_runs",
     "is_addressee",
     "is_call_key",
     "is_live",

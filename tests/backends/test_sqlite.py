@@ -332,3 +332,27 @@ async def test_a_lock_that_outlasts_the_wait_is_named_and_changes_nothing(path, 
             with pytest.raises(perdure.Unavailable, match=r"perdure\.db is locked"):
                 await db.start("run")
         await db.start("run")
+
+
+async def test_the_log_is_checkpointed_only_under_the_write_lock_and_stays_small(path, monkeypatch):
+    is_locked = []
+    connect = database.connect
+
+    def note_lock(statement):
+        if "wal_checkpoint" in statement:
+            with closing(sqlite3.connect(path, timeout=0)) as other, pytest.raises(Exception, match="locked"):
+                other.execute("BEGIN IMMEDIATE")
+            is_locked.append(True)
+
+    def traced(path):
+        db = connect(path)
+        assert db.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
+        db.set_trace_callback(note_lock)
+        return db
+
+    monkeypatch.setattr(database, "connect", traced)
+    async with perdure.connect(url(path), worker=False) as rt:
+        for _ in range(30):
+            await rt.start("nobody", "x" * 500_000)
+            assert os.path.getsize(f"{path}-wal") < 2 * database.WAL_BYTES
+    assert len(is_locked) >= 2

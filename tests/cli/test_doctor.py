@@ -2,6 +2,9 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
+
+from perdure.serving.cli.doctor_checks import examine
 from tests.capabilities.test_shell import bubblewrap  # noqa: F401
 
 
@@ -32,3 +35,10 @@ async def test_doctor_checks_the_declared_agents_when_none_is_named(shell):
         each for each in (await shell("doctor", "--json", code=1)).json if each["level"] == "problem"
     ]
     assert "Set ANTHROPIC_API_KEY in .env" in problem["detail"]
+
+
+@pytest.mark.parametrize(("version", "has_bug"), [((3, 51, 2), True), ((3, 44, 6), False)])
+def test_doctor_names_a_sqlite_with_the_wal_reset_bug(shell, monkeypatch, version, has_bug):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", version)
+    findings = examine("sqlite:///agents.db", "default", [])
+    assert any("WAL-reset bug" in each.detail for each in findings) == has_bug

@@ -55,7 +55,7 @@ async def test_urls_work_as_hosts_hand_them_out(server, form):
         ("postgres://postgres:12?hunter2@127.0.0.1:{port}/postgres", ConfigError, "percent-encode"),
         ("postgres://postgres:hunter2@hunter2@127.0.0.1:{port}/postgres", ConfigError, "refused the login"),
         ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres?sslmode=sometimes", ConfigError, "sslmode"),
-        ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres?sslmode=require", Unavailable, "sslmode="),
+        ("postgres://postgres:hunter2@127.0.0.1:{port}/postgres?sslmode=require", ConfigError, "sslmode="),
         ("postgres://postgres:hunter2@/postgres?host={nowhere}", Unavailable, "Check that the server is up"),
         ("postgres://postgres:{password}@127.0.0.1:{port}/missing", ConfigError, 'CREATE DATABASE "missing"'),
         ("postgres://127.0.0.1:{port}?a=hunter2@127.0.0.1/postgres", ConfigError, "percent-encode"),

@@ -152,6 +152,7 @@ def controlled(loop, seed, epoch):
             "perdure.fabric.workers.heartbeat.Thread": HeartbeatTask,
             "perdure.fabric.commands.topics.GRACE": GRACE,
             "perdure.fabric.commands.erasing.GRACE": GRACE,
+            "perdure.fabric.workers.restore_watch.PAUSE": float("inf"),  # this database is never restored
             "perdure.infrastructure.serving_factory.load": settings,
         }.items():
             patch.setattr(target, value)

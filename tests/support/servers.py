@@ -136,6 +136,22 @@ class Postgres(_Server):
         return ["-D", "data", "-h", "127.0.0.1", "-p", self.port, "-k", self.socket_dir, *settings]
 
 
+class Standby(Postgres):
+    """A streaming copy of a running server."""
+
+    READY = "ready to accept"
+
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def _prepare(self):
+        command = [self._program.with_name("pg_basebackup"), "--pgdata=data", "--write-recovery-conf"]
+        self._keeper.start([*command, "--checkpoint=fast", "--no-sync", "-d", self._primary.url], self.FATAL)
+        if self._keeper.wait():
+            raise RuntimeError(f"pg_basebackup failed:\n{self.log()[-2000:]}")
+
+
 class Redis(_Server):
     """It saves nothing, so it comes back empty."""
 

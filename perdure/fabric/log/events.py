@@ -402,6 +402,8 @@ class RequestDetails(Judged, total=False):
     ended_at: float | None
     needs_result: str
     reopened: bool
+    restored: bool
+    """No attempt is known of, but the database may have lost one."""
     straggler: bool
     """Only in format 1: the attempt's thread went past its timeout."""
     about: UnconfirmedCall

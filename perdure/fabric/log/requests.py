@@ -104,6 +104,23 @@ def open_doubt(
     )
 
 
+def open_doubt_after_restore(log: RunLog, call: EffectProgress, returns: Any) -> None:
+    details: RequestDetails = {"attempt": call.attempt, "restored": True, **result_needed(returns)}
+    open_request(
+        log,
+        call.key,
+        outcome_subject(log, call.attempt_id),
+        RequestKind.DOUBT,
+        prompt=(
+            f"The database was restored from an older copy, so {call.tool} may have happened already. "
+            "If it has, say done, and the next call is held too. If not, say retry, which ends the hold."
+        ),
+        tool=call.tool,
+        arguments=call.arguments,
+        **details,
+    )
+
+
 def refused_result(tool: str | None, problem: str) -> str:
     return f"{REFUSED_RESULT} {problem} Say done again, with the result of {tool} (--result, or result=)."
 
@@ -130,6 +147,8 @@ def reason(log: RunLog, request: RequestOpened) -> str:
             return f"an answer to a question. To give it: {command}"
     if request.get("reopened"):
         return f"the result of {request['tool']}, as the one given was refused. To give it: {command}"
+    if request.get("restored"):
+        return f"{request['tool']} may have happened before the database was restored. Check, then: {command}"
     if "about" in request and request["about"].get("done"):
         return f"{request['tool']} has taken effect, and is asked for again. To decide: {command}"
     return (

@@ -7,7 +7,7 @@ still has its own verdict, and one that the backend cannot take fails alone.
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from perdure.fabric.storage.hints import HintBus
@@ -82,6 +82,8 @@ class Committer:
         """When each is to be flushed, earliest first. One timer for all costs far less than one for each."""
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
+        self.on_committed: Callable[[Commit], None] | None = None
+        """Told of the last commit in each transaction that has added events."""
 
     def check_open(self) -> None:
         if self._closed:
@@ -162,12 +164,17 @@ class Committer:
                     writer.on_verdict(error)
             return
         work = False
+        latest = None
         for (writer, commit), verdict in answers:
             writer.on_verdict(verdict)
             if verdict.ok:
                 self._announce(commit, writer.root)
+                if commit.events:
+                    latest = commit
             # A claim steps over a queued run whose row is locked, as a parent's is by its children's commits.
             work = work or verdict.woke or bool(commit.deliver or commit.charge)
+        if latest and self.on_committed:
+            self.on_committed(latest)
         if work:
             self._hints.emit(Hint(HintKind.WORK))
 

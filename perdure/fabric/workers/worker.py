@@ -27,6 +27,7 @@ from perdure.fabric.workers.heartbeat import Heartbeat
 from perdure.fabric.workers.leased_run import LeasedRun, RunKey, WorkerContext
 from perdure.fabric.workers.maintenance import Maintenance
 from perdure.fabric.workers.parked import ParkedBodies
+from perdure.fabric.workers.restore_watch import RestoreWatch
 from perdure.fabric.workers.retention import Retention
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
@@ -72,6 +73,7 @@ class Worker:
         self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after, services.once_threads)
         self._context = WorkerContext(services, self._heartbeat.unbroken_since, self._stand_back)
         self._maintenance = Maintenance(services)
+        self._restore_watch = RestoreWatch(self._store)
         self._retention = None
         if options.retention and not options.own_only:
             self._retention = Retention(services, options.retention)
@@ -100,6 +102,7 @@ class Worker:
     async def start(self) -> None:
         _collect_less_often()
         self._installed.enter_context(exits.contained())
+        self._store.committer.on_committed = self._restore_watch.on_committed
         self._policy_check.watch(self._obey_recorded_policies)
         await self._policy_check.record()
         await self._store.retrying(self._policy_check.read)
@@ -213,7 +216,7 @@ class Worker:
         self._mailed.clear()
         limit = min(self._options.concurrency - len(self._tasks), CLAIM)
         self._is_full = limit <= 0
-        if self._is_full or self._is_draining:
+        if self._is_full or self._is_draining or self._restore_watch.has_found_loss:
             return
         claim = Claim(
             worker=self.id,
@@ -227,6 +230,8 @@ class Worker:
         if leases:
             # After the claim, so that whatever was recorded before it is seen.
             await self._policy_check.read()
+            if await self._stop_if_commits_are_lost():
+                return  # the upkeep hands them back
         for lease in leases:
             self._take(lease)
             self._last_tenant = lease.run.tenant
@@ -254,7 +259,17 @@ class Worker:
             if leased.lacks_policy():
                 leased.drain(wait=True)
 
+    async def _stop_if_commits_are_lost(self) -> bool:
+        await self._restore_watch.look()
+        if self._restore_watch.has_found_loss:
+            self._parked.drop_all()
+            for leased in self._leased.values():
+                leased.drain(wait=False)
+        return self._restore_watch.has_found_loss
+
     async def _upkeep(self) -> None:
+        if await self._stop_if_commits_are_lost() and not self._tasks:
+            await self._restore_watch.go_on_if_runs_are_held()
         await self._policy_check.read()
         await self._policy_check.report(self.id)
         if self._heartbeat.steady:

@@ -4,24 +4,31 @@ A connection can break after the server has committed and before it has answered
 pass becomes `Unavailable`, which means "outcome unknown, safe to send again": the storage rules recognise a
 commit that is repeated. A failure that needs an operator becomes a `ConfigError`, and anything else is a bug
 and is raised as it is. No translated error shows the URL's password.
+
+After a failover a name can still lead to a node that only reads. So a connection is kept only if its node
+takes writes, and once a write is refused for that reason, every connection of the process is replaced.
 """
 
 import asyncio
+import math
+import os
 import random
+import secrets
 import ssl as tls
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
 import asyncpg
 
+from perdure.infrastructure.postgres import failures
 from perdure.infrastructure.storage import sealing, server_url
 from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
 
 CONNECT_TIMEOUT = 10
-"""Seconds, with room for a serverless database to wake. asyncpg's own 60 would hide a wrong host."""
+"""Seconds for each host, with room for a serverless one to wake. asyncpg's 60 would hide a wrong host."""
 STATEMENT_TIMEOUT = 30
 """A connection that has been silent for this long is taken to be dead."""
 
@@ -32,7 +39,7 @@ KEPT_SECONDS = 30
 """A kept connection that has been idle for longer is closed, as a firewall may have dropped it silently."""
 
 CONFLICT_TRIES = 5
-"""A retry sees the winner of the race, so the second nearly always succeeds. The error says "five"."""
+"""A retry sees the winner of the race, so the second nearly always succeeds."""
 
 CLOSE_SECONDS = 2
 """How long a server that does not answer may delay shutting down."""
@@ -52,9 +59,12 @@ _IGNORED = {
     *("channel_binding", "prepared_statement_cache_size", "statement_cache_size", "pgbouncer", "ssl"),
 }
 _SSL = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
-_CONFLICTS = (asyncpg.DeadlockDetectedError, asyncpg.SerializationError, asyncpg.UniqueViolationError)
-# Connection, resources, operator intervention, system error, and a standby not yet promoted.
-_TRANSIENT = ("08", "53", "57", "58", "25006", "25P03", "40")
+_CONFLICTS = (
+    asyncpg.DeadlockDetectedError,
+    asyncpg.SerializationError,
+    asyncpg.UniqueViolationError,
+    asyncpg.OutOfMemoryError,  # another transaction may have filled the table of locks for a moment
+)
 
 GRANTS = {
     "connect": "CONNECT ON DATABASE {database}",
@@ -73,14 +83,17 @@ _DENIED = {
 Connection = Any
 
 
-def _dsn(url: server_url.ServerUrl) -> str:
+def _dsns(url: server_url.ServerUrl) -> list[str]:
+    """One for each host. asyncpg gives all hosts one timeout, which the first uses up if it is silent."""
     options = {name: value for name, value in url.options.items() if name not in _IGNORED}
     if ssl := url.options.get("ssl"):
         options.setdefault("sslmode", _SSL.get(ssl.lower(), ssl))
     if options.get("sslrootcert") == "system":
         options.update(sslrootcert=tls.get_default_verify_paths().cafile or "", sslmode="verify-full")
+    options.setdefault("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "read-write"))
     query = urlencode(options, quote_via=quote)
-    return f"postgresql://{url.parts.netloc}{url.parts.path}" + (f"?{query}" if query else "")
+    login, at, hosts = url.parts.netloc.rpartition("@")
+    return [f"postgresql://{login}{at}{host}{url.parts.path}?{query}" for host in hosts.split(",")]
 
 
 def _quoted(name: str) -> str:
@@ -127,6 +140,12 @@ class Database:
         self.role = _quoted(role) if role else "<role>"
         self.name = _quoted(name) if name else "<database>"
         """`role` and `name` are quoted for SQL. They are the URL's until `identify` has run."""
+        self.generation = 0
+        """Raised when a node refuses a write as read-only. Connections from before that are closed."""
+        self.lock_key = secrets.randbits(63)
+        """Each direct connection holds this advisory lock, so it is free once all of them are gone."""
+        self._dsns = _dsns(self.url)
+        self._next_host = 0
 
     async def identify(self, connection: Connection) -> None:
         """Learn the real role and database, and whether a pooler is in between. Call this before `pool`."""
@@ -149,16 +168,40 @@ class Database:
         if not self.pooled:
             settings["default_transaction_isolation"] = "read committed"
         return {
-            "dsn": _dsn(self.url),
             "timeout": CONNECT_TIMEOUT,
             "statement_cache_size": 0 if self.pooled else 100,  # asyncpg's default
             "server_settings": settings,
         }
 
+    async def _open(self, *_dsn: None, **options: Any) -> Connection:
+        """Connect to the first host that takes writes, beginning with the last one that did."""
+        hosts = len(self._dsns)
+        first = self._next_host
+        for turn in range(hosts - 1):
+            with suppress(Unavailable), self.translated():
+                return await self._open_host((first + turn) % hosts, options)
+        return await self._open_host((first - 1) % hosts, options)
+
+    async def _open_host(self, index: int, options: dict[str, Any]) -> Connection:
+        try:
+            connection = await _connect(self._dsns[index], **options, **self._arguments())
+        except BaseException:  # also a cancel, or a caller with a short timeout would never get further
+            self._next_host = (index + 1) % len(self._dsns)
+            raise
+        self._next_host = index
+        if not self.pooled:
+            try:
+                sql = f"SELECT pg_advisory_lock_shared({self.lock_key})"
+                await asyncio.wait_for(connection.execute(sql), CONNECT_TIMEOUT)
+            except BaseException:
+                connection.terminate()
+                raise
+        return connection
+
     async def connect(self) -> Connection:
         with self.translated():
             try:
-                return await _connect(**self._arguments())
+                return await self._open()
             except tls.SSLError:  # a bad certificate is also a ValueError
                 raise
             except asyncpg.InsufficientPrivilegeError as error:
@@ -169,11 +212,12 @@ class Database:
                     f"The URL of {self.url.label} has a wrong option: {self.url.scrub(error)}."
                 ) from None
 
-    async def pool(self, size: int, *, reset: bool = False) -> "Pool":
-        options: dict[str, Any] = {} if reset else {"reset": _no_reset}
-        pool = await asyncpg.create_pool(
-            min_size=0, max_size=size, connect=_connect, **options, **self._arguments()
-        )
+    async def pool(
+        self, size: int, *, reset: bool = False, init: Callable[[Connection], Awaitable[None]] | None = None
+    ) -> "Pool":
+        """`init` is given each new connection."""
+        options: dict[str, Any] = {"connect": self._open, "init": init, "reset": None if reset else _no_reset}
+        pool = await asyncpg.create_pool(min_size=0, max_size=size, **options)
         return Pool(self, pool, 0 if reset else KEPT_CONNECTIONS)
 
     @contextmanager
@@ -198,18 +242,20 @@ class Database:
             raise Contended(f"Another transaction in {label} holds a lock that is needed. {advice}") from None
         except asyncpg.DiskFullError:
             raise StorageFull(f"The disk of {label} is full. Free some space; nothing is lost.") from None
+        except (asyncpg.ReadOnlySQLTransactionError, asyncpg.TargetServerAttributeNotMatched) as error:
+            if isinstance(error, asyncpg.ReadOnlySQLTransactionError):
+                self.generation += 1
+            raise Unavailable(
+                f"{label} is read-only, as during a failover. If that lasts, name the primary in the URL."
+            ) from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             if getattr(error, "sqlstate", None) == sealing.SQLSTATE:
                 raise sealing.refusal() from None
-            is_bug = isinstance(error, ValueError) or (
-                isinstance(error, asyncpg.PostgresError)
-                and not (error.sqlstate or "08").startswith(_TRANSIENT)
-            )
-            if is_bug:
+            if remedy := failures.remedy(error):
+                raise self.denied(error, remedy) from None
+            if not failures.may_pass(error):
                 raise
             advice = "Check that the server is up, and the URL's host and port."
-            if "rejected SSL" in str(error):
-                advice = "Turn TLS on at the server, or on a network that you trust, use sslmode=disable."
             raise Unavailable(f"{label} cannot be reached: {self.url.scrub(error)}. {advice}") from None
 
 
@@ -222,27 +268,32 @@ class Pool:
         self._keep = keep
         self._kept: list[tuple[Connection, float]] = []
         self._waiting = 0
+        self._generation = database.generation
+
+    @property
+    def is_connected(self) -> bool:
+        return self._pool.get_size() > 0
 
     async def rows(self, sql: str, *arguments: Any, timeout: float | None = None) -> Sequence[Any]:
         """Run one statement, which is a transaction of its own."""
-        for _ in range(CONFLICT_TRIES):
-            with self.database.translated(), suppress(*_CONFLICTS):
+        tries = 0
+        while True:
+            tries += 1
+            with self.database.translated(), suppress(*_CONFLICTS if tries < CONFLICT_TRIES else ()):
                 async with self.connection() as connection, asyncio.timeout(timeout or STATEMENT_TIMEOUT):
                     rows: Sequence[Any] = await connection.fetch(sql, *arguments)
                     return rows
             # The statement lost a race and was rolled back. The random pause keeps the rivals apart.
             await asyncio.sleep(random.uniform(0, 0.02))
-        raise Unavailable(
-            f"{self.database.url.label} rolled a write back five times over conflicts. Try again."
-        )
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:
         connection = await self._take()
+        generation = self._generation
         reusable = False
         try:
             yield connection
-            reusable = True
+            reusable = generation == self._generation
         except (TimeoutError, asyncio.CancelledError):
             _terminate(connection)  # releasing it would wait for a server that may never answer
             raise
@@ -253,6 +304,10 @@ class Pool:
                 await self._release(connection)
 
     async def _take(self) -> Connection:
+        if self._generation != self.database.generation:
+            self._generation = self.database.generation
+            await self._pool.expire_connections()  # each is closed when it is next released or acquired
+            self._kept = [(connection, -math.inf) for connection, _ in self._kept]
         while self._kept:
             connection, since = self._kept.pop()
             with suppress(asyncpg.InterfaceError):  # it was closed, and the pool has taken it back

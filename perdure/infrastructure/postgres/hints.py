@@ -84,10 +84,11 @@ class NotifyBroadcast:
     async def subscribe(self, hear: Callable[[str], None]) -> None:
         if self._pool.database.pooled:  # a pooler would give the listening connection to others
             await asyncio.Event().wait()
+        generation = self._pool.database.generation
         connection = await self._pool.database.connect()
         try:
             await connection.add_listener(CHANNEL, lambda _connection, _pid, _channel, message: hear(message))
-            while True:
+            while generation == self._pool.database.generation:
                 await asyncio.sleep(PING_SECONDS)
                 await connection.execute("SELECT", timeout=CONNECT_TIMEOUT)
         finally:

@@ -4,22 +4,21 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.infrastructure.postgres.database import CLOSE_SECONDS, Pool
 from perdure.infrastructure.postgres.readers import RUN, select_runs
+from perdure.infrastructure.postgres.takeover import PRESENCE_KEY, HeartbeatConnection
 from perdure.infrastructure.storage.rows import entry, run_record
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.records import RunRecord, WorkerRecord
 
-_BEAT = """INSERT INTO perdure.workers VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3))
-    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
-
-# The server frees this lock when the heartbeat's connection closes, as it does when its process dies.
-_PRESENCE_KEY = "hashtextextended('perdure worker ' || $1, 0)"
-_BEAT_AND_BE_PRESENT = f"{_BEAT} RETURNING pg_advisory_lock_shared({_PRESENCE_KEY})"
+_BEAT = """INSERT INTO perdure.workers (id, agents, lease, format, expires_at, lock_key, server_started_at)
+    VALUES ($1, $2, $3, $4, clock_timestamp() + make_interval(secs => $3), $5, pg_postmaster_start_time())
+    ON CONFLICT (id) DO UPDATE
+    SET expires_at = excluded.expires_at, server_started_at = excluded.server_started_at"""
 
 _CLAIM = f"""SELECT {RUN}, recovered, e.*
     FROM perdure.claim($1, $2, $3, $4, $5, $6, $7, $8) WITH ORDINALITY, LATERAL (SELECT (run).*) r
@@ -36,6 +35,7 @@ def _lease(row: Sequence[Any]) -> Lease:
 @dataclass
 class PostgresScheduler:
     _pool: Pool
+    _heartbeats: dict[str, HeartbeatConnection] = field(default_factory=dict)
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         agents = sorted(claim.agents)
@@ -49,19 +49,23 @@ class PostgresScheduler:
 
     @asynccontextmanager
     async def heartbeat(self, worker: WorkerRecord) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        async def beat() -> None:
-            sql = _BEAT_AND_BE_PRESENT if self.shows_presence else _BEAT
-            await own.rows(sql, worker.id, worker.agents, worker.lease, worker.format)
+        database = self._pool.database
+        own = HeartbeatConnection(database, worker)
 
-        own = await self._pool.database.pool(1)
-        try:
-            yield beat
-        finally:
-            with suppress(Unavailable, TimeoutError):
-                await asyncio.wait_for(
-                    own.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), CLOSE_SECONDS
-                )
-            await own.close()
+        async def beat() -> None:
+            lock_key = database.lock_key if self.shows_presence else None
+            await own.pool.rows(_BEAT, worker.id, worker.agents, worker.lease, worker.format, lock_key)
+
+        async with own.opened():
+            self._heartbeats[worker.id] = own
+            try:
+                yield beat
+            finally:
+                self._heartbeats.pop(worker.id, None)
+                with suppress(Unavailable, TimeoutError):
+                    await asyncio.wait_for(
+                        own.pool.rows("DELETE FROM perdure.workers WHERE id = $1", worker.id), CLOSE_SECONDS
+                    )
 
     @property
     def shows_presence(self) -> bool:
@@ -69,9 +73,11 @@ class PostgresScheduler:
         return not self._pool.database.pooled
 
     async def is_present(self, worker: str) -> bool:
-        return not (await self._pool.rows(f"SELECT pg_try_advisory_xact_lock({_PRESENCE_KEY})", worker))[0][0]
+        return not (await self._pool.rows(f"SELECT pg_try_advisory_xact_lock({PRESENCE_KEY})", worker))[0][0]
 
     async def reap(self, worker: str, now: float) -> int:
+        if own := self._heartbeats.get(worker):
+            await own.remove_dead_workers(self._pool)
         return int((await self._pool.rows("SELECT perdure.reap($1, $2)", worker, now))[0][0])
 
     async def held(self, worker: str) -> Sequence[RunRecord]:

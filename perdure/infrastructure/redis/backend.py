@@ -1,5 +1,6 @@
 """Another backend, with its journal and its hints passed through Redis."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,12 +26,19 @@ PING_SECONDS = 5
 CONNECTIONS = 100
 """One for each run of a worker at the default concurrency, since all may replay at once."""
 
+_NO_SENTINEL = (
+    "Redis Sentinel is not supported. Give the URL of the primary, or of a proxy that follows it. "
+    "Redis holds only copies and hints, so runs go on while it is away."
+)
+
 
 class RedisBackend:
     """An async context manager round an open backend. `identity` names that backend's database."""
 
     def __init__(self, cold: Backend, url: str, identity: str) -> None:
         self._url = server_url.parse(url, "Redis")
+        if "sentinel" in self._url.parts.scheme:
+            raise ConfigError(_NO_SENTINEL)
         try:
             # The usual pool raises when it is full, and a burst of replays would pass for an outage.
             pool = BlockingConnectionPool.from_url(
@@ -69,8 +77,18 @@ class RedisBackend:
         self.notifier = Relay(_PubSub(self._redis, f"{prefix}:hints"), self._url.label)
 
     async def __aenter__(self) -> Self:
+        if await self._is_sentinel():
+            await self._redis.aclose()
+            raise ConfigError(f"{self._url.label} is a Sentinel. {_NO_SENTINEL}")
         self.notifier.start()
         return self
+
+    async def _is_sentinel(self) -> bool:
+        """A Sentinel answers pings and takes subscribers, so it would pass for a working Redis."""
+        with suppress(Exception):  # a Redis that is down, or forbids INFO, stops nothing
+            async with asyncio.timeout(TIMEOUT):
+                return bool((await self._redis.info("sentinel")).get("sentinel_masters") is not None)
+        return False
 
     async def __aexit__(self, *error: object) -> None:
         await self.notifier.stop()

@@ -6,14 +6,17 @@ Any number of processes may open the file at once. Invariants:
   run as unclaimed, or a migration as pending, and both act on that.
 - A commit is on the disk before it returns, because a tool may be called on the strength of it.
 - A file that is not Perdure's is never changed.
+- Routine checkpoints are made under the write lock. SQLite's own are not, and in most versions one that meets
+  another connection's write can lose a commit (the WAL-reset bug).
 """
 
 import asyncio
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +31,8 @@ APPLICATION_ID = int.from_bytes(b"Perd")
 """Stored in the file's header, to tell a Perdure database from any other."""
 BUSY_SECONDS = 10
 """How long to wait for another process's write. Ours take milliseconds, so a longer one is reported."""
+WAL_BYTES = 4 * 1024 * 1024
+"""A write-ahead log that has grown past this is checkpointed. It is about SQLite's own threshold."""
 _PACKAGE = "perdure.infrastructure.sqlite"
 
 
@@ -73,6 +78,9 @@ def connect(path: Path) -> sqlite3.Connection:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        db.execute("PRAGMA wal_autocheckpoint = 0")
+        # The file is cut back when the log starts again, so its size shows when a checkpoint is due.
+        db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         refuse_if_copied(db, path)
     except BaseException:
         db.close()
@@ -89,6 +97,12 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
     finally:
         if db.in_transaction:
             db.execute("ROLLBACK")
+
+
+def _checkpoint(db: sqlite3.Connection, path: Path) -> None:
+    """Copy the log into the file. That cannot be done in a transaction, so `db` only holds the lock."""
+    with closing(connect(path)) as other, transaction(db):
+        other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 def _pending(db: sqlite3.Connection, path: Path) -> list[tuple[int, str]]:
@@ -183,6 +197,7 @@ class Connection:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._wal = f"{path.resolve()}-wal"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="perdure-sqlite")
         self._db: sqlite3.Connection | None = None
 
@@ -197,7 +212,11 @@ class Connection:
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def atomic(db: sqlite3.Connection) -> T:
             with transaction(db):
-                return work(db)
+                result = work(db)
+            with suppress(sqlite3.Error, OSError):  # the write stands, and the next one tries again
+                if os.stat(self._wal).st_size > WAL_BYTES:
+                    _checkpoint(db, self._path)
+            return result
 
         return await self.read(atomic)
 

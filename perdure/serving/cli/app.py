@@ -25,7 +25,7 @@ from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
 from perdure.serving.cli.commands.token import issue, listed, revoke
-from perdure.serving.cli.commands.upkeep import forget, migrate, prune
+from perdure.serving.cli.commands.upkeep import forget, migrate, prune, restored
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
 from perdure.serving.cli.options import Profile
@@ -35,7 +35,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests, verify, stats),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
-    *(migrate, copy, rekey, prune, forget, doctor),
+    *(migrate, copy, restored, rekey, prune, forget, doctor),
     init,
 ]
 """The commands, in the order of the help. Each gives an `Exit`, or None for success, and may be async."""

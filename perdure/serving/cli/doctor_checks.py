@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -109,10 +110,23 @@ _ENCRYPTION = {
 }
 
 
+def _has_wal_reset_bug(version: tuple[int, ...]) -> bool:
+    """The fix came in 3.51.3, and was carried back to two older lines."""
+    is_patched = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not is_patched
+
+
 async def _database(
     settings: factory.Settings, tenant: str, apps: Mapping[str, factory.App]
 ) -> AsyncIterator[Finding]:
     kind, path = factory.address(settings.url)
+    if path and _has_wal_reset_bug(sqlite3.sqlite_version_info):
+        yield Finding(
+            "note",
+            "sqlite",
+            f"{sqlite3.sqlite_version} has the WAL-reset bug, which can lose a commit. Perdure's routine "
+            "checkpoints avoid it. If other programs write to the file, use SQLite 3.51.3 or later.",
+        )
     if kind == "memory" or (path and not os.path.exists(path)):
         yield Finding(
             "note", "database", f"{path} is made on first use" if path else "memory:// keeps nothing"

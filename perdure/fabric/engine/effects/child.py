@@ -22,7 +22,7 @@ from perdure.fabric.engine.effects.child_outcome import ChildOutcome, child_resu
 from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child, child_being_given_up
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
-from perdure.fabric.log import events
+from perdure.fabric.log import events, restore_hold
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import ChildStarted, DecodedEvent, EarlierTries, Error
 from perdure.fabric.log.unconfirmed import UnconfirmedCall
@@ -141,6 +141,8 @@ class ChildCall(Call[AgentTool]):
         changes = replace(
             making_way, events=[started], start=(new,), spend=(Spend(children=1),), max_children=caps
         )
+        if not self._detach:
+            changes.deliver += restore_hold.for_child(log, new.id)
         may_be_refused = bool(caps or new.alone or self._options.get("id"))
         return Write(changes, partial(self._after_start, asked, new), may_be_refused)
 

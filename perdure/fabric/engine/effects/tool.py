@@ -25,14 +25,14 @@ from perdure.agents.tool import FunctionTool
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.base import Action, Next
 from perdure.fabric.engine.effects.call import Call
-from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt
+from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt, wait_for_person
 from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
 from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
 from perdure.fabric.engine.effects.transaction import delivered_outcome, transact
 from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
-from perdure.fabric.log import events, requests
+from perdure.fabric.log import events, requests, restore_hold
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.log.late_results import send_outcome
@@ -164,6 +164,10 @@ class ToolCall(Call[Tool]):
         progress = self.progress
         progress.intent_after = before
         progress.as_asked = self._as_asked()
+        if tool.rules.effect is ONCE and restore_hold.is_held(log):
+            # The intent stands for the attempt that the database may have lost, and the tool is not called.
+            requests.open_doubt_after_restore(log, progress, self._doubt_rules().returns)
+            return False
         return True
 
     # 3. The tool's code.
@@ -288,6 +292,13 @@ class ToolCall(Call[Tool]):
     async def _recover(self) -> Outcome:
         if self.progress.running == TRANSACTION:
             return delivered_outcome(self.log, self.progress)
+        doubt = self.progress.request
+        if doubt and doubt.get("restored"):
+            # `reconcile` is not asked, as a child that the database has lost had other keys.
+            outcome = await wait_for_person(self, self._doubt_rules().returns)
+            if isinstance(outcome, TryAgain):
+                restore_hold.release(self.log, doubt["id"])
+            return outcome
         return await OwnAttempt(self, self._doubt_rules(), self._unknown).outcome()
 
     def _doubt_rules(self) -> DoubtRules:

@@ -1,9 +1,10 @@
-"""`perdure migrate`, `prune` and `forget`."""
+"""`perdure migrate`, `restored`, `prune` and `forget`."""
 
 from typing import Annotated
 
 import typer
 
+from perdure.fabric.internals import RuntimeInternals, hold_unfinished_runs
 from perdure.infrastructure.serving_factory import load, open_backend, pending_sql
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli import options, wording
@@ -38,6 +39,18 @@ async def migrate(
     else:
         (err if sql else out).say("The schema is up to date.")
     return Exit.FAILED if check and pending else Exit.OK
+
+
+async def restored(url: Url = None, as_json: Json = False) -> None:
+    """After a restore from an older copy, hold every unfinished run's next once call as a doubt."""
+    database = Database(url)
+    async with database.client() as rt:
+        held = await hold_unfinished_runs(RuntimeInternals(rt).store)
+    if as_json:
+        out.json({"runs": held})
+    else:
+        out.say(f"Held {wording.count(held, 'unfinished run')}, over all tenants.")
+        err.say(f"Start the workers. `{database.command('requests')}` lists the doubts as they come.")
 
 
 async def prune(
