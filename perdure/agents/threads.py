@@ -2,16 +2,24 @@
 
 A thread cannot be cancelled, so it can outlive the worker that started it and take effect later. While it
 runs, that worker must stay visible to the others, or they would believe `reconcile` and repeat the call.
+For the same reason a thread keeps its slot in the worker's pool until it has really ended.
 """
 
+import asyncio
 import math
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from perdure.agents.slots import Slot
 from perdure.kernel.core.errors import NotExecuted
+
+TOOL_THREADS = 200
+"""The default size of the pool. Each thread reserves 8 MiB for its stack, so these fit a small container."""
 
 
 class OnceThreads:
@@ -48,12 +56,44 @@ class OnceThreads:
 ONCE_THREADS: ContextVar[OnceThreads | None] = ContextVar("perdure_once_threads", default=None)
 """The engine sets this in the task of a `once` call."""
 
+THREAD_SLOT: ContextVar[Slot | None] = ContextVar("perdure_thread_slot", default=None)
+"""The engine sets this in the task of a call that may need a thread."""
+
 
 async def run_in_thread(work: Callable[[], Any]) -> Any:
-    import anyio.to_thread
-
     if threads := ONCE_THREADS.get():
         work = partial(threads.run, work)
-    # The worker's concurrency is the bound. A second queue here would eat into tools' timeouts.
+    slot = THREAD_SLOT.get()
+    if slot is None:
+        return await _in_thread(work)
+    await slot.hold()
+    thread: Future[None] = Future()
+    try:
+        return await _in_thread(partial(_run_unless_cancelled, thread, work))
+    finally:
+        if thread.done() or thread.cancel():
+            slot.release()
+        else:
+            thread.add_done_callback(partial(_release_from_thread, asyncio.get_running_loop(), slot))
+
+
+def _run_unless_cancelled(thread: Future[None], work: Callable[[], Any]) -> Any:
+    if not thread.set_running_or_notify_cancel():
+        return None
+    try:
+        return work()
+    finally:
+        thread.set_result(None)
+
+
+def _release_from_thread(loop: asyncio.AbstractEventLoop, slot: Slot, thread: Future[None]) -> None:
+    with suppress(RuntimeError):  # the loop has closed, and the pool has gone with it
+        loop.call_soon_threadsafe(slot.release)
+
+
+async def _in_thread(work: Callable[[], Any]) -> Any:
+    import anyio.to_thread
+
+    # The slots are the bound. anyio's own limit is shared with the application, and knows no tenants.
     unbounded = anyio.CapacityLimiter(math.inf)
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=unbounded)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from perdure.agents.redaction import Redactor
+from perdure.agents.slots import SlotPool
 from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.limits.quotas import Quotas
@@ -47,6 +48,9 @@ class Services:
     max_depth: int
     extensions: Extensions
     """Those that apply to every agent."""
+    tool_threads: SlotPool
+    tool_connections: SlotPool
+    """Those of `transaction` tools."""
     artifacts: Artifacts | None = None
     """Set if tools' blobs are kept outside the database."""
     deps: Any = None

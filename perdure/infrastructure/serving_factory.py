@@ -11,6 +11,8 @@ from typing import Any, Literal, TypeVar, Unpack
 from perdure.agents import extensions
 from perdure.agents.redaction import Redactor
 from perdure.agents.registry import as_list, check_tools, registered
+from perdure.agents.slots import SlotPool
+from perdure.agents.threads import TOOL_THREADS
 from perdure.fabric.commands.enqueue import Enqueued
 from perdure.fabric.commands.planner import ThreadPlanner
 from perdure.fabric.commands.settle import Request
@@ -165,6 +167,7 @@ async def connect(
         concurrency=concurrency,
         lease=lease,
     )
+    tool_connections = getattr(backend, "pool_size", chosen.pool_size)  # a given backend has its own pool
     named = as_list(agents)
     registry = registered(named, complete=bool(worker))
     # A bad key is reported before a database is made.
@@ -206,6 +209,8 @@ async def connect(
             resolve_model=resolve_model,
             max_depth=chosen.max_depth,
             extensions=extensions.collect("The runtime", policy, middleware, augments),
+            tool_threads=SlotPool(chosen.tool_threads or max(TOOL_THREADS, chosen.concurrency)),
+            tool_connections=SlotPool(tool_connections),
             artifacts=artifacts,
             deps=deps,
             on_request=on_request,

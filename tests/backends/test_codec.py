@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections import OrderedDict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -23,8 +24,10 @@ from pydantic import AnyUrl, BaseModel, Field, IPvAnyAddress, SecretBytes, Secre
 from perdure import File, Image, Reasoning, Text, ToolUse, Unstorable
 from perdure.agents.values import restore, validate
 from perdure.infrastructure.codec import JsonCodec
-from perdure.infrastructure.codec.packing import MAX_DEPTH
+from perdure.infrastructure.codec.packing import MAX_DEPTH, Mode, packed
+from perdure.infrastructure.codec.small_values import ROOM, NotSmall, packed_small
 from perdure.kernel.core.content import Origin, ProviderPart
+from perdure.kernel.core.usage import Usage
 
 codec = JsonCodec(2**20)
 seeded = settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -102,6 +105,15 @@ def nested(levels, wrap=lambda inner: [inner]):
 @given(values)
 def test_any_value_comes_back_exactly(value):
     assert exactly(round_trip(value)) == exactly(value)
+
+
+@seeded
+@given(values)
+def test_a_small_value_is_packed_as_any_other_is(value):
+    for each in (value, {"usage": Usage(1, 2), "blocks": [Text("hi")]}):
+        for mode in (Mode.EVENT, Mode.WHOLE, Mode.FLAT):
+            with suppress(NotSmall):
+                assert repr(packed_small(each, ROOM, mode is Mode.WHOLE)) == repr(packed(each, "It", mode))
 
 
 @seeded

@@ -202,3 +202,47 @@ async def test_enqueue_refuses_a_pool(url):
     async with asyncpg.create_pool(url, min_size=0) as pool:
         with pytest.raises(InvalidInput, match="got a Pool"):
             perdure.enqueue(pool, parrot, "hi")
+
+
+class Tellers:
+    """Transaction tools that keep their connections until the test lets one go."""
+
+    def __init__(self):
+        self.began = []
+        self.may_end = asyncio.Semaphore(0)
+
+        async def hold(ctx: ToolContext):
+            self.began.append(ctx.tenant)
+            await self.may_end.acquire()
+
+        patient = tool(effect="transaction")(hold)
+        hasty = tool(effect="transaction", name="hasty", timeout=0.1, retries=1)(hold)
+        self.busy = Agent("busy", model=echoing([call("hold")] * 6), tools=[patient])
+        self.one = Agent("one", model=echoing(call("hold")), tools=[patient])
+        self.hasty = Agent("hasty", model=echoing(call("hasty")), tools=[hasty], retries=Retry(initial=0))
+
+
+async def test_the_wait_for_a_connection_obeys_timeouts_cancels_and_tenants_turns(url):
+    tellers = Tellers()
+    agents = [tellers.busy, tellers.one, tellers.hasty]
+    async with perdure.connect(url, agents=agents, settings={"pool_size": 2}) as rt:
+        busy = await rt.tenant("a").start("busy", "go")
+        await eventually(lambda: len(tellers.began) == 2)
+        cancelled = await rt.tenant("b").start("one", "go")
+        waiting = await rt.tenant("c").start("one", "go")
+
+        hasty = await rt.tenant("d").start("hasty", "go")
+        assert (await hasty.result()).startswith("TimeoutError: No connection came free")
+        assert len(await logged(hasty, "tool.retrying")) == 1
+
+        await cancelled.cancel()
+        assert (await cancelled.wait()).status == "cancelled"
+
+        await eventually(lambda: logged(waiting, "model.completed"))
+        tellers.may_end.release()
+        await eventually(lambda: len(tellers.began) == 3)
+        assert tellers.began == ["a", "a", "c"]
+        for _ in range(6):
+            tellers.may_end.release()
+        await asyncio.gather(busy.result(), waiting.result())
+    assert tellers.began == ["a", "a", "c", "a", "a", "a", "a"]

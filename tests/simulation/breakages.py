@@ -133,7 +133,11 @@ BREAKAGES = {
         "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"
     ),
     "messages-not-consumed": Breakage(
-        "signals_arrive_once", RunLog.take, "self._pipeline.buffer.consume += (message.id,)", "pass", seed=3
+        "signals_arrive_once",
+        RunLog.take,
+        "self._pipeline.buffer_for(0).consume += (message.id,)",
+        "pass",
+        seed=3,
     ),
     "no-takeover": Breakage(
         "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=0

@@ -23,6 +23,7 @@ from perdure.fabric.states import UNFINISHED, Move, transition
 from perdure.fabric.storage.retry import CLIENT_RETRY_SECONDS
 from perdure.fabric.storage.store import Store
 from perdure.fabric.storage.subjects import CANCEL, FORCE, SIGNAL
+from perdure.fabric.storage.weight import FULL_COMMIT, ROW
 from perdure.fabric.telemetry.spans import traced_log
 from perdure.kernel.core.errors import Conflict, RunEnded
 from perdure.kernel.core.identity import AgentId, Caller, Trust
@@ -67,7 +68,7 @@ async def signal(store: Store, tenant: str, run_id: str, name: str, value: Any, 
 async def cancel(services: Services, tenant: str, run_id: str, reason: str, force: bool) -> None:
     """Cancel a run and all beneath it.
 
-    The whole tree is told in one commit, so none of it has to wait for the run's own worker. The loop reads
+    The whole tree is told from here, so none of it has to wait for the run's own worker. The loop reads
     the run again whenever another writer has come between a read and a commit.
     """
     store = services.store
@@ -145,15 +146,21 @@ async def tell(
     max_children: tuple[tuple[str, int], ...] = (),
 ) -> Outcome:
     changes = await _telling(store, run, messages, withdraw)
-    verdict = await store.send(
-        run.tenant,
-        run.id,
-        run.lineage[0],
-        unfinished=True,
-        max_children=max_children,
-        close=changes.close,
-        deliver=changes.deliver,
-    )
+    withdrawn = {each.id for each in changes.deliver[len(messages) :]}
+    batches = _in_batches(changes.deliver)
+    for batch in batches:
+        verdict = await store.send(
+            run.tenant,
+            run.id,
+            run.lineage[0],
+            # Once the run has been told, it may end before the rest have.
+            unfinished=batch is batches[0],
+            max_children=max_children if batch is batches[-1] else (),
+            close=tuple(Settlement(each.subject, each.data) for each in batch if each.id in withdrawn),
+            deliver=tuple(batch),
+        )
+        if not verdict.ok:
+            break
     return verdict.outcome
 
 
@@ -169,6 +176,25 @@ async def _telling(
         close=tuple(Settlement(each.subject, each.data) for each in withdrawals),
         deliver=(*messages, *withdrawals),
     )
+
+
+def _in_batches(messages: Sequence[Message]) -> list[list[Message]]:
+    """One batch if they fit a commit. If not, the first message, which is the run's own, goes by itself.
+
+    Should this process die after that, the run tells its children. And a backend skips a commit whose first
+    message the run has had, which must not keep the others from a second try.
+    """
+    batches: list[list[Message]] = [[]]
+    room = FULL_COMMIT
+    for message in messages:
+        if room <= 0:
+            batches.append([])
+            room = FULL_COMMIT
+        batches[-1].append(message)
+        room -= ROW + len(message.data)
+    if len(batches) > 1 and len(batches[0]) > 1:
+        batches.insert(0, [batches[0].pop(0)])
+    return batches
 
 
 async def _end_here(services: Services, run: RunRecord, reason: str) -> bool:

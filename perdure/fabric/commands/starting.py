@@ -67,9 +67,9 @@ class Start:
     def admitted(self, agent: AgentProtocol[Any] | None, codec: ObjectCodec) -> "Start":
         """The same start with its input as it is stored, and validated if the agent is at hand."""
         given = self.data["input"]
+        stored = codec.stored(given, "The input")  # first, so that nothing walks a value that is too large
         if agent and not isinstance(agent, Workflow):
             agent.admit(given)
-        stored = codec.stored(given, "The input")
         asked = replace(self, data={**self.data, "input": stored}, given=given)
         if isinstance(agent, Workflow):
             return asked.validated(agent.fix(stored, codec), codec.digest(stored))

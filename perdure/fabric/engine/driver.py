@@ -257,6 +257,7 @@ class Driver:
         replay = self._replay
         while replay.new_values:
             self.log.append(replay.new_values.pop(0))
+            self.log.allow_split()  # a replay draws the rest anew, and nothing has depended on them
         while replay.abandoned:
             self._abandon(replay.abandoned.pop(0))
         if self._fatal or replay.finished or self.log.progress.ending or self._scope.gate_closed:
@@ -308,6 +309,7 @@ class Driver:
         self._in_flight.move(effect, phases.CLOSED)
         if progress := self.log.progress.effects.get(effect.key):
             closing.close_effect(self.log, progress)
+            self.log.allow_split()  # a replay gives up the same effects, and closes the rest
 
     def _stop(self, effect: OpenEffect) -> None:
         if effect.phase is STOPPED:

@@ -105,6 +105,7 @@ class Finish:
         closing.close_all(log)
         for subject in log.mailbox.subjects(CHILD):  # outcomes that nobody will ask for now
             log.take(subject)
+            log.allow_split()
         start = log.progress.start.copy()
         start.update(restart.args[0])
         start["usage"] = log.progress.usage()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perdure.fabric.log.events import DecodedEvent
+from perdure.fabric.storage.weight import ROW, of_start
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Settlement
 from perdure.kernel.runtime.records import RequestRecord, Spend
@@ -29,6 +30,11 @@ class Changes:
     start: tuple[NewRun, ...] = ()
     spend: tuple[Spend, ...] = ()
     max_children: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def weight(self) -> int:
+        """That of the events and the starts, which is what a request brings in any number."""
+        return sum(ROW + len(event.encoded) for event in self.events) + sum(map(of_start, self.start))
 
 
 def merged(parts: Sequence[Changes]) -> Changes:

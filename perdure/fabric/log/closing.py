@@ -1,8 +1,9 @@
 """Closes what is open, so that however a run ends, its thread stays valid.
 
 A model refuses a conversation in which a call has no result. So the commit that ends a run also gives each
-open call a result that says what is known of it, withdraws its requests and cancels its children. Only
-doubts stay listed. This needs none of the run's code, so a client can do it as well as a worker.
+open call a result that says what is known of it, withdraws its requests and cancels its children. If those
+are too many for one commit, the others go just ahead of it. Only doubts stay listed. This needs none of the
+run's code, so a client can do it as well as a worker.
 """
 
 from perdure.fabric.log import events, outcomes, requests
@@ -46,10 +47,16 @@ def close_effect(log: RunLog, effect: EffectProgress) -> None:
 
 
 def close_all(log: RunLog) -> None:
+    # If a worker dies half-way, the next closes the rest. After a client, only a stored cancel sees to it.
+    may_split = log.run.status is Status.RUNNING or log.mailbox.peek(FORCE)
     for effect in list(log.progress.effects.values()):
         close_effect(log, effect)
+        if may_split:
+            log.allow_split()
     for child in sorted(log.progress.children.running):
         cancel_child(log, child)
+        if may_split:
+            log.allow_split()
 
 
 def _labels(call: EffectProgress) -> Labels:

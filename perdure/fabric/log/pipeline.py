@@ -9,14 +9,19 @@ leave a commit half made, and whatever is recorded up to the last moment shares 
 - The buffer is never dropped. A request may bring changes of its own, with a condition. If that does not
   hold, only those changes are dropped, and the buffer goes again without them.
 - After an outage the very same commit is sent again, so the backend can tell that it has applied it.
+- A commit's size is bounded. A buffer that is full is set aside as a *batch*, and batches are committed in
+  order. That happens only between two tasks' turns, or where the recorder allows it, so what is recorded
+  between two `await`s stays together. No request leaves before what was recorded ahead of it.
 """
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count
+from typing import Any, NamedTuple
 
 from perdure.fabric.log.changes import Changes, PendingEvent, merged
 from perdure.fabric.log.events import RUN_RESTARTED
@@ -24,6 +29,7 @@ from perdure.fabric.log.history import is_spoken
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.storage.retry import FOREVER, Backoff
 from perdure.fabric.storage.store import INLINE_BYTES, Store, new_id
+from perdure.fabric.storage.weight import FULL_COMMIT, ROW
 from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Overlooked, Transition, Verdict
 from perdure.kernel.runtime.records import RunRecord, Spend
 
@@ -54,14 +60,23 @@ class CommitRequest:
     next: Transition | None = None
     alone: bool = False
     """The request can be refused for a reason of its own, so no other with a condition shares its commit."""
+    batch: int = 0
+    """The number of the batch that the buffer was to become when the request was made."""
+
+
+class Batch(NamedTuple):
+    """A buffer that takes no more."""
+
+    changes: Changes
+    weight: int
 
 
 @dataclass(slots=True)
 class InFlightCommit:
     requests: list[CommitRequest]
     buffer: Changes
-    recorded: int
-    """How many events had been recorded when it left."""
+    weight: int
+    """That of `buffer`."""
     since: float
     commit: Commit | None = None
     """None while its large events are being moved to the blob store."""
@@ -97,6 +112,12 @@ class CommitPipeline:
         self.lease = HELD
         self.error: Exception | None = None
         self.buffer = Changes()
+        self._weight = 0
+        self._filled_by: asyncio.Task[Any] | None = None
+        """The task that has filled the buffer, and may have more to record with that."""
+        self._batches: deque[Batch] = deque()
+        """Those that wait to be committed ahead of the buffer."""
+        self._next_batch = 0
         self.seq = run.seq
         self.recorded = 0
         """How many events have been put in the buffer."""
@@ -111,14 +132,38 @@ class CommitPipeline:
         self._offloading: asyncio.Task[None] | None = None
 
     def add(self, event: PendingEvent) -> None:
-        if not self.buffer.events:
+        events = self.buffer_for(len(event.encoded)).events
+        if not events:
             self._store.committer.flush_soon(self)
-        self.buffer.events.append(event)
+        events.append(event)
         self.recorded += 1
+
+    def buffer_for(self, size: int) -> Changes:
+        """The buffer in which to put a row of this many bytes."""
+        if self._filled_by and self._filled_by is not asyncio.current_task():
+            self.split_if_full()
+        self._weight += ROW + size
+        if self._weight >= FULL_COMMIT:
+            self._filled_by = asyncio.current_task()
+        return self.buffer
+
+    def split_if_full(self) -> None:
+        if self._weight >= FULL_COMMIT:
+            self.flush()
+            self._batches.append(Batch(*self._take_buffer()))
+            self._next_batch += 1
+
+    def _take_buffer(self) -> tuple[Changes, int]:
+        taken = self.buffer, self._weight
+        self.buffer = Changes()
+        self._weight = 0
+        self._filled_by = None
+        return taken
 
     def flush(self) -> None:
         """Commit now without waiting, even nothing, which shows whether the lease still holds."""
-        if self.lease is HELD and not (self._requests and not self._requests[-1].alone):
+        last = self._requests[-1] if self._requests else None
+        if self.lease is HELD and (last is None or last.alone or last.batch < self._next_batch):
             self._enqueue(CommitRequest())
 
     def submit(self, request: CommitRequest) -> asyncio.Future[Verdict]:
@@ -131,7 +176,7 @@ class CommitPipeline:
     def renew(self, run: RunRecord) -> None:
         self._run = run
         self.lease = HELD
-        if self.buffer.events:
+        if self.buffer.events or self._batches:
             self._store.committer.flush_soon(self)
         if self.timed_since is not None:
             self.timed_since = self._store.clock.now()
@@ -152,6 +197,7 @@ class CommitPipeline:
         self._reject_all(LeaseLost())
 
     def _enqueue(self, request: CommitRequest) -> None:
+        request.batch = self._next_batch
         self._requests.append(request)
         if not self._is_queued:
             self._is_queued = True
@@ -188,16 +234,19 @@ class CommitPipeline:
             self.fail(error)
 
     def _begin_commit(self) -> InFlightCommit:
-        self._store.committer.forget(self)
+        if self._batches:
+            requests = self._take_requests(self._next_batch - len(self._batches)) or [CommitRequest()]
+            changes, weight = self._batches.popleft()
+        else:
+            self._store.committer.forget(self)
+            requests = self._take_requests()
+            changes, weight = self._take_buffer()
         if self.timed_since is not None:
             now = self._store.clock.now()
-            self.buffer.spend += (Spend(seconds=max(0, now - self.timed_since)),)
+            changes.spend += (Spend(seconds=max(0, now - self.timed_since)),)
             self.timed_since = now
-        requests = self._take_requests()
-        in_flight = InFlightCommit(requests, self.buffer, self.recorded, time.monotonic())
+        in_flight = InFlightCommit(requests, changes, weight, time.monotonic())
         self._in_flight = in_flight
-        self.buffer = Changes()
-        changes = in_flight.buffer
         if brought := [request.changes for request in requests if request.changes]:
             changes = merged([changes, *brought])
         if [event for event in changes.events if len(event.encoded) > INLINE_BYTES]:
@@ -206,15 +255,23 @@ class CommitPipeline:
             in_flight.commit = self._build(changes, requests)
         return in_flight
 
-    def _take_requests(self) -> list[CommitRequest]:
-        """As many as can share a commit. One that goes `alone` takes only unconditional ones along."""
+    def _take_requests(self, batch: int | None = None) -> list[CommitRequest]:
+        """As many as can share a commit with that batch, or with the buffer.
+
+        One that goes `alone` takes only unconditional ones along. One that gives the run up goes last of all.
+        """
         requests = self._requests
-        if len(requests) == 1:
+        if len(requests) == 1 and batch is None:
             self._requests = []
             return requests
         taken = 0
         has_condition = False
+        room = FULL_COMMIT
         for request in requests:
+            if room <= 0 or (batch is not None and (request.batch > batch or request.next)):
+                break
+            if request.changes:
+                room -= request.changes.weight
             if request.alone:
                 taken += not has_condition
                 break
@@ -288,9 +345,7 @@ class CommitPipeline:
             # Only the requests with a condition asked for what was refused. The rest goes again.
             answered = [request for request in in_flight.requests if request.mail is not None]
             self._requests[:0] = [request for request in in_flight.requests if request.mail is None]
-            self.buffer = merged([in_flight.buffer, self.buffer])
-            if self.buffer.events:
-                self._store.committer.flush_soon(self)
+            self._put_back(Batch(in_flight.buffer, in_flight.weight))
         for request in answered:
             if request.verdict and not request.verdict.done():
                 request.verdict.set_result(verdict)
@@ -299,13 +354,22 @@ class CommitPipeline:
         if self._requests:
             self._store.committer.enqueue(self)
 
+    def _put_back(self, refused: Batch) -> None:
+        if self._batches or refused.weight + self._weight >= FULL_COMMIT:
+            self._batches.appendleft(refused)
+        else:
+            self.buffer = merged([refused.changes, self.buffer])
+            self._weight += refused.weight
+        if self.buffer.events or self._batches:
+            self._store.committer.flush_soon(self)
+
     def _on_applied(self, in_flight: InFlightCommit) -> None:
         commit = in_flight.commit
         assert commit is not None
         if commit.events:
             self.seq += len(commit.events)
             self._link = commit.events[-1].link
-        self.committed = in_flight.recorded
+        self.committed += len(in_flight.buffer.events)
         if commit.next and self.lease is HELD:
             self.lease = LeaseState.RELEASED
         brought: list[PendingEvent] = []

@@ -6,7 +6,7 @@ crash forget it. So events are *written behind*: `record` puts an event in a buf
 awaits `commit`, which is called a barrier.
 
 - What is recorded between two `await`s is committed together. So a message is consumed in the same commit
-  as the event that says what it meant.
+  as the event that says what it meant. Code that records without bound calls `allow_split` as it goes.
 - Every commit is fenced. A worker that has lost the lease writes nothing, and gets `LeaseLost`.
 - A run is parked or ended only if no message has come that it has not seen. Otherwise the wake-up that
   came with the message would be lost. Signals that it does not wait for are overlooked, or a steady
@@ -117,22 +117,28 @@ class RunLog:
     def take(self, subject: str) -> Data | None:
         """The next message on this subject. Record what it means at once, so that the two commit together."""
         if message := self.mailbox.pop(subject):
-            self._pipeline.buffer.consume += (message.id,)
+            self._pipeline.buffer_for(0).consume += (message.id,)
             return message.data
         return None
 
     def send(self, run_id: str, subject: str, data: Data, id: str) -> None:
-        self._pipeline.buffer.deliver += (self.store.message(run_id, subject, data, id),)
+        message = self.store.message(run_id, subject, data, id)
+        self._pipeline.buffer_for(len(message.data)).deliver += (message,)
 
     def open_request(self, request: RequestRecord) -> None:
-        self._pipeline.buffer.open += (request,)
+        self._pipeline.buffer_for(len(request.data)).open += (request,)
 
     def close_request(self, id: str, decision: Data) -> None:
-        self._pipeline.buffer.close += (Settlement(id, self.store.codec.encode(decision)),)
+        outcome = self.store.codec.encode(decision)
+        self._pipeline.buffer_for(len(outcome)).close += (Settlement(id, outcome),)
 
     def charge(self, spend: Spend) -> None:
         """Add to the spend of the run, and of each run whose budget covers it."""
-        self._pipeline.buffer.spend += (spend,)
+        self._pipeline.buffer_for(0).spend += (spend,)
+
+    def allow_split(self) -> None:
+        """What has been recorded so far makes sense without what follows, so a full commit may end here."""
+        self._pipeline.split_if_full()
 
     def count_seconds(self) -> None:
         """From now on, charge with each commit the time for which the run has not been parked."""

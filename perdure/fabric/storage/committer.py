@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from perdure.fabric.storage import weight
 from perdure.fabric.storage.hints import HintBus
 from perdure.fabric.storage.subjects import CANCEL, FORCE
 from perdure.kernel.core.errors import Contended, PerdureError, Unavailable
@@ -140,8 +141,7 @@ class Committer:
             while self._queue:
                 # With half of the runs in each batch, this process and the database work at the same time.
                 half = max(SMALL_BATCH, (len(self._queue) + len(batch)) // 2)
-                writers = [self._queue.popleft() for _ in range(min(BATCH, half, len(self._queue)))]
-                if batch := [(writer, commit) for writer in writers if (commit := writer.next_commit())]:
+                if batch := self._next_batch(min(BATCH, half, len(self._queue))):
                     await self._send(batch)
         except asyncio.CancelledError:
             for writer, _ in batch:
@@ -149,6 +149,19 @@ class Committer:
             raise
         finally:
             self._task = None
+
+    def _next_batch(self, writers: int) -> list[tuple[Writer, Commit]]:
+        """The commits of this many writers, or of fewer if those fill a transaction."""
+        batch: list[tuple[Writer, Commit]] = []
+        room = weight.FULL_TRANSACTION
+        while writers and room > 0:
+            writers -= 1
+            writer = self._queue.popleft()
+            if commit := writer.next_commit():
+                batch.append((writer, commit))
+                if writers:
+                    room -= weight.of_commit(commit)
+        return batch
 
     async def _send(self, batch: Sequence[tuple[Writer, Commit]]) -> None:
         try:

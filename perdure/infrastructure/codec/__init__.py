@@ -9,11 +9,15 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from perdure.infrastructure.codec.measuring import check_size, too_large
 from perdure.infrastructure.codec.packing import Mode, canonical, dumps, packed
 from perdure.infrastructure.codec.showing import plain
+from perdure.infrastructure.codec.small_values import ROOM, NotSmall, packed_small
 from perdure.infrastructure.codec.unpacking import loads, unpacked
 from perdure.infrastructure.storage import sealing
-from perdure.kernel.core.errors import Unstorable
+
+_EVENT = Mode.EVENT
+_WHOLE = Mode.WHOLE
 
 
 class JsonCodec:
@@ -23,10 +27,10 @@ class JsonCodec:
         self._max_bytes = max_bytes
 
     def encode(self, value: Any, what: str = "The value") -> bytes:
-        return self._written(packed(value, what, Mode.EVENT), what)
+        return self._written(self._packed(value, what, _EVENT), what)
 
     def round_trip(self, value: Any, what: str = "The value") -> tuple[bytes, Any]:
-        return self._round_trip(value, what, Mode.EVENT)
+        return self._round_trip(value, what, _EVENT)
 
     def stored(self, value: Any, what: str = "The value") -> Any:
         return self._round_trip(value, what, Mode.WHOLE)[1]
@@ -35,18 +39,23 @@ class JsonCodec:
         return self._round_trip(value, what, Mode.FLAT)[1]
 
     def _round_trip(self, value: Any, what: str, mode: Mode) -> tuple[bytes, Any]:
-        tree = packed(value, what, mode)
+        tree = self._packed(value, what, mode)
         data = self._written(tree, what)
         # Without a tag the tree is already what decoding would give, and the walk can be skipped.
         return data, unpacked(tree) if b'"$' in data else tree
 
+    def _packed(self, value: Any, what: str, mode: Mode) -> Any:
+        try:
+            return packed_small(value, ROOM, mode is _WHOLE)
+        except NotSmall:
+            pass
+        check_size(value, what, mode, self._max_bytes)
+        return packed(value, what, mode)
+
     def _written(self, tree: Any, what: str) -> bytes:
         data = written(tree)
         if len(data) > self._max_bytes:
-            raise Unstorable(
-                f"{what} takes {len(data):,} bytes, and the limit is {self._max_bytes:,}. "
-                "Store it elsewhere and pass a reference, or raise the setting max_value_bytes."
-            )
+            raise too_large(what, f"{len(data):,}", self._max_bytes)
         return data
 
     def decode(self, data: bytes) -> Any:

@@ -192,6 +192,26 @@ def _other_attributes(value: Any, known: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def written_attributes(value: Any, *, whole: bool) -> list[Any]:
+    """What is written of a model or a dataclass. Unless it is kept `whole`, that is only what it shows."""
+    if isinstance(value, BaseModel):
+        declared = type(value).__pydantic_fields__
+        state = {
+            name: item
+            for name, item in vars(value).items()
+            if name in declared and (whole or not declared[name].exclude)
+        }
+        written = [*state.values(), *(value.__pydantic_extra__ or {}).items()]
+        if whole:
+            written += (value.__pydantic_private__ or {}).values()
+    else:
+        state = fields(value, skip_defaults=False)
+        written = [*state.values()]
+    if whole:
+        written += _other_attributes(value, state).values()
+    return written
+
+
 @lru_cache(maxsize=_CACHED_CLASSES)
 def _classes(kind: type) -> tuple[str, ...]:
     bases = [base for base in kind.__mro__[1:] if base.__module__ not in _LIBRARIES]

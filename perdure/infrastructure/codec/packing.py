@@ -22,6 +22,7 @@ from perdure.kernel.storage.codec import Form, StoredObject, visible
 
 MAX_DEPTH = 100
 """Packing takes a few stack frames for each level, so this stays well within Python's limit of 1,000."""
+TOO_DEEP = f"a cycle, or more than {MAX_DEPTH} levels. Flatten it"
 # Python refuses to read or write a longer integer in decimal.
 LONGEST_INT = 10**4000
 _LOWEST_INT = -LONGEST_INT
@@ -71,7 +72,7 @@ def _pack(value: Any, depth: int, mode: Mode) -> Any:
             return {"$float": repr(value)}
         return {"$int": hex(value)} if kind is int and not _LOWEST_INT < value < LONGEST_INT else value
     if not depth:
-        raise Refused(f"a cycle, or more than {MAX_DEPTH} levels. Flatten it")
+        raise Refused(TOO_DEEP)
     if kind is dict:
         return _pack_dict(value, depth - 1, mode)
     if kind is list:

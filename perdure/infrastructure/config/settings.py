@@ -66,6 +66,8 @@ class Settings(BaseModel):
     """The most PostgreSQL connections for the runtime, and as many again for tools' transactions."""
     concurrency: int = Field(100, ge=1, le=100_000)
     """The runs that one worker executes at once. Parked runs do not count."""
+    tool_threads: int | None = Field(None, ge=1, le=100_000)
+    """The sync tools that one worker runs at once. By default 200, or `concurrency` if that is more."""
     lease: Seconds = Field(8, ge=0.1)
     """How long a silent worker keeps its runs."""
     poll: Seconds = Field(0.25, ge=0.001)

@@ -43,7 +43,7 @@ class PostgresBackend:
 
     def __init__(self, url: str, *, pool_size: int = 10, migrate: bool = True, notify: bool = True) -> None:
         self._database = Database(url)
-        self._pool_size = pool_size
+        self.pool_size = pool_size
         self._migrate = migrate
         self._notify = notify
 
@@ -71,10 +71,10 @@ class PostgresBackend:
                 await schema.migrate(database, connection)
             self.identity: str = await connection.fetchval("SELECT identity FROM perdure.meta")
             cipher = HintCipher(await connection.fetchval("SELECT hint_key FROM perdure.meta"))
-        pool = await database.pool(self._pool_size)
+        pool = await database.pool(self.pool_size)
         self._pool = pool
         # Tools keep their connections for long and may change them, so they get a pool of their own.
-        self._tools = await database.pool(self._pool_size, reset=True)
+        self._tools = await database.pool(self.pool_size, reset=True)
         self.events = readers.PostgresEventLog(pool)
         self.journal = LogJournal(self.events)
         self.inbox = readers.PostgresInbox(pool)

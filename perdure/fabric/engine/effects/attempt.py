@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from perdure.agents.middleware import Masked, Prevented, Replaced, Withheld
+from perdure.agents.slots import Slot
+from perdure.agents.threads import THREAD_SLOT
 from perdure.fabric.engine.errors import place
 from perdure.fabric.engine.risk import is_correction, is_lost_reply
 from perdure.fabric.log.events import Error, Risk
@@ -124,6 +126,7 @@ class Attempt:
             raise error
 
     async def reconcile(self) -> Done | TryAgain | Unknown:
+        THREAD_SLOT.set(Slot(self._services.tool_threads, self.ctx.tenant, self.ctx.run_id))
         try:
             async with asyncio.timeout(RECONCILE_TIMEOUT):
                 result = await self._tool.reconcile(self.ctx, self._arguments)

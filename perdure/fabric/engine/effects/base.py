@@ -25,6 +25,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.agents.slots import Slot
 from perdure.fabric.engine.body_loop import Future
 from perdure.fabric.engine.in_flight import ASKED, RUNNING, UNINTERRUPTIBLE, WANTED, Phase
 from perdure.fabric.engine.scope import RunScope
@@ -56,6 +57,8 @@ class Action:
     needs_barrier: bool = True
     """Only `read` tools and model calls, which change nothing outside, start without waiting for a commit."""
     uninterruptible: bool = False
+    slot: Slot | None = None
+    """The thread or connection that `prepare` has waited for. The gate releases it, whatever happens."""
 
 
 @dataclass(slots=True)
@@ -132,16 +135,20 @@ class BaseEffect(ABC):
 
     async def _act(self, action: Action) -> PendingEvent | None:
         """One call from intent to outcome. This is what keeps a `once` tool from running twice, or late."""
-        if not await self._gate_is_open():
-            await self._wait_for_turn()
-            return None
-        if action.record_intent and not action.record_intent():
-            return None
-        if action.uninterruptible:
-            self._refuse_interruption()
-        if action.needs_barrier and not await self._barrier():
-            return action.not_started() if action.not_started else None
-        return await action.act()
+        try:
+            if await self._gate_is_open():
+                if action.record_intent and not action.record_intent():
+                    return None
+                if action.uninterruptible:
+                    self._refuse_interruption()
+                if action.needs_barrier and not await self._barrier():
+                    return action.not_started() if action.not_started else None
+                return await action.act()
+        finally:
+            if action.slot:
+                action.slot.release()
+        await self._wait_for_turn()
+        return None
 
     async def _write(self, write: Write) -> PendingEvent | None:
         if not await self._gate_is_open():

@@ -3,7 +3,8 @@
 A call has attempts. Each is prepared here, and taken through the gate by `BaseEffect._act`:
 
 1. `prepare` validates the arguments, asks the policies, and waits for approvals. A `once` call also waits
-   until any unconfirmed call that it would repeat is settled.
+   until any unconfirmed call that it would repeat is settled. Last, it waits for a thread or a connection if
+   it needs one. No intent is logged yet, so a cancel ends that wait, and a crash leaves no doubt.
 2. `_record_intent` logs `tool.started`. Unless the tool only reads, the gate then commits that.
 3. `_invoke` runs the tool's code.
 4. `_conclude` turns the outcome into the call's last event, or logs that there will be another attempt.
@@ -20,7 +21,8 @@ from typing import Any, cast
 from perdure.agents.bindings import Binding, binding_of
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
-from perdure.agents.threads import ONCE_THREADS
+from perdure.agents.slots import Slot
+from perdure.agents.threads import ONCE_THREADS, THREAD_SLOT
 from perdure.agents.tool import FunctionTool
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.base import Action, Next
@@ -28,7 +30,7 @@ from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt, wait_for_person
 from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
 from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
-from perdure.fabric.engine.effects.transaction import delivered_outcome, transact
+from perdure.fabric.engine.effects.transaction import delivered_outcome, no_connection, transact
 from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
@@ -107,12 +109,25 @@ class ToolCall(Call[Tool]):
                 return None
             if earlier := self._repeated():
                 return await self._settle_earlier(earlier)
+        slot = None
+        if tool.rules.blocking:
+            slot = Slot(self.scope.services.tool_threads, attempt.ctx.tenant, attempt.ctx.run_id)
+            THREAD_SLOT.set(slot)
+            await slot.hold()
+        elif effect is TRANSACTION:
+            slot = Slot(self.scope.services.tool_connections, attempt.ctx.tenant, attempt.ctx.run_id)
+            try:
+                async with asyncio.timeout(tool.rules.timeout):
+                    await slot.hold()
+            except TimeoutError:
+                return self._conclude(no_connection(tool.rules, progress))
         return Action(
             partial(self._invoke, attempt, tool),
             partial(self._record_intent, attempt, tool),
             partial(self._not_started, tool),
             needs_barrier=effect is not READ,
             uninterruptible=effect is ONCE or effect is TRANSACTION,
+            slot=slot,
         )
 
     async def _attempt(self, tool: Tool, arguments: Data, key: str, number: int) -> Attempt:

@@ -6,6 +6,7 @@ from typing import cast
 
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.log.effect_progress import EffectProgress
+from perdure.fabric.log.events import Error
 from perdure.fabric.log.late_results import as_message
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, from_message, not_executed
 from perdure.fabric.log.requests import outcome_subject
@@ -14,6 +15,7 @@ from perdure.fabric.storage.store import new_id
 from perdure.kernel.core.errors import ConfigError, ToolFailed, Unavailable
 from perdure.kernel.runtime.backend import Transactional
 from perdure.kernel.runtime.commit import Commit
+from perdure.kernel.tools.tool import ToolRules
 
 RECONNECTS = 10
 """How often a call whose connection broke is tried again, if its `retries` is less. That covers 5 minutes."""
@@ -48,6 +50,16 @@ async def transact(
     await log.commit()
     await log.mailbox.sync()
     return delivered_outcome(log, call, failure)
+
+
+def no_connection(rules: ToolRules, call: EffectProgress) -> Outcome:
+    """The outcome of a call whose timeout has passed while it waited for a connection."""
+    error: Error = {
+        "type": "TimeoutError",
+        "message": f"No connection came free within its timeout of {rules.timeout:g} s, so it did not run. "
+        "Look for slow transactions, or raise the setting pool_size.",
+    }
+    return TryAgain(error, backoff=True) if call.failures < rules.retries else Failed(error)
 
 
 def delivered_outcome(log: RunLog, call: EffectProgress, otherwise: Outcome | None = None) -> Outcome:
