@@ -107,6 +107,8 @@ def _reason(run: RunRecord) -> str:
         return run.reason
     if run.wake_at is not None:
         return f"its start time, {moment(run.wake_at)}"
+    if run.passed_by:
+        return f"a worker with other code for {run.agent}, as it does not fit those that have tried it"
     if run.rank is not None:
         return f"a worker that has the agent {run.agent}"
     return "the runs ahead of it on its thread"

@@ -9,6 +9,7 @@ bring an ended run back to life. Every writer therefore gets its transition from
 it against `MOVES`. The commit's fence then makes sure that the run still has the status that was checked.
 """
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -76,7 +77,13 @@ class IllegalMove(Exception):
 
 
 def transition(
-    move: Move, status: Status, reason: str = "", *, at: float | None = None, on_start: bool = False
+    move: Move,
+    status: Status,
+    reason: str = "",
+    *,
+    at: float | None = None,
+    on_start: bool = False,
+    passed_by: Iterable[str] = (),
 ) -> Transition:
     """The move for a run that has this status. `at` and `on_start` say what wakes it besides a message."""
     rule = MOVES[move]
@@ -84,4 +91,4 @@ def transition(
         raise IllegalMove(f"No commit can make the move {move.name} on a run that is {status}.")
     # PostgreSQL's text holds neither NUL nor half of a surrogate pair.
     text = reason[:MAX_REASON].replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()
-    return Transition(rule.target, text, Wakeup(at, on_start))
+    return Transition(rule.target, text, Wakeup(at, on_start), tuple(sorted(passed_by)))

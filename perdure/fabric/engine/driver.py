@@ -22,6 +22,7 @@ from typing import cast
 
 from perdure.agents.workflow import Workflow
 from perdure.fabric.engine import in_flight as phases
+from perdure.fabric.engine import missing_code
 from perdure.fabric.engine.body import run_body
 from perdure.fabric.engine.effects.base import Abandoned
 from perdure.fabric.engine.effects.timer import Timer
@@ -73,6 +74,10 @@ class Driver:
             if self._replay.is_replaying:
                 raise self._replay.stuck(error, stored) from None
             self._fatal = error
+
+    def missing_code(self) -> set[str]:
+        """What the run needs and this worker lacks, although the replay has caught up."""
+        return missing_code.find(self._scope, self._replay)
 
     def recover_in_doubt_calls(self) -> None:
         """What an earlier worker left in doubt is taken up first, whether or not the body still wants it."""

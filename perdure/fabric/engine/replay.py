@@ -59,6 +59,8 @@ class Replay:
         self._main: asyncio.Task[Any] | None = None
         self._unclaimed = set(log.progress.effects)
         """The keys of the effects that are open in the log, and that the body has not asked for yet."""
+        self.unused_values = set(log.progress.recorded_values)
+        """The names of the values in the log that the body has not asked for yet."""
         self._has_asked = False
         self.unasked: set[str] = set()
         """Those keys that were left when the replay caught up. The log does not need the body to ask."""
@@ -97,6 +99,7 @@ class Replay:
     def recorded_value(self, name: str, make: Callable[[], Any]) -> Any:
         """The value in the log, or a new one. That is logged once the body is idle and has not diverged."""
         values = self._progress.recorded_values
+        self.unused_values.discard(name)
         if name not in values:
             event = self._log.encode(VALUE_RECORDED({"mark": name, "value": make()}))
             self.new_values.append(event)

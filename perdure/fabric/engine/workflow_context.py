@@ -39,6 +39,9 @@ from perdure.kernel.core.identity import checked_addressee
 from perdure.kernel.core.options import Duration, checked_name, seconds
 from perdure.kernel.core.usage import Usage
 
+PATCH = "patch:"
+"""How the name begins of the value that `ctx.patched` records."""
+
 _PAUSES = Retry()
 _plain_tool = lru_cache(maxsize=1024)(as_tool)
 """Reading a signature is slow. The cache is bounded, as a body may make a new function for each call."""
@@ -218,7 +221,7 @@ class WorkflowContext:
         return rebuilt(Usage, self._value("usage", self._progress.usage))
 
     def patched(self, name: str) -> bool:
-        mark = f"patch:{checked_name(name, 'A patch')}"
+        mark = PATCH + checked_name(name, "A patch")
         if mark not in self._patches:
             applies = mark in self._progress.recorded_values or not self._replay.is_replaying
             self._patches[mark] = applies and self._replay.recorded_value(mark, lambda: True)

@@ -83,23 +83,11 @@ def _putting_off(log: RunLog, has_other_suspect: bool) -> Transition | None:
         return pause_before_restart(run.status, progress.restart_at)
     if progress.crashes >= MAX_CRASHES + is_cancelled:  # a cancel gets one more try, for the clean-up
         reason = f"it crashed its worker {progress.crashes} times in a row. {_how_to_resume(run)}"
-        return _blocking(log, "crashed", reason, on_start=False)
+        return blocking(log, "crashed", reason, on_start=False)
     if progress.crashes >= SUSPECT_AFTER and has_other_suspect and not is_cancelled:
         reason = "a timer: workers have died with it, so it waits to run apart from other such runs"
         return transition(Move.WAIT, run.status, reason, at=now + SUSPECT_PAUSE)
     return None
-
-
-async def block_diverged(services: Services, log: RunLog, divergence: str) -> None:
-    cancel = command("cancel", log.run.id, force=True, tenant=log.run.tenant)
-    reason = (
-        f"diverged: {divergence}. It goes on by itself when a worker starts with code that matches: put the "
-        "change behind ctx.patched(name), or undo it. ctx.step(key), used from the start, lets a call's "
-        f"arguments change. Or end it with: {cancel}"
-    )
-    while await check_before_running(services, log):
-        if (await log.commit_unless_mail(next=_blocking(log, "diverged", reason))).ok:
-            return
 
 
 async def pass_on(services: Services, log: RunLog, worker: str) -> None:
@@ -121,7 +109,7 @@ async def pass_on(services: Services, log: RunLog, worker: str) -> None:
             if (await log.commit_unless_mail(next=transition(Move.REQUEUE, log.run.status))).ok:
                 return
         elif (
-            await log.commit_unless_mail(next=_blocking(log, "policy", f"its worker {check.explain(gaps)}"))
+            await log.commit_unless_mail(next=blocking(log, "policy", f"its worker {check.explain(gaps)}"))
         ).ok:
             # A worker's start or a retirement wakes it, but not one that came just before the commit.
             await store.retrying(check.read)
@@ -130,12 +118,14 @@ async def pass_on(services: Services, log: RunLog, worker: str) -> None:
             return
 
 
-def _blocking(log: RunLog, code: str, reason: str, on_start: bool = True) -> Transition:
+def blocking(
+    log: RunLog, code: str, reason: str, on_start: bool = True, passed_by: Collection[str] = ()
+) -> Transition:
     """Record that the run is blocked, unless the log says so already, and give the transition."""
     if log.progress.blocked != reason:
         log.record(RUN_BLOCKED({"code": code, "reason": reason}))
         _warn(log.run, code)
-    return transition(Move.BLOCK, log.run.status, reason, on_start=on_start)
+    return transition(Move.BLOCK, log.run.status, reason, on_start=on_start, passed_by=passed_by)
 
 
 async def block_broken(services: Services, leased: RunRecord, error: Exception) -> None:

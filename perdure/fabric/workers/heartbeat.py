@@ -64,6 +64,11 @@ class Heartbeat:
         lease = self._worker.lease
         return not self._failing and now - self._renewed < lease and now - self._steady_since > lease
 
+    @property
+    def rejoined_at(self) -> float:
+        """The monotonic time at which the beats last got through again after a break."""
+        return self._steady_since
+
     def unbroken_since(self, then: float) -> bool:
         """Whether no lease can have run out between that monotonic time and now."""
         return (

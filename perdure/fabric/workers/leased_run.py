@@ -23,6 +23,7 @@ from perdure.fabric.log.writer import RunLog, read_journal
 from perdure.fabric.services import Services
 from perdure.fabric.telemetry.spans import traced_log
 from perdure.fabric.workers import checks
+from perdure.fabric.workers.routing import Router
 from perdure.kernel.runtime.backend import Lease
 from perdure.kernel.runtime.records import Status
 
@@ -35,6 +36,7 @@ class WorkerContext:
     """What a worker's leases share."""
 
     services: Services
+    router: Router
     lease_unbroken_since: Callable[[float], bool]
     stand_back: Callable[[str], None]
     """Has the worker leave an agent's runs to others for a moment."""
@@ -130,7 +132,9 @@ class LeasedRun:
         try:
             await self._driver.catch_up(journal.events)
         except Diverged as error:
-            await checks.block_diverged(services, log, services.error_text(error))
+            await self._worker.router.pass_on_or_block(log, services.error_text(error))
+            return None
+        if (missing := self._driver.missing_code()) and await self._worker.router.pass_on_for(log, missing):
             return None
         self._driver.recover_in_doubt_calls()
         return self._driver

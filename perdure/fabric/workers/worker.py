@@ -29,6 +29,7 @@ from perdure.fabric.workers.maintenance import Maintenance
 from perdure.fabric.workers.parked import ParkedBodies
 from perdure.fabric.workers.restore_watch import RestoreWatch
 from perdure.fabric.workers.retention import Retention
+from perdure.fabric.workers.routing import Router
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Claim, Lease
@@ -71,7 +72,11 @@ class Worker:
         self._options = options
         record = WorkerRecord(self.id, tuple(services.agents), options.lease)
         self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after, services.once_threads)
-        self._context = WorkerContext(services, self._heartbeat.unbroken_since, self._stand_back)
+        self._rejoined_at = self._heartbeat.rejoined_at
+        self._router = Router(services, self.id)
+        self._context = WorkerContext(
+            services, self._router, self._heartbeat.unbroken_since, self._stand_back
+        )
         self._maintenance = Maintenance(services)
         self._restore_watch = RestoreWatch(self._store)
         self._retention = None
@@ -164,6 +169,7 @@ class Worker:
             await self._retention.prune_if_due()
         async with self._claiming:
             await self._policy_check.read()
+            await self._router.take_back()
             await self._claim()
             if self._tasks:
                 return False
@@ -177,7 +183,9 @@ class Worker:
     def claim_thread(self, tenant: str, thread: str) -> None:
         """Have a script's worker execute this thread's runs, and their children."""
         if self._families is not None:
-            self._families.add(Claim.family(tenant, thread))
+            family = Claim.family(tenant, thread)
+            self._families.add(family)
+            self._router.want(family)
             self._wake.set()
 
     def _on_hint(self, hint: Hint) -> None:
@@ -233,8 +241,12 @@ class Worker:
             if await self._stop_if_commits_are_lost():
                 return  # the upkeep hands them back
         for lease in leases:
-            self._take(lease)
-            self._last_tenant = lease.run.tenant
+            run = lease.run
+            if self._families is None or Claim.family(run.tenant, run.thread) in self._families:
+                self._take(lease)
+            else:
+                await self._router.decline(run)
+            self._last_tenant = run.tenant
         if len(leases) == limit:
             self._wake.set()
 
@@ -274,6 +286,11 @@ class Worker:
         await self._policy_check.report(self.id)
         if self._heartbeat.steady:
             await self._scheduler.reap(self.id, self._store.clock.now())
+        await self._router.take_back()
+        if (rejoined_at := self._heartbeat.rejoined_at) != self._rejoined_at:
+            # While it was taken for dead, others may have blocked runs that its code fits.
+            await self._scheduler.started(self._services.agents.keys(), self._store.clock.now())
+            self._rejoined_at = rejoined_at
         unconfirmed = dict(self._leased)
         for run in await self._scheduler.held(self.id):
             leased = unconfirmed.pop((run.tenant, run.id), None)

@@ -217,6 +217,7 @@ class SealedScheduler:
         self._keyring = keyring
         self.reap = inner.reap
         self.started = inner.started
+        self.readmit = getattr(inner, "readmit", None)
 
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         return await self._keyring.read(self._inner.claim(claim), _leases)

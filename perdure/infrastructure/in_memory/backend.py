@@ -261,6 +261,9 @@ class InMemoryScheduler:
     async def started(self, agents: Set[str], now: float) -> None:
         rules.started(self._tables, agents, now)
 
+    async def readmit(self, worker: str, agent: str, others: Set[str]) -> None:
+        rules.readmit(self._tables, worker, agent, others)
+
     async def workers(self) -> Sequence[WorkerRecord]:
         live = [worker for worker, expiry in list(self._expiry.items()) if expiry >= time.monotonic()]
         return sorted(live, key=lambda worker: worker.id)

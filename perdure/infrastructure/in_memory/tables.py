@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from perdure.infrastructure.storage.links import BUDGET, Link
+from perdure.infrastructure.storage.rules import may_take
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
@@ -167,9 +168,7 @@ class MemoryTables:
         for index in range(bisect_left(queue, (after_tenant, math.inf, "")), len(queue)):
             tenant, _, run_id = queue[index]
             run = self.runs[tenant, run_id]
-            if run.format <= claim.format and (
-                claim.families is None or Claim.family(tenant, run.thread) in claim.families
-            ):
+            if run.format <= claim.format and may_take(claim, tenant, run.thread, run.passed_by):
                 return run
         return None
 
@@ -181,6 +180,10 @@ class MemoryTables:
 
     def awaiting_start(self) -> Sequence[RunRecord]:
         return [run for run in self.runs.values() if run.wake_on_start]
+
+    def passed_on(self, agent: str) -> Sequence[RunRecord]:
+        ready = (self.runs[tenant, run_id] for tenant, _, run_id in self._ready.get(agent, ()))
+        return [run for run in ready if run.passed_by]
 
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
         own = self._by_thread.get(thread, set())

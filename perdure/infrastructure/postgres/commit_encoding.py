@@ -126,6 +126,8 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
             "at": to.wakeup.at,
             "on_start": to.wakeup.on_start,
         }
+        if to.passed_by:
+            fields["next"]["passed_by"] = to.passed_by
     if commit.deliver:
         fields["deliver"] = [
             {"id": m.id, "run_id": m.run_id, "subject": m.subject, "data": payloads.span(m.data), "at": m.at}

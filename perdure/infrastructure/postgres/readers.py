@@ -18,7 +18,8 @@ from perdure.kernel.storage.history import Entry, HistoryEntry
 # Named, so that a statement prepared before a migration adds a column still works after it.
 RUN = """tenant, id, agent, thread, lineage, format, priority, created_at, updated_at, status, reason, seq,
     base, epoch, mail, turn, admitted, rank, wake_at, wake_on_start, worker, last_commit,
-    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children, caller"""
+    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children, caller,
+    passed_by"""
 
 HISTORY = """SELECT e.*, r.id, r.turn FROM (
         SELECT id, turn, seq FROM perdure.runs
@@ -36,7 +37,7 @@ _CURSOR = "WHERE tenant = $1 AND id = $ "
 
 async def select_runs(pool: Pool, rest: str, *arguments: Any) -> list[RunRecord]:
     rows = await pool.rows(f"SELECT {RUN} FROM {rest}", *arguments)
-    return [run_record(row, tuple(row[4])) for row in rows]
+    return [run_record(row, tuple) for row in rows]
 
 
 def _where(tenant: str, conditions: dict[str, Any]) -> tuple[str, list[Any]]:

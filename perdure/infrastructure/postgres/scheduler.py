@@ -29,7 +29,7 @@ _CLAIM = f"""SELECT {RUN}, recovered, e.*
 
 def _lease(row: Sequence[Any]) -> Lease:
     """A lease, from a row of `_CLAIM`: the run, `recovered`, and six columns of its only event or nulls."""
-    return Lease(run_record(row, tuple(row[4])), row[-7], None if row[-1] is None else entry(row[-6:]))
+    return Lease(run_record(row, tuple), row[-7], None if row[-1] is None else entry(row[-6:]))
 
 
 @dataclass
@@ -89,6 +89,9 @@ class PostgresScheduler:
             ORDER BY tenant, id FOR UPDATE
         ) waiting"""
         await self._pool.rows(sql, list(agents), now)
+
+    async def readmit(self, worker: str, agent: str, others: Set[str]) -> None:
+        await self._pool.rows("SELECT perdure.readmit($1, $2, $3)", worker, agent, list(others))
 
     async def workers(self) -> Sequence[WorkerRecord]:
         sql = """SELECT id, agents, lease, format FROM perdure.workers

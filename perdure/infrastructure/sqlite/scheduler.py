@@ -105,6 +105,9 @@ class SqliteScheduler:
     async def started(self, agents: Set[str], now: float) -> None:
         await self._writer.write(lambda db: rules.started(SqliteTables(db), agents, now))
 
+    async def readmit(self, worker: str, agent: str, others: Set[str]) -> None:
+        await self._writer.write(lambda db: rules.readmit(SqliteTables(db), worker, agent, others))
+
     async def workers(self) -> Sequence[WorkerRecord]:
         def live(db: sqlite3.Connection) -> list[WorkerRecord]:
             rows = db.execute(

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.infrastructure.storage.links import BUDGET, Link
 from perdure.infrastructure.storage.rows import SPEND_COLUMNS, entry, run_record, spend_values
+from perdure.infrastructure.storage.rules import may_take
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
@@ -40,8 +41,8 @@ def _columns(values: dict[str, Any]) -> dict[str, Any]:
     columns = dict(values)
     if "spend" in columns:
         columns.update(zip(SPEND_COLUMNS, spend_values(columns.pop("spend")), strict=True))
-    if "lineage" in columns:
-        columns["lineage"] = path_of(columns["lineage"])
+    for name in columns.keys() & {"lineage", "passed_by"}:
+        columns[name] = path_of(columns[name])
     return columns
 
 
@@ -53,7 +54,7 @@ class SqliteTables:
 
     def runs(self, where: str, *parameters: Any) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT * FROM runs {where}", parameters)
-        return [run_record(row, lineage_of(row[4])) for row in rows]
+        return [run_record(row, lineage_of) for row in rows]
 
     def _value(self, sql: str, *parameters: Any) -> Any:
         rows = self._db.execute(sql, parameters).fetchall()
@@ -150,8 +151,8 @@ class SqliteTables:
             WHERE agent = ? AND tenant > ? AND rank IS NOT NULL AND format <= ? ORDER BY tenant, rank, id"""
         with closing(self._db.execute(sql, (agent, after_tenant, claim.format))) as rows:
             for row in rows:
-                if claim.families is None or Claim.family(row[0], row[3]) in claim.families:
-                    return run_record(row, lineage_of(row[4]))
+                if may_take(claim, row[0], row[3], lineage_of(row[30])):
+                    return run_record(row, lineage_of)
         return None
 
     def running(self, agent: str) -> int:
@@ -163,6 +164,10 @@ class SqliteTables:
 
     def awaiting_start(self) -> Sequence[RunRecord]:
         return self.runs("WHERE wake_on_start")
+
+    def passed_on(self, agent: str) -> Sequence[RunRecord]:
+        where = "INDEXED BY runs_passed_on WHERE agent = ? AND rank IS NOT NULL AND passed_by != ''"
+        return self.runs(where, agent)
 
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
         own = self.runs(f"INDEXED BY runs_by_turn WHERE {_THREAD}", thread.tenant, thread.name, thread.key)

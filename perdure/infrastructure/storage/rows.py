@@ -1,6 +1,6 @@
 """Records to and from the columns of both SQL backends, and the journal as a plain view of the log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from perdure.kernel.core.options import MAX_NAME_BYTES
@@ -22,14 +22,14 @@ def spend_values(spend: Spend) -> tuple[Any, ...]:
     return *tokens, usage.cost, spend.seconds, spend.children
 
 
-def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
-    """A run, from the columns of `runs` in their order. Each backend stores `lineage` in its own way."""
+def run_record(row: Sequence[Any], ids: Callable[[Any], tuple[str, ...]]) -> RunRecord:
+    """A run, from the columns of `runs` in their order. `ids` reads a list as this backend stores it."""
     return RunRecord(
         tenant=row[0],
         id=row[1],
         agent=row[2],
         thread=row[3],
-        lineage=lineage,
+        lineage=ids(row[4]),
         format=row[5],
         priority=row[6],
         created_at=row[7],
@@ -49,6 +49,7 @@ def run_record(row: Sequence[Any], lineage: tuple[str, ...]) -> RunRecord:
         last_commit=row[21],
         spend=Spend(Usage(row[22], row[23], row[24], row[25], row[26]), row[27], row[28]),
         caller=row[29],
+        passed_by=ids(row[30]),
     )
 
 

@@ -83,6 +83,9 @@ class Tables(Protocol):
     def awaiting_start(self) -> Sequence[RunRecord]:
         """The runs that are parked until a worker for their agent starts."""
 
+    def passed_on(self, agent: str) -> Sequence[RunRecord]:
+        """The agent's claimable runs that have a `passed_by`."""
+
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
         """The thread's runs, and those whose root is one of them."""
 
@@ -241,6 +244,7 @@ def _transition(tables: Tables, run: RunRecord, to: Transition, now: float) -> b
         rank=_rank(run.priority, now) if ready else None,
         wake_at=to.wakeup.at,
         wake_on_start=to.wakeup.on_start,
+        passed_by=to.passed_by,
     )
     return ready or (to.status.ended and _admit_next(tables, run.address, now))
 
@@ -308,6 +312,20 @@ def claim(tables: Tables, claim: Claim) -> list[Lease]:
         only = tables.event(run, run.seq) if run.seq == run.base else None
         leases.append(Lease(held, run.worker is not None, only))
     return leases
+
+
+def may_take(claim: Claim, tenant: str, thread: str, passed_by: Sequence[str]) -> bool:
+    """Whether a claim may lease a claimable run of this thread."""
+    if passed_by:  # a script's worker is offered these too, as the others wait for its answer
+        return claim.worker not in passed_by
+    return claim.families is None or Claim.family(tenant, thread) in claim.families
+
+
+def readmit(tables: Tables, worker: str, agent: str, others: Set[str]) -> None:
+    """Let a worker claim the runs again that it has passed on, if all those others have done so too."""
+    for run in tables.passed_on(agent):
+        if {worker, *others}.issubset(run.passed_by):
+            tables.update(run, passed_by=tuple(each for each in run.passed_by if each != worker))
 
 
 def reap(tables: Tables, dead: Iterable[str], now: float) -> int:

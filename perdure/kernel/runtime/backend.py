@@ -206,6 +206,20 @@ class Presence(Protocol):
         """Whether that worker's process is still inside its heartbeat, whatever has become of its lease."""
 
 
+class Routing(Protocol):
+    """A `Scheduler` that can keep a run from the workers whose code does not fit it. It also promises:
+
+    - Each `Transition` of a run that goes on sets `RunRecord.passed_by`. Claims and wake-ups keep it.
+    - A claim leases no run whose `passed_by` has its worker.
+    - `Claim.families` does not hold for a run that has a `passed_by`.
+
+    Without it, a run is blocked by the first worker on which it diverges.
+    """
+
+    async def readmit(self, worker: str, agent: str, others: Set[str]) -> None:
+        """Take the worker out of `passed_by`, in the agent's claimable runs that have all `others` there."""
+
+
 @runtime_checkable
 class Backend(Protocol):
     """A database, as the engine sees it."""

@@ -78,6 +78,8 @@ class Transition:
     status: Status
     reason: str = ""
     wakeup: Wakeup = Wakeup()
+    passed_by: tuple[str, ...] = ()
+    """The run's new `passed_by`, for a scheduler that has `Routing`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,6 +96,8 @@ class RunRecord:
     spend: Spend = field(default_factory=Spend)
     caller: str | None = None
     """The id of the run's caller, if the backend has `Erasure` and has been told."""
+    passed_by: tuple[str, ...] = ()
+    """The workers that have left the run to others, and so do not claim it. See `Routing`."""
 
     def changed(self, **changes: Any) -> "RunRecord":
         """A copy with these changes. `dataclasses.replace` is ten times slower for so many fields."""

@@ -18,6 +18,7 @@ from perdure.testing.conformance.presence import PresenceChecks
 from perdure.testing.conformance.races import RaceChecks
 from perdure.testing.conformance.register import RegisterChecks
 from perdure.testing.conformance.requests import RequestBookChecks
+from perdure.testing.conformance.routing import RoutingChecks
 from perdure.testing.conformance.scheduler import SchedulerChecks
 from perdure.testing.conformance.sealing import SealingChecks
 from perdure.testing.conformance.search import SearchChecks
@@ -38,6 +39,7 @@ class BackendConformance(
     SchedulerChecks,
     LeaseChecks,
     PresenceChecks,
+    RoutingChecks,
     CommitChecks,
     ThreadChecks,
     BatchChecks,
