@@ -171,3 +171,86 @@ async def test_erasing_reads_each_of_its_rows_a_few_times_and_no_others(url, sql
             )
             assert len(erased) == (4 if name == "early" else 400)
             assert sum(scanned.values()) < 15 * len(erased), (name, scanned)
+
+
+RUNS = """
+    INSERT INTO perdure.runs (tenant, id, agent, thread, lineage, format, priority,
+        created_at, updated_at, status, turn, admitted, rank, wake_at, caller)
+    SELECT 'default', id, '{agent}', {thread}, {lineage}, 2, 0,
+        n, n, '{status}', {turn}, true, {rank}, {wake_at}, 'owner'
+    FROM generate_series({first}, {last}) n, concat('order-', to_char(n, 'FM0000000')) id;
+"""
+
+
+def runs(first, last, status, agent="job", thread="id", lineage="ARRAY[id]", turn=1, rank="NULL", wake_at="NULL"):
+    """SQL that adds runs whose ids are in the order of their rows, which makes the primary key look cheap."""
+    return RUNS.format(**locals())
+
+
+LOOKUPS = [
+    {},
+    {"statuses": {Status.FAILED}},
+    {"statuses": {Status.BLOCKED, Status.RUNNING}},
+    {"statuses": {Status.WAITING}},
+    {"statuses": {Status.COMPLETED}, "after": "order-0006500"},
+    {"agent": "rare"},
+    {"agent": "job"},
+    {"agent": "job", "statuses": {Status.COMPLETED}},
+    {"agent": "chat", "statuses": {Status.WAITING}},
+    {"agent": "chat", "thread": "long"},
+    {"agent": "chat", "thread": "long", "statuses": {Status.QUEUED, Status.WAITING}},
+    {"thread": "order-0000007"},
+    {"thread": "order-0004007"},
+    {"prefix": "order-000000", "latest": True},
+]
+
+
+@pytest.mark.parametrize("analysed", ["never", "one run", "a backlog", "a long thread", "everything"])
+async def test_claims_and_look_ups_read_a_few_rows_whatever_the_statistics(url, sql, analysed):
+    class Counted:
+        async def rows(self, statement, *arguments):
+            found, scanned = await reads(sql, statement, *arguments)
+            assert sum(scanned.values()) < most, (statement, arguments, scanned)
+            return found
+
+    async def look_up():
+        for filters in LOOKUPS:
+            await PostgresSupervisor(pool).find("default", limit=5, **filters)
+        await PostgresSupervisor(pool).beneath("default", ("order-0000001",), 5)
+        await pool.rows(HISTORY, "default", "chat", "long", 2**62, 0, 5)
+        for function in ("last_turn", "first_unfinished", "trees"):
+            await pool.rows(f"SELECT perdure.{function}('default', 'job', 'order-0000007')")
+        await pool.rows("SELECT perdure.first_unfinished('default', 'chat', 'long')")
+        claim = f"SELECT FROM perdure.claim('w', '{{idle,job}}', '{{3,NULL}}', 3, 2e9, '', {FORMAT}, NULL)"
+        return len(await pool.rows(claim))
+
+    stages = {
+        "one run": runs(1, 1, "waiting", "rare"),
+        "a backlog": runs(2, 2000, "queued", rank="n"),
+        "a long thread": runs(6001, 8000, "completed", "chat", "'long'", turn="n")
+        + """INSERT INTO perdure.events SELECT tenant, id, 1, 'run.started', 0, '{}', true, '' FROM perdure.runs;""",
+        "everything": runs(2001, 4000, "waiting", wake_at="4e9")
+        + runs(4001, 6000, "waiting", lineage="ARRAY['order-0002001', id]"),
+    }
+    async with perdure.connect(url, worker=False):
+        await sql.execute("ALTER TABLE perdure.runs SET (autovacuum_enabled = off)")
+    pool, most = Counted(), 60
+    if analysed == "never":
+        await look_up()
+    for stage, statement in stages.items():
+        await sql.execute(statement)
+        if stage == analysed:
+            await sql.execute("VACUUM ANALYZE")
+            await look_up()  # which makes this connection's plans
+    assert await look_up() == 3
+
+
+async def test_waking_a_backlog_reads_no_more_than_it_wakes(url, sql):
+    async with perdure.connect(url, worker=False):
+        pass
+    await sql.execute(runs(1, 10_000, "waiting", wake_at="n") + "ANALYZE")
+    await sql.execute("UPDATE perdure.runs SET tenant = 'quiet' WHERE id > 'order-0005000'")
+    claim = f"SELECT (run).tenant FROM perdure.claim('w', '{{job}}', '{{NULL}}', 2, 5001, '', {FORMAT}, NULL)"
+    found, scanned = await reads(sql, claim)
+    assert [row[0] for row in found] == ["default", "quiet"]
+    assert sum(scanned.values()) < 5 * 500, scanned

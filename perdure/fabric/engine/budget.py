@@ -1,5 +1,6 @@
 """What a run may still spend, under its own budget and those of its ancestors."""
 
+import math
 from dataclasses import fields
 
 from perdure.fabric.log.writer import RunLog
@@ -28,7 +29,7 @@ class BudgetTracker:
         given = {name: getattr(default, name) for name in _FIELDS}
         given.update((name, value) for name, value in start["budget"].items() if value is not None)
         self.limits: dict[str, Data] = dict(start.get("limits", {}))
-        """Each budget that covers this run, by the run that has it. Its children are given them all."""
+        """Each budget that covers this run, by the run that has it. Each comes after those above it."""
         if own := {name: value for name, value in given.items() if value is not None}:
             self.limits[log.run.id] = own
         self._caps: dict[str, dict[str, float]] = {}
@@ -70,9 +71,40 @@ class BudgetTracker:
                         nearly = name
         return nearly
 
+    async def for_child(self, detached: bool) -> dict[str, Data]:
+        """The limits that a child is given.
+
+        Detached runs can start each other without end, so such a child gets only the caps that can be the
+        first to stop it. Whatever is charged to a run is charged to those above it too. So a cap that has no
+        less left than one above it never will have, and the child need neither check nor charge it.
+        """
+        if not detached or len(self.limits) < 2:
+            return self.limits
+        kept: dict[str, dict[str, float]] = {}
+        least_left: dict[str, float] = {}
+        # From the top down, so that spending between two reads can only keep a cap, and never drop one.
+        for run_id, limit in self.limits.items():
+            run = await self._log.store.runs.get(self._log.run.tenant, run_id)
+            if run is None:  # erased, which stops the child if there was anything to count
+                kept[run_id] = dict(limit)
+                continue
+            for name, cap in limit.items():
+                spent = 0 if name == "steps" else _known_amount(run.spend, name)
+                # A cap whose spend is unknown is kept, to stop the child at its first check.
+                left = -math.inf if spent is None else cap - spent
+                if name not in least_left or left < least_left[name]:
+                    least_left[name] = left
+                    kept.setdefault(run_id, {})[name] = cap
+        return dict(kept)
+
+
+def _known_amount(spend: Spend, name: str) -> float | None:
+    amount: float | None = getattr(spend.usage if name in ("tokens", "cost") else spend, name)
+    return amount
+
 
 def _amount(spend: Spend, name: str) -> float:
-    amount = getattr(spend.usage if name in ("tokens", "cost") else spend, name)
+    amount = _known_amount(spend, name)
     if amount is None:
         raise unpriced("A model of this tree")
     return float(amount)

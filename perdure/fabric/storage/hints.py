@@ -11,6 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Set
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from perdure.kernel.messaging.hints import Hint, HintKind, Notifier
 from perdure.kernel.storage.history import Entry
@@ -51,6 +52,14 @@ class WakeFlag:
         self._is_set = False
 
 
+class Wake(NamedTuple):
+    """Why a `Watch` has woken."""
+
+    changed: Set[str]
+    """The runs that hints have named."""
+    should_poll: bool
+
+
 class Watch:
     """One reader's subscription to the hints about a run. `HintBus.watch` makes it."""
 
@@ -78,17 +87,17 @@ class Watch:
         while not self.last and (tenant, run_id) in self._hints.executing:
             await self.wait()
 
-    async def wait(self) -> Set[str] | None:
-        """Wait for a hint, and give the runs that have changed. None means that it is time to poll all."""
+    async def wait(self) -> Wake:
+        """Wait for a hint, or until it is time to poll."""
         every = self._hints.poll * (1 + self._hints.watchers // WATCHERS_PER_POLL)
         await self._wake.wait(every)
         changed = self._changed
         self._changed = set()
         # Hints about one run of a tree must not put off for ever the poll that finds another's changes.
         if (changed or self.deltas) and time.monotonic() < self._polled + every * POLLS_PUT_OFF:
-            return changed
+            return Wake(changed, should_poll=False)
         self._polled = time.monotonic()
-        return None
+        return Wake(changed, should_poll=True)
 
 
 class HintBus:

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
@@ -160,15 +160,18 @@ class InMemorySupervisor:
         limit: int,
     ) -> Sequence[RunRecord]:
         last = None if after is None else self._tables.run(tenant, after)
+        candidates: Collection[RunRecord] = self._tables.runs.values()
+        if agent is not None and thread is not None:
+            candidates = self._tables.of_thread(AgentId(tenant, agent, thread))
         newest: dict[AgentId, tuple[float, str]] = {}
         if latest:
-            for run in self._tables.runs.values():
+            for run in candidates:
                 if len(run.lineage) == 1:
                     place = (run.created_at, run.id)
                     newest[run.address] = max(place, newest.get(run.address, place))
         runs = (
             run
-            for run in self._tables.runs.values()
+            for run in candidates
             if run.tenant == tenant
             and (statuses is None or run.status in statuses)
             and agent in (None, run.agent)
@@ -181,7 +184,8 @@ class InMemorySupervisor:
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         depth = len(lineage)
-        runs = (run for run in self._tables.runs.values() if run.tenant == tenant and not run.status.ended)
+        candidates = self._tables.of_root(tenant, lineage[0]) if lineage else self._tables.runs.values()
+        runs = (run for run in candidates if run.tenant == tenant and not run.status.ended)
         below = (run for run in runs if len(run.lineage) > depth and run.lineage[:depth] == lineage)
         return nsmallest(limit, below, key=lambda run: (len(run.lineage), run.id))
 

@@ -1,11 +1,11 @@
 """Tables as dicts and sorted lists."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from itertools import islice, takewhile
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from perdure.infrastructure.storage.links import BUDGET, Link
@@ -50,8 +50,8 @@ class MemoryTables:
         """The unfinished runs of each tenant and thread, delayed ones included."""
         self._unfinished: dict[AgentId, list[tuple[int, str]]] = {}
         self._ready: dict[str, list[tuple[str, float, str]]] = {}
-
         self._timers: list[tuple[float, Key]] = []
+        self._timers_by_tenant: list[tuple[str, float, str]] = []
 
     def run(self, tenant: str, run_id: str) -> RunRecord | None:
         return self.runs.get((tenant, run_id))
@@ -101,6 +101,7 @@ class MemoryTables:
             insort(index.setdefault(key, []), item)
         if run.wake_at is not None:
             insort(self._timers, (run.wake_at, (run.tenant, run.id)))
+            insort(self._timers_by_tenant, (run.tenant, run.wake_at, run.id))
         if run.status is Status.RUNNING:
             self.leased[run.tenant, run.id] = run
 
@@ -111,6 +112,7 @@ class MemoryTables:
                 del index[key]
         if run.wake_at is not None:
             del self._timers[bisect_left(self._timers, (run.wake_at, (run.tenant, run.id)))]
+            del self._timers_by_tenant[bisect_left(self._timers_by_tenant, (run.tenant, run.wake_at, run.id))]
         self.leased.pop((run.tenant, run.id), None)
 
     def append(self, run: RunRecord, entries: Sequence[Entry]) -> None:
@@ -163,6 +165,16 @@ class MemoryTables:
         timers = takewhile(lambda timer: timer[0] <= now, self._timers)
         return [self.runs[key] for _, key in islice(timers, limit)]
 
+    def due_of(self, tenant: str, now: float, limit: int) -> Sequence[RunRecord]:
+        first = bisect_left(self._timers_by_tenant, (tenant, -math.inf, ""))
+        timers = self._timers_by_tenant[first : first + limit]
+        return [self.runs[tenant, id] for owner, at, id in timers if owner == tenant and at <= now]
+
+    def next_timer(self, after_tenant: str) -> tuple[str, float] | None:
+        timers = self._timers_by_tenant
+        index = bisect_right(timers, after_tenant, key=itemgetter(0))
+        return timers[index][:2] if index < len(timers) else None
+
     def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
         queue = self._ready.get(agent, [])
         for index in range(bisect_left(queue, (after_tenant, math.inf, "")), len(queue)):
@@ -184,6 +196,12 @@ class MemoryTables:
     def passed_on(self, agent: str) -> Sequence[RunRecord]:
         ready = (self.runs[tenant, run_id] for tenant, _, run_id in self._ready.get(agent, ()))
         return [run for run in ready if run.passed_by]
+
+    def of_thread(self, thread: AgentId) -> Sequence[RunRecord]:
+        return [self.runs[thread.tenant, id] for id in self._by_thread.get(thread, ())]
+
+    def of_root(self, tenant: str, root: str) -> Sequence[RunRecord]:
+        return [self.runs[tenant, id] for id in self._by_root.get((tenant, root), ())]
 
     def trees(self, thread: AgentId) -> Sequence[RunRecord]:
         own = self._by_thread.get(thread, set())

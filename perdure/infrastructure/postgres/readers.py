@@ -2,6 +2,7 @@
 
 Conditions that are always true, such as `turn >= 0` and `created_at > '-Infinity'`, select an index. Each of
 those indexes is partial on its condition, so that the planner uses it only for the queries that ask for it.
+A look-up that has more than one index to choose from is a function, in `migrations/0002_6_lookups.sql`.
 """
 
 from collections.abc import Sequence, Set
@@ -21,16 +22,7 @@ RUN = """tenant, id, agent, thread, lineage, format, priority, created_at, updat
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children, caller,
     passed_by"""
 
-HISTORY = """SELECT e.*, r.id, r.turn FROM (
-        SELECT id, turn, seq FROM perdure.runs
-        WHERE tenant = $1 AND agent = $2 AND thread = $3 AND turn >= 0 AND turn <= $4 AND admitted
-        ORDER BY turn DESC
-    ) r, LATERAL (
-        SELECT seq, kind, at, data, spoken, link FROM perdure.events
-        WHERE tenant = $1 AND run_id = r.id AND spoken
-          AND seq <= CASE r.turn WHEN $4 THEN $5::bigint - 1 ELSE r.seq END
-        ORDER BY seq DESC LIMIT $6
-    ) e ORDER BY r.turn DESC, e.seq DESC LIMIT $6"""
+HISTORY = "SELECT * FROM perdure.history($1, $2, $3, $4, $5, $6)"
 
 _CURSOR = "WHERE tenant = $1 AND id = $ "
 
@@ -66,8 +58,7 @@ class PostgresInbox:
     _pool: Pool
 
     async def unread(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Message]:
-        sql = """SELECT id, run_id, subject, data, at, number FROM perdure.inbox
-            WHERE tenant = $1 AND run_id = $2 AND number > $3 AND data IS NOT NULL ORDER BY number LIMIT $4"""
+        sql = "SELECT id, run_id, subject, data, at, number FROM perdure.unread($1, $2, $3, $4)"
         return [Message(*row) for row in await self._pool.rows(sql, tenant, run_id, after, limit)]
 
     async def recipient(self, thread: AgentId, message_id: str) -> str | None:
@@ -120,39 +111,19 @@ class PostgresSupervisor:
         after: str | None = None,
         limit: int,
     ) -> Sequence[RunRecord]:
-        where, values = _where(
-            tenant,
-            {
-                "agent = $ ": agent,
-                "thread = $ AND turn >= 0": thread,
-                "thread >= $ ": prefix or None,
-                "thread <= $ ": last_with(prefix) if prefix else None,
-                f"(created_at, id) < (SELECT created_at, id FROM perdure.runs {_CURSOR})": after,
-            },
-        )
-        if prefix is not None:
-            # "< 2" keeps the planner off runs_by_thread, all of which it would read if there is no prefix.
-            where += " AND cardinality(lineage) " + ("= 1" if prefix else "< 2")
-        if latest:
-            where += """ AND NOT EXISTS (SELECT FROM perdure.runs AS later
-                WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
-                  AND (later.created_at, later.id) > (runs.created_at, runs.id)
-                  AND cardinality(later.lineage) = 1 OFFSET 0)"""
-        if statuses is not None:  # written out, so that the planner can match them to a partial index
-            names = ", ".join(sorted(f"'{Status(each)}'" for each in statuses))
-            where += f" AND status IN ({names or 'NULL'})"
-        order = f"AND created_at > '-Infinity' ORDER BY created_at DESC, id DESC LIMIT ${len(values) + 1}"
-        return await select_runs(self._pool, f"perdure.runs WHERE {where} {order}", *values, limit)
+        found = """perdure.find_runs($1, $2, $3, $4, $5, $6, $7, $8, $9)
+            ORDER BY created_at DESC, id COLLATE "C" DESC LIMIT $9"""
+        wanted = list(Status if statuses is None else statuses)
+        last = last_with(prefix) if prefix else None
+        values = tenant, wanted, agent, thread, prefix, last, latest, after, limit
+        return await select_runs(self._pool, found, *values)
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
-        runs = "perdure.runs WHERE tenant = $1 AND status IN ('queued', 'running', 'waiting', 'blocked')"
-        order = "ORDER BY cardinality(lineage), id LIMIT $2"
-        if not lineage:
-            return await select_runs(self._pool, f"{runs} {order}", tenant, limit)
-        below = """cardinality(lineage) > 1 AND lineage[1] = $3
-            AND cardinality(lineage) > $4 AND lineage[:$4] = $5::text[]"""
-        values = tenant, limit, lineage[0], len(lineage), lineage
-        return await select_runs(self._pool, f"{runs} AND {below} {order}", *values)
+        if lineage:
+            return await select_runs(self._pool, "perdure.unfinished_beneath($1, $2, $3)", tenant, lineage, limit)
+        runs = """perdure.runs WHERE tenant = $1 AND status IN ('queued', 'running', 'waiting', 'blocked')
+            ORDER BY cardinality(lineage), id LIMIT $2"""
+        return await select_runs(self._pool, runs, tenant, limit)
 
     async def threads(self, after: AgentId, before: float, limit: int) -> Sequence[AgentId]:
         sql = """SELECT DISTINCT tenant, agent, thread FROM perdure.runs

@@ -23,7 +23,7 @@ from perdure.infrastructure.sqlite.stores import (
 )
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of, span_of
 from perdure.infrastructure.storage import migrations, rules
-from perdure.infrastructure.storage.rows import LogJournal, entry, last_with
+from perdure.infrastructure.storage.rows import LogJournal, entry, last_with, run_record
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Commit, Verdict
@@ -154,12 +154,33 @@ class SqliteHistoryProvider:
     ) -> Sequence[HistoryEntry]:
         turn, seq = before or (2**62, 0)  # later than any turn, and within a 64-bit column
         sql = """SELECT e.seq, e.kind, e.at, e.data, e.spoken, e.link, r.id, r.turn
-            FROM runs r CROSS JOIN events e ON e.tenant = r.tenant AND e.run_id = r.id
+            FROM runs r INDEXED BY runs_by_turn CROSS JOIN events e ON e.tenant = r.tenant AND e.run_id = r.id
             WHERE r.tenant = ? AND r.agent = ? AND r.thread = ? AND r.turn <= ? AND r.admitted
               AND e.spoken AND e.seq <= CASE r.turn WHEN ? THEN ? - 1 ELSE r.seq END
             ORDER BY r.turn DESC, e.seq DESC LIMIT ?"""
         rows = await self._db.rows(sql, thread.tenant, thread.name, thread.key, turn, turn, seq, limit)
         return [HistoryEntry(row[6], row[7], entry(row)) for row in rows]
+
+
+_ROOT = "lineage = id || char(10)"
+_CHILD = "lineage != id || char(10)"
+_UNFINISHED = "status IN ('queued', 'running', 'waiting', 'blocked')"
+
+
+def _index_ranges(
+    statuses: Sequence[Status], agent: str | None, thread: str | None, prefix: str | None
+) -> list[tuple[str, dict[str, Any]]]:
+    """Where the runs that pass these filters lie: indexes, each with a condition for `_where`."""
+    if thread is not None and agent is not None and not any(Status(each).ended for each in statuses):
+        return [("runs_unfinished", {_UNFINISHED: ()})]
+    if thread is not None and prefix is None:
+        return [("runs_by_thread", {_ROOT: ()}), ("runs_by_child_thread", {_CHILD: ()})]
+    if thread is not None or prefix:
+        return [("runs_by_thread", {})]
+    if agent is None and len(statuses) == len(Status):
+        return [("runs_by_age", {})]
+    index = "runs_by_status" if agent is None else "runs_by_agent"
+    return [(index, {"status = ?": each}) for each in statuses]
 
 
 @dataclass
@@ -186,23 +207,29 @@ class SqliteSupervisor:
             WHERE (later.tenant, later.thread, later.agent) = (runs.tenant, runs.thread, runs.agent)
               AND (later.created_at, later.id) > (runs.created_at, runs.id)
               AND later.lineage = later.id || char(10))"""
-        where, values = _where(
-            {
-                "tenant = ?": tenant,
-                "lineage = id || char(10)": None if prefix is None else (),
-                "thread BETWEEN ? AND ?": (prefix, last_with(prefix)) if prefix else None,
-                newest: () if latest else None,
-                f"status IN ({', '.join('?' * len(statuses or ()))})": None
-                if statuses is None
-                else (*statuses,),
-                "agent = ?": agent,
-                "thread = ?": thread,
-                follows: None if after is None else (tenant, after),
-            }
-        )
-        index = "INDEXED BY runs_by_thread" if prefix else ""
-        sql = f"{index} {where} ORDER BY created_at DESC, id DESC LIMIT ?"
-        return await self._db.read(lambda db: SqliteTables(db).runs(sql, *values, limit))
+        names = (*(Status if statuses is None else statuses),)
+        filters = {
+            "tenant = ?": tenant,
+            _ROOT: None if prefix is None else (),
+            "thread BETWEEN ? AND ?": (prefix, last_with(prefix)) if prefix else None,
+            newest: () if latest else None,
+            # The plus keeps this condition from being the one by which an index is searched.
+            f"+status IN ({', '.join('?' * len(names))})": names,
+            "agent = ?": agent,
+            "thread = ?": thread,
+            follows: None if after is None else (tenant, after),
+        }
+        order = "ORDER BY created_at DESC, id DESC LIMIT ?"
+        parts = []
+        values = []
+        for index, condition in _index_ranges(names, agent, thread, prefix):
+            where, given = _where({**filters, **condition})
+            parts.append(f"SELECT * FROM (SELECT * FROM runs INDEXED BY {index} {where} {order})")
+            values += [*given, limit]
+        if not parts:
+            return []
+        rows = await self._db.rows(f"{' UNION ALL '.join(parts)} {order}", *values, limit)
+        return [run_record(row, lineage_of(row[4])) for row in rows]
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         depth = "length(lineage) - length(replace(lineage, char(10), ''))"

@@ -92,7 +92,7 @@ class SqliteTables:
         return entry(self._db.execute(sql, (run.tenant, run.id, seq)).fetchall()[0])
 
     def last_turn(self, thread: AgentId) -> int:
-        sql = f"SELECT max(turn) FROM runs WHERE {_THREAD}"
+        sql = f"SELECT max(turn) FROM runs INDEXED BY runs_by_turn WHERE {_THREAD}"
         return self._value(sql, thread.tenant, thread.name, thread.key) or 0
 
     def first_unfinished(self, thread: AgentId) -> RunRecord | None:
@@ -144,7 +144,17 @@ class SqliteTables:
         self._db.execute(sql, (outcome, tenant, request_id))
 
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
-        return self.runs("WHERE wake_at <= ? ORDER BY wake_at, tenant, id LIMIT ?", now, limit)
+        where = "INDEXED BY runs_timed WHERE wake_at <= ? ORDER BY wake_at, tenant, id LIMIT ?"
+        return self.runs(where, now, limit)
+
+    def due_of(self, tenant: str, now: float, limit: int) -> Sequence[RunRecord]:
+        where = "INDEXED BY runs_timed_by_tenant WHERE tenant = ? AND wake_at <= ? ORDER BY wake_at, id LIMIT ?"
+        return self.runs(where, tenant, now, limit)
+
+    def next_timer(self, after_tenant: str) -> tuple[str, float] | None:
+        sql = """SELECT tenant, wake_at FROM runs INDEXED BY runs_timed_by_tenant
+            WHERE tenant > ? AND wake_at IS NOT NULL ORDER BY tenant, wake_at LIMIT 1"""
+        return next(iter(self._db.execute(sql, [after_tenant]).fetchall()), None)
 
     def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
         sql = """SELECT * FROM runs INDEXED BY runs_ready
@@ -160,7 +170,7 @@ class SqliteTables:
         return int(self._value(sql, agent))
 
     def held(self, worker: str) -> Sequence[RunRecord]:
-        return self.runs("WHERE status = 'running' AND worker = ?", worker)
+        return self.runs("INDEXED BY runs_leased WHERE status = 'running' AND worker = ?", worker)
 
     def awaiting_start(self) -> Sequence[RunRecord]:
         return self.runs("WHERE wake_on_start")

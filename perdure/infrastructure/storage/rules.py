@@ -25,7 +25,8 @@ PostgreSQL has the same rules as SQL functions, so that a batch takes one round 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from perdure.infrastructure.storage.links import Link, links_of
@@ -38,8 +39,8 @@ from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
-TIMERS_PER_CLAIM = 500
-"""Bounds a claim's transaction when many timers are due at once. The next claim takes the rest."""
+TIMERS_PER_ROUND = 250
+"""Bounds a claim's transaction, which has two rounds, when many timers are due. The next claim goes on."""
 
 
 class Tables(Protocol):
@@ -74,6 +75,12 @@ class Tables(Protocol):
 
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
         """The runs whose `wake_at` has come, earliest first."""
+
+    def due_of(self, tenant: str, now: float, limit: int) -> Sequence[RunRecord]:
+        """As `due`, for one tenant."""
+
+    def next_timer(self, after_tenant: str) -> tuple[str, float] | None:
+        """The next tenant that has a run with a `wake_at`, and the earliest of those times."""
 
     def next_ready(self, agent: str, after_tenant: str, claim: Claim) -> RunRecord | None:
         """The agent's first run that this claim may take, by tenant, rank and id."""
@@ -281,18 +288,48 @@ def _wake(tables: Tables, run: RunRecord, since: float) -> RunRecord:
     return tables.update(run, status=Status.QUEUED, reason="", rank=rank, wake_at=None, wake_on_start=False)
 
 
+def _fire_timer(tables: Tables, due: RunRecord) -> None:
+    if due.turn:
+        _wake(tables, due, due.wake_at or 0)
+    else:  # a delayed start joins its thread's queue only now
+        turn = tables.last_turn(due.address) + 1
+        tables.update(due, status=Status.QUEUED, turn=turn, rank=None, wake_at=None)
+        _admit_next(tables, due.address, due.wake_at or 0)
+
+
+def _tenants_with_due_runs(tables: Tables, claim: Claim) -> Iterator[str]:
+    """In turn, from the one after `claim.after_tenant`."""
+    tenant = claim.after_tenant
+    seen = set()
+    while (timer := tables.next_timer(tenant) or tables.next_timer("")) and timer[0] not in seen:
+        tenant, earliest = timer
+        seen.add(tenant)
+        if earliest <= claim.now:
+            yield tenant
+
+
+def _wake_due(tables: Tables, claim: Claim) -> None:
+    """Wake the runs that have been due longest. If that may leave some, tenants share a second round.
+
+    So one tenant's backlog keeps no other's runs asleep, and without a backlog no tenant is looked up.
+    """
+    oldest = tables.due(claim.now, TIMERS_PER_ROUND)
+    for due in oldest:
+        _fire_timer(tables, due)
+    if len(oldest) < TIMERS_PER_ROUND:
+        return
+    tenants = list(islice(_tenants_with_due_runs(tables, claim), TIMERS_PER_ROUND))
+    for tenant in tenants:
+        for due in tables.due_of(tenant, claim.now, TIMERS_PER_ROUND // len(tenants)):
+            _fire_timer(tables, due)
+
+
 def claim(tables: Tables, claim: Claim) -> list[Lease]:
     """Fire the timers that are due, and then lease ready runs.
 
     Tenants take turns, one run each, so that a tenant with a long queue cannot starve the others.
     """
-    for due in tables.due(claim.now, TIMERS_PER_CLAIM):
-        if due.turn:
-            _wake(tables, due, due.wake_at or 0)
-        else:  # a delayed start joins its thread's queue only now
-            turn = tables.last_turn(due.address) + 1
-            tables.update(due, status=Status.QUEUED, turn=turn, rank=None, wake_at=None)
-            _admit_next(tables, due.address, due.wake_at or 0)
+    _wake_due(tables, claim)
     room = {
         agent: claim.limit if cap is None else cap - tables.running(agent)
         for agent, cap in claim.agents.items()

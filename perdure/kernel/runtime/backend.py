@@ -165,7 +165,8 @@ class Scheduler(Protocol):
     async def claim(self, claim: Claim) -> Sequence[Lease]:
         """Wake the runs whose time has come, then lease up to `limit` runs.
 
-        Delayed runs join their threads' queues in the order of their times.
+        Delayed runs join their threads' queues in the order of their times. If more are due than one claim
+        wakes, each tenant gets a share.
         No two leases cover one run: each claim raises the run's epoch. Tenants take turns, in the order
         of their names from the one after `after_tenant`. Within a tenant the lowest rank goes first.
         """

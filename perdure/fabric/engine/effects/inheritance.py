@@ -29,7 +29,7 @@ def check_options(parent: Caller, agent: str, options: Data, detach: bool) -> No
         raise NotAllowed(f"A child cannot have the role {min(gained)}, which its parent lacks.")
 
 
-def child_start(
+async def child_start(
     parent: RunScope,
     asker: AgentProtocol[Any],
     id: str,
@@ -61,7 +61,7 @@ def child_start(
 
     inherited = parent.policies.for_child(asker)
     inherited["parent"] = run.id
-    inherited["limits"] = parent.budget.limits
+    inherited["limits"] = await parent.budget.for_child(detach)
     if ancestors := parent.services.policy_check.ancestors_of_child(start, run.agent, asker.name):
         inherited["ancestors"] = ancestors
     if run.format == 1:  # an older worker may be the one that reads the child's output
