@@ -145,7 +145,9 @@ async def rows_read(sql: Any) -> int:
     return int(await sql.fetchval(total))
 
 
-async def reading(url: str, sql: Any, work: Callable[[perdure.Runtime], Awaitable[Any]], **options: Any) -> Costs:
+async def reading(
+    url: str, sql: Any, work: Callable[[perdure.Runtime], Awaitable[Any]], **options: Any
+) -> Costs:
     before = await rows_read(sql)
     async with perdure.connect(url, **options) as rt:
         await work(rt)

@@ -11,7 +11,7 @@ from perdure.agents.values import restore_result, validate
 from perdure.fabric.commands import control, resuming, settle
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.commands.settle import Request
-from perdure.fabric.log.events import RUN_CANCELLED, RUN_FAILED, DecodedEvent, RunCompleted
+from perdure.fabric.log.events import RUN_CANCELLED, RUN_ENDINGS, RUN_FAILED, DecodedEvent, RunCompleted
 from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
 from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE
@@ -184,7 +184,7 @@ class Run(Generic[Output]):
                 last = await store.forever.events.last(tenant, self.id)
                 if last is None:
                     await store.run(tenant, self.id)  # raises `RunNotFound`
-                elif last.kind in stream.ENDINGS:
+                elif last.kind in RUN_ENDINGS:
                     break
                 await watch.wait()
         ending = DecodedEvent(last.kind, last.at, await store.data(tenant, self.id, last))

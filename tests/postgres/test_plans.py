@@ -182,7 +182,9 @@ RUNS = """
 """
 
 
-def runs(first, last, status, agent="job", thread="id", lineage="ARRAY[id]", turn=1, rank="NULL", wake_at="NULL"):
+def runs(
+    first, last, status, agent="job", thread="id", lineage="ARRAY[id]", turn=1, rank="NULL", wake_at="NULL"
+):
     """SQL that adds runs whose ids are in the order of their rows, which makes the primary key look cheap."""
     return RUNS.format(**locals())
 
@@ -228,7 +230,8 @@ async def test_claims_and_look_ups_read_a_few_rows_whatever_the_statistics(url, 
         "one run": runs(1, 1, "waiting", "rare"),
         "a backlog": runs(2, 2000, "queued", rank="n"),
         "a long thread": runs(6001, 8000, "completed", "chat", "'long'", turn="n")
-        + """INSERT INTO perdure.events SELECT tenant, id, 1, 'run.started', 0, '{}', true, '' FROM perdure.runs;""",
+        + """INSERT INTO perdure.events
+        SELECT tenant, id, 1, 'run.started', 0, '{}', true, '' FROM perdure.runs;""",
         "everything": runs(2001, 4000, "waiting", wake_at="4e9")
         + runs(4001, 6000, "waiting", lineage="ARRAY['order-0002001', id]"),
     }

@@ -21,7 +21,9 @@ async def test_a_chain_carries_no_more_budgets_as_it_grows(connect, budgets):
     async def hop(ctx: Context, left: int) -> None:
         await ctx.call(spender, "go")
         if left > 1:
-            await ctx.start("hop", left - 1, detach=True, id=f"hop-{left - 1}", budget=BUDGETS[budgets](left - 1))
+            await ctx.start(
+                "hop", left - 1, detach=True, id=f"hop-{left - 1}", budget=BUDGETS[budgets](left - 1)
+            )
 
     async with connect(hop, spender) as rt:
         first = await rt.start(hop, 12, id="first", budget=BUDGETS[budgets](12))
@@ -36,7 +38,11 @@ async def test_a_chain_carries_no_more_budgets_as_it_grows(connect, budgets):
     ("budgets", "stopped_by", "hops"),
     [
         ([Budget(tokens=50)] * 9, "hop-0 .*tokens=50", 5),
-        ([Budget(tokens=90), Budget(tokens=90), Budget(tokens=30), Budget(tokens=90)], "hop-2 .*tokens=30", 5),
+        (
+            [Budget(tokens=90), Budget(tokens=90), Budget(tokens=30), Budget(tokens=90)],
+            "hop-2 .*tokens=30",
+            5,
+        ),
         ([Budget(tokens=40), Budget(), Budget(tokens=30)], "hop-0 .*tokens=40", 4),
         ([Budget(tokens=90), Budget(tokens=90, cost=1)], "hop-1 .*cost=1", 5),
     ],

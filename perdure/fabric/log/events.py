@@ -607,6 +607,7 @@ def _kinds(*types: EventType[Any]) -> frozenset[str]:
     return frozenset(each.kind for each in types)
 
 
+RUN_ENDINGS = _kinds(RUN_COMPLETED, RUN_FAILED, RUN_CANCELLED)
 CHILD_ENDINGS = _kinds(CHILD_COMPLETED, CHILD_FAILED)
 CALL_ENDINGS = _kinds(TOOL_COMPLETED, TOOL_FAILED) | CHILD_ENDINGS
 

@@ -106,7 +106,7 @@ class Places:
         changes = {id: place.saved() if place else None for id, place in self._listed.items()}
         self._add_saved(changes)
         self._changes_saved += len(changes)
-        # A whole one, once the changes outnumber the places, bounds both what is stored and what `load` reads.
+        # A whole one, once the changes outnumber the places, bounds what is stored and what `load` reads.
         if self._checkpoint is None or self._changes_saved >= len(self._saved):
             blob = _json([None, self._saved])
             self._changes_saved = 0

@@ -9,14 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-from perdure.fabric.log.events import ModelCompleted, ModelInterrupted, ModelRetrying
+from perdure.fabric.log.events import RUN_ENDINGS, ModelCompleted, ModelInterrupted, ModelRetrying
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import Event
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import TextDelta
-
-ENDINGS = frozenset({Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED})
 
 PlaceFields = tuple[int, int, str, int]
 
@@ -37,7 +35,7 @@ class Place:
 
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> Self:
-        """From a cursor, which anybody can have written. Raises `ValueError`, `TypeError` or `OverflowError`."""
+        """From a cursor, which anybody can write. Raises `ValueError`, `TypeError` or `OverflowError`."""
         seq, step, take, shown = fields
         place = cls(int(seq), int(step), str(take), int(shown))
         if not (0 <= place.seq < 2**31 and 0 <= place.step < 2**31):
@@ -73,7 +71,7 @@ class Place:
         elif event.kind is Kind.MODEL_RETRYING:
             if cast(ModelRetrying, event.data)["take"] == self.take:
                 yield from self._reset()
-        elif event.kind in ENDINGS:
+        elif event.kind in RUN_ENDINGS:
             yield from self._reset()
 
     def _complete(self, take: str | None, text: str) -> Iterator[tuple[Kind, Data]]:

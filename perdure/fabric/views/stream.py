@@ -10,18 +10,18 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import cast
 
-from perdure.fabric.log.events import ChildStarted
+from perdure.fabric.log.events import RUN_ENDINGS, ChildStarted
 from perdure.fabric.storage.hints import DELTAS_KEPT, Wake
 from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.views.cursor import Places
-from perdure.fabric.views.place import ENDINGS, Place
+from perdure.fabric.views.place import Place
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.storage.codec import visible
 
 CHILDREN_PER_POLL = 200
-"""More open children than this are listed less often, so that a stream reads a fixed number of rows a second."""
+"""More open children than this are listed less often, so a stream reads a fixed number of rows a second."""
 
 _EVERY_CHILD = 2**31 - 1
 _KINDS = {kind.value: kind for kind in Kind}
@@ -48,7 +48,7 @@ async def events(store: Store, tenant: str, run_id: str, after: int) -> AsyncIte
             async for last in stored(store, tenant, run_id, after):
                 after = last.seq
                 yield last
-            if (last is None or last.kind in ENDINGS) and await _ended_at(store, tenant, run_id, after):
+            if (last is None or last.kind in RUN_ENDINGS) and await _ended_at(store, tenant, run_id, after):
                 return
             await watch.wait()
 
@@ -98,7 +98,7 @@ class Stream:
                 seq = self._places.open[run_id].seq
                 if (
                     run_id in stale
-                    and (last is None or last.kind in ENDINGS)
+                    and (last is None or last.kind in RUN_ENDINGS)
                     and await _ended_at(store, tenant, run_id, seq)
                 ):
                     return
@@ -129,7 +129,7 @@ class Stream:
             return
         async for event in stored(self._store, self._tenant, run_id, place.seq):
             child = event.data.get("child", "")
-            if event.kind in ENDINGS and run_id == self._run_id:
+            if event.kind in RUN_ENDINGS and run_id == self._run_id:
                 first = [each for each in places if each != run_id]
             else:
                 first = [child] if event.kind in (Kind.CHILD_COMPLETED, Kind.CHILD_FAILED) else []
@@ -146,7 +146,7 @@ class Stream:
                 if follows:
                     places.setdefault(child, Place(started.get("after", 0)))
                     self._places.moved(child)
-            done = event.kind in ENDINGS and run_id != self._run_id
+            done = event.kind in RUN_ENDINGS and run_id != self._run_id
             if done:
                 del places[run_id]
             yield await self._event(run_id, event.kind, event.data)

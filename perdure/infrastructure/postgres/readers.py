@@ -120,7 +120,9 @@ class PostgresSupervisor:
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         if lineage:
-            return await select_runs(self._pool, "perdure.unfinished_beneath($1, $2, $3)", tenant, lineage, limit)
+            return await select_runs(
+                self._pool, "perdure.unfinished_beneath($1, $2, $3)", tenant, lineage, limit
+            )
         runs = """perdure.runs WHERE tenant = $1 AND status IN ('queued', 'running', 'waiting', 'blocked')
             ORDER BY cardinality(lineage), id LIMIT $2"""
         return await select_runs(self._pool, runs, tenant, limit)

@@ -229,7 +229,7 @@ class SqliteSupervisor:
         if not parts:
             return []
         rows = await self._db.rows(f"{' UNION ALL '.join(parts)} {order}", *values, limit)
-        return [run_record(row, lineage_of(row[4])) for row in rows]
+        return [run_record(row, lineage_of) for row in rows]
 
     async def beneath(self, tenant: str, lineage: tuple[str, ...], limit: int) -> Sequence[RunRecord]:
         depth = "length(lineage) - length(replace(lineage, char(10), ''))"

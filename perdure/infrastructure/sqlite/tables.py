@@ -148,7 +148,9 @@ class SqliteTables:
         return self.runs(where, now, limit)
 
     def due_of(self, tenant: str, now: float, limit: int) -> Sequence[RunRecord]:
-        where = "INDEXED BY runs_timed_by_tenant WHERE tenant = ? AND wake_at <= ? ORDER BY wake_at, id LIMIT ?"
+        where = (
+            "INDEXED BY runs_timed_by_tenant WHERE tenant = ? AND wake_at <= ? ORDER BY wake_at, id LIMIT ?"
+        )
         return self.runs(where, tenant, now, limit)
 
     def next_timer(self, after_tenant: str) -> tuple[str, float] | None:

@@ -108,7 +108,9 @@ class ChildCall(Call[AgentTool]):
             return ask_for_approval
         id = log.derive_id("run_", self.key)
         input = self._arguments.get(tool.argument)
-        asked = await inheritance.child_start(self.scope, self.agent, id, tool, input, self._options, self._detach)
+        asked = await inheritance.child_start(
+            self.scope, self.agent, id, tool, input, self._options, self._detach
+        )
         if isinstance(tool.agent, Workflow) and log.values.fixes:
             asked = asked.validated(input, log.store.codec.digest(self._asked.get(tool.argument)))
         if not self._detach:
