@@ -12,6 +12,7 @@ from perdure.fabric.commands import erasing, schedules, settle, starting, topics
 from perdure.fabric.engine import risk
 from perdure.fabric.engine.agent_context import AgentContext
 from perdure.fabric.engine.driver import Driver
+from perdure.fabric.engine.effects import model_retries
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.base import BaseEffect
 from perdure.fabric.engine.effects.call import Call
@@ -31,6 +32,7 @@ from perdure.fabric.log.pipeline import CommitPipeline
 from perdure.fabric.log.unconfirmed import UnconfirmedCalls
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.retry import Backoff
+from perdure.fabric.workers.routing import RunRouter
 from perdure.fabric.workers.worker import Worker
 from perdure.infrastructure.storage import rules
 
@@ -267,6 +269,12 @@ BREAKAGES = {
     ),
     "no-tombstones": Breakage(
         "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", ""
+    ),
+    "first-worker-blocks": Breakage(
+        "run_finds_its_build", RunRouter.pass_on_or_block, "if others - passed_by - fallbacks:", "if False:"
+    ),
+    "outage-spends-attempts": Breakage(
+        "outage_fails_no_run", model_retries.gives_up, " and now >= failures.since + RATE_LIMITED_SECONDS", ""
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1

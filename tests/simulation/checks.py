@@ -8,7 +8,7 @@ from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.fabric.states import MOVES
 from perdure.kernel.runtime.commit import Outcome
-from tests.simulation import desk
+from tests.simulation import deploy, desk, outage
 from tests.simulation.loop import PROCESS
 from tests.simulation.model import is_script
 from tests.simulation.tools import ONCE, RAISED, deed
@@ -43,6 +43,8 @@ CHECKS = {
     "resume_reaches_the_tree": "No body hears of its own cancel of a child that could have gone on.",
     "final_cancel_stands": "No run goes on that a person has cancelled, or that has compensated.",
     **desk.CHECKS,
+    **deploy.CHECKS,
+    **outage.CHECKS,
 }
 ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
 GIVEN_UP = "Its parent no longer waits for it."
@@ -212,7 +214,10 @@ class Checks:
             is_honoured = "cancel" not in unread or self._is_cleaning_up(key)
             self.expect("cancel_is_honoured", is_honoured, (key, "parks over its cancel"))
         if commit.next and commit.next.status == "blocked":
-            self.expect("replay_agrees", "diverged" not in run.reason, run.reason)
+            if "diverged" in run.reason and run.agent == "billing":
+                self._world.deploy.diverged(run)
+            else:
+                self.expect("replay_agrees", "diverged" not in run.reason, run.reason)
             self.expect("no_engine_error", "the worker failed" not in run.reason, run.reason)
         if commit.next and run.status.ended:
             open = [each.id for each in self._requests(key) if not each.outcome and each.kind != "doubt"]
@@ -255,7 +260,7 @@ class Checks:
         for key, run in self._tables.runs.items():
             self._log(key, run)
             self._outcome(key, run)
-            if run.tenant != desk.TENANT:
+            if run.tenant != desk.TENANT and run.agent != "patient":
                 self._spend(key, run)
             accounted |= self._accounted(key)
         lost = sorted(self.effects.keys() - accounted)

@@ -15,8 +15,8 @@ WORKER_FAULTS = ["death", "death", "pause", "pause", "partition", "shutdown"]
 
 
 class Process:
-    def __init__(self, world, name, mortal):
-        self.world, self.name, self.mortal = world, name, mortal
+    def __init__(self, world, name, mortal, build=None):
+        self.world, self.name, self.mortal, self.build = world, name, mortal, build
         self.stopping, self.cut_until = asyncio.Event(), 0
         self.worker = None
         """The id under which it holds leases."""
@@ -43,7 +43,7 @@ class Process:
             loop.call_later(seconds, loop.thaw, self, context=Context())
         else:
             if not self.stopping.is_set():
-                loop.call_later(world.rng.random(), world.add_worker, context=Context())
+                loop.call_later(world.rng.random(), world.add_worker, self.build, context=Context())
             self.stopping.set()
             if fault == "death":
                 world.dead.add(self)
@@ -91,7 +91,7 @@ class Port:
 
     def __getattr__(self, name):
         # Most calls are idle polls, where a fault shows little.
-        danger = 0.05 if name in ("claim", "reap", "held", "due", "find") else 0.5
+        danger = 0.05 if name in ("readmit", "reap", "held", "due", "find") else 0.5
         call, remote = getattr(self._real, name), self._process.remote
         setattr(self, name, lambda *args, **kwargs: remote(name, call, args, kwargs, danger))
         return getattr(self, name)
@@ -112,7 +112,20 @@ class SchedulerPort(Port):
     async def heartbeat(self, worker):
         self._process.worker = worker.id
         async with self._real.heartbeat(worker) as beat:
-            yield lambda: self._process.remote("beat", beat, (), {}, 0.05)
+
+            async def watched():
+                self._process.world.deploy.beats(self._process)
+                await beat()
+
+            yield lambda: self._process.remote("beat", watched, (), {}, 0.05)
+
+    async def claim(self, claim):
+        return await self._process.remote("claim", self._claim, (claim,), {}, 0.05)
+
+    async def _claim(self, claim):
+        leases = await self._real.claim(claim)
+        self._process.world.deploy.claimed(leases)
+        return leases
 
 
 class Link:

@@ -34,6 +34,7 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         "late request",
         "client death",
         "erasure",
+        "provider outage",
         "cancel taken back",
     }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}

@@ -15,14 +15,14 @@ import perdure
 from perdure import AlreadySettled, Budget, Conflict, EventKind, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
-from tests.simulation import desk, workload
+from tests.simulation import deploy, desk, outage, workload
 from tests.simulation.checks import Checks
 from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
 from tests.simulation.process import LEASE, Link, Process
 from tests.simulation.tools import QUIET
 from tests.simulation.workload import clerk, follow, plan, script
 
-AGENTS = [*workload.AGENTS, *desk.AGENTS]
+AGENTS = [*workload.AGENTS, *desk.AGENTS, outage.patient]
 
 EPOCH = datetime(2030, 1, 1, 0, 0, 59, tzinfo=UTC).timestamp()
 TICK = "tick@2030-01-01T00:01:00Z"
@@ -33,6 +33,8 @@ RATES = {
     "model": [0, 0.1, 0.4],
     "tool": [0, 0.3, 0.6],
 }
+SCENES = [*["desk"] * 3, "deploy", "outage", *[None] * 6]
+"""What a seed has besides users with random plans, of whom it then has fewer."""
 RESUMES = 2
 FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
 
@@ -51,7 +53,8 @@ class World:
         self._labels = {tenant: map(f"{tenant}:{{}}".format, count()) for tenant in ("default", "other")}
         self.budgets = {}
         self._errands, self._seen = [], set()
-        self.desk = desk.Desk(self)
+        self.desk, self.deploy, self.outage = desk.Desk(self), deploy.Deploy(self), outage.Outage(self)
+        self._limits = self.rng.choice([{}, {}, outage.LIMITS])
 
     @property
     def digest(self):
@@ -112,9 +115,9 @@ class World:
     def slips(self):
         return [slip for shelf in self.backend.register._shelves.values() for slip in shelf.values()]
 
-    def add_worker(self):
+    def add_worker(self, build):
         if not self.over:
-            process = Process(self, f"worker {next(self._workers)}", mortal=True)
+            process = Process(self, f"worker {next(self._workers)}", mortal=True, build=build)
             self.loop.create_task(self._work(process), context=process.context.copy())
 
     async def _work(self, process):
@@ -124,8 +127,10 @@ class World:
             "drain": self.rng.choice([0.05, 2]),
             "keep_parked": self.rng.choice([0, 5, 5]),
             "concurrency": self.rng.choice([1, 100, 100]),
+            "limits": self._limits,
         }
-        async with perdure.connect(Link(process), agents=AGENTS, settings=settings):
+        agents = [*AGENTS, deploy.BUILDS[process.build]]
+        async with perdure.connect(Link(process), agents=agents, settings=settings):
             await process.stopping.wait()
 
     async def _linger(self, most):
@@ -224,15 +229,20 @@ class World:
         client, rng, expect = Process(self, "client", mortal=False), self.rng, self.checks.expect
         PROCESS.set(client)
         for _ in range(rng.randint(2, 3)):
-            self.add_worker()
+            self.add_worker(next(self.deploy.builds))
         async with perdure.connect(Link(client), agents=AGENTS, worker=False, settings={}) as rt:
             if scheduled := rng.random() < 0.25:
                 order = {"plan": plan(rng, 0, self._labels["default"])}
                 await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
                 scheduled = self.loop.now < 1
-            if has_desk := rng.random() < 0.3:
+            scene = rng.choice(SCENES)
+            if scene == "desk":
                 await self.desk.open(rt)
-            users = rng.randint(0, 1) if has_desk else rng.randint(1, 3)
+            elif scene == "deploy":
+                self._errands.append(asyncio.create_task(self.deploy.start_runs(rt, self._labels["default"])))
+            elif scene == "outage":
+                self._errands.append(asyncio.create_task(self.outage.start_runs(rt)))
+            users = rng.randint(0, 1) if scene else rng.randint(1, 3)
             tenants = [rng.choice(["default", "default", "default", "other"]) for _ in range(users)]
             for index, tenant in enumerate(tenants):
                 number = tenants[:index].count(tenant)  # so both tenants use the same ids
@@ -259,10 +269,12 @@ class World:
         expect, runs = self.checks.expect, list(self.tables.runs.values())
         for task in self._errands:
             expect("no_engine_error", not task.exception(), repr(task.exception()))
+        self.outage.at_the_end()
         self.checks.at_the_end()
         await self.desk.at_the_end()
         ticks = [run.id for run in runs if len(run.lineage) == 1 and not run.id.startswith("run")]
         expect("schedule_fires_once", ticks in ([], [TICK]), ticks)
+        runs = [run for run in runs if run.agent != "billing"]  # which only its own build can replay
         if not runs:
             return
         run = self.rng.choice(runs)  # one a seed, as these cost as much as the run did

@@ -23,7 +23,7 @@ from perdure.fabric.log.writer import RunLog, read_journal
 from perdure.fabric.services import Services
 from perdure.fabric.telemetry.spans import traced_log
 from perdure.fabric.workers import checks
-from perdure.fabric.workers.routing import Router
+from perdure.fabric.workers.routing import RunRouter
 from perdure.kernel.runtime.backend import Lease
 from perdure.kernel.runtime.records import Status
 
@@ -36,7 +36,7 @@ class WorkerContext:
     """What a worker's leases share."""
 
     services: Services
-    router: Router
+    router: RunRouter
     lease_unbroken_since: Callable[[float], bool]
     stand_back: Callable[[str], None]
     """Has the worker leave an agent's runs to others for a moment."""

@@ -34,7 +34,7 @@ FALLBACK = "fallback:"
 """In `passed_by`, this and a worker's id says that the worker can go on with the run if it must."""
 
 
-class Router:
+class RunRouter:
     """One worker's part in that."""
 
     def __init__(self, services: Services, worker: str) -> None:

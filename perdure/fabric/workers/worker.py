@@ -29,7 +29,7 @@ from perdure.fabric.workers.maintenance import Maintenance
 from perdure.fabric.workers.parked import ParkedBodies
 from perdure.fabric.workers.restore_watch import RestoreWatch
 from perdure.fabric.workers.retention import Retention
-from perdure.fabric.workers.routing import Router
+from perdure.fabric.workers.routing import RunRouter
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Claim, Lease
@@ -73,7 +73,7 @@ class Worker:
         record = WorkerRecord(self.id, tuple(services.agents), options.lease)
         self._heartbeat = Heartbeat(self._scheduler, record, options.stuck_after, services.once_threads)
         self._rejoined_at = self._heartbeat.rejoined_at
-        self._router = Router(services, self.id)
+        self._router = RunRouter(services, self.id)
         self._context = WorkerContext(
             services, self._router, self._heartbeat.unbroken_since, self._stand_back
         )
