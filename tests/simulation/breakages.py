@@ -72,9 +72,9 @@ BREAKAGES = {
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=32,
+        seed=29,
     ),
-    "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True"),
+    "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True", seed=1),
     "no-mail-counter": Breakage(
         "every_run_finishes",
         rules._judge_run,
@@ -82,25 +82,25 @@ BREAKAGES = {
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
         seed=28,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=9),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=1),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
         closing._close_call,
         "call.running == Effect.ONCE and not call.request",
         "False",
-        seed=30,
+        seed=47,
     ),
     "unknown-error-trusted": Breakage(
         "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=1
     ),
     "every-value-error-corrects": Breakage(
-        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=106
+        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=1
     ),
     "no-quiet": Breakage(
-        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=57
+        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=10
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=7
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=54
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
@@ -113,102 +113,105 @@ BREAKAGES = {
         "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1
     ),
     "generated-values-compared": Breakage(
-        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=2
+        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=10
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=11
+        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=18
     ),
     "thread-forgets-failed-calls": Breakage(
-        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=58
+        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=27
     ),
     "child-not-told-of-calls": Breakage(
-        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=106
+        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=76
     ),
     "stopped-child-forgotten": Breakage(
         "once_never_repeats",
         closing._close_child,
         "child in log.progress.children.unheard",
         "False",
-        seed=179,
+        seed=161,
     ),
     "key-changes-with-attempt": Breakage(
-        "stable_idempotency_key", ToolCall._attempt, "idempotency_key=key", "idempotency_key=f'{key}{number}'"
+        "stable_idempotency_key",
+        ToolCall._attempt,
+        "idempotency_key=key",
+        "idempotency_key=f'{key}{number}'",
+        seed=17,
     ),
     "messages-not-consumed": Breakage(
         "signals_arrive_once",
         RunLog.take,
         "self._pipeline.buffer_for(0).consume += (message.id,)",
         "pass",
-        seed=3,
+        seed=41,
     ),
     "no-takeover": Breakage(
-        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=0
+        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=4
     ),
-    "lost-claim-kept": Breakage(
-        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=0
-    ),
+    "lost-claim-kept": Breakage("every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass"),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=22
+        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=10
     ),
     "child-starts-past-cancel": Breakage(
-        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=19
+        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=146
     ),
-    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=55),
+    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=58),
     "mail-wakes-an-ended-run": Breakage(
-        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=4
+        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=9
     ),
     "no-approval": Breakage(
-        "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=12
+        "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=1
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", settle.settle, "required=True", "required=False", seed=20
+        "first_decision_stands", settle.settle, "required=True", "required=False", seed=33
     ),
     "no-thread-queue": Breakage(
         "thread_in_order", rules._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=32
+        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=161
     ),
     "children-left-running": Breakage(
-        "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=2
+        "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=9
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
         ModelCall.prepare,
         "log.committed < scope.prompt.last_reply",
         "False",
-        seed=1,
+        seed=12,
     ),
     "ancestors-not-charged": Breakage(
         "spend_reaches_ancestors",
         CommitPipeline._build,
         "self._payers if changes.spend else ()",
         "()",
-        seed=2,
+        seed=6,
     ),
     "tokens-charged-twice": Breakage(
         "nothing_charged_twice",
         MeteredCalls._charge,
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
+        seed=1,
     ),
     "one-child-too-many": Breakage("budget_holds", rules._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
-        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=12
+        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=18
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
-        seed=11,
+        seed=28,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
         rules._deliver,
         "tables.run(commit.tenant, message.run_id)",
         "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
-        seed=1,
+        seed=8,
     ),
     "idempotent-call-taken-as-done": Breakage(
         "no_effect_lost",
@@ -216,7 +219,7 @@ BREAKAGES = {
         "outcome = await self._run_tool(attempt, tool)",
         "outcome = Done(self._arguments['label']) "
         "if self.name == 'put' and self.progress.attempt > 1 else await self._run_tool(attempt, tool)",
-        seed=8,
+        seed=48,
     ),
     "every-run-gets-the-first-turn": Breakage(
         "thread_in_order", rules._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
@@ -226,11 +229,11 @@ BREAKAGES = {
         schedules.fire,
         'for id in data["pending"]:',
         'for id in data["pending"][1:]:',
-        seed=6,
+        seed=4,
     ),
     "chain-not-carried": Breakage("log_is_whole", writer.read_journal, "entries[-1].link", "b''"),
     "values-not-recorded": Breakage(
-        "replay_agrees", Replay.recorded_value, "if name not in values:", "if True:", seed=1
+        "replay_agrees", Replay.recorded_value, "if name not in values:", "if True:", seed=8
     ),
     "cancel-ignored-at-the-end": Breakage(
         "cancel_is_honoured",
@@ -247,31 +250,48 @@ BREAKAGES = {
         seed=8,
     ),
     "sibling-stays-cancelled": Breakage(
-        "resume_reaches_the_tree", ChildOutcome._is_of_an_earlier_try, '"given_up_at" in last', "False"
+        "resume_reaches_the_tree",
+        ChildOutcome._is_of_an_earlier_try,
+        '"given_up_at" in last',
+        "False",
+        seed=57,
     ),
     "compensated-child-goes-on": Breakage(
-        "final_cancel_stands", Finish.commit, "None if self._replay.has_cleaned_up else ", ""
+        "final_cancel_stands", Finish.commit, "None if self._replay.has_cleaned_up else ", "", seed=95
     ),
     "interrupt-in-two-commits": Breakage(
-        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True"
+        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True", seed=7
     ),
     "last-steering-missed": Breakage(
-        "words_heard_once", Finish._go_round_again, "notes.take_steering(log, progress.steps + 1)", "pass"
+        "words_heard_once",
+        Finish._go_round_again,
+        "notes.take_steering(log, progress.steps + 1)",
+        "pass",
+        seed=63,
     ),
     "publication-dropped": Breakage(
         "publication_is_whole",
         topics.take_over,
         "await _spread(store, mine)",
         "await records.remove(mine.key)",
+        seed=227,
     ),
     "erased-thread-still-follows": Breakage(
-        "erasing_is_whole", erasing._clear_later_work, "await store.follows.unfollow(thread, None)", "pass"
+        "erasing_is_whole",
+        erasing._clear_later_work,
+        "await store.follows.unfollow(thread, None)",
+        "pass",
+        seed=32,
     ),
     "no-tombstones": Breakage(
-        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", ""
+        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", "", seed=32
     ),
     "first-worker-blocks": Breakage(
-        "run_finds_its_build", RunRouter.pass_on_or_block, "if others - passed_by - fallbacks:", "if False:"
+        "run_finds_its_build",
+        RunRouter.pass_on_or_block,
+        "if others - passed_by - fallbacks:",
+        "if False:",
+        seed=13,
     ),
     "outage-spends-attempts": Breakage(
         "outage_fails_no_run", model_retries.gives_up, " and now >= failures.since + RATE_LIMITED_SECONDS", ""

@@ -197,7 +197,7 @@ class Connection:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._wal = f"{path.resolve()}-wal"
+        self._wal = f"{os.path.realpath(path)}-wal"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="perdure-sqlite")
         self._db: sqlite3.Connection | None = None
 
