@@ -107,7 +107,7 @@ BREAKAGES = {
         OwnAttempt._over_at,
         "await self._call.scope.services.is_present(progress.worker)",
         "False",
-        seed=270,
+        seed=41,
     ),
     "reworded-retry-let-through": Breakage(
         "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1

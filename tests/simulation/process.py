@@ -32,9 +32,15 @@ class Process:
         if world.rng.random() < danger and (delay := world.rng.choice(DELAYS)):
             await asyncio.sleep(delay * world.rng.random())
 
-    def _suffer(self, fault):
+    async def may_stall(self):
+        """A pause that outlasts the lease and `quiet`. Chance alone seldom puts one just before an effect."""
+        if self.world.strikes("worker", 1):
+            self._suffer("pause", least=2.5)
+            await asyncio.sleep(0)
+
+    def _suffer(self, fault, least=0.2):
         world, loop = self.world, self.world.loop
-        seconds = LEASE * world.rng.uniform(0.2, 3)
+        seconds = LEASE * world.rng.uniform(least, 3)
         world.fault(fault)
         if fault == "partition":
             self.cut_until = loop.now + seconds

@@ -72,6 +72,7 @@ async def _once(ctx: ToolContext, label: str) -> str:
     world = process.world
     attempt = world.checks.tool_begins(ctx, label, once=True)
     await process.passing(2)
+    await process.may_stall()
     if attempt in world.voided:
         raise NotExecuted("That attempt was called off.")
     if world.strikes("tool", 0.2):
