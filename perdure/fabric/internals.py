@@ -29,6 +29,7 @@ from perdure.fabric.storage.store import Data, Store, logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL, STEER
 from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
 from perdure.fabric.views.fleet import STRANDED, Fleet, survey
+from perdure.fabric.views.replay_check import ReplayReport, check_unfinished
 from perdure.fabric.views.stats import Figure, Stats
 from perdure.kernel.agent.extensions import Augment
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -52,6 +53,7 @@ __all__ = [
     "Origin",
     "Overlap",
     "RecordSet",
+    "ReplayReport",
     "Request",
     "RuntimeInternals",
     "Schedule",
@@ -129,6 +131,14 @@ class RuntimeInternals:
 
     async def workers(self) -> Sequence[WorkerRecord]:
         return await self._store.scheduler.workers()
+
+    async def tenants(self) -> list[str]:
+        """As `Runtime.tenants`, for a caller whose right to know has been checked."""
+        return [name async for name in self._store.tenants()]
+
+    async def check_replay(self, tenant: str | None) -> ReplayReport:
+        """Replay the unfinished runs of one tenant or, with None, of all."""
+        return await check_unfinished(self._services, tenant)
 
     async def count(self, caller: Caller) -> None:
         """Count one call against the rates. Raises `Refused`."""

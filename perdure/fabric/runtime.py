@@ -55,18 +55,33 @@ class Runtime:
     """Starts, finds and manages the runs of one tenant. Get one from `perdure.connect`."""
 
     def __init__(
-        self, services: Services, worker: Worker | None, tenant: str = "default", access: Access | None = None
+        self,
+        services: Services,
+        worker: Worker | None,
+        tenant: str | None = None,
+        access: Access | None = None,
     ) -> None:
         self._services = services
         self._store = services.store
         self._worker = worker
-        self._tenant = tenant
+        self._tenant = tenant or DEFAULT_TENANT
+        self._sees_all_tenants = tenant is None
+        """True of the runtime that `connect` gives, and of none that `tenant` or `via` makes from it."""
         self._access = access or Access()
-        self._admission = Admission(services.quotas, tenant, self._access)
+        self._admission = Admission(services.quotas, self._tenant, self._access)
 
     def tenant(self, name: str) -> "Runtime":
         """The same runtime, as one tenant sees it."""
         return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._access)
+
+    async def tenants(self) -> list[str]:
+        """The names of the tenants that have a run, in order."""
+        if not self._sees_all_tenants:
+            raise NotAllowed(
+                "A tenant may not learn of the others. List them on the runtime that connect gave, "
+                "without tenant() or via()."
+            )
+        return [name async for name in self._store.tenants()]
 
     def via(self, transport: str, *, caller: Caller | None = None, shared_threads: bool = False) -> "Runtime":
         """The same runtime for callers from a network, such as "http".

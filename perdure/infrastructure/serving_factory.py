@@ -197,7 +197,7 @@ async def connect(
                 Embedders: lambda: embedders,
                 Clock: lambda: store.clock,
                 BlobStore: lambda: artifacts or store.backend.blobs,
-                Planner: lambda: ThreadPlanner(services),  # opened on first use, when `services` exists
+                Planner: lambda: ThreadPlanner.open(services),  # on first use, when `services` exists
             },
         )
         services = Services(

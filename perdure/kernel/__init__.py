@@ -81,7 +81,7 @@ from perdure.kernel.runtime.commit import (
 from perdure.kernel.runtime.erasure import Attribution, Erasure, tombstone
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess, Meter
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
-from perdure.kernel.runtime.register import FollowGraph, Register, Slip
+from perdure.kernel.runtime.register import FollowGraph, Register, Slip, Timekeeping
 from perdure.kernel.runtime.sealing import Keyring, Sealing, StoreSealer
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import Codec
@@ -220,6 +220,7 @@ __all__ = [
     "Text",
     "TextDelta",
     "ThreadBusy",
+    "Timekeeping",
     "Tool",
     "ToolContext",
     "ToolFailed",

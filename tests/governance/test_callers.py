@@ -136,7 +136,7 @@ AS_BOB = {
     "prune": (lambda rt, its: rt.prune(older_than=0), NotAllowed),
     **{
         name: (lambda rt, its, name=name: getattr(rt, name)(), NotAllowed)
-        for name in ("dead_letters", "health", "verify", "stats", "policies")
+        for name in ("dead_letters", "health", "verify", "stats", "policies", "tenants")
     },
     "run": (lambda rt, its: rt.run(echo, "secret", id="done"), NotAllowed),
     "start": (lambda rt, its: rt.start(echo, "x", caller=ALICE), NotAllowed),

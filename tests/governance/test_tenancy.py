@@ -56,6 +56,7 @@ RUNTIME = {
     "delete": (lambda rt, its: rt.delete(chat, "t"), 0),
     "forget": (lambda rt, its: rt.forget("alice"), 0),
     "prune": (lambda rt, its: rt.prune(older_than=0), 0),
+    "tenants": (lambda rt, its: rt.tenants(), perdure.NotAllowed),
     "health": (lambda rt, its: rt.health(), {}),
     "verify": (lambda rt, its: rt.verify(), Verification(0, 0, ())),
     "stats": (lambda rt, its: counted(rt), (0, 0, 0)),
@@ -165,3 +166,18 @@ async def test_a_second_tenant_sees_and_changes_nothing_of_the_first(connect, cl
 
         assert await everything(owner) == before
         assert await owner.publish("news", "hello") == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"encryption_key": "0123456789abcdef" * 4}], ids=["plain", "sealed"]
+)
+async def test_only_the_runtime_that_connect_gave_lists_the_tenants(connect, monkeypatch, settings):
+    monkeypatch.setattr("perdure.fabric.storage.store.TENANTS_PAGE", 2)
+    async with connect(worker=False, settings=settings) as rt:
+        assert await rt.tenants() == []
+        for name in ("shop", "é", "default", "Zoo", "shop"):
+            await rt.tenant(name).start("chat", "hello")
+        assert await rt.tenants() == ["Zoo", "default", "shop", "é"]
+        for view in (rt.tenant("default"), rt.via("http"), rt.via("http").tenant("default")):
+            with pytest.raises(perdure.NotAllowed, match="without tenant"):
+                await view.tenants()

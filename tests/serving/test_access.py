@@ -65,6 +65,7 @@ def attempts(prefix, approval, question, doubt):
         "schedules.delete": ({"name": "yearly"}, 403, 200),
         "agents.list": ({}, 200, 200),
         "workers.list": ({}, 403, 403),
+        "tenants.list": ({}, 403, 403),
         "stats.get": ({}, 403, 200),
         "me.get": ({}, 200, 200),
         "runs.start": (
@@ -267,6 +268,20 @@ async def test_only_the_default_tenants_owner_is_told_of_the_workers(tmp_path):
         for session, counts in [(ours, {"chat": 1, "payer": 1}), (theirs, {"chat": None})]:
             agents = (await session.call("agents.list"))["items"]
             assert {each["name"]: each.get("workers") for each in agents} == counts
+
+
+async def test_only_the_default_tenants_owner_is_told_of_the_tenants():
+    async with perdure.connect("memory://", worker=False) as rt:
+        await rt.tenant("shop").start("chat", "hello")
+
+        def listed(tenant, trust):
+            session = Gateway(rt).session(Identity(tenant, perdure.Caller("somebody", trust)), "http")
+            return session.call("tenants.list")
+
+        assert await listed("default", "owner") == {"items": ["shop"]}
+        for stranger in [("shop", "owner"), ("default", "user")]:
+            with pytest.raises(perdure.NotAllowed):
+                await listed(*stranger)
 
 
 async def test_callers_whose_names_begin_alike_have_separate_threads(site):

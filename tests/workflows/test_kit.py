@@ -83,3 +83,17 @@ async def test_check_replay_names_the_runs_that_a_deploy_would_block(connect):
         await run.cancel()
         await settle(rt)
         assert await check_replay(run) == 1
+
+
+async def test_check_replay_covers_every_tenant_unless_one_is_chosen(connect):
+    async with connect(billing(1)) as rt, connect(worker=False) as client:
+        for tenant in ("acme", "shop"):
+            await rt.tenant(tenant).start("bill", id="B-1")
+        await settle(rt)
+        assert await check_replay(rt) == 2
+        assert await check_replay(rt.tenant("shop")) == 1
+        assert await check_replay(rt.tenant("default"), billing(2)) == 0
+        with pytest.raises(AssertionError, match=r"B-1.*tenant acme.*\n.*B-1.*tenant shop"):
+            await check_replay(client, billing(2))
+        with pytest.raises(ConfigError, match="no code to check"):
+            await check_replay(client)

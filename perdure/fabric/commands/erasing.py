@@ -38,7 +38,7 @@ async def delete(services: Services, thread: AgentId) -> int:
     newest = await store.runs.find(thread.tenant, agent=thread.name, thread=thread.key, limit=1)
     key = new_id()
     intent = {"agent": thread.name, "thread": thread.key, "runs": [run.id for run in newest]}
-    await records.put(key, intent, None, store.clock.now() + GRACE)
+    await records.put(key, intent, None, await store.database_time() + GRACE)
     erased = await erase(services, thread)
     if erased is not None:
         await _clear_later_work(store, thread)

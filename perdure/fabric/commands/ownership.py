@@ -111,7 +111,7 @@ async def writing(store: Store, thread: AgentId, caller: Caller, privacy: Privac
     records = RecordSet(store, thread.tenant, RESERVATIONS)
     key = store.codec.digest([thread.name, thread.key])
     mine = {"by": store.codec.digest([caller.id] if privacy is Privacy.PRIVATE else [])}
-    while not await records.put(key, mine, None, store.clock.now() + RESERVED_FOR):
+    while not await records.put(key, mine, None, await store.database_time() + RESERVED_FOR):
         if held := await records.get(key):
             if store.codec.decode(held.data) != mine:
                 raise _refusal(thread, caller)

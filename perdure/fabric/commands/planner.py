@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Self
 from weakref import WeakValueDictionary
 
 from perdure.fabric.commands import schedules
@@ -45,8 +46,13 @@ class ThreadPlanner:
         # One run has a thread at a time, so only its own calls can race for the thread's last place.
         self._locks: WeakValueDictionary[AgentId, asyncio.Lock] = WeakValueDictionary()
 
+    @classmethod
+    async def open(cls, services: Services) -> Self:
+        await services.store.database_time()  # `now` cannot wait for the first reading
+        return cls(services)
+
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._store.clock.now(), UTC)
+        return datetime.fromtimestamp(self._store.database_clock.now(), UTC)
 
     def _records(self, meta: RunMeta) -> RecordSet:
         return RecordSet(self._store, meta.tenant, schedules.SHELF)
@@ -80,10 +86,11 @@ class ThreadPlanner:
                 old = self._changeable(meta, slip) if slip else {"pending": [], "last": None}
                 if old.get("key") == key:
                     return _plan(plan.name, old)
-                data = {**old, **new, "next": _first_time(plan, store.clock.now(), interval)}
+                now = await store.database_time()
+                data = {**old, **new, "next": _first_time(plan, now, interval)}
                 if not slip and len(slips) >= limit:
                     raise InvalidInput(f"This thread may have only {limit} schedules. Remove one first.")
-                due = store.clock.now() if data["pending"] else data["next"]
+                due = now if data["pending"] else data["next"]
                 if await records.put(slip.key if slip else unnamed, data, slip, due):
                     return _plan(plan.name, data)
 

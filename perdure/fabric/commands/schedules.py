@@ -7,6 +7,8 @@ compare-and-set, so one worker wins.
 2. The winner starts those runs. Each id holds its due time, so starting it again starts nothing.
 3. The winner clears `pending`. If it dies first, the record comes due again after `GRACE`, and another
 worker goes on from step 2.
+
+All times are the database's (see `storage/database_clock.py`).
 """
 
 import hashlib
@@ -22,6 +24,7 @@ from perdure.fabric.commands.origin import Origin, renewed
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
 from perdure.fabric.commands.starting import Start
 from perdure.fabric.log.events import RunStarted
+from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger
@@ -40,6 +43,9 @@ OWN = "~thread/"
 
 CATCH_UP = 1000
 """The most missed times that are made up for. Their ids are all stored in the schedule's record."""
+
+CLOCK_SLACK = 60
+"""The seconds by which a clock may have been ahead before what it has written is taken for wrong."""
 
 
 class Overlap(StrEnum):
@@ -99,7 +105,7 @@ async def upsert(
     if name.startswith(OWN):
         raise InvalidInput(f"Names that begin with {OWN} are for agents' own schedules. Choose another.")
     records = RecordSet(store, tenant, SHELF)
-    following = first_time(cron, tz, store.clock.now())
+    first_time(cron, tz, await store.database_time())  # a bad line is refused before anything else
     thread = asked.thread or (f"schedule:{name}" if overlap is Overlap.QUEUE else None)
     run = {
         "agent": asked.agent,
@@ -122,9 +128,37 @@ async def upsert(
         # An application that declares its schedules at each start must not lose the times that it missed.
         same = (old.get("cron"), old.get("tz")) == (cron, tz)
         data = {**old, "run": run, "cron": cron, "tz": tz, "overlap": overlap, "catch_up": catch_up}
-        data["next"] = old["next"] if same else following
-        if await records.put(name, data, slip, store.clock.now() if data["pending"] else data["next"]):
+        now = await store.database_time()
+        data["next"] = _sound_next(old, now) if same else first_time(cron, tz, now)
+        if await records.put(name, data, slip, now if data["pending"] else data["next"]):
             return
+
+
+def _sound_next(data: Data, now: float) -> float | None:
+    """The schedule's next time, unless that is later than a right clock could have made it."""
+    stored: float | None = data["next"]
+    if data["cron"] is None:
+        return stored
+    cron = Cron(data["cron"], data["tz"])
+    latest = cron.next(now + data.get("interval", 0) + CLOCK_SLACK)
+    if latest is not None and (stored is None or stored > latest):
+        return cron.next(now)
+    return stored
+
+
+async def bring_back(store: Store, slip: Slip) -> None:
+    """Have a schedule go on from now, if a clock that was ahead has put it off."""
+    data = store.codec.decode(slip.data)
+    now = await store.database_time()
+    following = _sound_next(data, now)
+    due = now if data["pending"] else following
+    if due is None or slip.due is None or slip.due <= max(due, now + CLOCK_SLACK):
+        return
+    if await RecordSet(store, slip.tenant, SHELF).put(slip.key, {**data, "next": following}, slip, due):
+        logger.warning(
+            "Schedule %s of tenant %s goes on from now. A clock that was ahead had put it off until %s.",
+            *(slip.key, slip.tenant, moment(slip.due)),
+        )
 
 
 async def find(store: Store, tenant: str, prefix: str = "", user: Caller | None = None) -> list[Schedule]:
@@ -200,9 +234,10 @@ async def fire(services: Services, slip: Slip) -> None:
             )
         return
     data = _with_origin(data, origin)
+    now = await store.database_time()
     if not data["pending"]:
-        data = await _with_due_runs(store, slip, data)
-    mine = await records.put(name, data, slip, store.clock.now() + GRACE if data["pending"] else data["next"])
+        data = await _with_due_runs(store, slip, data, now)
+    mine = await records.put(name, data, slip, now + GRACE if data["pending"] else data["next"])
     if mine and data["pending"]:
         run = data["run"]
         last = data["last"]
@@ -217,11 +252,10 @@ async def fire(services: Services, slip: Slip) -> None:
             await records.put(name, {**data, "pending": [], "last": last}, mine, data["next"])
 
 
-async def _with_due_runs(store: Store, slip: Slip, data: Data) -> Data:
+async def _with_due_runs(store: Store, slip: Slip, data: Data, now: float) -> Data:
     """The schedule with the ids of the runs that are due now, and with its next time."""
     if data["cron"] is None:
         return {**data, "pending": [data["once_id"]], "next": None}
-    now = store.clock.now()
     cron = Cron(data["cron"], data["tz"])
     times = cron.latest(CATCH_UP if data["catch_up"] else 1, data["next"], now)
     if data["overlap"] == Overlap.SKIP and data["last"]:
@@ -240,7 +274,8 @@ async def _start(services: Services, tenant: str, id: str, run: Data) -> str | N
     data = {**run["data"], "caller": stored_caller(run["data"]["caller"])}
     asked = Start(id, run["agent"], run["thread"], cast(RunStarted, data), Busy(run["busy"]), run["priority"])
     try:
-        started = await starting.start(services.store, tenant, asked)
+        # Dated by a clock that is ahead, the run would wait behind all others, and hold up the next times.
+        started = await starting.start(services.store.on_database_clock(), tenant, asked)
     except Conflict:  # that time has had its run, from the schedule as it was before
         return id
     except (ThreadBusy, NotAllowed) as error:

@@ -30,7 +30,8 @@ async def publish(store: Store, topic: TopicId, payload: Any, id: str, caller: C
     # A payload that fits the slip and not a run would be tried for ever.
     for each in (data, _start_for(store, AgentId(topic.tenant, "", ""), data, caller).data):
         store.codec.encode(each, "The payload")
-    slip = await RecordSet(store, topic.tenant, SHELF).put(new_id(), data, None, store.clock.now() + GRACE)
+    due = await store.database_time() + GRACE
+    slip = await RecordSet(store, topic.tenant, SHELF).put(new_id(), data, None, due)
     assert slip is not None
     return await _spread(store, slip)
 
@@ -39,7 +40,7 @@ async def take_over(store: Store, slip: Slip) -> None:
     """Finish a publication whose publisher has gone quiet, unless another worker is first."""
     records = RecordSet(store, slip.tenant, SHELF)
     data = store.codec.decode(slip.data)
-    if mine := await records.put(slip.key, data, slip, store.clock.now() + GRACE):
+    if mine := await records.put(slip.key, data, slip, await store.database_time() + GRACE):
         await _spread(store, mine)
 
 
@@ -58,7 +59,8 @@ async def _spread(store: Store, slip: Slip) -> int:
             await records.remove(slip.key)
             return reached
         after = page[-1]
-        slip = await records.put(slip.key, {**data, "after": after}, slip, store.clock.now() + GRACE) or slip
+        due = await store.database_time() + GRACE
+        slip = await records.put(slip.key, {**data, "after": after}, slip, due) or slip
 
 
 async def _deliver(store: Store, follower: AgentId, data: Data) -> None:

@@ -1,8 +1,8 @@
 """Small versioned records, which the kernel calls slips: schedules, tokens, publications under way.
 
 A write names the version that it replaces, so of two writers one wins. A record may have a time at which it
-is due, and a worker then acts on it (see `workers/maintenance.py`). A constant named `SHELF` is the value
-of the kernel's `Slip.shelf` for one kind of record.
+is due by `Store.database_time`, and a worker then acts on it (see `workers/maintenance.py`). A constant named
+`SHELF` is the value of the kernel's `Slip.shelf` for one kind of record.
 """
 
 from collections.abc import AsyncIterator

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 from perdure.fabric.storage.committer import Committer
+from perdure.fabric.storage.database_clock import DatabaseClock
 from perdure.fabric.storage.hash_chain import HashChain, blob_reference
 from perdure.fabric.storage.hints import HintBus
 from perdure.fabric.storage.retry import CLIENT_RETRY_SECONDS, FOREVER, retrying
@@ -47,6 +48,9 @@ logger = logging.getLogger("perdure")
 
 PAGE = 200
 """The events that one read gives. At most 13 MB, as larger events lie in the blob store."""
+
+TENANTS_PAGE = 1000
+"""The tenants that one read gives. Each costs one look into an index, however many runs it has."""
 
 INLINE_BYTES = 64 * 1024
 """A larger event goes to the blob store, and the log keeps its key."""
@@ -90,6 +94,7 @@ class Store:
         self.backend = backend
         self.codec = codec
         self.clock = clock
+        self.database_clock = DatabaseClock(backend.register, clock)
         self.chain = chain
         self.telemetry = telemetry
         self.hints = HintBus(backend.notifier, poll)
@@ -131,6 +136,25 @@ class Store:
                 "Implement perdure.kernel.Erasure, or use a built-in backend."
             )
         return self.erasure
+
+    async def database_time(self) -> float:
+        """The time from which a record's `due` must be counted."""
+        return await self.retrying(self.database_clock.read)
+
+    def on_database_clock(self) -> "Store":
+        """The same store, dating what it writes by the database's clock, once that has been read."""
+        store = copy(self)
+        store.clock = self.database_clock
+        return store
+
+    async def tenants(self) -> AsyncIterator[str]:
+        """The tenants that have a run, in order."""
+        erasure = self.need_erasure("Listing the tenants")
+        after = ""
+        while page := await erasure.tenants(after, TENANTS_PAGE):
+            for tenant in page:
+                yield tenant
+            after = page[-1]
 
     async def close(self) -> None:
         self.hints.close()

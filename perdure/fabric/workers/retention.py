@@ -8,9 +8,6 @@ from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
 from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import Unavailable
 
-PAGE = 1000
-"""The tenants that are listed at a time, which bounds the memory of a pass."""
-
 PASSES = 10
 LONGEST_PAUSE = 3600
 """A pass reads every run's row, so there are only `PASSES` in each span of retention, or one an hour if
@@ -29,7 +26,7 @@ class Retention:
         self._services = services
         self._store = services.store
         self._seconds = seconds
-        self._erasure = self._store.need_erasure("The setting retention")
+        self._store.need_erasure("The setting retention")
         self._records = RecordSet(self._store, EVERY_TENANT, "retention")
         self._pause = min(seconds / PASSES, LONGEST_PAUSE)
         self._next_pass = 0.0
@@ -62,11 +59,8 @@ class Retention:
         return await self._records.put(_LAST_PASS, {"at": now}, slip) is not None
 
     async def _prune(self, before: float) -> None:
-        after = ""
-        while tenants := await self._erasure.tenants(after, PAGE):
-            for tenant in tenants:
-                try:
-                    await erasing.prune(self._services, tenant, before)
-                except Exception as error:  # one tenant's trouble must not keep the data of the others
-                    logger.error("Tenant %s cannot be pruned: %s", tenant, self._services.error_text(error))
-            after = tenants[-1]
+        async for tenant in self._store.tenants():
+            try:
+                await erasing.prune(self._services, tenant, before)
+            except Exception as error:  # one tenant's trouble must not keep the data of the others
+                logger.error("Tenant %s cannot be pruned: %s", tenant, self._services.error_text(error))

@@ -39,7 +39,7 @@ from perdure.kernel.runtime.backend import (
 )
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, WorkerRecord
-from perdure.kernel.runtime.register import Register, Slip
+from perdure.kernel.runtime.register import Register, Slip, Timekeeping
 from perdure.kernel.storage.history import Entry, HistoryEntry, HistoryProvider
 
 logger = logging.getLogger("perdure")
@@ -257,10 +257,11 @@ def _leases(keys: Keys, leases: Sequence[Lease]) -> list[Lease]:
     ]
 
 
-@dataclass
 class SealedRegister:
-    _inner: Register
-    _keyring: LiveKeyring
+    def __init__(self, inner: Register, keyring: LiveKeyring) -> None:
+        self._inner = inner
+        self._keyring = keyring
+        self.now = getattr(inner, "now", None)
 
     async def get(self, tenant: str, shelf: str, key: str) -> Slip | None:
         reading = self._inner.get(tenant, shelf, key)
@@ -274,6 +275,9 @@ class SealedRegister:
 
     async def due(self, now: float, limit: int) -> Sequence[Slip]:
         return await self._keyring.read(self._inner.due(now, limit), _undamaged)
+
+    async def upcoming(self, after: tuple[float, str, str, str], limit: int) -> Sequence[Slip]:
+        return await self._keyring.read(cast(Timekeeping, self._inner).upcoming(after, limit), _undamaged)
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
         return await self._keyring.write(

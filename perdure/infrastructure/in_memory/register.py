@@ -1,5 +1,6 @@
 """Followers, small versioned records and counters, in dicts. No method awaits, so each is a transaction."""
 
+import time
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from functools import partial
@@ -59,6 +60,14 @@ class InMemoryRegister:
     async def due(self, now: float, limit: int) -> Sequence[Slip]:
         timers = takewhile(lambda timer: timer[0] <= now, self._timers)
         return [self._shelves[tenant, shelf][key] for _, tenant, shelf, key in islice(timers, limit)]
+
+    async def now(self) -> float:
+        return time.time()
+
+    async def upcoming(self, after: tuple[float, str, str, str], limit: int) -> Sequence[Slip]:
+        first = bisect_right(self._timers, after)
+        timers = self._timers[first : first + limit]
+        return [self._shelves[tenant, shelf][key] for _, tenant, shelf, key in timers]
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
         self._sealing.admit([slip.data])

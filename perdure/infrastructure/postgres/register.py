@@ -58,6 +58,14 @@ class PostgresRegister:
         sql = f"{_SLIPS} WHERE due <= $1 ORDER BY due, tenant, shelf, key LIMIT $2"
         return [Slip(*row) for row in await self._pool.rows(sql, now, limit)]
 
+    async def now(self) -> float:
+        return float((await self._pool.rows("SELECT extract(epoch FROM clock_timestamp())::float8"))[0][0])
+
+    async def upcoming(self, after: tuple[float, str, str, str], limit: int) -> Sequence[Slip]:
+        sql = f"""{_SLIPS} WHERE due IS NOT NULL AND (due, tenant, shelf, key) > ($1, $2, $3, $4)
+            ORDER BY due, tenant, shelf, key LIMIT $5"""
+        return [Slip(*row) for row in await self._pool.rows(sql, *after, limit)]
+
     async def put(self, slip: Slip, replacing: str | None) -> bool:
         sql = "SELECT perdure.put_slip($1, $2, $3, $4, $5, $6, $7)"
         values = slip.tenant, slip.shelf, slip.key, slip.stamp, slip.data, slip.due

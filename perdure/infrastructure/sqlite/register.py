@@ -1,6 +1,7 @@
 """Followers, small versioned records and counters, in the SQLite file."""
 
 import sqlite3
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +60,14 @@ class SqliteRegister:
     async def due(self, now: float, limit: int) -> Sequence[Slip]:
         sql = f"{_SLIPS} WHERE due <= ? ORDER BY due, tenant, shelf, key LIMIT ?"
         return [Slip(*row) for row in await self._reader.rows(sql, now, limit)]
+
+    async def now(self) -> float:
+        return time.time()  # all who share the file are on this machine
+
+    async def upcoming(self, after: tuple[float, str, str, str], limit: int) -> Sequence[Slip]:
+        sql = f"""{_SLIPS} WHERE due IS NOT NULL AND (due, tenant, shelf, key) > (?, ?, ?, ?)
+            ORDER BY due, tenant, shelf, key LIMIT ?"""
+        return [Slip(*row) for row in await self._reader.rows(sql, *after, limit)]
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
         def swap(db: sqlite3.Connection) -> bool:

@@ -37,7 +37,7 @@ from perdure.kernel.storage.history import Entry, HistoryProvider
 
 
 class Clock(Protocol):
-    """The time of events and timers. Leases go by the database's clock instead."""
+    """The time of events and timers. Leases and schedules go by the database's clock instead."""
 
     def now(self) -> float:
         """Seconds since 1970."""

@@ -55,3 +55,16 @@ class Register(Protocol):
 
     async def remove(self, tenant: str, shelf: str, key: str, stamp: str | None) -> bool:
         """Remove the record if it has that stamp, or any stamp with None. Returns whether one was removed."""
+
+
+class Timekeeping(Protocol):
+    """A `Register` that also tells the time, so that all processes agree on what is due.
+
+    Without it each goes by its own clock, and one that is ahead puts every schedule off.
+    """
+
+    async def now(self) -> float:
+        """Seconds since 1970, by the database's clock."""
+
+    async def upcoming(self, after: tuple[float, str, str, str], limit: int) -> Sequence[Slip]:
+        """Up to `limit` records in the order of `due`, after this time, tenant, shelf and key."""

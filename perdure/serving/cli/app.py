@@ -12,6 +12,7 @@ import typer
 from perdure.serving.cli import exits, terminal
 from perdure.serving.cli.commands import policies
 from perdure.serving.cli.commands.chat import chat
+from perdure.serving.cli.commands.check_replay import check_replay
 from perdure.serving.cli.commands.control import cancel, resume, signal
 from perdure.serving.cli.commands.copy import copy
 from perdure.serving.cli.commands.demo import demo
@@ -24,6 +25,7 @@ from perdure.serving.cli.commands.serve import serve
 from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
 from perdure.serving.cli.commands.show import show
 from perdure.serving.cli.commands.stats import stats
+from perdure.serving.cli.commands.tenants import tenants
 from perdure.serving.cli.commands.token import issue, listed, revoke
 from perdure.serving.cli.commands.upkeep import forget, migrate, prune, restored
 from perdure.serving.cli.commands.verify import verify
@@ -32,10 +34,10 @@ from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, chat, worker, serve),
-    *(runs, show, requests, verify, stats),
+    *(runs, show, requests, verify, stats, tenants),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
-    *(migrate, copy, restored, rekey, prune, forget, doctor),
+    *(migrate, copy, restored, rekey, prune, forget, doctor, check_replay),
     init,
 ]
 """The commands, in the order of the help. Each gives an `Exit`, or None for success, and may be async."""

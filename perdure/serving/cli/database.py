@@ -23,10 +23,16 @@ class Database:
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Runtime]:
-        """A runtime that executes nothing, on a database that is already there."""
+        """The tenant's runtime, which executes nothing, on a database that is already there."""
+        async with self.client_of_all_tenants() as rt:
+            yield rt.tenant(self.tenant)
+
+    @asynccontextmanager
+    async def client_of_all_tenants(self) -> AsyncIterator[Runtime]:
+        """As `client`, but `tenants()` lists the tenants, and `tenant(name)` gives each one's runtime."""
         self.check_exists()
         async with connect(self.url, worker=False) as rt:
-            yield rt.tenant(self.tenant)
+            yield rt
 
     @asynccontextmanager
     async def worker(self, app: App, **options: Any) -> AsyncIterator[Runtime]:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -149,9 +148,9 @@ async def _database(
             yield finding
         for finding in _fleet(await survey(backend)):
             yield finding
-        for finding in [*await _dead_letters(backend, tenant), *await _overdue(backend)]:
-            yield finding
         async with factory.open_store(backend, settings) as store:
+            for finding in [*await _dead_letters(backend, tenant), *await _overdue(store)]:
+                yield finding
             async for finding in _policies(store, apps):
                 yield finding
 
@@ -182,8 +181,8 @@ async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
     return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
 
 
-async def _overdue(backend: Backend) -> list[Finding]:
-    due = await backend.register.due(time.time() - OVERDUE_SECONDS, MAX_LISTED)
+async def _overdue(store: Store) -> list[Finding]:
+    due = await store.register.due(await store.database_time() - OVERDUE_SECONDS, MAX_LISTED)
     late = [slip for slip in due if slip.shelf == schedules.SHELF]
     details = [
         f"{_of_tenant(slip.key, slip.tenant)} was due at {wording.moment(slip.due or 0)}. Start a worker."

@@ -42,7 +42,7 @@ class CallerScope:
         self.is_operator = self.is_owner and self.tenant == DEFAULT_TENANT
         """Whether this is the default tenant's owner, who runs the service.
 
-        Only they see workers, which serve every tenant and whose ids name hosts.
+        Only they see the other tenants, and workers, which serve every tenant and whose ids name hosts.
         """
         self._allowlist = allowlist
         self.aliases = aliases

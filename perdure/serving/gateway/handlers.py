@@ -39,6 +39,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "schedules.delete": service.schedules_delete,
     "agents.list": service.agents_list,
     "workers.list": service.workers_list,
+    "tenants.list": service.tenants_list,
     "stats.get": service.stats_get,
     "me.get": service.me_get,
 }

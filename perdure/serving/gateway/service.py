@@ -95,6 +95,12 @@ async def workers_list(scope: CallerScope, _: params.Params) -> Json:
     return {"items": plain(await scope.internals.workers())}
 
 
+async def tenants_list(scope: CallerScope, _: params.Params) -> Json:
+    if not scope.is_operator:
+        raise NotAllowed("Only the default tenant's owner may list the tenants.")
+    return {"items": await scope.internals.tenants()}
+
+
 async def stats_get(scope: CallerScope, asked: params.Figures) -> Json:
     return dict(plain(await scope.rt.stats(since=asked.since, agent=asked.agent)))
 

@@ -79,6 +79,8 @@ METHODS = {each.name: each for each in [
            "List the agents that you can start"),
     Method("workers.list", "GET", "/workers", _OWNER, p.Params, r.Items[r.Worker],
            "List the live workers, for the default tenant's owner"),
+    Method("tenants.list", "GET", "/tenants", _OWNER, p.Params, r.Items[str],
+           "List the tenants that have a run, for the default tenant's owner"),
     Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
     Method("me.get", "GET", "/me", _ALL, p.Params, r.Me, "Say who you are"),
 ]}

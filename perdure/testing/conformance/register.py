@@ -1,10 +1,13 @@
 """`Register`."""
 
 import asyncio
+import time
 from dataclasses import replace
+from typing import cast
+from unittest import SkipTest
 
 from perdure.kernel.runtime.backend import Backend
-from perdure.kernel.runtime.register import Slip
+from perdure.kernel.runtime.register import Slip, Timekeeping
 from perdure.testing.conformance.driver import (
     ALL,
     NOW,
@@ -16,7 +19,26 @@ FIRST = Slip(*PLACE, "first", b"1", NOW)
 SECOND = Slip(*PLACE, "second", b"2")
 
 
+def _timekeeping(backend: Backend) -> Timekeeping:
+    if getattr(backend.register, "now", None) is None:
+        raise SkipTest("This register does not tell the time.")
+    return cast(Timekeeping, backend.register)
+
+
 class RegisterChecks:
+    async def test_the_time_is_in_seconds_since_1970(self, backend: Backend) -> None:
+        # An hour allows for a server whose clock differs from this machine's.
+        assert abs(await _timekeeping(backend).now() - time.time()) < 3600
+
+    async def test_upcoming_slips_come_in_pages_by_time_and_place(self, backend: Backend) -> None:
+        register = _timekeeping(backend)
+        places = [(NOW, "z", "a"), (NOW + 1, "Z", "b"), (NOW + 1, "a", "a"), (NOW + 1, "a", "b")]
+        slips = [Slip(tenant, "shelf", key, "stamp", b"1", due) for due, tenant, key in places]
+        for slip in [SECOND, *reversed(slips)]:
+            await backend.register.put(slip, None)
+        assert list(await register.upcoming((NOW, "", "", ""), 3)) == slips[:3]
+        assert list(await register.upcoming((NOW + 1, "a", "shelf", "a"), ALL)) == slips[3:]
+
     async def test_a_slip_is_kept_as_it_is_and_only_in_its_place(self, backend: Backend) -> None:
         for key, data in zip(NAMES, BYTES, strict=False):
             slip = replace(FIRST, key=key, data=data)

@@ -1,5 +1,6 @@
 """`perdure migrate`, `restored`, `prune` and `forget`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -50,7 +51,9 @@ async def restored(url: Url = None, as_json: Json = False) -> None:
         out.json({"runs": held})
     else:
         out.say(f"Held {wording.count(held, 'unfinished run')}, over all tenants.")
-        err.say(f"Start the workers. `{database.command('requests')}` lists the doubts as they come.")
+        listing = replace(database, tenant="NAME").command("requests")
+        err.say(f"Start the workers. `{listing}` lists a tenant's doubts as they come.")
+        err.say(f"`{database.command('tenants')}` names the tenants.")
 
 
 async def prune(
