@@ -11,13 +11,6 @@ from perdure.kernel.runtime.erasure import Attribution
 ERASE_TIMEOUT = 3600
 """A thread goes in one statement, however long it is, so that statement gets more time than others."""
 
-_TENANTS = """WITH RECURSIVE found(tenant) AS (
-        SELECT min(tenant) FROM perdure.runs WHERE tenant > $1
-        UNION ALL
-        SELECT (SELECT min(tenant) FROM perdure.runs WHERE runs.tenant > found.tenant)
-        FROM found WHERE tenant IS NOT NULL
-    ) SELECT tenant FROM found WHERE tenant IS NOT NULL LIMIT $2"""
-
 
 @dataclass
 class PostgresErasure:
@@ -50,7 +43,10 @@ class PostgresErasure:
         return {digest for (digest,) in await self._pool.rows(sql, tenant, list(digests))}
 
     async def tenants(self, after: str, limit: int) -> Sequence[str]:
-        return [tenant for (tenant,) in await self._pool.rows(_TENANTS, after, limit)]
+        return [
+            tenant
+            for (tenant,) in await self._pool.rows("SELECT * FROM perdure.tenants($1, $2)", after, limit)
+        ]
 
     async def clear(self, tenant: str, space: str, scope: str) -> None:
         sql = "SELECT perdure.clear_stores($1, $2, $3)"

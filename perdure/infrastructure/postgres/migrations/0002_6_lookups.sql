@@ -149,3 +149,14 @@ LANGUAGE plpgsql STABLE SET enable_sort = off AS $$ BEGIN
         ORDER BY lineage[1] OFFSET 0
     ) child WHERE (child.agent, child.thread) <> (_agent, _thread);
 END $$;
+
+-- Erasure.tenants. It steps from one tenant to the next in an index, and reads none of their other runs.
+CREATE FUNCTION perdure.tenants(after_name text, _limit bigint) RETURNS SETOF text LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$ BEGIN
+    WHILE _limit > 0 LOOP
+        SELECT tenant INTO after_name FROM perdure.runs WHERE tenant > after_name ORDER BY tenant LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        RETURN NEXT after_name;
+        _limit := _limit - 1;
+    END LOOP;
+END $$;
