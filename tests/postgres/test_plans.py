@@ -257,3 +257,16 @@ async def test_waking_a_backlog_reads_no_more_than_it_wakes(url, sql):
     found, scanned = await reads(sql, claim)
     assert [row[0] for row in found] == ["default", "quiet"]
     assert sum(scanned.values()) < 5 * 500, scanned
+
+
+async def test_listing_the_tenants_reads_one_run_of_each(url, sql):
+    listing = "SELECT * FROM perdure.tenants('', 1000)"
+    async with perdure.connect(url, worker=False) as rt:
+        await rt.tenant("acme").start("parrot", "hi")
+    await sql.execute("ALTER TABLE perdure.runs SET (autovacuum_enabled = off); ANALYZE perdure.runs")
+    for _ in range(10):  # so that this connection's plan is made for a table of one run
+        await sql.fetch(listing)
+    await sql.execute(PARKED.replace("100000", "1000"))
+    found, scanned = await reads(sql, listing)
+    assert [row[0] for row in found] == ["acme", "default"]
+    assert sum(scanned.values()) < 10
