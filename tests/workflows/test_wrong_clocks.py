@@ -136,3 +136,12 @@ async def test_a_backend_that_tells_no_time_goes_by_the_workers_clock():
     async with perdure.connect(backend, agents=[job], clock=Wrong(YEARS)) as rt:
         await rt.schedule("seldom", job, cron=YEARLY)
         assert (await next_times(rt))[0] > now() + YEARS
+
+
+async def test_a_worker_whose_clock_is_ahead_prunes_nothing_early():
+    backend = InMemoryBackend()
+    async with perdure.connect(backend, agents=[job]) as rt:
+        await rt.run(job, id="recent")
+    async with perdure.connect(backend, agents=[job], clock=Wrong(YEARS), settings={"retention": 3600}) as rt:
+        await settle(rt)
+        assert [each.id for each in await rt.runs()] == ["recent"]
