@@ -142,6 +142,6 @@ async def test_a_worker_whose_clock_is_ahead_prunes_nothing_early():
     backend = InMemoryBackend()
     async with perdure.connect(backend, agents=[job]) as rt:
         await rt.run(job, id="recent")
-    async with perdure.connect(backend, agents=[job], clock=Wrong(YEARS), settings={"retention": 3600}) as rt:
+    async with perdure.connect(backend, agents=[job], clock=Wrong(YEARS), settings={"retention": "1h"}) as rt:
         await settle(rt)
         assert [each.id for each in await rt.runs()] == ["recent"]
