@@ -6,11 +6,9 @@ with `limits.models`. This fails unless every run completes, and the second has 
 
 import argparse
 import asyncio
-import json
 import logging
 import multiprocessing
 import os
-import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -19,6 +17,7 @@ from multiprocessing.synchronize import Event
 from typing import Any
 
 import perdure
+from benchmarks import chat_server
 from benchmarks.workflows import fresh
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
 
@@ -27,16 +26,6 @@ MODEL = "limited"
 WORKERS = 2
 TIMEOUT = 600
 """The seconds after which a batch counts as stuck."""
-
-_CHUNKS = [
-    {"choices": [{"delta": {"content": "Done."}, "finish_reason": "stop"}]},
-    {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 2}},
-]
-_REPLY = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in _CHUNKS) + "data: [DONE]\n\n"
-
-
-def _response(status: str, header: str, body: str) -> bytes:
-    return f"HTTP/1.1 {status}\r\n{header}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
 class Provider:
@@ -48,33 +37,21 @@ class Provider:
         self.refused = 0
         self._latest: deque[float] = deque(maxlen=rate)
 
-    async def talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                length = re.search(rb"(?i)content-length: *(\d+)", await reader.readuntil(b"\r\n\r\n"))
-                await reader.readexactly(int(length[1]) if length else 0)
-                writer.write(self._answer())
-        writer.close()
-
-    def _answer(self) -> bytes:
+    async def answer(self, request: bytes) -> bytes:
         now = time.monotonic()
         if len(self._latest) == self._latest.maxlen and now < self._latest[0] + 1:
             self.refused += 1
-            return _response("429 Too Many Requests", "Retry-After: 1", "Slow down.")
+            return chat_server.response("429 Too Many Requests", "Retry-After: 1", "Slow down.")
         self._latest.append(now)
         self.served += 1
-        return _response("200 OK", "Content-Type: text/event-stream", _REPLY)
+        return chat_server.reply(content="Done.")
 
 
 @asynccontextmanager
 async def limited_provider(rate: int) -> AsyncIterator[Provider]:
     provider = Provider(rate)
-    server = await asyncio.start_server(provider.talk, "127.0.0.1", 0, backlog=4096)
-    provider.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-    try:
+    async with chat_server.serving(provider.answer) as provider.url:
         yield provider
-    finally:
-        server.close()
 
 
 def with_limit(per_second: int) -> dict[str, Any]:

@@ -108,7 +108,8 @@ def test_the_soaks_audit_finds_what_was_lost_or_repeated(tmp_path):
     assert ledger.audit({**dict.fromkeys(range(6), "r"), 6: None}) == ([3, 4, 5, 6], [1, 2])
 
 
-def test_a_soak_fails_with_no_faults_or_with_growing_memory():
-    assert shortfalls(5, [60, 70, 80, 81]) == []
-    assert "No fault" in shortfalls(0, [80])[0]
-    assert "Memory grew" in shortfalls(5, [80, 80, 80, 90])[0]
+def test_a_soak_fails_if_a_fault_did_not_happen_or_memory_grew():
+    assert shortfalls({"SIGKILL": 5}, [], [60, 70, 80, 81]) == []
+    assert "Never happened: provider down." in shortfalls({"SIGKILL": 5, "provider down": 0}, [], [80])[0]
+    assert "its effect: SIGKILL" in shortfalls({"SIGKILL": 5}, ["SIGKILL"], [80])[0]
+    assert "Memory grew" in shortfalls({"SIGKILL": 5}, [], [80, 80, 80, 90])[0]

@@ -8,18 +8,22 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import perdure
+from benchmarks import chat_server
+from benchmarks.soak.cluster import Cluster
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.ledger import Ledger
+from benchmarks.soak.provider import Provider
 from benchmarks.soak.shop import agent_for
+from benchmarks.soak.workers import Workers
 from perdure import AlreadySettled, Request, Runtime, Unavailable
-from tests.support.servers import Postgres, Redis
+from tests.support.servers import Redis
 
 T = TypeVar("T")
 
@@ -43,18 +47,18 @@ async def insisting(ask: Callable[[], Awaitable[T]]) -> T:
 class Soak:
     def __init__(self, rt: Runtime, faults: Faults, ledger: Ledger) -> None:
         self.rt, self.faults, self.ledger = rt, faults, ledger
+        self.started = 0
+        self.statuses: Counter[str] = Counter()
         self.memory: dict[int, float] = {}
         self.doubts: Counter[str] = Counter()
         self.settled: Counter[str] = Counter()
 
     async def run(self, runs: int, rate: int) -> dict[int, str | None]:
         """Each order's output, or None if its run has not completed."""
-        placed = asyncio.Event()
         async with asyncio.TaskGroup() as group:
             operator = group.create_task(self._operate())
-            faults = group.create_task(self.faults.inject(until=placed))
+            faults = group.create_task(self.faults.inject(lambda: self.started / runs))
             await self._place(runs, rate)
-            placed.set()
             await faults
             with suppress(TimeoutError):
                 async with asyncio.timeout(FINISH):
@@ -74,8 +78,9 @@ class Soak:
         for first in range(0, runs, batch):
             last = min(first + batch, runs)
             await asyncio.gather(asyncio.sleep(batch / rate), *map(start, range(first, last)))
+            self.started = last
             if last * 10 // runs > first * 10 // runs:
-                self.memory[last] = self.faults.megabytes()
+                self.memory[last] = self.faults.workers.megabytes()
                 print(f"{last:,} started, {self.faults.done.total()} faults", file=sys.stderr)
 
     async def _unfinished(self) -> bool:
@@ -90,7 +95,9 @@ class Soak:
             run = await self.rt.get(f"order-{order}", output=str)
         except perdure.RunNotFound:
             return None
-        if (state := await run.state()).status == "completed":
+        state = await run.state()
+        self.statuses[str(state.status)] += 1
+        if state.status == "completed":
             return await run.result()
         print(f"{run.id} is {state.status}: {state.reason}", file=sys.stderr)
         return None
@@ -122,25 +129,43 @@ async def measure(url: str, faults: Faults, ledger: Ledger, runs: int, rate: int
     async with asyncio.timeout(5 * runs / rate + 2 * FINISH), perdure.connect(url, worker=False) as rt:
         soak = Soak(rt, faults, ledger)
         lost, repeated = ledger.audit(await soak.run(runs, rate))
-    print(f"Runs: {runs:,} in {time.monotonic() - began:.0f} s")
+    diverged, failed = faults.workers.diverged(), faults.provider.failed
+    most_failures = max(failed.values(), default=0)
+    print(f"Runs: {runs:,} in {time.monotonic() - began:.0f} s", dict(soak.statuses))
     print(f"Faults: {faults.done.total()}", dict(sorted(faults.done.items())))
+    print(
+        f"Model calls that failed: {len(failed):,}, in {failed.total():,} tries, at most {most_failures} each"
+    )
+    print(f"Runs that diverged on a worker: {len(diverged):,}")
     print(f"Doubts seen: {len(soak.doubts)}; settled by the operator:", dict(soak.settled))
     print("Idempotent calls run again:", sum(len(ledger.of("mail", order)) > 1 for order in range(runs)))
     print("Worker memory, MB by runs started:", {at: round(size, 1) for at, size in soak.memory.items()})
     print(f"Lost: {len(lost)}", *lost[:20])
     print(f"Repeated: {len(repeated)}", *repeated[:20])
-    problems = shortfalls(faults.done.total(), list(soak.memory.values()))
+    felt = {"a run diverged": len(diverged), "a model call failed three times": most_failures >= 3}
+    problems = shortfalls({**faults.done, **felt}, faults.missed, list(soak.memory.values()))
     for problem in problems:
         print(problem)
     return not (lost or repeated or problems)
 
 
-def shortfalls(faults: int, megabytes: list[float]) -> list[str]:
+def shortfalls(counts: Mapping[str, int], missed: list[str], megabytes: list[float]) -> list[str]:
     """What fails a soak in which nothing was lost or repeated."""
-    problems = [] if faults else ["No fault was injected. Give more --runs, or a lower --rate."]
+    problems = [f"A fault did not have its effect: {name}." for name in missed]
+    if never := [name for name, count in counts.items() if not count]:
+        problems.append(f"Never happened: {', '.join(never)}. Give more --runs, or a lower --rate.")
     if (warm := megabytes[2:]) and warm[-1] > warm[0] * (1 + MAX_GROWTH):
         problems.append(f"Memory grew from {warm[0]:.1f} to {warm[-1]:.1f} MB, by over {MAX_GROWTH:.0%}.")
     return problems
+
+
+async def soak_on(cluster: Cluster, redis: Redis, folder: Path, args: argparse.Namespace) -> bool:
+    ledger, provider = Ledger(folder / "ledger"), Provider()
+    async with chat_server.serving(provider.answer) as provider_url:
+        arguments = [cluster.url, redis.url, provider_url, str(ledger.path)]
+        with Workers(arguments, args.log or folder / "log") as workers:
+            faults = Faults(workers, cluster, redis, provider, args.seed)
+            return await measure(cluster.url, faults, ledger, args.runs, args.rate)
 
 
 def main() -> None:
@@ -148,16 +173,14 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=10_000, help="1 to 1,000,000")
     parser.add_argument("--rate", type=int, default=50, help="runs started a second, 1 to 1,000")
     parser.add_argument("--seed", type=int, default=0, help="for the order of the faults")
-    parser.add_argument("--log", type=Path, help="a file that keeps the workers' warnings")
+    parser.add_argument("--log", type=Path, help="a file that gets the workers' log")
     args = parser.parse_args()
     if not (1 <= args.runs <= 1_000_000 and 1 <= args.rate <= 1000):
         parser.error("Give --runs from 1 to 1,000,000 and --rate from 1 to 1,000.")
     logging.getLogger("perdure").setLevel(logging.ERROR)  # every outage here is intended
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no worker is left behind
-    with tempfile.TemporaryDirectory() as folder, Postgres() as postgres, Redis() as redis:
-        ledger = Ledger(Path(folder, "ledger"))
-        with Faults(postgres, redis, ledger, args.log or Path(folder, "log"), args.seed) as faults:
-            clean = asyncio.run(measure(postgres.url, faults, ledger, args.runs, args.rate))
+    with tempfile.TemporaryDirectory() as folder, Cluster() as cluster, Redis() as redis:
+        clean = asyncio.run(soak_on(cluster, redis, Path(folder), args))
     sys.exit(0 if clean else 1)
 
 

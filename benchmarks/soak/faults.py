@@ -1,111 +1,88 @@
-"""Three worker processes, and what is done to them and to their servers."""
+"""What is done to the workers and to their servers. Each fault returns whether it really happened."""
 
 import asyncio
+import itertools
 import random
 import signal
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 
-from benchmarks.soak.ledger import Ledger
+import redis
+
+from benchmarks.soak.cluster import Cluster
+from benchmarks.soak.provider import Provider
 from benchmarks.soak.shop import LEASE
-from tests.support.servers import Postgres, Redis
+from benchmarks.soak.workers import PLACES, Workers
+from tests.support.servers import Redis
 
-ROOT = Path(__file__).parents[2]
 CALM = 2
 """The seconds between the end of one fault and the next."""
+DEPLOY = "worker deployed"
+DEPLOYED_AT = {1: 1 / 3, 2: 2 / 3, 0: 1}
+"""By place, the share of the runs that is started first. It is slow, so that the other faults land in it."""
 
 
 class Faults:
-    """The first worker is paused like the others but never ended, so that a leak would show in it."""
+    """The first worker is not ended until the last run has been started, so that a leak would show in it."""
 
-    def __init__(self, postgres: Postgres, redis: Redis, ledger: Ledger, log: Path, seed: int) -> None:
-        self._postgres, self._redis, self._ledger, self._log = postgres, redis, ledger, log
+    def __init__(
+        self, workers: Workers, cluster: Cluster, redis: Redis, provider: Provider, seed: int
+    ) -> None:
+        self.workers, self.provider, self._redis = workers, provider, redis
         self._rng = random.Random(seed)
-        self._workers: list[subprocess.Popen[bytes]] = []
-        self.done: Counter[str] = Counter()
-        self.pausing = False
-        self._turn = 1
-
-    def __enter__(self) -> "Faults":
-        try:
-            for _ in range(3):
-                self._workers.append(self._start())
-            self._await_ready(*self._workers)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for worker in self._workers:
-            worker.kill()
-            worker.wait()
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "benchmarks.soak.shop", self._postgres.url, self._redis.url]
-        with self._log.open("ab") as log:
-            return subprocess.Popen(
-                [*command, self._ledger.path], cwd=ROOT, stdout=subprocess.PIPE, stderr=log
-            )
-
-    def _await_ready(self, *workers: subprocess.Popen[bytes]) -> None:
-        for worker in workers:
-            if worker.stdout and not worker.stdout.closed:
-                with worker.stdout:
-                    worker.stdout.readline()
-
-    def _crash_postgres(self) -> None:
-        self._await_ready(*self._workers)  # one that finds no database when it starts gives up
-        self._postgres.restart()
-
-    def megabytes(self) -> float:
-        """The resident memory of the worker that lives throughout."""
-        self._check_alive()
-        status = Path(f"/proc/{self._workers[0].pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
-
-    def _check_alive(self) -> None:
-        for worker in self._workers:
-            if worker.poll() is not None:
-                raise RuntimeError(f"A worker ended by itself:\n{self._log.read_text()[-2000:]}")
-
-    async def inject(self, until: asyncio.Event) -> None:
-        """Every kind once in each round, in a shuffled order."""
-        kinds = {
-            "SIGKILL": lambda: self._replace(signal.SIGKILL),
-            "SIGTERM": lambda: self._replace(signal.SIGTERM),
+        victims = itertools.cycle(PLACES[1:])
+        self._kinds: dict[str, Callable[[], Awaitable[bool]]] = {
+            "SIGKILL": lambda: workers.replace(next(victims), signal.SIGKILL),
+            "SIGTERM": lambda: workers.replace(next(victims), signal.SIGTERM),
             "SIGSTOP": self._pause,
-            "PostgreSQL crashed": lambda: asyncio.to_thread(self._crash_postgres),
-            "Redis flushed": lambda: asyncio.to_thread(self._redis.flush),
-            "Redis stopped": self._stop_redis,
+            "PostgreSQL crashed": lambda: self._break_database(cluster.crash),
+            "standby promoted": lambda: self._break_database(cluster.promote),
+            "Redis flushed": lambda: self._empty_redis(lambda: asyncio.to_thread(redis.flush)),
+            "Redis stopped": lambda: self._empty_redis(self._stop_redis),
+            "provider down": provider.go_down,
         }
-        while True:
-            for name in self._rng.sample(list(kinds), len(kinds)):
-                await asyncio.sleep(CALM)
-                self._check_alive()
-                if until.is_set():
-                    return
-                await kinds[name]()
-                self.done[name] += 1
-
-    async def _replace(self, how: signal.Signals) -> None:
-        place = self._turn = 3 - self._turn
-        await asyncio.to_thread(self._await_ready, self._workers[place])
-        old, self._workers[place] = self._workers[place], self._start()
-        try:
-            old.send_signal(how)
-            await asyncio.to_thread(old.wait, 60)
-        finally:
-            old.kill()
-
-    async def _pause(self) -> None:
-        worker, self.pausing = self._rng.choice(self._workers), True
-        worker.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(2 * LEASE)
-        worker.send_signal(signal.SIGCONT)
+        self.done = Counter(dict.fromkeys([*self._kinds, DEPLOY], 0))
+        self.missed: list[str] = []
         self.pausing = False
+
+    async def inject(self, started: Callable[[], float]) -> None:
+        """Every kind once in each round, in a shuffled order, until the share `started` is 1."""
+        undeployed = dict(DEPLOYED_AT)
+        while True:
+            for name in self._rng.sample(list(self._kinds), len(self._kinds)):
+                await asyncio.sleep(CALM)
+                self.workers.check_alive()
+                for place in [place for place, due in undeployed.items() if started() >= due]:
+                    del undeployed[place]
+                    self._count(DEPLOY, await self.workers.deploy(place))
+                if not undeployed:
+                    return
+                self._count(name, await self._kinds[name]())
+
+    def _count(self, name: str, has_happened: bool) -> None:
+        if has_happened:
+            self.done[name] += 1
+        else:
+            self.missed.append(name)
+
+    async def _pause(self) -> bool:
+        self.pausing = True
+        was_stopped = await self.workers.pause(self._rng.choice(PLACES))
+        self.pausing = False
+        return was_stopped
+
+    async def _break_database(self, how: Callable[[], bool]) -> bool:
+        await asyncio.to_thread(
+            self.workers.await_ready
+        )  # one that finds no database when it starts gives up
+        return await asyncio.to_thread(how)
+
+    async def _empty_redis(self, how: Callable[[], Awaitable[None]]) -> bool:
+        with redis.Redis.from_url(self._redis.url) as before:
+            before.set("soak", "not yet emptied")
+        await how()
+        with redis.Redis.from_url(self._redis.url) as after:
+            return not after.exists("soak")
 
     async def _stop_redis(self) -> None:
         await asyncio.to_thread(self._redis.stop)

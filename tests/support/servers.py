@@ -49,13 +49,14 @@ def _free_port():
 class _Server:
     READY = None  # What it prints once it serves. Unlike an open port, this cannot be another server's.
     FATAL = signal.SIGKILL
+    port = None
 
     def __enter__(self):
         self._program = self._find()
         self._keeper = Keeper()
         try:
             self._prepare()
-            self.port = _free_port()
+            self.port = self.port or _free_port()
             self.start()
         except BaseException:
             self._keeper.close()
@@ -141,8 +142,9 @@ class Standby(Postgres):
 
     READY = "ready to accept"
 
-    def __init__(self, primary):
-        super().__init__()
+    def __init__(self, primary, port=None, **settings):
+        super().__init__(**settings)
+        self.port = port
         self._primary = primary
 
     def _prepare(self):

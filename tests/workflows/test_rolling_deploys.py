@@ -94,7 +94,8 @@ async def test_a_run_is_blocked_when_the_only_worker_that_it_fits_goes(shop):
 
 
 @on_memory
-async def test_each_worker_tries_a_run_once_and_again_on_resume(shop):
+async def test_each_worker_tries_a_run_once_and_again_on_resume(shop, caplog):
+    caplog.set_level("INFO", "perdure")
     await shop.leave_waiting(9)
     async with shop.worker(1) as rt, shop.worker(2), shop.worker(3):
         run = await rt.get("9-0")
@@ -102,6 +103,7 @@ async def test_each_worker_tries_a_run_once_and_again_on_resume(shop):
         await reaches(run, "blocked")
         await settle(rt)
         assert sorted(shop.replays) == [1, 2, 3]
+        assert caplog.text.count("Run 9-0 has diverged on this worker") == 3
         await run.resume()
         await reaches(run, "blocked")
         assert sorted(shop.replays) == [1, 1, 2, 2, 3, 3]

@@ -24,6 +24,7 @@ from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Missing
 from perdure.fabric.services import Services
 from perdure.fabric.states import Move, transition
+from perdure.fabric.storage.store import logger
 from perdure.fabric.workers import checks
 from perdure.kernel.core.commands import command
 from perdure.kernel.runtime.backend import Claim, Routing
@@ -54,6 +55,8 @@ class RunRouter:
 
     async def pass_on_or_block(self, log: RunLog, divergence: str) -> None:
         """Give up a run on which this worker's code has diverged."""
+        # What diverged is left out, as it shows a call's arguments.
+        logger.info("Run %s has diverged on this worker, so any other is tried.", log.run.id)
         while await checks.check_before_running(self._services, log):
             others = await self._others(log)
             passed_by = _among(others, log.run)
