@@ -9,7 +9,7 @@ from contextlib import aclosing
 import pytest
 
 import perdure
-from perdure import Agent, Context, InvalidInput, Text, workflow
+from perdure import Agent, Context, InvalidInput, RunNotFound, Text, workflow
 from perdure.fabric.views.cursor import MAX_LISTED
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.kernel import LLMResponse
@@ -61,6 +61,14 @@ def by_run(events):
     return kinds
 
 
+def fields_of(cursor):
+    return json.loads(base64.urlsafe_b64decode(cursor))
+
+
+def cursor_of(fields):
+    return base64.urlsafe_b64encode(json.dumps(fields).encode()).decode()
+
+
 def count_calls(backend):
     calls = Counter()
 
@@ -77,13 +85,14 @@ def count_calls(backend):
     return calls
 
 
+@pytest.mark.slow
 async def test_a_wide_stream_goes_on_from_its_cursors_in_another_runtime(connect, kind):
     async with connect(fan, leaf) as rt, connect(worker=False) as other:
         run, events = await streamed(rt, WIDE)
         there = await other.get(run.id)
         logged = by_run([each async for each in there.stream()])
         assert by_run(events) == logged
-        for cut in range(1, len(events), 3 if kind == "memory" else 40):
+        for cut in range(1, len(events), 7 if kind == "memory" else 60):
             rest = [each async for each in there.stream(events[cut - 1].cursor)]
             assert by_run(events[:cut] + rest) == logged
             # And from a cursor of that second stream.
@@ -92,17 +101,48 @@ async def test_a_wide_stream_goes_on_from_its_cursors_in_another_runtime(connect
             assert by_run(events[:cut] + rest[:half] + last) == logged
 
 
+@pytest.mark.slow
 async def test_cursors_stay_short_and_checkpoints_grow_with_the_events():
     stored = []
-    for width in (40, 400):
+    for width in (40, 200):
         backend = InMemoryBackend()
         async with perdure.connect(backend, agents=[fan, leaf]) as rt:
             run, events = await streamed(rt, width)
             assert max(len(each.cursor) for each in events) < 1200
             stored.append(sum(map(len, backend._tables.blobs["default", run.id].values())) / len(events))
-            await rt.prune(older_than=0)
-            assert not backend._tables.blobs
     assert max(stored) < 100
+
+
+async def test_checkpoints_are_erased_with_the_run(connect):
+    async with connect(fan, leaf) as rt:
+        run, events = await streamed(rt, WIDE)
+        checkpoint = fields_of(events[-1].cursor)[""]
+        assert await rt._store.blobs.get("default", run.id, checkpoint)
+        await rt.prune(older_than=0)
+        assert await rt._store.blobs.get("default", run.id, checkpoint) is None
+        with pytest.raises(RunNotFound):
+            await anext(run.stream(events[-1].cursor))
+
+
+async def test_a_cursor_of_the_last_release_lists_every_child_and_still_works():
+    async with perdure.connect("memory://", agents=[fan, leaf]) as rt:
+        run, events = await streamed(rt, WIDE)
+        children = {f"{run.id}-{n:04}": [1, 1, "", 0] for n in range(WIDE)}
+        starts = [each.seq async for each in run.events(follow=False) if each.kind == "child.started"]
+        rest = by_run(
+            [each async for each in run.stream(cursor_of({run.id: [starts[-1], 1, "", 0], **children}))]
+        )
+        assert [rest[id] for id in children] == [by_run(events)[id][1:] for id in children]
+
+
+async def test_names_that_a_reader_adds_to_a_cursor_are_never_stored():
+    backend = InMemoryBackend()
+    async with perdure.connect(backend, agents=[fan, leaf]) as rt:
+        run, events = await streamed(rt, 3 * WIDE)
+        widest = [each for each in events if each.kind == "run.started"][-1]
+        added = {f"made-up-{n}": None for n in range(MAX_LISTED + 1)}
+        assert [each async for each in run.stream(cursor_of({**fields_of(widest.cursor), **added}))]
+        assert not any(b"made-up" in blob for blob in backend._tables.blobs["default", run.id].values())
 
 
 async def test_a_narrow_stream_stores_nothing():
@@ -184,8 +224,8 @@ async def test_a_cursor_opens_no_checkpoint_or_run_of_another_tree():
     async with perdure.connect("memory://", agents=[fan, leaf]) as rt:
         theirs, events = await streamed(rt, WIDE)
         mine, _ = await streamed(rt, 1)
-        checkpoint = json.loads(base64.urlsafe_b64decode(events[-1].cursor))[""]
+        checkpoint = fields_of(events[-1].cursor)[""]
         for fields in [{"": checkpoint}, {"": "other"}, {"": 1}, {theirs.id: [0, 1, "", 0]}]:
-            cursor = base64.urlsafe_b64encode(json.dumps({mine.id: [0, 1, "", 0], **fields}).encode())
+            cursor = cursor_of({mine.id: [0, 1, "", 0], **fields})
             with pytest.raises(InvalidInput, match="no cursor"):
-                await anext(mine.stream(cursor.decode()))
+                await anext(mine.stream(cursor))

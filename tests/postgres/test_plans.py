@@ -207,6 +207,7 @@ LOOKUPS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analysed", ["never", "one run", "a backlog", "a long thread", "everything"])
 async def test_claims_and_look_ups_read_a_few_rows_whatever_the_statistics(url, sql, analysed):
     class Counted:

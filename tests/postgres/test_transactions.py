@@ -9,6 +9,7 @@ from psycopg.rows import dict_row
 
 import perdure
 from perdure import Agent, ConfigError, Conflict, InvalidInput, Retry, ToolContext, tool
+from perdure.infrastructure.storage.rules import TIMERS_PER_ROUND
 from perdure.testing import call
 from tests.engine.test_loop import echoing
 from tests.engine.test_threads import parrot
@@ -89,6 +90,27 @@ async def test_starting_an_id_that_an_open_transaction_has_enqueued_holds_up_no_
             assert await asyncio.wait_for(rt.run(parrot, "other"), 10) == "other"
             assert not again.done()
         assert await again == "twice"
+
+
+@pytest.mark.slow
+async def test_a_flood_of_enqueued_runs_does_not_hold_up_another_tenant(url, sql):
+    began = []
+
+    @perdure.tool(effect="read")
+    async def work(tenant: str) -> None:
+        began.append(tenant)
+        await asyncio.Event().wait()
+
+    @perdure.workflow
+    async def job(ctx: perdure.Context) -> None:
+        await ctx.call(work, ctx.tenant)
+
+    async with perdure.connect(url, worker=False), sql.transaction():
+        for tenant in ["flood"] * (2 * TIMERS_PER_ROUND + 1) + ["quiet"]:
+            await perdure.enqueue(sql, "job", tenant=tenant)
+    async with perdure.connect(url, agents=[job], concurrency=2, settings={"drain": 0}):
+        await eventually(lambda: len(began) == 2)
+        assert sorted(began) == ["flood", "quiet"]
 
 
 @pytest.fixture

@@ -26,11 +26,11 @@ async def test_a_chain_carries_no_more_budgets_as_it_grows(connect, budgets):
             )
 
     async with connect(hop, spender) as rt:
-        first = await rt.start(hop, 12, id="first", budget=BUDGETS[budgets](12))
+        first = await rt.start(hop, 12, id="top", budget=BUDGETS[budgets](12))  # last by name
         await settle(rt)
         last = await rt.get("hop-1")
         await last.result()
-        assert list((await logged(last))[0].data["limits"]) == ["first"]
+        assert list((await logged(last))[0].data["limits"]) == ["top"]
         assert (await first.state()).usage.tokens == 120
 
 

@@ -82,6 +82,8 @@ class Places:
         self._changes_saved = sum(map(len, chain[:-1]))
         places = {**{id: Place(*fields) for id, fields in self._saved.items()}, **self._listed}
         self.open.update((id, place) for id, place in places.items() if place)
+        # Only a child that the checkpoint has can have ended since. Any other name would be stored unchecked.
+        self._listed = {id: place for id, place in self._listed.items() if place or id in self._saved}
 
     def moved(self, run_id: str) -> None:
         """Note that this run's place has been changed, opened or removed."""
