@@ -77,19 +77,26 @@ def count_queries(backend: InMemoryBackend) -> Counter[str]:
 
 
 async def stream(size: int, postgres: str) -> Costs:
-    """A fan-out is streamed from start to end, with all of its children open at once."""
+    """A fan-out is streamed with all of its children open, and then to its end.
+
+    It is read only while the worker rests, so that the CPU time is the stream's own.
+    """
     clock = ManualClock()
     async with perdure.connect("memory://", agents=AGENTS, clock=clock) as rt:
-        began = time.process_time()
-        run = await rt.start(fan, size, metadata={"child": "sleeper"})
-        cursors = started = 0
-        async for event in run.stream():
-            cursors += len(event.cursor)
-            started += event.kind == "run.started"
-            if event.kind == "run.started" and started == size + 1:
-                await settle(rt, timeout=PATIENCE)
-                await clock.advance(60)
-        return {"KB of cursors": cursors / 1000, "CPU ms": (time.process_time() - began) * 1000}
+        events = (await rt.start(fan, size, metadata={"child": "sleeper"})).stream()
+        cursors = 0
+        cpu = 0.0
+        for awaited in ("run.started", "run.completed"):
+            await settle(rt, timeout=PATIENCE)
+            began = time.process_time()
+            seen = 0
+            while seen <= size:
+                event = await anext(events)
+                cursors += len(event.cursor)
+                seen += event.kind == awaited
+            cpu += time.process_time() - began
+            await clock.advance(60)
+        return {"KB of cursors": cursors / 1000, "CPU ms": cpu * 1000}
 
 
 async def idle(size: int, postgres: str) -> Costs:
