@@ -1,9 +1,11 @@
 """A backlog costs others nothing: not their turn, and not the time of their look-ups."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 
+from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.sqlite.backend import SqliteBackend
 from perdure.infrastructure.storage.rules import TIMERS_PER_ROUND
 from perdure.kernel import Status
@@ -46,6 +48,28 @@ async def test_more_tenants_than_a_round_are_woken_from_the_one_whose_turn_it_is
     await backend.commit([Driver(backend, each).starting("run", not_before=NOW) for each in tenants])
     leases = await Driver(backend).claim(4, after_tenant=tenants[-3])
     assert [lease.run.tenant for lease in leases] == [*tenants[-2:], "flood", tenants[0]]
+
+
+async def test_every_mix_of_filters_finds_the_same_runs_whichever_index_it_takes(backend):
+    reference = InMemoryBackend()
+    for db in (Driver(backend), Driver(reference)):
+        for n, (agent, thread) in enumerate(product("ab", ["x", "x", "xy", "z"])):
+            await db.start(f"run-{n}", agent=agent, thread=thread, at=NOW + n % 3)
+        await db.apply(db.commit("run-0", start=(new_run("run-0", "child", agent="a", thread="x"),)))
+    choices = {
+        "statuses": [None, set(), {Status.QUEUED}, {Status.QUEUED, Status.FAILED}],
+        "agent": [None, "a"],
+        "thread": [None, "x"],
+        "after": [None, "run-4"],
+    }
+    roots = [{}, *({"prefix": prefix, "latest": latest} for prefix in ("", "x") for latest in (False, True))]
+    seen = set()
+    for values, more in product(product(*choices.values()), roots):
+        filters = {**dict(zip(choices, values, strict=True)), **more, "limit": 4}
+        found = [run.id for run in await backend.runs.find(db.tenant, **filters)]
+        assert found == [run.id for run in await reference.runs.find(db.tenant, **filters)], filters
+        seen.update(found)
+    assert len(seen) == 9
 
 
 @pytest.mark.parametrize("analysed", [False, True])

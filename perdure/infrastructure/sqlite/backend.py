@@ -208,6 +208,8 @@ class SqliteSupervisor:
               AND (later.created_at, later.id) > (runs.created_at, runs.id)
               AND later.lineage = later.id || char(10))"""
         names = (*(Status if statuses is None else statuses),)
+        if not names:  # SQLite refuses to search a named index for a condition that is always false
+            return []
         filters = {
             "tenant = ?": tenant,
             _ROOT: None if prefix is None else (),
@@ -226,8 +228,6 @@ class SqliteSupervisor:
             where, given = _where({**filters, **condition})
             parts.append(f"SELECT * FROM (SELECT * FROM runs INDEXED BY {index} {where} {order})")
             values += [*given, limit]
-        if not parts:
-            return []
         rows = await self._db.rows(f"{' UNION ALL '.join(parts)} {order}", *values, limit)
         return [run_record(row, lineage_of) for row in rows]
 
