@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 import perdure
-from perdure import Context, NotExecuted, tool, workflow
+from perdure import Context, NotExecuted, RunFailed, tool, workflow
 from tests.support.waiting import eventually, reaches
 
 paid = []
@@ -99,6 +99,37 @@ async def test_a_held_runs_children_are_held_until_one_has_caught_up(shell, file
         async with perdure.connect(f"sqlite:///{file}", agents=[parent, payment]):
             assert await settle_truthfully(client, run, {0, 1}) == [0, 1, 2]
     assert paid == [2, 3, 4]
+
+
+async def test_a_failed_child_is_held_when_its_held_parent_resumes_it(shell, file):
+    outages = ["The bank is down."]
+
+    @tool(effect="read", retries=0)
+    async def look_up() -> None:
+        if outages:
+            raise RuntimeError(outages.pop())
+
+    @workflow
+    async def transfer(ctx: Context) -> None:
+        await ctx.call(look_up)
+        await ctx.call(pay, 0)
+
+    @workflow
+    async def persistent(ctx: Context) -> None:
+        try:
+            await ctx.call(transfer)
+        except RunFailed:
+            await ctx.receive("again")
+            await ctx.call(transfer)
+
+    async with perdure.connect(f"sqlite:///{file}", agents=[persistent, transfer]) as rt:
+        run = await rt.start(persistent)
+        await reaches(run, "waiting", "again")
+        await shell("restored")
+        await run.signal("again")
+        assert await settle_truthfully(rt, run, {0}) == [0]
+        await run.result()
+    assert paid == []
 
 
 async def test_an_erased_run_is_not_taken_for_a_lost_one(file):

@@ -8,6 +8,7 @@ from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import Store
 from perdure.fabric.storage.subjects import CANCEL
 from perdure.kernel.core.errors import Conflict, RunEnded
+from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import Fence, Outcome
 from perdure.kernel.runtime.records import RunRecord, Status
 
@@ -26,11 +27,14 @@ async def resume(store: Store, tenant: str, run_id: str) -> None:
         raise RunEnded(f"Run {run_id} is {run.status}. Only a blocked or failed run can resume.")
 
 
-async def resume_child(store: Store, child: RunRecord, parent_seq: int, *, to_stop: bool) -> None:
+async def resume_child(
+    store: Store, child: RunRecord, parent_seq: int, hold: tuple[Message, ...], *, to_stop: bool
+) -> None:
     """Queue a child that has failed or been given up, unless it has moved since `child` was read.
 
     Its parent's cancels are taken back, up to the parent's event `parent_seq` (see `log/cancels.py`). With
-    `to_stop` those that are unread stay, as the parent only wants the child's account of its calls.
+    `to_stop` those that are unread stay, as the parent only wants the child's account of its calls. `hold`
+    is delivered in the same commit (see `log/restore_hold.py`).
     """
     last = await store.events.last(child.tenant, child.id)
     if last is None or last.seq != child.seq or not child.status.ended:
@@ -47,10 +51,12 @@ async def resume_child(store: Store, child: RunRecord, parent_seq: int, *, to_st
         if message.subject == CANCEL
         and 0 < store.codec.decode(message.data).get("given_up_at", 0) <= parent_seq
     ]
-    await _queue(store, child, Move.RESUME if child.status is Status.FAILED else Move.TAKE_BACK, void)
+    await _queue(store, child, Move.RESUME if child.status is Status.FAILED else Move.TAKE_BACK, void, hold)
 
 
-async def _queue(store: Store, run: RunRecord, move: Move, consume: Sequence[str] = ()) -> bool:
+async def _queue(
+    store: Store, run: RunRecord, move: Move, consume: Sequence[str] = (), deliver: tuple[Message, ...] = ()
+) -> bool:
     """Gives False if the run has moved since it was read."""
     check_format(run)
     verdict = await store.send(
@@ -60,6 +66,7 @@ async def _queue(store: Store, run: RunRecord, move: Move, consume: Sequence[str
         fence=Fence(run.epoch, run.seq),
         events=(await store.next_entry(run, *RUN_RESUMED({})),),
         consume=tuple(consume),
+        deliver=deliver,
         next=transition(move, run.status),
     )
     if verdict.ok:

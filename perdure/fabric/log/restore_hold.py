@@ -4,8 +4,8 @@
 its `once` calls is put in doubt, in place of being made. The run may have got several calls further than its
 log says, so "done" holds the next call too. Only "retry" shows that it has caught up, and ends the hold.
 
-A held run may also have started children that the database has forgotten. So its new children are held, and
-when one of them has caught up, so have its ancestors.
+The database may also have forgotten that a held run started a child, or resumed one. So those children are
+held too, and when one of them has caught up, so have its ancestors.
 """
 
 from perdure.fabric.log.writer import RunLog
@@ -26,7 +26,7 @@ def is_held(log: RunLog) -> bool:
 
 
 def for_child(log: RunLog, child: str) -> tuple[Message, ...]:
-    """What to deliver in the commit that starts the child."""
+    """What to deliver in the commit that starts or resumes the child."""
     hold = log.mailbox.peek(RESTORED) if is_held(log) else None
     return (log.store.message(child, RESTORED, hold.data),) if hold else ()
 

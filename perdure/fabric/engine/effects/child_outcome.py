@@ -18,7 +18,7 @@ from perdure.fabric.commands.resuming import resume_child
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
-from perdure.fabric.log import events
+from perdure.fabric.log import events, restore_hold
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import ChildEnded, DecodedEvent, Error, Labels, OnceCalls
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, note_of
@@ -114,8 +114,9 @@ class ChildOutcome:
         # After the row, so that an outcome that is on its way is not taken for the old one.
         await log.mailbox.refresh()
         if run.status.ended and not log.mailbox.peek(CHILD + run.id):
+            hold = restore_hold.for_child(log, run.id)
             try:
-                await resume_child(log.store, run, log.seq, to_stop=to_stop)
+                await resume_child(log.store, run, log.seq, hold, to_stop=to_stop)
             except Conflict as error:
                 return str(error)
         return None
