@@ -60,9 +60,9 @@ def test_a_transition_is_given_only_as_the_table_allows(move, status):
             transition(move, status)
 
 
-def test_of_ended_runs_only_a_failed_one_moves_and_only_by_a_resume():
+def test_an_ended_run_moves_only_when_it_or_its_parent_is_resumed():
     from_ended = [(move, each) for move, rule in MOVES.items() for each in rule.sources if each.ended]
-    assert from_ended == [(Move.RESUME, Status.FAILED)]
+    assert from_ended == [(Move.RESUME, Status.FAILED), (Move.TAKE_BACK, Status.CANCELLED)]
 
 
 def test_every_phase_can_be_reached_and_leads_to_an_end():

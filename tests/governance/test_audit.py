@@ -143,7 +143,7 @@ async def test_a_keyed_chain_that_is_rewritten_without_the_key_is_found(url):
         await rt.run(helper, "go", id="r")
         async with open_backend(url) as backend:
             entries = await backend.events.read("default", "r", 0, 100)
-        seal, link = HashChain(None).sealer("default", "r").seal, b""
+        seal, link = HashChain(None).hasher("default", "r").entry_after, b""
         for each in entries:
             link = seal(link, each.seq, each.kind, 5.0, each.data, each.spoken).link
             literal = f"x'{link.hex()}'" if url.startswith("sqlite") else f"'\\x{link.hex()}'"
