@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 import perdure
-from perdure import Context, NotExecuted, RunFailed, tool, workflow
+from perdure import Context, NotExecuted, RunFailed, ToolContext, tool, workflow
 from tests.support.waiting import eventually, reaches
 
 paid = []
@@ -130,6 +130,51 @@ async def test_a_failed_child_is_held_when_its_held_parent_resumes_it(shell, fil
         assert await settle_truthfully(rt, run, {0}) == [0]
         await run.result()
     assert paid == []
+
+
+async def test_a_detached_child_is_held_and_frees_its_parent(shell, file):
+    @workflow
+    async def dispatcher(ctx: Context) -> None:
+        for n in range(3):
+            await ctx.receive("next")
+            await ctx.start(payment, n, detach=True, id=f"payment-{n}")
+
+    async with perdure.connect(f"sqlite:///{file}", agents=[dispatcher, payment]) as rt:
+        run = await rt.start(dispatcher)
+        await shell("restored")
+        asked = []
+        for n in range(3):
+            await run.signal("next")
+            child = await eventually(lambda n=n: started(rt, f"payment-{n}"))
+            asked += await settle_truthfully(rt, child, {0})
+    assert (asked, paid) == ([0, 1], [1, 2])
+
+
+async def started(rt, id):
+    return await rt.get(id) if id in [each.id for each in await rt.runs()] else None
+
+
+async def test_a_run_that_had_failed_is_held_when_it_is_resumed(shell, file):
+    @tool(effect="read", retries=0)
+    async def look_up(ctx: ToolContext) -> None:
+        if ctx.attempt == 1:
+            raise RuntimeError("The bank is down.")
+
+    @workflow
+    async def transfer(ctx: Context, n: int) -> None:
+        await ctx.call(look_up)
+        await ctx.call(pay, n)
+
+    async with perdure.connect(f"sqlite:///{file}", agents=[transfer]) as rt:
+        before = await rt.start(transfer, 0)
+        await before.wait()
+        await shell("restored")
+        after = await rt.start(transfer, 1)
+        await after.wait()
+        for run, asked in ((before, [0]), (after, [])):
+            await run.resume()
+            assert await settle_truthfully(rt, run, {0}) == asked
+    assert paid == [1]
 
 
 async def test_an_erased_run_is_not_taken_for_a_lost_one(file):

@@ -194,3 +194,12 @@ async def test_no_call_starts_once_a_cancel_has_come_between_two_batches(backend
         backend.stopped = False
         await reaches(run, "cancelled")
         assert (len(paid), len(await client.runs(agent=sleeper, limit=1000))) == before < (MANY, MANY)
+
+
+async def test_an_interrupt_cancels_a_tree_that_is_too_large_for_its_one_commit(backend, small):
+    async with perdure.connect(backend, agents=[parent, sleeper]) as rt:
+        first = await rt.start(parent, "handles", thread="t")
+        await children_are(rt, "waiting")
+        await rt.start(parent, "handles", thread="t", busy="interrupt")
+        await reaches(first, "cancelled")
+        await children_are(rt, "cancelled")

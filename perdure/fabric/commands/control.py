@@ -114,7 +114,9 @@ async def interruption(store: Store, thread: AgentId, run_id: str, by: Caller) -
     for run in await _ahead(store, thread, math.inf, by):
         tree = (run, *await store.runs.beneath(run.tenant, run.lineage, ALL))
         cancels = [store.message(each.id, CANCEL, reason, CANCEL) for each in tree]
-        changes.append(await _telling(store, run, cancels, _WITHDRAWN_BY_A_CANCEL))
+        telling = await _telling(store, run, cancels, _WITHDRAWN_BY_A_CANCEL)
+        fits = len(_in_batches(telling.deliver)) == 1
+        changes.append(telling if fits else Changes(deliver=(cancels[0],)))  # the run then tells its children
     return merged(changes)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from perdure.fabric.commands.control import ALL, check_format
+from perdure.fabric.commands.restoring import hold_for_failed
 from perdure.fabric.log.events import RUN_RESUMED
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import Store
@@ -21,7 +22,8 @@ async def resume(store: Store, tenant: str, run_id: str) -> None:
                 f"Run {run_id} is a child, and its parent has been told of the failure. "
                 f"If that failed too, resume the root, {run.lineage[0]}, which resumes this one."
             )
-        if await _queue(store, run, Move.RESUME):
+        hold = await hold_for_failed(store, run) if run.status is Status.FAILED else ()
+        if await _queue(store, run, Move.RESUME, deliver=hold):
             return
     if run.status.ended:
         raise RunEnded(f"Run {run_id} is {run.status}. Only a blocked or failed run can resume.")

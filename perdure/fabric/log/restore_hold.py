@@ -36,5 +36,7 @@ def release(log: RunLog, doubt_id: str) -> None:
     restores = []
     while hold := log.take(RESTORED):
         restores.append(hold["restore"])
-    for ancestor in log.run.lineage[:-1] if restores else ():
+    # A detached run is a root, but names its parent, which may make no call of its own to be freed by.
+    above = log.run.lineage[:-1] or tuple(filter(None, [log.progress.start.get("parent")]))
+    for ancestor in above if restores else ():
         log.send(ancestor, CAUGHT_UP, {"restores": restores}, f"{CAUGHT_UP}:{doubt_id}")

@@ -143,8 +143,7 @@ class ChildCall(Call[AgentTool]):
         changes = replace(
             making_way, events=[started], start=(new,), spend=(Spend(children=1),), max_children=caps
         )
-        if not self._detach:
-            changes.deliver += restore_hold.for_child(log, new.id)
+        changes.deliver += restore_hold.for_child(log, new.id)
         may_be_refused = bool(caps or new.alone or self._options.get("id"))
         return Write(changes, partial(self._after_start, asked, new), may_be_refused)
 
