@@ -28,7 +28,7 @@ from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_
 from perdure.fabric.storage.store import Data, Store, logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL, STEER
 from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
-from perdure.fabric.views.fleet import STRANDED, Fleet, survey
+from perdure.fabric.views.fleet import STRANDED, Fleet, diverged_runs, survey
 from perdure.fabric.views.replay_check import ReplayReport, check_unfinished
 from perdure.fabric.views.stats import Figure, Stats
 from perdure.kernel.agent.extensions import Augment
@@ -63,6 +63,7 @@ __all__ = [
     "agent_name",
     "call_key",
     "check_is_no_childs",
+    "diverged_runs",
     "hold_unfinished_runs",
     "is_addressee",
     "is_call_key",

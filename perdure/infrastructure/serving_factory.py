@@ -177,9 +177,9 @@ async def connect(
         variables = [*env_file.Environment().variables(), *chosen.variables()]
         redactor = stack.enter_context(Redactor(variables, redact).in_use())
         resolve_model = _model_resolver(stack)
-        for agent in registry.values() if worker else ():
-            for model in agent.profile.models:
-                resolve_model(model)
+        named_models = [model for agent in registry.values() for model in agent.profile.models]
+        for model in named_models if worker else ():
+            resolve_model(model)
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
         files = _runtime_files(backend, chosen)
@@ -203,7 +203,7 @@ async def connect(
         services = Services(
             host=host,
             store=store,
-            quotas=Quotas(store, chosen.limits),
+            quotas=Quotas(store, chosen.limits, named_models),
             agents=registry,
             named_agents={agent.name for agent in named},
             resolve_model=resolve_model,

@@ -57,6 +57,11 @@ async def test_a_deploy_that_would_block_a_run_of_any_tenant_fails_the_check(she
         run = await rt.tenant("acme corp").get("C-1")
         await run.signal("paid")
         await reaches(run, "blocked", "perdure cancel C-1 --tenant 'acme corp' --force")
+        [problem] = [
+            each for each in (await shell("doctor", "--json", code=1)).json if "C-1" in each["detail"]
+        ]
+        assert problem["level"] == "problem"
+        assert "could replay C-1 (tenant acme corp)" in problem["detail"]
     assert "perdure show C-1 --tenant 'acme corp'" in caplog.text
 
 

@@ -42,3 +42,13 @@ def test_doctor_names_a_sqlite_with_the_wal_reset_bug(shell, monkeypatch, versio
     monkeypatch.setattr("sqlite3.sqlite_version_info", version)
     findings = examine("sqlite:///agents.db", "default", [])
     assert any("WAL-reset bug" in each.detail for each in findings) == has_bug
+
+
+def test_doctor_notes_a_limit_for_a_model_that_no_agent_names(shell):
+    (shell.folder / "perdure.toml").write_text(
+        'agents.helper.model = "ollama:qwen3"\n'
+        'limits.models."ollama:qwen3".requests_per_minute = 5\n'
+        'limits.models."ollama:qwne3".tokens_per_minute = 5\n'
+    )
+    [note] = [each.detail for each in examine("memory://", "default", []) if each.check == "limits"]
+    assert note.endswith('limits.models."ollama:qwne3". Did you mean ollama:qwen3?')

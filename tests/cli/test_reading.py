@@ -22,7 +22,8 @@ async def test_runs_lists_newest_first_and_filters_and_pages(shell, rt):
         shell("runs", "--tenant", "acme", "--json"),
     )
     _, new, old = (line.split() for line in table.out.splitlines())
-    assert (new[:3], new[-2:], old[0]) == (["new", "support", "waiting"], ["1,234", "$0.0125"], "old")
+    assert (new[:3], new[5:7], old[0]) == (["new", "support", "waiting"], ["1,234", "$0.0125"], "old")
+    assert " ".join(new[7:]) == waiting.json[0]["reason"] != ""
     assert "--after new" in page.err
     assert [[run["id"] for run in each.json] for each in (rest, waiting, theirs)] == [
         ["old"],
@@ -90,3 +91,25 @@ async def test_requests_lists_each_with_its_command_and_filters(shell, rt):
         "",
         "No open requests in the tenant default. To look in another, add --tenant NAME.\n",
     )
+
+
+OUTAGE = """
+from perdure import Agent, ModelError, Retry
+from perdure.testing import FunctionModel
+
+def overloaded(messages):
+    who = "The model claude-sonnet-5-5 at https://models.eu-west.internal.example.com/anthropic"
+    message = f"{who} answered with HTTP 529, overloaded_error: Overloaded."
+    raise ModelError(message, "model_unavailable", retryable=True)
+
+assessor = Agent("assessor", model=FunctionModel(overloaded), retries=Retry(attempts=2, initial=0.01))
+"""
+
+
+async def test_the_cause_of_an_outage_is_not_cut_from_its_line(shell):
+    (shell.folder / "outage.py").write_text(OUTAGE)
+    ran = await shell("run", "outage.py", "hi", "--id", "r", code=1)
+    shown, listed = await asyncio.gather(shell("show", "r"), shell("runs"))
+    for printed in (ran.err, shown.out):
+        assert re.search(r"will be tried again .* overloaded_error: Overloaded\.", printed)
+    assert "overloaded_error: Overloaded." in listed.out

@@ -49,7 +49,8 @@ async def test_an_answered_child_goes_on_though_its_sibling_still_waits(shell):
     assert "stamp -> <42>" in (await shell(*paused.suggested("run"), code=3)).err
     children = (await shell("show", "r", "--json")).json["children"]
     assert sorted(each["status"] for each in children) == ["completed", "waiting"]
-    assert [line.split()[-1] for line in (await shell("runs")).out.splitlines()[:3]] == ["OF", "r", "r"]
+    header, *rows = (await shell("runs")).out.splitlines()
+    assert [row[header.index("CHILD OF") :].split()[0] for row in rows[:2]] == ["r", "r"]
 
 
 async def test_signals_carry_json_or_text_and_an_id_counts_once(shell):

@@ -165,6 +165,26 @@ async def test_a_mistake_in_the_limits_is_named(models, said):
             pass
 
 
+async def test_a_name_without_its_provider_is_shown_with_its_line(tmp_path, monkeypatch):
+    (tmp_path / "perdure.toml").write_text("lease = 8\n[limits.models.small]\nrequests_per_minute = 1\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match=r"limits\.models\.small in perdure\.toml \(line 2\) is wrong"):
+        async with perdure.connect("memory://"):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("written", "warnings"),
+    [("own:smal", 1), ("other:small", 1), ("own:Small", 1), ("own:large", 0), (NAME, 0)],
+)
+async def test_a_limit_under_a_mistyped_name_is_pointed_out_once(clock, caplog, written, warnings):
+    settings = {"limits": {"models": {written: {"requests_per_minute": 6000}}}}
+    async with in_memory(Counted(clock), clock, settings) as rt:
+        for _ in range(2):
+            await rt.run("a", "Go.")
+    assert caplog.text.count(f'{NAME} is called with no limit. If limits.models."{written}"') == warnings
+
+
 async def test_the_limits_can_be_in_perdure_toml(tmp_path, monkeypatch, clock):
     (tmp_path / "perdure.toml").write_text('[limits.models."own:Large-4.1"]\nrequests_per_minute = 1\n')
     monkeypatch.chdir(tmp_path)

@@ -4,10 +4,11 @@ Three kinds of record hold it: that a server has answered, until when a key is t
 429, and the queue for a model that has limits. They hold digests, and no address, key or tenant's name.
 """
 
+import difflib
 import hashlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -27,20 +28,47 @@ MAX_PAUSE = 3600
 WARN_EVERY = 60
 """In seconds. An outage that holds thousands of runs must not fill the process's log."""
 
+NEAR = 0.8
+"""How alike two models' names must be for one to be a likely slip. Most siblings' names differ more."""
+
 
 def digest(*parts: str) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-class Providers:
-    """`limits` are those of `limits.models` that are on, by model."""
+def _without_provider(model: str) -> str:
+    return model.partition(":")[2].lower()
 
-    def __init__(self, store: Store, limits: Mapping[str, Mapping[str, float]]) -> None:
+
+class Providers:
+    """`limits` are those of `limits.models` that are on, by model. `named` are the agents' models."""
+
+    def __init__(
+        self, store: Store, limits: Mapping[str, Mapping[str, float]], named: Collection[str]
+    ) -> None:
         self.limits = limits
+        self._unused = set(limits) - set(named)
+        self.note_called = lru_cache(maxsize=1024)(self._note_called)  # so once for each model
         self._clock = store.clock
         self._record = lru_cache(maxsize=1024)(partial(SharedRecord, store))  # each tenant may have a key
         self._reached: set[str] = set()
         self._warned_at = -math.inf
+
+    def _note_called(self, model: str) -> None:
+        """Warn if the model's limits seem to stand under a mistyped name.
+
+        It is no error, since all processes share the limits, and another may have a model of that name.
+        """
+        self._unused.discard(model)
+        if model in self.limits:
+            return
+        by_name = {_without_provider(each): each for each in self._unused}
+        if near := difflib.get_close_matches(_without_provider(model), by_name, 1, NEAR):
+            logger.warning(
+                'The model %s is called with no limit. If limits.models."%s" is meant for it, correct it.',
+                model,
+                by_name[near[0]],
+            )
 
     async def note_reached(self, server: str) -> None:
         if server not in self._reached:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -37,10 +38,10 @@ class Estimate:
 class Quotas:
     """The limits of all tenants, with a `Spending` and an `Estimate` for those that are active."""
 
-    def __init__(self, store: Store, limits: Limits) -> None:
+    def __init__(self, store: Store, limits: Limits, named_models: Collection[str]) -> None:
         self.store = store
         self.limits = limits
-        self.providers = Providers(store, limits.by_model())
+        self.providers = Providers(store, limits.by_model(), named_models)
         self._estimates: dict[str, Estimate] = {}
         self.spending = lru_cache(maxsize=1024)(self._spending)  # bounded, as tenants may be countless
 

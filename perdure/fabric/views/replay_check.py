@@ -1,7 +1,6 @@
 """Whether this process's code can continue the runs that are stored. Nothing is performed or written."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from perdure.fabric.engine.driver import Driver
@@ -11,12 +10,9 @@ from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.writer import RunLog, read_journal
 from perdure.fabric.services import Services
 from perdure.fabric.states import UNFINISHED
-from perdure.fabric.storage.store import Store
+from perdure.fabric.views.all_runs import runs_with
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.records import RunRecord
-
-PAGE = 500
-"""The runs that are listed at a time, which bounds the memory of a check."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ async def check_unfinished(services: Services, tenant: str | None) -> ReplayRepo
     if not services.agents:
         raise ConfigError("There is no code to check the runs against. Give the agents to check_replay.")
     report = ReplayReport()
-    async for run in _unfinished(services.store, tenant):
+    async for run in runs_with(services.store, UNFINISHED, tenant):
         if run.agent not in services.agents:
             report.unchecked[run.agent] += 1
             continue
@@ -50,15 +46,6 @@ async def check_unfinished(services: Services, tenant: str | None) -> ReplayRepo
         if found := await divergence(services, run):
             report.diverged.append(found)
     return report
-
-
-async def _unfinished(store: Store, only: str | None) -> AsyncIterator[RunRecord]:
-    for tenant in [only] if only else [each async for each in store.tenants()]:
-        after = None
-        while page := await store.runs.find(tenant, statuses=UNFINISHED, after=after, limit=PAGE):
-            for run in page:
-                yield run
-            after = page[-1].id
 
 
 async def divergence(services: Services, run: RunRecord) -> Divergence | None:

@@ -20,7 +20,8 @@ def explained(
     """
     # A misspelt key is also a missing one, so an unknown key is reported before any other problem.
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    path = problem["loc"]
+    # Where a key is wrong and not its value, pydantic adds a step to the path.
+    path = tuple(key for key in problem["loc"] if key != "[key]")
     if problem["type"] == "missing":
         return ConfigError(f"The setting {place(path)} is missing. Add it.")
     if problem["type"] != "extra_forbidden":

@@ -20,6 +20,7 @@ from perdure.fabric.internals import (
     Fleet,
     Missing,
     Store,
+    diverged_runs,
     missing_policies,
     required_policies,
     schedules,
@@ -87,6 +88,8 @@ async def _connections(
         return
     yield Finding("ok", "settings", f"concurrency {settings.concurrency}, lease {settings.lease:g} s")
     yield Finding("ok", "project", os.path.abspath(factory.ConfigFile().folder))
+    for finding in _unused_limits(settings, apps):
+        yield finding
     if note := factory.second_database_note(settings):
         yield Finding("note", "project", note)
     for check, findings in [("database", _database(settings, tenant, apps)), ("redis", _redis(settings))]:
@@ -95,6 +98,18 @@ async def _connections(
                 yield finding
         except PerdureError as error:
             yield Finding("problem", check, str(error))
+
+
+def _unused_limits(settings: factory.Settings, apps: Mapping[str, factory.App]) -> Iterator[Finding]:
+    """Only a note, as a model may be given as an object, or belong to another program."""
+    agents = [agent for app in apps.values() for agent in registered(app.agents, complete=False).values()]
+    named = {model for agent in agents for model in agent.profile.models}
+    for model in settings.limits.models if named else ():
+        if model not in named:
+            advice = factory.nearest(model, sorted(named), "named models")
+            yield Finding(
+                "note", "limits", f'No agent here names the model of limits.models."{model}". {advice}'
+            )
 
 
 _ENCRYPTION = {
@@ -149,7 +164,11 @@ async def _database(
         for finding in _fleet(await survey(backend)):
             yield finding
         async with factory.open_store(backend, settings) as store:
-            for finding in [*await _dead_letters(backend, tenant), *await _overdue(store)]:
+            for finding in [
+                *await _diverged(store),
+                *await _dead_letters(backend, tenant),
+                *await _overdue(store),
+            ]:
                 yield finding
             async for finding in _policies(store, apps):
                 yield finding
@@ -170,6 +189,16 @@ async def _policies(store: Store, apps: Mapping[str, factory.App]) -> AsyncItera
             barred = ", ".join(missing.by_agent)
             detail = f"{who} can execute no run of {barred}. It {missing.explain(required)}"
             yield Finding("problem", "policies", detail)
+
+
+async def _diverged(store: Store) -> list[Finding]:
+    if not (runs := await diverged_runs(store)):
+        return []
+    detail = (
+        f"No worker's code could replay {_named(runs, len(runs) == STRANDED)}. Start a worker with code that "
+        f"can: `{command('show', runs[0].id, tenant=runs[0].tenant)}` says what differs."
+    )
+    return [Finding("problem", "runs", detail)]
 
 
 async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:

@@ -8,7 +8,7 @@ from perdure.fabric.internals import Request
 from perdure.kernel.core.content import Text
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.messaging.events import StreamEvent
-from perdure.serving.cli import timeline, wording
+from perdure.serving.cli import timeline
 from perdure.serving.cli.terminal import err, out, styled
 
 _PREFIXES = {
@@ -91,14 +91,14 @@ class StreamPrinter:
         if event.kind is Kind.REQUEST_OPENED:
             self._requests_seen.add(event.data["id"])
         elif event.kind in _PREFIXES:
-            self._print_note(who + _PREFIXES[event.kind] + timeline.describe(event.kind, event.data))
+            self._print_note(event, who + _PREFIXES[event.kind] + timeline.describe(event.kind, event.data))
         elif event.kind is Kind.RUN_BLOCKED and not own:
-            self._print_note(f"{who}Run {event.run_id} is blocked: {event.data['reason']}")
+            self._print_note(event, f"{who}Run {event.run_id} is blocked: {event.data['reason']}")
         elif event.kind is Kind.RUN_FAILED and event.data["code"] == "error" and event.data.get("at"):
-            self._print_note(f"{who}The run failed at {event.data['at']}")
+            self._print_note(event, f"{who}The run failed at {event.data['at']}")
         if event.kind is Kind.CHILD_STARTED and (agent := event.data["tool"]) not in self._team:
             self._print_note(
-                f"{who}This command has no agent {agent}, so that child needs a worker that has it."
+                event, f"{who}This command has no agent {agent}, so that child needs a worker that has it."
             )
         if self._live and own:
             self._print_text(event)
@@ -109,10 +109,10 @@ class StreamPrinter:
                 out.write(event.data["text"])
                 self._mid_line = not event.data["text"].endswith("\n")
             case Kind.TEXT_RESET:
-                self._print_note("The reply above was cut short, and does not count.")
+                self._print_note(event, "The reply above was cut short, and does not count.")
             case Kind.MODEL_COMPLETED:
                 self.answered = any(isinstance(block, Text) and block.text for block in event.data["blocks"])
 
-    def _print_note(self, words: str) -> None:
+    def _print_note(self, event: StreamEvent, words: str) -> None:
         self.end_line()
-        err.say(styled(f"  {wording.brief(words)}", "dim"))
+        err.say(styled(f"  {timeline.shortened(event.kind, words)}", "dim"))

@@ -38,6 +38,19 @@ _HIDDEN = frozenset(
     }
 )
 """Replay needs these. They tell a reader nothing, or repeat the row before."""
+_TROUBLE = frozenset(
+    {
+        Kind.RUN_FAILED,
+        Kind.RUN_BLOCKED,
+        Kind.RUN_RETRYING,
+        Kind.MODEL_RETRYING,
+        Kind.TOOL_FAILED,
+        Kind.TOOL_RETRYING,
+        Kind.CHILD_FAILED,
+        Kind.TIMER_STARTED,
+    }
+)
+"""These can say why a run waits or has stopped."""
 
 MAX_ROWS = 200
 """A longer timeline, of more than a few screens, keeps only its head and its tail."""
@@ -72,9 +85,15 @@ def _row(event: Event, start: datetime, opened: Mapping[str, datetime], full: bo
         styled(f"+{wording.duration((event.at - start).total_seconds())}", "dim"),
         styled(event.kind, _COLOURS.get(event.kind, "")),
         joined(
-            said if full else wording.brief(said), styled(f"  [{', '.join(notes)}]" if notes else "", "dim")
+            said if full else shortened(event.kind, said),
+            styled(f"  [{', '.join(notes)}]" if notes else "", "dim"),
         ),
     ]
+
+
+def shortened(kind: str, words: str) -> str:
+    """Words about an event of this kind, as one line."""
+    return wording.brief(words, wording.EXPLAINED if kind in _TROUBLE else wording.BRIEF)
 
 
 def unread_rows(messages: Sequence[UnreadMessage], *, full: bool = False) -> list[list[Part]]:

@@ -83,7 +83,7 @@ def rows(
     notes = [
         node.detached and "detached",
         node.restarts and f"restarted {wording.count(node.restarts, 'time')}",
-        state.reason if full else wording.brief(state.reason),
+        state.reason if full else wording.brief(state.reason, wording.EXPLAINED),
     ]
     yield [
         joined(styled(lead, "dim"), state.id),

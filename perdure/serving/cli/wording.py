@@ -10,6 +10,8 @@ from perdure.kernel.core.usage import Usage
 
 BRIEF = 160
 """The characters of a value that a listing shows: two lines of a narrow terminal."""
+EXPLAINED = 400
+"""The same for an error or a reason, whose cause comes after the names of the run and the model."""
 
 _UNITS = [("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)]
 

@@ -46,6 +46,7 @@ class Throttle:
     async def admit(self, model: LLMClient, request: LLMRequest) -> None:
         """Return when the model may be sent its first request of this try, or raise `HeldBack`."""
         name = _name(model)
+        self.providers.note_called(name)
         if account := _account(model):
             until = await self.providers.paused_until(account)
             if until > self.now():

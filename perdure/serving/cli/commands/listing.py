@@ -32,9 +32,9 @@ async def runs(
     if as_json:
         out.json(found)
     elif found:
-        header = ["RUN", "AGENT", "STATUS", "STARTED", "TOKENS", "COST"]
-        header += ["CHILD OF"] if any(state.parent for state in found) else []
-        out.columns([_row(state)[: len(header)] for state in found], header)
+        rows = [_row(state) for state in found]
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        out.columns([[row[name] for name in header] for row in rows], header)
     _footnote(found, limit, "runs", tenant)
 
 
@@ -59,18 +59,18 @@ async def requests(
     _footnote(found, limit, "open requests", tenant)
 
 
-def _row(state: RunState) -> list[Part]:
-    started = wording.moment(state.created_at)
-    usage = state.usage
-    return [
-        state.id,
-        state.agent,
-        views.status(state),
-        started,
-        f"{usage.tokens:,}",
-        wording.cost(usage.cost),
-        state.parent or "",
-    ]
+def _row(state: RunState) -> dict[str, Part]:
+    """The cells by their column. A column that is empty for every run is not printed."""
+    return {
+        "RUN": state.id,
+        "AGENT": state.agent,
+        "STATUS": views.status(state),
+        "STARTED": wording.moment(state.created_at),
+        "TOKENS": f"{state.usage.tokens:,}",
+        "COST": wording.cost(state.usage.cost),
+        "CHILD OF": state.parent or "",
+        "REASON": wording.brief(state.reason, wording.EXPLAINED),
+    }
 
 
 def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant: str) -> None:
