@@ -193,11 +193,9 @@ async def test_a_router_uses_its_fallback_while_its_model_is_paused(server, cloc
 async def test_a_pause_that_a_wrong_clock_wrote_holds_nobody_back(connect, server, clock):
     server.answer(Status(429, "Slow down", {"retry-after": "30"}), CHAT.reply("Hello"))
     await clock.advance(365 * 86_400)
-    async with (
-        aclosing(model_for(CHAT, server)) as model,
-        connect(Agent("a", model=model), clock=clock) as rt,
-    ):
-        await rt.start("a", "Go.")
-        await settle(rt)
+    async with aclosing(model_for(CHAT, server)) as model:
+        async with connect(Agent("a", model=model), clock=clock) as rt:
+            await rt.start("a", "Go.")
+            await settle(rt)
         async with connect(Agent("a", model=model)) as rt:
             assert await rt.run("a", "Go.") == "Hello"
