@@ -39,6 +39,7 @@ CLOCK_READINGS = {"now", "utcnow", "today"}
 # layers that they cannot import.
 MAY_HOLD_FUNCTIONS = {
     "perdure.kernel.core.commands",
+    "perdure.kernel.core.identity",
     "perdure.kernel.core.options",
     "perdure.kernel.core.secrets",
     "perdure.kernel.runtime.erasure",

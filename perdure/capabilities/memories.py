@@ -15,11 +15,11 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import Caller, RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
-from perdure.kernel.core.text import storable
 from perdure.kernel.llm.embedding import EmbeddingClient
 from perdure.kernel.runtime.backend import Clock
 from perdure.kernel.storage.search import Memory, Namespace, Passage, VectorStore
 from perdure.kernel.tools.tool import ToolContext
+from perdure.text import storable
 
 MAX_CHARS = 4000
 """Of one memory. Several are offered with every input, so each must be short."""

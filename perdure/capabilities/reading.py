@@ -10,8 +10,8 @@ import stat
 import time
 from pathlib import Path
 
-from perdure.kernel.core.text import decode
 from perdure.kernel.tools.sandbox import PRIVATE
+from perdure.text import decode
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*[mK]|[\0\x1a]")
 

@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 from perdure.capabilities.words import query_terms, weighted
 from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
-from perdure.kernel.core.text import storable
 from perdure.kernel.llm.embedding import Embedders, EmbeddingClient
 from perdure.kernel.runtime.sealing import StoreSealer
 from perdure.kernel.storage.search import Match, Memory, Namespace, Passage, Vector, VectorStore
+from perdure.text import storable
 
 log = logging.getLogger("perdure.search")
 

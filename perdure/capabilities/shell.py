@@ -19,9 +19,9 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta, Trust
 from perdure.kernel.core.options import Duration, seconds, whole
-from perdure.kernel.core.text import storable
 from perdure.kernel.tools.sandbox import Confinement, NoSandbox, RuntimeFiles, Sandbox
 from perdure.kernel.tools.tool import ToolContext
+from perdure.text import storable
 
 MAX_COMMAND = 100_000
 """In bytes. Linux takes no argument over 128 KiB."""

@@ -320,7 +320,7 @@ async def test_a_large_output_that_is_being_fetched_survives_a_shutdown(connect,
         assert await asyncio.wait_for((await rt.get(run.id)).result(), 20) == 100_000
 
 
-async def test_a_resumed_run_does_not_start_again_a_child_that_its_failure_cancelled(connect):
+async def test_a_resumed_run_that_fails_again_names_the_real_cause_and_leaves_no_child_running(connect):
     @workflow
     async def child(ctx: Context, fails: bool) -> None:
         assert not fails
@@ -334,7 +334,7 @@ async def test_a_resumed_run_does_not_start_again_a_child_that_its_failure_cance
         run = await rt.start(parent)
         await settle(rt)
         await run.resume()
-        with pytest.raises(RunFailed, match="child_cancelled"):
+        with pytest.raises(RunFailed, match="child_failed.*AssertionError"):
             await asyncio.wait_for(run.result(), 20)
         await settle(rt)
         assert [each.status.ended for each in await rt.runs()] == [True] * 3

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from perdure.capabilities.files import text
 from perdure.capabilities.files.tree import MAX_FILE, Stored, Tree, version_of
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.text import storable, with_line_feeds
+from perdure.text import storable, with_line_feeds
 
 MAX_CHANGES = 200
 """Files in one plan. A person must be able to review it, and other workers wait while it is applied."""

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.text import Decoded, decode, with_line_feeds
+from perdure.text import Decoded, decode, with_line_feeds
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _END = re.compile(r"\r\n|\r|\n")

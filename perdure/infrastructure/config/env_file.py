@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from perdure.infrastructure.config import project
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.text import Decoded, decode
+from perdure.text import Decoded, decode
 
 if TYPE_CHECKING:
     from dotenv.parser import Binding

@@ -3,6 +3,8 @@
 A file does not say which encoding it is in, and editors differ. chardet decides, in one call. It is sure of
 Unicode. Among the older encodings it goes by statistics, and a few accented letters are too little to go by,
 so the result says when it is a guess. A reader of documents then warns, and a reader of settings refuses.
+
+It lies beside the kernel: capabilities and adapters both need it, and the kernel imports no library.
 """
 
 import re
