@@ -334,7 +334,7 @@ async def test_a_resumed_run_that_fails_again_names_the_real_cause_and_leaves_no
         run = await rt.start(parent)
         await settle(rt)
         await run.resume()
-        with pytest.raises(RunFailed, match="child_failed.*AssertionError"):
+        with pytest.raises(RunFailed, match="failed: AssertionError"):
             await asyncio.wait_for(run.result(), 20)
         await settle(rt)
         assert [each.status.ended for each in await rt.runs()] == [True] * 3
