@@ -1,12 +1,14 @@
 """MCP, against the reference servers and one on the official SDK."""
 
 import asyncio
+import http.client
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -63,6 +65,10 @@ class Web:
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/mcp"
         self._notes.touch()
         self.start()
+        # A client whose first probe is not answered in time takes the server for one of the older era.
+        with closing(http.client.HTTPConnection(*self.socket.getsockname(), timeout=60)) as connection:
+            connection.request("GET", "/")
+            connection.getresponse()
 
     def start(self):
         fd = self.socket.fileno()

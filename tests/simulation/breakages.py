@@ -44,6 +44,8 @@ class Breakage(NamedTuple):
     new: str
     seed: int = 0
     """Where the search begins. It only saves time: if the engine's schedule shifts, a later seed will do."""
+    focus: str | None = None
+    """For `simulate`."""
 
     @contextmanager
     def applied(self):
@@ -72,7 +74,7 @@ BREAKAGES = {
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=29,
+        seed=7,
     ),
     "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True", seed=1),
     "no-mail-counter": Breakage(
@@ -80,7 +82,7 @@ BREAKAGES = {
         rules._judge_run,
         "commit.mail != run.mail",
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
-        seed=28,
+        seed=26,
     ),
     "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=1),
     "doubt-dropped-at-the-end": Breakage(
@@ -88,7 +90,7 @@ BREAKAGES = {
         closing._close_call,
         "call.running == Effect.ONCE and not call.request",
         "False",
-        seed=47,
+        seed=184,
     ),
     "unknown-error-trusted": Breakage(
         "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=1
@@ -97,79 +99,83 @@ BREAKAGES = {
         "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=1
     ),
     "no-quiet": Breakage(
-        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=10
+        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=13
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=54
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=15
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
         OwnAttempt._over_at,
         "await self._call.scope.services.is_present(progress.worker)",
         "False",
-        seed=41,
+        focus="stalls",
     ),
     "reworded-retry-let-through": Breakage(
         "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1
     ),
     "generated-values-compared": Breakage(
-        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=10
+        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=9
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=18
+        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=17
     ),
     "thread-forgets-failed-calls": Breakage(
-        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=27
+        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=21
     ),
     "child-not-told-of-calls": Breakage(
-        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=76
+        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=15
     ),
     "stopped-child-forgotten": Breakage(
         "once_never_repeats",
         closing._close_child,
         "child in log.progress.children.unheard",
         "False",
-        seed=161,
+        focus="retries",
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key",
         ToolCall._attempt,
         "idempotency_key=key",
         "idempotency_key=f'{key}{number}'",
-        seed=17,
+        seed=1,
     ),
     "messages-not-consumed": Breakage(
         "signals_arrive_once",
         RunLog.take,
         "self._pipeline.buffer_for(0).consume += (message.id,)",
         "pass",
-        seed=41,
+        seed=57,
     ),
     "no-takeover": Breakage(
-        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=4
+        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=6
     ),
-    "lost-claim-kept": Breakage("every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass"),
+    "lost-claim-kept": Breakage(
+        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=1
+    ),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=10
+        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=184
     ),
     "child-starts-past-cancel": Breakage(
-        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=146
+        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=87
     ),
-    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=58),
+    "awaited-signal-overlooked": Breakage(
+        "every_run_finishes", Driver._park, "waits.signals", "()", seed=180
+    ),
     "mail-wakes-an-ended-run": Breakage(
-        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=9
+        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=19
     ),
     "no-approval": Breakage(
         "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=1
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", settle.settle, "required=True", "required=False", seed=33
+        "first_decision_stands", settle.settle, "required=True", "required=False", seed=54
     ),
     "no-thread-queue": Breakage(
-        "thread_in_order", rules._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=8
+        "thread_in_order", rules._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=9
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=161
+        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=228
     ),
     "children-left-running": Breakage(
         "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=9
@@ -179,14 +185,14 @@ BREAKAGES = {
         ModelCall.prepare,
         "log.committed < scope.prompt.last_reply",
         "False",
-        seed=12,
+        seed=1,
     ),
     "ancestors-not-charged": Breakage(
         "spend_reaches_ancestors",
         CommitPipeline._build,
         "self._payers if changes.spend else ()",
         "()",
-        seed=6,
+        seed=8,
     ),
     "tokens-charged-twice": Breakage(
         "nothing_charged_twice",
@@ -204,14 +210,14 @@ BREAKAGES = {
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
-        seed=28,
+        seed=91,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
         rules._deliver,
         "tables.run(commit.tenant, message.run_id)",
         "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
-        seed=8,
+        seed=12,
     ),
     "idempotent-call-taken-as-done": Breakage(
         "no_effect_lost",
@@ -219,10 +225,10 @@ BREAKAGES = {
         "outcome = await self._run_tool(attempt, tool)",
         "outcome = Done(self._arguments['label']) "
         "if self.name == 'put' and self.progress.attempt > 1 else await self._run_tool(attempt, tool)",
-        seed=48,
+        seed=44,
     ),
     "every-run-gets-the-first-turn": Breakage(
-        "thread_in_order", rules._start, "new.agent, new.thread)", "new.agent, new.id)", seed=8
+        "thread_in_order", rules._start, "new.agent, new.thread)", "new.agent, new.id)", seed=9
     ),
     "due-time-dropped": Breakage(
         "schedule_fires_once",
@@ -240,7 +246,7 @@ BREAKAGES = {
         Finish.commit,
         "not self._error or scope.cancel_pending",
         "(self._replay.finished and self._replay.finished.cancelled()) or log.mailbox.peek('force')",
-        seed=97,
+        seed=8,
     ),
     "timers-ring-early": Breakage(
         "only_expected_failures",
@@ -254,47 +260,55 @@ BREAKAGES = {
         ChildOutcome._is_of_an_earlier_try,
         '"given_up_at" in last',
         "False",
-        seed=57,
+        seed=19,
     ),
     "compensated-child-goes-on": Breakage(
-        "final_cancel_stands", Finish.commit, "None if self._replay.has_cleaned_up else ", "", seed=95
+        "final_cancel_stands",
+        Finish.commit,
+        "None if self._replay.has_cleaned_up else ",
+        "",
+        focus="compensation",
     ),
     "interrupt-in-two-commits": Breakage(
-        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True", seed=7
+        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True", focus="desk"
     ),
     "last-steering-missed": Breakage(
         "words_heard_once",
         Finish._go_round_again,
         "notes.take_steering(log, progress.steps + 1)",
         "pass",
-        seed=63,
+        focus="desk",
     ),
     "publication-dropped": Breakage(
         "publication_is_whole",
         topics.take_over,
         "await _spread(store, mine)",
         "await records.remove(mine.key)",
-        seed=227,
+        focus="desk",
     ),
     "erased-thread-still-follows": Breakage(
         "erasing_is_whole",
         erasing._clear_later_work,
         "await store.follows.unfollow(thread, None)",
         "pass",
-        seed=32,
+        focus="desk",
     ),
     "no-tombstones": Breakage(
-        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", "", seed=32
+        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", "", focus="desk"
     ),
     "first-worker-blocks": Breakage(
         "run_finds_its_build",
         RunRouter.pass_on_or_block,
         "if others - passed_by - fallbacks:",
         "if False:",
-        seed=13,
+        focus="deploy",
     ),
     "outage-spends-attempts": Breakage(
-        "outage_fails_no_run", model_retries.gives_up, " and now >= failures.since + RATE_LIMITED_SECONDS", ""
+        "outage_fails_no_run",
+        model_retries.gives_up,
+        " and now >= failures.since + RATE_LIMITED_SECONDS",
+        "",
+        focus="outage",
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1

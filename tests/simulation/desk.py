@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 import perdure
-from perdure import Agent, Conflict, Context, ThreadBusy, workflow
+from perdure import Agent, Conflict, Context, RunNotFound, ThreadBusy, workflow
 from perdure import EventKind as Kind
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.testing import FunctionModel, call
@@ -89,7 +89,7 @@ class Desk:
         rng = self._world.rng
         words = id + rng.choice(".!")
         for _ in range(rng.randint(1, 2)):
-            with suppress(Conflict):  # it has been erased
+            with suppress(Conflict, RunNotFound):  # it has been erased
                 await rt.start("chatter", words, id=id, thread=thread, busy=busy)
 
     async def _steer(self, rt, id, thread):

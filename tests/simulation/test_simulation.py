@@ -65,11 +65,11 @@ def test_a_broken_engine_is_caught(name):
     breakage = BREAKAGES[name]
     with breakage.applied():
         for seed in range(breakage.seed, breakage.seed + 1000):
-            if breakage.check in dict(simulate(seed).checks.violations):
+            if breakage.check in dict(simulate(seed, breakage.focus).checks.violations):
                 break
         else:
             pytest.fail(f"No seed breaks {breakage.check}.")
-    assert simulate(seed).checks.violations == []
+    assert simulate(seed, breakage.focus).checks.violations == []
 
 
 def test_every_check_has_a_breakage():

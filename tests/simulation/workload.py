@@ -26,6 +26,24 @@ def plan(rng, depth, labels):
     return [kind, next(labels), rng.randint(0, 9), parts]
 
 
+def _compensation(labels):
+    """A child that compensates when it is cancelled, beside an errand that fails once."""
+    failing = next(label for label in labels if _number(label) % 3 == 1)
+    return ["group", failing, 0, [["finally", next(labels), 0, [["sleep", next(labels), 9, []]]]]]
+
+
+def _calls(*kinds):
+    return lambda labels: ["gather", next(labels), 0, [[kind, next(labels), 7, []] for kind in kinds]]
+
+
+PLANS = {
+    "compensation": _compensation,
+    "stalls": _calls("pay", "pay", "pay"),
+    "retries": _calls("delegate", "delegate", "send"),
+}
+"""Fixed plans, by which a breakage that random ones seldom meet is found in a few seeds."""
+
+
 def script(rng, labels):
     """An agent's input: a tag, and the calls of each of its steps."""
     steps = [

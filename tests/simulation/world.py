@@ -40,9 +40,12 @@ FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, focus=None):
+        self._focus = focus
         self.seed, self.rng, self.loop, self.backend = seed, random.Random(seed), Loop(), InMemoryBackend()
         self.rates = {kind: self.rng.choice(rates) for kind, rates in RATES.items()}
+        if focus == "stalls":
+            self.rates = dict.fromkeys(RATES, 0) | {"worker": 0.06}
         self.deafness = self.rng.choice([0, 0.3, 1])
         self.checks, self.trace, self.faults = Checks(self), [], Counter()
         self.listeners, self.cancelled, self.dead = {}, set(), set()
@@ -143,6 +146,9 @@ class World:
         else:
             signals = rng.choice([0, 0, 1, 3])
             agent, input = follow, {"plan": plan(rng, rng.randint(1, 2), labels), "signals": signals}
+        if self._focus in workload.PLANS:
+            signals = 0
+            agent, input = follow, {"plan": workload.PLANS[self._focus](labels)}
         options = rng.choice([{}, {}, {}, {}, {"delay": 0.3}, {"busy": "interrupt"}])
         if rng.random() < 0.25:
             cap = {"tokens": rng.randint(1, 6)} if agent is clerk else {"children": rng.randint(0, 2)}
@@ -236,6 +242,8 @@ class World:
                 await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
                 scheduled = self.loop.now < 1
             scene = rng.choice(SCENES)
+            if self._focus:
+                scene = self._focus if self._focus in SCENES else None
             if scene == "desk":
                 await self.desk.open(rt)
             elif scene == "deploy":
@@ -310,5 +318,6 @@ class World:
         return self
 
 
-def simulate(seed):
-    return World(seed).run()
+def simulate(seed, focus=None):
+    """`focus` is one of `SCENES` or `workload.PLANS`. It makes a rare situation common."""
+    return World(seed, focus).run()

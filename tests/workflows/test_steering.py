@@ -8,6 +8,7 @@ import perdure
 from perdure import Agent, Caller, Conflict, Context, NotAllowed, RunCancelled, ThreadBusy, tool, workflow
 from perdure.fabric.commands import control
 from perdure.infrastructure.serving_factory import open_backend
+from perdure.kernel import Unavailable
 from perdure.testing import FunctionModel, call, settle
 
 
@@ -175,3 +176,33 @@ async def test_a_workflow_writes_to_another_agents_thread(connect, bot, busy, st
         runs = await rt.runs(agent=bot, thread="t")
         assert [each.status for each in runs] == statuses
         assert id == ("busy" if busy == "reject" else runs[0].id)
+
+
+async def test_a_start_that_lands_after_its_input_has_steered_is_not_heard_again(bot, gate):
+    class Delaying:
+        """The first commit that starts the run "late" times out, while another run takes the thread."""
+
+        held = None
+
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+        async def commit(self, commits):
+            if self.held is None and commits[0].run_id == "late":
+                self.held = commits
+                await worker.start(bot, "slow", thread="t", id="first")
+                await gate.reached.wait()
+                raise Unavailable("The call timed out.")
+            return await inner.commit(commits)
+
+    async with (
+        open_backend("memory://") as inner,
+        perdure.connect(inner, agents=[bot]) as worker,
+        perdure.connect(network := Delaying(), worker=False) as client,
+    ):
+        steered = await client.start("bot", "and this", thread="t", id="late", busy="steer")
+        gate.open.set()
+        assert steered.id == "first" and "and this" in await steered.result()
+        await inner.commit(network.held)
+        with pytest.raises(RunCancelled, match="steered run first"):
+            await (await client.get("late")).result()

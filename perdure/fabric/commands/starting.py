@@ -214,7 +214,10 @@ def salted(data: RunStarted) -> RunStarted:
 
 
 async def first_event(store: Store, tenant: str, asked: Start) -> Entry:
-    encoded = store.codec.encode(salted(asked.data), "The input")
+    data = salted(asked.data)
+    if asked.busy is Busy.STEER:
+        data = {**data, "would_steer": True}
+    encoded = store.codec.encode(data, "The input")
     encoded = await store.offload_large(tenant, asked.id, encoded)
     return store.chain.hasher(tenant, asked.id).entry_after(
         b"", 1, Kind.RUN_STARTED, store.clock.now(), encoded, True
@@ -300,13 +303,13 @@ async def steer(store: Store, tenant: str, asked: Start) -> Started | None:
     if existing or asked.thread is None or await store.is_erased(tenant, asked.id):
         return None
     thread = AgentId(tenant, asked.agent, asked.thread)
-    id = f"{STEER}/{asked.id}"
+    id = steering.message_id(asked.id)
     steered = await store.inbox.recipient(thread, id)
     if steered and (before := await steering.steering(store, tenant, steered, asked.id)):
         asked.check_repeats(store.codec, asked.agent, asked.thread, before)
     while not steered:
         holders = [run for run in await control.unfinished(store, thread) if run.admitted]
-        if not holders:
+        if not holders or holders[0].id == asked.id:  # an earlier try at starting it may just have landed
             return None
         run = holders[0]
         caller = asked.data["caller"]

@@ -5,15 +5,19 @@ from contextlib import aclosing
 from typing import cast
 
 from perdure.fabric.commands.control import ALL
-from perdure.fabric.log.events import Steering
+from perdure.fabric.log.events import RUN_ENDINGS, Steering
 from perdure.fabric.storage.store import Store
 from perdure.fabric.storage.subjects import STEER
 from perdure.kernel.messaging.events import EventKind as Kind
-
-_ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
+from perdure.kernel.runtime.records import RunRecord
 
 _SETBACKS = (Kind.RUN_RECOVERED, Kind.RUN_BLOCKED, Kind.RUN_RESUMED)
 """What can be logged between a run's decision to end and its ending, if its worker dies in between."""
+
+
+def message_id(id: str) -> str:
+    """That of the message which brings the steering with this id."""
+    return f"{STEER}/{id}"
 
 
 async def steerings(store: Store, tenant: str, run_id: str) -> AsyncGenerator[Steering, None]:
@@ -42,7 +46,7 @@ async def came_too_late(store: Store, tenant: str, run_id: str, id: str) -> bool
     """Whether the run had decided how it ends before this steering came, and so will never hear it."""
     last = await store.events.last(tenant, run_id)
     # An ending that is not the last event has been undone by a resume, and the decision with it.
-    skipped: tuple[Kind, ...] = _ENDINGS + _SETBACKS
+    skipped: tuple[str, ...] = (*RUN_ENDINGS, *_SETBACKS)
     while last and last.kind in skipped and last.seq > 2:
         [last] = await store.events.read(tenant, run_id, last.seq - 2, 1)
         skipped = _SETBACKS
@@ -50,3 +54,13 @@ async def came_too_late(store: Store, tenant: str, run_id: str, id: str) -> bool
         return False
     unread = await store.inbox.unread(tenant, run_id, 0, ALL)
     return any(each.subject == STEER and store.codec.decode(each.data)["id"] == id for each in unread)
+
+
+async def heard_by(store: Store, run: RunRecord) -> str | None:
+    """The run that has been steered with this run's id, and so has had its input already.
+
+    A start that times out is sent again. If the thread is busy by then, its input steers instead, and the
+    first try can still reach the database afterwards.
+    """
+    other = await store.inbox.recipient(run.address, message_id(run.id))
+    return None if other is None or await came_too_late(store, run.tenant, other, run.id) else other

@@ -104,6 +104,8 @@ class RunStarted(Inherited):
     """That of the input as it was given. If it is there, `input` has been validated."""
     supervision: NotRequired[Flattened]
     not_before: NotRequired[float]
+    would_steer: NotRequired[bool]
+    """Its input was to steer the run that had the thread, and there was none."""
     trace: NotRequired[str]
     topic: NotRequired[str]
     fork: NotRequired[Data]

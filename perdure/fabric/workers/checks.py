@@ -9,6 +9,7 @@ from collections.abc import Collection
 from perdure.fabric.commands.control import ALL
 from perdure.fabric.commands.ending import end_run
 from perdure.fabric.commands.origin import renewed
+from perdure.fabric.commands.steering import heard_by
 from perdure.fabric.engine.errors import place
 from perdure.fabric.engine.finish import pause_before_restart
 from perdure.fabric.log import closing
@@ -66,6 +67,8 @@ async def _ending_without_code(log: RunLog) -> PendingEvent | None:
     never_began = run.seq == 1 or not run.turn
     if log.mailbox.peek(FORCE) or (never_began and log.mailbox.peek(CANCEL)):
         return closing.cancelled(log, retry=[])
+    if run.seq == 1 and "would_steer" in log.progress.start and (other := await heard_by(log.store, run)):
+        return log.encode(RUN_CANCELLED({"reason": f"Its input has steered run {other} instead."}))
     is_due_after_delay = run.seq == 1 and run.turn and "not_before" in log.progress.start
     if is_due_after_delay and await renewed(log.store, run.tenant, log.progress.start) is None:
         return log.encode(RUN_CANCELLED({"reason": "Its caller lost their access while it was delayed."}))
