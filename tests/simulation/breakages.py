@@ -110,6 +110,7 @@ BREAKAGES = {
         "await self._call.scope.services.is_present(progress.worker)",
         "False",
         focus="stalls",
+        seed=13,
     ),
     "reworded-retry-let-through": Breakage(
         "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1
@@ -131,7 +132,7 @@ BREAKAGES = {
         closing._close_child,
         "child in log.progress.children.unheard",
         "False",
-        focus="retries",
+        seed=358,
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key",
@@ -268,6 +269,7 @@ BREAKAGES = {
         "None if self._replay.has_cleaned_up else ",
         "",
         focus="compensation",
+        seed=1,
     ),
     "interrupt-in-two-commits": Breakage(
         "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True", focus="desk"
@@ -278,6 +280,7 @@ BREAKAGES = {
         "notes.take_steering(log, progress.steps + 1)",
         "pass",
         focus="desk",
+        seed=149,
     ),
     "publication-dropped": Breakage(
         "publication_is_whole",
@@ -285,6 +288,7 @@ BREAKAGES = {
         "await _spread(store, mine)",
         "await records.remove(mine.key)",
         focus="desk",
+        seed=87,
     ),
     "erased-thread-still-follows": Breakage(
         "erasing_is_whole",

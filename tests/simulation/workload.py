@@ -32,14 +32,13 @@ def _compensation(labels):
     return ["group", failing, 0, [["finally", next(labels), 0, [["sleep", next(labels), 9, []]]]]]
 
 
-def _calls(*kinds):
-    return lambda labels: ["gather", next(labels), 0, [[kind, next(labels), 7, []] for kind in kinds]]
+def _payments(labels):
+    return ["gather", next(labels), 0, [["pay", next(labels), 0, []] for _ in range(3)]]
 
 
 PLANS = {
     "compensation": _compensation,
-    "stalls": _calls("pay", "pay", "pay"),
-    "retries": _calls("delegate", "delegate", "send"),
+    "stalls": _payments,
 }
 """Fixed plans, by which a breakage that random ones seldom meet is found in a few seeds."""
 
