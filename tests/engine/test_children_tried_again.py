@@ -7,7 +7,7 @@ import pytest
 
 from perdure import Agent, Context, RunCancelled, RunFailed, ToolContext, tool, workflow
 from perdure.fabric.engine.effects import child_outcome
-from perdure.testing import FunctionModel, call
+from perdure.testing import FunctionModel, ScriptedModel, call
 from tests.support.waiting import reaches
 
 
@@ -183,3 +183,30 @@ async def test_a_call_that_is_given_up_while_it_resumes_its_child_cancels_it(
         assert await run.result() == "booked"
         with pytest.raises(RunCancelled):
             await (await rt.get(children[0])).result()
+
+
+@pytest.mark.parametrize(("word", "payments"), [("done", 1), ("retry", 2)])
+async def test_a_resume_does_not_make_a_call_that_was_refused_as_a_rewording(connect, word, payments):
+    paid = []
+
+    @tool(reconcile=lambda ctx, order: "receipt")
+    async def pay(order: str) -> str:
+        paid.append(order)
+        if len(paid) == 1:
+            raise KeyError("receipt")
+        return "receipt"
+
+    @workflow
+    async def book(ctx: Context, order: str) -> str:
+        return await ctx.call(pay, order)
+
+    # The third call has the input of the second, and so resumes that child.
+    tries = [call("book", input=order) for order in ("A1", "order A1", "order A1")]
+    agent = Agent("agent", model=ScriptedModel([*tries, "Booked."]), tools=[book])
+    async with connect(agent, book) as rt:
+        run = await rt.start(agent, "Book it.")
+        [doubt] = (await run.wait()).requests
+        assert paid == ["A1"]
+        await rt.resolve(doubt.id, word)
+        assert await run.result() == "Booked."
+    assert len(paid) == payments

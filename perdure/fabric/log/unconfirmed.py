@@ -78,6 +78,14 @@ def note_of(child: str) -> str:
     return f"stopped:{child}"
 
 
+def refusal_mark(run: str, key: str) -> str:
+    """One more fingerprint for a call that took effect, which only the call refused because of it has.
+
+    That call's caller may decide that more is to be done, and call anew. A resume decides no such thing.
+    """
+    return f"refused:{run}:{key}"
+
+
 @dataclass(slots=True)
 class _Noted:
     call: UnconfirmedCall

@@ -26,7 +26,7 @@ from perdure.fabric.log.outcomes import (
     not_executed,
     to_message,
 )
-from perdure.fabric.log.unconfirmed import UnconfirmedCall
+from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
 from perdure.fabric.storage.store import Data
 from perdure.kernel.runtime.records import RequestKind
 
@@ -183,7 +183,12 @@ class EarlierAttempt:
                     f"Its result: {str(self._log.store.codec.plain(result))[:RESULT_SHOWN]}. "
                     "Call again only if something more is to be done."
                 )
-                remarks: Remarks = {"unconfirmed": [self._as_done(result)], **by}
+                cause = self._as_done(result)
+                cause["fingerprints"] = [
+                    *cause["fingerprints"],
+                    refusal_mark(self._log.run.id, self._call.key),
+                ]
+                remarks: Remarks = {"unconfirmed": [cause], **by}
                 return Failed({**not_executed(message), "risk": Risk.NONE}, remarks)
             case Failed() if self._equal:
                 return found

@@ -41,7 +41,7 @@ from perdure.fabric.log.late_results import send_outcome
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.results import idempotency_key, result_event
-from perdure.fabric.log.unconfirmed import UnconfirmedCall
+from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
 from perdure.fabric.log.wording import moment
 from perdure.fabric.storage.store import Data
 from perdure.kernel.agent.bounds import Retry
@@ -365,7 +365,8 @@ class ToolCall(Call[Tool]):
         def is_other(earlier: UnconfirmedCall) -> bool:
             return earlier["run"] == self.log.run.id and self._is_bound_otherwise(earlier["key"])
 
-        return unconfirmed.repeated_by(self.name, self.fingerprints(), is_other)
+        mark = refusal_mark(self.log.run.id, self.key)
+        return unconfirmed.repeated_by(self.name, [*self.fingerprints(), mark], is_other)
 
     def _is_bound_otherwise(self, key: str) -> bool:
         """Whether this run's call with that key went to another object, such as another account's client."""
@@ -380,4 +381,8 @@ class ToolCall(Call[Tool]):
             return None
         askers[earlier["id"]] = self.key
         equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
+        if refusal_mark(self.log.run.id, self.key) in earlier["fingerprints"]:
+            # It may be the same in other words. So the earlier result will do only if a person says so.
+            equal = True
+            earlier = {**earlier, "superseded": True}
         return self._conclude(await EarlierAttempt(self, self._doubt_rules(), earlier, equal).outcome())
