@@ -23,6 +23,9 @@ WITH_FIVE_WORKERS = [OURS, "absurd/postgres/five"]
 ON_SQLITE = [OUR_FILE, "langgraph/sqlite/default", "dbos/sqlite/default", "dbos/sqlite/wal"]
 IN_MEMORY = [f"{name}/memory/default" for name in ("perdure", "langgraph", "pydantic_ai", "openai_agents")]
 IN_MEMORY += ["langgraph/memory/plain"]
+BARE_READER = "bare/memory/default"
+STREAMING_PEERS = ["pydantic_ai/memory/default", "langchain/memory/default"]
+STREAMING = [OURS, *STREAMING_PEERS, BARE_READER]
 IMPORT = """
 import time
 started = time.perf_counter()
@@ -132,8 +135,25 @@ def floor(plan: Plan) -> Taken:
     return plan.interleaved(jobs)
 
 
+def streamed(plan: Plan, function: str, repeats: int | None = None, **arguments: int) -> Taken:
+    sample = f"streaming.samples.{function}"
+    jobs: dict[str, Job] = {
+        target: partial(plan.alone, target, sample, client=target.partition("/")[0], **arguments)
+        for target in STREAMING
+    }
+    return plan.interleaved(jobs, repeats)
+
+
+def long_thread(plan: Plan) -> Taken:
+    calls = 20 if plan.tiny else 206
+    return plan.interleaved({OURS: partial(plan.alone, OURS, "streaming.samples.long_thread", calls=calls)})
+
+
 ROWS: dict[str, Callable[[Plan], Taken]] = {
     "import": imports,
+    "streamed": lambda plan: streamed(plan, "cost", at_once=plan.size(20), calls=plan.size(4)),
+    "thread": long_thread,
+    "conversations": lambda plan: streamed(plan, "conversations", repeats=1, rungs=1 if plan.tiny else 15),
     "floor": floor,
     "step": lambda plan: plan.interleaved(plan.loops("single", ON_POSTGRES)),
     "postgres": lambda plan: plan.interleaved(plan.loops("throughput", ON_POSTGRES)),

@@ -6,8 +6,10 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from benchmarks.results import PYTHON
+
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
-VENV = Path(__file__).with_name(".venv")
+VENV = Path(__file__).with_name(f".venv-{PYTHON}")
 
 
 @cache

@@ -26,7 +26,7 @@ def start(target: str, *arguments: str, **variables: str) -> "subprocess.Popen[b
 
 
 def command(function: str, **arguments: Any) -> list[str]:
-    return ["-m", "benchmarks.sample", *function.split("."), json.dumps(arguments)]
+    return ["-m", "benchmarks.sample", *function.rsplit(".", 1), json.dumps(arguments)]
 
 
 def figures(target: str, arguments: list[str], database: str = "") -> Figures | None:

@@ -1,10 +1,14 @@
 """Every sample, kept in a JSON file so that one row can be taken again."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+"""Each version has its own results, and its own environment for the peers."""
 
 
 class Missing(Exception):
@@ -47,6 +51,7 @@ def number(value: float) -> str:
 def label(target: str) -> str:
     names = {
         "dbos": "DBOS",
+        "langchain": "LangChain",
         "langgraph": "LangGraph",
         "pydantic_ai": "Pydantic AI",
         "openai_agents": "OpenAI Agents",

@@ -26,8 +26,8 @@ MIN_GAP = 0.02
 
 HINTS_PER_GAP = 20
 """The gap grows by `MIN_GAP` for each so many hints in a broadcast, so a busy process merges more."""
-MAX_GAP = 0.1
-"""The most that the gap grows to, which keeps a hint quicker than the default poll of 0.25 s."""
+MAX_GAP = 0.03
+"""The most that the gap grows to. Live text is gathered for 0.04 s first, and must arrive within 0.1."""
 
 MAX_UNSENT = 10_000
 """Hints beyond this many are dropped, so that a broadcast that hangs cannot fill the memory."""

@@ -76,6 +76,7 @@ class PromptBuilder:
         self._cuts_reported = 0
         self._summarizing: tuple[Sequence[ChatMessage], float] = ((), 0)
         """The messages that the last request for a summary covers, and the room that there was."""
+        self._memo: dict[Any, Any] = {}
         self.last_reply = 0
         """How many events this worker had recorded with the model's last reply."""
 
@@ -126,6 +127,7 @@ class PromptBuilder:
             agent.format.schema,
             agent.options,
             route=self._progress.route,
+            memo=self._memo,
         )
 
     async def _build_prefix(self, agent: Agent[Any], window: int | None) -> None:

@@ -22,6 +22,9 @@ WATCHERS_PER_POLL = 100
 DELTAS_KEPT = 10_000
 """A reader that falls further behind gets the rest of the text when the model call ends."""
 
+TICK = 0.04
+"""The seconds for which live text is gathered. At 25 pieces a second, text looks continuous."""
+
 POLLS_PUT_OFF = 4
 """For how many intervals hints may stand in for a poll, and so how late a lost hint can make a watcher."""
 _FOR_WORKERS = frozenset({HintKind.WORK, HintKind.MAIL, HintKind.CANCEL})
@@ -112,6 +115,7 @@ class HintBus:
         self._notifier = notifier
         self._id = uuid.uuid4().hex
         self._watches: dict[tuple[str, str], set[Watch]] = {}
+        self._at_tick: list[Callable[[], None]] = []
         self.close = notifier.listen(self._id, self._on_hint)
 
     def attach_worker(self, on_hint: Callable[[Hint], None], executing: Container[tuple[str, str]]) -> None:
@@ -122,6 +126,18 @@ class HintBus:
     def emit(self, hint: Hint) -> None:
         self._on_hint(hint)
         self._notifier.send(hint, self._id)
+
+    def at_next_tick(self, callback: Callable[[], None]) -> None:
+        """One timer serves all runs, so that their hints also leave the process together."""
+        if not self._at_tick:
+            asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._at_tick.append(callback)
+
+    def _tick(self) -> None:
+        callbacks = self._at_tick
+        self._at_tick = []
+        for callback in callbacks:
+            callback()
 
     def ended(self, tenant: str, run_id: str, last: Entry) -> None:
         """Hand a run's last event to its watchers, which saves each of them a read."""

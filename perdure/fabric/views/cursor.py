@@ -26,6 +26,8 @@ MAX_LISTED = 16
 _CHECKPOINT = ""
 """The field that names a checkpoint. The others are named by runs' ids, and no id is empty."""
 
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+
 _KEY = re.compile("stream-[0-9a-f]{32}")
 
 
@@ -127,7 +129,7 @@ class Places:
 
 
 def _json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _dumps(value).encode()
 
 
 def _key_of(checkpoint: bytes) -> str:

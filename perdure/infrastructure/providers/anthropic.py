@@ -9,8 +9,9 @@ from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import anthropic_hosted, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.errors import unavailable
-from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
+from perdure.infrastructure.providers.model import StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
+from perdure.infrastructure.providers.prompt import Prompt
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, json_object, origin, tool_use
 from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import (
@@ -84,15 +85,18 @@ class AnthropicModel(StreamingModel):
             or present(name=tool.name, description=tool.description, input_schema=tool.schema)
             for tool in prompt.tools
         ]
-        messages = _messages(anthropic_hosted.paired(prompt.transcript.messages))
+        unpaired = anthropic_hosted.unpaired(prompt.transcript)
+        messages = prompt.encoder.thread(
+            anthropic_hosted.without(unpaired, prompt.transcript.messages), _messages, variant=unpaired
+        )
         if options.cache:
-            _mark_breakpoints([*tools, *system], messages)
+            _mark_breakpoints([*tools, *system], messages.recent)
         output = {"type": "json_schema", "schema": prompt.schema} if prompt.schema else None
         return {
             "max_tokens": options.max_tokens or DEFAULT_MAX_TOKENS,
             "cache_control": BREAKPOINT if options.cache else None,
             "output_config": present(effort=options.effort, format=output),
-            "container": anthropic_hosted.container(prompt.transcript.messages),
+            "container": anthropic_hosted.container(prompt.transcript),
             "tools": tools,
             "system": system,
             "messages": messages,

@@ -1,11 +1,11 @@
 """The blocks of the tools that Anthropic runs. A call's result may come in a later reply."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from perdure.infrastructure.providers.transcript import from_origin
+from perdure.infrastructure.providers.transcript import Transcript, from_origin
 from perdure.kernel.core.content import ChatMessage, ContentBlock, ProviderPart
 
 CALLS = ("server_tool_use", "mcp_tool_use")
@@ -22,32 +22,39 @@ def uses(blocks: Iterable[dict[str, Any]]) -> list[str]:
     return ["code_execution" if name.endswith("code_execution") else name for name in names]
 
 
-def container(messages: Sequence[ChatMessage]) -> str | None:
+def container(transcript: Transcript) -> str | None:
     """The id of this turn's sandbox, if any. That of an earlier turn may have expired."""
-    parts = (
-        block for message in _turn(messages) for block in message.blocks if isinstance(block, ProviderPart)
-    )
+    turn = _turn(transcript.messages) if transcript.parts else ()
+    parts = (block for message in turn for block in message.blocks if isinstance(block, ProviderPart))
     return next(filter(None, (from_origin(part, "container") for part in parts)), None)
 
 
-def paired(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
-    """The messages without hosted calls that will never get a result, or results without a call."""
-    parts = [_fields(block) for message in messages for block in message.blocks]
-    latest = next((each.blocks for each in _turn(messages) if each.role == "assistant"), ())
+def unpaired(transcript: Transcript) -> Set[str]:
+    """The ids of the hosted calls that will never get a result, and of the results without a call."""
+    parts = [_fields(block) for block in transcript.parts]
+    latest = next((each.blocks for each in _turn(transcript.messages) if each.role == "assistant"), ())
     running = {_fields(block).get("id") for block in latest}
     # Code in the sandbox can call the agent's tools, and runs on over several replies.
     running |= {((from_origin(block) or {}).get("caller") or {}).get("tool_id") for block in latest}
     answered = {part.get("tool_use_id") for part in parts}
     lost = {part["id"] for part in parts if part.get("type") in CALLS} - answered - running
-    lost |= answered - {part.get("id") for part in parts} - {None}
+    return lost | (answered - {part.get("id") for part in parts} - {None})
+
+
+def without(ids: Set[str], messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
+    """The messages without these hosted calls and results."""
+    if not ids:
+        return messages
+    kept = []
     for message in messages:
         blocks = tuple(
             block
             for block in message.blocks
-            if _fields(block).get("tool_use_id", _fields(block).get("id")) not in lost
+            if _fields(block).get("tool_use_id", _fields(block).get("id")) not in ids
         )
         if blocks:
-            yield replace(message, blocks=blocks)
+            kept.append(replace(message, blocks=blocks))
+    return kept
 
 
 def _turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:

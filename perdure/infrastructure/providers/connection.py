@@ -8,10 +8,21 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.request import getproxies
 
 from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.pricing import load_prices
 from perdure.kernel.core.errors import ConfigError, ModelError
+
+GATHER_SECONDS = 0.04
+"""A stream is read at multiples of this time, as waking its task costs more than parsing a token.
+
+All streams so wake together, and their readers get their text in one broadcast.
+"""
+PROMPT_CHUNKS = 10
+"""So many are read as they come, which shows the first words at once and delays no short reply."""
+BACKLOG_BYTES = 8192
+"""After a chunk of this size more is likely to be waiting, so the next is read at once."""
 
 # The SDKs share modules, and two threads that import those at once can each see the other's half done.
 _IMPORTING = threading.Lock()
@@ -21,6 +32,7 @@ _IMPORTING = threading.Lock()
 class _Request:
     sdk: Any
     client: Any
+    deadline: asyncio.Timeout
     answered: bool = False
     """Whether a response has begun."""
 
@@ -36,10 +48,12 @@ class Connection:
     """An SDK client for each event loop, since sockets belong to one loop and a model may outlive it.
 
     `package` names both the SDK and the extra that installs it. `make` gets the SDK and returns its client.
+    A request fails when the server has been silent for `silence` seconds. That is timed here, as the client
+    would set a new timer for every packet.
     """
 
-    def __init__(self, model: str, package: str, make: Callable[[Any], Any]) -> None:
-        for needed in (package, "genai_prices"):
+    def __init__(self, model: str, package: str, make: Callable[[Any], Any], silence: float) -> None:
+        for needed in (package, "aiohttp", "genai_prices"):
             if importlib.util.find_spec(needed) is None:
                 raise ConfigError(
                     f"The model {model} needs the package {needed}, which is not installed. "
@@ -47,29 +61,38 @@ class Connection:
                 )
         self._package = package
         self._make = make
+        self._silence = silence
         self._slots: dict[asyncio.AbstractEventLoop, _Slot] = {}
 
-    async def events(
+    async def stream(
         self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
-    ) -> AsyncGenerator[Any, None]:
-        """Post `body`, and yield each event as plain JSON. `options` gets the SDK. Raises `ModelError`."""
+    ) -> AsyncGenerator[bytes, None]:
+        """Post `body`, and yield the response as it comes. `options` gets the SDK. Raises `ModelError`.
+
+        The caller must await nothing between chunks, or the timeout would cancel that.
+        """
         async with self._request() as request:
+            import httpx2
+
             # The typed methods would fill in and drop fields, and provider parts must stay as they came.
-            stream = await request.client.post(
-                path,
-                content=body,
-                options=options(request.sdk),
-                cast_to=object,
-                stream=True,
-                stream_cls=request.sdk.AsyncStream[object],
+            response = await request.client.post(
+                path, content=body, options=options(request.sdk), cast_to=httpx2.Response, stream=True
             )
             request.answered = True
-            async with stream:
-                async for event in stream:
-                    yield event
+            try:
+                loop = asyncio.get_running_loop()
+                chunks = 0
+                async for chunk in response.aiter_bytes():
+                    request.deadline.reschedule(loop.time() + self._silence + GATHER_SECONDS)
+                    yield chunk
+                    chunks += 1
+                    if chunks > PROMPT_CHUNKS and len(chunk) < BACKLOG_BYTES:
+                        await asyncio.sleep(GATHER_SECONDS - loop.time() % GATHER_SECONDS)
+            finally:
+                await response.aclose()
 
     async def post(self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]) -> Any:
-        """As `events`, for a reply that comes whole."""
+        """As `stream`, for a reply that comes whole."""
         async with self._request() as request:
             return await request.client.post(path, content=body, options=options(request.sdk), cast_to=object)
 
@@ -84,14 +107,15 @@ class Connection:
                 f"and install Perdure's [{self._package}] extra again."
             ) from None
         sdk = importlib.import_module(self._package)
-        request = _Request(sdk, client)
+        request = _Request(sdk, client, asyncio.timeout(self._silence))
         try:
-            yield request
+            async with request.deadline:
+                yield request
+        except TimeoutError:
+            raise unavailable(f"gave no whole reply: it was silent for {self._silence:g} s") from None
         except sdk.APIStatusError as error:
             raise rejected(error.body, error.status_code, error.response.headers) from None
         except Exception as error:
-            if isinstance(error, sdk.APIError) and error.body is not None:
-                raise rejected(error.body) from None
             reached = request.answered or not isinstance(error, sdk.APIConnectionError)
             raise unavailable(f"gave no whole reply: {_describe(error)}", reached=reached) from None
 
@@ -114,6 +138,8 @@ class Connection:
 
     async def _client(self) -> Any:
         slot = self._slot()
+        if slot.holder:
+            return slot.client
         async with slot.opening:
             if slot.holder is None:
                 # Importing an SDK takes seconds, in which the loop has other runs to serve.
@@ -126,6 +152,20 @@ class Connection:
         with _IMPORTING:
             load_prices()
             return self._make(importlib.import_module(self._package))
+
+
+def http_client(sdk: Any) -> Any:
+    """The SDK's client on aiohttp, which reads a stream with a third of the CPU time of its default one.
+
+    Both take proxies and certificates from the environment, but aiohttp cannot speak to a SOCKS proxy.
+    """
+    import httpx2
+
+    # The worker's concurrency is the bound. A lower one here would hold calls back with nothing to say why.
+    limits = httpx2.Limits(max_connections=None)
+    if any(url.startswith("socks") for url in getproxies().values()):
+        return sdk.DefaultAsyncHttpxClient(limits=limits)
+    return sdk.DefaultAioHttpClient(limits=limits)
 
 
 async def _hold(client: Any) -> AsyncGenerator[None, None]:

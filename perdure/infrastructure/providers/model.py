@@ -13,18 +13,20 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from perdure.infrastructure.providers import sanitize, schemas
-from perdure.infrastructure.providers.connection import Connection
+from perdure.infrastructure.providers.connection import Connection, http_client
 from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
 from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
+from perdure.infrastructure.providers.prompt import Prompt, beginning, offered_tools
 from perdure.infrastructure.providers.reply import Reader, Reply, without_repeated_calls
+from perdure.infrastructure.providers.server_events import EventDecoder
 from perdure.infrastructure.providers.transcript import Transcript
 from perdure.kernel.core.content import ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError
@@ -39,18 +41,9 @@ T = TypeVar("T")
 
 MAX_ERROR_CHARS = 1_000
 """A server may quote the whole request in its error. The end is kept too, since our advice is there."""
+MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
+"""What an event of the wrong shape raises. That is the server's failure, and no crash of ours."""
 SCHEMA_REFUSED = re.compile(r"schema|grammar|(response_|output_config\.|output |text\.)format", re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """A request in which everything can be sent. `schema` is the one for the provider to enforce."""
-
-    system: str
-    tools: list[ToolSpec]
-    schema: schemas.Schema | None
-    transcript: Transcript
-    options: GenerationOptions
 
 
 class StreamingModel(ABC):
@@ -91,9 +84,10 @@ class StreamingModel(ABC):
         self.name = name
         self.price = price
         self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
-        self._connection = Connection(name, self._package, self._open)
+        self._connection = Connection(name, self._package, self._open, self._timeout)
         self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
         self.qualified_name = f"{self._provider}:{name}"
+        self._memo_key = (type(self), name, self._endpoint.url)
         self.server_url = self._endpoint.url
         credentials = repr((self._endpoint.headers.get("Authorization"), self._endpoint.secrets)).encode()
         self.key_digest = hashlib.sha256(credentials).hexdigest()[:16]
@@ -183,8 +177,9 @@ class StreamingModel(ABC):
             api_key="unused",
             base_url=self._endpoint.url,
             default_headers=self._endpoint.headers,
-            timeout=sdk.Timeout(self._timeout, connect=min(self._timeout, CONNECT_SECONDS)),
+            timeout=sdk.Timeout(None, connect=min(self._timeout, CONNECT_SECONDS)),
             max_retries=0,
+            http_client=http_client(sdk),
         )
 
     async def _generate_with_fallbacks(
@@ -203,11 +198,18 @@ class StreamingModel(ABC):
             sent_text = True
             on_text(text)
 
-        prompt = self._prompt(request, afresh=afresh, enforce=enforce)
+        # Taken out while it is in use, as middleware may make two requests at once.
+        prompt = request.memo.pop(self._memo_key, None)
+        if prompt and prompt.can_extend_to(request):
+            prompt.transcript.extend_to(request.messages)
+        else:
+            prompt = self._prompt(request, afresh=afresh, enforce=enforce)
         body = self._encode(prompt)
         while True:
             try:
                 reply = await self._stream(body, self._reader(request.options), send_text)
+                if enforce and not afresh:
+                    request.memo[self._memo_key] = prompt
                 return self._response(reply, request, prompt)
             except ModelError as error:
                 if sent_text or error.retryable or error.code != "model_error":
@@ -221,9 +223,7 @@ class StreamingModel(ABC):
                     raise
 
     def _prompt(self, request: LLMRequest, *, afresh: bool, enforce: bool) -> Prompt:
-        tools = list(
-            schemas.offered(request.tools, self._provider, follows_references=self._follows_references)
-        )
+        tools = offered_tools(request.tools, self._provider, self._follows_references)
         system = sanitize.text(request.system) if request.system.strip() else ""
         schema = None
         # The loop states the schema in the instructions too, so one that is not enforced is still asked for.
@@ -234,25 +234,34 @@ class StreamingModel(ABC):
         head = [model, system, schema, entries]
         # Two servers that send_text one format are two providers.
         provider = f"{self._provider}@{self._endpoint.host}"
-        transcript = Transcript(request.messages, provider, head, self._label, afresh=afresh)
-        return Prompt(system, tools, schema, transcript, request.options)
+        transcript = Transcript(provider, head, self._label, afresh=afresh)
+        transcript.extend_to(request.messages)
+        return Prompt(system, tools, schema, transcript, request.options, beginning(request))
 
     def _encode(self, prompt: Prompt) -> bytes:
         body = _merged(present(model=self.name, stream=True, **self._body(prompt)), prompt.options.extra)
         try:
-            return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+            return prompt.encoder.encode(body)
         except (TypeError, ValueError) as error:
             raise ModelError(f"cannot be sent its options: {error}. Give only JSON values.") from None
 
     async def _stream(self, body: bytes, reader: Reader, on_text: Callable[[str], None]) -> Reply:
-        async with aclosing(self._connection.events(self._path, body, self._request_options)) as events:
-            async for event in events:
-                with _reading():
-                    text = reader.feed(event)
-                if text:
-                    on_text(text)
-        with _reading():
+        decoder = EventDecoder()
+        async with aclosing(self._connection.stream(self._path, body, self._request_options)) as chunks:
+            async for chunk in chunks:
+                texts: list[str] = []
+                try:
+                    for event in decoder.feed(chunk):
+                        texts.append(reader.feed(event))
+                except MISSHAPEN as error:
+                    raise _unreadable(error) from None
+                finally:  # also before an error event, as what has been written is paid for
+                    if text := "".join(texts):
+                        on_text(text)
+        try:
             return reader.finish()
+        except MISSHAPEN as error:
+            raise _unreadable(error) from None
 
     def _response(self, reply: Reply, request: LLMRequest, prompt: Prompt) -> LLMResponse:
         names = {sanitize.name(tool.name): tool.name for tool in request.tools}
@@ -300,10 +309,5 @@ def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    """Report an event of the wrong shape as the server's failure, and not as a crash of ours."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise unavailable(f"sent an event that cannot be read ({error!r})") from None
+def _unreadable(error: Exception) -> ModelError:
+    return unavailable(f"sent an event that cannot be read ({error!r})")

@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 from perdure.infrastructure.providers import openai_native, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.errors import rejected, unavailable
-from perdure.infrastructure.providers.model import Prompt, StreamingModel, definition, present
+from perdure.infrastructure.providers.model import StreamingModel, definition, present
 from perdure.infrastructure.providers.pricing import Bill, Price
+from perdure.infrastructure.providers.prompt import Prompt
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, origin, tool_use
 from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import (
+    ChatMessage,
     ContentBlock,
     File,
     Image,
@@ -48,6 +51,7 @@ class OpenAIModel(StreamingModel):
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         output = {"type": "json_schema", "name": "answer", "strict": True, "schema": prompt.schema}
+        native = {tool.name for tool in prompt.tools if tool.native and not tool.hosted}
         return {
             "store": False,
             "max_output_tokens": prompt.options.max_tokens,
@@ -68,7 +72,7 @@ class OpenAIModel(StreamingModel):
             ],
             "include": openai_native.includes(definition(tool).get("type") for tool in prompt.tools),
             "instructions": prompt.system,
-            "input": list(_items(prompt)),
+            "input": prompt.encoder.thread(prompt.transcript.messages, partial(_items, native)),
         }
 
     def _reader(self, options: GenerationOptions) -> "_Reader":
@@ -84,10 +88,10 @@ def result_text(result: ToolResult) -> str:
     return f"Error: {result.text}" if result.is_error else result.text
 
 
-def _items(prompt: Prompt) -> Iterator[dict[str, Any]]:
-    native = {tool.name for tool in prompt.tools if tool.native and not tool.hosted}
+def _items(native: Set[str], messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
+    """`native` names the tools that OpenAI defines and we run."""
     calls: dict[str, dict[str, Any]] = {}
-    for message in prompt.transcript.messages:
+    for message in messages:
         if message.role == "user":
             yield {"role": "user", "content": [_part(block) for block in message.blocks]}
             continue
@@ -162,7 +166,6 @@ class _Reader:
             case "response.completed" | "response.incomplete":
                 self._response = event["response"]
                 self._cut = event["type"] == "response.incomplete"
-            # The SDK yields these two like any other event.
             case "response.failed":
                 raise rejected(event["response"].get("error"))
             case "error":

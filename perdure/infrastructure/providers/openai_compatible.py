@@ -10,9 +10,10 @@ from typing import Any
 from perdure.infrastructure.providers import inline_thinking, sanitize, schemas
 from perdure.infrastructure.providers.endpoint import Variables
 from perdure.infrastructure.providers.errors import rejected, unavailable
-from perdure.infrastructure.providers.model import Prompt, StreamingModel, present
+from perdure.infrastructure.providers.model import StreamingModel, present
 from perdure.infrastructure.providers.openai import arguments_text, result_text
 from perdure.infrastructure.providers.pricing import Bill, Price
+from perdure.infrastructure.providers.prompt import Prompt
 from perdure.infrastructure.providers.reply import ENDED_EARLY, Reply, as_text, json_object, origin, tool_use
 from perdure.infrastructure.providers.transcript import from_origin
 from perdure.kernel.core.content import ChatMessage, ContentBlock, File, Image, Reasoning, Text, ToolResult
@@ -71,12 +72,9 @@ class OpenAICompatibleModel(StreamingModel):
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         system = [{"role": "system", "content": prompt.system}] if prompt.system else []
-        messages = list(_messages(prompt.transcript.messages))
         # Behind an alias, Gemini shows itself only by refusing.
-        if "gemini" in self.name.lower() or prompt.transcript.was_refused:
-            for message in messages:
-                for first in message.get("tool_calls", ())[:1]:
-                    first.setdefault("extra_content", STAND_IN_SIGNATURE)
+        is_gemini = "gemini" in self.name.lower() or prompt.transcript.was_refused
+        render = _signed_messages if is_gemini else _messages
         output = {"name": "answer", "strict": True, "schema": prompt.schema}
         return {
             "stream_options": {"include_usage": True},
@@ -92,7 +90,7 @@ class OpenAICompatibleModel(StreamingModel):
                 }
                 for tool in prompt.tools
             ],
-            "messages": system + messages,
+            "messages": prompt.encoder.thread(prompt.transcript.messages, render, opening=system),
         }
 
     def _reader(self, options: GenerationOptions) -> "_Reader":
@@ -119,6 +117,13 @@ def _messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
             yield {"role": "tool", "tool_call_id": block.call_id, "content": text}
         if from_user:
             yield {"role": "user", "content": _user_content(from_user)}
+
+
+def _signed_messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
+    for message in _messages(messages):
+        for first in message.get("tool_calls", ())[:1]:
+            first.setdefault("extra_content", STAND_IN_SIGNATURE)
+        yield message
 
 
 def _assistant(message: ChatMessage) -> dict[str, Any]:

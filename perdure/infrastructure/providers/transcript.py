@@ -46,25 +46,32 @@ class Transcript:
     whatever else the provider binds its parts to. `label` matches the call ids that it takes.
     """
 
-    def __init__(
-        self,
-        messages: Sequence[ChatMessage],
-        provider: str,
-        head: object,
-        label: re.Pattern[str],
-        *,
-        afresh: bool = False,
-    ) -> None:
+    def __init__(self, provider: str, head: object, label: re.Pattern[str], *, afresh: bool = False) -> None:
         self.messages: list[ChatMessage] = []
+        self.parts: list[ProviderPart] = []
+        """Those in `messages`."""
+        self.was_refused = afresh
         self._provider = provider
         self._label = label
         self._afresh = afresh
         self._digest = hashlib.sha256(json.dumps(head).encode())
         self._wire_ids: dict[str, str] = {}
         self._taken: set[str] = set()
-        first_bound = len(messages) if afresh else self._last_fresh_start(messages)
-        self.was_refused = afresh or first_bound > 0
-        for position, message in enumerate(messages):
+        self._given: list[ChatMessage] = []
+        """The messages as they came, with any that this has made up."""
+
+    def can_extend_to(self, messages: Sequence[ChatMessage]) -> bool:
+        """Whether these begin with all that it has, and leave that as it is shown now."""
+        known = len(self._given)
+        # A run gives the same objects at each step, and for those a comparison looks at nothing inside.
+        return list(messages[:known]) == self._given and self._last_fresh_start(messages[known:]) is None
+
+    def extend_to(self, messages: Sequence[ChatMessage]) -> None:
+        """Take in those of the messages that it does not have yet."""
+        new = messages[len(self._given) :]
+        first_bound = len(new) if self._afresh else self._last_fresh_start(new) or 0
+        self.was_refused = self.was_refused or first_bound > 0
+        for position, message in enumerate(new):
             self._add(message, may_bind=position >= first_bound and not message.interrupted)
         if messages and (messages[-1].interrupted or self._pause_is_lost()):
             # As the last message it would be a prefill, which newer models refuse.
@@ -98,18 +105,20 @@ class Transcript:
         origin: Origin | None = getattr(block, "origin", None)
         return origin.data if origin and origin.provider == self._provider else {}
 
-    def _last_fresh_start(self, messages: Sequence[ChatMessage]) -> int:
+    def _last_fresh_start(self, messages: Sequence[ChatMessage]) -> int | None:
         starts = (
             position
             for position, message in enumerate(messages)
             if any(self._own(block).get("afresh") for block in message.blocks)
         )
-        return max(starts, default=0)
+        return max(starts, default=None)
 
     def _add(self, message: ChatMessage, *, may_bind: bool) -> None:
+        self._given.append(message)
         blocks: Sequence[ContentBlock]
         if message.role == "assistant":
             blocks = self._reply(message.blocks, self._prefix() if may_bind else "")
+            self.parts += (block for block in blocks if isinstance(block, ProviderPart))
         elif message.role == "tool":
             blocks = [self._result(block) for block in message.blocks if isinstance(block, ToolResult)]
         else:

@@ -34,6 +34,8 @@ class LLMRequest:
     """True if the request asks for a summary of the thread, not for the agent's reply."""
     route: Mapping[str, Any] | None = None
     """The `route` of the agent's last reply in this run, so that a router can keep to its choice."""
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The same dict at each step of a run, while one worker has it. A client may keep its encoding here."""
 
 
 class StopReason(StrEnum):

@@ -3,6 +3,7 @@
 import time
 
 from perdure.fabric.log.writer import RunLog
+from perdure.fabric.storage.hints import TICK
 from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 
 RECAP_SECONDS = 0.5
@@ -14,7 +15,11 @@ The pause grows by as much for every so many characters, which bounds the bytes 
 
 
 class LiveText:
-    """One try of a model call. `take` tells it from the other tries."""
+    """One try of a model call. `take` tells it from the other tries.
+
+    Text that follows a pause is sent at once. A fast model's is sent at each tick, as every hint costs the
+    worker and each reader far more than a token does.
+    """
 
     def __init__(self, log: RunLog, step: int, take: str) -> None:
         self.take = take
@@ -23,6 +28,9 @@ class LiveText:
         self._after = log.end
         self._parts: list[str] = []
         self._length = 0
+        self._parts_sent = 0
+        self._quiet_at = 0.0
+        """From when on text counts as following a pause."""
         self._recap_at = 0.0
 
     @property
@@ -30,10 +38,25 @@ class LiveText:
         return "".join(self._parts)
 
     def add(self, text: str) -> None:
-        offset = self._length
+        is_first_unsent = self._parts_sent == len(self._parts)
         self._parts.append(text)
+        if not is_first_unsent:
+            return
+        if time.monotonic() >= self._quiet_at:
+            self.flush()
+        else:
+            self._log.store.hints.at_next_tick(self.flush)
+
+    def flush(self) -> None:
+        """Send what has not been sent. Call this as the try ends, so that nothing of it comes later."""
+        text = "".join(self._parts[self._parts_sent :])
+        if not text:
+            return
+        self._parts_sent = len(self._parts)
+        offset = self._length
         self._length += len(text)
         now = time.monotonic()
+        self._quiet_at = now + TICK / 2  # less than a tick, so that text which comes gathered waits no more
         if now >= self._recap_at:
             text = self.text
             offset = 0

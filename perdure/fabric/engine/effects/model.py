@@ -147,7 +147,10 @@ class ModelCall(BaseEffect):
     async def _infer(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> PendingEvent:
         live = self._live = LiveText(self.log, self._step, self._take())
         began = time.perf_counter()
-        response = await self._generate(metered, model, request)
+        try:
+            response = await self._generate(metered, model, request)
+        finally:
+            live.flush()
         if response.hosted:
             await self.scope.policies.count_hosted(self._agent, self.key, response.hosted)
         event = self._completed(response, live, time.perf_counter() - began)
@@ -274,6 +277,8 @@ class ModelCall(BaseEffect):
             self._metered.charge_unfinished()
         live = self._live
         self._live = None
+        if live:
+            live.flush()
         if live and live.text and self.scope.cancel_requested:
             kept: events.ModelInterrupted = {
                 "key": self.key,
