@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import chart, databases, report
 from benchmarks.measures import ROWS, WITHOUT_POSTGRES, Plan
 from benchmarks.processes import ROOT
-from benchmarks.results import Results, number
+from benchmarks.results import PYTHON, Results, number
 
 PAGE = ROOT / "docs" / "performance.md"
 
@@ -87,7 +87,7 @@ def main() -> int:
     args = arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its databases are dropped
     plan = Plan(args.postgres, args.repeats, args.patience, args.watch, args.tiny, args.targets)
-    kept, page = ROOT / "benchmarks" / "results.json", PAGE
+    kept, page = ROOT / "benchmarks" / f"results-{PYTHON}.json", PAGE
     if args.tiny:
         (folder := ROOT / "benchmarks" / ".tiny").mkdir(exist_ok=True)
         kept, page = folder / kept.name, folder / page.name
@@ -99,9 +99,12 @@ def main() -> int:
             succeeded &= take(row, plan, results)
             results.write(kept)
     finally:
-        page.write_text(report.filled(PAGE.read_text(), results))
-        page.with_suffix(".svg").write_text(chart.svg(results))
-    print(*report.targets(results), sep="\n")
+        files = sorted(kept.parent.glob("results-*.json"))
+        by_python = {each.stem.removeprefix("results-"): Results.read(each) for each in files}
+        by_python = dict(sorted((by_python | {PYTHON: results}).items()))
+        page.write_text(report.filled(PAGE.read_text(), by_python))
+        page.with_suffix(".svg").write_text(chart.svg(by_python[max(by_python)]))
+    print(*report.headline(by_python), "", *report.targets(results), sep="\n")
     return int(not succeeded)
 
 

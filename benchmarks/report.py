@@ -1,13 +1,14 @@
 """Results as Markdown, written between the markers of a page."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.measures import OURS, WITH_FIVE_WORKERS
 from benchmarks.results import Missing, Results, label, number
-from benchmarks.targets import TARGETS
+from benchmarks.targets import HEADLINE, TARGETS, WIRE_NAMES
 
 COMPARED = [
+    *(("streamed", wire, f"ms of CPU a streamed step, {name}") for wire, name in WIRE_NAMES.items()),
     ("step", "step_ms", "ms a step, PostgreSQL"),
     ("postgres", "rate", "Runs a second, PostgreSQL"),
     ("five", "rate", "Runs a second, PostgreSQL, beside five Absurd workers"),
@@ -21,6 +22,20 @@ BUSY = 0.7
 
 def _spread(values: list[float]) -> str:
     return f"{number(min(values))} to {number(max(values))}" if values[1:] else ""
+
+
+def headline(by_python: Mapping[str, Results]) -> Iterator[str]:
+    yield f"| Measure | Target | {' | '.join(f'Python {each}' for each in by_python)} |"
+    yield "|---" * (2 + len(by_python)) + "|"
+    for measure, target, judge in HEADLINE:
+        cells = []
+        for results in by_python.values():
+            try:
+                measured, met = judge(results)
+                cells.append(measured if met else f"{measured} (**missed**)")
+            except Missing:
+                cells.append("not measured")
+        yield f"| {measure} | {target} | {' | '.join(cells)} |"
 
 
 def targets(results: Results) -> Iterator[str]:
@@ -95,7 +110,9 @@ def ahead(results: Results) -> Iterator[str]:
         for target in sorted(results.rows[row].keys() - medians.keys()):
             found.append(f"- {title}: unknown for {label(target)}, of which a sample failed.")
         for target, theirs in medians.items():
-            if not target.startswith("perdure") and (theirs > mine if figure == "rate" else theirs < mine):
+            if not target.startswith(("perdure", "bare")) and (
+                theirs > mine if figure == "rate" else theirs < mine
+            ):
                 found.append(f"- {title}: {label(target)} {number(theirs)}, and Perdure {number(mine)}.")
     yield from found or ["No peer was ahead in time a step, runs a second, import time or bytes stored."]
 
@@ -105,13 +122,13 @@ def capacity(results: Results) -> Iterator[str]:
     cpu, wal, stored = (
         results.median("cost", OURS, name) / steps for name in ("server_cpu", "wal", "stored")
     )
-    worker = results.median("cost", OURS, "cpu_ms") / 1000
-    if not cpu:
+    streams = results.median("conversations", OURS, "conversations")
+    if not cpu or not streams:
         raise Missing
     yield (
         f"A step costs PostgreSQL {number(cpu * 1000)} ms of CPU, {number(wal / 1000)} KB of write-ahead "
         f"log and {number(stored / 1000)} KB of tables and indexes. "
-        f"It costs the worker {number(worker * 1000)} ms of CPU.\n"
+        f"A worker's core streams {streams:.0f} conversations.\n"
     )
     yield (
         f"| Database cores, {BUSY:.0%} busy | Steps a second | Active runs, at 5 s a step | Worker cores "
@@ -119,7 +136,7 @@ def capacity(results: Results) -> Iterator[str]:
     )
     for cores in (2, 8, 32):
         rate = cores * BUSY / cpu
-        cells = (rate, rate * 5, rate * worker / BUSY, rate * wal / 1e6, rate * stored * 86_400 / 1e9)
+        cells = (rate, rate * 5, rate * 5 / streams, rate * wal / 1e6, rate * stored * 86_400 / 1e9)
         yield f"| {cores} | {' | '.join(number(float(f'{cell:.2g}')) for cell in cells)} |"
 
 
@@ -128,10 +145,12 @@ PARTS: dict[str, Callable[[Results], Iterator[str]]] = {
 }
 
 
-def filled(page: str, results: Results) -> str:
+def filled(page: str, by_python: Mapping[str, Results]) -> str:
+    newest = by_python[max(by_python)]
+
     def fill(found: re.Match[str]) -> str:
         try:
-            text = "\n".join(PARTS[found[1]](results))
+            text = "\n".join(headline(by_python) if found[1] == "headline" else PARTS[found[1]](newest))
         except Missing:
             text = "Not measured."
         return f"<!-- measured: {found[1]} -->\n\n{text}\n\n<!-- end -->"

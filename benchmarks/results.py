@@ -50,6 +50,7 @@ def number(value: float) -> str:
 
 def label(target: str) -> str:
     names = {
+        "bare": "a bare reader",
         "dbos": "DBOS",
         "langchain": "LangChain",
         "langgraph": "LangGraph",

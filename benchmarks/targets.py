@@ -3,7 +3,15 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from benchmarks.measures import IN_MEMORY, ON_POSTGRES, ON_SQLITE, OUR_FILE, OURS
+from benchmarks.measures import (
+    BARE_READER,
+    IN_MEMORY,
+    ON_POSTGRES,
+    ON_SQLITE,
+    OUR_FILE,
+    OURS,
+    STREAMING_PEERS,
+)
 from benchmarks.results import Missing, Results, label, number
 
 Verdict = tuple[str, bool]
@@ -64,13 +72,48 @@ def kill(results: Results) -> Verdict:
     return f"{seconds:.1f} s; {'repeated' if effects > 1 else 'not repeated'}", seconds <= 10 and effects == 1
 
 
+def streamed(wire: str, results: Results) -> Verdict:
+    ours, floor = (results.median("streamed", target, wire) for target in (OURS, BARE_READER))
+    best, name = min((results.median("streamed", target, wire), target) for target in STREAMING_PEERS)
+    said = f"{number(ours)} ms: {ours / best:.2f} of {label(name)}'s, and {ours / floor:.1f} times the floor"
+    return said, ours <= best / 3 and ours <= floor * 2
+
+
+def long_thread(results: Results) -> Verdict:
+    ratios = [results.median("thread", OURS, wire) for wire in WIRE_NAMES]
+    return f"{min(ratios):.1f} to {max(ratios):.1f} times, by format", max(ratios) <= 2
+
+
+def conversations(results: Results) -> Verdict:
+    targets = [OURS, *STREAMING_PEERS, BARE_READER]
+    counts = {target: results.median("conversations", target, "conversations") for target in targets}
+    return ", ".join(f"{label(target)} {count:.0f}" for target, count in counts.items()), True
+
+
+WIRE_NAMES = {
+    "messages": "Anthropic's Messages",
+    "responses": "OpenAI's Responses",
+    "chat": "Chat Completions",
+}
+_CHEAP = "a third of the best peer's, and at most twice the floor"
+HEADLINE: list[tuple[str, str, Callable[[Results], Verdict]]] = [
+    *((f"CPU a streamed step, {name}", _CHEAP, partial(streamed, wire)) for wire, name in WIRE_NAMES.items()),
+    ("CPU for step 200 of a run, beside step 10", "at most twice", long_thread),
+    ("Conversations that one core streams", "none", conversations),
+    (
+        "Scripted runs a second, PostgreSQL",
+        "10 times the best peer",
+        partial(rate, "postgres", ON_POSTGRES, 10),
+    ),
+    ("Scripted runs a second, SQLite", "10 times the best peer", partial(rate, "sqlite", ON_SQLITE, 10)),
+]
+"""These are given for each version of Python, and the others for the newest."""
+
 _FLAT = "a step at most 1.5 times as slow as at 50 steps; at most 1.4 MB stored"
 TARGETS: list[tuple[str, str, Callable[[Results], Verdict]]] = [
     ("Time a step, PostgreSQL", "a third of DBOS's", partial(step, "dbos", 1 / 3)),
     ("Time a step, PostgreSQL", "a third of LangGraph's", partial(step, "langgraph", 1 / 3)),
     ("Time a step, PostgreSQL", "two thirds of Absurd's", partial(step, "absurd", 2 / 3)),
-    ("Runs a second, PostgreSQL", "10 times the best peer", partial(rate, "postgres", ON_POSTGRES, 10)),
-    ("Runs a second, SQLite", "10 times the best peer", partial(rate, "sqlite", ON_SQLITE, 10)),
     ("Runs a second, in memory", "8 times the best peer", partial(rate, "memory", IN_MEMORY, 8)),
     ("500 steps with 1 KB results, PostgreSQL", _FLAT, partial(growth, OURS)),
     ("500 steps with 1 KB results, SQLite", _FLAT, partial(growth, OUR_FILE)),

@@ -6,6 +6,7 @@ from perdure import Agent, InvalidInput, ModelError, Retry, Text
 from perdure.kernel import LLMResponse
 from perdure.testing import ScriptedModel, call
 from tests.engine.test_loop import add
+from tests.support.waiting import eventually
 
 
 class Dictated:
@@ -99,3 +100,24 @@ async def test_a_reader_who_joins_in_the_middle_of_a_reply_gets_its_text_before_
                 text += event.data["text"]
                 seen.set()
         assert text == await run.result()
+
+
+async def test_the_first_text_comes_at_once_and_the_next_together_while_the_model_is_silent(connect):
+    heard = []
+    go = asyncio.Event()
+
+    class Bursting:
+        async def generate(self, request, on_text):
+            await go.wait()
+            for letter in "abcde":
+                on_text(letter)
+            await eventually(lambda: "".join(heard) == "abcde")
+            return LLMResponse((Text("abcde"),))
+
+    agent = Agent("a", model=Bursting())
+    async with connect(agent) as rt:
+        async for event in (await rt.start(agent, "Go.")).stream():
+            go.set()
+            if event.kind == "text.delta":
+                heard.append(event.data["text"])
+    assert heard == ["a", "bcde"]

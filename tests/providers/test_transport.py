@@ -1,0 +1,67 @@
+"""What lies between a model and its server: the framing of events, proxies and certificates."""
+
+import json
+import ssl
+import subprocess
+from contextlib import aclosing
+
+import pytest
+
+from perdure.infrastructure.providers.server_events import EventDecoder
+from perdure.kernel.core.errors import ModelError
+from tests.providers.wires import ask, model_for
+from tests.support.model_server import ModelServer, model_server
+
+FRAMED = (
+    b': a comment\n\nevent: one\ndata: {"text":\ndata: "\xc3\xa9\xe2\x80\xa8"}\n\n'
+    b'id: 7\r\ndata:{"n": 2}\r\n\r\ndata: [DONE]\n\ndata: {"cut'
+)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, len(FRAMED)])
+def test_events_are_the_same_wherever_the_network_cuts_them(size):
+    decoder = EventDecoder()
+    chunks = (FRAMED[start : start + size] for start in range(0, len(FRAMED), size))
+    assert [event for chunk in chunks for event in decoder.feed(chunk)] == [{"text": "é\u2028"}, {"n": 2}]
+
+
+async def test_a_request_goes_through_the_proxy_in_the_environment(wire, server, monkeypatch):
+    with model_server() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//ann:secret@"))
+        for no_proxy, taker in (("", proxy), ("127.0.0.1", server)):
+            monkeypatch.setenv("no_proxy", no_proxy)
+            monkeypatch.setenv("NO_PROXY", no_proxy)
+            taker.answer(wire.reply("Hello"))
+            async with aclosing(model_for(wire, server)) as model:
+                await ask(model)
+    [proxied], [direct] = proxy.requests, server.requests
+    assert proxied.path == server.url + direct.path
+    assert proxied.headers["proxy-authorization"] == "Basic YW5uOnNlY3JldA=="
+    assert json.loads(proxied.raw) == direct.body
+
+
+async def test_a_certificate_is_checked_against_those_in_the_environment(wire, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -days 1"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    accept = ModelServer.get_request
+
+    def accept_with_tls(self):
+        connection, address = accept(self)
+        return context.wrap_socket(connection, server_side=True), address
+
+    monkeypatch.setattr(ModelServer, "get_request", accept_with_tls)
+    with model_server() as server:
+        server.url = server.url.replace("http:", "https:")
+        async with aclosing(model_for(wire, server)) as model:
+            with pytest.raises(ModelError, match=r"(?i)certificate"):
+                await ask(model)
+        assert not server.requests
+
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        server.answer(wire.reply("Hello"))
+        async with aclosing(model_for(wire, server)) as model:
+            assert (await ask(model)).blocks[0].text == "Hello"
