@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 import perdure
 from perdure import Context, tool, workflow
@@ -99,3 +100,7 @@ def test_no_source_puts_a_value_into_a_command_by_itself():
     in_script = re.compile(r"""\bperdure( [\w-]+)*( \$\{| ?["'`] *\+)""")
     found += [str(path) for path in SOURCE.rglob("*.js") if in_script.search(path.read_text())]
     assert found == [], "Build it with perdure.kernel.core.commands.command."
+
+
+def test_the_help_explains_arguments():
+    assert "An id from `perdure runs`." in CliRunner().invoke(app, ["show", "--help"]).output

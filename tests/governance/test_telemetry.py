@@ -169,6 +169,10 @@ async def test_spans_have_content_only_on_request_and_errors_redacted(receiver, 
     assert (attributes(broken)["error.type"], broken.status.message[:11]) == ("ValueError", "the key ***")
     chat = attributes(receiver.named("chat scripted")[0])
     assert (chat["gen_ai.operation.name"], chat["gen_ai.usage.input_tokens"]) == ("chat", 10)
+    reasons = [
+        str(attributes(each)["gen_ai.response.finish_reasons"]) for each in receiver.named("chat scripted")
+    ]
+    assert '"tool_call"' in reasons[0] and '"stop"' in reasons[-1]
     assert receiver.edges()[None, "invoke_agent clerk"] == 1
     assert (await receiver.agrees_with_stats()).policy_deny_rate.total == 1
 

@@ -33,6 +33,8 @@ pytestmark = pytest.mark.xdist_group("connecting")
         "postgresql+psycopg://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=prefer&channel_binding=prefer",
         " postgresql://postgres:{password}@127.0.0.1:{port}/postgres?pgbouncer=false&connect_timeout=5&schema=public\n",
         "postgresql://postgres:{password}@/postgres?host={sockets}&port={port}",
+        "postgresql://postgres:{password}@/postgres?hostaddr=127.0.0.1&port={port}",
+        "postgresql://postgres:{password}@localhost:{port}/postgres?hostaddr=127.0.0.1&sslsni=1&client_encoding=LATIN1",
         "postgresql://postgres:{password}@{quoted_sockets}:{port}/postgres",
         "postgresql://127.0.0.1:{port}/postgres?user=postgres&password={password}&options=-c%20search_path%3Dnowhere",
     ],
@@ -159,3 +161,25 @@ async def test_a_cancel_just_as_the_socket_opens_logs_nothing_and_leaves_no_conn
     await eventually(all_closed)
     gc.collect()
     assert own_log.messages == []
+
+
+async def test_no_option_of_libpq_is_sent_to_the_server_as_a_setting(server, caplog):
+    from psycopg import pq
+
+    obeyed = {
+        *("service", "user", "password", "passfile", "dbname", "host", "port", "options", "application_name"),
+        *("sslmode", "sslnegotiation", "sslcert", "sslkey", "sslpassword", "sslrootcert", "sslcrl"),
+        *(
+            "ssl_min_protocol_version",
+            "ssl_max_protocol_version",
+            "krbsrvname",
+            "gsslib",
+            "target_session_attrs",
+        ),
+    }
+    others = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - obeyed
+    query = "&".join(f"{name}=127.0.0.1" for name in others)
+    url = f"postgresql://postgres:{quote(PASSWORD, '')}@127.0.0.1:{server.port}/postgres?{query}"
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        assert await rt.run(parrot, "hi") == "hi"
+    assert "require_auth is ignored" in caplog.text

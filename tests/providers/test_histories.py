@@ -16,10 +16,11 @@ from perdure.kernel.core.content import (
     ToolUse,
 )
 from perdure.kernel.core.errors import ModelError
+from tests.providers.pictures import picture
 from tests.providers.wires import CHAT, MESSAGES, Call, ask, model_for, recorded, result, user
 from tests.support.model_server import Status, model_server
 
-PNG, PDF = Image(b"\x89PNG pixels", "image/png"), File(b"%PDF-1.7 pages", "application/pdf", "a.pdf")
+PNG, PDF = Image(picture(), "image/png"), File(b"%PDF-1.7 pages", "application/pdf", "a.pdf")
 PARIS = ToolUse("get_weather", {"city": "Paris"}, "c1")
 FOREIGN = Origin("elsewhere", {"id": "FOREIGN", "phase": "FOREIGN", "bound": {"signature": "FOREIGN"}})
 

@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import perdure
-from perdure import Agent, tool
-from perdure.kernel.llm.client import GenerationOptions
+from perdure import Agent, File, Image, tool
+from perdure.kernel.llm.client import GenerationOptions, StopReason
 from perdure.testing import ScriptedModel, call
+from tests.providers.pictures import picture
 from tests.providers.wires import model_for
 from tests.support.local_model import local_model
+from tests.support.waiting import logged
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("PERDURE_TEST_ALL") != "1", reason="needs PERDURE_TEST_ALL=1"),
@@ -58,6 +61,29 @@ async def test_a_real_model_calls_a_tool_and_answers_from_its_result(wire, llama
         usage = (await run.state()).usage
     assert asked == [*EXAMPLES, "Paris"]
     assert usage.output_tokens > 0 and usage.input_tokens > usage.cache_read_tokens > 0
+
+
+async def test_a_text_model_answers_a_thread_with_an_image_and_a_pdf(wire, llama):
+    class Short(perdure.Middleware):
+        """A model this small may ramble until it is cut off, which is no concern here."""
+
+        async def model(self, ctx, request, call):
+            return replace(await call(request), stop=StopReason.END)
+
+    model = model_for(wire, llama, llama.model)
+    agent = Agent("a", model=model, options=GenerationOptions(max_tokens=5), middleware=[Short()])
+    attached = [Image(picture(), "image/png"), File(b"%PDF-1.4\n%%EOF", "application/pdf", "a.pdf")]
+    left_out = []
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        for said in (["Say hello.", *attached], "Say hello again."):
+            run = await rt.start(agent, said, thread="t")
+            assert await run.result()
+            assert not [
+                each for each in await logged(run, "model.retrying") if "HTTP" in each.data["message"]
+            ]
+            left_out.append((await logged(run, "model.completed"))[0].data.get("left_out", []))
+    assert any("image/png" in each["attachment"] for each in left_out[0])
+    assert not left_out[1]
 
 
 def test_perdure_run_prints_a_real_models_answer(llama, tmp_path):

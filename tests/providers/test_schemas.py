@@ -2,11 +2,14 @@
 
 import copy
 import json
+import re
 from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field, create_model
 
+import perdure
+from perdure import Agent, tool
 from perdure.kernel.tools.tool import ToolSpec
 from tests.providers.wires import CHAT, MESSAGES, NAME, WEATHER, Call, ask, model_for
 from tests.support.model_server import Status
@@ -128,3 +131,64 @@ async def test_a_tool_whose_name_the_wire_forbids_is_called_by_its_own_name(wire
     assert all(map(NAME.fullmatch, names))
     server.answer(wire.reply("", *(Call(name, "{}", f"c{n}") for n, name in enumerate(names))))
     assert [call.name for call in (await ask(model, tools=tools)).blocks] == [tool.name for tool in tools]
+
+
+def nodes(value):
+    if isinstance(value, dict):
+        yield value
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from nodes(child)
+
+
+class Box(BaseModel):
+    größe: tuple[int, str]
+    next_page: str = Field("", alias="$next[page]")
+    inside: list["Box"] = []
+
+
+async def test_tuples_and_names_that_providers_refuse_work_in_both_directions(wire, server, model):
+    got = []
+
+    @tool(effect="read")
+    async def pack(point: tuple[float, float], 箱: Box) -> str:
+        got.append((point, 箱))
+        return "Packed."
+
+    def judge(body):
+        schema = wire.tools(body)["pack"]
+        names = {
+            child.get("description", "").rpartition("Stands for ")[2].rstrip("."): name
+            for node in nodes(schema)
+            for name, child in node.get("properties", {}).items()
+        }
+        size = names["größe"]
+        box = {size: [1, "m"], names["$next[page]"]: "2", "inside": [{size: [2, "cm"]}]}
+        call = Call("pack", json.dumps({"point": [1.5, 2], names["箱"]: box}))
+        return wire.reply("Done.") if got else wire.reply("", call)
+
+    server.judge = judge
+    async with perdure.connect("memory://", agents=[Agent("a", model=model, tools=[pack])]) as rt:
+        await rt.run("a", "Go", thread="t")
+        [call] = (await rt.history("a", "t"))[1].calls
+    assert got == [((1.5, 2), Box(größe=(1, "m"), inside=[Box(größe=(2, "cm"))], **{"$next[page]": "2"}))]
+    assert call.arguments["箱"]["größe"] == [1, "m"]
+    for node in nodes(wire.tools(server.last)):
+        names = [*node.get("properties", ()), *node.get("required", ())]
+        assert all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names)
+        assert "prefixItems" not in node
+        assert node.get("type") != "array" or isinstance(node["items"], dict)
+    thread = json.dumps(server.last.get("messages") or server.last["input"], ensure_ascii=False)
+    assert "gr__e_" in thread and "größe" not in thread
+
+
+async def test_every_array_has_one_schema_for_its_items(server):
+    number, text = {"type": "number"}, {"type": "string"}
+    arrays = {
+        "bare": {"type": ["array", "null"]},
+        "old": {"type": "array", "items": [number, text], "additionalItems": False},
+        "rest": {"type": "array", "prefixItems": [number], "items": text},
+    }
+    sent = (await offer(CHAT, server, model_for(CHAT, server), {"properties": arrays}))["t0"]["properties"]
+    assert [each["items"] for each in sent.values()] == [{}, *[{"anyOf": [number, text]}] * 2]
+    assert sent["old"]["maxItems"] == 2
+    assert json.dumps([number, text]) in sent["old"]["description"]

@@ -4,6 +4,7 @@ import pytest
 
 import perdure
 from perdure import Agent, Image, RunFailed
+from tests.providers.pictures import picture
 from tests.providers.wires import CHAT, Call, ask, model_for
 
 
@@ -70,7 +71,7 @@ async def test_a_call_that_comes_twice_under_one_id_is_one_call(server, wire, mo
 
 async def test_the_texts_of_a_result_stay_apart(server, wire, model):
     async def report() -> list:
-        return ["total 98", Image(b"GIF89a", "image/gif"), "76 left", "54 lost"]
+        return ["total 98", Image(picture(kind="GIF"), "image/gif"), "76 left", "54 lost"]
 
     server.answer(wire.reply("", Call("report", "{}")), wire.reply("Done."))
     await output(Agent("a", model=model, tools=[report]))

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -47,6 +47,8 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answers: deque[Stream | Status] = deque()
+        self.judge: Callable[[dict], Stream | Status] | None = None
+        """If set, it answers each request from its body, in place of the queue."""
         self.requests: list[Received] = []
         self.hung_up = threading.Event()
 
@@ -88,6 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.requests.append(Received(self.path, headers, raw, self.client_address[1]))
+        if self.server.judge:
+            self.server.answer(self.server.judge(json.loads(raw)))
         answer = self.server.answers.popleft() if self.server.answers else Status(418, "No answer is queued.")
         if isinstance(answer, Status):
             self._send_status(answer)

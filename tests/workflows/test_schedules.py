@@ -5,6 +5,7 @@ from datetime import datetime
 
 import pytest
 
+import perdure
 from perdure import Context, InvalidInput, workflow
 from perdure.testing import ManualClock, settle
 from tests.support.waiting import eventually
@@ -149,3 +150,18 @@ async def test_a_signal_does_not_start_a_delayed_run_early(connect, clock):
         assert (await run.state()).status == "queued"
         await pass_time(clock, rt, 1)
         assert (await run.state()).status == "completed"
+
+
+@pytest.mark.parametrize(
+    "cron, first",
+    [
+        ("45 1 * * * *", "2030-01-01T00:01:45Z"),  # seconds come first
+        ("0 0 30 2 MON", "2030-02-04T00:00:00Z"),  # either day will do, and February has no 30th
+        ("0-0/5 * * * *", "2030-01-01T01:00:00Z"),  # a step stays within its range
+    ],
+)
+async def test_lines_mean_what_they_say(clock, cron, first):
+    async with perdure.connect("memory://", agents=[job], clock=clock) as rt:
+        await rt.schedule("s", job, cron=cron)
+        [schedule] = await rt.schedules()
+    assert schedule.next_at == datetime.fromisoformat(first)

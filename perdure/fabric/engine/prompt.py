@@ -30,7 +30,7 @@ from perdure.kernel.agent.extensions import ContextBlock
 from perdure.kernel.core.content import ChatMessage, ToolResult
 from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
+from perdure.kernel.llm.client import LeftOut, LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.messaging.events import EventKind as Kind
 
 CONTEXT_TIMEOUT = 30
@@ -77,6 +77,8 @@ class PromptBuilder:
         self._summarizing: tuple[Sequence[ChatMessage], float] = ((), 0)
         """The messages that the last request for a summary covers, and the room that there was."""
         self._memo: dict[Any, Any] = {}
+        self._left_out: tuple[LeftOut, ...] = ()
+        """What the replies of this run and of earlier ones have left out."""
         self.last_reply = 0
         """How many events this worker had recorded with the model's last reply."""
 
@@ -85,6 +87,7 @@ class PromptBuilder:
         if self._earlier is None:
             self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
             self._progress.unconfirmed.inherit(self._earlier.unconfirmed)
+            self._left_out += tuple(self._earlier.left_out)
         return self._earlier
 
     async def request(
@@ -128,6 +131,7 @@ class PromptBuilder:
             agent.options,
             route=self._progress.route,
             memo=self._memo,
+            left_out=self._left_out,
         )
 
     async def _build_prefix(self, agent: Agent[Any], window: int | None) -> None:
@@ -152,6 +156,8 @@ class PromptBuilder:
         self._unrecorded = False
         self.last_reply = self._log.recorded
         self._handoff_memory.update(data.get("memory", {}))
+        if "left_out" in data:
+            self._left_out += tuple(data["left_out"])
 
     def unrecorded_memory(self) -> Data | None:
         """What the reply's event must keep, for later requests to begin as this one did."""

@@ -332,6 +332,7 @@ class ModelCompleted(OfEffect):
     memory: NotRequired[Data]
     route: NotRequired[Data]
     hosted: NotRequired[list[str]]
+    left_out: NotRequired[Sequence[Data]]
     speaker: NotRequired[str]
 
 

@@ -17,6 +17,7 @@ from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import AgentId
+from perdure.kernel.llm.client import LeftOut
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.storage.codec import Codec
 
@@ -136,6 +137,7 @@ class Earlier:
     memory: Data = field(default_factory=dict)
     context: Data | None = None
     """The size and make-up of its last request to a model."""
+    left_out: list[LeftOut] = field(default_factory=list)
     unconfirmed: list[UnconfirmedCall] = field(default_factory=list)
 
 
@@ -157,6 +159,7 @@ async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
                 found.context = data.get("context", {})
             if found.summary and each.id == found.summary["through"]:
                 break
+            found.left_out += data.get("left_out", ())
             if kind in _RESULTS and not found.summary:
                 results.append(data)
             if kind == Kind.CONTEXT_SUMMARIZED:

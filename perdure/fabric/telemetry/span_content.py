@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from perdure.kernel.core.content import ContentBlock, Text, ToolResult, ToolUse
-from perdure.kernel.llm.client import LLMRequest, LLMResponse
+from perdure.kernel.llm.client import LLMRequest, LLMResponse, StopReason
 from perdure.kernel.storage.codec import Codec
 
 MAX_TEXT = 8000
@@ -22,6 +22,13 @@ def value(codec: Codec, given: Any) -> str:
         return f"({type(given).__name__})"
 
 
+def finish_reason(response: LLMResponse) -> str:
+    """Why the reply ended, in the conventions' words. They have none for a pause, which keeps its own."""
+    if response.stop == StopReason.END:
+        return "tool_call" if any(isinstance(block, ToolUse) for block in response.blocks) else "stop"
+    return "content_filter" if response.stop == StopReason.REFUSAL else str(response.stop)
+
+
 def exchange(codec: Codec, request: LLMRequest, response: LLMResponse) -> dict[str, str]:
     """The attributes that hold a model's request and its reply."""
     asked = [
@@ -30,7 +37,7 @@ def exchange(codec: Codec, request: LLMRequest, response: LLMResponse) -> dict[s
     reply = {
         "role": "assistant",
         "parts": _parts(codec, response.blocks),
-        "finish_reason": str(response.stop),
+        "finish_reason": finish_reason(response),
     }
     return {
         "gen_ai.system_instructions": json.dumps(_parts(codec, [Text(request.system)])),

@@ -200,7 +200,7 @@ def _reply(response: LLMResponse) -> dict[str, Any]:
     usage = response.usage
     return {
         "gen_ai.response.model": response.model,
-        "gen_ai.response.finish_reasons": [str(response.stop)],
+        "gen_ai.response.finish_reasons": [span_content.finish_reason(response)],
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,

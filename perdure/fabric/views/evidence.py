@@ -79,7 +79,16 @@ class _Evidence:
             case Kind.MODEL_COMPLETED:
                 self._context.append({**where, **data.get("context", {})})
                 fields = _pick(
-                    data, "step", "model", "stop", "usage", "seconds", "route", "hosted", "speaker"
+                    data,
+                    "step",
+                    "model",
+                    "stop",
+                    "usage",
+                    "seconds",
+                    "route",
+                    "hosted",
+                    "left_out",
+                    "speaker",
                 )
                 self._inferences.append({**where, **fields})
             case Kind.MODEL_RETRYING:

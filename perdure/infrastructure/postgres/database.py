@@ -23,6 +23,7 @@ from urllib.parse import quote, unquote, urlencode
 
 import asyncpg
 
+from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.postgres import failures
 from perdure.infrastructure.storage import sealing, server_url
 from perdure.kernel.core.errors import ConfigError, Contended, StorageFull, Unavailable
@@ -46,18 +47,20 @@ CLOSE_SECONDS = 2
 
 # Options of other drivers and hosts. asyncpg would send them to the server as settings.
 _IGNORED = {
-    *(
-        "connect_timeout",
-        "connection_limit",
-        "pool_timeout",
-        "schema",
-        "supa",
-        "gssencmode",
-        "sslcompression",
-    ),
+    # libpq
+    *("connect_timeout", "client_encoding", "fallback_application_name", "hostaddr", "load_balance_hosts"),
     *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"),
-    *("channel_binding", "prepared_statement_cache_size", "statement_cache_size", "pgbouncer", "ssl"),
+    *("channel_binding", "gssencmode", "gssdelegation", "replication", "requiressl"),
+    *("sslcertmode", "sslcompression", "sslkeylogfile", "sslsni"),
+    *("min_protocol_version", "max_protocol_version", "scram_client_key", "scram_server_key"),
+    *("oauth_issuer", "oauth_client_id", "oauth_client_secret", "oauth_scope"),
+    # Prisma, SQLAlchemy, node-postgres, pgx and Supabase
+    *("connection_limit", "pool_timeout", "socket_timeout", "schema", "pgbouncer", "sslaccept"),
+    *("prepared_statement_cache_size", "statement_cache_size", "ssl", "uselibpqcompat", "supa"),
+    *("pool_max_conns", "pool_min_conns", "pool_max_conn_lifetime", "pool_max_conn_idle_time"),
 }
+_UNCHECKED = {"require_auth", "requirepeer", "sslcrldir"}
+"""These ask for a check of the server that asyncpg cannot make, so they are not dropped in silence."""
 _SSL = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 _CONFLICTS = (
     asyncpg.DeadlockDetectedError,
@@ -85,7 +88,13 @@ Connection = Any
 
 def _dsns(url: server_url.ServerUrl) -> list[str]:
     """One for each host. asyncpg gives all hosts one timeout, which the first uses up if it is silent."""
-    options = {name: value for name, value in url.options.items() if name not in _IGNORED}
+    options = {name: value for name, value in url.options.items() if name not in _IGNORED | _UNCHECKED}
+    for name in _UNCHECKED & url.options.keys():
+        warn_once(f"The PostgreSQL option {name} is ignored. To check the server, use sslmode=verify-full.")
+    if url.options.get("requiressl") == "1":
+        options.setdefault("sslmode", "require")
+    if address := url.options.get("hostaddr"):
+        options.setdefault("host", address)  # a name comes first, as TLS needs it
     if ssl := url.options.get("ssl"):
         options.setdefault("sslmode", _SSL.get(ssl.lower(), ssl))
     if options.get("sslrootcert") == "system":

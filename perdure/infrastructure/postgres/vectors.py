@@ -19,7 +19,8 @@ _LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('perdure vectors', 5))"
 _EXTENSION = """SELECT extnamespace::regnamespace::text FROM pg_extension
     WHERE extname = 'vector' AND string_to_array(extversion, '.')::int[] >= '{0,8}'
     AND has_schema_privilege(extnamespace, 'USAGE')"""
-_TUNING = """SELECT set_config('hnsw.iterative_scan', 'strict_order', true),
+# In strict order the scan drops each row that it finds late, which costs a small tenant its best matches.
+_TUNING = """SELECT set_config('hnsw.iterative_scan', 'relaxed_order', true),
     set_config('hnsw.ef_search', '100', true), set_config('plan_cache_mode', 'force_custom_plan', true),
     set_config('jit', 'off', true)"""
 _MOST_FLOATS = 2000
@@ -109,7 +110,8 @@ class PgVectorStore:
                     if len(rows) < limit:
                         # The scan gives up if other tenants' vectors crowd these out. `+ 0` avoids the index.
                         rows = await db.fetch(_nearest(f"{distance} + 0", length), *arguments)
-        return [Match(id, -distance) for id, distance in rows]
+        # The index gives them only roughly in order.
+        return [Match(id, -distance) for id, distance in sorted(rows, key=lambda row: row[1])]
 
     async def index(self, length: int) -> None:
         """Make the HNSW index for vectors of this length, if there can be one and there is none."""

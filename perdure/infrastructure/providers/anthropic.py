@@ -67,6 +67,7 @@ class AnthropicModel(StreamingModel):
         r"|srvtoolu_|server_tool_use|encrypted_(content|index)|[Cc]ontainer.*(expired|not found)"
     )
     _parts_suit_every_model = True
+    _max_images = 100
 
     def _client(self, sdk: Any, **settings: Any) -> Any:
         # The runtime traces model calls, and the SDK's spans would count each one twice.

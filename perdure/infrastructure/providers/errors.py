@@ -30,7 +30,17 @@ QUOTA = re.compile(
 )
 OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|input token count.*exceeds"
-    r"|maximum model length",
+    r"|maximum (model|input) length|input tokens exceed|too many input tokens|too large to process"
+    r"|max_tokens_per_request",
+    re.IGNORECASE,
+)
+# A 429 for one request that is over the whole of a minute's allowance. No wait would mend that.
+OVER_ALLOWANCE = re.compile(r"request too large", re.IGNORECASE)
+# Local servers answer 500 to an attachment that their model cannot read, which is no outage.
+UNREADABLE_ATTACHMENT = re.compile(
+    r"\b(image|audio|pdf|vision|multimodal)\b.{0,40}(not supported|unsupported)"
+    r"|(not support|unsupported|missing data required for|failed to (load|decode)|cannot identify)"
+    r".{0,20}\b(images?|audio|pdfs?|vision|multimodal)\b(?! model)|image: unknown format",
     re.IGNORECASE,
 )
 BAD_KEY = re.compile(r"invalid_api_key|API key not valid|pass a valid API key")
@@ -96,11 +106,13 @@ def _code(status: int, text: str) -> str:
     if status == 402 or QUOTA.search(text):
         return "quota_exhausted"
     if status == 429:
-        return "rate_limited"
+        return "context_overflow" if OVER_ALLOWANCE.search(text) else "rate_limited"
     if status in (401, 403) or BAD_KEY.search(text):
         return "model_auth"
     if status == 413 or OVERFLOW.search(text):
         return "context_overflow"
+    if status == 500 and UNREADABLE_ATTACHMENT.search(text):
+        return "model_error"
     if status in (408, 409) or (status >= 500 and status != 501):
         return "model_unavailable"
     return "model_error"

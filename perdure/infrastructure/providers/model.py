@@ -25,6 +25,7 @@ from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
 from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
 from perdure.infrastructure.providers.prompt import Prompt, beginning, offered_tools
+from perdure.infrastructure.providers.refusals import MAX_IMAGES, generate_with_attachments
 from perdure.infrastructure.providers.reply import Reader, Reply, without_repeated_calls
 from perdure.infrastructure.providers.server_events import EventDecoder
 from perdure.infrastructure.providers.transcript import Transcript
@@ -59,6 +60,7 @@ class StreamingModel(ABC):
     """Matches the ids of tool calls that the provider accepts."""
     _follows_references: ClassVar[bool] = True
     """Whether the provider resolves `$ref` in a tool's schema."""
+    _max_images: ClassVar[int] = MAX_IMAGES
     _parts_suit_every_model: ClassVar[bool] = False
     """Whether one model's signed parts, such as its thinking, may be sent to the provider's other models."""
 
@@ -118,6 +120,10 @@ class StreamingModel(ABC):
         await self._connection.prepare()
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        model = f"{self.qualified_name} at {self.server_url}"
+        return await generate_with_attachments(self._generate, model, request, on_text, self._max_images)
+
+    async def _generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
         return await self._explained(self._generate_with_fallbacks(request, on_text))
 
     async def post(self, path: str, body: Mapping[str, Any]) -> Any:
@@ -234,7 +240,9 @@ class StreamingModel(ABC):
         head = [model, system, schema, entries]
         # Two servers that send_text one format are two providers.
         provider = f"{self._provider}@{self._endpoint.host}"
-        transcript = Transcript(provider, head, self._label, afresh=afresh)
+        transcript = Transcript(
+            provider, head, self._label, afresh=afresh, stand_ins=schemas.stand_ins(tools)
+        )
         transcript.extend_to(request.messages)
         return Prompt(system, tools, schema, transcript, request.options, beginning(request))
 
@@ -264,9 +272,10 @@ class StreamingModel(ABC):
             raise _unreadable(error) from None
 
     def _response(self, reply: Reply, request: LLMRequest, prompt: Prompt) -> LLMResponse:
-        names = {sanitize.name(tool.name): tool.name for tool in request.tools}
         blocks = (
-            replace(block, name=names.get(block.name, block.name)) if isinstance(block, ToolUse) else block
+            schemas.with_real_names(block, request.tools, prompt.tools)
+            if isinstance(block, ToolUse)
+            else block
             for block in without_repeated_calls(reply.blocks)
         )
         usage = replace(reply.bill.usage if reply.bill else Usage(), cost=self._cost(reply))

@@ -1,4 +1,4 @@
-"""Text, names and attachments in forms that every provider accepts.
+"""Text and names in forms that every provider accepts.
 
 A thread is sent whole on every turn, so one value that a provider refuses would end the thread for good.
 """
@@ -15,8 +15,8 @@ from perdure.kernel.core.content import File, Image, Text
 Content: TypeAlias = Text | Image | File
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-PDF = "application/pdf"
-IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+ARGUMENT_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+"""Anthropic's rule. Gateways lead to its models under any name and in any format, so it holds for all."""
 
 
 def text(value: str) -> str:
@@ -48,28 +48,23 @@ def name(value: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', value)[:55]}_{digest}"  # 64 characters in all
 
 
+def renamed(value: Any, names: Mapping[str, str]) -> Any:
+    """The JSON value, with each key that is in `names` replaced, at any depth."""
+    if not names:
+        return value
+    if isinstance(value, Mapping):
+        return {names.get(key, key): renamed(item, names) for key, item in value.items()}
+    return [renamed(item, names) for item in value] if isinstance(value, list) else value
+
+
 def content(blocks: Iterable[object], if_empty: str) -> tuple[Content, ...]:
-    """At least one block, each of them text that is not blank, a common kind of image or a PDF."""
+    """At least one block, and no blank text. Images and files are left to `attachments.py`."""
     parts = [
-        Text(text(block.text)) if isinstance(block, Text) else _attachment(block)
+        Text(text(block.text)) if isinstance(block, Text) else block
         for block in blocks
         if isinstance(block, Image | File) or (isinstance(block, Text) and block.text.strip())
     ]
     return tuple(parts) or (Text(if_empty),)
-
-
-def _attachment(block: Image | File) -> Content:
-    kind = text(block.media_type).partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
-    title = text(block.name) if isinstance(block, File) else ""
-    if block.data and kind in IMAGE_TYPES:
-        return Image(block.data, kind)
-    if block.data and kind == PDF:
-        return File(block.data, PDF, title or "document.pdf")
-    label = f"File {title} ({kind})" if title else f"File ({kind})"
-    decoded = block.data.decode(errors="replace")
-    if kind.startswith("text/") or not ("\0" in decoded or "\ufffd" in decoded):
-        return Text(f"[{label}]\n{text(decoded)}")
-    return Text(f"[{label} of {len(block.data):,} bytes is left out: this type cannot be shown.]")
 
 
 def encoded(block: Image | File) -> str:

@@ -5,11 +5,14 @@ A translation may say less than the original, since the runtime validates agains
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import sanitize
+from perdure.kernel.core.content import ToolUse
 from perdure.kernel.tools.tool import ToolSpec
 
 Schema: TypeAlias = dict[str, Any]
@@ -17,10 +20,10 @@ Schema: TypeAlias = dict[str, Any]
 # Definitions that each use the next one twice double in size at every level.
 MAX_EXPANSIONS = 1_000
 UNIONS = ("anyOf", "oneOf", "allOf")
-SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
+SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 SCHEMA_VALUES = (
     *UNIONS,
-    *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames", "contains"),
     *("not", "if", "then", "else"),
 )
 BOOKKEEPING = ("$defs", "definitions", "$schema", "$id", "discriminator")
@@ -35,6 +38,29 @@ STRICT_KEYWORDS = (
     "title",
     "description",
 )
+
+
+@dataclass(frozen=True, slots=True)
+class OfferedTool(ToolSpec):
+    """A tool as a provider is shown it."""
+
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """For each name of an argument that providers refuse, the one that is sent.
+
+    A stand-in ends in a digest of the real name, so it means the same at any depth.
+    """
+
+
+def stand_ins(tools: Sequence[ToolSpec]) -> dict[str, Mapping[str, str]]:
+    """Those of the offered tools, by the name that each tool is offered under."""
+    return {tool.name: tool.stand_ins for tool in tools if isinstance(tool, OfferedTool) and tool.stand_ins}
+
+
+def with_real_names(call: ToolUse, tools: Sequence[ToolSpec], offered: Sequence[ToolSpec]) -> ToolUse:
+    """A model's call of an offered tool, under the names that the tool and its arguments really have."""
+    name = next((tool.name for tool in tools if sanitize.name(tool.name) == call.name), call.name)
+    real = {stand_in: real for real, stand_in in stand_ins(offered).get(call.name, {}).items()}
+    return replace(call, name=name, arguments=sanitize.renamed(call.arguments, real))
 
 
 def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: bool) -> Iterator[ToolSpec]:
@@ -55,7 +81,14 @@ def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: boo
         if schema.get("type", "object") != "object":
             warn_once(f"The tool {tool.name} is not offered, because its arguments are not a JSON object.")
             continue
-        yield ToolSpec(sanitize.name(tool.name), sanitize.text(tool.description), _one_object(schema))
+        schema = _with_plain_arrays(_one_object(schema))
+        names = {name: sanitize.name(name) for name in _refused_names(schema)}
+        yield OfferedTool(
+            sanitize.name(tool.name),
+            sanitize.text(tool.description),
+            _with_stand_ins(schema, names) if names else schema,
+            stand_ins=names,
+        )
 
 
 def strict(schema: Mapping[str, Any], *, require_all: bool) -> Schema | None:
@@ -132,6 +165,73 @@ def _with_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
     return changed
 
 
+def _with_plain_arrays(node: Schema) -> Schema:
+    """The schema with one schema of `items` for each array, as OpenAI demands. A tuple's order is told."""
+    node = _with_children(node, _with_plain_arrays)
+    # Older drafts write a tuple as a list of `items`.
+    is_old = isinstance(node.get("items"), list)
+    places = node.pop("items" if is_old else "prefixItems", None)
+    rest = node.pop("additionalItems", None) if is_old else node.get("items")
+    if places and isinstance(places, list):
+        kinds = [*places, *([rest] if isinstance(rest, dict) else [])]
+        kinds = [kind for at, kind in enumerate(kinds) if kind not in kinds[:at]]
+        node["items"] = kinds[0] if len(kinds) == 1 else {"anyOf": kinds}
+        if rest is False:
+            node.setdefault("maxItems", len(places))
+        if len(kinds) > 1:
+            node = _told(node, f"The items, in order: {json.dumps(places, ensure_ascii=False)}")
+    elif rest is not None or "array" in _kinds(node):
+        node["items"] = rest if isinstance(rest, dict) else {}
+    return node
+
+
+def _refused_names(schema: Schema) -> list[str]:
+    """The names of properties, at any depth, that a provider would refuse."""
+    names: list[str] = []
+
+    def visit(node: Schema) -> Schema:
+        names.extend(node["properties"] if isinstance(node.get("properties"), dict) else ())
+        return _with_children(node, visit)
+
+    visit(schema)
+    return [name for name in names if not sanitize.ARGUMENT_NAME.fullmatch(name)]
+
+
+def _with_stand_ins(node: Schema, names: Mapping[str, str]) -> Schema:
+    """The schema with those properties renamed, wherever it names them."""
+    node = _with_children(node, lambda child: _with_stand_ins(child, names))
+    for key, value in list(node.items()):
+        if key == "properties" and isinstance(value, dict):
+            # The real name may be all that says what the argument is for.
+            node[key] = {
+                names.get(name, name): _told(child, f"Stands for {name}.") if name in names else child
+                for name, child in value.items()
+            }
+        elif key == "required" and isinstance(value, list):
+            node[key] = [names.get(str(name), name) for name in value]
+        elif key in ("default", "examples", "const", "enum"):
+            node[key] = sanitize.renamed(value, names)
+        elif key == "$ref":
+            steps = unquote(str(value)).split("/")
+            if names.keys() & steps:
+                node[key] = "/".join(
+                    names.get(step, step) if before == "properties" else step
+                    for before, step in pairwise(["", *steps])
+                )
+    return node
+
+
+def _told(node: Schema | bool, words: str) -> Schema:
+    """The schema, with these words at the end of its description."""
+    node = node if isinstance(node, dict) else {}
+    return node | {"description": f"{node.get('description', '')} {words}".strip()}
+
+
+def _kinds(node: Schema) -> list[Any]:
+    kind = node.get("type", [])
+    return kind if isinstance(kind, list) else [kind]
+
+
 def _one_object(schema: Schema) -> Schema:
     """The schema as one object.
 
@@ -153,8 +253,7 @@ def _one_object(schema: Schema) -> Schema:
 def _closed(node: Schema, require_all: bool) -> Schema:
     """The schema in the strict subset, with other keywords moved to its description. Raises `_Open`."""
     node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
-    kind = node.get("type", [])
-    kinds = kind if isinstance(kind, list) else [kind]
+    kinds = _kinds(node)
     if (
         not node.keys() & {"type", "anyOf", "enum", "const"}
         or node.keys() & {"allOf", "prefixItems", "patternProperties"}

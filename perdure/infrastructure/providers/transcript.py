@@ -43,10 +43,19 @@ class Transcript:
 
     `messages` has no empty message, no two user or assistant messages in a row, and no other provider's part.
     A message is rendered from those before it alone, so a longer thread starts with the same bytes. `head` is
-    whatever else the provider binds its parts to. `label` matches the call ids that it takes.
+    whatever else the provider binds its parts to. `label` matches the call ids that it takes. `stand_ins`
+    are those of `schemas.stand_ins`.
     """
 
-    def __init__(self, provider: str, head: object, label: re.Pattern[str], *, afresh: bool = False) -> None:
+    def __init__(
+        self,
+        provider: str,
+        head: object,
+        label: re.Pattern[str],
+        *,
+        afresh: bool = False,
+        stand_ins: Mapping[str, Mapping[str, str]] | None = None,
+    ) -> None:
         self.messages: list[ChatMessage] = []
         self.parts: list[ProviderPart] = []
         """Those in `messages`."""
@@ -54,6 +63,7 @@ class Transcript:
         self._provider = provider
         self._label = label
         self._afresh = afresh
+        self._stand_ins = stand_ins or {}
         self._digest = hashlib.sha256(json.dumps(head).encode())
         self._wire_ids: dict[str, str] = {}
         self._taken: set[str] = set()
@@ -142,8 +152,10 @@ class Transcript:
             elif isinstance(block, ToolUse):
                 # Servers parse past arguments, so broken ones cannot go back. The call's result explains.
                 arguments = sanitize.data(block.arguments or {})
+                name = sanitize.name(block.name)
+                arguments = sanitize.renamed(arguments, self._stand_ins.get(name, {}))
                 wire_id = self._wire_id(block.id, data.get("id"))
-                shown.append(ToolUse(sanitize.name(block.name), arguments, wire_id, origin=origin))
+                shown.append(ToolUse(name, arguments, wire_id, origin=origin))
             elif isinstance(block, Reasoning | ProviderPart) and "bound" in data:
                 shown.append(block)
         # Reasoning is refused without the item that it led to.

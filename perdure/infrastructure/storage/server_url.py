@@ -52,7 +52,8 @@ def parse(url: str, server: str) -> ServerUrl:
     options = dict(pairs)
     netloc = f"{quote(unquote(user), '')}{colon}{quote(unquote(password), '')}{at}{hosts}"
     secrets = {password, unquote(password), options.get("password"), options.get("sslpassword")}
-    label = f"{server} at {unquote(hosts) or options.get('host') or 'the local socket'}{unquote(parts.path)}"
+    place = unquote(hosts) or options.get("host") or options.get("hostaddr") or "the local socket"
+    label = f"{server} at {place}{unquote(parts.path)}"
     # A password that is also the user's or the database's name would be given away by the gaps.
     hidden = tuple(secret for secret in secrets if secret and secret != unquote(user) and secret not in label)
     return ServerUrl(parts._replace(netloc=netloc), options, label, hidden)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from perdure.kernel.core.content import ChatMessage, ContentBlock
 from perdure.kernel.core.usage import Usage
@@ -21,6 +21,21 @@ class GenerationOptions:
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 
+class LeftOut(TypedDict):
+    """An image or file in whose place one model is shown a line of text."""
+
+    model: str
+    message: str
+    """The id of the message that holds it."""
+    index: int
+    """Its place among that message's attachments, from 0."""
+    attachment: str
+    """Its name, type and size."""
+    reason: str
+    error: NotRequired[str]
+    """The provider's refusal, if there was one."""
+
+
 @dataclass(frozen=True, slots=True)
 class LLMRequest:
     """Every call in `messages` has its result. `output_schema` asks for a JSON object as the answer."""
@@ -36,6 +51,8 @@ class LLMRequest:
     """The `route` of the agent's last reply in this run, so that a router can keep to its choice."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
     """The same dict at each step of a run, while one worker has it. A client may keep its encoding here."""
+    left_out: Sequence[LeftOut] = ()
+    """What the thread's earlier replies, of any model, have reported as `left_out`."""
 
 
 class StopReason(StrEnum):
@@ -58,6 +75,8 @@ class LLMResponse:
     """How a router chose the model. It is recorded."""
     hosted: tuple[str, ...] = ()
     """The name of a hosted tool for each call that the provider ran."""
+    left_out: tuple[LeftOut, ...] = ()
+    """The attachments that this call was the first to leave out. They are recorded."""
 
 
 class LLMClient(Protocol):

@@ -100,6 +100,9 @@ class StreamPrinter:
             self._print_note(
                 event, f"{who}This command has no agent {agent}, so that child needs a worker that has it."
             )
+        if event.kind is Kind.MODEL_COMPLETED:
+            for note in timeline.left_out(event.data):
+                self._print_note(event, f"{who}{note}")
         if self._live and own:
             self._print_text(event)
 

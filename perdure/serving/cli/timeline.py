@@ -172,7 +172,13 @@ def _reply(data: Data) -> str:
     text = "".join(block.text for block in data["blocks"] if isinstance(block, Text))
     calls = ", ".join(block.name for block in data["blocks"] if isinstance(block, ToolUse))
     parts = [data["stop"] != "end" and f"stopped ({data['stop']})", calls and f"calls {calls}", text]
-    return ": ".join(part for part in parts if part)
+    notes = "".join(f"[{note}] " for note in left_out(data))
+    return notes + ": ".join(part for part in parts if part)
+
+
+def left_out(reply: Data) -> list[str]:
+    """A sentence for each attachment that the model was not shown."""
+    return [f"{each['attachment']} is left out: {each['reason']}." for each in reply.get("left_out", ())]
 
 
 def _failure(data: Data) -> str:

@@ -253,6 +253,8 @@ class ModelCall(BaseEffect):
             completed["route"] = response.route
         if response.hosted:
             completed["hosted"] = list(response.hosted)
+        if response.left_out:
+            completed["left_out"] = list(response.left_out)
         if self._agent is not self.scope.agent:
             completed["speaker"] = self._agent.name
         return self.log.encode(events.MODEL_COMPLETED(completed), "The model's reply")

@@ -89,5 +89,7 @@ class RunDisplay:
             case Kind.MODEL_COMPLETED:
                 blocks = plain(event.data["blocks"])
                 self._answered = any(each["type"] == "text" and each["text"] for each in blocks)
+                for note in timeline.left_out(event.data):
+                    err.say(styled(f"  {note}", "dim"))
             case Kind.RUN_COMPLETED if not self._answered and event.data["output"] is not None:
                 self._markdown.add(wording.text(event.data["output"]))

@@ -13,7 +13,8 @@ function describe({ kind, data }) {
   if (kind === "model.completed") {
     const { blocks = [] } = data;
     const calls = blocks.map((block) => block.name).filter(Boolean).join(", ");
-    return { ...base, title: data.model || "Model", note: textOf(blocks) || (calls && `calls ${calls}`) };
+    const leftOut = (data.left_out ?? []).map((each) => `[${each.attachment} is left out: ${each.reason}.] `).join("");
+    return { ...base, title: data.model || "Model", note: leftOut + (textOf(blocks) || (calls && `calls ${calls}`)) };
   }
   if (family === "request") return { ...base, title: `${data.kind[0].toUpperCase()}${data.kind.slice(1)}`, note: data.tool ?? data.prompt };
   if (family === "tool" || family === "child") return { ...base, title: data.tool ?? base.title };
