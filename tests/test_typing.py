@@ -35,6 +35,12 @@ async def plain(number: int) -> bytes: return b""
 
 talker = Agent("talker", model="a:b")
 clerk = Agent("clerk", model="a:b", output=Order)
+packer = Agent("packer", model="a:b", input=Order | str, output=int)
+
+@tool
+def scan(ctx: ToolContext[None]) -> None:
+    ctx.progress("Half", 0.5)
+    ctx.progress(0.5)  # type: ignore
 
 @workflow
 async def bare(ctx: Context) -> int: return 1
@@ -71,6 +77,10 @@ async def right(ctx: Context, rt: Runtime) -> None:
     assert_type(await rt.run(talker, "hi"), str)
     assert_type(await rt.run(clerk, "hi"), Order)
     assert_type(await rt.run(pay, Order(1)), list[str])
+    assert_type(await rt.run(talker, {"cents": 1}), str)
+    assert_type(await rt.run(packer, Order(1)), int)
+    assert_type(await ctx.call(packer, Order(1)), int)
+    assert_type(await rt.start(clerk, Order(1)), Run[Order])
     assert_type(await rt.start(bare), Run[int])
 
 async def wrong(ctx: Context, rt: Runtime) -> None:
@@ -85,6 +95,7 @@ async def wrong(ctx: Context, rt: Runtime) -> None:
     await ctx.call(clerk, "hi", tread="t")  # type: ignore
     await ctx.start(charge)  # type: ignore
     await rt.run(clerk, "hi", budget=5)  # type: ignore
+    Agent("odd", model="a:b", input=Order(1))  # type: ignore
 
 @workflow  # type: ignore
 def not_async(ctx: Context) -> int: return 1

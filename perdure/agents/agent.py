@@ -6,9 +6,9 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import native
-from perdure.agents.content import is_content
 from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.extensions import collect, listed
+from perdure.agents.input import InputFormat
 from perdure.agents.loop import Callee, TurnContext, converse
 from perdure.agents.output import OutputFormat
 from perdure.agents.prompt import Part, Prompt, PromptText
@@ -23,7 +23,6 @@ from perdure.kernel.agent.protocol import AgentProtocol, Context, Profile
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import GenerationOptions
-from perdure.kernel.storage.codec import visible
 from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.policy import Policy
 
@@ -39,6 +38,7 @@ class Agent(Generic[Output]):
         instructions: What it is to do. This, `persona` and `memory` may be functions of the `RunMeta`.
         description: What it is for, as it and other agents are told.
         tools: Tools, plain functions, which get `@tool`'s defaults, agents and workflows.
+        input: The type that its input must fit, and which a model that calls it as a tool is asked for.
         output: The type of the answer: anything that pydantic can validate.
         retries: How model calls are retried. Its pauses also space a tool's retries.
         policy: Functions of an `Action`. They judge its calls, and those of its children.
@@ -57,6 +57,7 @@ class Agent(Generic[Output]):
         instructions: PromptText = "",
         description: str = "",
         tools: Iterable[Any] = (),
+        input: TypeForm[Any] = str,
         output: TypeForm[Output] = str,  # type: ignore[assignment]
         budget: Budget | None = None,
         retries: Retry = Retry(),  # noqa: B008
@@ -94,6 +95,7 @@ class Agent(Generic[Output]):
         self.description = description
         self.retries = retries or Retry()
         self.options = options or GenerationOptions()
+        self.input = InputFormat(input, name)
         self.format = OutputFormat(output, what)
         self.limits = context or ContextLimits()
         words = {
@@ -109,7 +111,7 @@ class Agent(Generic[Output]):
         self._index()
         callees = [each.agent for each in self.tools.values() if isinstance(each, AgentTool) and each.agent]
         self.profile = Profile(
-            input=str,
+            input=input,
             output=output,
             description=description,
             budget=budget or Budget(),
@@ -146,13 +148,7 @@ class Agent(Generic[Output]):
         """True if the system prompt and the offered tools stay the same throughout a run."""
 
     def admit(self, input: Any) -> Any:
-        input = visible(input)
-        if input is not None and not is_content(input):
-            raise InvalidInput(
-                f"Agent {self.name} got a {type(input).__name__} as input. Give a string, "
-                "or a list of strings and blocks such as Image(data, media_type)."
-            )
-        return input
+        return self.input.admit(input)
 
     async def run(self, ctx: Context, input: Any) -> Output:
         if not hasattr(ctx, "infer"):

@@ -24,6 +24,7 @@ class OutputFormat:
     def __init__(self, kind: Any, what: str) -> None:
         self.schema: dict[str, Any] | None = None
         self.instructions = ""
+        self.wrapped = False
         if kind is str:
             return
         try:
@@ -35,8 +36,8 @@ class OutputFormat:
                 "Use JSON types, dataclasses or pydantic models."
             ) from None
         check_storable(kind, f"{what}'s output")
-        self._wrapped = schema.get("type") != "object"
-        if self._wrapped:
+        self.wrapped = schema.get("type") != "object"
+        if self.wrapped:
             shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
             schema = {"type": "object", "properties": {"value": schema}, "required": ["value"], **shared}
         self.schema = schema
@@ -59,7 +60,7 @@ class OutputFormat:
             data = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"The answer is not JSON: {error}.") from None
-        if self._wrapped and isinstance(data, dict) and list(data) == ["value"]:
+        if self.wrapped and isinstance(data, dict) and list(data) == ["value"]:
             text = json.dumps(data["value"])
         try:
             return self._adapter.validate_json(text)

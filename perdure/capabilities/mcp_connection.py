@@ -1,7 +1,7 @@
 """The connection to one MCP server, and what its failures say about a call."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -185,7 +185,14 @@ class Connection:
                     return tools
         raise ConfigError(f"Its list of tools has more than {MAX_PAGES} pages. Mend the server's paging.")
 
-    async def call(self, name: str, arguments: Mapping[str, Any], timeout: float, repeatable: bool) -> Any:
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        timeout: float,
+        repeatable: bool,
+        on_progress: Callable[..., Awaitable[None]] | None,
+    ) -> Any:
         """Call a tool.
 
         The call is sent twice only if the first was refused unexecuted, or is `repeatable`.
@@ -198,7 +205,9 @@ class Connection:
                 with http_statuses("tools/call") as statuses:
                     try:
                         async with asyncio.timeout(timeout):
-                            return await client.call_tool(name, dict(arguments))
+                            return await client.call_tool(
+                                name, dict(arguments), progress_callback=on_progress
+                            )
                     except Exception as error:
                         problem = error
                         why = self._server.explain(error)

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic import SecretBytes, SecretStr
@@ -94,7 +95,8 @@ class MCPTool:
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         repeatable = self.rules.effect is not Effect.ONCE
-        result = await self._connection().call(self._name, arguments, self._timeout, repeatable)
+        on_progress = partial(self._report, ctx) if ctx.on_progress else None
+        result = await self._connection().call(self._name, arguments, self._timeout, repeatable, on_progress)
         if result.is_error:
             texts = [part.text for part in map(self._part, result.content) if isinstance(part, Text)]
             reason = self._server.masked("\n".join(texts), every=True)
@@ -102,6 +104,12 @@ class MCPTool:
         attached = [encoded for block in result.content if (encoded := _encoded(block))]
         parts = [self._part(block, attached) for block in result.content]
         return _value(parts, self._cleaned(result.structured_content, attached))
+
+    async def _report(
+        self, ctx: ToolContext[Any], progress: float, total: float | None, message: str | None
+    ) -> None:
+        count = f"{progress:g} of {total:g}" if total else f"{progress:g}"
+        ctx.progress(self._server.masked(message or count, every=True), progress / total if total else None)
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         raise OutcomeUnknown

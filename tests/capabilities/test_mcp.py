@@ -137,6 +137,14 @@ async def test_text_pictures_and_data_reach_the_model_and_secrets_do_not(everyth
     assert not everything.alive()
 
 
+async def test_a_servers_progress_reaches_the_stream(everything):
+    desk = Desk(MCP(command=everything.command))
+    async with desk.connect() as rt:
+        run = await desk.start(rt, SLOW, duration=0.6, steps=2)
+        reports = [event.data async for event in run.stream() if event.kind == "tool.progress"]
+    assert [(each["text"], each["fraction"]) for each in reports] == [("1 of 2", 0.5), ("2 of 2", 1)]
+
+
 async def test_two_file_servers_are_kept_apart_and_a_write_waits_for_approval(tmp_path):
     command, path = [*reference("filesystem"), tmp_path], str(tmp_path / "a.txt")
     reader = MCP(command=command, allow=["read_text_file"], trust_hints=True)

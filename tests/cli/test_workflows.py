@@ -89,7 +89,7 @@ async def test_doctor_counts_dead_letters_and_lists_overdue_schedules(shell):
 
 
 def test_every_kind_of_stored_event_has_words():
-    assert set(EventKind) - set(timeline._DESCRIPTIONS) == {EventKind.TEXT_DELTA, EventKind.TEXT_RESET}
+    assert set(EventKind) - set(timeline._DESCRIPTIONS) == {"text.delta", "text.reset", "output.partial"}
 
 
 def test_a_structured_answer_is_spelled_out():

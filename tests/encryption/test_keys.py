@@ -13,7 +13,7 @@ from perdure import Agent, ConfigError, Conflict, Context, ToolContext, tool, wo
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.serving_factory import inspected, open_backend
 from perdure.kernel import KeyRequired
-from perdure.testing import FunctionModel
+from perdure.testing import FunctionModel, call
 from tests.encryption.conftest import MARKER, NEW, OLD, only
 from tests.support import markers
 from tests.support.waiting import eventually, kinds, reaches
@@ -95,6 +95,26 @@ async def test_a_rotation_waits_for_every_worker_to_have_the_new_key(site):
     with pytest.raises(ConfigError, match="not the key"):
         async with site.client(OLD):
             pass
+
+
+@only("postgres", "redis")
+async def test_the_longest_progress_reaches_another_process_that_has_the_key(site):
+    text, seen = f"{MARKER}\ud800" + "\0" * 1000, asyncio.Event()
+
+    async def scan(ctx: ToolContext) -> None:
+        ctx.progress(text, 0.5)
+        await seen.wait()
+
+    model = FunctionModel(lambda messages: "done" if messages[-1].role == "tool" else call("scan"))
+    async with markers.overheard(site.database) as heard, site.client(OLD) as client:
+        events = (await client.start("scanner", "Hi")).stream()
+        await anext(events)
+        async with site.connect(OLD, [Agent("scanner", model=model, tools=[scan])]):
+            async for event in events:
+                if event.kind == "tool.progress":
+                    assert event.data["text"] == text[:400]
+                    seen.set()
+    assert heard and markers.holding(dict(enumerate(heard)), MARKER) == []
 
 
 @only("postgres", "redis")

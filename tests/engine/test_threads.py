@@ -138,5 +138,5 @@ async def test_a_worker_leaves_the_runs_of_agents_that_it_lacks(connect):
         foreign = await client.start("stranger", "hi")
         await rt.run(parrot, "hi")
         assert (await foreign.state()).reason == "a worker that has the agent stranger"
-        with pytest.raises(RunFailed, match="got a dict as input"):
-            await client.run("parrot", {"not": "text"})
+        with pytest.raises(RunFailed, match="got a int as input"):
+            await client.run("parrot", 42)

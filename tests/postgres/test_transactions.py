@@ -11,6 +11,7 @@ import perdure
 from perdure import Agent, ConfigError, Conflict, InvalidInput, Retry, ToolContext, tool
 from perdure.infrastructure.storage.rules import TIMERS_PER_ROUND
 from perdure.testing import call
+from tests.engine.test_inputs import ACCOUNT
 from tests.engine.test_loop import echoing
 from tests.engine.test_threads import parrot
 from tests.support.proxy import Proxy
@@ -62,6 +63,13 @@ async def test_enqueueing_an_id_again_is_harmless_unless_the_input_differs(url, 
         await rt.delete(parrot, "t")
         with pytest.raises(Conflict, match="erased"):
             await enqueue([input], id="x")
+
+
+async def test_a_record_is_enqueued_and_its_secret_is_not_shown(url, sql):
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        async with sql.transaction():
+            id = await perdure.enqueue(sql, parrot, ACCOUNT)
+        assert await (await rt.get(id)).result() == '{"name": "Ada", "key": "**********"}'
 
 
 async def test_enqueue_says_what_is_wrong(enqueue):

@@ -62,6 +62,13 @@ async def test_each_refusal_has_its_code_and_the_sdk_never_retries(server, model
         assert (got.code, got.retryable, len(server.requests)) == (code, retryable, count), answer
 
 
+async def test_an_overload_is_not_blamed_on_the_base_url(server, model):
+    for answer in [Status(529, error(type="overloaded_error")), Status(503)]:
+        server.answer(answer)
+        said = str(await failure(model))
+        assert "The provider is busy" in said and "base URL" not in said
+
+
 async def test_the_providers_wait_is_handed_to_the_runtime_and_not_slept(server, model):
     hints = [
         ({"retry-after": "500"}, 500),

@@ -41,6 +41,11 @@ def _input(scope: RunScope, replay: Replay) -> Any:
     given = start["input"]
     if "topic" in start and isinstance(agent, Agent):
         return None  # a topic's payload may be any data, which a model is shown as JSON
+    if isinstance(agent, Agent):
+        # Once a model has answered it, neither a deploy nor a validator that reads the time may refuse it.
+        if not log.progress.stored_results:
+            agent.admit(given)
+        return visible(given)
     if not (isinstance(agent, Workflow) and log.values.fixes):
         return agent.admit(visible(given))
     # If its sender lacked the workflow's type, it is validated here, unless there is nothing to check.

@@ -26,8 +26,6 @@ _MOVES = {
     events.RUN_CANCELLED.kind: Move.CANCEL,
 }
 
-_PART_WAY = "was stopped part-way, and may have taken effect."
-
 
 def close_effect(log: RunLog, effect: EffectProgress) -> None:
     """Record that the body no longer waits for this effect, and what is true of it."""
@@ -71,7 +69,8 @@ def _close_child(log: RunLog, call: EffectProgress, child: str) -> None:
         "child": child,
         "closed": True,
         "type": "Interrupted",
-        "message": f"It {_PART_WAY}",
+        # Only the child's own log says whether it had called anything.
+        "message": "It was cancelled before it gave a result. If it had made calls, they are not undone.",
         **_labels(call),
     }
     if child in log.progress.children.unheard:  # a later call may repeat one of its calls
@@ -107,7 +106,7 @@ def _why_closed(call: EffectProgress) -> events.Error:
             "message": "The call was interrupted, and may or may not have happened.",
         }
     if call.running == Effect.IDEMPOTENT:
-        return {"type": "Interrupted", "message": f"The call {_PART_WAY}"}
+        return {"type": "Interrupted", "message": "The call was stopped part-way, and may have taken effect."}
     if call.running:
         return {"type": "Interrupted", "message": "The call was stopped before it finished."}
     return outcomes.not_executed("The call was stopped before it could run.")

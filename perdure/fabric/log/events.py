@@ -258,6 +258,13 @@ class Judged(TypedDict, total=False):
     """Only in format 1: the tool needed owner trust."""
 
 
+class Report(TypedDict):
+    """What a tool has given to `ctx.progress`."""
+
+    text: str
+    fraction: float | None
+
+
 class Labels(TypedDict, total=False):
     """How the event that ends a call is shown."""
 
@@ -268,6 +275,8 @@ class Labels(TypedDict, total=False):
     speaker: str
     """For a handoff: the agent that has the conversation from here on."""
     duplicate_of: str
+    progress: Report
+    """The tool's last report, for the readers whom it has not reached."""
 
 
 class OnceCalls(TypedDict, total=False):

@@ -101,7 +101,8 @@ class Places:
         if len(self._listed) > MAX_LISTED:
             await self._store_checkpoint()
         fields: dict[str, Any] = {self._run_id: self.open[self._run_id].fields()}
-        fields.update((id, place.fields() if place else None) for id, place in self._listed.items())
+        if self._listed:
+            fields.update((id, place.fields() if place else None) for id, place in self._listed.items())
         if self._checkpoint:
             fields[_CHECKPOINT] = self._checkpoint
         return base64.urlsafe_b64encode(_json(fields)).decode()

@@ -11,13 +11,14 @@ from datetime import UTC, datetime
 from typing import cast
 
 from perdure.fabric.log.events import RUN_ENDINGS, ChildStarted
+from perdure.fabric.log.live import report_in
 from perdure.fabric.storage.hints import DELTAS_KEPT, Wake
 from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.views.cursor import Places
 from perdure.fabric.views.place import Place
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
-from perdure.kernel.messaging.hints import Hint, HintKind
+from perdure.kernel.messaging.hints import Hint, HintKind, TextDelta
 from perdure.kernel.storage.codec import visible
 
 CHILDREN_PER_POLL = 200
@@ -63,9 +64,14 @@ class Stream:
         self._places = Places(store, tenant, run_id, cursor)
         self._list_children_at = 0.0
 
-    async def _event(self, run_id: str, kind: Kind, data: Data) -> StreamEvent:
+    async def _event(self, run_id: str, place: Place, kind: Kind, data: Data) -> StreamEvent:
         self._places.moved(run_id)
-        return StreamEvent(await self._places.cursor(), run_id, kind, data)
+        agent = place.speaker or place.agent or await self._look_up_agent(run_id, place)
+        return StreamEvent(await self._places.cursor(), run_id, kind, data, agent)
+
+    async def _look_up_agent(self, run_id: str, place: Place) -> str:
+        place.agent = (await self._store.run(self._tenant, run_id)).agent
+        return place.agent
 
     async def _polled(self, lineage: tuple[str, ...]) -> list[str]:
         """The runs that may have new events: the stream's own, and the children whose rows say so."""
@@ -81,7 +87,9 @@ class Stream:
         store = self._store
         tenant = self._tenant
         run_id = self._run_id
-        lineage = (await store.run(tenant, run_id)).lineage
+        run = await store.run(tenant, run_id)
+        lineage = run.lineage
+        self._places.open[run_id].agent = run.agent
         await self._places.load(lineage)
         with store.hints.watch(tenant, lineage[0], HintKind.LOG, HintKind.STATE, HintKind.TEXT) as watch:
             wake = Wake(frozenset(), should_poll=True)
@@ -108,9 +116,22 @@ class Stream:
                     if not self._is_due(hint):
                         early.append(hint)
                     elif hint.delta and (place := self._places.open.get(hint.run_id)):
-                        for kind, data in place.live(hint.delta):
-                            yield await self._event(hint.run_id, kind, data)
+                        if hint.delta.step:
+                            for kind, data in place.live(hint.delta):
+                                yield await self._event(hint.run_id, place, kind, data)
+                        elif report := await self._progress(hint.run_id, place, hint.delta):
+                            yield await self._event(hint.run_id, place, Kind.TOOL_PROGRESS, report)
                 wake = await watch.wait()
+
+    async def _progress(self, run_id: str, place: Place, delta: TextDelta) -> Data | None:
+        """What to show of a tool's report."""
+        calls = place.calls
+        if delta.after <= calls.known_after:  # the call began before the reader's cursor
+            calls.known_after = delta.after - 1
+            async for event in stored(self._store, self._tenant, run_id, calls.known_after):
+                if event.seq <= place.seq:
+                    calls.after(event)
+        return calls.live(delta.after, report_in(delta))
 
     def _is_due(self, hint: Hint) -> bool:
         """Whether the reader has the events that lead up to this text. Those are written behind, and may
@@ -137,7 +158,7 @@ class Stream:
                 async for inner in self._read(each):
                     yield inner
             for kind, data in place.before(event):
-                yield await self._event(run_id, kind, data)
+                yield await self._event(run_id, place, kind, data)
             place.after(event)
             follows = False
             if event.kind is Kind.CHILD_STARTED:
@@ -149,7 +170,7 @@ class Stream:
             done = event.kind in RUN_ENDINGS and run_id != self._run_id
             if done:
                 del places[run_id]
-            yield await self._event(run_id, event.kind, event.data)
+            yield await self._event(run_id, place, event.kind, event.data)
             if done:
                 return
             if follows:

@@ -53,6 +53,7 @@ ADVICE = {
     "model_unavailable": "If this goes on, check the server and its base URL.",
     "model_error": "Check the model's name, its base URL and the agent's options.",
 }
+OVERLOADED = "The provider is busy. If this goes on, see its status page, or give the agent a fallback model."
 
 
 def unavailable(what: str, *, reached: bool = True) -> ModelError:
@@ -71,13 +72,15 @@ def rejected(body: object, status: int = 200, headers: Mapping[str, str] | None 
     names = [str(name) for name in (*causes, error.get("type")) if name not in (None, "", "error", status)]
     said = " ".join(str(error.get("message") or error.get("detail") or "").split()).rstrip(".")
     in_stream = status == 200
-    code = _code(_status_of(names) if in_stream else status, " ".join([*names, said]))
+    meant = _status_of(names) if in_stream else status
+    code = _code(meant, " ".join([*names, said]))
+    advice = OVERLOADED if code == "model_unavailable" and meant in (503, 529) else ADVICE[code]
     retryable = code in ("rate_limited", "model_unavailable")
     if code != "quota_exhausted" and not in_stream:
         retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     label = ", ".join(dict.fromkeys(names if in_stream else [f"HTTP {status}", *names])) or "an error"
     return ModelError(
-        f"answered with {label}{f': {said}' if said else ''}. {ADVICE[code]}",
+        f"answered with {label}{f': {said}' if said else ''}. {advice}",
         code,
         retryable=retryable,
         retry_after=_retry_after(headers, details) if retryable else None,

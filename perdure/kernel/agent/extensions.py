@@ -17,6 +17,8 @@ class Middleware(Protocol):
 
     live_text: bool = False
     """Nobody sees the model's text until `model` has returned it. Set True if `model` only watches."""
+    live_progress: bool = False
+    """Nobody sees a tool's progress, as `tool` may hide what the tool says. Set True if it only watches."""
 
     async def model(
         self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]

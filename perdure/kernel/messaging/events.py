@@ -57,6 +57,8 @@ class EventKind(StrEnum):
     MESSAGE_COPIED = "message.copied"
     TEXT_DELTA = "text.delta"
     TEXT_RESET = "text.reset"
+    TOOL_PROGRESS = "tool.progress"
+    OUTPUT_PARTIAL = "output.partial"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,3 +80,5 @@ class StreamEvent:
     run_id: str
     kind: EventKind
     data: Mapping[str, Any]
+    agent: str = ""
+    """The agent or workflow of the run `run_id`, or the agent to which its conversation has been handed."""

@@ -30,6 +30,7 @@ class TextDelta:
     """Text at `offset` in the reply to model call `step`. Each try of that call has its own `take`.
 
     The text comes after the run's event number `after`, which may not be committed yet.
+    Model calls count from 1. With `step` 0, `take` holds a tool's progress.
     """
 
     step: int

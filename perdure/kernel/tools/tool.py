@@ -5,8 +5,9 @@ whether the call happened. A tool's `Effect` says what may be done about that: r
 the same key, or stop and find out. The default is the last, as it is the only one that is always safe.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -64,7 +65,7 @@ class Approval:
 class ToolContext(RunMeta, Generic[Deps]):
     """`idempotency_key` is the same for every attempt of one call. `attempt` counts from 1.
 
-    Only a tool with `effect="transaction"` has a `connection`.
+    Only a tool with `effect="transaction"` has a `connection`. `on_progress` gets what `progress` is given.
     """
 
     idempotency_key: str
@@ -72,6 +73,18 @@ class ToolContext(RunMeta, Generic[Deps]):
     deps: Deps
     cancellation: CancellationToken
     connection: Any = None
+    on_progress: Callable[[str, float | None], None] | None = field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
+
+    def progress(self, text: str, fraction: float | None = None) -> None:
+        """Tell the run's readers how far the call has got. Call it from any thread, as often as you like."""
+        if not isinstance(text, str) or not (fraction is None or hasattr(fraction, "__float__")):
+            raise ConfigError("ctx.progress takes a string, and then a number from 0 to 1 or None.")
+        if fraction is not None:  # an estimate that is off must not fail a call that is half done
+            fraction = None if math.isnan(fraction) else min(max(float(fraction), 0.0), 1.0)
+        if self.on_progress:
+            self.on_progress(text, fraction)
 
     if not TYPE_CHECKING:  # a type checker must still report these
 

@@ -1,6 +1,7 @@
 """A run's stream as it happens: the model's text on stdout, and the rest on stderr."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 
@@ -33,6 +34,15 @@ _PREFIXES = {
 }
 """The events that get a line, and what it begins with."""
 
+_PAST_PREFIXES = {
+    **{kind: _PREFIXES[kind] for kind in (Kind.MODEL_RETRYING, Kind.TOOL_RETRYING, Kind.RUN_RETRYING)},
+    Kind.TIMER_STARTED: "The run slept ",
+}
+"""The same for the events that announce a time, if that had passed before this command began."""
+
+PROGRESS_SECONDS = 1
+"""A call's progress gets a line at most this often, so that it does not scroll the rest away."""
+
 CATCH_UP_SECONDS = 5
 """How long a question waits for the events before it to be printed. A stalled stream must not hide it."""
 
@@ -50,20 +60,42 @@ class StreamPrinter:
         self._screen = asyncio.Condition()
         """Held while an event is printed or a question is asked, so that the two never mix."""
         self._requests_seen: set[str] = set()
-        self._agents: dict[str, str] = {}
+        self._progress: dict[tuple[str, str], StreamEvent] = {}
+        """The newest report of each call that is yet to be printed, by its run and key."""
+        self._has_progress = asyncio.Event()
+        self.since = time.time()
+        """A wait that was to end before this is told as past."""
         self._mid_line = False
         self.answered = False
         """Whether the run's last reply was printed, so that its output need not be."""
 
     async def print_events(self, events: AsyncIterator[StreamEvent]) -> None:
         """Print each event, until the stream ends."""
+        pacing = asyncio.create_task(self._pace_progress())
         try:
             async for event in events:
                 async with self._screen:
                     self._print_event(event)
                     self._screen.notify_all()
         finally:
+            pacing.cancel()
             self.end_line()
+
+    async def _pace_progress(self) -> None:
+        while True:
+            await self._has_progress.wait()
+            async with self._screen:
+                self._has_progress.clear()
+                for call in list(self._progress):
+                    self._print_progress(call)
+            await asyncio.sleep(PROGRESS_SECONDS)
+
+    def _print_progress(self, call: tuple[str, str]) -> None:
+        if event := self._progress.pop(call, None):
+            self._print_note(event, self._who(event) + timeline.describe(event.kind, event.data))
+
+    def _who(self, event: StreamEvent) -> str:
+        return "" if event.run_id == self._run_id else f"[{event.agent or event.run_id}] "
 
     @asynccontextmanager
     async def paused(self, requests: Sequence[Request] = ()) -> AsyncIterator[None]:
@@ -84,12 +116,20 @@ class StreamPrinter:
             out.write("\n")
 
     def _print_event(self, event: StreamEvent) -> None:
-        if event.kind is Kind.CHILD_STARTED:
-            self._agents[event.data["child"]] = event.data["tool"]
+        call = event.run_id, event.data.get("key", "")
+        if event.kind is Kind.TOOL_PROGRESS:
+            self._progress[call] = event
+            self._has_progress.set()
+            return
+        self._print_progress(call)  # a call's last report comes before its result
         own = event.run_id == self._run_id
-        who = "" if own else f"[{self._agents.get(event.run_id, event.run_id)}] "
+        who = self._who(event)
         if event.kind is Kind.REQUEST_OPENED:
             self._requests_seen.add(event.data["id"])
+        elif event.kind in _PAST_PREFIXES and (until := event.data.get("until")) and until < self.since:
+            self._print_note(
+                event, who + _PAST_PREFIXES[event.kind] + timeline.as_past(event.kind, event.data)
+            )
         elif event.kind in _PREFIXES:
             self._print_note(event, who + _PREFIXES[event.kind] + timeline.describe(event.kind, event.data))
         elif event.kind is Kind.RUN_BLOCKED and not own:

@@ -191,6 +191,20 @@ def _retry(data: Data) -> str:
     return f"will be tried again{when}, after {_failure(data)}"
 
 
+def as_past(kind: str, data: Data) -> str:
+    """A retry or a timer in words, once its time has passed."""
+    if kind == Kind.TIMER_STARTED:
+        return _timer(data)
+    tool = f"{data['tool']} " if "tool" in data else ""
+    return f"{tool}failed earlier, with {_failure(data)}"
+
+
+def _progress(data: Data) -> str:
+    """The percentage comes first, so that a long text does not push it off the line."""
+    percent = "" if data["fraction"] is None else f" {data['fraction']:.0%}"
+    return f"{data['tool']}{percent}: {data.get('text', '')}".removesuffix(": ")
+
+
 def _timer(data: Data) -> str:
     why = f", as {data['reason']}" if "reason" in data else ""
     return f"until {wording.moment(max(data['until'], 0))}{why}"
@@ -252,6 +266,7 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.MODEL_INTERRUPTED: lambda data: data["text"],
     Kind.OUTPUT_REJECTED: lambda data: data["message"],
     Kind.TOOL_STARTED: lambda data: wording.call(data["tool"], data["arguments"]),
+    Kind.TOOL_PROGRESS: _progress,
     Kind.TOOL_RETRYING: lambda data: f"{data['tool']} {_retry(data)}",
     Kind.TOOL_COMPLETED: lambda data: f"{data['tool']} -> {_content(data['result'])}",
     Kind.TOOL_FAILED: lambda data: f"{data['tool']} -> {_failure(data)}",

@@ -12,9 +12,10 @@ from perdure.serving.gateway.access import CallerScope
 
 def input_for(scope: CallerScope, name: str, input: Any) -> Any:
     agent = scope.internals.agents.get(name)
-    if isinstance(input, list) and (agent is None or isinstance(agent, Agent)):
+    is_untyped = isinstance(agent, Agent) and not agent.input.is_typed
+    if isinstance(input, list) and (agent is None or is_untyped):
         input = [_block(part) for part in input]
-    return input if isinstance(agent, Agent) else from_json(input)
+    return input if is_untyped else from_json(input)
 
 
 def _block(part: Any) -> Any:

@@ -37,7 +37,7 @@ class Start(Params):
     agent: Name
     input: Any = Field(
         None,
-        description="An agent needs a string, or a list of strings and blocks such as "
+        description="An agent needs a string, an object, or a list of strings and blocks such as "
         '`{"type": "image", "media_type": "image/png", "data": BASE64}`.',
     )
     id: Name | None = Field(None, description="The same id again gives the same run.")

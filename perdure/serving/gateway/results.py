@@ -92,6 +92,7 @@ class Event(Result):
 class StreamEvent(Result):
     cursor: str
     run_id: str
+    agent: str
     kind: str
     data: dict[str, Any]
 

@@ -42,7 +42,7 @@ class Session:
             return await HANDLERS[method](self._scope, asked)
 
     async def stream(self, id: str, after: str | None = None) -> AsyncGenerator[Json, None]:
-        """The run's tree with live text, until it ends: `cursor`, `run_id`, `kind` and `data`.
+        """The run's tree with live text, until it ends: `cursor`, `run_id`, `agent`, `kind` and `data`.
 
         `after` is the `cursor` of the last event that the reader has.
         """

@@ -22,7 +22,7 @@ _REASONS = {Status.FAILED: FAILED, Status.BLOCKED: "an owner to look into it"}
 
 _OUTLINE = frozenset(
     {"step", "tool", "call_id", "attempt", "seconds", "usage", "verdict", "code", "until", "speaker"}
-    | {"child", "detached", "id", "kind", "to", "expires_at", "outcome"}
+    | {"child", "detached", "id", "kind", "to", "expires_at", "outcome", "fraction"}
 )
 _CONVERSATION = {
     Kind.RUN_STARTED: {"input"},
@@ -31,9 +31,11 @@ _CONVERSATION = {
     Kind.MODEL_COMPLETED: {"blocks", "stop"},
     Kind.MODEL_INTERRUPTED: {"text"},
     Kind.TEXT_DELTA: {"text"},
+    Kind.OUTPUT_PARTIAL: {"output"},
+    Kind.TOOL_PROGRESS: {"text"},
 }
 _ASKED = {"arguments", "prompt", "schema"}
-LIVE_TEXT = (Kind.TEXT_DELTA, Kind.TEXT_RESET)
+LIVE_TEXT = (Kind.TEXT_DELTA, Kind.TEXT_RESET, Kind.OUTPUT_PARTIAL)
 
 
 def page(items: Sequence[Json], limit: int, key: str = "id") -> Json:
@@ -73,7 +75,7 @@ def event(scope: CallerScope, happened: Event | StreamEvent, readable: bool) -> 
     data = happened.data if scope.is_owner else _disclosed(scope, happened, readable)
     shown = {"run_id": scope.shown(happened.run_id), "kind": happened.kind.value, "data": plain(data)}
     if isinstance(happened, StreamEvent):
-        return {"cursor": happened.cursor, **shown}
+        return {"cursor": happened.cursor, "agent": happened.agent, **shown}
     return {"seq": happened.seq, "at": plain(happened.at), **shown}
 
 

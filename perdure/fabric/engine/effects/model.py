@@ -29,6 +29,7 @@ from perdure.fabric.log import events, history
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.effect_progress import EffectProgress, with_failure
 from perdure.fabric.log.events import DecodedEvent, call_key
+from perdure.fabric.log.live import About, Answer
 from perdure.fabric.log.wording import moment
 from perdure.fabric.storage.retry import retrying
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
@@ -169,7 +170,12 @@ class ModelCall(BaseEffect):
 
     def _take(self) -> str:
         progress = self.log.progress.effects.get(self.key)
-        return f"{self.log.run.epoch}.{progress.failures if progress else 0}"
+        attempt = f"{self.log.run.epoch}.{progress.failures if progress else 0}"
+        agent = self._agent
+        answer = Answer.TEXT
+        if agent.format.schema:
+            answer = Answer.WRAPPED if agent.format.wrapped else Answer.OBJECT
+        return About("" if agent is self.scope.agent else agent.name, answer).take(attempt)
 
     def _on_text(self, text: str) -> None:
         if text and self._live and self.phase in WANTED:

@@ -29,6 +29,7 @@ from perdure.fabric.engine.effects.base import Action, Next
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt, wait_for_person
 from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
+from perdure.fabric.engine.effects.live_progress import LiveProgress
 from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
 from perdure.fabric.engine.effects.transaction import delivered_outcome, no_connection, transact
 from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
@@ -57,6 +58,8 @@ class ToolCall(Call[Tool]):
     """`pauses` are those between attempts."""
 
     expected_errors = (ToolFailed,)
+    _live: LiveProgress
+    """That of the attempt which was prepared last."""
 
     def __init__(
         self,
@@ -73,6 +76,7 @@ class ToolCall(Call[Tool]):
         self._unknown: Unknown | None = None
         """What came of this worker's last attempt, if that is in doubt."""
         self._began: float | None = None
+        self._last_report: events.Report | None = None
         self._notes_read = 0
         """How many notes of stopped children there were when `prepare` read them."""
         self._binding: Binding | None = None
@@ -137,6 +141,8 @@ class ToolCall(Call[Tool]):
         tool = scope.services.instrumented(tool)
         layers = scope.policies.layers(self.agent, "tool")
         invoke = partial(through_tool, layers, tool, bool(self.progress.approvals)) if layers else tool.invoke
+        self._live = LiveProgress(self.log, scope.services.redactor.redact)
+        withheld = bool(layers) and not all(each.live_progress for each in layers)
         ctx = ToolContext(
             meta.run_id,
             meta.tenant,
@@ -150,6 +156,7 @@ class ToolCall(Call[Tool]):
             attempt=number,
             deps=await scope.deps(),
             cancellation=self._token,
+            on_progress=None if withheld else self._live.report,
         )
         return Attempt(
             scope.services, tool, invoke, ctx, self._restore(tool, arguments), lambda: self.phase in OVER
@@ -215,7 +222,11 @@ class ToolCall(Call[Tool]):
         self._began = time.perf_counter()
         progress = self.progress
         call = attempt.invoke(may_retry=progress.failures < tool.rules.retries)
-        outcome = await (self.scope.tracer.tool(call, progress) if self.scope.tracer else call)
+        self._live.open(progress.intent_after + 1)
+        try:
+            outcome = await (self.scope.tracer.tool(call, progress) if self.scope.tracer else call)
+        finally:
+            self._last_report = self._live.close()
         if not isinstance(outcome, Done):
             self.interrupt()  # a thread that went past its timeout can still see this
         return outcome
@@ -258,7 +269,13 @@ class ToolCall(Call[Tool]):
             **outcome.remarks,
             **outcome.same_as_before,
         }
+        self._add_last_report(retrying)
         self.log.record(events.TOOL_RETRYING(retrying))
+
+    def _add_last_report(self, labels: events.Labels) -> None:
+        if self._last_report:
+            labels["progress"] = self._last_report
+            self._last_report = None
 
     def _last_event(self, outcome: Done | Failed) -> PendingEvent:
         progress = self.progress
@@ -268,6 +285,7 @@ class ToolCall(Call[Tool]):
             labels["speaker"] = self.tool.target
         if self._began is not None:
             labels["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
+        self._add_last_report(labels)
         unseen = self.phase is GIVEN_UP and not self._call_id
         return result_event(self.log, progress, outcome, labels, unseen, self._returns)
 

@@ -146,7 +146,7 @@ class RemoteThread:
                     cursor = each["cursor"]
                     if kind := _KINDS.get(each["kind"]):
                         data = each["data"] if self.can_settle(None) else _WITHHELD | each["data"]
-                        yield StreamEvent(each["cursor"], each["run_id"], kind, data)
+                        yield StreamEvent(each["cursor"], each["run_id"], kind, data, each.get("agent", ""))
                 return
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)

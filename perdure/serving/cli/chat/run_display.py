@@ -64,7 +64,7 @@ class RunDisplay:
 
     async def _events(self) -> AsyncIterator[StreamEvent]:
         async for event in self._client.stream(self.id, self._cursor):
-            if event.kind is not Kind.TEXT_DELTA:
+            if event.kind not in (Kind.TEXT_DELTA, Kind.OUTPUT_PARTIAL):
                 self._markdown.finish()
             # The narrator holds the event back while a question is on the screen.
             yield event

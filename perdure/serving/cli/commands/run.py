@@ -1,6 +1,7 @@
 """`perdure run`."""
 
 import asyncio
+import math
 import sys
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_keyboard
 from perdure.agents.workflow import Workflow
 from perdure.fabric.internals import RuntimeInternals
@@ -82,14 +84,15 @@ def run(
 def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
     """The typed prompt as the agent's input.
 
-    A workflow gets JSON if that fits its type, and otherwise text.
+    A workflow, or an agent with `input=`, gets JSON if that fits its type, and otherwise text.
     """
     if not isinstance(agent, Workflow):
         if typed is None:
             raise InvalidInput(f"An agent and a prompt are needed. {_USAGE}")
         if not typed.strip():
             raise InvalidInput(f"The prompt is empty. {_USAGE}")
-        return typed
+        if not (isinstance(agent, Agent) and agent.input.is_typed):
+            return typed
     if typed is None:
         if _needs_input(agent):
             raise InvalidInput(f"Workflow {agent.name} needs an input. Give it after the workflow's name.")
@@ -101,9 +104,8 @@ def _input(agent: AgentProtocol[Any], typed: str | None) -> Any:
         with suppress(InvalidInput):  # text that only looks like JSON, for a type such as `str | None`
             agent.admit(typed)
             return typed
-        hint = (
-            " It was read as text, as it is not JSON." if agent.parameter and visible(value) == typed else ""
-        )
+        is_text = agent.profile.input is not None and visible(value) == typed
+        hint = " It was read as text, as it is not JSON." if is_text else ""
         raise InvalidInput(f"{error}{hint}") from None
     return value
 
@@ -133,12 +135,15 @@ class _Job:
         input = None if continues else _input(self.agent, prompt)
         async with self.database.worker(self.app, worker="own") as rt:
             run = await self._existing(rt, run_id or "") if continues else None
+            had_ended = run is not None and (await run.state()).status.ended
             interactive = keyboard.present() and not self.as_json
             team = [each.name for each in self.app.agents]
             # The start is inside, as one that Ctrl-C cut short might be stored and never cancelled.
             with SignalReceiver() as signals:
                 run = run or await rt.start(self.agent, input, id=run_id, thread=thread)
                 follower = RunFollower(rt, run, team, signals, live=live, interactive=interactive)
+                if had_ended:
+                    follower.printer.since = math.inf
                 state = await follower.follow()
             if self.as_json:
                 out.json(await _document(run, state))

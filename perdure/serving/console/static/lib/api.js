@@ -94,3 +94,6 @@ export async function* stream(id, signal) {
     }
   }
 }
+
+/** Whether a stream's events of this kind are provisional, and so never in a run's log. */
+export const isProvisional = (kind) => kind.startsWith("text.") || kind === "tool.progress" || kind === "output.partial";

@@ -1,4 +1,4 @@
-import { call, stream } from "../lib/api.js";
+import { call, isProvisional, stream } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { cost, duration, tokens } from "../lib/format.js";
 import { batched, watch } from "../lib/watch.js";
@@ -50,7 +50,7 @@ function follow(id, page, changed) {
   const readSoon = batched(() => (reading = reading.then(read).catch(page.report)));
   (async () => {
     for await (const event of stream(id, page.signal)) {
-      if (event.kind.startsWith("text.")) continue;
+      if (isProvisional(event.kind)) continue;
       stale.add(event.run_id);
       readSoon();
     }

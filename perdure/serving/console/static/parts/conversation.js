@@ -1,5 +1,5 @@
 // One thread: its history, the answer as it is written, its requests, and the box to type in.
-import { call, items, stream } from "../lib/api.js";
+import { call, items, isProvisional, stream } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { markdown } from "../lib/markdown.js";
 import { batched, watch } from "../lib/watch.js";
@@ -70,7 +70,7 @@ export function conversation(page, agent, thread, started) {
         await refresh();
         writing = "";
         drawLive();
-      } else if (!kind.startsWith("text.")) refreshSoon();
+      } else if (!isProvisional(kind)) refreshSoon();
     }
     followed = null;
     refreshSoon();
