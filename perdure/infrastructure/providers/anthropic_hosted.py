@@ -38,7 +38,7 @@ def unpaired(transcript: Transcript) -> Set[str]:
     running |= {((from_origin(block) or {}).get("caller") or {}).get("tool_id") for block in latest}
     answered = {part.get("tool_use_id") for part in parts}
     lost = {part["id"] for part in parts if part.get("type") in CALLS} - answered - running
-    return lost | (answered - {part.get("id") for part in parts} - {None})
+    return lost | {id for id in answered - {part.get("id") for part in parts} if id is not None}
 
 
 def without(ids: Set[str], messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
