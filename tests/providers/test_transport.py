@@ -10,7 +10,7 @@ import pytest
 from perdure.infrastructure.providers.server_events import EventDecoder
 from perdure.kernel.core.errors import ModelError
 from tests.providers.wires import ask, model_for
-from tests.support.model_server import ModelServer, model_server
+from tests.support.model_server import HangUp, ModelServer, model_server
 
 FRAMED = (
     b': a comment\n\nevent: one\ndata: {"text":\ndata: "\xc3\xa9\xe2\x80\xa8"}\n\n'
@@ -65,3 +65,11 @@ async def test_a_certificate_is_checked_against_those_in_the_environment(wire, t
         server.answer(wire.reply("Hello"))
         async with aclosing(model_for(wire, server)) as model:
             assert (await ask(model)).blocks[0].text == "Hello"
+
+
+async def test_a_kept_connection_that_the_server_closes_as_it_is_used_costs_no_attempt(wire, server, model):
+    server.answer(wire.reply("One"), HangUp(), wire.reply("Two"))
+    assert [(await ask(model)).blocks[0].text for _ in range(2)] == ["One", "Two"]
+    server.answer(HangUp(), HangUp())
+    with pytest.raises(ModelError, match="no whole reply"):
+        await ask(model)

@@ -28,6 +28,10 @@ class Status:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+class HangUp:
+    """The connection is closed with no answer."""
+
+
 @dataclass(frozen=True)
 class Received:
     path: str
@@ -95,6 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
         answer = self.server.answers.popleft() if self.server.answers else Status(418, "No answer is queued.")
         if isinstance(answer, Status):
             self._send_status(answer)
+        elif isinstance(answer, HangUp):
+            self.close_connection = True
         else:
             self._send_stream(answer)
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from urllib.request import getproxies
 
@@ -72,12 +73,7 @@ class Connection:
         The caller must await nothing between chunks, or the timeout would cancel that.
         """
         async with self._request() as request:
-            import httpx2
-
-            # The typed methods would fill in and drop fields, and provider parts must stay as they came.
-            response = await request.client.post(
-                path, content=body, options=options(request.sdk), cast_to=httpx2.Response, stream=True
-            )
+            response = await _begin(request, path, body, options(request.sdk))
             request.answered = True
             try:
                 loop = asyncio.get_running_loop()
@@ -152,6 +148,33 @@ class Connection:
         with _IMPORTING:
             load_prices()
             return self._make(importlib.import_module(self._package))
+
+
+async def _begin(request: _Request, path: str, body: bytes, options: Mapping[str, Any]) -> Any:
+    """The response, whose body is yet to be read."""
+    import httpx2
+
+    # The typed methods would fill in and drop fields, and provider parts must stay as they came.
+    post = partial(
+        request.client.post, path, content=body, options=options, cast_to=httpx2.Response, stream=True
+    )
+    try:
+        return await post()
+    except request.sdk.APIConnectionError as error:
+        if not _was_closed(error):
+            raise
+    # A server may close a kept connection just as it is used again. llama.cpp does so after every reply.
+    return await post()
+
+
+def _was_closed(error: BaseException | None) -> bool:
+    """Whether the server closed the connection before it answered. Failing to connect is something else."""
+    import aiohttp
+
+    while error and not isinstance(error, aiohttp.ClientError):
+        error = error.__cause__
+    closed = aiohttp.ServerDisconnectedError | aiohttp.ClientOSError | aiohttp.ClientConnectionResetError
+    return isinstance(error, closed) and not isinstance(error, aiohttp.ClientConnectorError)
 
 
 def http_client(sdk: Any) -> Any:

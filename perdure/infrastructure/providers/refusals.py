@@ -93,7 +93,7 @@ class _Call:
 
         while True:
             try:
-                return await self._send(self._attachments.shown(self._request), send_text)
+                return await self._generate(self._attachments.shown(self._request), send_text)
             except ModelError as error:
                 if sent_text or not _is_refusal(error):
                     raise
@@ -102,16 +102,6 @@ class _Call:
                     await self._find_suspects()
                 if not await self._leave_some_out():
                     raise
-
-    async def _send(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
-        try:
-            return await self._generate(request, on_text)
-        except ModelError as error:
-            if error.reached or not self._was_refused:
-                raise
-        # llama.cpp closes a connection just after a reply, and the next probe can take it before that shows.
-        # A retry by the runtime would begin the probes again, and fail at the same place.
-        return await self._generate(request, on_text)
 
     async def _find_suspects(self) -> None:
         sent = [each for each in reversed(self._attachments.all) if each.is_sent]
@@ -165,7 +155,7 @@ class _Call:
         tools = [_TOOL] if self._with_tool else []
         probe = LLMRequest("", messages, tools, options=replace(self._request.options, cache=False))
         try:
-            usage = (await self._send(probe, lambda text: None)).usage
+            usage = (await self._generate(probe, lambda text: None)).usage
         except ModelError as error:
             if _is_refusal(error) or error.code == "context_overflow":
                 return error
