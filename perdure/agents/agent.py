@@ -34,7 +34,8 @@ class Agent(Generic[Output]):
 
     Args:
         name: Stored with each run, so keep it across deploys.
-        model: An `LLMClient`, "provider:name", or a function of the `RunMeta` that returns one.
+        model: An `LLMClient`, "provider:name", a model of Pydantic AI's, or a function of the `RunMeta`
+            that returns one.
         instructions: What it is to do. This, `persona` and `memory` may be functions of the `RunMeta`.
         description: What it is for, as it and other agents are told.
         tools: Tools, plain functions, which get `@tool`'s defaults, agents and workflows.

@@ -11,9 +11,9 @@ from perdure.agents.extensions import listed
 from perdure.agents.values import resolved
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import ConfigError, ModelError
-from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
+from perdure.kernel.llm.client import ForeignModel, LLMClient, LLMRequest, LLMResponse
 
-Model = LLMClient | str
+Model = LLMClient | ForeignModel | str
 
 OUTAGES = frozenset({"model_unavailable", "rate_limited", "quota_exhausted"})
 
@@ -103,8 +103,8 @@ class Router:
         candidates.sort(key=lambda each: each[0] != last.get("fallback", 0))
         failures: list[ModelError] = []
         for place, model in candidates:
-            if isinstance(model, str):
-                raise ConfigError(f"The router's model {model} is a name, which only a runtime can resolve.")
+            if _needs_client(model):
+                raise ConfigError(f"The router's model {model} is one that only a runtime can resolve.")
             try:
                 response: LLMResponse = await model.generate(replace(request, route=None), on_text)
             except (ModelError, ConnectionError, TimeoutError) as error:
@@ -135,7 +135,11 @@ class Router:
 
 
 def is_model(model: Any) -> bool:
-    return (isinstance(model, str) and ":" in model) or hasattr(model, "generate")
+    return ":" in model if isinstance(model, str) else hasattr(model, "generate") or _needs_client(model)
+
+
+def _needs_client(model: Any) -> bool:
+    return not hasattr(model, "generate") and isinstance(model, str | ForeignModel)
 
 
 def members(model: Any) -> list[Any]:
@@ -160,7 +164,7 @@ def with_members(model: Any, change: Callable[[Any], LLMClient]) -> LLMClient:
     return router
 
 
-def client_of(model: Model, resolve: Callable[[str], LLMClient]) -> LLMClient:
+def client_of(model: Any, resolve: Callable[[str | ForeignModel], LLMClient]) -> LLMClient:
     if isinstance(model, Router):
         return with_members(model, partial(client_of, resolve=resolve))
-    return resolve(model) if isinstance(model, str) else model
+    return resolve(model) if _needs_client(model) else model

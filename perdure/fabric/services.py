@@ -19,7 +19,7 @@ from perdure.kernel.agent.extensions import Augment, Extensions
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.host import Host
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.runtime.backend import Presence
 from perdure.kernel.tools.tool import Tool
 
@@ -43,7 +43,7 @@ class Services:
     agents: Mapping[str, AgentProtocol[Any]]
     named_agents: Collection[str]
     """Those that were given to `connect`, without the ones that they call."""
-    resolve_model: Callable[[str], LLMClient]
+    resolve_model: Callable[[str | ForeignModel], LLMClient]
     host: Host
     max_depth: int
     extensions: Extensions

@@ -9,6 +9,12 @@ from perdure.kernel.core.errors import ConfigError
 EXTRAS = {
     "anthropic": "anthropic",
     "openai": "openai",
+    "azure": "azure.identity",
+    "bedrock": "botocore",
+    "vertex": "google.auth",
+    "gemini": "openai",
+    "openrouter": "openai",
+    "pydantic-ai": "pydantic_ai",
     "postgres": "asyncpg",
     "redis": "redis",
     "chains": "pydantic_monty",

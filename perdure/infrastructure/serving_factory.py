@@ -36,6 +36,7 @@ from perdure.infrastructure.config.settings import load as load_settings
 from perdure.infrastructure.config.toml_file import PROFILE, ConfigFile
 from perdure.infrastructure.extras import EXTRAS, installed
 from perdure.infrastructure.providers.embedders import NamedEmbedders
+from perdure.infrastructure.providers.pydantic_ai import PydanticAIModel
 from perdure.infrastructure.providers.resolve import resolve
 from perdure.infrastructure.sandbox.bubblewrap import Bubblewrap
 from perdure.infrastructure.sandbox.process import Unconfined
@@ -49,7 +50,7 @@ from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
 from perdure.kernel.core.options import Duration
-from perdure.kernel.llm.client import LLMClient
+from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
 from perdure.kernel.runtime.telemetry import Telemetry
@@ -306,7 +307,7 @@ async def _working(services: Services, settings: Settings, own_only: bool) -> As
         await worker.stop(patient=patient)
 
 
-def _model_resolver(stack: AsyncExitStack) -> Callable[[str], LLMClient]:
+def _model_resolver(stack: AsyncExitStack) -> Callable[[str | ForeignModel], LLMClient]:
     """A function from "provider:name" to a client. Each client is made once, and closed with the stack."""
     clients: dict[str, Any] = {}
 
@@ -314,7 +315,11 @@ def _model_resolver(stack: AsyncExitStack) -> Callable[[str], LLMClient]:
         for client in clients.values():
             await client.aclose()
 
-    def resolve_once(model: str) -> LLMClient:
+    def resolve_once(model: str | ForeignModel) -> LLMClient:
+        if not isinstance(model, str):
+            return PydanticAIModel(
+                model
+            )  # it holds nothing to close, and a function may give a new one each time
         client: LLMClient = clients.get(model) or clients.setdefault(model, resolve(model))
         return client
 

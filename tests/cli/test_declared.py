@@ -31,6 +31,17 @@ def offered(request):
     return {tool["function"]["name"] for tool in request.body.get("tools", [])}
 
 
+async def test_init_and_doctor_name_what_a_cloud_needs(shell):
+    shell.env.update(GOOGLE_CLOUD_PROJECT="", ANTHROPIC_VERTEX_PROJECT_ID="")
+    done = await shell("init", "--model", "vertex:gemini-2.5-pro")
+    assert "Set GOOGLE_CLOUD_PROJECT" in done.out
+    secrets = shell.folder / ".env"
+    assert "GOOGLE_CLOUD_PROJECT=\nGOOGLE_CLOUD_LOCATION=\n" in secrets.read_text()
+    assert "Set GOOGLE_CLOUD_PROJECT" in (await shell("doctor", "--json", code=1)).out
+    secrets.write_text("GOOGLE_CLOUD_PROJECT=acme\nGOOGLE_CLOUD_LOCATION=global\n")
+    assert "assistant uses vertex:gemini-2.5-pro" in (await shell("doctor", "--json")).out
+
+
 async def test_the_starter_answers_with_the_key_in_its_env_file_and_is_never_overwritten(shell, server):
     await shell("init", "--model", "openai-compatible:tiny")
     secrets = shell.folder / ".env"

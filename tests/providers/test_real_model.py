@@ -13,7 +13,7 @@ from perdure import Agent, File, Image, tool
 from perdure.kernel.llm.client import GenerationOptions, StopReason
 from perdure.testing import ScriptedModel, call
 from tests.providers.pictures import picture
-from tests.providers.wires import model_for
+from tests.providers.wires import CHAT, model_for, pydantic_ai_model
 from tests.support.local_model import local_model
 from tests.support.waiting import logged
 
@@ -35,6 +35,14 @@ def llama():
 
 
 async def test_a_real_model_calls_a_tool_and_answers_from_its_result(wire, llama, tmp_path):
+    await forecast(model_for(wire, llama, llama.model), tmp_path)
+
+
+async def test_a_real_model_calls_a_tool_through_pydantic_ai(llama, tmp_path):
+    await forecast(pydantic_ai_model(CHAT, llama, llama.model), tmp_path)
+
+
+async def forecast(real_model, tmp_path):
     url, asked = f"sqlite:///{tmp_path}/agents.db", []
 
     @tool(effect="read")
@@ -55,7 +63,7 @@ async def test_a_real_model_calls_a_tool_and_answers_from_its_result(wire, llama
         for city in EXAMPLES:
             await rt.run("forecaster", f"What is the weather in {city}?", thread="ann")
 
-    async with perdure.connect(url, agents=[forecaster(model_for(wire, llama, llama.model))]) as rt:
+    async with perdure.connect(url, agents=[forecaster(real_model)]) as rt:
         run = await rt.start("forecaster", "What is the weather in Paris?", thread="ann")
         assert "foggy" in await run.result()
         usage = (await run.state()).usage

@@ -253,3 +253,17 @@ def configure(monkeypatch, wire, server) -> None:
     prefix = wire.provider.upper().replace("-", "_")
     monkeypatch.setenv(f"{prefix}_BASE_URL", f"{server.url}{wire.suffix}/")
     monkeypatch.setenv(f"{prefix}_API_KEY", f"{KEY}\n")
+
+
+def pydantic_ai_model(wire, server, name=None):
+    """Pydantic AI's own model for this format."""
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = (AnthropicProvider if wire is MESSAGES else OpenAIProvider)(
+        api_key=KEY, base_url=server.url + wire.suffix
+    )
+    kind = {MESSAGES: AnthropicModel, RESPONSES: OpenAIResponsesModel, CHAT: OpenAIChatModel}[wire]
+    return kind(name or wire.name, provider=provider)

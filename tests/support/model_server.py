@@ -55,6 +55,8 @@ class ModelServer(ThreadingHTTPServer):
         """If set, it answers each request from its body, in place of the queue."""
         self.requests: list[Received] = []
         self.hung_up = threading.Event()
+        self.refusal: Callable[[Received], Status | None] = lambda request: None
+        """Sees each request first. One that it refuses uses up no answer."""
 
     def answer(self, *answers: Stream | Status) -> None:
         """Queue one answer for each request to come."""
@@ -93,7 +95,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.requests.append(Received(self.path, headers, raw, self.client_address[1]))
+        request = Received(self.path, headers, raw, self.client_address[1])
+        self.server.requests.append(request)
+        if refusal := self.server.refusal(request):
+            self._send_status(refusal)
+            return
         if self.server.judge:
             self.server.answer(self.server.judge(json.loads(raw)))
         answer = self.server.answers.popleft() if self.server.answers else Status(418, "No answer is queued.")
@@ -111,8 +117,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _send_status(self, answer: Status) -> None:
-        is_text = isinstance(answer.body, str)
-        body = (answer.body if is_text else json.dumps(answer.body)).encode()
+        is_text = isinstance(answer.body, str | bytes)
+        body = answer.body if is_text else json.dumps(answer.body)
+        body = body.encode() if isinstance(body, str) else body
         kind = "text/html" if is_text else "application/json"
         self._begin(answer.code, {"Content-Type": kind, "Content-Length": str(len(body)), **answer.headers})
         self.wfile.write(body)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import anthropic_hosted, sanitize, schemas
@@ -58,6 +58,7 @@ class AnthropicModel(StreamingModel):
 
     _provider = "anthropic"
     _package = "anthropic"
+    _client_classes: ClassVar[tuple[str, ...]] = ("AsyncAnthropic", "AsyncAnthropicBedrockMantle")
     _path = "/v1/messages"
     _variables = Variables(
         "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "https://api.anthropic.com"

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import importlib.util
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -11,9 +10,10 @@ from functools import partial
 from typing import Any
 from urllib.request import getproxies
 
+from perdure.infrastructure.providers.endpoint import without_credentials
 from perdure.infrastructure.providers.errors import rejected, unavailable
 from perdure.infrastructure.providers.pricing import load_prices
-from perdure.kernel.core.errors import ConfigError, ModelError
+from perdure.kernel.core.errors import ModelError
 
 GATHER_SECONDS = 0.04
 """A stream is read at multiples of this time, as waking its task costs more than parsing a token.
@@ -48,18 +48,13 @@ class _Slot:
 class Connection:
     """An SDK client for each event loop, since sockets belong to one loop and a model may outlive it.
 
-    `package` names both the SDK and the extra that installs it. `make` gets the SDK and returns its client.
+    `package` names the SDK, and `make` gets it and returns its client. A `borrowed` one is never closed.
     A request fails when the server has been silent for `silence` seconds. That is timed here, as the client
     would set a new timer for every packet.
     """
 
-    def __init__(self, model: str, package: str, make: Callable[[Any], Any], silence: float) -> None:
-        for needed in (package, "aiohttp", "genai_prices"):
-            if importlib.util.find_spec(needed) is None:
-                raise ConfigError(
-                    f"The model {model} needs the package {needed}, which is not installed. "
-                    f"Install Perdure with its [{package}] extra."
-                )
+    def __init__(self, package: str, make: Callable[[Any], Any], silence: float, *, borrowed: bool) -> None:
+        self._borrowed = borrowed
         self._package = package
         self._make = make
         self._silence = silence
@@ -110,7 +105,8 @@ class Connection:
         except TimeoutError:
             raise unavailable(f"gave no whole reply: it was silent for {self._silence:g} s") from None
         except sdk.APIStatusError as error:
-            raise rejected(error.body, error.status_code, error.response.headers) from None
+            refusal = rejected(error.body, error.status_code, error.response.headers)
+            raise without_credentials(refusal, error.request.headers) from None
         except Exception as error:
             reached = request.answered or not isinstance(error, sdk.APIConnectionError)
             raise unavailable(f"gave no whole reply: {_describe(error)}", reached=reached) from None
@@ -140,14 +136,19 @@ class Connection:
             if slot.holder is None:
                 # Importing an SDK takes seconds, in which the loop has other runs to serve.
                 slot.client = await asyncio.to_thread(self._open)
-                slot.holder = _hold(slot.client)
+                slot.holder = _hold(slot.client, close=not self._borrowed)
                 await anext(slot.holder)
         return slot.client
 
     def _open(self) -> Any:
-        with _IMPORTING:
-            load_prices()
-            return self._make(importlib.import_module(self._package))
+        return self._make(load(self._package))
+
+
+def load(package: str) -> Any:
+    """Import an SDK and the price list. That is too slow for an event loop, so use a thread."""
+    with _IMPORTING:
+        load_prices()
+        return importlib.import_module(package)
 
 
 async def _begin(request: _Request, path: str, body: bytes, options: Mapping[str, Any]) -> Any:
@@ -191,12 +192,13 @@ def http_client(sdk: Any) -> Any:
     return sdk.DefaultAioHttpClient(limits=limits)
 
 
-async def _hold(client: Any) -> AsyncGenerator[None, None]:
+async def _hold(client: Any, *, close: bool) -> AsyncGenerator[None, None]:
     """Close the client when its loop shuts down, which is when a loop closes its paused generators."""
     try:
         yield
     finally:
-        await client.close()
+        if close:
+            await client.close()
 
 
 def _describe(error: BaseException) -> str:

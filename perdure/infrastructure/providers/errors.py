@@ -70,7 +70,7 @@ def rejected(body: object, status: int = 200, headers: Mapping[str, str] | None 
     details = error.get("details")
     causes = (details.get("error_code") if isinstance(details, dict) else None, error.get("code"))
     names = [str(name) for name in (*causes, error.get("type")) if name not in (None, "", "error", status)]
-    said = " ".join(str(error.get("message") or error.get("detail") or "").split()).rstrip(".")
+    said = " ".join(_message(error).split()).rstrip(".")
     in_stream = status == 200
     meant = _status_of(names) if in_stream else status
     code = _code(meant, " ".join([*names, said]))
@@ -93,6 +93,13 @@ def _error_object(body: object) -> Mapping[str, Any]:
     if isinstance(body, dict):
         return _error_object(body["error"]) if body.get("error") else body
     return {"message": body}
+
+
+def _message(error: Mapping[str, Any]) -> str:
+    message = str(error.get("message") or error.get("Message") or error.get("detail") or "")
+    # OpenRouter itself says only "Provider returned error".
+    metadata = error.get("metadata")
+    return f"{message}: {metadata['raw']}" if isinstance(metadata, dict) and metadata.get("raw") else message
 
 
 def _status_of(names: list[str]) -> int:

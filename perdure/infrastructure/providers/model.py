@@ -9,24 +9,32 @@ its `Reader` builds the reply from the stream. Invariants:
   each attempt.
 """
 
-import hashlib
+import importlib.util
 import json
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from perdure.infrastructure.providers import sanitize, schemas
 from perdure.infrastructure.providers.connection import Connection, http_client
-from perdure.infrastructure.providers.endpoint import Variables, find_endpoint
+from perdure.infrastructure.providers.credentials import Credentials, KeyFunction, fresh_headers
+from perdure.infrastructure.providers.endpoint import (
+    Endpoint,
+    Variables,
+    endpoint_of,
+    find_endpoint,
+    without_credentials,
+)
 from perdure.infrastructure.providers.errors import unavailable
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, listed_window
 from perdure.infrastructure.providers.prompt import Prompt, beginning, offered_tools
 from perdure.infrastructure.providers.refusals import MAX_IMAGES, generate_with_attachments
-from perdure.infrastructure.providers.reply import Reader, Reply, without_repeated_calls
+from perdure.infrastructure.providers.reply import Decoder, Reader, Reply, without_repeated_calls
 from perdure.infrastructure.providers.server_events import EventDecoder
 from perdure.infrastructure.providers.transcript import Transcript
 from perdure.kernel.core.content import ToolUse
@@ -47,13 +55,29 @@ MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
 SCHEMA_REFUSED = re.compile(r"schema|grammar|(response_|output_config\.|output |text\.)format", re.IGNORECASE)
 
 
+@dataclass(frozen=True, slots=True)
+class Reseller:
+    """A service that speaks another provider's wire format, by each of its names."""
+
+    name: str
+    """What comes before the colon in "provider:name"."""
+    extra: str
+    in_price_list: str
+    in_traces: str
+
+
 class StreamingModel(ABC):
     """What the wire formats share. A subclass writes the request's body and reads the events."""
 
     _provider: ClassVar[str]
+    """Whose wire format this is."""
+    _reseller: ClassVar[Reseller | None] = None
     _package: ClassVar[str]
-    _path: ClassVar[str]
-    _variables: ClassVar[Variables]
+    """The SDK. An extra of the same name installs it."""
+    _client_classes: ClassVar[tuple[str, ...]]
+    """The SDK's classes that `client=` may be."""
+    _path: str
+    _variables: Variables
     _parts_refused: ClassVar[re.Pattern[str]]
     """Matches the provider's refusal of the parts that it made earlier."""
     _label: ClassVar[re.Pattern[str]] = sanitize.NAME
@@ -68,12 +92,13 @@ class StreamingModel(ABC):
         self,
         name: str,
         *,
-        api_key: str | None = None,
+        api_key: str | KeyFunction | None = None,
         base_url: str | None = None,
         price: Price | None = None,
         context_window: int | None = None,
         timeout: Duration = 600,
         headers: Mapping[str, str] | None = None,
+        client: Any = None,
     ) -> None:
         """`timeout` bounds each silence of the server, not the whole reply."""
         if not isinstance(name, str) or not name.strip():
@@ -86,17 +111,56 @@ class StreamingModel(ABC):
         self.name = name
         self.price = price
         self._timeout = seconds(timeout, f"The timeout of the model {name}", ConfigError)
-        self._connection = Connection(name, self._package, self._open, self._timeout)
-        self._endpoint = find_endpoint(name, self._variables, base_url, api_key, headers or {})
-        self.qualified_name = f"{self._provider}:{name}"
+        self._given_client = client
+        self._check_installed(self._package, "genai_prices")
+        if client is None:
+            self._check_installed("aiohttp")
+            self._endpoint = self._find_endpoint(base_url, api_key, headers or {})
+        elif api_key is None and base_url is None and headers is None:
+            self._endpoint = self._endpoint_of(client)
+        else:
+            raise ConfigError(
+                f"The model {name} has client=, so give its key, URL and headers to that client."
+            )
+        self._connection = Connection(self._package, self._open, self._timeout, borrowed=client is not None)
+        self.qualified_name = f"{self._reseller.name if self._reseller else self._provider}:{name}"
         self._memo_key = (type(self), name, self._endpoint.url)
         self.server_url = self._endpoint.url
-        credentials = repr((self._endpoint.headers.get("Authorization"), self._endpoint.secrets)).encode()
-        self.key_digest = hashlib.sha256(credentials).hexdigest()[:16]
+        self.key_digest = self._endpoint.key_digest
+
+    def _check_installed(self, *modules: str) -> None:
+        for module in modules:
+            try:
+                found = importlib.util.find_spec(module)
+            except ModuleNotFoundError:  # the package above a dotted name
+                found = None
+            if found is None:
+                extra = self._reseller.extra if self._reseller else self._package.replace("_", "-")
+                raise ConfigError(
+                    f"The model {self.name} needs the package {module}, which is not installed. "
+                    f"Install Perdure with its [{extra}] extra."
+                )
+
+    def _find_endpoint(
+        self, base_url: str | None, api_key: str | KeyFunction | None, headers: Mapping[str, str]
+    ) -> Endpoint:
+        return find_endpoint(self.name, self._variables, base_url, api_key, headers, self._usual_credentials)
+
+    def _usual_credentials(self) -> Credentials | None:
+        """What lets a request in when there is no key."""
+        return None
+
+    def _endpoint_of(self, client: Any) -> Endpoint:
+        if not any(kind.__name__ in self._client_classes for kind in type(client).__mro__):
+            raise ConfigError(
+                f"The client of the model {self.name} is {type(client).__name__}, and {type(self).__name__} "
+                f"takes {' or '.join(self._client_classes)}. Give that, or use the class for this client."
+            )
+        return endpoint_of(client, client.base_url)
 
     @property
     def provider(self) -> str:
-        return self._provider
+        return self._reseller.in_traces if self._reseller else self._provider
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self._endpoint.url!r})"
@@ -128,9 +192,22 @@ class StreamingModel(ABC):
 
     async def post(self, path: str, body: Mapping[str, Any]) -> Any:
         """Another request to the same server, such as for embeddings. Raises `ModelError`."""
-        return await self._explained(
-            self._connection.post(path, json.dumps(body).encode(), self._request_options)
-        )
+        return await self._explained(self._post(path, json.dumps(body).encode()))
+
+    async def _post(self, path: str, body: bytes) -> Any:
+        async with self._authorized(path, body) as options:
+            return await self._connection.post(path, body, options)
+
+    @asynccontextmanager
+    async def _authorized(self, path: str, body: bytes) -> AsyncIterator[Callable[[Any], Mapping[str, Any]]]:
+        """Yield what gives one request's options, with fresh credentials if they are such as expire."""
+        credentials = self._endpoint.credentials
+        headers = await fresh_headers(credentials, self._endpoint.url + path, body) if credentials else {}
+        try:
+            yield lambda sdk: self._request_options(sdk, headers)
+        except ModelError as error:
+            without_credentials(error, headers)
+            raise
 
     async def _explained(self, call: Awaitable[T]) -> T:
         """Await the call, and give its `ModelError` the model's name and address, with secrets hidden."""
@@ -140,8 +217,9 @@ class StreamingModel(ABC):
             said = sanitize.text(self._endpoint.hide_secrets(str(error)))
             if len(said) > MAX_ERROR_CHARS:
                 said = f"{said[: MAX_ERROR_CHARS - 200]} ... {said[-200:]}"
+            place = f" at {self._endpoint.url}" if self._endpoint.url else ""
             failure = ModelError(
-                f"The model {self.name} at {self._endpoint.url} {said}",
+                f"The model {self.name}{place} {said}",
                 error.code,
                 retryable=error.retryable,
                 retry_after=error.retry_after,
@@ -169,14 +247,30 @@ class StreamingModel(ABC):
     def _enforceable(self, schema: Mapping[str, Any], *, with_tools: bool) -> schemas.Schema | None:
         """The output's schema as the provider can enforce it, if it can."""
 
-    def _request_options(self, sdk: Any) -> Mapping[str, Any]:
-        return {}
+    def _decoder(self) -> Decoder:
+        return EventDecoder()
+
+    def _request_options(self, sdk: Any, credentials: Mapping[str, str]) -> dict[str, Any]:
+        if self._given_client is not None:
+            return {"max_retries": 0}  # or its tries would multiply the engine's
+        if self._provider == self._package and not self._reseller:
+            return {"headers": credentials}
+        # The SDK adds headers from its own variables, which are for its maker's servers alone.
+        lines = os.getenv(f"{self._package.upper()}_CUSTOM_HEADERS", "").split("\n")
+        custom = filter(None, (line.partition(":")[0].strip() for line in lines))
+        ours = {name.title() for name in (*self._endpoint.headers, *credentials)}
+        names = ("Authorization", "OpenAI-Organization", "OpenAI-Project", *custom)
+        return {
+            "headers": {name: sdk.Omit() for name in names if name.title() not in ours} | dict(credentials)
+        }
 
     def _seller(self) -> Mapping[str, str]:
         """How genai-prices is to find the provider whose prices apply."""
-        return {"provider_id": self._provider}
+        return {"provider_id": self._reseller.in_price_list if self._reseller else self._provider}
 
     def _open(self, sdk: Any) -> Any:
+        if self._given_client is not None:
+            return self._given_client
         return self._client(
             sdk,
             # The real one is among the headers. Given none, an SDK would look for its own.
@@ -247,15 +341,20 @@ class StreamingModel(ABC):
         return Prompt(system, tools, schema, transcript, request.options, beginning(request))
 
     def _encode(self, prompt: Prompt) -> bytes:
-        body = _merged(present(model=self.name, stream=True, **self._body(prompt)), prompt.options.extra)
+        body = _merged(
+            present(**{"model": self.name, "stream": True} | self._body(prompt)), prompt.options.extra
+        )
         try:
             return prompt.encoder.encode(body)
         except (TypeError, ValueError) as error:
             raise ModelError(f"cannot be sent its options: {error}. Give only JSON values.") from None
 
     async def _stream(self, body: bytes, reader: Reader, on_text: Callable[[str], None]) -> Reply:
-        decoder = EventDecoder()
-        async with aclosing(self._connection.stream(self._path, body, self._request_options)) as chunks:
+        decoder = self._decoder()
+        async with (
+            self._authorized(self._path, body) as options,
+            aclosing(self._connection.stream(self._path, body, options)) as chunks,
+        ):
             async for chunk in chunks:
                 texts: list[str] = []
                 try:
@@ -293,6 +392,8 @@ class StreamingModel(ABC):
             return 0.0 if self.price and self.price.free else None
         if self.price:
             return self.price.of(reply.bill.usage)
+        if reply.bill.cost is not None:
+            return reply.bill.cost
         # The reply names the model behind an alias, though sometimes by a date too new to be listed.
         costs = (listed_cost(reply.bill, name, self._seller()) for name in (reply.model, self.name) if name)
         return next((cost for cost in costs if cost is not None), None)

@@ -36,6 +36,7 @@ class OpenAIModel(StreamingModel):
 
     _provider = "openai"
     _package = "openai"
+    _client_classes = ("AsyncOpenAI",)
     _path = "/responses"
     _variables = Variables("OPENAI_BASE_URL", ("OPENAI_API_KEY",), "https://api.openai.com/v1")
     _parts_refused = re.compile(

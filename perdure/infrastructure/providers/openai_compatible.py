@@ -1,6 +1,5 @@
 """Chat Completions, as Ollama, vLLM, llama.cpp, Gemini and many others speak it."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ STOPS = {
     "content_filter": StopReason.REFUSAL,
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+DETAIL_TEXTS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 # These models' templates put the opening <think> in the prompt.
 STARTS_THINKING = re.compile(r"deepseek.?r1|qwq|thinking", re.IGNORECASE)
 # Gemini refuses a step whose first call has no signature, and takes this one for a call that it did not make.
@@ -42,6 +42,7 @@ class OpenAICompatibleModel(StreamingModel):
 
     _provider = "openai-compatible"
     _package = "openai"
+    _client_classes = ("AsyncOpenAI",)
     _path = "/chat/completions"
     _variables = Variables("OPENAI_COMPATIBLE_BASE_URL", ("OPENAI_COMPATIBLE_API_KEY",))
     _parts_refused = re.compile(r"thought.signature", re.IGNORECASE)
@@ -54,15 +55,9 @@ class OpenAICompatibleModel(StreamingModel):
     def _client(self, sdk: Any, **settings: Any) -> Any:
         return sdk.AsyncOpenAI(**settings)
 
-    def _request_options(self, sdk: Any) -> Mapping[str, Any]:
-        """The SDK adds headers from its OPENAI_ variables, which are for OpenAI alone."""
-        custom = (
-            line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").split("\n")
-        )
-        names = ("Authorization", "OpenAI-Organization", "OpenAI-Project", *filter(None, custom))
-        return {"headers": {name: sdk.Omit() for name in names if name.title() not in self._endpoint.headers}}
-
     def _seller(self) -> Mapping[str, str]:
+        if self._reseller:
+            return super()._seller()
         # The same weights cost something else on every server, so the name alone gives no price.
         return {"provider_api_url": self._endpoint.url}
 
@@ -97,7 +92,12 @@ class OpenAICompatibleModel(StreamingModel):
         def remember() -> None:
             self._started_thinking = True
 
-        return _Reader(self._started_thinking or bool(STARTS_THINKING.search(self.name)), remember)
+        may_start_thinking = self._started_thinking or bool(STARTS_THINKING.search(self.name))
+        return _Reader(may_start_thinking, remember, self._charged)
+
+    def _charged(self, usage: Mapping[str, Any]) -> float | None:
+        """The cost that a reply's `usage` reports. The format has no field for it, nor a currency."""
+        return None
 
 
 def _messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
@@ -136,9 +136,12 @@ def _assistant(message: ChatMessage) -> dict[str, Any]:
         | (from_origin(call) or {})
         for call in message.calls
     ]
-    reasoning = {
-        from_origin(block)["field"]: block.text for block in message.blocks if isinstance(block, Reasoning)
-    }
+    reasoning: dict[str, Any] = {}
+    for block in message.blocks:
+        if isinstance(block, Reasoning):
+            bound = from_origin(block)
+            reasoning |= {bound["field"]: block.text} if "field" in bound else {}
+            reasoning |= present(reasoning_details=bound.get("details"))
     # Some templates fail on a null content.
     return {"role": "assistant", "content": message.text} | reasoning | present(tool_calls=calls)
 
@@ -156,6 +159,20 @@ def _user_content(blocks: Sequence[ContentBlock]) -> str | list[dict[str, Any]]:
             parts.append({"type": "text", "text": block.text})
     # Servers of text-only models may take nothing but a string.
     return "\n\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _whole_details(fragments: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenRouter's `reasoning_details`. A text comes in pieces, and its signature is for the whole."""
+    details: list[dict[str, Any]] = []
+    for fragment in fragments:
+        last = details[-1] if details else {}
+        field = DETAIL_TEXTS.get(fragment.get("type", ""))
+        is_same = all(last.get(key) == fragment.get(key) for key in ("type", "index"))
+        if field and is_same and not last.get("signature"):
+            last |= present(**fragment) | {field: (last.get(field) or "") + (fragment.get(field) or "")}
+        else:
+            details.append(dict(fragment))
+    return details
 
 
 @dataclass(slots=True)
@@ -177,12 +194,19 @@ class _Call:
 class _Reader:
     """Builds a `Reply` from the chunks of a Chat Completions stream."""
 
-    def __init__(self, may_start_thinking: bool, on_unopened_thinking: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        may_start_thinking: bool,
+        on_unopened_thinking: Callable[[], None],
+        charged: Callable[[Mapping[str, Any]], float | None],
+    ) -> None:
+        self._charged = charged
         self._answer = inline_thinking.AnswerStream(may_start_thinking)
         self._on_unopened_thinking = on_unopened_thinking
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._reasoning_field = ""
+        self._details: list[dict[str, Any]] = []
         self._calls: list[_Call] = []
         self._open: dict[int | None, _Call] = {}
         self._counts: dict[str, Any] = {}
@@ -204,6 +228,8 @@ class _Reader:
             self._reasoning_field = field
             self._reasoning.append(delta[field])
             self._answer.may_start_thinking = False  # this server separates it
+        if "reasoning_details" in delta:
+            self._details += delta["reasoning_details"] or ()
         for fragment in delta.get("tool_calls") or ():
             self._extend(fragment)
         self._refused = self._refused or bool(delta.get("refusal"))
@@ -220,8 +246,8 @@ class _Reader:
         if stop is None:
             raise unavailable(f"stopped with {self._finish}, so its reply was discarded")
         blocks: list[ContentBlock] = []
-        if self._reasoning:
-            blocks.append(Reasoning("".join(self._reasoning), origin(bound={"field": self._reasoning_field})))
+        if bound := present(field=self._reasoning_field, details=_whole_details(self._details)):
+            blocks.append(Reasoning("".join(self._reasoning), origin(bound=bound)))
         text = "".join(self._text)
         thinking, answer = inline_thinking.split(text, may_lack_opening=not self._reasoning)
         if thinking:
@@ -261,4 +287,4 @@ class _Reader:
         output = max(completion, int(counts.get("total_tokens") or 0) - prompt)
         cache = counts.get("prompt_tokens_details") or {}
         read, written = (int(cache.get(key) or 0) for key in ("cached_tokens", "cache_write_tokens"))
-        return Bill(Usage(prompt, output, read, written))
+        return Bill(Usage(prompt, output, read, written), cost=self._charged(counts))

@@ -49,6 +49,8 @@ class Bill:
     usage: Usage
     units: Mapping[str, int | None] = field(default_factory=dict)
     context: Mapping[str, str | None] = field(default_factory=dict)
+    cost: float | None = None
+    """In US dollars, if the provider says what it charged."""
 
 
 def listed_cost(bill: Bill, model: str, seller: Mapping[str, str]) -> float | None:

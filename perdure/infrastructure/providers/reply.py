@@ -27,6 +27,13 @@ class Reply:
     hosted: Sequence[str] = ()
 
 
+class Decoder(Protocol):
+    """Cuts one response into events. It raises `ModelError` for an event that is an error."""
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        """The events that this chunk completes."""
+
+
 class Reader(Protocol):
     """Builds one reply from one format's events. Both methods raise `ModelError`."""
 

@@ -5,9 +5,14 @@ from urllib.parse import urlsplit
 
 from perdure.infrastructure.config.env_file import Environment
 from perdure.infrastructure.providers.anthropic import AnthropicModel
+from perdure.infrastructure.providers.azure import AzureClaudeModel, AzureModel
+from perdure.infrastructure.providers.bedrock import BedrockClaudeModel, BedrockModel
+from perdure.infrastructure.providers.gemini import GeminiModel
 from perdure.infrastructure.providers.openai import OpenAIModel
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
+from perdure.infrastructure.providers.openrouter import OpenRouterModel
 from perdure.infrastructure.providers.pricing import Price
+from perdure.infrastructure.providers.vertex import VertexClaudeModel, VertexModel
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.llm.client import LLMClient
 
@@ -59,9 +64,21 @@ def _ollama_url(host: str) -> str:
     return f"{host.removesuffix('/v1')}/v1"
 
 
+def _cloud(
+    claude: Callable[[str], LLMClient], other: Callable[[str], LLMClient]
+) -> Callable[[str], LLMClient]:
+    """Each cloud serves Claude in Anthropic's format, and its other models in one of OpenAI's."""
+    return lambda name: claude(name) if "claude" in name.lower() else other(name)
+
+
 PROVIDERS: dict[str, Callable[[str], LLMClient]] = {
     "anthropic": AnthropicModel,
     "openai": OpenAIModel,
     "ollama": _ollama,
     "openai-compatible": OpenAICompatibleModel,
+    "azure": _cloud(AzureClaudeModel, AzureModel),
+    "bedrock": _cloud(BedrockClaudeModel, BedrockModel),
+    "vertex": _cloud(VertexClaudeModel, VertexModel),
+    "gemini": GeminiModel,
+    "openrouter": OpenRouterModel,
 }

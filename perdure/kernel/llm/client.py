@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
 
 from perdure.kernel.core.content import ChatMessage, ContentBlock
 from perdure.kernel.core.usage import Usage
@@ -77,6 +77,13 @@ class LLMResponse:
     """The name of a hosted tool for each call that the provider ran."""
     left_out: tuple[LeftOut, ...] = ()
     """The attachments that this call was the first to leave out. They are recorded."""
+
+
+@runtime_checkable
+class ForeignModel(Protocol):
+    """A model of Pydantic AI's, for which the runtime makes an `LLMClient`."""
+
+    def request_stream(self, *arguments: Any, **keywords: Any) -> Any: ...
 
 
 class LLMClient(Protocol):

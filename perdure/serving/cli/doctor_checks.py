@@ -41,7 +41,18 @@ OVERDUE_SECONDS = 60
 MAX_OVERDUE_LISTED = 20
 """The overdue schedules that are named. They share one cause, so more would only bury other findings."""
 
-_KEYS = ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "OPENAI_COMPATIBLE_API_KEY"]
+_KEYS = [
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "OPENAI_API_KEY",
+    "OPENAI_COMPATIBLE_API_KEY",
+    "AZURE_OPENAI_API_KEY",
+    "ANTHROPIC_FOUNDRY_API_KEY",
+    "AWS_BEARER_TOKEN_BEDROCK",
+    "GEMINI_API_KEY",
+    "GOOGLE_API_KEY",
+    "OPENROUTER_API_KEY",
+]
 
 
 @dataclass(frozen=True)

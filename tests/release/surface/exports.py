@@ -21,7 +21,12 @@ ONLY_MEMBERS = {
     "Router": set(),
     **{
         f"{name}Model": {"generate", "aclose", "name", "context_window"}
-        for name in ("Anthropic", "OpenAI", "OpenAICompatible")
+        for name in ("Anthropic", "OpenAI", "OpenAICompatible", "Gemini", "OpenRouter", "PydanticAI")
+    },
+    **{
+        f"{cloud}{kind}Model": {"generate", "aclose", "name", "context_window"}
+        for cloud in ("Azure", "Bedrock", "Vertex")
+        for kind in ("", "Claude")
     },
     **{f"{name}Backend": {"__aenter__"} for name in ("Sqlite", "Postgres", "Redis", "InMemory")},
     "BackendConformance": set(),

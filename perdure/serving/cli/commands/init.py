@@ -11,10 +11,15 @@ from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.serving.cli.terminal import out, styled
 
 _VARIABLES = {
-    "anthropic": "ANTHROPIC_API_KEY",
-    "openai": "OPENAI_API_KEY",
-    "openai-compatible": "OPENAI_COMPATIBLE_BASE_URL",
-    "ollama": "OLLAMA_HOST",
+    "anthropic": ["ANTHROPIC_API_KEY"],
+    "openai": ["OPENAI_API_KEY"],
+    "openai-compatible": ["OPENAI_COMPATIBLE_BASE_URL"],
+    "ollama": ["OLLAMA_HOST"],
+    "azure": ["AZURE_OPENAI_ENDPOINT"],
+    "bedrock": ["AWS_REGION"],
+    "vertex": ["GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"],
+    "gemini": ["GEMINI_API_KEY"],
+    "openrouter": ["OPENROUTER_API_KEY"],
 }
 
 _STARTER = """\
@@ -59,10 +64,12 @@ def init(
     provider, _, name = model.partition(":")
     if provider not in _VARIABLES or not name.strip() or not name.isprintable():
         raise InvalidInput(f"--model is {model!r}. Write provider:name, with one of {', '.join(_VARIABLES)}.")
-    variable = _VARIABLES[provider]
+    is_foundry = provider == "azure" and "claude" in name.lower()
+    variables = ["ANTHROPIC_FOUNDRY_BASE_URL"] if is_foundry else _VARIABLES[provider]
+    blanks = "".join(f"{variable}=\n" for variable in variables)
     files = [
         ("perdure.toml", _STARTER.replace("MODEL", json.dumps(model, ensure_ascii=False)), 0o666),
-        (".env", f"# Keep this file out of version control.\n{variable}=\n", 0o600),
+        (".env", f"# Keep this file out of version control.\n{blanks}", 0o600),
         (".gitignore", ".env\n.perdure/\n", 0o666),
     ]
     for file, text, mode in files:
@@ -71,8 +78,8 @@ def init(
         else:
             advice = " See that it lists .env and .perdure/." if file == ".gitignore" else ""
             out.say(f"Kept {folder / file}, which was already there.{advice}")
-    needs_key = provider != "ollama" and not os.environ.get(variable)
-    first = f"Set {variable} in .env. Then" if needs_key else "Now"
+    unset = [variable for variable in variables if provider != "ollama" and not os.environ.get(variable)]
+    first = f"Set {' and '.join(unset)} in .env. Then" if unset else "Now"
     where = "" if folder == Path() else f", in {folder}"
     out.say(f"{first} try{where}:\n  ", styled('perdure run "Hello"', "cyan"))
 
