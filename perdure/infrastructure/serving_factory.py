@@ -317,9 +317,8 @@ def _model_resolver(stack: AsyncExitStack) -> Callable[[str | ForeignModel], LLM
 
     def resolve_once(model: str | ForeignModel) -> LLMClient:
         if not isinstance(model, str):
-            return PydanticAIModel(
-                model
-            )  # it holds nothing to close, and a function may give a new one each time
+            # It is not kept: it holds nothing to close, and a function may give a new one each time.
+            return PydanticAIModel(model)
         client: LLMClient = clients.get(model) or clients.setdefault(model, resolve(model))
         return client
 

@@ -223,6 +223,17 @@ async def test_bedrocks_stream_can_fail_half_way(server, end, code):
     assert caught.value.code == code
 
 
+async def test_bedrock_prices_a_call_by_its_profile_and_not_by_the_name_in_the_reply(server):
+    events = json.loads(json.dumps(MESSAGES.reply("Hi").events))
+    events[0]["message"]["model"] = "claude-sonnet-4-6"
+    costs = []
+    for name in ("global.anthropic.claude-sonnet-4-6", "us.anthropic.claude-sonnet-4-6", "an-unlisted-arn"):
+        server.answer(framed(events))
+        costs.append((await ask(BedrockClaudeModel(name, api_key=KEY))).usage.cost)
+    everywhere, regional, unlisted = costs
+    assert everywhere < regional == unlisted
+
+
 def own_client(cloud, url, **settings):
     import anthropic
     import openai

@@ -14,11 +14,11 @@ from tests.providers.wires import CHAT, KEY, MESSAGES, RESPONSES, Call, ask, mod
 from tests.support.model_server import Status, Stream
 
 
-async def test_text_arrives_in_pieces_and_thinking_is_not_among_them(wire, server, model):
+async def test_text_is_passed_on_and_thinking_is_not(wire, server, model):
     server.answer(wire.reply("Hello there", signature="sig"))
     pieces = []
     response = await ask(model, on_text=pieces.append)
-    assert pieces == ["Hello", " there"]
+    assert "".join(pieces) == "Hello there"  # deltas that are read together are passed on together
     assert [(type(block), block.text) for block in response.blocks] == [
         (Reasoning, "Let me see."),
         (Text, "Hello there"),

@@ -1,15 +1,19 @@
 """What lies between a model and its server: the framing of events, proxies and certificates."""
 
+import asyncio
 import json
 import ssl
 import subprocess
+import sys
+import threading
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
 from perdure.infrastructure.providers.server_events import EventDecoder
 from perdure.kernel.core.errors import ModelError
-from tests.providers.wires import ask, model_for
+from tests.providers.wires import CHAT, KEY, ask, model_for
 from tests.support.model_server import HangUp, ModelServer, model_server
 
 FRAMED = (
@@ -73,3 +77,35 @@ async def test_a_kept_connection_that_the_server_closes_as_it_is_used_costs_no_a
     server.answer(HangUp(), HangUp())
     with pytest.raises(ModelError, match="no whole reply"):
         await ask(model)
+
+
+@pytest.mark.slow
+async def test_calls_at_once_are_not_held_to_the_http_librarys_hundred_connections(wire, server, model):
+    all_came = threading.Barrier(110, timeout=20)
+
+    def judge(body):
+        all_came.wait()
+        return wire.reply("Hello")
+
+    server.judge = judge
+    await asyncio.gather(*(ask(model) for _ in range(all_came.parties)))
+    assert len({request.client_port for request in server.requests}) == all_came.parties
+
+
+async def test_a_reply_is_whole_at_its_last_event_though_the_server_keeps_the_body_open(server):
+    server.answer(replace(CHAT.reply("Hello"), end="silent"))
+    async with aclosing(model_for(CHAT, server, timeout=5)) as model:
+        assert (await ask(model)).usage.output_tokens == 10
+
+
+async def test_a_users_client_needs_no_aiohttp_and_survives_a_drop_after_the_last_event(server, monkeypatch):
+    import openai
+
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    server.answer(replace(CHAT.reply("Hello"), end="broken"), HangUp())
+    async with openai.AsyncOpenAI(api_key=KEY, base_url=server.url) as client:
+        model = CHAT.model_class(CHAT.name, client=client)
+        assert (await ask(model)).blocks[0].text == "Hello"
+        with pytest.raises(ModelError, match="disconnected") as caught:
+            await ask(model)
+    assert not caught.value.reached

@@ -18,7 +18,7 @@ from perdure.infrastructure.providers.errors import rejected
 from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
 from perdure.infrastructure.providers.prompt import Prompt
-from perdure.infrastructure.providers.reply import Decoder
+from perdure.infrastructure.providers.reply import Decoder, Reply
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 
@@ -99,6 +99,10 @@ class BedrockClaudeModel(_OnBedrock, ClaudeByPath):
         betas = next((value for name, value in headers.items() if name.lower() == "anthropic-beta"), "")
         return super()._body(prompt) | {"stream": None, "anthropic_beta": betas.replace(",", " ").split()}
 
+    def _priced_as(self, reply: Reply) -> tuple[str, str]:
+        # A global profile costs less than a regional one, and the reply's name does not say which it was.
+        return self.name, reply.model
+
     def _open(self, sdk: Any) -> Any:
         load("botocore.eventstream")  # now, while this is off the event loop
         return super()._open(sdk)
@@ -110,6 +114,8 @@ class BedrockClaudeModel(_OnBedrock, ClaudeByPath):
 
 class _FrameDecoder:
     """AWS's binary event stream, in which each frame holds one of Anthropic's events."""
+
+    is_done = False  # only the end of the body says so
 
     def __init__(self) -> None:
         self._frames: Any = None

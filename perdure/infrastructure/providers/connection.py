@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import sys
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -24,6 +25,8 @@ PROMPT_CHUNKS = 10
 """So many are read as they come, which shows the first words at once and delays no short reply."""
 BACKLOG_BYTES = 8192
 """After a chunk of this size more is likely to be waiting, so the next is read at once."""
+DRAIN_SECONDS = 0.25
+"""The longest wait, after a stream's last event, for the end of the body that frees its connection."""
 
 # The SDKs share modules, and two threads that import those at once can each see the other's half done.
 _IMPORTING = threading.Lock()
@@ -61,10 +64,11 @@ class Connection:
         self._slots: dict[asyncio.AbstractEventLoop, _Slot] = {}
 
     async def stream(
-        self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]]
+        self, path: str, body: bytes, options: Callable[[Any], Mapping[str, Any]], is_done: Callable[[], bool]
     ) -> AsyncGenerator[bytes, None]:
         """Post `body`, and yield the response as it comes. `options` gets the SDK. Raises `ModelError`.
 
+        `is_done` says that the last event has come, after which the connection's fate does not matter.
         The caller must await nothing between chunks, or the timeout would cancel that.
         """
         async with self._request() as request:
@@ -73,9 +77,14 @@ class Connection:
             try:
                 loop = asyncio.get_running_loop()
                 chunks = 0
-                async for chunk in response.aiter_bytes():
+                incoming = response.aiter_bytes()
+                async for chunk in incoming:
                     request.deadline.reschedule(loop.time() + self._silence + GATHER_SECONDS)
                     yield chunk
+                    if is_done():
+                        request.deadline.reschedule(None)
+                        await _drain(incoming)
+                        break
                     chunks += 1
                     if chunks > PROMPT_CHUNKS and len(chunk) < BACKLOG_BYTES:
                         await asyncio.sleep(GATHER_SECONDS - loop.time() % GATHER_SECONDS)
@@ -168,9 +177,19 @@ async def _begin(request: _Request, path: str, body: bytes, options: Mapping[str
     return await post()
 
 
+async def _drain(incoming: AsyncIterator[bytes]) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            async for _ in incoming:
+                pass
+
+
 def _was_closed(error: BaseException | None) -> bool:
     """Whether the server closed the connection before it answered. Failing to connect is something else."""
-    import aiohttp
+    try:
+        import aiohttp
+    except ImportError:  # a user's own client needs none
+        return False
 
     while error and not isinstance(error, aiohttp.ClientError):
         error = error.__cause__
@@ -186,7 +205,8 @@ def http_client(sdk: Any) -> Any:
     import httpx2
 
     # The worker's concurrency is the bound. A lower one here would hold calls back with nothing to say why.
-    limits = httpx2.Limits(max_connections=None)
+    # None would not do, as it leaves aiohttp at its default of 100.
+    limits = httpx2.Limits(max_connections=sys.maxsize)
     if any(url.startswith("socks") for url in getproxies().values()):
         return sdk.DefaultAsyncHttpxClient(limits=limits)
     return sdk.DefaultAioHttpClient(limits=limits)

@@ -332,7 +332,7 @@ class StreamingModel(ABC):
         model = "" if self._parts_suit_every_model else self.name
         entries = [definition(tool) or [tool.name, tool.description, tool.schema] for tool in tools]
         head = [model, system, schema, entries]
-        # Two servers that send_text one format are two providers.
+        # Two servers that speak one format are two providers.
         provider = f"{self._provider}@{self._endpoint.host}"
         transcript = Transcript(
             provider, head, self._label, afresh=afresh, stand_ins=schemas.stand_ins(tools)
@@ -353,7 +353,7 @@ class StreamingModel(ABC):
         decoder = self._decoder()
         async with (
             self._authorized(self._path, body) as options,
-            aclosing(self._connection.stream(self._path, body, options)) as chunks,
+            aclosing(self._connection.stream(self._path, body, options, lambda: decoder.is_done)) as chunks,
         ):
             async for chunk in chunks:
                 texts: list[str] = []
@@ -394,9 +394,13 @@ class StreamingModel(ABC):
             return self.price.of(reply.bill.usage)
         if reply.bill.cost is not None:
             return reply.bill.cost
-        # The reply names the model behind an alias, though sometimes by a date too new to be listed.
-        costs = (listed_cost(reply.bill, name, self._seller()) for name in (reply.model, self.name) if name)
+        costs = (listed_cost(reply.bill, name, self._seller()) for name in self._priced_as(reply) if name)
         return next((cost for cost in costs if cost is not None), None)
+
+    def _priced_as(self, reply: Reply) -> tuple[str, str]:
+        """The names to look for in the price list, in order."""
+        # The reply names the model behind an alias, though sometimes by a date too new to be listed.
+        return reply.model, self.name
 
 
 def definition(tool: ToolSpec) -> dict[str, Any]:

@@ -30,6 +30,9 @@ class Reply:
 class Decoder(Protocol):
     """Cuts one response into events. It raises `ModelError` for an event that is an error."""
 
+    is_done: bool
+    """Whether the server has said that no event will follow."""
+
     def feed(self, chunk: bytes) -> Iterator[Any]:
         """The events that this chunk completes."""
 

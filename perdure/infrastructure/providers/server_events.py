@@ -15,6 +15,7 @@ class EventDecoder:
     """One response's events. `feed` raises `ModelError` for an error event, and `ValueError` for non-JSON."""
 
     def __init__(self) -> None:
+        self.is_done = False
         self._unfinished: list[bytes] = []
         """The pieces of a line whose end has yet to come. An image can make that megabytes."""
         self._data: list[bytes] = []
@@ -34,7 +35,9 @@ class EventDecoder:
             elif not line or line == b"\r":
                 data = b"\n".join(self._data).strip().decode(errors="replace")
                 self._data = []
-                if data and data != "[DONE]":
+                if data == "[DONE]":
+                    self.is_done = True
+                elif data:
                     yield self._parsed(data)
                 self._is_error = False
             elif line.startswith(b"event:"):
