@@ -269,3 +269,16 @@ async def test_later_steps_neither_fit_nor_clean_the_thread_again(wire, server, 
         assert len(await turn(rt, ["Look", Image(picture((9000, 9)), "image/png"), BAD])) == 1
     assert len(fitted_in) == 1 and fitted_in != [threading.get_ident()]
     assert [count - counts[0] for count in counts] == [0, 2, 4, 6, 8]  # a reply and its result
+
+
+async def test_a_pdf_that_is_too_large_by_itself_is_left_out_and_a_small_one_stays(server):
+    huge = File(b"%PDF-1.4\n" + b"x" * 30_000, "application/pdf", "huge.pdf")
+    too_large = Status(413, {"error": {"type": "request_too_large", "message": "Too large"}})
+    server.judge = lambda body: too_large if len(json.dumps(body)) > 30_000 else MESSAGES.reply("Fine")
+    async with perdure.connect("memory://", agents=[Agent("a", model=model_for(MESSAGES, server))]) as rt:
+        assert len(await turn(rt, [huge, GOOD])) == 1
+        assert attached(server.last) == [("application/pdf", GOOD.data)]
+        assert "too large for the model" in json.dumps(server.last)
+        before = len(server.requests)
+        await turn(rt, "And now?")
+        assert len(server.requests) == before + 1

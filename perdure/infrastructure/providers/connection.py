@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import sys
 import threading
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ BACKLOG_BYTES = 8192
 """After a chunk of this size more is likely to be waiting, so the next is read at once."""
 DRAIN_SECONDS = 0.25
 """The longest wait, after a stream's last event, for the end of the body that frees its connection."""
+STALE_SECONDS = 2
+"""A kept connection that is dead shows that within a round trip. A later close is the server's failure."""
 
 # The SDKs share modules, and two threads that import those at once can each see the other's half done.
 _IMPORTING = threading.Lock()
@@ -168,10 +171,11 @@ async def _begin(request: _Request, path: str, body: bytes, options: Mapping[str
     post = partial(
         request.client.post, path, content=body, options=options, cast_to=httpx2.Response, stream=True
     )
+    began = time.monotonic()
     try:
         return await post()
     except request.sdk.APIConnectionError as error:
-        if not _was_closed(error):
+        if not _was_closed(error) or time.monotonic() > began + STALE_SECONDS:
             raise
     # A server may close a kept connection just as it is used again. llama.cpp does so after every reply.
     return await post()

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from perdure.infrastructure.providers.attachments import Attachment, Attachments
-from perdure.kernel.core.content import ChatMessage, Text, ToolResult, ToolUse
+from perdure.kernel.core.content import ChatMessage, File, Text, ToolResult, ToolUse
 from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
@@ -34,6 +34,8 @@ class _Kept:
 
     attachments: Attachments
     unreported_usage: Usage | None = None
+    tried_for_size: int = 0
+    """How many of the attachments have been looked at after a request was too large."""
 
 
 async def generate_with_attachments(
@@ -95,6 +97,8 @@ class _Call:
             try:
                 return await self._generate(self._attachments.shown(self._request), send_text)
             except ModelError as error:
+                if error.code == "context_overflow" and not sent_text and await self._leave_out_huge_pdfs():
+                    continue
                 if sent_text or not _is_refusal(error):
                     raise
                 if not self._was_refused:
@@ -102,6 +106,19 @@ class _Call:
                     await self._find_suspects()
                 if not await self._leave_some_out():
                     raise
+
+    async def _leave_out_huge_pdfs(self) -> bool:
+        """Gives whether one is too large even by itself, which no summary of the thread could mend."""
+        untried = self._attachments.all[self._kept.tried_for_size :]
+        self._kept.tried_for_size = len(self._attachments.all)
+        pdfs = [each for each in untried if each.is_sent and isinstance(each.shown[0], File)]
+        self._with_tool = self._with_tool or any(each.from_tool for each in pdfs)
+        if not pdfs or await self._probe([]):
+            return False
+        for pdf in pdfs:
+            if error := await self._probe([pdf]):
+                self._attachments.leave_out(pdf, "it is too large for the model", str(error))
+        return any(each.left_out for each in pdfs)
 
     async def _find_suspects(self) -> None:
         sent = [each for each in reversed(self._attachments.all) if each.is_sent]
