@@ -75,6 +75,8 @@ class Agent(Generic[Output]):
     ) -> None:
         self.name = checked_identifier(name, "An agent")
         what = f"Agent {name}"
+        if isinstance(model, type) and any(hasattr(model, name) for name in ("generate", "request")):
+            raise ConfigError(f"{what} has a class as its model. Give an instance: {model.__name__}(...).")
         if not (is_model(model) or callable(model)):
             raise ConfigError(f'{what} has model={model!r}. Give "provider:name" or an LLMClient.')
         for option, value, kind in [

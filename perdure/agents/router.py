@@ -135,6 +135,8 @@ class Router:
 
 
 def is_model(model: Any) -> bool:
+    if isinstance(model, type):  # a model's class has its methods too
+        return False
     return ":" in model if isinstance(model, str) else hasattr(model, "generate") or _needs_client(model)
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+from pydantic import SecretStr
 
 import perdure
 from perdure import Agent, HostedTool, Retry, tool
@@ -403,3 +404,64 @@ async def test_a_client_that_cannot_work_is_refused(server):
             AnthropicModel("claude", client=client)
         with pytest.raises(ConfigError, match="to that client"):
             BedrockClaudeModel("claude", client=client, api_key=KEY)
+
+
+async def answer_of(model):
+    agent = Agent("a", model=model, retries=AT_ONCE)
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        return await rt.run(agent, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("cloud", "path"),
+    [
+        (AZURE, "/openai/deployments/gpt/chat/completions?api-version=2025-01-01-preview"),
+        (AZURE, "/openai/deployments/gpt"),
+        (AZURE, "/openai/responses?api-version=2025-04-01-preview"),
+        (AZURE, "/openai/v1/responses"),
+        (FOUNDRY, "/anthropic/v1/messages"),
+    ],
+)
+async def test_azure_takes_the_target_uri_of_a_deployment(cloud, path, server, monkeypatch):
+    for name in ("AZURE_OPENAI_ENDPOINT", "ANTHROPIC_FOUNDRY_BASE_URL"):
+        monkeypatch.setenv(name, server.url + path)
+    for name in ("AZURE_OPENAI_API_KEY", "ANTHROPIC_FOUNDRY_API_KEY"):
+        monkeypatch.setenv(name, KEY)
+    server.answer(cloud.reply("Hello"))
+    assert await answer_of(cloud.model) == "Hello"
+    assert [request.path for request in server.requests] == [cloud.path]
+
+
+def test_azure_keeps_a_host_or_a_gateways_path_that_looks_like_the_api():
+    for url in ("http://openai", "http://gateway/openai/team"):
+        assert AzureModel("gpt", base_url=url, api_key=KEY).server_url == f"{url}/openai/v1"
+
+
+@pytest.mark.parametrize("key", [SecretStr(KEY), lambda: SecretStr(KEY)], ids=["fixed", "function"])
+async def test_a_key_may_be_a_secret_str(key, server):
+    server.answer(Status(401, f"{KEY} is wrong."))
+    with pytest.raises(perdure.RunFailed, match="is wrong") as failed:
+        await answer_of(AnthropicModel("claude", base_url=server.url, api_key=key))
+    assert KEY in str(server.requests[0].headers) and KEY not in str(failed.value)
+
+
+async def test_a_key_function_that_returns_no_text_is_told_what_it_returned(server):
+    with pytest.raises(perdure.RunFailed, match="it returned bytes"):
+        await answer_of(AnthropicModel("claude", base_url=server.url, api_key=KEY.encode))
+
+
+async def test_a_package_that_a_client_lacks_is_no_outage(server, monkeypatch):
+    import anthropic
+
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    keys = {"aws_access_key": "AKIA", "aws_secret_key": KEY, "aws_region": "us-east-1"}
+    async with anthropic.AsyncAnthropicBedrock(base_url=server.url, **keys) as client:
+        with pytest.raises(perdure.RunFailed, match=r"model_error.*boto3.*Install it"):
+            await answer_of(BedrockClaudeModel("claude", client=client))
+
+
+def test_a_models_class_is_refused_where_the_agent_is_defined():
+    with pytest.raises(ConfigError, match=r"AzureModel\(\.\.\.\)"):
+        Agent("a", model=AzureModel)
+    with pytest.raises(ConfigError, match="<class"):
+        perdure.Router([AzureModel])

@@ -1,12 +1,14 @@
 """OpenAI's models and Claude on Azure, with a key or with Microsoft Entra ID."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from perdure.infrastructure.config.env_file import Environment
 from perdure.infrastructure.providers.anthropic import AnthropicModel
 from perdure.infrastructure.providers.cloud import CloudModel
-from perdure.infrastructure.providers.credentials import CloudIdentity, KeyFunction, Sign
+from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
 from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.openai import OpenAIModel
@@ -15,6 +17,11 @@ __all__ = ["AzureClaudeModel", "AzureModel"]
 
 SCOPE = "https://cognitiveservices.azure.com/.default"
 IDENTITY_VARIABLES = ("AZURE_CLIENT_ID", "AZURE_TENANT_ID", "AZURE_CLIENT_SECRET", "AZURE_TOKEN_CREDENTIALS")
+API_VERSION = re.compile(r"\?api-version=[\w.-]+\s*$")
+API_PATH = re.compile(
+    r"(?<!/)/(openai(/v1|/deployments/[^/]+)?(/responses|/chat/completions)?|anthropic(/v1(/messages)?)?)$"
+)
+"""What may follow a resource's address. After two slashes, the same word is a host's name."""
 
 
 class _OnAzure(CloudModel):
@@ -22,12 +29,12 @@ class _OnAzure(CloudModel):
     """Where the API begins, below a resource's address."""
 
     def _find_endpoint(
-        self, base_url: str | None, api_key: str | KeyFunction | None, headers: Mapping[str, str]
+        self, base_url: str | None, api_key: ApiKey | None, headers: Mapping[str, str]
     ) -> Endpoint:
-        endpoint = super()._find_endpoint(base_url, api_key, headers)
-        # The portal shows a resource's address with all, part or none of that path.
-        resource = endpoint.url.removesuffix(self._root).removesuffix("/openai")
-        return replace(endpoint, url=resource + self._root)
+        # The portal shows a resource's address alone, or with all or part of a request's path and version.
+        url = base_url or Environment().get(self._variables.url)
+        endpoint = super()._find_endpoint(url and API_VERSION.sub("", url), api_key, headers)
+        return replace(endpoint, url=API_PATH.sub("", endpoint.url) + self._root)
 
     def _usual_credentials(self) -> CloudIdentity:
         self._check_library("azure.identity", IDENTITY_VARIABLES)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from perdure.infrastructure.config.env_file import Environment
 from perdure.infrastructure.providers.cloud import ClaudeByPath, CloudModel, ModelSettings
 from perdure.infrastructure.providers.connection import load
-from perdure.infrastructure.providers.credentials import CloudIdentity, KeyFunction, Sign
+from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
 from perdure.infrastructure.providers.errors import rejected
 from perdure.infrastructure.providers.model import Reseller
@@ -42,7 +42,7 @@ class _OnBedrock(CloudModel):
         self._check_installed("botocore")
 
     def _find_endpoint(
-        self, base_url: str | None, api_key: str | KeyFunction | None, headers: Mapping[str, str]
+        self, base_url: str | None, api_key: ApiKey | None, headers: Mapping[str, str]
     ) -> Endpoint:
         if not (self._region or any(map(Environment().get, REGION_VARIABLES))):
             self._region = self._region_of_profile()

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from perdure.infrastructure.config.env_file import Environment
 from perdure.infrastructure.providers.anthropic import BREAKPOINT, AnthropicModel
-from perdure.infrastructure.providers.credentials import KeyFunction
+from perdure.infrastructure.providers.credentials import ApiKey
 from perdure.infrastructure.providers.model import StreamingModel
 from perdure.infrastructure.providers.pricing import Price
 from perdure.infrastructure.providers.prompt import Prompt
@@ -27,7 +27,7 @@ PLACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]*")
 class ModelSettings(TypedDict, total=False):
     """The keyword arguments of every model class."""
 
-    api_key: str | KeyFunction | None
+    api_key: ApiKey | None
     base_url: str | None
     price: Price | None
     context_window: int | None

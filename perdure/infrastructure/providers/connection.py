@@ -119,6 +119,11 @@ class Connection:
         except sdk.APIStatusError as error:
             refusal = rejected(error.body, error.status_code, error.response.headers)
             raise without_credentials(refusal, error.request.headers) from None
+        except ImportError as error:
+            # A user's own client may import what it signs with only now. No wait would mend that.
+            raise ModelError(
+                f"has a client that lacks a package: {_describe(error)}. Install it, then resume the run."
+            ) from None
         except Exception as error:
             reached = request.answered or not isinstance(error, sdk.APIConnectionError)
             raise unavailable(f"gave no whole reply: {_describe(error)}", reached=reached) from None

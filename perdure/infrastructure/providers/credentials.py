@@ -7,9 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+from pydantic import SecretStr
+
 from perdure.kernel.core.errors import ModelError
 
-KeyFunction = Callable[[], str | Awaitable[str]]
+KeyFunction = Callable[[], str | SecretStr | Awaitable[str | SecretStr]]
+ApiKey = str | SecretStr | KeyFunction
 Sign = Callable[[str, bytes], Mapping[str, str]]
 """From a request's URL and body to the headers that let it in. It may block."""
 
@@ -43,7 +46,11 @@ class FunctionKey:
             key = await asyncio.to_thread(self._function)
         if inspect.isawaitable(key):
             key = await key
-        if not isinstance(key, str) or not HEADER_VALUE.fullmatch(key.strip()):
+        if isinstance(key, SecretStr):
+            key = key.get_secret_value()
+        if not isinstance(key, str):
+            raise TypeError(f"it returned {type(key).__name__}, and a key is text")
+        if not HEADER_VALUE.fullmatch(key.strip()):
             raise ValueError("it returned no key that HTTP allows")
         return {"Authorization": f"Bearer {key.strip()}"}
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from pydantic import SecretStr
+
 from perdure.infrastructure.config.env_file import Environment
-from perdure.infrastructure.providers.credentials import HEADER_VALUE, Credentials, FunctionKey, KeyFunction
+from perdure.infrastructure.providers.credentials import HEADER_VALUE, ApiKey, Credentials, FunctionKey
 from perdure.kernel.core.errors import ConfigError, ModelError
 from perdure.kernel.core.secrets import SHORTEST, is_secret_name, without_values
 
@@ -52,7 +54,7 @@ def find_endpoint(
     model: str,
     variables: Variables,
     base_url: str | None,
-    api_key: str | KeyFunction | None,
+    api_key: ApiKey | None,
     headers: Mapping[str, str],
     without_key: Callable[[], Credentials | None],
 ) -> Endpoint:
@@ -61,6 +63,8 @@ def find_endpoint(
     url = _checked_url(model, variables, base_url or environment.get(variables.url) or variables.default_url)
     if api_key is None:
         api_key = next(filter(None, map(environment.get, variables.keys)), "")
+    if isinstance(api_key, SecretStr):
+        api_key = api_key.get_secret_value()
     if not (isinstance(api_key, str) or callable(api_key)):
         raise ConfigError(f"The api_key of the model {model} is neither text nor a function that gives it.")
     key = api_key.strip() if isinstance(api_key, str) else ""

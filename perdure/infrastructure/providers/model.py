@@ -22,7 +22,7 @@ from typing import Any, ClassVar, TypeVar
 
 from perdure.infrastructure.providers import sanitize, schemas
 from perdure.infrastructure.providers.connection import Connection, http_client
-from perdure.infrastructure.providers.credentials import Credentials, KeyFunction, fresh_headers
+from perdure.infrastructure.providers.credentials import ApiKey, Credentials, fresh_headers
 from perdure.infrastructure.providers.endpoint import (
     Endpoint,
     Variables,
@@ -92,7 +92,7 @@ class StreamingModel(ABC):
         self,
         name: str,
         *,
-        api_key: str | KeyFunction | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         price: Price | None = None,
         context_window: int | None = None,
@@ -142,7 +142,7 @@ class StreamingModel(ABC):
                 )
 
     def _find_endpoint(
-        self, base_url: str | None, api_key: str | KeyFunction | None, headers: Mapping[str, str]
+        self, base_url: str | None, api_key: ApiKey | None, headers: Mapping[str, str]
     ) -> Endpoint:
         return find_endpoint(self.name, self._variables, base_url, api_key, headers, self._usual_credentials)
 

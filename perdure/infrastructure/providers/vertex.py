@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Unpack
 from urllib.parse import quote
 
 from perdure.infrastructure.providers.cloud import ClaudeByPath, CloudModel, ModelSettings
-from perdure.infrastructure.providers.credentials import CloudIdentity, KeyFunction, Sign
+from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
 from perdure.infrastructure.providers.gemini import GeminiModel
 from perdure.infrastructure.providers.model import Reseller
@@ -43,7 +43,7 @@ class _OnVertex(CloudModel):
         self.name = name.removeprefix("google/")  # as the price list has it
 
     def _find_endpoint(
-        self, base_url: str | None, api_key: str | KeyFunction | None, headers: Mapping[str, str]
+        self, base_url: str | None, api_key: ApiKey | None, headers: Mapping[str, str]
     ) -> Endpoint:
         project = self._place("project", self._project, "GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID")
         location = self._place("location", self._location, "GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION")
