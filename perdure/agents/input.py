@@ -30,6 +30,11 @@ class InputFormat:
         input = visible(input)
         shown = input.root if isinstance(input, RootModel) else input
         if not (shown is None or is_content(shown) or _is_record(shown)):
+            if isinstance(shown, list):
+                raise InvalidInput(
+                    f"Agent {self._agent} got a list as input, which may hold only strings and blocks "
+                    "such as Image(...). Put other values in a dict, or give the agent a type as input=."
+                )
             raise InvalidInput(
                 f"Agent {self._agent} got a {type(shown).__name__} as input. Give a string, a dict, "
                 "a dataclass, a pydantic model, or a list of strings and blocks such as Image(...)."

@@ -52,7 +52,7 @@ async def test_the_model_is_shown_a_record_as_json_without_its_secrets(connect):
             "a": [SHOWN],
             "b": "**********",
         }
-        with pytest.raises(InvalidInput, match="got a list as input"):
+        with pytest.raises(InvalidInput, match=r"got a list as input.*Put other values in a dict"):
             await rt.start(echo, RootModel[list[int]]([1]))
 
 
