@@ -31,6 +31,8 @@ LOOK = 0.5
 """The seconds between the operator's looks at the open requests."""
 QUIET_LOOKS = 6
 """A doubt is left alone for this many looks with no worker paused, after which its attempt is over."""
+BACKLOG = 500
+"""Starts wait while this many orders are unpaid. On a slow machine most runs would else miss the faults."""
 FINISH = 300
 """The seconds that the runs get to end, once the last has been started."""
 MAX_GROWTH = 0.1
@@ -65,6 +67,7 @@ class Soak:
                     while await self._unfinished():
                         await asyncio.sleep(LOOK)
             operator.cancel()
+        print("Auditing", file=sys.stderr)
         outputs: list[str | None] = []
         for first in range(0, runs, 100):
             outputs += await asyncio.gather(*map(self._output, range(first, min(first + 100, runs))))
@@ -76,6 +79,8 @@ class Soak:
 
         batch = max(rate // 2, 1)
         for first in range(0, runs, batch):
+            while first - self.ledger.count("pay") >= BACKLOG:
+                await asyncio.sleep(LOOK)
             last = min(first + batch, runs)
             await asyncio.gather(asyncio.sleep(batch / rate), *map(start, range(first, last)))
             self.started = last
@@ -126,7 +131,7 @@ class Soak:
 
 async def measure(url: str, faults: Faults, ledger: Ledger, runs: int, rate: int) -> bool:
     began = time.monotonic()
-    async with asyncio.timeout(5 * runs / rate + 2 * FINISH), perdure.connect(url, worker=False) as rt:
+    async with asyncio.timeout(10 * runs / rate + 2 * FINISH), perdure.connect(url, worker=False) as rt:
         soak = Soak(rt, faults, ledger)
         lost, repeated = ledger.audit(await soak.run(runs, rate))
     diverged, failed = faults.workers.diverged(), faults.provider.failed

@@ -1,7 +1,7 @@
 """The outside world: a file that takes every line, so that nothing hides a repeat."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 
@@ -9,6 +9,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path, self._read = path, 0
         self._lines: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        self._counts: Counter[str] = Counter()
         path.touch()
 
     def write(self, action: str, order: int, value: str) -> None:
@@ -20,6 +21,14 @@ class Ledger:
             os.close(file)
 
     def of(self, action: str, order: int) -> list[str]:
+        self._catch_up()
+        return self._lines[action, order]
+
+    def count(self, action: str) -> int:
+        self._catch_up()
+        return self._counts[action]
+
+    def _catch_up(self) -> None:
         with self.path.open("rb") as file:
             file.seek(self._read)
             new = file.read()
@@ -28,7 +37,7 @@ class Ledger:
         for line in whole.decode().splitlines():
             name, number, value = line.split()
             self._lines[name, int(number)].append(value)
-        return self._lines[action, order]
+            self._counts[name] += 1
 
     def audit(self, outputs: dict[int, str | None]) -> tuple[list[int], list[int]]:
         """The orders that were lost, and those that were repeated. A run's output must be its receipt."""
