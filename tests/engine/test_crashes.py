@@ -1,10 +1,14 @@
-"""Real worker processes, really killed."""
+"""Workers that die. Most are real processes, really killed."""
 
 import asyncio
 import signal
 
 import pytest
 
+import perdure
+from perdure import Agent, Context, ModelError, tool, workflow
+from perdure.kernel import Claim
+from perdure.testing import FunctionModel, settle
 from tests.support.waiting import eventually, kinds, logged, reaches
 
 LEASE = 2
@@ -158,3 +162,35 @@ async def test_a_run_that_keeps_killing_its_worker_is_blocked_and_spares_its_nei
     await poison.cancel()
     assert (await reaches(poison, "cancelled")).requests == ()
     assert len(fleet.passed("paid", "poison")) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["talker", "fetcher"])
+async def test_deaths_during_an_outage_are_not_held_against_a_run_whose_tries_come_back(backend, clock, name):
+    tries = []
+
+    def fail_six_times():
+        tries.append(clock.now())
+        if len(tries) <= 6:
+            raise ModelError("Overloaded.", "model_unavailable", retryable=True)
+        return "ok"
+
+    @tool(effect="read", retries=6)
+    async def fetch() -> str:
+        return fail_six_times()
+
+    @workflow
+    async def fetcher(ctx: Context, text: str) -> str:
+        return await ctx.call(fetch)
+
+    agents = [fetcher, Agent("talker", model=FunctionModel(lambda messages: fail_six_times()))]
+    async with perdure.connect(backend, worker=False, clock=clock) as client:
+        run = await client.start(name, "Go.")
+        for _ in range(7):
+            await backend.scheduler.claim(Claim(worker="gone", agents={name: None}, limit=1, now=clock.now()))
+            await backend.scheduler.reap("another", clock.now())
+            async with perdure.connect(backend, agents=agents, clock=clock) as rt:
+                await settle(rt)
+            await clock.advance(60)
+        assert (await run.state()).status == "completed"
+        assert len(await logged(run, "run.recovered")) == 7

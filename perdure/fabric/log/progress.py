@@ -213,6 +213,11 @@ class RunProgress:
     def _recovered(self, data: events.Empty) -> None:
         self.crashes += 1
 
+    def _try_failed(self, data: events.ModelRetrying | events.ToolRetrying) -> None:
+        """A try that has come back killed no worker, and a long outage may see many die of other causes."""
+        if data.get("until") is not None:  # a tool's has no pause if its worker did die
+            self.crashes = 0
+
     def _blocked(self, data: events.RunBlocked) -> None:
         self.blocked = data["reason"]
 
@@ -305,6 +310,8 @@ _RUN_FOLDS = dict(
         on(events.RUN_RESTARTED, RunProgress._started),
         on(events.RUN_OPENED, RunProgress._opened),
         on(events.RUN_RECOVERED, RunProgress._recovered),
+        on(events.MODEL_RETRYING, RunProgress._try_failed),
+        on(events.TOOL_RETRYING, RunProgress._try_failed),
         on(events.RUN_BLOCKED, RunProgress._blocked),
         on(events.RUN_RESUMED, RunProgress._resumed),
         on(events.RUN_RETRYING, RunProgress._retrying),
