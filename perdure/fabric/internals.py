@@ -15,7 +15,7 @@ from perdure.fabric.commands.origin import Origin, is_live, member_key, store_me
 from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
 from perdure.fabric.commands.restoring import hold_unfinished_runs
 from perdure.fabric.commands.schedules import Overlap, Schedule
-from perdure.fabric.commands.settle import Request, request_from
+from perdure.fabric.commands.settle import Request, requests_from
 from perdure.fabric.commands.starting import AgentRef, agent_name
 from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.log.events import call_key, is_call_key
@@ -73,7 +73,7 @@ __all__ = [
     "missing_policies",
     "new_id",
     "prefix_of",
-    "request_from",
+    "requests_from",
     "required_policies",
     "schedules",
     "settling_commands",

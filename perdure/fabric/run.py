@@ -1,7 +1,7 @@
 """A client's handle on one run."""
 
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Generic, cast
 
@@ -11,7 +11,9 @@ from perdure.agents.values import restore_result, validate
 from perdure.fabric.commands import control, resuming, settle
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.commands.settle import Request
+from perdure.fabric.log.codes import code_of
 from perdure.fabric.log.events import RUN_CANCELLED, RUN_ENDINGS, RUN_FAILED, DecodedEvent, RunCompleted
+from perdure.fabric.log.first_event import labels_of
 from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
 from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE
@@ -51,6 +53,12 @@ class RunState:
     updated_at: datetime
     parent: str | None
     blocked_child: str | None = None
+    root: str = ""
+    """The id of the top run of its tree, which may be its own."""
+    caller: str = ""
+    code: str | None = None
+    """That of its failure or block, while it has that status."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def paused(self) -> bool:
@@ -87,6 +95,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         if all(worker.id != run.worker for worker in live):
             reason = "another worker to take it over, as its own has gone"
     created, updated = (datetime.fromtimestamp(at, UTC) for at in (run.created_at, run.updated_at))
+    labels = await labels_of(services.store, run.tenant, run.id)
     return RunState(
         run.id,
         run.agent,
@@ -99,6 +108,10 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         updated,
         run.lineage[-2] if len(run.lineage) > 1 else None,
         blocked,
+        run.lineage[0],
+        run.caller or labels.caller,
+        await code_of(services.store, run),
+        labels.metadata,
     )
 
 

@@ -19,6 +19,12 @@ from perdure.kernel.runtime.records import Status
 MAX_REASON = 2000
 """The characters of a reason that are kept. The run's row is read often, and so is kept narrow."""
 
+MAX_CODE = 100
+"""The same for a code, which goes into an index. Perdure's own are a word or two."""
+
+IN_DOUBT = "doubt"
+"""The code of a run that is blocked until a doubt is settled."""
+
 
 class Move(Enum):
     # A backend makes these three by itself.
@@ -84,11 +90,21 @@ def transition(
     at: float | None = None,
     on_start: bool = False,
     passed_by: Iterable[str] = (),
+    code: str = "",
 ) -> Transition:
     """The move for a run that has this status. `at` and `on_start` say what wakes it besides a message."""
     rule = MOVES[move]
     if status not in rule.sources or rule.target is Status.RUNNING:
         raise IllegalMove(f"No commit can make the move {move.name} on a run that is {status}.")
-    # PostgreSQL's text holds neither NUL nor half of a surrogate pair.
-    text = reason[:MAX_REASON].replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()
-    return Transition(rule.target, text, Wakeup(at, on_start), tuple(sorted(passed_by)))
+    text = _storable(reason[:MAX_REASON])
+    return Transition(rule.target, text, Wakeup(at, on_start), tuple(sorted(passed_by)), stored_code(code))
+
+
+def stored_code(code: object) -> str:
+    """A code as a run's row holds it. An application can raise `RunFailed` with any."""
+    return _storable(str(code)[:MAX_CODE])
+
+
+def _storable(text: str) -> str:
+    """PostgreSQL's text holds neither NUL nor half of a surrogate pair."""
+    return text.replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()

@@ -38,11 +38,11 @@ RECORDS = {
     "NewRun": "lineage agent thread *first attribution",
     "Attribution": "caller others budgets",
     "Settlement": "request_id *outcome",
-    "Transition": "*reason passed_by",
+    "Transition": "*reason passed_by code",
     "Entry": "kind *data *link",
     "HistoryEntry": "run_id *entry",
     "Message": "id run_id subject *data",
-    "RunRecord": "tenant id agent thread lineage *reason worker last_commit caller passed_by",
+    "RunRecord": "tenant id agent thread lineage *reason worker last_commit caller passed_by code",
     "RequestRecord": "id lineage to *data *outcome",
     "WorkerRecord": "id agents",
     "Claim": "worker agents after_tenant families",
@@ -63,7 +63,7 @@ RECORDS = {
 """The fields that can hold text or bytes. Those with a star are sealed."""
 
 COLUMNS = {
-    "runs": "tenant id agent thread lineage status *reason worker last_commit caller passed_by",
+    "runs": "tenant id agent thread lineage status *reason worker last_commit caller passed_by code",
     "run_links": "tenant run_id kind name",
     "events": "tenant run_id kind *data *link",
     "inbox": "tenant agent thread id run_id subject *data",

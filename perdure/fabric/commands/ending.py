@@ -29,7 +29,7 @@ async def end_run(services: Services, log: RunLog, last: PendingEvent) -> Status
 async def announce(services: Services, log: RunLog, opened: RequestOpened) -> bool:
     """Call `on_request`, and give whether that worked."""
     assert services.on_request is not None
-    request = request_from(log.run.tenant, log.run.id, opened)
+    request = request_from(log.run.tenant, log.run.lineage, opened, log.progress.start["metadata"])
     try:
         async with asyncio.timeout(ANNOUNCE_TIMEOUT):
             await resolved(services.on_request(request))

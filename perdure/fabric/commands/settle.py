@@ -8,7 +8,7 @@ worker checks the rest, and asks again if it must.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from perdure.agents.editing import Editing
 from perdure.agents.values import validate
 from perdure.fabric.commands import entitlement
 from perdure.fabric.log.decisions import EXPIRED, decide, settling_command
+from perdure.fabric.log.first_event import labels_of
 from perdure.fabric.log.recording import Recording
 from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.commands import command
@@ -50,6 +51,10 @@ class Request:
     thread: str
     caller: str
     """The id of the caller for whom the run asks."""
+    root: str = ""
+    """The id of the top run of the tree in which it is asked."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """That of the run that asks."""
 
     @property
     def command(self) -> str:
@@ -57,12 +62,12 @@ class Request:
         return settling_command(self.kind, self.id, self.tenant)
 
 
-def request_from(tenant: str, run_id: str, data: Data) -> Request:
+def request_from(tenant: str, lineage: Sequence[str], data: Data, metadata: Data) -> Request:
     expires_at = None if data["expires_at"] is None else datetime.fromtimestamp(data["expires_at"], UTC)
     return Request(
         data["id"],
         RequestKind(data["kind"]),
-        run_id,
+        lineage[-1],
         tenant,
         data["tool"],
         visible(data["arguments"]),
@@ -74,13 +79,15 @@ def request_from(tenant: str, run_id: str, data: Data) -> Request:
         data["agent"],
         data["thread"],
         data["caller"],
+        lineage[0],
+        visible(metadata),
     )
 
 
 async def find(store: Store, tenant: str, *, limit: int, **filters: Any) -> list[Request]:
     """The open requests that pass these filters of `RequestBook.find`, oldest first."""
     records = await store.requests.find(tenant, limit=limit, **filters)
-    return _requests(store, tenant, records)
+    return await requests_from(store, tenant, records)
 
 
 async def addressed_to(
@@ -90,11 +97,16 @@ async def addressed_to(
     lookup = partial(store.requests.find, tenant, limit=limit, **filters)
     records = [each for to in caller.addresses for each in await lookup(to=to)]
     records.sort(key=lambda each: (each.opened_at, each.id))
-    return _requests(store, tenant, records[:limit])
+    return await requests_from(store, tenant, records[:limit])
 
 
-def _requests(store: Store, tenant: str, records: Sequence[RequestRecord]) -> list[Request]:
-    return [request_from(tenant, each.lineage[-1], store.codec.decode(each.data)) for each in records]
+async def requests_from(store: Store, tenant: str, records: Sequence[RequestRecord]) -> list[Request]:
+    lineages = dict.fromkeys(each.lineage for each in records)
+    labels = {lineage: await labels_of(store, tenant, lineage[-1]) for lineage in lineages}
+    return [
+        request_from(tenant, each.lineage, store.codec.decode(each.data), labels[each.lineage].metadata)
+        for each in records
+    ]
 
 
 async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -> RequestRecord:

@@ -37,7 +37,7 @@ from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.decisions import WITHDRAWN, decide
 from perdure.fabric.log.events import RUN_CANCELLING, Cancel, DecodedEvent
 from perdure.fabric.log.pipeline import LeaseLost
-from perdure.fabric.states import Move, transition
+from perdure.fabric.states import IN_DOUBT, Move, transition
 from perdure.fabric.storage.subjects import CANCEL, FORCE, SIGNAL, STEER
 from perdure.kernel.core.errors import Stopped
 from perdure.kernel.runtime.commit import Overlooked
@@ -213,8 +213,8 @@ class Driver:
         if has_work or (due is not None and due <= now):  # the worker is draining
             to = transition(Move.REQUEUE, status)
         elif waits:
-            move = Move.BLOCK if waits.blocks else Move.WAIT
-            to = transition(move, status, waits.reason(), at=due, on_start=waits.on_start)
+            move, code = (Move.BLOCK, IN_DOUBT) if waits.blocks else (Move.WAIT, "")
+            to = transition(move, status, waits.reason(), at=due, on_start=waits.on_start, code=code)
         else:
             self._fatal = Stopped("Every task of the body waits for another, so none can go on.", "deadlock")
             return None

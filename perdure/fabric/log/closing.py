@@ -151,9 +151,8 @@ async def end(log: RunLog, last: PendingEvent) -> Status | None:
     last = decided_ending(log) or last
     close_all(log)
     data = last.decoded.data
-    ending = transition(
-        _MOVES[last.decoded.kind], log.run.status, data.get("message") or data.get("reason", "")
-    )
+    reason = data.get("message") or data.get("reason", "")
+    ending = transition(_MOVES[last.decoded.kind], log.run.status, reason, code=data.get("code", ""))
     cancels = [message.id for subject in (CANCEL, FORCE) for message in log.mailbox.all(subject)]
     if ending.status is Status.FAILED:
         # The cancel came too late. It cannot be sent again, so it stays unread, for a resume to find.

@@ -128,7 +128,7 @@ def blocking(
     if log.progress.blocked != reason:
         log.record(RUN_BLOCKED({"code": code, "reason": reason}))
         _warn(log.run, code)
-    return transition(Move.BLOCK, log.run.status, reason, on_start=on_start, passed_by=passed_by)
+    return transition(Move.BLOCK, log.run.status, reason, on_start=on_start, passed_by=passed_by, code=code)
 
 
 async def block_broken(services: Services, leased: RunRecord, error: Exception) -> None:
@@ -143,7 +143,7 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
         run.lineage[0],
         fence=Fence(leased.epoch, run.seq),
         events=(await store.next_entry(run, *RUN_BLOCKED({"code": "error", "reason": reason})),),
-        next=transition(Move.BLOCK, leased.status, reason, on_start=True),
+        next=transition(Move.BLOCK, leased.status, reason, on_start=True, code="error"),
     )
     if verdict.ok:
         _warn(run, "error")

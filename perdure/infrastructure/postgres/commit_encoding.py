@@ -128,6 +128,8 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
         }
         if to.passed_by:
             fields["next"]["passed_by"] = to.passed_by
+        if to.code:
+            fields["next"]["code"] = to.code
     if commit.deliver:
         fields["deliver"] = [
             {"id": m.id, "run_id": m.run_id, "subject": m.subject, "data": payloads.span(m.data), "at": m.at}

@@ -20,7 +20,7 @@ from perdure.kernel.storage.history import Entry, HistoryEntry
 RUN = """tenant, id, agent, thread, lineage, format, priority, created_at, updated_at, status, reason, seq,
     base, epoch, mail, turn, admitted, rank, wake_at, wake_on_start, worker, last_commit,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost, seconds, children, caller,
-    passed_by"""
+    passed_by, code"""
 
 HISTORY = "SELECT * FROM perdure.history($1, $2, $3, $4, $5, $6)"
 

@@ -21,7 +21,7 @@ def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | No
     """The fast path that can apply this commit, or None.
 
     - `appends`: the commit only adds events and spending to its run.
-    - `ends`: it also ends the run.
+    - `ends`: it also ends the run, and has no failure code to store.
     - `starts`: it only starts its run, on a fresh thread.
 
     A run that the batch touches twice takes none, since the order of its commits matters.
@@ -32,7 +32,8 @@ def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | No
         return None
     if commit.fence and commit.events and not commit.start:
         if commit.next:
-            return "ends" if commit.next.status.ended and commit.next.wakeup == Wakeup() else None
+            is_plain = commit.next.wakeup == Wakeup() and not commit.next.code
+            return "ends" if commit.next.status.ended and is_plain else None
         return "appends" if commit.mail is None else None
     if len(commit.start) == 1 and not (commit.fence or commit.events or commit.spend or commit.next):
         new = commit.start[0]

@@ -50,6 +50,7 @@ def run_record(row: Sequence[Any], ids: Callable[[Any], tuple[str, ...]]) -> Run
         spend=Spend(Usage(row[22], row[23], row[24], row[25], row[26]), row[27], row[28]),
         caller=row[29],
         passed_by=ids(row[30]),
+        code=row[31],
     )
 
 

@@ -252,6 +252,7 @@ def _transition(tables: Tables, run: RunRecord, to: Transition, now: float) -> b
         wake_at=to.wakeup.at,
         wake_on_start=to.wakeup.on_start,
         passed_by=to.passed_by,
+        code=to.code,
     )
     return ready or (to.status.ended and _admit_next(tables, run.address, now))
 
@@ -285,7 +286,9 @@ def _rank(priority: int, since: float) -> float:
 
 def _wake(tables: Tables, run: RunRecord, since: float) -> RunRecord:
     rank = _rank(run.priority, since)
-    return tables.update(run, status=Status.QUEUED, reason="", rank=rank, wake_at=None, wake_on_start=False)
+    return tables.update(
+        run, status=Status.QUEUED, reason="", code="", rank=rank, wake_at=None, wake_on_start=False
+    )
 
 
 def _fire_timer(tables: Tables, due: RunRecord) -> None:

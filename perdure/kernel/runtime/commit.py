@@ -80,6 +80,8 @@ class Transition:
     wakeup: Wakeup = Wakeup()
     passed_by: tuple[str, ...] = ()
     """The run's new `passed_by`, for a scheduler that has `Routing`."""
+    code: str = ""
+    """The run's new `code`. Waking a run empties it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,6 +98,8 @@ class RunRecord:
     """The id of the run's caller, if the backend has `Erasure` and has been told."""
     passed_by: tuple[str, ...] = ()
     """The workers that have left the run to others, and so do not claim it. See `Routing`."""
+    code: str = ""
+    """That of its failure or block, while it has that status. Format 1 left it empty."""
 
     def changed(self, **changes: Any) -> "RunRecord":
         """A copy with these changes. `dataclasses.replace` is ten times slower for so many fields."""

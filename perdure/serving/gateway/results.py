@@ -50,6 +50,10 @@ class Request(Result):
     agent: str
     thread: str
     caller: str
+    root: str
+    metadata: dict[str, Any] | None = Field(
+        description="Shown to owners, and to an addressee who is not the run's own caller."
+    )
     can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
 
 
@@ -65,6 +69,10 @@ class Run(Result):
     updated_at: datetime
     parent: str | None
     blocked_child: str | None
+    root: str
+    caller: str
+    code: str | None
+    metadata: dict[str, Any] | None = Field(description="Only owners are shown it.")
 
 
 class RunOutcome(Run):

@@ -46,8 +46,12 @@ def page(items: Sequence[Json], limit: int, key: str = "id") -> Json:
 def request(scope: CallerScope, asked: Request) -> Json:
     shown: Json = plain(asked)
     del shown["tenant"]
-    shown |= {"run_id": scope.shown(asked.run_id), "thread": scope.shown(asked.thread)}
+    shown |= {name: scope.shown(shown[name]) for name in ("run_id", "thread", "root")}
     shown["can_settle"] = scope.can_settle(asked.to)
+    # An application notes there what it knows of a caller, such as a risk score.
+    is_own = asked.caller == scope.caller.id or (scope.prefix and asked.thread.startswith(scope.prefix))
+    if not scope.is_owner and (is_own or not shown["can_settle"]):
+        shown["metadata"] = None
     return shown if shown["can_settle"] else shown | {"arguments": None, "prompt": "", "schema": None}
 
 
@@ -55,7 +59,10 @@ def run(scope: CallerScope, state: RunState) -> Json:
     shown: Json = plain(state)
     shown["requests"] = [request(scope, each) for each in state.requests]
     if not scope.is_owner:
-        shown |= {name: shown[name] and scope.shown(shown[name]) for name in ("id", "thread", "parent")}
+        shown |= {
+            name: shown[name] and scope.shown(shown[name]) for name in ("id", "thread", "parent", "root")
+        }
+        shown["metadata"] = None
         shown["reason"] = _reason(state)
     return shown
 

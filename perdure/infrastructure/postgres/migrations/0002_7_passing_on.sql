@@ -16,31 +16,6 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.save(run perdure.runs) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
-    UPDATE perdure.runs SET
-        updated_at = run.updated_at, status = run.status, reason = run.reason, seq = run.seq, base = run.base,
-        epoch = run.epoch, rank = run.rank, wake_at = run.wake_at, wake_on_start = run.wake_on_start,
-        worker = run.worker, last_commit = run.last_commit, passed_by = run.passed_by,
-        input_tokens = run.input_tokens, output_tokens = run.output_tokens,
-        cache_read_tokens = run.cache_read_tokens, cache_write_tokens = run.cache_write_tokens,
-        cost = run.cost, seconds = run.seconds, children = run.children
-    WHERE tenant = run.tenant AND id = run.id;
-END $$;
-
-CREATE OR REPLACE FUNCTION perdure.moved(run perdure.runs, next jsonb, _at float8) RETURNS perdure.runs
-LANGUAGE plpgsql AS $$ BEGIN
-    run.status := next->>'status';
-    run.reason := next->>'reason';
-    run.epoch := run.epoch + 1;
-    run.worker := NULL;
-    run.wake_at := (next->>'at')::float8;
-    run.wake_on_start := (next->'on_start')::boolean;
-    run.passed_by := ARRAY(SELECT jsonb_array_elements_text(next->'passed_by'));
-    run.rank := CASE WHEN run.status = 'queued' AND run.wake_at IS NULL AND (run.admitted OR run.turn = 0)
-        THEN perdure.rank(run.priority, _at) END;
-    RETURN run;
-END $$;
-
 DROP FUNCTION perdure.next_ready;
 CREATE FUNCTION perdure.next_ready(
     agents text[], room int[], after_tenant text, _format int, families text[], _worker text

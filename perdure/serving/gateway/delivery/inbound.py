@@ -4,7 +4,7 @@ import base64
 import math
 from typing import Any
 
-from perdure.fabric.internals import Request, logger, request_from
+from perdure.fabric.internals import Request, logger, requests_from
 from perdure.kernel.core.errors import (
     AlreadySettled,
     Conflict,
@@ -111,9 +111,8 @@ class InboundHandler:
         record = await self._internals.request(id)
         if record is None or record.outcome is not None:
             return None
-        return request_from(
-            self._channel.tenant, record.lineage[-1], self._internals.codec.decode(record.data)
-        )
+        [request] = await requests_from(self._internals.store, self._channel.tenant, [record])
+        return request
 
     async def _answer(self, message: Inbound, id: str) -> str | None:
         if not (request := await self._open(id)):
