@@ -11,6 +11,7 @@ from perdure.agents.policies import block_tools, cap_calls
 from perdure.agents.redaction import redacted
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment, Extensions, Health, Middleware
+from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.host import Host
 
@@ -66,11 +67,20 @@ def having(member: str, base: Any, candidates: Iterable[Any]) -> list[Any]:
     return [each for each in candidates if getattr(getattr(each, member), "__func__", None) is not default]
 
 
+def augments_of(shared: Extensions, agents: Iterable[AgentProtocol[Any]]) -> list[Augment]:
+    """The augments of a runtime and of its agents, each once."""
+    every = [shared, *(agent.profile.extensions for agent in agents)]
+    return list({id(each): each for extensions in every for each in extensions.augments}.values())
+
+
 @asynccontextmanager
 async def running(
-    augments: Sequence[Augment], host: Host, text: Callable[[BaseException], str]
+    augments: Sequence[Augment], host: Host | None, text: Callable[[BaseException], str]
 ) -> AsyncIterator[None]:
-    """Start the augments in order, and stop in reverse those that have started. `text` redacts an error."""
+    """Start the augments in order, and stop in reverse those that have started. `text` redacts an error.
+
+    Without a `host` they are not prepared, which is when they write to stores.
+    """
 
     async def stop(augment: Augment) -> None:
         try:
@@ -86,7 +96,8 @@ async def running(
             try:
                 await resolved(augment.start())
                 stack.push_async_callback(stop, augment)
-                await resolved(augment.prepare(host))
+                if host is not None:
+                    await resolved(augment.prepare(host))
             except Exception as error:
                 kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
                 # Python prints a cause whole, so one with a secret in it is left off.

@@ -47,6 +47,7 @@ class Prompt:
         ]
         self.is_constant = all(isinstance(each, str) for each in each_step)
         self.remembers = Part.MEMORY in self._sources
+        self.looks_memory_up = any(map(callable, self._sources.get(Part.MEMORY, ())))
         self.injectors: list[Augment] = (
             [] if Part.CONTEXT in omitted else having("context", Augment, augments)
         )

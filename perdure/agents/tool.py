@@ -10,11 +10,12 @@ from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 from weakref import WeakValueDictionary
 
 from perdure.agents.annotations import check_storable
+from perdure.agents.evaluating import EVALUATING
 from perdure.agents.signature import Signature, checked_identifier, unbound
 from perdure.agents.threads import run_in_thread
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment
-from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
+from perdure.kernel.core.errors import ConfigError, NotAllowed, OutcomeUnknown
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import Duration, choice, seconds, whole
 from perdure.kernel.storage.codec import ObjectCodec
@@ -116,6 +117,8 @@ class FunctionTool(Generic[P, R]):
         # Only the event loop of a run's body has this method.
         if check := getattr(asyncio._get_running_loop(), "check_direct_call", None):
             check(self.name, self.rules.effect)
+        if EVALUATING.get():
+            raise NotAllowed(f"{self.name} was called directly, and an evaluation runs no real tool.")
         result: R = self.fn(*args, **kwargs)
         return result
 

@@ -17,11 +17,16 @@ from perdure.fabric.commands.restoring import hold_unfinished_runs
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request, requests_from
 from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.evaluation.comparing import Difference
+from perdure.fabric.evaluation.evaluator import Check
+from perdure.fabric.recordings import reading
+from perdure.fabric.recordings.format import Recording
+from perdure.fabric.recordings.values import Packer
 from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.log.events import call_key, is_call_key
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Missing
-from perdure.fabric.run import RunState, state_of
+from perdure.fabric.run import Run, RunState, state_of
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.storage.hints import WakeFlag
 from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
@@ -46,7 +51,11 @@ __all__ = [
     "STRANDED",
     "TOKEN_SHELF",
     "AgentRef",
+    "Check",
     "Data",
+    "Difference",
+    "Recording",
+    "record_run",
     "Figure",
     "Fleet",
     "Missing",
@@ -80,6 +89,13 @@ __all__ = [
     "store_members",
     "survey",
 ]
+
+
+async def record_run(run: Run[Any]) -> Recording:
+    """An ended run as a test case, through its runtime's `redact`."""
+    run._admission.access.require_owner("record a run, as that shows every call's arguments and result")
+    packer = Packer(run._store.codec, run._services.redactor.redact)
+    return await reading.of_ended_run(run._store, run._tenant, run.id, packer)
 
 
 class RuntimeInternals:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, cast
 
+from perdure.agents.extensions import augments_of
 from perdure.agents.redaction import Redactor
 from perdure.agents.slots import SlotPool
 from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.policy_record.policy_check import PolicyCheck
+from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.artifacts import Artifacts
 from perdure.fabric.storage.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
@@ -55,6 +57,8 @@ class Services:
     """Set if tools' blobs are kept outside the database."""
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
+    recorded: RecordedAnswers | None = None
+    """Set in an evaluation, where it stands for the outside. No tool, hook or augment's look-up then runs."""
     redactor: Redactor = field(default_factory=Redactor)
     once_threads: OnceThreads = field(default_factory=OnceThreads)
     _background: set[asyncio.Task[None]] = field(default_factory=set)
@@ -75,9 +79,7 @@ class Services:
 
     @property
     def augments(self) -> list[Augment]:
-        """The augments of the runtime and of its agents, each once."""
-        every = [self.extensions, *(agent.profile.extensions for agent in self.agents.values())]
-        return list({id(each): each for extensions in every for each in extensions.augments}.values())
+        return augments_of(self.extensions, self.agents.values())
 
     async def deps_for(self, meta: RunMeta) -> Any:
         """A run's `deps`. If the application gave a function, that makes them for each run."""

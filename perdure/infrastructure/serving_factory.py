@@ -17,6 +17,10 @@ from perdure.fabric.commands.enqueue import Enqueued
 from perdure.fabric.commands.planner import ThreadPlanner
 from perdure.fabric.commands.settle import Request
 from perdure.fabric.commands.starting import AgentRef
+from perdure.agents.router import Model, is_model, names_in
+from perdure.fabric.evaluation import evaluator
+from perdure.fabric.evaluation.report import Report
+from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
@@ -49,7 +53,7 @@ from perdure.kernel.agent.planning import Planner
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
-from perdure.kernel.core.options import Duration
+from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
@@ -70,6 +74,7 @@ __all__ = [
     "connect",
     "copy_database",
     "enqueue",
+    "evaluate",
     "inspected",
     "installed",
     "load",
@@ -274,6 +279,86 @@ class App:
         given = settings.model_dump(exclude_unset=True) if isinstance(settings, Settings) else settings or {}
         chosen = {**given, **{name: value for name, value in more.items() if value is not None}}
         return connect(url, worker=worker, redis=redis, clock=clock, settings=chosen, **code)
+
+
+async def evaluate(
+    agent: AgentProtocol[Any] | App,
+    recordings: evaluator.Recordings,
+    check: evaluator.Check | None = None,
+    *,
+    app: App | None = None,
+    model: Model | None = None,
+    timeout: Duration = 300,
+    concurrency: int = 4,
+) -> Report:
+    """Run today's code on recorded cases. Tools are answered from the recordings, and none is called.
+
+    Args:
+        agent: Runs every case. Given an `App`, each case goes to the agent that it was recorded with.
+        recordings: `Recording`s, files, or folders of files.
+        check: Judges each `Case`, by raising or by returning False. Without it, no case may differ.
+        app: Gives the agents that a workflow calls, the policies, middleware and augments, and `redact`.
+        model: Takes the place of every agent's own.
+        timeout: The longest that one case may take.
+        concurrency: The cases that run at once.
+    """
+    if not (check is None or callable(check)) or not (model is None or is_model(model)):
+        raise ConfigError('check= takes a function of a case, and model= takes "provider:name" or a client.')
+    code = app or (agent if isinstance(agent, App) else App())
+    registry = registered([*([] if isinstance(agent, App) else [agent]), *code.agents], complete=True)
+    cases = [(each, each.agent if isinstance(agent, App) else agent.name) for each in evaluator.loaded(recordings)]
+    if stray := next((each for each, name in cases if name not in registry), None):
+        raise ConfigError(
+            f"The recording {stray.name} is of the agent {stray.agent}, and this code has only: "
+            f"{', '.join(registry) or 'none'}. Name the agent that is to run it."
+        )
+    given = load_settings(has_database=True)
+    # Only these settings apply. The others lead outside, as a folder of artifacts or a webhook does.
+    chosen = Settings(url="memory://", drain=0, max_depth=given.max_depth, max_value_bytes=given.max_value_bytes)
+    redactor = Redactor([*env_file.Environment().variables(), *given.variables()], code.redact)
+    shared = extensions.collect("The App", code.policy, code.middleware, code.augments)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(redactor.in_use())
+        resolve_model = _model_resolver(stack)
+        runners = [registry[name] for name in dict.fromkeys(name for _, name in cases)]
+        for name in names_in(model) if model else [name for each in runners for name in each.profile.models]:
+            resolve_model(name)
+
+        @asynccontextmanager
+        async def open_runtime(answers: RecordedAnswers, clock: Clock) -> AsyncIterator[Runtime]:
+            async with backends.opened(chosen) as backend, open_store(backend, chosen, clock) as store:
+                services = Services(
+                    host=LazyHost(backend, {Clock: lambda: clock, BlobStore: lambda: backend.blobs}),
+                    store=store,
+                    quotas=Quotas(store, chosen.limits, []),
+                    agents=registry,
+                    named_agents=registry,
+                    resolve_model=resolve_model,
+                    max_depth=chosen.max_depth,
+                    extensions=shared,
+                    tool_threads=SlotPool(1),
+                    tool_connections=SlotPool(1),
+                    recorded=answers,
+                    redactor=redactor,
+                )
+                async with _working(services, chosen, own_only=False) as worker:
+                    yield Runtime(services, worker)
+
+        evaluation = evaluator.Evaluator(
+            cases=cases,
+            check=check,
+            model=model,
+            timeout=seconds(timeout, "timeout"),
+            concurrency=whole(concurrency, "concurrency", 1, 100),
+            codec=JsonCodec(chosen.max_value_bytes),
+            redactor=redactor,
+            open_runtime=open_runtime,
+        )
+        # An MCP server must list its tools, so augments are started, once for all the cases.
+        augments = extensions.augments_of(shared, registry.values())
+        with evaluator.evaluating():
+            await stack.enter_async_context(extensions.running(augments, None, redactor.redact))
+        return await evaluation.run()
 
 
 def _runtime_files(backend: Backend, settings: Settings) -> RuntimeFiles:

@@ -3,9 +3,13 @@
 import sys
 from typing import TYPE_CHECKING
 
-from perdure.testing.clock import ManualClock
+from perdure.fabric.manual_clock import ManualClock
 from perdure.testing.crashes import crash_test
 from perdure.testing.deploys import check_replay
+from perdure.fabric.evaluation.report import Case, Report
+from perdure.fabric.recordings.format import Recording
+from perdure.infrastructure.serving_factory import evaluate
+from perdure.testing.evaluating import record
 from perdure.testing.models import FunctionModel, ScriptedModel, call
 from perdure.testing.overriding import override
 from perdure.testing.settling import settle
@@ -16,6 +20,11 @@ __all__ = [
     "ManualClock",
     "ScriptedModel",
     "call",
+    "Case",
+    "Recording",
+    "Report",
+    "evaluate",
+    "record",
     "check_replay",
     "crash_test",
     "override",

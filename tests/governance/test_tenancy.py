@@ -9,7 +9,7 @@ import pytest
 import perdure
 from perdure import Agent, InvalidInput, RequestNotFound, Run, RunNotFound, Runtime
 from perdure.fabric.views.audit import Verification
-from perdure.testing import ScriptedModel, call
+from perdure.testing import ScriptedModel, call, record
 from tests.support.waiting import logged, reaches
 
 
@@ -161,6 +161,7 @@ async def test_a_second_tenant_sees_and_changes_nothing_of_the_first(connect, cl
         for name, (attempt, expected) in RUN.items():
             for handle in handles:
                 assert await outcome(attempt(handle)) == expected, name
+        assert await outcome(record(handles[0])) is RunNotFound
         for name, (attempt, expected) in RUNTIME.items():
             assert await outcome(attempt(stranger, its)) == expected, name
 

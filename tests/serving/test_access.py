@@ -46,6 +46,7 @@ def attempts(prefix, approval, question, doubt):
         "runs.list": ({}, 200, 200),
         **dict.fromkeys(["runs.get", "runs.tree", "runs.events", "runs.subscribe"], (run, 404, 404)),
         **dict.fromkeys(["runs.cancel", "runs.resume"], (run, 404, 404)),
+        "runs.record": (run, 403, 404),
         "runs.signal": ({**run, "name": "more"}, 404, 404),
         "threads.list": ({}, 200, 200),
         "threads.history": (thread, 200, 200),

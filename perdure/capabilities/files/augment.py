@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from perdure.agents.evaluating import EVALUATING
 from perdure.agents.extensions import listed
 from perdure.agents.tool import FunctionTool
 from perdure.capabilities.files import text
@@ -107,7 +108,8 @@ class Files(Augment):
         self._root.check()
 
     async def change_plan(self, action: Action) -> Allow | Deny | Approval:
-        if not self._proposing.made(action):
+        # An evaluation leaves the folder alone, which has changed since. The tool still asks for approval.
+        if EVALUATING.get() or not self._proposing.made(action):
             return Allow()
         try:
             steps = await self._in_root(action.meta, lambda tree: planned(tree, action.arguments["changes"]))

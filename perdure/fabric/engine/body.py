@@ -3,6 +3,7 @@
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.evaluating import EVALUATING
 from perdure.agents.script import ScriptWorkflow
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands.starting import check_trust
@@ -20,6 +21,8 @@ INPUT = "input"
 
 async def run_body(scope: RunScope, replay: Replay) -> Any:
     agent = scope.agent
+    if scope.services.recorded:
+        EVALUATING.set(True)  # a body inherits no context
     try:
         check_trust(agent, scope.meta.caller)
         input = _input(scope, replay)

@@ -95,6 +95,8 @@ class RunPolicies:
         given = (self._services.extensions, own.profile.extensions, agent.profile.extensions)
         if not (given[0].middleware or given[1].middleware or given[2].middleware):
             return ()
+        if self._services.recorded and member != "model":
+            return ()  # hooks may act on the outside, and a recorded result has been through `tool` already
         if (agent.name, member) not in self._layers:
             distinct = {id(each): each for extensions in given for each in extensions.middleware}
             self._layers[agent.name, member] = having(member, Middleware, distinct.values())

@@ -86,6 +86,8 @@ class PromptBuilder:
         """The thread before this run, which is read once."""
         if self._earlier is None:
             self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
+            if answers := self._services.recorded:
+                answers.add_earlier(self._log, self._earlier)
             self._progress.unconfirmed.inherit(self._earlier.unconfirmed)
             self._left_out += tuple(self._earlier.left_out)
         return self._earlier
@@ -107,7 +109,7 @@ class PromptBuilder:
             *messages,
         ]
         if agent.prompt.remembers and agent.name not in self._memory():
-            self._handoff_memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+            self._handoff_memory[agent.name] = await self._read_memory(agent)
             self._unrecorded = True
         basis = agent, window, self._progress.summary, agent.tools and agent.tools_version
         if basis != self._prefix_basis:
@@ -190,6 +192,11 @@ class PromptBuilder:
         own: Data = self._progress.summary or self._progress.context or {}
         return {**self._handoff_memory, **(own.get("memory") or self._earlier.memory)}
 
+    async def _read_memory(self, agent: Agent[Any]) -> str:
+        if (answers := self._services.recorded) and agent.prompt.looks_memory_up:
+            return answers.memory(self._log, agent.name)
+        return await agent.prompt.text(Part.MEMORY, self._meta)
+
     def _cut_for(self, room: float) -> float:
         """The room that results are cut to fit.
 
@@ -222,12 +229,13 @@ class PromptBuilder:
         """Before the first step, record the agent's memory and the context that its augments give."""
         memory = None
         if agent.prompt.remembers and agent.name not in self._memory():
-            memory = {**self._memory(), agent.name: await agent.prompt.text(Part.MEMORY, self._meta)}
+            memory = {**self._memory(), agent.name: await self._read_memory(agent)}
         if not (memory or agent.prompt.injectors):
             return
         blocks: list[ContextBlock] = []
         failed: dict[str, str] = {}
-        for augment in agent.prompt.injectors:
+        answers = self._services.recorded
+        for augment in () if answers else agent.prompt.injectors:
             try:
                 async with asyncio.timeout(CONTEXT_TIMEOUT):
                     found = await resolved(augment.context(self._meta, input)) or ()
@@ -247,7 +255,7 @@ class PromptBuilder:
         )
         injected: events.ContextInjected = {
             "label": "context",
-            "message": prompt.injected(kept),
+            "message": answers.context(self._log) if answers and agent.prompt.injectors else prompt.injected(kept),
             "kept": [each.name for each in kept],
             "dropped": [each.name for each in dropped],
             "failed": failed,
@@ -282,7 +290,7 @@ class PromptBuilder:
             )
         memory = dict(self._memory())
         if agent.prompt.remembers:
-            memory[agent.name] = await agent.prompt.text(Part.MEMORY, self._meta)
+            memory[agent.name] = await self._read_memory(agent)
         summarized: events.ContextSummarized = {
             "through": covered[-1].id,
             "message": summary.shown(allocator.head(text, summary.length(covered, room))),

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from copy import copy
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from perdure.agents.annotations import is_type
@@ -206,6 +206,8 @@ class WorkflowContext:
         return int(await self._ask(Publish(self._scope, key, topic, stored)))
 
     def _value(self, name: str, make: Callable[[], Any]) -> Any:
+        if answers := self._scope.services.recorded:
+            make = partial(answers.drawn, self._scope.log, name, make)
         return self._replay.recorded_value(self._key("value", name), make)
 
     def now(self) -> datetime:

@@ -141,7 +141,7 @@ def without_secret_fields(text: str) -> str:
     position = 0
     while name := _FIELD_NAME.search(text, position):
         position = name.end()
-        if not text.startswith(("=", ":", "'", '"', "\\"), position) or not _is_secret_field(name[0]):
+        if not text.startswith(("=", ":", "'", '"', "\\"), position) or not is_secret_field(name[0]):
             continue
         found = next(filter(None, (each.match(text, position) for each in _FIELD_VALUES)), None)
         if found and len(found["value"]) >= SHORTEST_PASSWORD and found["value"].lower() not in _HARMLESS:
@@ -150,7 +150,7 @@ def without_secret_fields(text: str) -> str:
     return _masked(text, spans, MASK)
 
 
-def _is_secret_field(name: str) -> bool:
+def is_secret_field(name: str) -> bool:
     words = _words(name)
     return is_secret_name(name) and bool(_PASSWORD_NAME.search(words) or _CREDENTIAL_FIELD.search(words))
 

@@ -17,6 +17,7 @@ from perdure.serving.cli.commands.control import cancel, resume, signal
 from perdure.serving.cli.commands.copy import copy
 from perdure.serving.cli.commands.demo import demo
 from perdure.serving.cli.commands.doctor import doctor
+from perdure.serving.cli.commands.evaluate import eval, record
 from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.rekey import rekey
@@ -38,6 +39,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
     *(migrate, copy, restored, rekey, prune, forget, doctor, check_replay),
+    *(record, eval),
     init,
 ]
 """The commands, in the order of the help. Each gives an `Exit`, or None for success, and may be async."""

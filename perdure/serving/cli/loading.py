@@ -3,11 +3,11 @@
 import difflib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from perdure.agents.registry import registered
 from perdure.infrastructure.serving_factory import App, ConfigFile, load, nearest
@@ -163,6 +163,14 @@ def load_neighbours(name: str) -> list[AgentProtocol[Any]]:
         held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         found |= {id(each): each for each in held if _is_agent(each)}
     return list(found.values())
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    source, attribute = _split(name)
+    found = vars(_import(source)).get(attribute) if attribute else None
+    if not callable(found):
+        raise ConfigError(f"{name} is no function. Name one as file.py:function or module:function.")
+    return cast(Callable[..., Any], found)
 
 
 @functools.cache

@@ -17,6 +17,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "runs.get": runs.runs_get,
     "runs.tree": runs.runs_tree,
     "runs.events": runs.runs_events,
+    "runs.record": runs.runs_record,
     "runs.cancel": runs.runs_cancel,
     "runs.resume": runs.runs_resume,
     "runs.signal": runs.runs_signal,

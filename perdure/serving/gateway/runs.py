@@ -2,7 +2,7 @@
 
 from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_json
-from perdure.fabric.internals import new_id
+from perdure.fabric.internals import new_id, record_run
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -102,6 +102,11 @@ async def runs_events(scope: CallerScope, asked: params.Events) -> Json:
         if len(items) > asked.limit:
             break
     return views.page(items, asked.limit, "seq")
+
+
+async def runs_record(scope: CallerScope, asked: params.ById) -> Json:
+    run = await scope.run(asked.id)
+    return (await record_run(await scope.rt.get(run.id))).document()
 
 
 async def runs_cancel(scope: CallerScope, asked: params.Cancel) -> Json:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.internals import Schedule, Stats
+from perdure.fabric.internals import Recording, Schedule, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -44,6 +44,8 @@ METHODS = {each.name: each for each in [
     Method("runs.get", "GET", _RUN, _ALL, p.ById, r.RunOutcome, "Get a run, with its output or error"),
     Method("runs.tree", "GET", f"{_RUN}/tree", _ALL, p.ById, r.Tree, "List a run and all beneath it"),
     Method("runs.events", "GET", f"{_RUN}/events", _ALL, p.Events, r.Page[r.Event], "Read a run's log"),
+    Method("runs.record", "GET", f"{_RUN}/recording", _OWNER, p.ById, Recording,
+           "Get an ended run as a test case"),
     Method("runs.cancel", "POST", f"{_RUN}/cancel", _ALL, p.Cancel, r.RunOutcome, "Ask a run to stop"),
     Method("runs.resume", "POST", f"{_RUN}/resume", _USER, p.ById, r.RunOutcome,
            "Continue a blocked or failed run"),

@@ -18,7 +18,7 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import Status
-from perdure.testing.clock import ManualClock
+from perdure.fabric.manual_clock import ManualClock
 from perdure.testing.crashes.crash_points import CrashPoints
 from perdure.testing.crashes.person import SimulatedPerson
 from perdure.testing.settling import settle

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from perdure.agents.delegation import AgentTool
 from perdure.agents.gate import Ruling
 from perdure.fabric.commands import entitlement
 from perdure.fabric.engine import approvals
@@ -19,6 +20,7 @@ from perdure.fabric.log.effect_progress import EffectProgress
 from perdure.fabric.log.events import DecodedEvent, Error, Judged, Labels
 from perdure.fabric.log.fingerprints import normalized, of_step
 from perdure.fabric.log.wording import describe_call
+from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.core.identity import Trust
@@ -131,6 +133,8 @@ class Call(BaseEffect, Generic[G]):
 
     async def _authorize(self, tool: G) -> Action | None:
         """The action that asks for the next approval, or None if the call may run. Raises `ToolFailed`."""
+        if answers := self.scope.services.recorded:
+            self._choose_recorded(tool, answers)
         if self.progress.request:
             self._apply_decision(tool, await wait_for_decision(self))
         arguments = self._restore(tool, self._arguments)
@@ -147,6 +151,14 @@ class Call(BaseEffect, Generic[G]):
             "reason": ruling.reason,
         }
         return None
+
+    def _choose_recorded(self, tool: G, answers: RecordedAnswers) -> None:
+        arguments = self._arguments
+        if isinstance(tool, AgentTool):
+            answers.choose(self.log, self.key, "child", self.name, {"input": arguments.get(tool.argument)})
+        else:
+            generated = arguments.keys() - self._asked.keys()
+            answers.choose(self.log, self.key, "tool", self.name, arguments, generated, tool.spec.schema)
 
     async def _ask(self, tool: G, approval: Approval, ruling: Ruling) -> None:
         requests.open_request(

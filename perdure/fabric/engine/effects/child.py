@@ -107,6 +107,11 @@ class ChildCall(Call[AgentTool]):
         if ask_for_approval := await self._authorize(tool):
             return ask_for_approval
         id = log.derive_id("run_", self.key)
+        if answers := self.scope.services.recorded:
+            id = answers.child_id(log, self.key) or id
+            if self._detach:  # it is another tree, and no part of the case
+                log.record(events.CHILD_STARTED(self._started(self._options.get("id") or id, "")))
+                return self._acknowledged()
         input = self._arguments.get(tool.argument)
         asked = await inheritance.child_start(
             self.scope, self.agent, id, tool, input, self._options, self._detach

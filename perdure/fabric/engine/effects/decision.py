@@ -3,6 +3,7 @@
 import math
 
 from perdure.fabric.commands.ending import announce
+from perdure.fabric.engine.effects import recorded
 from perdure.fabric.engine.effects.base import BaseEffect
 from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import requests
@@ -21,6 +22,8 @@ async def wait_for_decision(effect: BaseEffect) -> Data:
     services = effect.scope.services
     request = effect.progress.request
     assert request is not None
+    if services.recorded:
+        return await recorded.decision(effect, services.recorded, request)
     expires_at = request["expires_at"]
     while True:
         until = expires_at

@@ -32,6 +32,8 @@ class MeteredCalls:
         self, model: LLMClient, on_text: Callable[[str], None], withheld: bool, request: LLMRequest
     ) -> LLMResponse:
         """`withheld` says that middleware has yet to see the reply, and nobody else may."""
+        if answers := self._scope.services.recorded:  # here, as middleware may have added some
+            request = answers.without_hosted_tools(request)
         if self._needs_price:
             for each in members(model):
                 if not getattr(each, "priced", True):

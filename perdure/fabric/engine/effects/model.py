@@ -88,6 +88,8 @@ class ModelCall(BaseEffect):
         if log.mailbox.stale:
             await log.mailbox.sync()  # for steering
         notes.take_steering(log, self._step)
+        if scope.services.recorded:
+            scope.services.recorded.steer(log, self._step)
         if nearly_spent:
             notes.warn_of_budget(log, self._step, nearly_spent)
         model = await self._model(metered)
@@ -119,7 +121,8 @@ class ModelCall(BaseEffect):
 
     async def _model(self, metered: MeteredCalls) -> LLMClient:
         """The client for this try, ready to be called through `metered`."""
-        model = await self._agent.choose_model(self.scope.meta)
+        answers = self.scope.services.recorded
+        model = (answers and answers.model) or await self._agent.choose_model(self.scope.meta)
         try:
             client = client_of(model, self.scope.services.resolve_model)
         except ConfigError as error:

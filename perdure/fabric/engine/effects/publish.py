@@ -35,6 +35,8 @@ class Publish(BaseEffect):
             self.scope.meta.caller,
             Origin.of(log.progress.start),
         )
+        if answers := self.scope.services.recorded:  # its own database has no followers
+            followers = answers.followers(log, self.key, self._topic)
         return log.encode(
             TOPIC_PUBLISHED(
                 {"key": self.key, "call": str(self), "topic": self._topic, "followers": followers}

@@ -24,6 +24,7 @@ from perdure.agents.middleware import through_tool
 from perdure.agents.slots import Slot
 from perdure.agents.threads import ONCE_THREADS, THREAD_SLOT
 from perdure.agents.tool import FunctionTool
+from perdure.fabric.engine.effects import recorded
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.base import Action, Next
 from perdure.fabric.engine.effects.call import Call
@@ -44,6 +45,7 @@ from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.results import idempotency_key, result_event
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
 from perdure.fabric.log.wording import moment
+from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ToolFailed
@@ -88,6 +90,8 @@ class ToolCall(Call[Tool]):
     # 1. Preparing an attempt.
 
     async def prepare(self) -> Next:
+        if (answers := self.scope.services.recorded) and not self._is_the_runtimes_own():
+            return await self._answer_from(answers)
         progress = self.progress
         progress.as_asked = self._as_asked()
         if progress.running and self._in_doubt:
@@ -307,11 +311,31 @@ class ToolCall(Call[Tool]):
         tool = self.tool
         return tool.signature.returns if not self._call_id and isinstance(tool, FunctionTool) else Any
 
+    # In an evaluation. No `Attempt` is made, and only an `Attempt` can reach a tool's code.
+
+    def _is_the_runtimes_own(self) -> bool:
+        return type(self.tool) is Handoff or self.tool is self.scope.prompt.reader
+
+    async def _answer_from(self, answers: RecordedAnswers) -> Next:
+        if not self.progress.running:
+            if ask_for_approval := await self._authorize(self._valid_tool()):
+                return ask_for_approval
+            intent: events.ToolStarted = {
+                "key": self.key,
+                "tool": self.name,
+                "arguments": self._arguments,
+                "effect": str(READ),  # as nothing happens, nothing can be in doubt
+                "attempt": self.progress.attempt + 1,
+                "epoch": self.log.run.epoch,
+            }
+            self.log.record(events.TOOL_STARTED(intent))
+        return self._conclude(await recorded.tool_outcome(self, answers))
+
     # An attempt in doubt.
 
     @property
     def needs_recovery(self) -> bool:
-        return self._in_doubt and not self.progress.request
+        return self._in_doubt and not self.progress.request and not self.scope.services.recorded
 
     @property
     def _in_doubt(self) -> bool:

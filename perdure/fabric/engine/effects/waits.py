@@ -3,6 +3,7 @@
 from typing import Any
 
 from perdure.agents.values import schema_of
+from perdure.fabric.engine.effects import recorded
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.effects.decision import wait_for_decision
 from perdure.fabric.engine.scope import RunScope
@@ -52,7 +53,9 @@ class Receive(WaitForValue):
             )
         until = self.progress.until
         reason = f"the signal {name}" + ("" if until is None else f", until {moment(until)}")
-        signal = await self.wait(Wait(reason, SIGNAL + name, until))
+        wait = Wait(reason, SIGNAL + name, until)
+        answers = self.scope.services.recorded
+        signal = await (recorded.signal(self, answers, name, wait) if answers else self.wait(wait))
         if signal is None:
             return self._expired(f"No signal {name} came in time.")
         received: events.SignalReceived = {"key": self.key, "name": name, "value": signal["value"]}

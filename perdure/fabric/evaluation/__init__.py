@@ -1,0 +1,1 @@
+"""Running today's code on recorded cases, and saying what has changed."""
