@@ -19,13 +19,13 @@ from perdure.fabric.commands.settle import Request, requests_from
 from perdure.fabric.commands.starting import AgentRef, agent_name
 from perdure.fabric.evaluation.comparing import Difference
 from perdure.fabric.evaluation.evaluator import Check
-from perdure.fabric.recordings import reading
-from perdure.fabric.recordings.format import Recording
-from perdure.fabric.recordings.values import Packer
 from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.log.events import call_key, is_call_key
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Missing
+from perdure.fabric.recordings import reading
+from perdure.fabric.recordings.format import Recording
+from perdure.fabric.recordings.values import Packer
 from perdure.fabric.run import Run, RunState, state_of
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.storage.hints import WakeFlag
@@ -54,14 +54,13 @@ __all__ = [
     "Check",
     "Data",
     "Difference",
-    "Recording",
-    "record_run",
     "Figure",
     "Fleet",
     "Missing",
     "Origin",
     "Overlap",
     "RecordSet",
+    "Recording",
     "ReplayReport",
     "Request",
     "RuntimeInternals",
@@ -82,6 +81,7 @@ __all__ = [
     "missing_policies",
     "new_id",
     "prefix_of",
+    "record_run",
     "requests_from",
     "required_policies",
     "schedules",

@@ -11,17 +11,17 @@ from typing import Any, Literal, TypeVar, Unpack
 from perdure.agents import extensions
 from perdure.agents.redaction import Redactor
 from perdure.agents.registry import as_list, check_tools, registered
+from perdure.agents.router import Model, is_model, names_in
 from perdure.agents.slots import SlotPool
 from perdure.agents.threads import TOOL_THREADS
 from perdure.fabric.commands.enqueue import Enqueued
 from perdure.fabric.commands.planner import ThreadPlanner
 from perdure.fabric.commands.settle import Request
 from perdure.fabric.commands.starting import AgentRef
-from perdure.agents.router import Model, is_model, names_in
 from perdure.fabric.evaluation import evaluator
 from perdure.fabric.evaluation.report import Report
-from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.limits.quotas import Quotas
+from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
 from perdure.fabric.storage.artifacts import SHELF as ARTIFACTS
@@ -306,7 +306,9 @@ async def evaluate(
         raise ConfigError('check= takes a function of a case, and model= takes "provider:name" or a client.')
     code = app or (agent if isinstance(agent, App) else App())
     registry = registered([*([] if isinstance(agent, App) else [agent]), *code.agents], complete=True)
-    cases = [(each, each.agent if isinstance(agent, App) else agent.name) for each in evaluator.loaded(recordings)]
+    cases = [
+        (each, each.agent if isinstance(agent, App) else agent.name) for each in evaluator.loaded(recordings)
+    ]
     if stray := next((each for each, name in cases if name not in registry), None):
         raise ConfigError(
             f"The recording {stray.name} is of the agent {stray.agent}, and this code has only: "
@@ -314,7 +316,8 @@ async def evaluate(
         )
     given = load_settings(has_database=True)
     # Only these settings apply. The others lead outside, as a folder of artifacts or a webhook does.
-    chosen = Settings(url="memory://", drain=0, max_depth=given.max_depth, max_value_bytes=given.max_value_bytes)
+    kept = given.model_dump(include={"max_depth", "max_value_bytes"})
+    chosen = Settings.model_validate({"url": "memory://", "drain": 0, **kept})
     redactor = Redactor([*env_file.Environment().variables(), *given.variables()], code.redact)
     shared = extensions.collect("The App", code.policy, code.middleware, code.augments)
     async with AsyncExitStack() as stack:

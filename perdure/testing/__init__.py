@@ -3,12 +3,12 @@
 import sys
 from typing import TYPE_CHECKING
 
-from perdure.fabric.manual_clock import ManualClock
-from perdure.testing.crashes import crash_test
-from perdure.testing.deploys import check_replay
 from perdure.fabric.evaluation.report import Case, Report
+from perdure.fabric.manual_clock import ManualClock
 from perdure.fabric.recordings.format import Recording
 from perdure.infrastructure.serving_factory import evaluate
+from perdure.testing.crashes import crash_test
+from perdure.testing.deploys import check_replay
 from perdure.testing.evaluating import record
 from perdure.testing.models import FunctionModel, ScriptedModel, call
 from perdure.testing.overriding import override
@@ -16,18 +16,18 @@ from perdure.testing.settling import settle
 
 __all__ = [
     "BackendConformance",
+    "Case",
     "FunctionModel",
     "ManualClock",
-    "ScriptedModel",
-    "call",
-    "Case",
     "Recording",
     "Report",
-    "evaluate",
-    "record",
+    "ScriptedModel",
+    "call",
     "check_replay",
     "crash_test",
+    "evaluate",
     "override",
+    "record",
     "settle",
 ]
 

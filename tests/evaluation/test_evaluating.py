@@ -37,7 +37,9 @@ async def test_the_report_says_what_was_chosen_otherwise(replies, differences):
 
 
 async def test_the_report_shows_calls_steps_and_cost_side_by_side():
-    model = ScriptedModel([call("refund", id="7\x1b[2J", amount=5), "No."], usage=perdure.Usage(10, 5, cost=0.25))
+    model = ScriptedModel(
+        [call("refund", id="7\x1b[2J", amount=5), "No."], usage=perdure.Usage(10, 5, cost=0.25)
+    )
     report = await evaluate(clerk(), await recorded(clerk()), model=model)
     with pytest.raises(AssertionError, match=r"0 of 1 cases passed") as raised:
         report.assert_ok()
@@ -85,7 +87,9 @@ async def test_errors_and_settled_doubts_are_answers_and_an_unknown_call_gets_an
 
     recording = await recorded(agent(call("wire"), call("mail")), during=resolve)
     [case] = (await evaluate(agent(call("wire"), call("mail"), REFUND), recording)).cases
-    assert case.output == "Wired.ValueError: No address.NotRecorded: The recording has no result for this call."
+    assert (
+        case.output == "Wired.ValueError: No address.NotRecorded: The recording has no result for this call."
+    )
 
 
 async def test_no_hook_look_up_hosted_tool_or_setting_reaches_outside(tmp_path, monkeypatch):
@@ -93,7 +97,9 @@ async def test_no_hook_look_up_hosted_tool_or_setting_reaches_outside(tmp_path, 
 
     class Hooks(perdure.Middleware):
         async def model(self, meta, request, call):
-            return await call(replace(request, tools=[*request.tools, HostedTool("x", {"type": "added"}).spec]))
+            return await call(
+                replace(request, tools=[*request.tools, HostedTool("x", {"type": "added"}).spec])
+            )
 
         async def tool(self, ctx, name, arguments, call):
             DONE.append("middleware")
@@ -131,10 +137,14 @@ async def test_no_hook_look_up_hosted_tool_or_setting_reaches_outside(tmp_path, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PERDURE_URL", f"sqlite:///{tmp_path}/real.db")
     monkeypatch.setenv("PERDURE_ARTIFACTS", f"{tmp_path}/artifacts")
-    app = App(agents=[agent], middleware=[Hooks()], deps=lambda meta: DONE.append("deps"), on_request=DONE.append)
+    app = App(
+        agents=[agent], middleware=[Hooks()], deps=lambda meta: DONE.append("deps"), on_request=DONE.append
+    )
     [case] = (await evaluate(app, recording, model=Watched([FIND, REFUND, "Done."]))).cases
     assert case.ok and case.withheld == ("added", "mcp_servers", "web_search")
-    assert [each.name for each in seen[0].tools] == ["find", "refund"] and seen[0].options.extra == {"top_p": 1}
+    assert [each.name for each in seen[0].tools] == ["find", "refund"] and seen[0].options.extra == {
+        "top_p": 1
+    }
     assert "Likes tea." in seen[0].system and "Is a member." in seen[0].messages[0].text
     assert list(tmp_path.iterdir()) == []
 
@@ -198,7 +208,9 @@ async def test_decisions_come_from_the_recording_and_a_changed_rule_shows():
         await rt.deny((await run.wait()).requests[0].id, "Too late.")
 
     manager = Approval(to="role:manager")
-    edited = await recorded(agent(manager), during=lambda rt, run: approving(rt, run, arguments={"amount": 5}))
+    edited = await recorded(
+        agent(manager), during=lambda rt, run: approving(rt, run, arguments={"amount": 5})
+    )
     denied = await recorded(agent(manager), during=denying)
     report = await evaluate(agent(manager), [edited, denied])
     report.assert_ok()
@@ -291,7 +303,9 @@ async def test_a_wait_that_the_recording_cannot_end_fails_the_case_and_a_cancel_
 async def test_steering_and_a_handoff_happen_again():
     model = FunctionModel(lambda messages: " ".join(each.text for each in messages if each.role == "user"))
     billing = Agent("billing", model=model)
-    agent = clerk(REFUND, call("transfer_to_billing"), tools=[perdure.tool(refund, approval=True)], handoffs=[billing])
+    agent = clerk(
+        REFUND, call("transfer_to_billing"), tools=[perdure.tool(refund, approval=True)], handoffs=[billing]
+    )
 
     async def steer(rt, run):
         await run.wait()

@@ -15,11 +15,15 @@ from tests.evaluation.desk import DONE, FIND, REFUND, clerk, recorded, redact
 from tests.serving.served import served
 
 
-@pytest.mark.parametrize("settings", [{}, {"encryption_key": "0123456789abcdef" * 4}], ids=["plain", "sealed"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"encryption_key": "0123456789abcdef" * 4}], ids=["plain", "sealed"]
+)
 async def test_a_run_with_its_child_and_earlier_messages_becomes_a_redacted_case(connect, settings, tmp_path):
     replies = [FIND, "Found zoë@example.com.", perdure.testing.call("clerk", input="Refund 7"), "Done."]
     inner = clerk()
-    desk = perdure.Agent("desk", model=perdure.testing.ScriptedModel(replies), tools=[inner, inner.tools["find"]])
+    desk = perdure.Agent(
+        "desk", model=perdure.testing.ScriptedModel(replies), tools=[inner, inner.tools["find"]]
+    )
     who = Caller("zoë@example.com")
     async with connect(desk, redact=redact, settings=settings) as rt:
         await rt.run(desk, "I am zoë@example.com", thread="zoë@example.com", caller=who)
@@ -58,7 +62,9 @@ async def test_secrets_and_hidden_fields_stay_out_and_odd_values_come_back(tmp_p
 
     recording = await recorded(flow, redact=lambda text: text.replace("4242424242424242", "<card>"))
     recording.save(path := tmp_path / "odd.json")
-    assert [word for word in ("9876", "mole", "hunter22", "42424242", "sk-123") if word in path.read_text()] == []
+    assert [
+        word for word in ("9876", "mole", "hunter22", "42424242", "sk-123") if word in path.read_text()
+    ] == []
     [case] = (await evaluate(flow, path)).cases
     assert case.ok and case.output is True
 

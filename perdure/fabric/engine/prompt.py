@@ -255,7 +255,9 @@ class PromptBuilder:
         )
         injected: events.ContextInjected = {
             "label": "context",
-            "message": answers.context(self._log) if answers and agent.prompt.injectors else prompt.injected(kept),
+            "message": answers.context(self._log)
+            if answers and agent.prompt.injectors
+            else prompt.injected(kept),
             "kept": [each.name for each in kept],
             "dropped": [each.name for each in dropped],
             "failed": failed,

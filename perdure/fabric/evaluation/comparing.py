@@ -39,7 +39,10 @@ def rows(before: Recording, after: Recording) -> Iterator[Row]:
 
 
 def of_ending(before: Recording, after: Recording) -> list[Difference]:
-    if (before.status, before.error and before.error.type) != (after.status, after.error and after.error.type):
+    if (before.status, before.error and before.error.type) != (
+        after.status,
+        after.error and after.error.type,
+    ):
         return [Difference.STATUS]
     return [Difference.OUTPUT] if before.output != after.output else []
 

@@ -108,7 +108,9 @@ class Evaluator:
             try:
                 unpacked(data, self.codec)
             except Exception:  # each tag's reader has errors of its own
-                raise InvalidInput(f'{field} has a tag that cannot be read. Write it as in {{"$date": "2026-01-31"}}.') from None
+                raise InvalidInput(
+                    f'{field} has a tag that cannot be read. Write it as in {{"$date": "2026-01-31"}}.'
+                ) from None
         for run in recording.runs:
             list(messages.restored(run.earlier, self.codec))
         start_of(recording, agent, self.codec)
@@ -136,7 +138,9 @@ class Evaluator:
         clock = ManualClock(recording.started_at)
         async with self.open_runtime(answers, clock) as connected:
             rt = connected.tenant(recording.tenant)
-            failure = await Trial(rt, clock, recording).play(start_of(recording, agent, self.codec), self.timeout)
+            failure = await Trial(rt, clock, recording).play(
+                start_of(recording, agent, self.codec), self.timeout
+            )
             root = await rt._store.run(recording.tenant, recording.id)
             after = await reading.of_tree(rt._store, root, packer, answers.equal_arguments)
             output = await (await rt.get(root.id)).result() if after.status == "completed" else None
@@ -163,7 +167,7 @@ class Evaluator:
 
 
 def _broken(case: Case) -> str:
-    """A failure that no `check` excuses. One that only looks for bad calls would pass a run that made none."""
+    """A failure that no `check` excuses. One that looks for bad calls would pass a run that made none."""
     for run in case.after.runs:
         recorded = next((each for each in case.before.runs if each.id == run.id), None)
         if run.error and run.error.type in _NO_REPLY:

@@ -77,7 +77,7 @@ class Case:
         verdict = self.failure or (f"Passes, with other {changed}." if changed else "As recorded.")
         yield f"{'ok  ' if self.ok else 'FAIL'} {self.name}: {verdict} {_figures([self])}"
         if self.withheld:
-            yield f"     Hosted tools were not offered, as they would run for real: {', '.join(self.withheld)}."
+            yield f"     Not offered, as a provider would run them for real: {', '.join(self.withheld)}."
         if self.ok and not changed:
             return
         yield from _beside(" ", "recorded", "today")
@@ -86,7 +86,9 @@ class Case:
             old, new = (f"{lead}{call}" if call else "" for call in (row.before, row.after))
             mark = "+" if not old else "-" if not new else "~" if row.differences else " "
             yield from _beside(mark, old, new)
-        yield from _beside("~" if comparing.of_ending(before, after) else " ", _ending(before), _ending(after))
+        yield from _beside(
+            "~" if comparing.of_ending(before, after) else " ", _ending(before), _ending(after)
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,7 +140,9 @@ def _figures(cases: Sequence[Case]) -> str:
     """Steps, tokens and cost, as recorded and today."""
     sides = [[case.before for case in cases], [case.after for case in cases]]
     steps = [f"{sum(each.total_steps for each in side):,}" for side in sides]
-    tokens = [f"{sum(each.usage.input_tokens + each.usage.output_tokens for each in side):,}" for side in sides]
+    tokens = [
+        f"{sum(each.usage.input_tokens + each.usage.output_tokens for each in side):,}" for side in sides
+    ]
     costs = [_dollars([each.usage.cost for each in side]) for side in sides]
     return f"(steps {' -> '.join(steps)}, tokens {' -> '.join(tokens)}, cost {' -> '.join(costs)})"
 
@@ -154,7 +158,7 @@ def _ending(run: Recording) -> str:
 
 
 def _beside(mark: str, left: str, right: str) -> Iterator[str]:
-    """Two texts in columns. Equal ones get a line, and long ones are shown from where they begin to differ."""
+    """Two texts in columns. Equal ones get a line, and long ones are shown from where they differ."""
     pairs = enumerate(zip(left, right, strict=False))
     shared = next((place for place, (one, other) in pairs if one != other), min(len(left), len(right)))
     skipped = shared - COLUMN if left != right and shared > COLUMN * 3 else 0

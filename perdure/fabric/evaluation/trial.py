@@ -72,7 +72,7 @@ class Trial:
                 return ""
             runs = await self._store.runs.find(recording.tenant, statuses=UNFINISHED, limit=MAX_LISTED)
             first = min((run for run in runs if run.wake_at), key=lambda run: run.wake_at or 0, default=None)
-            due = first and first.wake_at
+            due = first.wake_at if first else None
             if self._cancel_at is not None and (due is None or self._cancel_at <= due):
                 await self._advance_to(self._cancel_at)
                 self._cancel_at = None

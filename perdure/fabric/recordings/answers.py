@@ -1,8 +1,8 @@
 """The outside world of an evaluation: one recording, which answers whatever today's runs ask.
 
-A runtime that has `Services.recorded` asks this wherever it would otherwise reach outside. Today's root has the
-recorded root's id, and each child is given the id of the recorded child that it stands for. So a run's id
-says which recorded run answers it.
+A runtime that has `Services.recorded` asks this wherever it would otherwise reach outside. Today's root
+has the recorded root's id, and each child is given the id of the recorded child that it stands for. So a
+run's id says which recorded run answers it.
 
 Every answer is kept under its effect's key, so that a replay of today's run gets the same one.
 """
@@ -84,7 +84,14 @@ class RecordedAnswers:
         return self._answers[log.run.id, log.run.base, key]
 
     def choose(
-        self, log: RunLog, key: str, kind: str, name: str, arguments: Data, generated: Collection[str] = (), schema: Data | None = None
+        self,
+        log: RunLog,
+        key: str,
+        kind: str,
+        name: str,
+        arguments: Data,
+        generated: Collection[str] = (),
+        schema: Data | None = None,
     ) -> Answer:
         """Find the recorded call for an effect. The arguments named in `generated` are not compared."""
         call_id = log.run.id, log.run.base, key
@@ -111,7 +118,9 @@ class RecordedAnswers:
             if id(call) not in self._used and fits(call):
                 self._used.add(id(call))
                 return call
-        return next((call for call in [*reversed(own), *others] if call.kind != "signal" and fits(call)), None)
+        return next(
+            (call for call in [*reversed(own), *others] if call.kind != "signal" and fits(call)), None
+        )
 
     def _similar(self, calls: list[RecordedCall]) -> RecordedCall | None:
         """A live model seldom words a query twice alike, and the case should still go on."""

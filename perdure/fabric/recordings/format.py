@@ -50,7 +50,7 @@ class RecordedCall(_Strict):
     """Something that a run asked of the outside, and what it got."""
 
     kind: Literal["tool", "child", "question", "signal", "publish"] = "tool"
-    name: str
+    name: str = Field(min_length=1)
     arguments: dict[str, Any] = {}
     step: int = 0
     """Calls of one step were made together, so their order means nothing."""
@@ -68,7 +68,7 @@ class RecordedCall(_Strict):
     def __str__(self) -> str:
         pairs = (f"{name}={json.dumps(each, ensure_ascii=False)}" for name, each in self.arguments.items())
         lead = "signal " if self.kind == "signal" else "publish " if self.kind == "publish" else ""
-        marks = [each.outcome for each in self.approvals] or ["refused"] * self.refused
+        marks: list[str] = [each.outcome for each in self.approvals] or ["refused"] * self.refused
         return f"{lead}{self.name}({', '.join(pairs)})" + (f" [{', '.join(marks)}]" if marks else "")
 
 
@@ -194,10 +194,12 @@ class Recording(RecordedRun):
     @classmethod
     def _from_data(cls, data: Any) -> "Recording":
         if not isinstance(data, dict) or "format" not in data:
-            raise InvalidInput('is no object with a "format". Make one with `perdure record`, a run to a file.')
-        if data["format"] != FORMAT:
             raise InvalidInput(
-                f"has the format {data['format']!r:.20}, and this release reads {FORMAT}. Record the run again."
+                'is no object with a "format". Make one with `perdure record`, a run to a file.'
+            )
+        if isinstance(data["format"], int) and data["format"] != FORMAT:
+            raise InvalidInput(
+                f"has the format {data['format']!r:.20}, and this release reads {FORMAT}. Record it again."
             )
         try:
             return cls.model_validate(data)
@@ -223,8 +225,9 @@ def _parsed(path: Path) -> Any:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"is not UTF-8, at line {line}. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 12].partition("\n")[0] or "an end"
         raise InvalidInput(
-            f"is not JSON, at line {error.lineno}, column {error.colno}: {error.msg}. "
+            f"is not JSON, at line {error.lineno}, column {error.colno}, where it has {found!r}. "
             "JSON has straight double quotes, no comments, and no comma after the last item."
         ) from None
     except InvalidInput:

@@ -40,7 +40,9 @@ def restored(recorded: Sequence[RecordedMessage], codec: ObjectCodec) -> Iterato
         id = f"earlier/{number}"
         parts = input_parts(unpacked(each.content, codec), codec)
         if (each.role == "tool") != bool(waiting):
-            raise InvalidInput(f"At earlier.{number}, each call needs one tool message, right after its reply.")
+            raise InvalidInput(
+                f"At earlier.{number}, each call needs one tool message, right after its reply."
+            )
         if each.role == "tool":
             call = waiting.pop(0)
             yield ChatMessage("tool", (ToolResult(call.id, call.name, parts, each.is_error),), id)

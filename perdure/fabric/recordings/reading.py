@@ -78,7 +78,9 @@ def _recording(readers: list["_RunReader"], packer: Packer) -> Recording:
     root, *children = readers
     start = root.start
     if "fork" in start:
-        raise InvalidInput(f"Run {root.record.id} is a fork's copy of messages. Record a run that follows it.")
+        raise InvalidInput(
+            f"Run {root.record.id} is a fork's copy of messages. Record a run that follows it."
+        )
     caller = start["caller"]
     return Recording(
         **vars(root.run),
@@ -204,7 +206,9 @@ class _RunReader:
                 self.run.steps += 1
                 self._remember(data.get("memory", {}))
                 calls = [each for each in data["blocks"] if isinstance(each, ToolUse)]
-                self._asked |= {call_key(data["step"], n): each.arguments or {} for n, each in enumerate(calls)}
+                self._asked |= {
+                    call_key(data["step"], n): each.arguments or {} for n, each in enumerate(calls)
+                }
             case Kind.REQUEST_OPENED if data["kind"] != RequestKind.DOUBT:
                 if data["kind"] == RequestKind.QUESTION:
                     self._call(key, "question", "ask", {"question": data["prompt"]})
@@ -261,7 +265,11 @@ class _RunReader:
         return self.record.id, self._base, key
 
     def _call(
-        self, key: str, kind: Literal["tool", "child", "question", "signal", "publish"], name: str, given: Data
+        self,
+        key: str,
+        kind: Literal["tool", "child", "question", "signal", "publish"],
+        name: str,
+        given: Data,
     ) -> RecordedCall:
         """The call with this key, which its first event makes."""
         if key not in self._calls:
@@ -272,7 +280,7 @@ class _RunReader:
             arguments = self._arguments.get(self._id(key))
             call = RecordedCall(
                 kind=kind,
-                name=name,
+                name=name or "?",  # a model may call a tool with no name
                 arguments=self._packer.arguments(given) if arguments is None else arguments,
                 step=self._step,
                 answered=False,

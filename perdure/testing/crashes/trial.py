@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.fabric.manual_clock import ManualClock
 from perdure.fabric.run import MAX_LISTED, Run
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.states import UNFINISHED
@@ -18,7 +19,6 @@ from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import Status
-from perdure.fabric.manual_clock import ManualClock
 from perdure.testing.crashes.crash_points import CrashPoints
 from perdure.testing.crashes.person import SimulatedPerson
 from perdure.testing.settling import settle

@@ -12,6 +12,7 @@ import pytest
 import perdure
 from perdure import Caller, Conflict, NotAllowed, RunCancelled, RunFailed
 from perdure.serving import Gateway, Identity, Unauthenticated
+from perdure.testing import evaluate, record
 from tests.release.format_1 import app
 from tests.support.services import new_database
 from tests.support.waiting import eventually
@@ -106,6 +107,8 @@ async def test_what_was_stored_is_read_and_every_run_finishes(url, recorded):
         await finish(rt)
         await check_what_agents_kept(rt)
         await check_chains(rt)
+        cases = [await record(await rt.get(id)) for id in ("parent", "doubt", "signal", "steered", "forked")]
+    (await evaluate(perdure.App(agents=app.AGENTS), cases)).assert_ok()
     check_effects({tuple(each) for each in recorded["effects"]}, effects)
 
 

@@ -65,7 +65,9 @@ async def decision(effect: BaseEffect, recorded: RecordedAnswers, request: Reque
     return decided
 
 
-def _answer(effect: BaseEffect, recorded: RecordedAnswers, request: RequestOpened) -> tuple[Data | None, float]:
+def _answer(
+    effect: BaseEffect, recorded: RecordedAnswers, request: RequestOpened
+) -> tuple[Data | None, float]:
     answer = recorded.choose(effect.log, effect.key, "question", "ask", {"question": request["prompt"]})
     call = answer.call
     # It is asked again only if the recorded answer no longer fits its type.
@@ -74,7 +76,9 @@ def _answer(effect: BaseEffect, recorded: RecordedAnswers, request: RequestOpene
     return {"outcome": "answered", "value": recorded.value(call.result), **_AS_OWNER}, call.seconds
 
 
-def _approval(effect: BaseEffect, recorded: RecordedAnswers, request: RequestOpened) -> tuple[Data | None, float]:
+def _approval(
+    effect: BaseEffect, recorded: RecordedAnswers, request: RequestOpened
+) -> tuple[Data | None, float]:
     answer = recorded.answer(effect.log, effect.key)
     place = answer.place_of(request["id"])
     if answer.call is None or place >= len(answer.call.approvals):

@@ -15,13 +15,13 @@ from perdure.fabric.internals import Check, Difference, record_run
 from perdure.infrastructure import serving_factory
 from perdure.infrastructure.serving_factory import App, load
 from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
 from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import load_agents, load_app, load_function, load_neighbours
 from perdure.serving.cli.options import Json, Tenant, Url
 from perdure.serving.cli.terminal import err, out
-from perdure.kernel.core.identity import DEFAULT_TENANT
 
 
 def record(
@@ -83,7 +83,9 @@ def eval(
     ] = None,
     check: Annotated[
         str | None,
-        typer.Option("--check", metavar="FILE:FUNCTION", help="Judges each case. By default none may differ."),
+        typer.Option(
+            "--check", metavar="FILE:FUNCTION", help="Judges each case. By default none may differ."
+        ),
     ] = None,
     ignore: Annotated[
         list[Difference] | None,
