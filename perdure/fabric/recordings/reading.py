@@ -77,10 +77,6 @@ async def of_tree(
 def _recording(readers: list["_RunReader"], packer: Packer) -> Recording:
     root, *children = readers
     start = root.start
-    if "fork" in start:
-        raise InvalidInput(
-            f"Run {root.record.id} is a fork's copy of messages. Record a run that follows it."
-        )
     caller = start["caller"]
     return Recording(
         **vars(root.run),
@@ -95,6 +91,16 @@ def _recording(readers: list["_RunReader"], packer: Packer) -> Recording:
         topic=packer.text(start["topic"]) if "topic" in start else None,
         children=[each.run for each in children],
     )
+
+
+def _check_is_whole(run: RunRecord, start: Data) -> None:
+    """The log of a fork or a rewind begins with copies, which leave out what was asked and decided."""
+    if "fork" in start:
+        raise InvalidInput(f"Run {run.id} is a fork's copy of messages. Record a run that follows it.")
+    if "rewind" in start:
+        raise InvalidInput(
+            f"Run {run.id} is a rewind, whose log has only part of the case. Record {start['rewind']['of']}."
+        )
 
 
 def _between(began: float, ended: float, deadline: float | None = None) -> float:
@@ -167,6 +173,7 @@ class _RunReader:
         packer = self._packer
         match event.kind:
             case Kind.RUN_STARTED:
+                _check_is_whole(self.record, data)
                 self.start = data
                 self.began = max(event.at, data.get("not_before", 0))
                 run.input = packer.value(data["input"])
@@ -305,7 +312,8 @@ class _RunReader:
         data = event.data
         failed = event.kind != Kind.TOOL_COMPLETED
         if key not in self._calls or not failed:
-            self._call(key, "tool", data["tool"], self._asked.get(key, {})).refused = failed
+            given = data.get("arguments", self._asked.get(key, {}))
+            self._call(key, "tool", data["tool"], given).refused = failed
         if failed and data.get("closed"):
             self._open.discard(key)
             return
