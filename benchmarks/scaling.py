@@ -206,6 +206,22 @@ async def filters(size: int, postgres: str) -> Costs:
         return await reading(url, sql, find, worker=False)
 
 
+async def search(size: int, postgres: str) -> Costs:
+    """The oldest run is found by metadata and by its caller, among runs that share one entry with it."""
+
+    async def find(rt: perdure.Runtime) -> None:
+        assert len(await rt.runs(metadata={"claim": "C-1"})) == 1
+        assert len(await rt.runs(metadata={"line": "car", "claim": "C-1"})) == 1
+        assert len(await rt.runs(metadata={"line": "car"}, caller="ann")) == 1
+
+    async with database(postgres) as (url, sql):
+        async with perdure.connect(url, worker=False) as rt:
+            await rt.start("job", caller=perdure.Caller("ann"), metadata={"line": "car", "claim": "C-1"})
+        await start_jobs(url, size, metadata={"line": "car", "claim": "C-2"})
+        await sql.execute("ANALYZE")
+        return await reading(url, sql, find, worker=False)
+
+
 async def chain(size: int, postgres: str) -> Costs:
     """Each run has a budget, and starts the next one detached."""
     async with perdure.connect("memory://", agents=AGENTS) as rt:
@@ -217,7 +233,7 @@ async def chain(size: int, postgres: str) -> Costs:
 
 
 IN_MEMORY = [stream, idle, chain]
-ON_POSTGRES = [burst, backlog, due, filters]
+ON_POSTGRES = [burst, backlog, due, filters, search]
 
 
 def main() -> int:

@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from perdure.agents.router import Router, Score
     from perdure.agents.tool import tool
     from perdure.agents.workflow import Workflow, workflow
+    from perdure.fabric.commands.bulk import Batch
     from perdure.fabric.commands.schedules import Overlap, Schedule
     from perdure.fabric.commands.settle import Request
     from perdure.fabric.run import Run, RunState, UnreadMessage
     from perdure.fabric.runtime import Runtime
     from perdure.fabric.views.audit import Finding, Verification
+    from perdure.fabric.views.briefing import Briefing
     from perdure.fabric.views.stats import Stats
     from perdure.infrastructure.serving_factory import App, Settings, connect, enqueue, run
     from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
@@ -62,6 +64,8 @@ __all__ = [
     "App",
     "Approval",
     "Augment",
+    "Batch",
+    "Briefing",
     "Budget",
     "Busy",
     "Caller",

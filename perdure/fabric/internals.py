@@ -9,8 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from perdure.fabric.commands import schedules
+from perdure.fabric.commands import finding, schedules
+from perdure.fabric.commands.bulk import MAX_BATCH, MAX_RATE, MIN_RATE, RATE, Batch, BatchOptions
 from perdure.fabric.commands.entitlement import is_addressee
+from perdure.fabric.commands.filters import RunFilters, checked
 from perdure.fabric.commands.origin import Origin, is_live, member_key, store_members
 from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
 from perdure.fabric.commands.restoring import hold_unfinished_runs
@@ -31,8 +33,9 @@ from perdure.fabric.runtime import Runtime
 from perdure.fabric.storage.hints import WakeFlag
 from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger, new_id
-from perdure.fabric.storage.subjects import SIGNAL, STEER
+from perdure.fabric.storage.subjects import SIGNAL
 from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
+from perdure.fabric.views import dead_letters
 from perdure.fabric.views.fleet import STRANDED, Fleet, diverged_runs, survey
 from perdure.fabric.views.replay_check import ReplayReport, check_unfinished
 from perdure.fabric.views.stats import Figure, Stats
@@ -45,12 +48,17 @@ __all__ = [
     "COST",
     "DELIVERY_SHELF",
     "DOWNTIME",
+    "MAX_BATCH",
+    "MAX_RATE",
     "MEASURES",
+    "MIN_RATE",
+    "RATE",
     "SIGNAL",
-    "STEER",
     "STRANDED",
     "TOKEN_SHELF",
     "AgentRef",
+    "Batch",
+    "BatchOptions",
     "Check",
     "Data",
     "Difference",
@@ -63,6 +71,7 @@ __all__ = [
     "Recording",
     "ReplayReport",
     "Request",
+    "RunFilters",
     "RuntimeInternals",
     "Schedule",
     "Stats",
@@ -71,6 +80,7 @@ __all__ = [
     "agent_name",
     "call_key",
     "check_is_no_childs",
+    "dead_letters",
     "diverged_runs",
     "hold_unfinished_runs",
     "is_addressee",
@@ -139,6 +149,13 @@ class RuntimeInternals:
 
     async def runs(self, **filters: Any) -> Sequence[RunRecord]:
         return await self._store.runs.find(self._tenant, **filters)
+
+    async def find(
+        self, filters: RunFilters, prefix: str | None, after: str | None, limit: int
+    ) -> Sequence[RunRecord]:
+        """As `Runtime.runs`. With a `prefix`, only the roots whose thread begins with it."""
+        wanted = replace(checked(self._store, filters), prefix=prefix)
+        return await finding.find(self._store, self._tenant, wanted, after, limit)
 
     async def state(self, run: RunRecord) -> RunState:
         return await state_of(self._services, run)

@@ -11,8 +11,10 @@ from typing_extensions import TypeForm, TypeVar
 from perdure.agents import extensions
 from perdure.agents.registry import check_is_registered
 from perdure.fabric.commands import (
+    bulk,
     control,
     erasing,
+    finding,
     forgetting,
     forking,
     ownership,
@@ -23,6 +25,8 @@ from perdure.fabric.commands import (
 )
 from perdure.fabric.commands.access import Access
 from perdure.fabric.commands.admission import Admission
+from perdure.fabric.commands.bulk import Batch, BatchOptions
+from perdure.fabric.commands.filters import RunFilters, checked
 from perdure.fabric.commands.ownership import Privacy
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request
@@ -33,8 +37,8 @@ from perdure.fabric.policy_record import required_policies
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
 from perdure.fabric.services import Services
 from perdure.fabric.storage.store import Data, new_id
-from perdure.fabric.storage.subjects import SIGNAL, STEER
-from perdure.fabric.views import audit, stats
+from perdure.fabric.views import audit, briefing, dead_letters, stats
+from perdure.fabric.views.briefing import Briefing
 from perdure.fabric.views.stats import Stats
 from perdure.fabric.workers.shutdown import until_told_to_stop
 from perdure.fabric.workers.worker import Worker
@@ -192,22 +196,53 @@ class Runtime:
         status: Status | str | None = None,
         agent: AgentRef | None = None,
         thread: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        caller: Caller | str | None = None,
+        code: str | None = None,
+        since: datetime | Duration | None = None,
+        until: datetime | Duration | None = None,
+        parent: str | None = None,
+        roots: bool = False,
         limit: int = 100,
         after: str | None = None,
     ) -> list[RunState]:
-        """Newest first. For the next page, give the last id as `after`."""
+        """The runs that pass every filter, newest first. For the next page, give the last id as `after`.
+
+        `since` and `until` bound the time at which a run was started. A duration counts back from now.
+        """
         if agent is None or thread is None:
             self._access.require_owner("list runs without agent= and thread=")
         elif self._access.user:
             await self._address(agent, thread)
-        filters: dict[str, Any] = {
-            "statuses": None if status is None else {choice(Status, status, "status")},
-            "agent": None if agent is None else agent_name(agent),
-            **_names(thread=thread, after=after),
-            "limit": whole(limit, "limit", 1, MAX_LISTED),
-        }
-        runs = await self._store.runs.find(self._tenant, **filters)
+        given = RunFilters(status=status, agent=agent, thread=thread, metadata=metadata, caller=caller)
+        given |= RunFilters(code=code, since=since, until=until, parent=parent, roots=roots)
+        wanted = checked(self._store, given)
+        limit = whole(limit, "limit", 1, MAX_LISTED)
+        runs = await finding.find(self._store, self._tenant, wanted, _names(after=after).get("after"), limit)
         return [await state_of(self._services, run) for run in runs]
+
+    async def resume_all(self, **options: Unpack[BatchOptions]) -> Batch:
+        """Resume the failed and blocked runs that pass the filters of `runs`, at most `rate` a second.
+
+        `dry_run` changes nothing. `progress` is called with the number of runs done, and the total.
+        """
+        self._access.require_owner("resume runs by a filter")
+
+        async def resume(id: str) -> None:
+            await (await self.get(id)).resume()
+
+        return await bulk.apply(self._store, self._tenant, bulk.RESUME, resume, options)
+
+    async def cancel_all(
+        self, reason: str = "", *, force: bool = False, **options: Unpack[BatchOptions]
+    ) -> Batch:
+        """Cancel the unfinished runs that pass the filters of `runs`. It has the options of `resume_all`."""
+        self._access.require_owner("cancel runs by a filter")
+
+        async def cancel(id: str) -> None:
+            await (await self.get(id)).cancel(reason, force=force)
+
+        return await bulk.apply(self._store, self._tenant, bulk.CANCEL, cancel, options)
 
     async def requests(
         self,
@@ -236,6 +271,10 @@ class Runtime:
             filters |= _names(to=to)
             return await settle.find(self._store, self._tenant, **filters)
         return await settle.addressed_to(to, self._store, self._tenant, **filters)
+
+    async def briefing(self, id: str, *, by: Caller | None = None) -> Briefing:
+        """An open request with its root's input and conversation, for whoever may settle it."""
+        return await briefing.read(self._store, self._tenant, id, self._access.identify(by, "by"))
 
     async def approve(
         self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
@@ -366,11 +405,14 @@ class Runtime:
     async def dead_letters(
         self, *, limit: int = 100, after: UnreadMessage | None = None
     ) -> list[UnreadMessage]:
-        """The signals and steering that ended runs never read. `after` is the last of the page before."""
+        """Signals of the wrong type, and the signals and steering that ended runs never read.
+
+        `after` is the last of the page before.
+        """
         self._access.require_owner("list dead letters")
         position = (after.run_id, after.number) if after else ("", 0)
         limit = whole(limit, "limit", 1, MAX_LISTED)
-        dead = await self._store.inbox.dead(self._tenant, (SIGNAL, STEER), position, limit)
+        dead = await dead_letters.find(self._store, self._tenant, position, limit)
         return [UnreadMessage.of(each, self._store.codec) for each in dead]
 
     async def schedule(

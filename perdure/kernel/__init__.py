@@ -67,6 +67,7 @@ from perdure.kernel.runtime.backend import (
     Transaction,
     Transactional,
 )
+from perdure.kernel.runtime.catalog import Catalog, Facet
 from perdure.kernel.runtime.commit import (
     Commit,
     Fence,
@@ -110,6 +111,7 @@ __all__ = [
     "Busy",
     "Caller",
     "CancellationToken",
+    "Catalog",
     "Charge",
     "ChatMessage",
     "Child",
@@ -137,6 +139,7 @@ __all__ = [
     "EventKind",
     "EventLog",
     "Excess",
+    "Facet",
     "Fence",
     "File",
     "FollowGraph",

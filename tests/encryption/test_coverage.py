@@ -35,8 +35,8 @@ RECORDS = {
     "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children "
     "overlooked",
     "Overlooked": "prefix but",
-    "NewRun": "lineage agent thread *first attribution",
-    "Attribution": "caller others budgets",
+    "NewRun": "lineage agent thread *first *attribution",
+    "Attribution": "caller others budgets *tags",
     "Settlement": "request_id *outcome",
     "Transition": "*reason passed_by code",
     "Entry": "kind *data *link",
@@ -64,7 +64,7 @@ RECORDS = {
 
 COLUMNS = {
     "runs": "tenant id agent thread lineage status *reason worker last_commit caller passed_by code",
-    "run_links": "tenant run_id kind name",
+    "run_links": "tenant run_id kind *name",
     "events": "tenant run_id kind *data *link",
     "inbox": "tenant agent thread id run_id subject *data",
     "requests": "tenant id lineage kind addressee *data *outcome",
@@ -84,7 +84,6 @@ COLUMNS = {
 FORWARDED = {
     "follows": "follow unfollow followers",
     "meter": "add read length",
-    "erasure": "runs_of unattributed attribute tombstoned tenants clear scrub sweep",
 }
 """The members of a backend that are not wrapped, with their methods."""
 

@@ -9,6 +9,8 @@ import pytest
 import perdure
 from perdure import ConfigError, Context, ToolContext, tool, workflow
 from perdure.capabilities import Knowledge
+from perdure.fabric.storage.tags import tags_of
+from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.serving_factory import copy_database, load_settings
 from perdure.kernel import Edge, GraphStore, KeyRequired, Memory, Namespace, Passage
 from perdure.testing import ScriptedModel, call
@@ -176,3 +178,21 @@ async def test_the_copy_of_a_sealed_file_is_sealed(site):
     async with site.connect(OLD) as rt:
         await markers.check_readable(rt, MARKER, ALICE)
     assert await site.leaks() == []
+
+
+async def test_runs_are_found_by_metadata_under_every_key_and_no_guess_can_be_checked(site):
+    [guess] = tags_of({"claim": 7}, JsonCodec(1000))
+
+    async def start(key):
+        async with site.client(key) as rt:
+            await rt.start("chat", "hi", metadata={"claim": 7, "kind": "car"})
+            return len(await rt.runs(metadata={"claim": 7, "kind": "car"}))
+
+    assert await start(None) == 1
+    assert await site.leaks(guess)
+    assert await start(OLD) == 2
+    async with site.client(f"{NEW},{OLD}") as early:
+        await site.rekey(f"{NEW},{OLD}")
+        assert len(await early.runs(metadata={"claim": 7})) == 2
+    assert await start(NEW) == 3
+    assert not await site.leaks(guess)

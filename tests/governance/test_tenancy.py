@@ -38,6 +38,9 @@ wirer = Agent("wirer", model=ScriptedModel([call("wire")]), tools=[wire])
 RUNTIME = {
     "get": (lambda rt, its: rt.get(its.done.id), RunNotFound),
     "runs": (lambda rt, its: rt.runs(), []),
+    "resume_all": (lambda rt, its: rt.resume_all(), perdure.Batch((), {}, False, None)),
+    "cancel_all": (lambda rt, its: rt.cancel_all(caller="owner"), perdure.Batch((), {}, False, None)),
+    "briefing": (lambda rt, its: rt.briefing(its.approval), RequestNotFound),
     "requests": (lambda rt, its: rt.requests(), []),
     "approve": (lambda rt, its: rt.approve(its.approval), RequestNotFound),
     "deny": (lambda rt, its: rt.deny(its.approval), RequestNotFound),

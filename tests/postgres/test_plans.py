@@ -1,9 +1,15 @@
 """With 100,000 parked runs in the table, the queries that matter read a few rows, through their indexes."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 import perdure
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.storage.tags import tags_of
+from perdure.infrastructure.codec import JsonCodec
 from perdure.infrastructure.postgres import commit_encoding
+from perdure.infrastructure.postgres.database import Pool
 from perdure.infrastructure.postgres.readers import HISTORY, PostgresSupervisor
 from perdure.kernel import Commit, Entry, Fence, NewRun, Status, Transition
 from perdure.kernel.runtime.records import FORMAT
@@ -271,3 +277,51 @@ async def test_listing_the_tenants_reads_one_run_of_each(url, sql):
     found, scanned = await reads(sql, listing)
     assert [row[0] for row in found] == ["acme", "default"]
     assert sum(scanned.values()) < 10
+
+
+TAGGED = """
+    INSERT INTO perdure.run_links
+    SELECT tenant, id, 'tag', tag, created_at FROM perdure.runs, unnest(ARRAY['{common}', md5(id)]) tag
+    WHERE id LIKE 'order-%' ON CONFLICT DO NOTHING;
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("analysed", ["one run", "each size"])
+async def test_a_search_reads_no_more_among_ten_times_the_runs(url, sql, analysed, monkeypatch):
+    """With 1,000 runs and then 10,000, which all share one entry of metadata with the one that is wanted."""
+
+    async def counted(self, statement, *arguments):
+        found, scanned = await reads(sql, statement, *arguments)
+        counts[-1] += sum(scanned.values())
+        return found
+
+    searches = [
+        {"metadata": {"claim": 7}},
+        {"metadata": {"line": "car"}},
+        {"metadata": {"line": "car", "claim": 7}, "agent": "job"},
+        {"metadata": {"line": "car"}, "caller": "ann"},
+        {"code": "error", "since": datetime.fromtimestamp(0, UTC)},
+        {"until": datetime.fromtimestamp(200, UTC), "status": "failed"},
+        {"parent": "order-0000001"},
+        {"roots": True},
+    ]
+    [common] = tags_of({"line": "car"}, JsonCodec(1000))
+    counts = []
+    async with perdure.connect(url, worker=False) as rt:
+        await rt.start("job", id="wanted", caller=perdure.Caller("ann"), metadata={"line": "car", "claim": 7})
+        await sql.execute("""ALTER TABLE perdure.runs SET (autovacuum_enabled = off);
+            ALTER TABLE perdure.runs ALTER code SET DEFAULT 'error';
+            ALTER TABLE perdure.run_links SET (autovacuum_enabled = off); ANALYZE""")
+        children = runs(501, 1000, "failed", lineage="ARRAY['order-0000001', id]")
+        more = runs(1001, 10_000, "failed", lineage="ARRAY['order-0000002', id]")
+        for statement in (runs(1, 500, "failed") + children, more):
+            await sql.execute(statement + TAGGED.format(common=common))
+            await sql.execute("VACUUM ANALYZE" if analysed == "each size" else "SELECT")
+            with monkeypatch.context() as patch:
+                patch.setattr(Pool, "rows", counted)
+                for filters in searches:
+                    counts.append(0)
+                    assert await RuntimeInternals(rt).find(filters, None, None, 10), filters
+    small, large = counts[: len(searches)], counts[len(searches) :]
+    assert all(0 < many <= few + 20 < 500 for few, many in zip(small, large, strict=True)), counts

@@ -48,6 +48,8 @@ def attempts(prefix, approval, question, doubt):
         **dict.fromkeys(["runs.cancel", "runs.resume"], (run, 404, 404)),
         "runs.record": (run, 403, 404),
         "runs.signal": ({**run, "name": "more"}, 404, 404),
+        **dict.fromkeys(["runs.resume_all", "runs.cancel_all"], ({"caller": "alice"}, 403, 200)),
+        "requests.get": ({"id": approval}, 404, 404),
         "threads.list": ({}, 200, 200),
         "threads.history": (thread, 200, 200),
         "threads.fork": ({**thread, "at": prefix + "chat/input", "to": "copy"}, 422, 422),

@@ -9,7 +9,7 @@ from tests.simulation.loop import PROCESS
 
 LEASE = 1
 PORTS = ["events", "journal", "inbox", "history", "runs", "requests", "blobs", "follows", "meter", "register"]
-PORTS += ["erasure"]
+PORTS += ["erasure", "catalog"]
 DELAYS = [0, 0, 0, 0, 0.001, 0.004, 0.02, 0.1]
 WORKER_FAULTS = ["death", "death", "pause", "pause", "partition", "shutdown"]
 

@@ -7,7 +7,8 @@ from perdure.fabric.commands import steering
 from perdure.fabric.log import history
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.history import HistoryItem
-from perdure.fabric.storage.store import Store
+from perdure.fabric.storage.store import Store, logger
+from perdure.fabric.storage.tags import tags_of
 from perdure.kernel.core.errors import Conflict, RunNotFound
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.erasure import Attribution
@@ -17,17 +18,23 @@ PAGE = 500
 """The runs whose attribution is stored in one transaction, which keeps that transaction short."""
 
 
-async def fill_in(store: Store, tenant: str, *, unfinished_only: bool = False) -> None:
-    """Work out the callers of the runs that have none recorded. The backend keeps them, so each run is read
-    once.
+async def fill_in(
+    store: Store, tenant: str, *, unfinished_only: bool = False, past_damage: bool = False
+) -> None:
+    """Work out the callers and tags of the runs that have no caller recorded. The backend keeps them, so each
+    run is read once.
     """
     erasure = store.erasure
     after = ""
     if erasure is None:
         return
     # A run may just have been erased. A damaged one stops `forget`, and `delete` is the way out.
-    passed_over = (RunNotFound, Conflict) if unfinished_only else (RunNotFound,)
+    passed_over = (RunNotFound, Conflict) if unfinished_only or past_damage else (RunNotFound,)
     while ids := await erasure.unattributed(tenant, unfinished_only, after, PAGE):
+        if len(ids) == PAGE and not after:
+            logger.warning(
+                "Indexing the runs that an earlier release stored for %s. This is done once.", tenant
+            )
         found: dict[str, Attribution] = {}
         for run_id in ids:
             with suppress(*passed_over):
@@ -44,7 +51,8 @@ async def _read(store: Store, run: RunRecord) -> Attribution:
     if "fork" in start:
         copies = [each async for each in history.backwards(store, run.address, run.turn + 1)]
         others |= await callers_in(store, run.address, copies[::-1])
-    return Attribution(start["caller"]["id"], tuple(sorted(others)), tuple(start.get("limits", ())))
+    tags = tags_of(start["metadata"], store.codec)
+    return Attribution(start["caller"]["id"], tuple(sorted(others)), tuple(start.get("limits", ())), tags)
 
 
 async def callers_in(store: Store, thread: AgentId, items: Sequence[HistoryItem]) -> set[str]:

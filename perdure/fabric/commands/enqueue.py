@@ -49,7 +49,11 @@ class Enqueued:
         tenant = checked_name(tenant, "The tenant")
         first = chain.hasher(tenant, self._asked.id).entry_after(b"", 1, Kind.RUN_STARTED, now, inline, True)
         self.commit = Commit(
-            id=new_id(), tenant=tenant, run_id=self._asked.id, at=now, start=(self._asked.new_run(first),)
+            id=new_id(),
+            tenant=tenant,
+            run_id=self._asked.id,
+            at=now,
+            start=(self._asked.new_run(first, self._codec),),
         )
 
     def run_id(self, existing: Sequence[Any] | None) -> str:

@@ -102,4 +102,6 @@ def _up_to(at: str, items: list[HistoryItem], source: AgentId) -> list[HistoryIt
 
 def _copy(number: int, item: HistoryItem) -> MessageCopied:
     fields = cast(MessageCopied, {name: item.data[name] for name in _COPIED_FIELDS if name in item.data})
+    if item.message.at:
+        fields["said_at"] = item.message.at.timestamp()
     return {"copy_of": item.kind, "label": f"copy:{number}", **fields}

@@ -109,7 +109,7 @@ async def requests_from(store: Store, tenant: str, records: Sequence[RequestReco
     ]
 
 
-async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -> RequestRecord:
+async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind | None) -> RequestRecord:
     """The request, open or settled. Raises `RequestNotFound`, or `InvalidInput` if it is of another kind."""
     checked_name(request_id, "The request's id")
     record = await store.requests.get(tenant, request_id)
@@ -119,7 +119,7 @@ async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind) -
             "Check the URL (--url) and the tenant. "
             f"`{command('requests', tenant=tenant)}` lists the open ones."
         )
-    if record.kind is not kind:
+    if kind and record.kind is not kind:
         advice = settling_command(record.kind, request_id, tenant)
         raise InvalidInput(f"Request {request_id} is of the kind {record.kind}, not {kind}. Use: {advice}.")
     return record

@@ -22,6 +22,7 @@ from perdure.fabric.log.changes import Changes
 from perdure.fabric.log.events import RunStarted, Steering
 from perdure.fabric.storage.store import Store, new_id
 from perdure.fabric.storage.subjects import STEER
+from perdure.fabric.storage.tags import tags_of
 from perdure.kernel.agent.bounds import Budget, Supervision
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.agent.starting import Busy, StartOptions
@@ -75,8 +76,10 @@ class Start:
             return asked.validated(agent.fix(stored, codec), codec.digest(stored))
         return asked
 
-    def new_run(self, first: Entry) -> NewRun:
+    def new_run(self, first: Entry, codec: ObjectCodec) -> NewRun:
         thread = self.thread or new_id("thr_")
+        budgets = tuple(self.data.get("limits", ()))
+        tags = tags_of(self.data["metadata"], codec)
         return NewRun(
             (self.id,),
             self.agent,
@@ -86,7 +89,7 @@ class Start:
             not_before=self.data.get("not_before"),
             alone=self.busy in (Busy.REJECT, Busy.STEER),
             fresh=self.thread is None,
-            attribution=Attribution(self.data["caller"].id, budgets=tuple(self.data.get("limits", ()))),
+            attribution=Attribution(self.data["caller"].id, budgets=budgets, tags=tags),
         )
 
     def check_repeats(
@@ -244,7 +247,7 @@ async def _start(store: Store, tenant: str, asked: Start) -> Started:
     while True:
         if asked.busy is Busy.STEER and (steered := await steer(store, tenant, asked)):
             return steered
-        new = asked.new_run(await first_event(store, tenant, asked))
+        new = asked.new_run(await first_event(store, tenant, asked), store.codec)
         verdict = await store.send(
             tenant, asked.id, start=(new,), close=making_way.close, deliver=making_way.deliver
         )

@@ -224,6 +224,8 @@ class MessageCopied(TypedDict, total=False):
     """In a fork: those fields of the original event of which its message is made."""
 
     copy_of: str
+    said_at: float
+    """The time of the original."""
     label: str
     input: Any
     caller: Flattened

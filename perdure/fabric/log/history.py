@@ -7,7 +7,8 @@ request needs them only back to the last summary, so its cost does not grow with
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
@@ -91,7 +92,10 @@ async def backwards(
     *,
     whole: bool = False,
 ) -> AsyncGenerator[HistoryItem, None]:
-    """The messages of the runs before that turn, newest first. If `whole`, also context and summaries."""
+    """The messages of the runs before that turn, newest first, with their times.
+
+    If `whole` they are for a prompt, which has context and summaries too, and no times.
+    """
     position = None if before_turn is None else (before_turn, 0)
     results: dict[str, HistoryItem] = {}
     context: list[HistoryItem] = []
@@ -103,7 +107,10 @@ async def backwards(
                 continue
             data = await store.data(thread.tenant, item.run_id, item.entry)
             kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
-            current = HistoryItem(message(item.run_id, kind, data, store.codec), kind, data)
+            said = message(item.run_id, kind, data, store.codec)
+            if not whole:
+                said = replace(said, at=datetime.fromtimestamp(data.get("said_at", item.entry.at), UTC))
+            current = HistoryItem(said, kind, data)
             if current.message.role == "tool":
                 # Results are logged as they come, and shown in the order of the calls.
                 results.setdefault(data["call_id"], current)

@@ -31,6 +31,7 @@ from perdure.kernel.runtime.backend import (
     Scheduler,
     Supervisor,
 )
+from perdure.kernel.runtime.catalog import Catalog
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.erasure import Erasure, tombstone
 from perdure.kernel.runtime.meter import Meter
@@ -136,6 +137,13 @@ class Store:
                 "Implement perdure.kernel.Erasure, or use a built-in backend."
             )
         return self.erasure
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """None if the backend lacks this optional member."""
+        if getattr(self.backend, "catalog", None) is None:
+            return None
+        return cast(Catalog, _Retrying(self, "catalog"))
 
     async def database_time(self) -> float:
         """The time from which a record's `due` must be counted."""

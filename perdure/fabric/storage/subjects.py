@@ -8,6 +8,8 @@ STEER = erasure.STEER
 SIGNAL = "signal:"
 CHILD = "child:"
 """The last two are followed by the signal's name, or the child's id."""
+SKIPPED = "skipped:"
+"""Followed by a signal's name. A run sends itself a signal of the wrong type again, to be a dead letter."""
 ENDED = "ended:"
 """Followed by a doubt's id: that attempt is over, and its outcome is unknown."""
 RESTORED = "restored"

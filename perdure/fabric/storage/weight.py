@@ -20,7 +20,8 @@ FULL_TRANSACTION = 2 * FULL_COMMIT
 
 
 def of_start(run: NewRun) -> int:
-    return NEW_RUN + len(run.first.data)
+    tags = len(run.attribution.tags) if run.attribution else 0
+    return NEW_RUN + ROW * tags + len(run.first.data)
 
 
 def of_commit(commit: Commit) -> int:

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from perdure.infrastructure.encryption import records, stores
 from perdure.infrastructure.encryption.blobs import SealedBlobStore
+from perdure.infrastructure.encryption.catalog import SealedCatalog, SealedErasure
 from perdure.infrastructure.encryption.cipher import Damaged
 from perdure.infrastructure.encryption.hints import SealedNotifier
 from perdure.infrastructure.encryption.keyring import LiveKeyring
@@ -58,6 +59,10 @@ class SealedBackend:
         self.scheduler = SealedScheduler(inner.scheduler, keyring)
         self.blobs = SealedBlobStore(inner.blobs, keyring)
         self.register = SealedRegister(inner.register, keyring)
+        erasure = getattr(inner, "erasure", None)
+        self.erasure = erasure and SealedErasure(erasure, keyring)
+        catalog = getattr(inner, "catalog", None)
+        self.catalog = catalog and SealedCatalog(catalog, keyring)
         self.stores = stores.openers(getattr(inner, "stores", {}), keyring)
         self.transaction = self._transaction if getattr(inner, "transaction", None) else None
         self.notifier: Notifier = inner.notifier
@@ -68,7 +73,6 @@ class SealedBackend:
         self.follows = inner.follows
         self.meter = inner.meter
         self.erase = inner.erase
-        self.erasure = getattr(inner, "erasure", None)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return await self.live_keyring.write(

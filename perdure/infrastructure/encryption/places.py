@@ -11,6 +11,11 @@ def reason(run_id: str) -> Place:
     return "reason", run_id
 
 
+def tag() -> Place:
+    """One place for all of a tenant's runs, so that equal metadata can be looked up."""
+    return ("tag",)
+
+
 def message(run_id: str, id: str, subject: str) -> Place:
     return "message", run_id, id, subject
 

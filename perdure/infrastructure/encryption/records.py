@@ -7,7 +7,8 @@ from perdure.infrastructure.encryption import places
 from perdure.infrastructure.encryption.cipher import NO_CIPHER, Cipher, Damaged
 from perdure.infrastructure.encryption.keys import Keys
 from perdure.kernel.messaging.message import Message
-from perdure.kernel.runtime.commit import Commit
+from perdure.kernel.runtime.commit import Commit, NewRun
+from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import RequestRecord, RunRecord
 from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.graph import Edge
@@ -23,9 +24,7 @@ def seal_commit(keys: Keys, commit: Commit) -> Commit:
     run_id = commit.run_id
     sealed: dict[str, object] = {}
     if commit.start:
-        sealed["start"] = tuple(
-            replace(new, first=seal_entry(cipher, new.id, new.first)) for new in commit.start
-        )
+        sealed["start"] = tuple(_seal_start(cipher, new) for new in commit.start)
     if commit.events:
         sealed["events"] = tuple([seal_entry(cipher, run_id, entry) for entry in commit.events])
     if commit.open:
@@ -50,6 +49,18 @@ def seal_commit(keys: Keys, commit: Commit) -> Commit:
     for name, set_field in _COMMIT_FIELDS:
         set_field(copy, sealed[name] if name in sealed else getattr(commit, name))
     return copy
+
+
+def _seal_start(cipher: Cipher, new: NewRun) -> NewRun:
+    attribution = new.attribution and seal_attribution(cipher, new.attribution)
+    return replace(new, first=seal_entry(cipher, new.id, new.first), attribution=attribution)
+
+
+def seal_attribution(cipher: Cipher, attribution: Attribution) -> Attribution:
+    """A tag is a bare digest, against which a guess could be checked. Sealing makes it a keyed one."""
+    if not attribution.tags:
+        return attribution
+    return replace(attribution, tags=tuple(cipher.seal_text(tag, places.tag()) for tag in attribution.tags))
 
 
 def seal_entry(cipher: Cipher, run_id: str, entry: Entry) -> Entry:

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from perdure.infrastructure.encryption import places, records
 from perdure.infrastructure.encryption.cipher import Damaged, Place
 from perdure.infrastructure.encryption.keys import Keys
+from perdure.infrastructure.storage.links import TAG
 from perdure.infrastructure.storage.sealing import MARK_LENGTH, NOT_KEYRING
 from perdure.kernel.storage.graph import Edge
 from perdure.kernel.storage.history import Entry
@@ -59,6 +60,10 @@ def _text(keys: Keys, row: Row, column: str, place: Place) -> str:
 
 def _run(keys: Keys, row: Row) -> Row:
     return {"reason": _text(keys, row, "reason", places.reason(row["id"]))}
+
+
+def _tag(keys: Keys, row: Row) -> Row:
+    return {"name": _text(keys, row, "name", places.tag())}
 
 
 def _event(keys: Keys, row: Row) -> Row:
@@ -142,6 +147,7 @@ class Table:
 
 TABLES = (
     Table("runs", "reason", "reason", _run, only="reason <> ''"),
+    Table("run_links", "", "name", _tag, only=f"kind = '{TAG}'"),
     Table("events", "kind data link", "data", _event),
     Table("inbox", "run_id subject data", "data", _message, page=50),
     # An outcome is written after its request's data, so it never has an older mark.

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from perdure.infrastructure.hints import LocalNotifier
+from perdure.infrastructure.in_memory.catalog import InMemoryCatalog
 from perdure.infrastructure.in_memory.erasure import InMemoryErasure
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryMeter, InMemoryRegister
 from perdure.infrastructure.in_memory.sealing import InMemorySealing, contents
@@ -62,6 +63,7 @@ class InMemoryBackend:
             VectorStore: self._open_vectors,
         }
         self.erasure = InMemoryErasure(self._tables, self._clear_stores)
+        self.catalog = InMemoryCatalog(self._tables)
 
     def _open_vectors(self) -> InMemoryVectorStore:
         """The vector store, which is made on first use because it needs numpy."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from perdure.infrastructure.hints import Relay
 from perdure.infrastructure.postgres import commit_encoding, readers, schema
+from perdure.infrastructure.postgres.catalog import PostgresCatalog
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
 from perdure.infrastructure.postgres.hints import HintCipher, NotifyBroadcast
@@ -88,6 +89,7 @@ class PostgresBackend:
         self.sealing = PostgresSealing(pool)
         self.scheduler = PostgresScheduler(pool)
         self.erasure = PostgresErasure(pool)
+        self.catalog = PostgresCatalog(pool)
         self.stores: dict[Any, Callable[[], Any]] = {
             GraphStore: lambda: PostgresGraphStore(pool),
             TaskStore: lambda: PostgresTaskStore(pool),

@@ -71,6 +71,7 @@ class RedisBackend:
         self.files = getattr(cold, "files", RuntimeFiles())
         self.transaction = getattr(cold, "transaction", None)
         self.sealing = getattr(cold, "sealing", None)
+        self.catalog = getattr(cold, "catalog", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         erasure = getattr(cold, "erasure", None)
         self.erasure = erasure and RedisErasure(erasure, self.journal, self._url)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from perdure.infrastructure.hints import LocalNotifier
+from perdure.infrastructure.sqlite.catalog import SqliteCatalog
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.erasure import SqliteErasure
@@ -61,6 +62,7 @@ class SqliteBackend:
         self.register = SqliteRegister(self._reader, self._writer)
         self.sealing = SqliteSealing(self._path, self._reader, self._writer)
         self.erasure = SqliteErasure(self.identity, self._reader, self._writer)
+        self.catalog = SqliteCatalog(self._reader, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {
             GraphStore: lambda: SqliteGraphStore(self._reader, self._writer),

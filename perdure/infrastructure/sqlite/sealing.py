@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from perdure.infrastructure.sqlite.database import Connection
 from perdure.infrastructure.storage import sealing
+from perdure.infrastructure.storage.links import TAG
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.sealing import Keyring
 
@@ -25,6 +26,7 @@ SCRUB_SECONDS = 60
 
 _GUARDED = (
     ("runs", "reason", "UPDATE OF reason", "NEW.reason <> '' AND NEW.reason <> OLD.reason"),
+    ("run_links", "name", "INSERT", f"NEW.kind = '{TAG}'"),
     ("events", "data", "INSERT", "true"),
     ("inbox", "data", "INSERT", "true"),
     ("requests", "data", "INSERT", "true"),

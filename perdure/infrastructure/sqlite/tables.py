@@ -194,8 +194,8 @@ class SqliteTables:
         return bool(self._value(sql, run.tenant, path_of(run.lineage)))
 
     def link(self, run: RunRecord, links: Sequence[Link]) -> None:
-        rows = [(run.tenant, run.id, *link) for link in links]
-        self._db.executemany("INSERT OR IGNORE INTO run_links VALUES (?, ?, ?, ?)", rows)
+        rows = [(run.tenant, run.id, *link, run.created_at) for link in links]
+        self._db.executemany("INSERT OR IGNORE INTO run_links VALUES (?, ?, ?, ?, ?)", rows)
 
     def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
         where = """WHERE tenant = ? AND id IN (SELECT run_id FROM run_links INDEXED BY run_links_by_name

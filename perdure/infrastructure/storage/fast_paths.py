@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from perdure.infrastructure.storage.links import links_of
 from perdure.kernel.runtime.commit import Commit, Wakeup
 
 
@@ -37,6 +36,6 @@ def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | No
         return "appends" if commit.mail is None else None
     if len(commit.start) == 1 and not (commit.fence or commit.events or commit.spend or commit.next):
         new = commit.start[0]
-        is_plain = new.fresh and new.not_before is None and not links_of(new.attribution)
+        is_plain = new.fresh and new.not_before is None
         return "starts" if is_plain and new.id == commit.run_id else None
     return None

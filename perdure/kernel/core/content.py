@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 
@@ -105,13 +106,15 @@ ContentBlock: TypeAlias = Text | Image | File | Reasoning | ProviderPart | ToolU
 class ChatMessage:
     """One message of a thread. A `tool` message holds exactly one `ToolResult`.
 
-    `interrupted` marks an assistant message whose text was stopped part-way.
+    `interrupted` marks an assistant message whose text was stopped part-way. `at` is when the message was
+    recorded. Only a thread's history has it: a prompt holds no times.
     """
 
     role: Literal["user", "assistant", "tool"]
     blocks: tuple[ContentBlock, ...]
     id: str = ""
     interrupted: bool = False
+    at: datetime | None = field(default=None, compare=False)
 
     @property
     def text(self) -> str:

@@ -29,6 +29,8 @@ class Attribution:
     """The other callers whose words it holds, because they steered it or it is a fork."""
     budgets: tuple[str, ...] = ()
     """The runs whose budgets bind it."""
+    tags: tuple[str, ...] = ()
+    """A digest of each entry of its metadata, for a backend that has `Catalog`."""
 
 
 class Erasure(Protocol):

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure.serving.cli import exits, terminal
+from perdure.serving.cli.all_tenants import for_each_tenant
 from perdure.serving.cli.commands import policies
 from perdure.serving.cli.commands.chat import chat
 from perdure.serving.cli.commands.check_replay import check_replay
@@ -43,6 +44,9 @@ COMMANDS: list[Callable[..., Any]] = [
     init,
 ]
 """The commands, in the order of the help. Each gives an `Exit`, or None for success, and may be async."""
+
+FOR_EACH_TENANT: list[Callable[..., Any]] = [verify, stats, resume, cancel, prune]
+"""These gain `--all-tenants`. `runs` and `requests` have it themselves, as they merge the tenants' lists."""
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -91,7 +95,7 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
 
 
 for _command in COMMANDS:
-    app.command()(_with_exit_code(_command))
+    app.command()(_with_exit_code(for_each_tenant(_command) if _command in FOR_EACH_TENANT else _command))
 
 _token = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 _TOKEN: dict[str, Callable[..., Any]] = {"issue": issue, "list": listed, "revoke": revoke}

@@ -14,12 +14,11 @@ from perdure.agents.extensions import collect
 from perdure.agents.registry import registered
 from perdure.capabilities.shell import check_sandbox
 from perdure.fabric.internals import (
-    SIGNAL,
-    STEER,
     STRANDED,
     Fleet,
     Missing,
     Store,
+    dead_letters,
     diverged_runs,
     missing_policies,
     required_policies,
@@ -31,7 +30,6 @@ from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.core.identity import DEFAULT_TENANT
-from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
 from perdure.serving.cli import wording
 from perdure.serving.cli.loading import declared_names, load_agents, load_all
@@ -177,7 +175,7 @@ async def _database(
         async with factory.open_store(backend, settings) as store:
             for finding in [
                 *await _diverged(store),
-                *await _dead_letters(backend, tenant),
+                *await _dead_letters(store, tenant),
                 *await _overdue(store),
             ]:
                 yield finding
@@ -212,13 +210,13 @@ async def _diverged(store: Store) -> list[Finding]:
     return [Finding("problem", "runs", detail)]
 
 
-async def _dead_letters(backend: Backend, tenant: str) -> list[Finding]:
-    dead = await backend.inbox.dead(tenant, (SIGNAL, STEER), ("", 0), MAX_LISTED)
+async def _dead_letters(store: Store, tenant: str) -> list[Finding]:
+    dead = await dead_letters.find(store, tenant, ("", 0), MAX_LISTED)
     if not dead:
         return []
     number = wording.count(len(dead), "dead letter") + (" or more" if len(dead) == MAX_LISTED else "")
     advice = f"`{command('show', dead[0].run_id, tenant=tenant)}` has one, and rt.dead_letters() lists all"
-    return [Finding("note", "messages", f"{number}, which ended runs never read. {advice}.")]
+    return [Finding("note", "messages", f"{number}, which runs skipped or never read. {advice}.")]
 
 
 async def _overdue(store: Store) -> list[Finding]:

@@ -5,7 +5,8 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -48,6 +49,7 @@ class Output:
     def __init__(self, file: TextIO) -> None:
         self._console = _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._file = file
+        self._held: list[Any] | None = None
 
     @property
     def is_terminal(self) -> bool:
@@ -62,9 +64,31 @@ class Output:
         self._file.flush()
 
     def json(self, value: Any) -> None:
+        if self._held is not None:
+            self._held.append(plain(value))
+            return
         # As ASCII it needs no escaping of ours, so a program reads back exactly what was stored.
         self._file.write(json.dumps(plain(value), indent=2) + "\n")
         self._file.flush()
+
+    @contextmanager
+    def holding_json(self) -> Iterator[list[Any]]:
+        """Collect the JSON documents in place of printing them, so that several can be printed as one."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
+
+    @contextmanager
+    def progress_bar(self, label: str) -> Iterator[Callable[[int, int], None]]:
+        """Gives a function to call with the work done and the total. Only a terminal is shown the bar."""
+        from rich import progress  # here, as few commands need it
+
+        columns = label, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+        with progress.Progress(*columns, console=self._console, disable=not self.is_terminal) as bar:
+            task = bar.add_task(label, total=None, visible=False)
+            yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 
     def columns(self, rows: Sequence[Sequence[Part]], header: Sequence[str] = (), indent: int = 0) -> None:
         """Aligned rows. Only the last column wraps, so an id is never cut, and in a pipe a row is a line."""

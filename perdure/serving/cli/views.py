@@ -42,6 +42,8 @@ def describe_request(output: Output, request: Request, commands: Sequence[str] =
         "note" if request.tool else "asks": None if is_diff else request.prompt,
         "expects": None if request.schema is None else answers.expected(request.schema),
         "for": request.to,
+        "root": None if request.root == request.run_id else request.root,
+        "about": wording.brief(wording.pairs(request.metadata), wording.EXPLAINED),
         "expires": wording.moment(request.expires_at) if request.expires_at else None,
     }
     output.columns([(styled(f"{name:7}", "dim"), value) for name, value in fields.items() if value], indent=2)

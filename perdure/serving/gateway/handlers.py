@@ -7,13 +7,15 @@ import the table without the code that serves it.
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.serving.gateway import requests, runs, service, threads
+from perdure.serving.gateway import finding, requests, runs, service, threads
 from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.views import Json
 
 HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "runs.start": runs.runs_start,
-    "runs.list": runs.runs_list,
+    "runs.list": finding.runs_list,
+    "runs.resume_all": finding.runs_resume_all,
+    "runs.cancel_all": finding.runs_cancel_all,
     "runs.get": runs.runs_get,
     "runs.tree": runs.runs_tree,
     "runs.events": runs.runs_events,
@@ -27,6 +29,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "threads.delete": threads.threads_delete,
     "callers.forget": threads.callers_forget,
     "requests.list": requests.requests_list,
+    "requests.get": requests.requests_get,
     "requests.approve": requests.requests_approve,
     "requests.deny": requests.requests_deny,
     "requests.answer": requests.requests_answer,

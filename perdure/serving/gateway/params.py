@@ -1,10 +1,11 @@
 """What the methods take. None has a caller, a priority or a budget: those are not a client's to choose."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
-from perdure.fabric.internals import Overlap
+from perdure.fabric.internals import MAX_RATE, MIN_RATE, RATE, Overlap
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.options import MAX_NAME_BYTES, MAX_SECONDS, checked_name
 from perdure.kernel.runtime.records import RequestKind, Status
@@ -18,6 +19,16 @@ Name = Annotated[
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Reason = Annotated[str, Field(max_length=8000)]  # a few pages: it is stored, and may go to a model
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
+
+
+def _no_number(given: Any) -> Any:
+    """Or a number that is no duration, such as -5, would be read as a time near 1970."""
+    if not (isinstance(given, datetime) or (isinstance(given, str) and ":" in given)):
+        raise ValueError("Give seconds, or a time such as 2030-01-31T09:00:00Z")
+    return given
+
+
+Moment = Annotated[AwareDatetime, BeforeValidator(_no_number)]
 
 
 class Params(BaseModel):
@@ -51,7 +62,25 @@ class FindRuns(Paged):
     status: Status | None = None
     agent: Name | None = None
     thread: Name | None = None
+    metadata: Annotated[str, Field(max_length=8000)] | dict[str, Any] | None = Field(
+        None, description="Entries that a run must have: an object, or in a URL its JSON. For owners."
+    )
+    caller: Name | None = Field(None, description="For owners.")
+    code: Name | None = Field(None, description="That of the failure or the block.")
+    since: Seconds | Moment | None = Field(None, description="Started then or later: seconds ago, or a time.")
+    until: Seconds | Moment | None = Field(None, description="Started before then.")
+    parent: Name | None = None
     roots: bool = Field(False, description="Leave children out. Only owners list them in any case.")
+
+
+class ResumeAll(FindRuns):
+    dry_run: bool = Field(False, description="Say what would be done, and do nothing.")
+    rate: float = Field(RATE, ge=MIN_RATE, le=MAX_RATE, description="The most runs a second.")
+
+
+class CancelAll(ResumeAll):
+    reason: Reason = ""
+    force: bool = Field(False, description="End them now, running no code.")
 
 
 class Events(ById):

@@ -1,6 +1,7 @@
 """The methods of requests."""
 
 from perdure.agents.arriving import from_json
+from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import NotAllowed, PerdureError, RequestNotFound
 from perdure.serving.gateway import params, views
 from perdure.serving.gateway.access import CallerScope
@@ -33,6 +34,17 @@ async def _check(scope: CallerScope, id: str) -> None:
     if request and run and run.thread.startswith(scope.prefix):
         raise NotAllowed(f"Request {id} is not addressed to you. It is for {request.to or 'an owner'}.")
     raise RequestNotFound(f"You have no request {id}. Check the id, and whose token this is.")
+
+
+async def requests_get(scope: CallerScope, asked: params.ById) -> Json:
+    await _check(scope, asked.id)
+    found = await scope.rt.briefing(asked.id, by=scope.caller)
+    return {
+        "request": views.request(scope, found.request),
+        "agent": found.agent,
+        "input": plain(found.input),
+        "messages": [views.message(scope, each) for each in found.messages],
+    }
 
 
 async def requests_approve(scope: CallerScope, asked: params.Approve) -> Json:

@@ -121,6 +121,16 @@ class Message(Result):
     text: str
     blocks: list[dict[str, Any]]
     interrupted: bool
+    at: datetime
+
+
+class Briefing(Result):
+    """The agent, the input and the last messages are those of the request's root."""
+
+    request: Request
+    agent: str
+    input: Any
+    messages: list[Message]
 
 
 class Settled(Result):

@@ -60,18 +60,6 @@ async def runs_get(scope: CallerScope, asked: params.ById) -> Json:
     return await _outcome(scope, await scope.run(asked.id))
 
 
-async def runs_list(scope: CallerScope, asked: params.FindRuns) -> Json:
-    runs = await scope.internals.runs(
-        statuses=asked.status and {asked.status},
-        agent=asked.agent,
-        thread=asked.thread and scope.thread(asked.thread),
-        prefix=scope.prefix if asked.roots or not scope.is_owner else None,
-        after=asked.after and (await scope.run(asked.after)).id,
-        limit=asked.limit + 1,
-    )
-    return views.page([views.run(scope, await scope.internals.state(run)) for run in runs], asked.limit)
-
-
 async def runs_tree(scope: CallerScope, asked: params.ById) -> Json:
     """List each run before its children. A detached one begins another tree, which is not entered."""
     items: list[Json] = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.internals import Recording, Schedule, Stats
+from perdure.fabric.internals import Batch, Recording, Schedule, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -49,6 +49,10 @@ METHODS = {each.name: each for each in [
     Method("runs.cancel", "POST", f"{_RUN}/cancel", _ALL, p.Cancel, r.RunOutcome, "Ask a run to stop"),
     Method("runs.resume", "POST", f"{_RUN}/resume", _USER, p.ById, r.RunOutcome,
            "Continue a blocked or failed run"),
+    Method("runs.resume_all", "POST", "/runs/resume", _OWNER, p.ResumeAll, Batch,
+           "Resume the runs that pass the filters"),
+    Method("runs.cancel_all", "POST", "/runs/cancel", _OWNER, p.CancelAll, Batch,
+           "Cancel the runs that pass the filters"),
     Method("runs.signal", "POST", f"{_RUN}/signal", _USER, p.Signal, r.Result,
            "Send a run a signal. A user may send only those that the gateway lists"),
     Method("threads.list", "GET", "/threads", _ALL, p.FindThreads, r.Page[r.Thread],
@@ -63,6 +67,8 @@ METHODS = {each.name: each for each in [
            "Erase a person, and count their threads"),
     Method("requests.list", "GET", "/requests", _ALL, p.FindRequests, r.Page[r.Request],
            "List the open requests that you can settle"),
+    Method("requests.get", "GET", _REQUEST, _ALL, p.ById, r.Briefing,
+           "Get an open request, with its root's input and conversation"),
     Method("requests.approve", "POST", f"{_REQUEST}/approve", _ALL, p.Approve, r.Result, "Let a call run"),
     Method("requests.deny", "POST", f"{_REQUEST}/deny", _ALL, p.Deny, r.Result, "Refuse a call"),
     Method("requests.answer", "POST", f"{_REQUEST}/answer", _ALL, p.Answer, r.Result, "Answer a question"),

@@ -4,6 +4,7 @@ For a caller who is no owner, only what is listed here gets through, so a new fi
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from perdure.fabric.internals import Request
@@ -123,7 +124,7 @@ def _blocks(blocks: Iterable[Any]) -> list[Any]:
 
 def message(scope: CallerScope, said: ChatMessage) -> Json:
     if not scope.is_owner:
-        said = ChatMessage(said.role, tuple(_blocks(said.blocks)), scope.shown(said.id), said.interrupted)
+        said = replace(said, blocks=tuple(_blocks(said.blocks)), id=scope.shown(said.id))
     shown: Json = plain(said)
     if said.role == "tool":
         shown["blocks"] = [{"type": "tool_result", **each} for each in shown["blocks"]]

@@ -3,6 +3,7 @@
 from perdure.testing.conformance.batches import BatchChecks
 from perdure.testing.conformance.blobs import BlobStoreChecks
 from perdure.testing.conformance.bulk import BulkChecks
+from perdure.testing.conformance.catalog import CatalogChecks
 from perdure.testing.conformance.commits import CommitChecks
 from perdure.testing.conformance.dead_letters import DeadLetterChecks
 from perdure.testing.conformance.erasure import ErasureChecks
@@ -56,6 +57,7 @@ class BackendConformance(
     TreeChecks,
     DeadLetterChecks,
     BulkChecks,
+    CatalogChecks,
     SealingChecks,
 ):
     """Subclass this in pytest, with a fixture `backend` that gives an open and empty `Backend`.

@@ -91,6 +91,24 @@ async def url(store, tmp_path):
         yield url
 
 
+@pytest.mark.parametrize("key", [None, "0123456789abcdef" * 4], ids=["plain", "sealed"])
+async def test_what_was_stored_is_found_by_the_newer_filters(url, key):
+    async with perdure.connect(url, worker=False, settings={**SETTINGS, "encryption_key": key}) as rt:
+        every = await rt.runs()
+        codes = {each.id: each.code for each in every if each.code}
+        assert (codes["doubt"], codes["diverged"]) == ("doubt", "diverged")
+        for filters, id in [
+            ({"code": codes["failed"], "roots": True}, "failed"),
+            ({"code": "doubt"}, "doubt"),
+            ({"code": "diverged"}, "diverged"),
+            ({"metadata": {"by": "client"}}, "queued"),
+            ({"caller": "alice"}, "learnt"),
+        ]:
+            assert id in [each.id for each in await rt.runs(**filters)]
+        assert await rt.runs(caller="owner") == [each for each in every if each.caller == "owner"]
+        assert await rt.runs(parent="parent") == [each for each in every if each.parent == "parent"] != []
+
+
 async def test_what_was_stored_is_read_and_every_run_finishes(url, recorded):
     async with perdure.connect(url, worker=False, settings=SETTINGS) as rt:
         await check_runs(rt)

@@ -135,7 +135,7 @@ class ChildCall(Call[AgentTool]):
     async def _start(self, asked: Start) -> Write:
         log = self.log
         try:
-            new = asked.new_run(await starting.first_event(log.store, log.run.tenant, asked))
+            new = asked.new_run(await starting.first_event(log.store, log.run.tenant, asked), log.store.codec)
         except Unstorable as error:
             raise ToolFailed(self.name, "Unstorable", str(error)) from None
         if not self._detach:

@@ -12,8 +12,8 @@ from perdure.fabric.log import events, requests
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.log.wording import describe_call, moment
-from perdure.fabric.storage.store import logger
-from perdure.fabric.storage.subjects import SIGNAL
+from perdure.fabric.storage.store import logger, new_id
+from perdure.fabric.storage.subjects import SIGNAL, SKIPPED
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.runtime.records import RequestKind
 
@@ -62,7 +62,9 @@ class Receive(WaitForValue):
         try:
             received["value"] = log.values.fix(signal["value"], self._kind, "Its value")
         except InvalidInput as error:
-            log.record(events.SIGNAL_SKIPPED({**received, "message": self.scope.services.error_text(error)}))
+            why = self.scope.services.error_text(error)
+            log.record(events.SIGNAL_SKIPPED({**received, "message": why}))
+            log.send(log.run.id, SKIPPED + name, {"value": signal["value"], "message": why}, new_id())
             logger.warning("Run %s skipped a signal %s of the wrong type.", log.run.id, name)
             return None
         return log.encode(events.SIGNAL_RECEIVED(received))

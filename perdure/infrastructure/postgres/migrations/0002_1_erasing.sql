@@ -5,12 +5,13 @@ CREATE INDEX runs_unattributed ON perdure.runs (tenant, id) WHERE caller IS NULL
 CREATE INDEX runs_unattributed_live ON perdure.runs (tenant, id)
     WHERE caller IS NULL AND status IN ('queued', 'running', 'waiting', 'blocked');
 
--- The other people whose words a run holds, and the runs outside its tree whose budgets bind it.
+-- The other people whose words a run holds, the runs outside its tree whose budgets bind it, and its tags.
 CREATE TABLE perdure.run_links (
     tenant text COLLATE "C" NOT NULL,
     run_id text COLLATE "C" NOT NULL,
-    kind text COLLATE "C" NOT NULL, -- 'person' or 'budget'
+    kind text COLLATE "C" NOT NULL, -- 'person', 'budget' or 'tag'
     name text COLLATE "C" NOT NULL,
+    created_at float8 NOT NULL DEFAULT 0, -- the run's, so that a tag's runs lie in order
     -- Each index begins with the column that it is searched by, so no plan made for an empty table takes the other.
     PRIMARY KEY (run_id, tenant, kind, name)
 );
@@ -31,7 +32,9 @@ END $$;
 
 -- A link is [kind, name].
 CREATE FUNCTION perdure.link(_tenant text, _id text, links jsonb) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO perdure.run_links SELECT _tenant, _id, link->>0, link->>1 FROM jsonb_array_elements(links) link
+    INSERT INTO perdure.run_links
+    SELECT _tenant, _id, link->>0, link->>1, (SELECT created_at FROM perdure.runs WHERE tenant = _tenant AND id = _id)
+    FROM jsonb_array_elements(links) link
     ON CONFLICT DO NOTHING;
 END $$;
 
@@ -54,7 +57,7 @@ BEGIN
     RETURN _admitted;
 END $$;
 
--- As before, with the caller. A start that has links is not routine, so it does not come here.
+-- As before, with the caller and the links.
 CREATE OR REPLACE FUNCTION perdure.apply_starts(commits jsonb, bytes bytea) RETURNS jsonb
 LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
 DECLARE counters jsonb;
@@ -78,6 +81,12 @@ BEGIN
         FROM asked, jsonb_array_elements(new->'events') e
     )
     SELECT jsonb_object_agg(place, 0) INTO counters FROM asked;
+    IF commits @? '$[*].start[*].links' THEN
+        INSERT INTO perdure.run_links
+        SELECT k->>'tenant', k->>'run_id', link->>0, link->>1, (k->'at')::float8
+        FROM jsonb_array_elements(commits) WITH ORDINALITY batch(k, place), jsonb_array_elements(k->'start'->0->'links') link
+        WHERE counters ? place::text ON CONFLICT DO NOTHING;
+    END IF;
     RETURN counters;
 END $$;
 

@@ -24,6 +24,7 @@ BEGIN
     FOR guard IN SELECT * FROM (VALUES
         -- In the order in which a commit locks them.
         ('runs', 'reason', 'UPDATE OF reason', 'NEW.reason <> '''' AND NEW.reason <> OLD.reason'),
+        ('run_links', 'name', 'INSERT', 'NEW.kind = ''tag'''),
         ('events', 'data', 'INSERT', 'true'),
         ('inbox', 'data', 'INSERT', 'true'),
         ('requests', 'data', 'INSERT', 'true'),

@@ -5,15 +5,16 @@ CREATE INDEX runs_unattributed ON runs (tenant, id) WHERE caller IS NULL;
 CREATE INDEX runs_unattributed_live ON runs (tenant, id)
     WHERE caller IS NULL AND status IN ('queued', 'running', 'waiting', 'blocked');
 
--- The other people whose words a run holds, and the runs outside its tree whose budgets bind it.
+-- The other people whose words a run holds, the runs outside its tree whose budgets bind it, and its tags.
 CREATE TABLE run_links (
     tenant TEXT NOT NULL,
     run_id TEXT NOT NULL,
-    kind TEXT NOT NULL, -- 'person' or 'budget'
+    kind TEXT NOT NULL, -- 'person', 'budget' or 'tag'
     name TEXT NOT NULL,
+    created_at REAL NOT NULL, -- the run's, so that a tag's runs lie in order
     PRIMARY KEY (tenant, run_id, kind, name)
 ) WITHOUT ROWID;
-CREATE INDEX run_links_by_name ON run_links (tenant, kind, name);
+CREATE INDEX run_links_by_name ON run_links (tenant, kind, name, created_at, run_id);
 
 -- SQLite has no SHA-256. Perdure turns the old rows into digests, and drops their table, when it opens the file.
 ALTER TABLE tombstones RENAME TO plain_tombstones;

@@ -10,9 +10,23 @@ from perdure.fabric.run import RunState
 from perdure.kernel.core.errors import RunEnded
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import views
+from perdure.serving.cli import batches, views
+from perdure.serving.cli.batches import DryRun, Every, Most, OneRun, Rate
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.options import Json, RunId, Tenant, Url
+from perdure.serving.cli.filters import (
+    OfAgent,
+    OfCaller,
+    OfParent,
+    OfStatus,
+    OfThread,
+    Roots,
+    Since,
+    Until,
+    WithCode,
+    WithMetadata,
+    typed_filters,
+)
+from perdure.serving.cli.options import After, Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
 
 
@@ -45,15 +59,40 @@ async def signal(
 
 
 async def resume(
-    run_id: RunId, url: Url = None, tenant: Tenant = DEFAULT_TENANT, as_json: Json = False
+    run_id: OneRun = None,
+    every: Every = False,
+    status: OfStatus = None,
+    agent: OfAgent = None,
+    thread: OfThread = None,
+    metadata: WithMetadata = None,
+    caller: OfCaller = None,
+    code: WithCode = None,
+    since: Since = None,
+    until: Until = None,
+    parent: OfParent = None,
+    roots: Roots = False,
+    dry_run: DryRun = False,
+    rate: Rate = None,
+    limit: Most = None,
+    after: After = None,
+    url: Url = None,
+    tenant: Tenant = DEFAULT_TENANT,
+    as_json: Json = False,
 ) -> None:
-    """Continue a blocked or failed run.
+    """Continue a blocked or failed run, or all that pass some filters.
 
     Every finished effect is kept. A doubt is not settled by this: see `perdure resolve`.
     """
+    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
+    target = batches.chosen(run_id, every, filters, dry_run, rate, limit, after)
     database = Database(url, tenant)
+    if not isinstance(target, str):
+        await batches.apply(
+            database, lambda rt, given: rt.resume_all(**given), target, ("resume", "Resumed"), as_json
+        )
+        return
     async with database.client() as rt:
-        run = await rt.get(run_id)
+        run = await rt.get(target)
         before = await run.state()
         await run.resume()
         state = await run.state()
@@ -65,20 +104,43 @@ async def resume(
 
 
 async def cancel(
-    run_id: RunId,
+    run_id: OneRun = None,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Kept in the run's log.")] = "",
     force: Annotated[
         bool,
         typer.Option("--force", help="End it now, with no worker. A `once` tool in flight is left in doubt."),
     ] = False,
+    every: Every = False,
+    status: OfStatus = None,
+    agent: OfAgent = None,
+    thread: OfThread = None,
+    metadata: WithMetadata = None,
+    caller: OfCaller = None,
+    code: WithCode = None,
+    since: Since = None,
+    until: Until = None,
+    parent: OfParent = None,
+    roots: Roots = False,
+    dry_run: DryRun = False,
+    rate: Rate = None,
+    limit: Most = None,
+    after: After = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
-    """Stop a run."""
+    """Stop a run, or all that pass some filters."""
+    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
+    target = batches.chosen(run_id, every, filters, dry_run, rate, limit, after)
     database = Database(url, tenant)
+    if not isinstance(target, str):
+        wordings = "cancel", "Cancelled" if force else "Sent a cancel to"
+        await batches.apply(
+            database, lambda rt, given: rt.cancel_all(reason, force=force, **given), target, wordings, as_json
+        )
+        return
     async with database.client() as rt:
-        run = await rt.get(run_id)
+        run = await rt.get(target)
         await run.cancel(reason, force=force)
         state = await run.state()
     if state.status is Status.CANCELLED:

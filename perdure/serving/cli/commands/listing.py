@@ -7,35 +7,65 @@ import typer
 
 from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
+from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.commands import option
 from perdure.kernel.core.identity import DEFAULT_TENANT
-from perdure.kernel.runtime.records import RequestKind, Status
+from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import views, wording
+from perdure.serving.cli.all_tenants import AllTenants, check_alone
 from perdure.serving.cli.database import Database
+from perdure.serving.cli.filters import (
+    OfAgent,
+    OfCaller,
+    OfParent,
+    OfStatus,
+    OfThread,
+    Roots,
+    Since,
+    Until,
+    WithCode,
+    WithMetadata,
+    typed_filters,
+)
 from perdure.serving.cli.options import After, Json, Limit, OfRun, Tenant, Url
 from perdure.serving.cli.terminal import Part, err, out
 
 
 async def runs(
-    status: Annotated[Status | None, typer.Option(help="Only those with this status.")] = None,
-    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this agent.")] = None,
-    thread: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this thread.")] = None,
+    status: OfStatus = None,
+    agent: OfAgent = None,
+    thread: OfThread = None,
+    metadata: WithMetadata = None,
+    caller: OfCaller = None,
+    code: WithCode = None,
+    since: Since = None,
+    until: Until = None,
+    parent: OfParent = None,
+    roots: Roots = False,
     limit: Limit = 50,
     after: After = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
+    all_tenants: AllTenants = False,
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    async with Database(url, tenant).client() as rt:
-        found = await rt.runs(status=status, agent=agent, thread=thread, limit=limit, after=after)
+    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
+    if all_tenants:
+        check_alone(tenant, parent, after)
+    found: list[tuple[str, RunState]] = []
+    async with Database(url).client_of_all_tenants() as rt:
+        for name in await rt.tenants() if all_tenants else [tenant]:
+            states = await rt.tenant(name).runs(**filters, limit=limit, after=after)
+            found += [(name, state) for state in states]
+            found = sorted(found, key=lambda each: each[1].created_at, reverse=True)[:limit]
     if as_json:
-        out.json(found)
+        out.json([{"tenant": name, **plain(state)} if all_tenants else state for name, state in found])
     elif found:
-        rows = [_row(state) for state in found]
+        rows = [{"TENANT": name if all_tenants else "", **_row(state)} for name, state in found]
         header = [name for name in rows[0] if any(row[name] for row in rows)]
         out.columns([[row[name] for name in header] for row in rows], header)
-    _footnote(found, limit, "runs", tenant)
+    _footnote([state for _, state in found], limit, "runs", None if all_tenants else tenant)
 
 
 async def requests(
@@ -46,17 +76,23 @@ async def requests(
     after: After = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
+    all_tenants: AllTenants = False,
     as_json: Json = False,
 ) -> None:
     """List what waits for a person, oldest first."""
-    database = Database(url, tenant)
-    async with database.client() as rt:
-        found = await rt.requests(kind=kind, to=to, run_id=run, limit=limit, after=after)
+    if all_tenants:
+        check_alone(tenant, run, after)
+    found: list[Request] = []
+    async with Database(url).client_of_all_tenants() as rt:
+        for name in await rt.tenants() if all_tenants else [tenant]:
+            found += await rt.tenant(name).requests(kind=kind, to=to, run_id=run, limit=limit, after=after)
+            found = sorted(found, key=lambda each: each.opened_at)[:limit]
     if as_json:
         out.json(found)
     else:
-        views.list_requests(out, found, database)
-    _footnote(found, limit, "open requests", tenant)
+        for request in found:
+            views.list_requests(out, [request], Database(url, request.tenant))
+    _footnote(found, limit, "open requests", None if all_tenants else tenant)
 
 
 def _row(state: RunState) -> dict[str, Part]:
@@ -65,6 +101,7 @@ def _row(state: RunState) -> dict[str, Part]:
         "RUN": state.id,
         "AGENT": state.agent,
         "STATUS": views.status(state),
+        "CODE": state.code or "",
         "STARTED": wording.moment(state.created_at),
         "TOKENS": f"{state.usage.tokens:,}",
         "COST": wording.cost(state.usage.cost),
@@ -73,8 +110,11 @@ def _row(state: RunState) -> dict[str, Part]:
     }
 
 
-def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant: str) -> None:
+def _footnote(found: Sequence[RunState | Request], limit: int, what: str, tenant: str | None) -> None:
+    """`tenant` is None for all of them."""
     if not found:
-        err.say(wording.none_in(tenant, what))
-    elif len(found) == limit:
+        err.say(wording.none_in(tenant, what) if tenant else f"No {what} in any tenant.")
+    elif len(found) == limit and tenant:
         err.say(f"There may be more. For the next page, add {option('after', found[-1].id)}")
+    elif len(found) == limit:
+        err.say("There may be more. Raise --limit, or page through one tenant with --tenant and --after.")

@@ -62,4 +62,7 @@ def _summary(state: RunState, events: Sequence[Event]) -> dict[str, Part]:
         "started": f"{wording.moment(state.created_at)}, "
         + (f"took {took}" if state.status.ended else f"{took} ago"),
         "usage": wording.usage(state.usage),
+        **({"code": state.code} if state.code else {}),
+        **({"root": state.root} if state.parent else {}),
+        **({"metadata": wording.pairs(state.metadata)} if state.metadata else {}),
     }
