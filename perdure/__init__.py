@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from perdure.fabric.commands.settle import Request
     from perdure.fabric.run import Run, RunState, UnreadMessage
     from perdure.fabric.runtime import Runtime
+    from perdure.fabric.storage.pauses import Pause
     from perdure.fabric.views.audit import Finding, Verification
     from perdure.fabric.views.briefing import Briefing
     from perdure.fabric.views.stats import Stats
@@ -96,6 +97,7 @@ __all__ = [
     "NotExecuted",
     "OutcomeUnknown",
     "Overlap",
+    "Pause",
     "PerdureError",
     "Policy",
     "ProviderDefinedTool",

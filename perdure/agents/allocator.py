@@ -132,6 +132,8 @@ class History:
         self._result_limit = result_limit
         self.cut_for = cut_for
         self.messages: list[ChatMessage] = []
+        self.whole: list[ChatMessage] = []
+        """The same messages, with no result cut."""
         self.tokens = 0
         self.cut: list[str] = []
         """The ids of the calls whose results are shown in part."""
@@ -146,6 +148,7 @@ class History:
         return max(SHORTEST_CUT, min(self._result_limit, self.cut_for / 2 / calls))
 
     def add(self, message: ChatMessage) -> None:
+        self.whole.append(message)
         size = message_tokens(message)
         if message.role == "assistant" and self.cut_for < math.inf:
             self._share = self.share(len(message.calls) or 1)

@@ -46,6 +46,7 @@ class Prompt:
             each for part in self._sources if part is not Part.MEMORY for each in self._sources[part]
         ]
         self.is_constant = all(isinstance(each, str) for each in each_step)
+        self.constant_texts = [each for each in each_step if isinstance(each, str)]
         self.remembers = Part.MEMORY in self._sources
         self.looks_memory_up = any(map(callable, self._sources.get(Part.MEMORY, ())))
         self.injectors: list[Augment] = (

@@ -16,12 +16,13 @@ from perdure.fabric.log.events import RUN_CANCELLED, RUN_ENDINGS, RUN_FAILED, De
 from perdure.fabric.log.first_event import labels_of
 from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
-from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE
-from perdure.fabric.views import diagnosis, evidence, stream
+from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE, UNPAUSED
+from perdure.fabric.views import diagnosis, evidence, prompts, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.core.options import whole
 from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import LLMRequest
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.hints import HintKind
 from perdure.kernel.messaging.message import Message
@@ -34,7 +35,7 @@ MAX_LISTED = 10_000
 """The most that one listing gives, as all of it is held in memory."""
 STATE_READS = 10
 """A tree whose requests change faster than this many reads can follow is shown as last read."""
-_ROUTINE = (CHILD, CANCEL, FORCE)
+_ROUTINE = (CHILD, CANCEL, FORCE, UNPAUSED)
 """Such messages often cross an ending, and nothing is lost by that."""
 
 
@@ -116,7 +117,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
 
 
 def _reason(run: RunRecord) -> str:
-    if run.status is not Status.QUEUED:
+    if run.status is not Status.QUEUED or run.reason:
         return run.reason
     if run.wake_at is not None:
         return f"its start time, {moment(run.wake_at)}"
@@ -237,6 +238,12 @@ class Run(Generic[Output]):
     def stream(self, after: str | None = None) -> AsyncIterator[StreamEvent]:
         """The events with live text, until the run ends. `after` is an event's cursor."""
         return aiter(stream.Stream(self._store, self._tenant, self.id, after))
+
+    async def prompt(self, step: int | None = None) -> LLMRequest:
+        """What the model was sent at this step, counted from 1, or else at the last. Secrets are masked."""
+        self._admission.access.require_owner("read a prompt, which holds the agent's instructions")
+        step = None if step is None else whole(step, "step", 1, 2**31 - 1)
+        return await prompts.read(self._store, self._tenant, self.id, step)
 
     async def evidence(self) -> list[dict[str, Any]]:
         """What the log shows of this run and then of each run beneath it, as JSON data."""

@@ -18,6 +18,7 @@ from perdure.fabric.commands import (
     forgetting,
     forking,
     ownership,
+    pausing,
     schedules,
     settle,
     starting,
@@ -36,6 +37,8 @@ from perdure.fabric.log.recording import recording
 from perdure.fabric.policy_record import required_policies
 from perdure.fabric.run import MAX_LISTED, Run, RunState, UnreadMessage, state_of
 from perdure.fabric.services import Services
+from perdure.fabric.storage.pauses import EVERY_AGENT, Pause, Record, Target
+from perdure.fabric.storage.register import EVERY_TENANT
 from perdure.fabric.storage.store import Data, new_id
 from perdure.fabric.views import audit, briefing, dead_letters, stats
 from perdure.fabric.views.briefing import Briefing
@@ -449,6 +452,45 @@ class Runtime:
         """Remove a schedule, and return whether there was one. Its runs go on."""
         name = checked_name(name, "The schedule's name")
         return await schedules.remove(self._store, self._tenant, name, self._access.user)
+
+    async def pause(self, agent: AgentRef | None = None, *, all_tenants: bool = False) -> None:
+        """Hold an agent's runs and all beneath them, or without `agent` the whole tenant's.
+
+        Once this returns, none of them starts an effect. Calls in flight finish.
+        """
+        target = self._pause_target(agent, all_tenants)
+        if isinstance(agent, str):
+            await pausing.check_is_known(self._services, target)
+        own_worker = self._worker.id if self._worker else None
+        await pausing.pause(self._services, target, self._is_operator, own_worker)
+
+    async def unpause(self, agent: AgentRef | None = None, *, all_tenants: bool = False) -> bool:
+        """Lift the pause that was made with these arguments, and give whether there was one."""
+        return await pausing.unpause(
+            self._services, self._pause_target(agent, all_tenants), self._is_operator
+        )
+
+    async def pauses(self, *, all_tenants: bool = False) -> list[Pause]:
+        """The pauses that hold in this tenant, or in any."""
+        tenant = self._pause_target(None, all_tenants).tenant
+        return (await Record.read(self._store)).listed(tenant or None)
+
+    def _pause_target(self, agent: AgentRef | None, all_tenants: bool) -> Target:
+        self._access.require_owner("make, lift or list pauses")
+        if all_tenants:
+            if not self._sees_all_tenants:
+                raise NotAllowed(
+                    "all_tenants= needs the runtime that connect gave, without tenant() or via()."
+                )
+            self._store.need_erasure("all_tenants=")
+        return Target(
+            EVERY_TENANT if all_tenants else self._tenant, EVERY_AGENT if agent is None else agent_name(agent)
+        )
+
+    @property
+    def _is_operator(self) -> bool:
+        """Whether calls come from whoever runs the service, and not from a tenant's owner over a network."""
+        return self._access.transport is None or self._tenant == DEFAULT_TENANT
 
     async def delete(self, agent: AgentRef, thread: str) -> int:
         """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""

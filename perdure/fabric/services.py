@@ -16,6 +16,8 @@ from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.policy_record.policy_check import PolicyCheck
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.artifacts import Artifacts
+from perdure.fabric.storage.pauses import PauseWatch
+from perdure.fabric.storage.shared_prefixes import SharedPrefixes
 from perdure.fabric.storage.store import Store
 from perdure.kernel.agent.extensions import Augment, Extensions
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -66,6 +68,14 @@ class Services:
     @cached_property
     def policy_check(self) -> PolicyCheck:
         return PolicyCheck(self.store, self.agents, self.extensions.policies)
+
+    @cached_property
+    def pauses(self) -> PauseWatch:
+        return PauseWatch(self.store)
+
+    @cached_property
+    def prefixes(self) -> SharedPrefixes:
+        return SharedPrefixes(self.store, self.redactor.redact)
 
     @cached_property
     def _tool_wrappers(self) -> list[ToolWrapper]:

@@ -56,6 +56,9 @@ RUNTIME = {
     "schedules": (lambda rt, its: rt.schedules(), []),
     "unschedule": (lambda rt, its: rt.unschedule("yearly"), False),
     "schedule": (lambda rt, its: rt.schedule("yearly", payer, "mine", cron="0 0 2 1 *"), None),
+    "pauses": (lambda rt, its: rt.pauses(), []),
+    "unpause": (lambda rt, its: rt.unpause(asker), False),
+    "pause": (lambda rt, its: rt.pause(wirer), None),
     "delete": (lambda rt, its: rt.delete(chat, "t"), 0),
     "forget": (lambda rt, its: rt.forget("alice"), 0),
     "prune": (lambda rt, its: rt.prune(older_than=0), 0),
@@ -85,6 +88,7 @@ RUN = {
     "events": (lambda run: run.events(), RunNotFound),
     "stream": (lambda run: run.stream(), RunNotFound),
     "unread": (lambda run: run.unread(), []),
+    "prompt": (lambda run: run.prompt(1), RunNotFound),
     "evidence": (lambda run: run.evidence(), RunNotFound),
 }
 
@@ -125,6 +129,7 @@ async def settled_in(rt):
         await run.signal("unread", "private")
     await dropped.cancel()
     await reaches(dropped, "cancelled")
+    await rt.pause(asker)
     await rt.follow(chat, "news")
     await rt.schedule("yearly", chat, "private", cron="0 0 1 1 *")
     message = (await rt.history(chat, "t"))[-1].id
@@ -140,6 +145,7 @@ async def everything(rt):
         "requests": await rt.requests(),
         "history": await rt.history(chat, "t"),
         "dead letters": await rt.dead_letters(),
+        "pauses": await rt.pauses(),
         "schedules": await rt.schedules(),
         "stats": all(await counted(rt)),
     }

@@ -50,6 +50,7 @@ def attempts(prefix, approval, question, doubt):
         "runs.signal": ({**run, "name": "more"}, 404, 404),
         **dict.fromkeys(["runs.resume_all", "runs.cancel_all"], ({"caller": "alice"}, 403, 200)),
         "requests.get": ({"id": approval}, 404, 404),
+        "runs.prompt": (run, 403, 404),
         "threads.list": ({}, 200, 200),
         "threads.history": (thread, 200, 200),
         "threads.fork": ({**thread, "at": prefix + "chat/input", "to": "copy"}, 422, 422),
@@ -66,6 +67,9 @@ def attempts(prefix, approval, question, doubt):
         "schedules.list": ({}, 403, 200),
         "schedules.set": ({"name": "yearly", "agent": "chat", "cron": "0 0 2 1 *"}, 403, 200),
         "schedules.delete": ({"name": "yearly"}, 403, 200),
+        "pauses.list": ({}, 403, 200),
+        "pauses.pause": ({"agent": "chat"}, 403, 200),
+        "pauses.unpause": ({"agent": "chat"}, 403, 200),
         "agents.list": ({}, 200, 200),
         "workers.list": ({}, 403, 403),
         "tenants.list": ({}, 403, 403),
@@ -124,6 +128,25 @@ async def test_no_method_lets_a_stranger_see_or_change_anything(rt, site, send, 
             assert method.split(".")[1] != "list" or "@alice" not in text, method
     assert await everything() == before
     assert await rt.publish("news", "hello") == 1
+
+
+async def test_only_an_owner_reads_a_prompt_and_pauses(site):
+    alice, owner = await site.client("alice"), await site.client()
+    assert (await owner.send("pauses.pause")).status_code == 422
+    await owner.call("pauses.pause", agent=None)
+    assert [each["agent"] for each in (await owner.call("pauses.list"))["items"]] == [None]
+    run = await alice.call("runs.start", agent="chat", input="Hello", id="chat")
+    assert run["status"] in ("queued", "running")
+
+    async def is_told():
+        return (await alice.call("runs.get", id="chat"))["reason"] == "an unpause, as every agent is paused"
+
+    await eventually(is_told)
+    assert await owner.call("pauses.unpause", agent=None) == {"count": 1}
+    await alice.until("chat", "run.completed")
+    assert (await alice.send("runs.prompt", id="chat")).status_code == 403
+    prompt = await owner.call("runs.prompt", id="@alice~chat", step=1)
+    assert [each["text"] for each in prompt["messages"]] == ["Hello"]
 
 
 async def seen(client, id):

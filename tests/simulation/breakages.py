@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric.commands import erasing, schedules, settle, starting, topics
+from perdure.fabric.commands import erasing, pausing, schedules, settle, starting, topics
 from perdure.fabric.engine import risk
 from perdure.fabric.engine.agent_context import AgentContext
 from perdure.fabric.engine.driver import Driver
@@ -313,6 +313,12 @@ BREAKAGES = {
         " and now >= failures.since + RATE_LIMITED_SECONDS",
         "",
         focus="outage",
+    ),
+    "gate-ignores-pause": Breakage(
+        "pause_stops_effects", BaseEffect._is_paused, "pause.target is not None", "False", focus="pause"
+    ),
+    "unpause-skips-leased-runs": Breakage(
+        "unpause_wakes_all", pausing._needs_waking, "run.status is Status.RUNNING or ", "", focus="pause"
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1

@@ -8,7 +8,7 @@ from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.fabric.states import MOVES
 from perdure.kernel.runtime.commit import Outcome
-from tests.simulation import deploy, desk, outage
+from tests.simulation import deploy, desk, outage, pause
 from tests.simulation.loop import PROCESS
 from tests.simulation.model import is_script
 from tests.simulation.tools import ONCE, RAISED, deed
@@ -45,6 +45,7 @@ CHECKS = {
     **desk.CHECKS,
     **deploy.CHECKS,
     **outage.CHECKS,
+    **pause.CHECKS,
 }
 ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
 GIVEN_UP = "Its parent no longer waits for it."
@@ -114,6 +115,7 @@ class Checks:
         key, worker = (ctx.tenant, ctx.run_id), PROCESS.get().worker
         self._world.note("tool", label, ctx.attempt)
         self._world.tool_began.set()
+        self._world.pauses.effect_begins(key)
         self.expect("tenants_stay_apart", _owner(label) == ctx.tenant, (key, label))
         intents = [
             (seq, data)
@@ -158,6 +160,7 @@ class Checks:
 
     def model_begins(self, tag, step, messages):
         self._world.note("model", tag, step)
+        self._world.pauses.effect_begins(self._tags[tag])
         blocks = [block for message in messages for block in message.blocks]
         calls = sorted(block.id for block in blocks if isinstance(block, ToolUse))
         results = sorted(block.call_id for block in blocks if isinstance(block, ToolResult))

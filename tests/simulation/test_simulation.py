@@ -35,6 +35,7 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         "client death",
         "erasure",
         "provider outage",
+        "operator's pause",
         "cancel taken back",
     }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}

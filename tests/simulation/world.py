@@ -15,7 +15,7 @@ import perdure
 from perdure import AlreadySettled, Budget, Conflict, EventKind, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
-from tests.simulation import deploy, desk, outage, workload
+from tests.simulation import deploy, desk, outage, pause, workload
 from tests.simulation.checks import Checks
 from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
 from tests.simulation.process import LEASE, Link, Process
@@ -33,7 +33,7 @@ RATES = {
     "model": [0, 0.1, 0.4],
     "tool": [0, 0.3, 0.6],
 }
-SCENES = [*["desk"] * 3, "deploy", "outage", *[None] * 6]
+SCENES = [*["desk"] * 3, "deploy", "outage", "pause", *[None] * 6]
 """What a seed has besides users with random plans, of whom it then has fewer."""
 RESUMES = 2
 FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
@@ -57,6 +57,7 @@ class World:
         self.budgets = {}
         self._errands, self._seen = [], set()
         self.desk, self.deploy, self.outage = desk.Desk(self), deploy.Deploy(self), outage.Outage(self)
+        self.pauses = pause.Pauses(self)
         self._limits = self.rng.choice([{}, {}, outage.LIMITS])
 
     @property
@@ -250,7 +251,9 @@ class World:
                 self._errands.append(asyncio.create_task(self.deploy.start_runs(rt, self._labels["default"])))
             elif scene == "outage":
                 self._errands.append(asyncio.create_task(self.outage.start_runs(rt)))
-            users = rng.randint(0, 1) if scene else rng.randint(1, 3)
+            elif scene == "pause":
+                self._errands.append(asyncio.create_task(self.pauses.operate(rt)))
+            users = rng.randint(0, 1) if scene not in (None, "pause") else rng.randint(1, 3)
             tenants = [rng.choice(["default", "default", "default", "other"]) for _ in range(users)]
             for index, tenant in enumerate(tenants):
                 number = tenants[:index].count(tenant)  # so both tenants use the same ids
@@ -261,6 +264,7 @@ class World:
                         "schedule_fires_once" if left == [TICK] else "every_run_finishes", False, left
                     )
                 await asyncio.sleep(0.2)
+                self.pauses.look()
                 await self._attend(rt)
             if not left:
                 await self._judge()

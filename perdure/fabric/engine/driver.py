@@ -79,6 +79,11 @@ class Driver:
         """What the run needs and this worker lacks, although the replay has caught up."""
         return missing_code.find(self._scope, self._replay)
 
+    @property
+    def may_be_paused(self) -> bool:
+        pause = self._scope.pause
+        return not pause.is_ruled_out and (not pause.is_known or pause.target is not None)
+
     def recover_in_doubt_calls(self) -> None:
         """What an earlier worker left in doubt is taken up first, whether or not the body still wants it."""
         for effect in list(self._in_flight.in_phase[ASKED].values()):
@@ -210,7 +215,13 @@ class Driver:
         waits = self._in_flight.waits
         status = self.log.run.status
         has_work = self._in_flight.in_phase[ASKED] or self._in_flight.in_phase[STOPPED]
-        if has_work or (due is not None and due <= now):  # the worker is draining
+        pause = self._scope.pause
+        if pause.stopped and not pause.stopped.isdisjoint(self._in_flight.effects):
+            seen = self.log.mailbox.seen
+            to = await pause.parking() or transition(Move.REQUEUE, status)
+            if self.log.mailbox.seen != seen:  # it may be a cancel, or the unpause
+                return None
+        elif has_work or (due is not None and due <= now):  # the worker is draining
             to = transition(Move.REQUEUE, status)
         elif waits:
             move, code = (Move.BLOCK, IN_DOUBT) if waits.blocks else (Move.WAIT, "")

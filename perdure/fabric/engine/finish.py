@@ -146,6 +146,7 @@ class Finish:
         }
         if (cancel := self._log.progress.cancel) and events.THE_CANCEL in self._retry:
             failure["given_up_at"] = cancel["given_up_at"]
+        self._scope.prompt.recorder.add_unanswered(failure)
         return failure
 
 

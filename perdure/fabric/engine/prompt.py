@@ -22,6 +22,7 @@ from perdure.agents.values import resolved
 from perdure.fabric.engine import prompt_prefix
 from perdure.fabric.engine.policies import RunPolicies
 from perdure.fabric.engine.prompt_prefix import PromptPrefix
+from perdure.fabric.engine.request_recorder import RequestRecorder
 from perdure.fabric.log import events, history
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.services import Services
@@ -82,6 +83,16 @@ class PromptBuilder:
         self.last_reply = 0
         """How many events this worker had recorded with the model's last reply."""
 
+    @cached_property
+    def recorder(self) -> RequestRecorder:
+        return RequestRecorder(self._log, self._services.prefixes)
+
+    def begin_try(self, step: int) -> None:
+        """The last request, which is not for a summary, is about to be passed to middleware or the model."""
+        assert self._history is not None
+        assert self._earlier is not None
+        self.recorder.begin(step, self._history.whole, self._earlier)
+
     async def earlier(self) -> history.Earlier:
         """The thread before this run, which is read once."""
         if self._earlier is None:
@@ -91,6 +102,10 @@ class PromptBuilder:
             self._progress.unconfirmed.inherit(self._earlier.unconfirmed)
             self._left_out += tuple(self._earlier.left_out)
         return self._earlier
+
+    def speaker(self) -> str | None:
+        """The agent to which the conversation has been handed, as far as the thread has been read."""
+        return self._progress.speaker or (self._earlier.speaker if self._earlier else None)
 
     async def request(
         self,
@@ -114,6 +129,8 @@ class PromptBuilder:
         basis = agent, window, self._progress.summary, agent.tools and agent.tools_version
         if basis != self._prefix_basis:
             await self._build_prefix(agent, window)
+            if self.recorder.needs_prefix(agent):
+                await self.recorder.store_prefix(agent)
             self._prefix_basis = basis if agent.is_constant else None
         shown = self._shown(thread, min(self._prefix.room, self._limit), agent.limits.result)
         if shown.tokens > shown.room and (covered := self._to_summarize(shown)):

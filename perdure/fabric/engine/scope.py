@@ -9,6 +9,7 @@ from perdure.fabric.engine.budget import BudgetTracker
 from perdure.fabric.engine.in_flight import InFlight
 from perdure.fabric.engine.policies import RunPolicies
 from perdure.fabric.engine.prompt import PromptBuilder
+from perdure.fabric.engine.run_pause import RunPause
 from perdure.fabric.log.late_results import LateResults
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.services import Services
@@ -37,6 +38,7 @@ class RunScope:
         self.policies = RunPolicies(services, log, self.meta)
         self.prompt = PromptBuilder(services, log, self.meta, self.policies)
         self.in_flight = InFlight(log.mailbox)
+        self.pause = RunPause(services.pauses, log, self.prompt.speaker)
         self.late_results = LateResults(log)
         self._deps: Any = _NOT_MADE
 

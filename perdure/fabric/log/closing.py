@@ -12,6 +12,7 @@ from perdure.fabric.log.changes import Changes, PendingEvent
 from perdure.fabric.log.effect_progress import EffectProgress
 from perdure.fabric.log.events import ChildFailed, Labels, ToolEnded
 from perdure.fabric.log.results import for_parent, result_event, stopped_child, unconfirmed
+from perdure.fabric.log.sent import without_sent
 from perdure.fabric.log.writer import ALL_MAIL, SIGNALS, RunLog
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import INLINE_BYTES
@@ -167,6 +168,7 @@ def _for_parent(log: RunLog, last: PendingEvent, status: Status) -> tuple[Messag
     if len(run.lineage) == 1:
         return ()
     # A large output is not sent along. The parent reads it from this log.
-    data = last.decoded.data if len(last.encoded) <= INLINE_BYTES else {"seq": log.end + 1}
+    is_small = len(last.encoded) <= INLINE_BYTES
+    data = without_sent(last.decoded.kind, last.decoded.data) if is_small else {"seq": log.end + 1}
     outcome = {**data, "status": status, "usage": log.progress.usage(), **for_parent(log, status)}
     return (log.store.message(run.lineage[-2], CHILD + run.id, outcome, f"{CHILD}{run.id}/{run.epoch}"),)

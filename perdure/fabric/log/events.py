@@ -65,6 +65,41 @@ def is_call_key(key: str) -> bool:
     return key.startswith("call:")
 
 
+# What a model was sent. See `sent.py`.
+
+
+class Stretch(TypedDict, total=False):
+    """Some of a request's messages. A pair of numbers is a start and an end."""
+
+    last: list[int]
+    """As the last request had them."""
+    thread: list[int]
+    """As the thread has them."""
+    message: Data
+    """One message, as a delta."""
+    like: int
+    """The thread's message to which that delta applies."""
+
+
+class Sent(TypedDict, total=False):
+    thread: int
+    """How many messages the thread had, from its last summary on."""
+    head: Data
+    """A delta, if anything but the messages differs from the last request."""
+    messages: list[Stretch]
+    """Left out if they are those of the last request, and then the thread's new ones."""
+    anew: bool
+    """It builds on no earlier request, as those do not fit the thread."""
+    step: int
+    """Set if the request had no reply. The next is then not told apart from it."""
+    missing: str
+    """In place of the rest: why the request is not stored."""
+
+
+class WithSent(TypedDict, total=False):
+    sent: Sent
+
+
 # A run as a whole.
 
 
@@ -149,7 +184,7 @@ class RunCompleted(TypedDict):
     """The agent that gave the output, if the conversation was handed to another."""
 
 
-class RunFailed(GivenUp):
+class RunFailed(GivenUp, WithSent):
     code: str
     message: str
     type: str
@@ -330,7 +365,7 @@ class SameAsBefore(TypedDict, total=False):
 # Models.
 
 
-class ModelCompleted(OfEffect):
+class ModelCompleted(OfEffect, WithSent):
     step: int
     take: str
     """Which try of the call this is. Live text with another `take` is void."""
@@ -347,7 +382,7 @@ class ModelCompleted(OfEffect):
     speaker: NotRequired[str]
 
 
-class ModelRetrying(OfEffect):
+class ModelRetrying(OfEffect, WithSent):
     step: int
     take: str
     code: str
@@ -356,7 +391,7 @@ class ModelRetrying(OfEffect):
     failed_at: NotRequired[float]
 
 
-class ModelInterrupted(OfEffect):
+class ModelInterrupted(OfEffect, WithSent):
     text: str
     take: NotRequired[str]
 

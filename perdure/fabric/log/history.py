@@ -91,12 +91,14 @@ async def backwards(
     before_turn: int | None,
     *,
     whole: bool = False,
+    before_seq: int = 0,
 ) -> AsyncGenerator[HistoryItem, None]:
     """The messages of the runs before that turn, newest first, with their times.
 
     If `whole` they are for a prompt, which has context and summaries too, and no times.
+    With `before_seq`, that turn's own messages before this event come first.
     """
-    position = None if before_turn is None else (before_turn, 0)
+    position = None if before_turn is None else (before_turn, before_seq)
     results: dict[str, HistoryItem] = {}
     context: list[HistoryItem] = []
     later_reply = None
@@ -146,17 +148,19 @@ class Earlier:
     """The size and make-up of its last request to a model."""
     left_out: list[LeftOut] = field(default_factory=list)
     unconfirmed: list[UnconfirmedCall] = field(default_factory=list)
+    sent: list[events.Sent] = field(default_factory=list)
+    """The requests that have been answered since the summary was made."""
 
 
-async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
-    """What the run with this turn needs to know of the runs before it."""
+async def earlier(store: Store, thread: AgentId, turn: int, seq: int = 0) -> Earlier:
+    """What the run with this turn needs to know of the runs before it, or of all before its event `seq`."""
     found = Earlier()
     speaker_known = False
-    if turn == 1:
+    if turn == 1 and not seq:
         return found
     results: list[Data] = []
     """Those since the last summary, which carries what is left of the ones before."""
-    async with aclosing(backwards(store, thread, turn, whole=True)) as items:
+    async with aclosing(backwards(store, thread, turn, whole=True, before_seq=seq)) as items:
         async for each, kind, data in items:
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
                 found.speaker = data.get("speaker")
@@ -169,11 +173,14 @@ async def earlier(store: Store, thread: AgentId, turn: int) -> Earlier:
             found.left_out += data.get("left_out", ())
             if kind in _RESULTS and not found.summary:
                 results.append(data)
+            if kind == Kind.MODEL_COMPLETED and not found.summary and "thread" in data.get("sent", ()):
+                found.sent.append(data["sent"])
             if kind == Kind.CONTEXT_SUMMARIZED:
                 found.summary = found.summary or data
             elif kind != Kind.CONTEXT_INJECTED or data["message"]:
                 found.messages.append(each)
     found.messages.reverse()
+    found.sent.reverse()
     calls = UnconfirmedCalls()
     for data in [found.summary or {}, *reversed(results)]:
         calls.fold(data)

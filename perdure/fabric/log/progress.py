@@ -97,6 +97,8 @@ class RunProgress:
         self.warned = False
         self.context: events.ContextInjected | None = None
         self.summary: events.ContextSummarized | None = None
+        self.sent: list[events.Sent] = []
+        """The requests that have been answered since the run's last summary."""
 
         retried = _retried(stored)
         for index, event in enumerate(stored):
@@ -256,6 +258,7 @@ class RunProgress:
 
     def _context_summarized(self, data: events.ContextSummarized) -> None:
         self.summary = data
+        self.sent = []
         self.crashes = 0
         self._usages.append(data["usage"])
 
@@ -274,6 +277,8 @@ class RunProgress:
         self.steps = data["step"]
         self.unconfirmed.step = data["step"]
         self.route = data.get("route")
+        if "thread" in data.get("sent", ()):
+            self.sent.append(data["sent"])
         for index, name in enumerate(data.get("hosted", ())):
             self.call_counts.add(name, f"{data['key']}.{index}")
         # From here on each call must get a result, even if it never starts.

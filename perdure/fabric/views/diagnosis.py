@@ -1,7 +1,8 @@
-"""Why a run does not move, other than for a request: a blocked run beneath it, or the lack of a worker."""
+"""Why a run does not move, other than for a request: a blocked run beneath it, a pause, or no worker."""
 
 from perdure.fabric.policy_record.missing_policies import why_unclaimed
 from perdure.fabric.services import Services
+from perdure.fabric.storage.pauses import Record
 from perdure.kernel.runtime.records import RunRecord, Status
 
 MAX_SEARCHED = 1000
@@ -12,6 +13,8 @@ async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
     """The id of a blocked descendant, and what to add to the run's reason."""
     store = services.store
     if run.rank is not None:
+        if pause := (await Record.read(store)).covering(run.tenant, [run.agent]):
+            return None, f"; and then {pause.reason}"
         return None, await why_unclaimed(store, run.agent)
     if run.status is not Status.WAITING or not run.spend.children:
         return None, ""
@@ -19,6 +22,9 @@ async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
     for each in below:
         if each.status is Status.BLOCKED:
             return each.id, f"; run {each.id} ({each.agent}) is blocked: {each.reason}"
+    for each in below:
+        if each.status is Status.QUEUED and each.reason:  # only a paused one has that
+            return None, f"; run {each.id} ({each.agent}) waits for {each.reason}"
     for agent in dict.fromkeys(each.agent for each in below if each.rank is not None):
         if why := await why_unclaimed(store, agent):
             return None, why

@@ -12,6 +12,7 @@ from typing import cast
 
 from perdure.fabric.log.events import RUN_ENDINGS, ChildStarted
 from perdure.fabric.log.live import report_in
+from perdure.fabric.log.sent import without_sent
 from perdure.fabric.storage.hints import DELTAS_KEPT, Wake
 from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.views.cursor import Places
@@ -33,7 +34,8 @@ async def stored(store: Store, tenant: str, run_id: str, after: int) -> AsyncIte
     async for entry in store.entries(tenant, run_id, after):
         if kind := _KINDS.get(entry.kind):
             at = datetime.fromtimestamp(entry.at, UTC)
-            yield Event(run_id, entry.seq, kind, at, visible(await store.data(tenant, run_id, entry)))
+            data = without_sent(entry.kind, await store.data(tenant, run_id, entry))
+            yield Event(run_id, entry.seq, kind, at, visible(data))
 
 
 async def _ended_at(store: Store, tenant: str, run_id: str, seq: int) -> bool:

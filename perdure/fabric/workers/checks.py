@@ -12,6 +12,7 @@ from perdure.fabric.commands.origin import renewed
 from perdure.fabric.commands.steering import heard_by
 from perdure.fabric.engine.errors import place
 from perdure.fabric.engine.finish import pause_before_restart
+from perdure.fabric.engine.run_pause import RunPause
 from perdure.fabric.log import closing
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import RUN_BLOCKED, RUN_CANCELLED
@@ -39,6 +40,7 @@ async def check_before_running(services: Services, log: RunLog, suspects: Collec
     """Gives whether the run is to run now. If not, it has been ended, blocked or put off."""
     if log.progress.just_resumed and len(log.run.lineage) > 1:
         await _share_parents_cancel(log)
+    pause = RunPause(services.pauses, log, lambda: log.progress.speaker)
     while True:
         if log.mailbox.stale:
             await log.mailbox.sync()
@@ -48,8 +50,23 @@ async def check_before_running(services: Services, log: RunLog, suspects: Collec
         elif to := _putting_off(log, bool(suspects)):
             if (await log.commit_unless_mail(next=to)).ok:
                 return False
-        else:
+        elif pause.is_ruled_out or _is_ending(log):
             return True
+        else:
+            seen = log.mailbox.seen
+            await pause.find_out()
+            to = await pause.parking() if pause.target else None
+            if log.mailbox.seen != seen:
+                continue
+            if to is None:
+                return True
+            if (await log.commit_unless_mail(next=to)).ok:
+                return False
+
+
+def _is_ending(log: RunLog) -> bool:
+    """Such a run is let go on under a pause, as far as it gets without an effect."""
+    return bool(log.mailbox.has_cancel or log.progress.cancel or log.progress.ending)
 
 
 async def _share_parents_cancel(log: RunLog) -> None:

@@ -99,7 +99,8 @@ class LeasedRun:
     def _reuse(self, kept: Driver | None) -> Driver | None:
         if kept is None:
             return None
-        if kept.log.seq != self.lease.run.seq or self.lease.recovered or self.lacks_policy(kept.log):
+        has_moved = kept.log.seq != self.lease.run.seq or self.lease.recovered
+        if has_moved or self.lacks_policy(kept.log) or kept.may_be_paused:
             kept.drop()
             return None
         kept.log.renew(self.lease.run)

@@ -4,8 +4,9 @@ import asyncio
 import math
 from typing import cast
 
-from perdure.fabric.commands import erasing, ownership, schedules, topics
+from perdure.fabric.commands import erasing, ownership, pausing, schedules, topics
 from perdure.fabric.services import Services
+from perdure.fabric.storage import pauses
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import logger
 from perdure.kernel.core.errors import Unavailable
@@ -84,6 +85,8 @@ class Maintenance:
                 await topics.take_over(store, slip)
             elif slip.shelf == erasing.SHELF:
                 await erasing.finish_deletion(self._services, slip)
+            elif slip.shelf == pauses.SHELF:
+                await pausing.take_over(store, slip)
             elif slip.shelf == ownership.RESERVATIONS:
                 await store.backend.register.remove(slip.tenant, slip.shelf, slip.key, slip.stamp)
             else:  # a kind that a newer version has added

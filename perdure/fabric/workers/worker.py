@@ -283,6 +283,7 @@ class Worker:
         if await self._stop_if_commits_are_lost() and not self._tasks:
             await self._restore_watch.go_on_if_runs_are_held()
         await self._policy_check.read()
+        await self._services.pauses.read()
         await self._policy_check.report(self.id)
         if self._heartbeat.steady:
             await self._scheduler.reap(self.id, self._store.clock.now())

@@ -21,6 +21,7 @@ from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.evaluate import eval, record
 from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
+from perdure.serving.cli.commands.pause import pause, pauses, unpause
 from perdure.serving.cli.commands.rekey import rekey
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.serve import serve
@@ -39,6 +40,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(runs, show, requests, verify, stats, tenants),
     *(approve, deny, resolve, answer),
     *(signal, resume, cancel),
+    *(pause, unpause, pauses),
     *(migrate, copy, restored, rekey, prune, forget, doctor, check_replay),
     *(record, eval),
     init,

@@ -88,6 +88,10 @@ class Events(ById):
     limit: Limit = MAX_PAGE
 
 
+class Prompt(ById):
+    step: int | None = Field(None, ge=1, lt=2**31, description="Counted from 1. By default the last.")
+
+
 class Subscribe(ById):
     after: str | None = Field(
         None, max_length=2**20, description="The cursor of the last event that you have."
@@ -176,6 +180,10 @@ class SetSchedule(OfSchedule):
     overlap: Overlap = Overlap.SKIP
     catch_up: bool = False
     thread: Name | None = None
+
+
+class Paused(Params):
+    agent: Name | None = Field(description="Null stands for the whole tenant.")
 
 
 class Figures(Params):

@@ -133,6 +133,15 @@ class Briefing(Result):
     messages: list[Message]
 
 
+class Prompt(Result):
+    system: str
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    output_schema: dict[str, Any] | None
+    options: dict[str, Any]
+    left_out: list[dict[str, Any]]
+
+
 class Settled(Result):
     id: str
     error: Problem | None

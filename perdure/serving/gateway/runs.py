@@ -97,6 +97,11 @@ async def runs_record(scope: CallerScope, asked: params.ById) -> Json:
     return (await record_run(await scope.rt.get(run.id))).document()
 
 
+async def runs_prompt(scope: CallerScope, asked: params.Prompt) -> Json:
+    run = await scope.rt.get((await scope.run(asked.id)).id)
+    return views.prompt(await run.prompt(asked.step))
+
+
 async def runs_cancel(scope: CallerScope, asked: params.Cancel) -> Json:
     run = await scope.run_to_change(asked.id)
     if asked.force:

@@ -1,4 +1,4 @@
-"""The methods of topics and schedules, and those that describe the service."""
+"""The methods of topics, schedules and pauses, and those that describe the service."""
 
 from collections import Counter
 from typing import Any
@@ -48,6 +48,23 @@ async def schedules_set(scope: CallerScope, asked: params.SetSchedule) -> Json:
 
 async def schedules_delete(scope: CallerScope, asked: params.OfSchedule) -> Json:
     return {"count": int(await scope.rt.unschedule(asked.name))}
+
+
+async def pauses_list(scope: CallerScope, _: params.Params) -> Json:
+    return {"items": plain(await scope.rt.pauses())}
+
+
+async def pauses_pause(scope: CallerScope, asked: params.Paused) -> Json:
+    if asked.agent is not None:
+        await scope.check_agent(asked.agent)
+    await scope.internals.count(scope.caller)
+    await scope.rt.pause(asked.agent)
+    return {}
+
+
+async def pauses_unpause(scope: CallerScope, asked: params.Paused) -> Json:
+    await scope.internals.count(scope.caller)
+    return {"count": int(await scope.rt.unpause(asked.agent))}
 
 
 async def agents_list(scope: CallerScope, _: params.Params) -> Json:

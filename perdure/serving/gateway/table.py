@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.internals import Batch, Recording, Schedule, Stats
+from perdure.fabric.internals import Batch, Pause, Recording, Schedule, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -46,6 +46,8 @@ METHODS = {each.name: each for each in [
     Method("runs.events", "GET", f"{_RUN}/events", _ALL, p.Events, r.Page[r.Event], "Read a run's log"),
     Method("runs.record", "GET", f"{_RUN}/recording", _OWNER, p.ById, Recording,
            "Get an ended run as a test case"),
+    Method("runs.prompt", "GET", f"{_RUN}/prompt", _OWNER, p.Prompt, r.Prompt,
+           "Read what the model was sent at a step"),
     Method("runs.cancel", "POST", f"{_RUN}/cancel", _ALL, p.Cancel, r.RunOutcome, "Ask a run to stop"),
     Method("runs.resume", "POST", f"{_RUN}/resume", _USER, p.ById, r.RunOutcome,
            "Continue a blocked or failed run"),
@@ -83,6 +85,9 @@ METHODS = {each.name: each for each in [
     Method("schedules.list", "GET", "/schedules", _OWNER, p.Params, r.Items[Schedule], "List schedules"),
     Method("schedules.set", "PUT", _SCHEDULE, _OWNER, p.SetSchedule, r.Result, "Add or replace a schedule"),
     Method("schedules.delete", "DELETE", _SCHEDULE, _OWNER, p.OfSchedule, r.Count, "Remove a schedule"),
+    Method("pauses.list", "GET", "/pauses", _OWNER, p.Params, r.Items[Pause], "List what is paused"),
+    Method("pauses.pause", "POST", "/pause", _OWNER, p.Paused, r.Result, "Pause an agent or the tenant"),
+    Method("pauses.unpause", "POST", "/unpause", _OWNER, p.Paused, r.Count, "Lift a pause"),
     Method("agents.list", "GET", "/agents", _ALL, p.Params, r.Items[r.Agent],
            "List the agents that you can start"),
     Method("workers.list", "GET", "/workers", _OWNER, p.Params, r.Items[r.Worker],

@@ -11,6 +11,7 @@ from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import ChatMessage, File, Image, Text, ToolResult, ToolUse
+from perdure.kernel.llm.client import LLMRequest
 from perdure.kernel.messaging.events import Event, StreamEvent
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import Status
@@ -125,7 +126,20 @@ def _blocks(blocks: Iterable[Any]) -> list[Any]:
 def message(scope: CallerScope, said: ChatMessage) -> Json:
     if not scope.is_owner:
         said = replace(said, blocks=tuple(_blocks(said.blocks)), id=scope.shown(said.id))
+    return _whole_message(said)
+
+
+def _whole_message(said: ChatMessage) -> Json:
     shown: Json = plain(said)
     if said.role == "tool":
         shown["blocks"] = [{"type": "tool_result", **each} for each in shown["blocks"]]
     return shown | {"text": said.text}
+
+
+def prompt(sent: LLMRequest) -> Json:
+    """Only for an owner."""
+    return {
+        "system": sent.system,
+        "messages": [_whole_message(each) for each in sent.messages],
+        **{name: plain(getattr(sent, name)) for name in ("tools", "output_schema", "options", "left_out")},
+    }

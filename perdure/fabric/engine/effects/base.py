@@ -9,6 +9,8 @@ changes nothing outside. It then *returns* what it wants done, and `perform` tak
 - A `Write` is a change to other runs, such as the start of a child. It is part of a commit, which the
   backend refuses if a cancel has come or the lease is lost.
 
+Neither passes while the run's agent or tenant is paused.
+
 To add a kind of effect, follow `publish.py`:
 
 1. Give its events a type in `log/events.py` and a kind in the kernel. List those that end it in `RESULTS`.
@@ -39,6 +41,11 @@ from perdure.kernel.runtime.commit import Outcome, Verdict
 
 HALF_THE_SHORTEST_LEASE = 0.05
 """In seconds. The setting `lease` is at least 0.1."""
+
+PAUSE_READS = 3
+"""How often the gate asks anew what is paused, if the answer has aged while it waited for something else.
+Without a limit, a very slow database would let no effect start.
+"""
 
 
 class Abandoned(Exception):
@@ -167,13 +174,27 @@ class BaseEffect(ABC):
             await policy_check.renew()  # the worker drains a run whose policies it lacks
         if self.log.mailbox.stale:
             await self.log.mailbox.sync()
+        if not self.scope.pause.is_ruled_out and await self._is_paused():
+            self.scope.pause.stopped.add(self.key)
+            self.scope.in_flight.draining = True  # the driver parks the run once nothing is in flight
         return self.phase in WANTED and not self.scope.gate_closed
+
+    async def _is_paused(self) -> bool:
+        pause = self.scope.pause
+        for _ in range(PAUSE_READS):
+            if pause.is_known:
+                break
+            await pause.find_out()
+            await self.log.mailbox.sync()
+        return pause.target is not None
 
     async def _barrier(self) -> bool:
         """Commit the intent. Gives whether the call may begin."""
         log = self.log
         mailbox = log.mailbox
         is_conditional = False  # a plain commit is cheaper, and is enough while no mail comes
+        pause = self.scope.pause
+        pause_reads = 0
         while True:
             began = time.monotonic()
             seen = mailbox.seen
@@ -190,6 +211,13 @@ class BaseEffect(ABC):
                 await mailbox.sync()
             if mailbox.has_cancel or self.phase not in WANTED:
                 return False
+            if not pause.is_ruled_out:
+                if not pause.is_known and pause_reads < PAUSE_READS:
+                    pause_reads += 1
+                    await pause.find_out()
+                    continue  # nothing may be awaited between the commit and the call
+                if pause.target:
+                    return False
             if proves_no_cancel and self._lease_is_certain(began):
                 return True
 

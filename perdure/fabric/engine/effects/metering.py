@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from perdure.agents.router import members
+from perdure.agents.router import Router, members
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.throttle import Throttle
 from perdure.fabric.engine.estimates import OpenCall
+from perdure.fabric.engine.request_recorder import Handed
 from perdure.fabric.engine.risk import is_lost_reply
 from perdure.fabric.engine.scope import RunScope
 from perdure.kernel.core.errors import ModelError, Stopped
@@ -38,6 +39,9 @@ class MeteredCalls:
             for each in members(model):
                 if not getattr(each, "priced", True):
                     raise self._unpriced(getattr(each, "name", ""))
+        handed = Handed(request, list(request.messages), tuple(request.tools), isinstance(model, Router))
+        if (tries := self._scope.prompt.recorder.handed) is not None:
+            tries.append(handed)
         call = OpenCall(model, request, on_text)
         self._uncharged.append(call)
         try:
@@ -47,6 +51,7 @@ class MeteredCalls:
             if self._settle(call) and not was_refused:
                 self._charge(call.estimate(self._needs_price))
             raise
+        handed.reply = response.blocks
         self._settle(call)
         usage = as_numbers(response.usage)
         if not usage.tokens and (self.tenant.caps or self._scope.budget.counts):

@@ -23,6 +23,7 @@ from perdure.fabric.engine.effects.live_text import LiveText
 from perdure.fabric.engine.effects.metering import MeteredCalls, as_numbers
 from perdure.fabric.engine.effects.throttle import HeldBack, Throttle
 from perdure.fabric.engine.in_flight import WANTED
+from perdure.fabric.engine.request_recorder import TOO_LARGE
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import events, history
@@ -33,7 +34,7 @@ from perdure.fabric.log.live import About, Answer
 from perdure.fabric.log.wording import moment
 from perdure.fabric.storage.retry import retrying
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
-from perdure.kernel.core.errors import ConfigError, ModelError, Stopped
+from perdure.kernel.core.errors import ConfigError, ModelError, Stopped, Unstorable
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
 
 MAX_CALLS = 1000
@@ -146,10 +147,12 @@ class ModelCall(BaseEffect):
         )
 
     async def _summarize(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> None:
+        self.scope.prompt.recorder.handed = None  # a request for a summary is no step's
         await self.scope.prompt.record_summary(self._agent, await self._generate(metered, model, request))
 
     async def _infer(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> PendingEvent:
         live = self._live = LiveText(self.log, self._step, self._take())
+        self.scope.prompt.begin_try(self._step)
         began = time.perf_counter()
         try:
             response = await self._generate(metered, model, request)
@@ -236,6 +239,8 @@ class ModelCall(BaseEffect):
             "until": now + model_retries.pause(retries, error, count, self._seed()),
             "failed_at": now,
         }
+        if count == 1:  # an outage must not store it again with every try
+            self.scope.prompt.recorder.add_unanswered(retry)
         self.log.record(events.MODEL_RETRYING(retry))
 
     def _completed(self, response: LLMResponse, live: LiveText, seconds: float) -> PendingEvent:
@@ -266,7 +271,14 @@ class ModelCall(BaseEffect):
             completed["left_out"] = list(response.left_out)
         if self._agent is not self.scope.agent:
             completed["speaker"] = self._agent.name
-        return self.log.encode(events.MODEL_COMPLETED(completed), "The model's reply")
+        completed["sent"] = prompt.recorder.answered(response)
+        try:
+            event = self.log.encode(events.MODEL_COMPLETED(completed))
+        except Unstorable:  # the reply counts for more than the account of its request
+            completed["sent"] = TOO_LARGE
+            event = self.log.encode(events.MODEL_COMPLETED(completed), "The model's reply")
+        prompt.recorder.handed = None
+        return event
 
     def _with_own_ids(self, blocks: Sequence[ContentBlock]) -> list[ContentBlock]:
         """Providers reuse and garble the ids of calls, so each call gets one that follows from its place."""
@@ -297,6 +309,7 @@ class ModelCall(BaseEffect):
                 "text": live.text,
                 "closed": True,
             }
+            self.scope.prompt.recorder.add_unanswered(kept)
             self.log.record(events.MODEL_INTERRUPTED(kept))
 
     def value(self, event: DecodedEvent) -> Reply:

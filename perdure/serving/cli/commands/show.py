@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from perdure.fabric.run import RunState
+from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.messaging.events import Event
 from perdure.kernel.runtime.records import Status
-from perdure.serving.cli import timeline, tree, views, wording
+from perdure.serving.cli import prompt_view, timeline, tree, views, wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import Part, joined, out, styled
@@ -18,6 +19,10 @@ from perdure.serving.cli.terminal import Part, joined, out, styled
 
 async def show(
     run_id: RunId,
+    step: Annotated[
+        int | None, typer.Argument(metavar="[STEP]", help="With --prompt: from 1. By default the last.")
+    ] = None,
+    prompt: Annotated[bool, typer.Option("--prompt", help="Print what the model was sent instead.")] = False,
     full: Annotated[
         bool, typer.Option("--full", help="Every event and child, with nothing shortened.")
     ] = False,
@@ -27,6 +32,13 @@ async def show(
 ) -> None:
     """Print a run's tree of runs and its timeline, with durations, tokens and cost."""
     database = Database(url, tenant)
+    if prompt:
+        await _show_prompt(database, run_id, step, as_json)
+        return
+    if step is not None:
+        raise InvalidInput(
+            f"A step needs --prompt: {database.command('show', run_id, str(step), prompt=True)}"
+        )
     async with database.client() as rt:
         run = await rt.get(run_id)
         state = await run.state()
@@ -49,6 +61,17 @@ async def show(
     if state.requests:
         out.say()
         views.list_requests(out, state.requests, database)
+
+
+async def _show_prompt(database: Database, run_id: str, step: int | None, as_json: bool) -> None:
+    async with database.client() as rt:
+        request = await (await rt.get(run_id)).prompt(step)
+    if as_json:
+        from perdure.serving.gateway import views as gateway  # which most commands need not load
+
+        out.json(gateway.prompt(request))
+    else:
+        prompt_view.print_request(request)
 
 
 def _summary(state: RunState, events: Sequence[Event]) -> dict[str, Part]:
