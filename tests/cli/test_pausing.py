@@ -10,7 +10,7 @@ from tests.support.waiting import reaches
 @pytest.mark.slow
 async def test_pause_and_unpause(shell, rt):
     paused, vague, mistyped = await asyncio.gather(
-        shell("pause", "echo"), shell("pause"), shell("pause", "eco")
+        shell("pause", "echo"), shell("pause", code=2), shell("pause", "eco", code=2)
     )
     assert "Paused echo in tenant default. To go on: perdure unpause echo" in paused.out
     assert "--all" in vague.err
@@ -32,7 +32,7 @@ async def test_show_prints_a_prompt_as_text(shell, rt):
     last, first, slip = await asyncio.gather(
         shell("show", run.id, "--prompt"),
         shell("show", run.id, "--prompt", "1", "--json"),
-        shell("show", run.id, "1"),
+        shell("show", run.id, "1", code=2),
     )
     assert "user\n  Refund \\x1b[2J this.\n  system\n" in last.out
     assert all(each in last.out for each in ("tool refund", "<result of call_", "options"))
