@@ -328,7 +328,13 @@ async def test_secrets_are_never_stored_and_a_forgotten_persons_prompt_goes(data
         "thinking": {"budget_tokens": 2000},
     }
     remote = HostedTool(
-        "openai", {"type": "mcp", "authorization": "SECRET-4", "url": "https://a.invalid?k=SECRET"}
+        "openai",
+        {
+            "type": "mcp",
+            "require_approval": "never",
+            "authorization": "SECRET-4",
+            "url": "https://a.invalid?k=SECRET",
+        },
     )
     signed = Rewrite(lambda r: replace(r, system=r.system + " PERSONAL", messages=[*r.messages, REMINDER]))
     agent = Agent(
