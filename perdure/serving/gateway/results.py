@@ -115,12 +115,15 @@ class Thread(Result):
     updated_at: datetime
 
 
-class Message(Result):
+class SentMessage(Result):
     id: str
     role: Literal["user", "assistant", "tool"]
     text: str
     blocks: list[dict[str, Any]]
     interrupted: bool
+
+
+class Message(SentMessage):
     at: datetime
 
 
@@ -135,7 +138,7 @@ class Briefing(Result):
 
 class Prompt(Result):
     system: str
-    messages: list[Message]
+    messages: list[SentMessage]
     tools: list[dict[str, Any]]
     output_schema: dict[str, Any] | None
     options: dict[str, Any]

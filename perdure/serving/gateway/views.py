@@ -138,8 +138,11 @@ def _whole_message(said: ChatMessage) -> Json:
 
 def prompt(sent: LLMRequest) -> Json:
     """Only for an owner."""
+    messages = [_whole_message(each) for each in sent.messages]
+    for each in messages:
+        del each["at"]  # a model is told no times
     return {
         "system": sent.system,
-        "messages": [_whole_message(each) for each in sent.messages],
+        "messages": messages,
         **{name: plain(getattr(sent, name)) for name in ("tools", "output_schema", "options", "left_out")},
     }

@@ -124,6 +124,8 @@ async def test_what_was_stored_is_read_and_every_run_finishes(url, recorded):
     async with perdure.connect(url, agents=app.AGENTS, deps=lambda meta: world, settings=SETTINGS) as rt:
         await finish(rt)
         await check_what_agents_kept(rt)
+        with pytest.raises(perdure.Conflict, match="did not keep requests"):
+            await (await rt.get("steered")).prompt(1)
         await check_chains(rt)
         cases = [await record(await rt.get(id)) for id in ("parent", "doubt", "signal", "steered", "forked")]
     (await evaluate(perdure.App(agents=app.AGENTS), cases)).assert_ok()
