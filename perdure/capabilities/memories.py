@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure.agents.tool import tool
 from perdure.capabilities.callers import MEMORIES, check_is_private, scope_of
-from perdure.capabilities.search import Hit, Index, check_embedder
+from perdure.capabilities.search import Hit, Index, check_embedder, note_search
 from perdure.kernel.agent.extensions import Augment, ContextBlock
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput
@@ -160,6 +160,7 @@ class Memories(Augment):
         hits = await index.search(self._space(meta), query, MAX_LIMIT, min_similarity=self._min_similarity)
         now = (await meta.host.store(Clock)).now()
         hits.sort(key=lambda hit: -self._weighted(hit, now))
+        note_search("memory", hits[:limit])
         return "\n".join(_line(hit.passage) for hit in hits[:limit])
 
     def _weighted(self, hit: Hit, now: float) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from perdure.agents import searches
 from perdure.capabilities.words import query_terms, weighted
 from perdure.kernel.core.errors import ConfigError, InvalidInput, ModelError
 from perdure.kernel.core.host import Host
@@ -36,6 +37,19 @@ class Hit(NamedTuple):
     passage: Passage
     score: float
     """From 0 to 1. It orders the hits of one search, and means nothing outside it."""
+    similarity: float | None = None
+    """Its cosine with the query, if it matched by meaning."""
+    keyword_score: float | None = None
+    """What its words scored, if it matched by them."""
+
+
+def note_search(source: searches.Source, hits: Sequence[Hit]) -> None:
+    """Record how a search went, for the figures of retrieval. `hits` are those that the model is shown."""
+    best = {}
+    for score in ("similarity", "keyword_score"):
+        if values := [value for hit in hits if (value := getattr(hit, score)) is not None]:
+            best[score] = round(float(max(values)), 4)
+    searches.note({"source": source, "found": len(hits), "best": best})
 
 
 def check_embedder(embedder: object) -> None:
@@ -110,20 +124,26 @@ class Index:
         query = storable(query[:MAX_QUERY])
         wanted = max(limit, _CANDIDATES)
         where = where or {}
-        rankings: list[Sequence[Match]] = []
+        by_words: Sequence[Match] = ()
+        by_meaning: Sequence[Match] = ()
         if mode != "vector" and (terms := query_terms(query)):
-            rankings.append(await self.memory.search(space, terms, wanted, where))
+            by_words = await self.memory.search(space, terms, wanted, where)
         if mode != "keyword" and query.strip():
             try:
                 near = await self._nearest(space, query, wanted, where)
-                rankings.append([match for match in near if match.score > min_similarity])
+                by_meaning = [match for match in near if match.score > min_similarity]
             except ModelError as error:
                 if mode == "vector":
                     raise
                 log.warning("The embedder failed, so this search goes by keywords alone: %s", error)
-        scores = _fused(rankings)
+        scores = _fused([by_words, by_meaning])
+        similarity = {match.id: match.score for match in by_meaning}
+        keyword_score = {match.id: match.score for match in by_words}
         # A vector can outlive its passage, so the cut to `limit` comes after the reading.
-        hits = [Hit(passage, scores[passage.id]) for passage in await self.memory.get(space, list(scores))]
+        hits = [
+            Hit(each, scores[each.id], similarity.get(each.id), keyword_score.get(each.id))
+            for each in await self.memory.get(space, list(scores))
+        ]
         return sorted(hits, key=lambda hit: (-hit.score, hit.passage.id))[:limit]
 
     async def catch_up(self, space: Namespace) -> int:

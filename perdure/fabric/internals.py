@@ -35,9 +35,10 @@ from perdure.fabric.storage.pauses import Pause
 from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL
-from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES
-from perdure.fabric.views import dead_letters
-from perdure.fabric.views.fleet import STRANDED, Fleet, diverged_runs, survey
+from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES, RETRIEVAL
+from perdure.fabric.views import dead_letters, metrics
+from perdure.fabric.views.fleet import STRANDED, Fleet, blocked_runs, survey
+from perdure.fabric.views.metrics import Metric
 from perdure.fabric.views.replay_check import ReplayReport, check_unfinished
 from perdure.fabric.views.stats import Figure, Stats
 from perdure.kernel.agent.extensions import Augment
@@ -54,6 +55,7 @@ __all__ = [
     "MEASURES",
     "MIN_RATE",
     "RATE",
+    "RETRIEVAL",
     "SIGNAL",
     "STRANDED",
     "TOKEN_SHELF",
@@ -65,6 +67,7 @@ __all__ = [
     "Difference",
     "Figure",
     "Fleet",
+    "Metric",
     "Missing",
     "Origin",
     "Overlap",
@@ -80,10 +83,10 @@ __all__ = [
     "Store",
     "WakeFlag",
     "agent_name",
+    "blocked_runs",
     "call_key",
     "check_is_no_childs",
     "dead_letters",
-    "diverged_runs",
     "hold_unfinished_runs",
     "is_addressee",
     "is_call_key",
@@ -171,6 +174,10 @@ class RuntimeInternals:
     async def tenants(self) -> list[str]:
         """As `Runtime.tenants`, for a caller whose right to know has been checked."""
         return [name async for name in self._store.tenants()]
+
+    async def metrics(self) -> list[Metric]:
+        """Those of all tenants, for a caller whose right to know has been checked."""
+        return await metrics.read(self._store, self._services.agents)
 
     async def check_replay(self, tenant: str | None) -> ReplayReport:
         """Replay the unfinished runs of one tenant or, with None, of all."""

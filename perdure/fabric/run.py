@@ -19,7 +19,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE, UNPAUSED
 from perdure.fabric.views import diagnosis, evidence, prompts, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed
-from perdure.kernel.core.identity import AgentId
+from perdure.kernel.core.identity import DEFAULT_TENANT, AgentId
 from perdure.kernel.core.options import whole
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest
@@ -60,6 +60,7 @@ class RunState:
     code: str | None = None
     """That of its failure or block, while it has that status."""
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tenant: str = field(default=DEFAULT_TENANT, kw_only=True)
 
     @property
     def paused(self) -> bool:
@@ -113,6 +114,7 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         run.caller or labels.caller,
         await code_of(services.store, run),
         labels.metadata,
+        tenant=run.tenant,
     )
 
 

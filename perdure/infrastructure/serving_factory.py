@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Literal, TypeVar, Unpack
 
 from perdure.agents import extensions
@@ -14,6 +15,7 @@ from perdure.agents.registry import as_list, check_tools, registered
 from perdure.agents.router import Model, is_model, names_in
 from perdure.agents.slots import SlotPool
 from perdure.agents.threads import TOOL_THREADS
+from perdure.fabric import telling
 from perdure.fabric.commands.enqueue import Enqueued
 from perdure.fabric.commands.planner import ThreadPlanner
 from perdure.fabric.commands.settle import Request
@@ -22,6 +24,7 @@ from perdure.fabric.evaluation import evaluator
 from perdure.fabric.evaluation.report import Report
 from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.recordings.answers import RecordedAnswers
+from perdure.fabric.run import RunState
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.services import Services
 from perdure.fabric.storage.artifacts import SHELF as ARTIFACTS
@@ -57,7 +60,7 @@ from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
-from perdure.kernel.runtime.telemetry import Telemetry
+from perdure.kernel.runtime.telemetry import Monitoring
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
 from perdure.kernel.tools.sandbox import NoSandbox, RuntimeFiles, Sandbox
@@ -116,7 +119,7 @@ async def rekey_database(settings: Settings, age: tuple[str, str] | None = None)
 
 @asynccontextmanager
 async def open_store(
-    backend: Backend, settings: Settings, clock: Clock | None = None, observing: Telemetry | None = None
+    backend: Backend, settings: Settings, clock: Clock | None = None, observing: Monitoring | None = None
 ) -> AsyncIterator[Store]:
     codec = JsonCodec(settings.max_value_bytes)
     store = Store(backend, codec, clock or SystemClock(), settings.poll, _chain(settings), observing)
@@ -138,6 +141,7 @@ async def connect(
     lease: Duration | None = None,
     clock: Clock | None = None,
     on_request: Callable[[Request], Any] | None = None,
+    on_trouble: Callable[[RunState], Any] | None = None,
     redact: Callable[[str], str] | None = None,
     settings: Settings | Mapping[str, Any] | None = None,
     policy: Policy | Iterable[Policy] = (),
@@ -156,12 +160,14 @@ async def connect(
         concurrency: The runs executed at once. 100 unless a setting says otherwise.
         lease: How long this worker keeps its runs if it goes silent. 8 s unless a setting says otherwise.
         on_request: Told of each new request, at least once.
+        on_trouble: Told of each root that fails and each run that blocks, at least once, on a worker.
         redact: Removes more from the text of errors than the secrets that Perdure removes itself.
         policy: Policies for every agent on this worker. `middleware` applies to all of them too.
         augments: Started with the worker. Their policies and middleware apply to every agent.
     """
     if isinstance(url, App) or isinstance(agents, App):
         raise ConfigError("An App has its own connect, which applies its policies. Use app.connect(url).")
+    _check_on_trouble(on_trouble)
     backend = backends.given(url)
     if backend and redis:
         raise ConfigError("redis= goes with a URL. Wrap your backend in a RedisBackend instead.")
@@ -225,10 +231,8 @@ async def connect(
         if worker:
             await stack.enter_async_context(extensions.running(services.augments, host, services.error_text))
             check_tools(registry.values(), services.extensions.policies)
-        yield Runtime(
-            services,
-            await stack.enter_async_context(_working(services, chosen, worker == "own")) if worker else None,
-        )
+        working = _working(services, chosen, worker == "own", on_trouble)
+        yield Runtime(services, await stack.enter_async_context(working) if worker else None)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -244,6 +248,7 @@ class App:
     middleware: Iterable[Middleware] = ()
     augments: Iterable[Augment] = ()
     on_request: Callable[[Request], Any] | None = None
+    on_trouble: Callable[[RunState], Any] | None = None
     redact: Callable[[str], str] | None = None
 
     def __post_init__(self) -> None:
@@ -257,6 +262,7 @@ class App:
         self.middleware = extensions.listed(self.middleware, what, "middleware")
         self.augments = extensions.listed(self.augments, what, "augments")
         # A mistake is raised on the line that defines the App.
+        _check_on_trouble(self.on_trouble)
         registered(self.agents, complete=False)
         extensions.collect(what, self.policy, self.middleware, self.augments)
 
@@ -344,7 +350,7 @@ async def evaluate(
                     recorded=answers,
                     redactor=redactor,
                 )
-                async with _working(services, chosen, own_only=False) as worker:
+                async with _working(services, chosen, own_only=False, on_trouble=None) as worker:
                     yield Runtime(services, worker)
 
         evaluation = evaluator.Evaluator(
@@ -364,6 +370,12 @@ async def evaluate(
         return await evaluation.run()
 
 
+def _check_on_trouble(on_trouble: object) -> None:
+    """Or the mistake would show only when somebody was to be told."""
+    if not (on_trouble is None or callable(on_trouble)):
+        raise ConfigError("on_trouble= is no function. Give one that takes a RunState.")
+
+
 def _runtime_files(backend: Backend, settings: Settings) -> RuntimeFiles:
     """The paths that tools must not reach: the database's, if it is a file, and the folder of artifacts."""
     database: RuntimeFiles = getattr(backend, "files", RuntimeFiles())
@@ -376,7 +388,14 @@ def _chain(settings: Settings) -> HashChain:
 
 
 @asynccontextmanager
-async def _working(services: Services, settings: Settings, own_only: bool) -> AsyncIterator[Worker]:
+async def _working(
+    services: Services, settings: Settings, own_only: bool, on_trouble: Callable[[RunState], Any] | None
+) -> AsyncIterator[Worker]:
+    post = None
+    if settings.webhook:
+        from perdure.infrastructure import webhook  # urllib is slow to import
+
+        post = partial(webhook.post, settings.webhook)
     options = WorkerOptions(
         concurrency=settings.concurrency,
         lease=settings.lease,
@@ -385,6 +404,7 @@ async def _working(services: Services, settings: Settings, own_only: bool) -> As
         stuck_after=settings.stuck_after,
         retention=settings.retention,
         own_only=own_only,
+        listeners=telling.listeners(services, on_trouble, post),
     )
     worker, patient = Worker(services, options), False
     try:

@@ -68,6 +68,7 @@ from perdure.kernel.runtime.backend import (
     Transactional,
 )
 from perdure.kernel.runtime.catalog import Catalog, Facet
+from perdure.kernel.runtime.census import Census, Headcount, Total
 from perdure.kernel.runtime.commit import (
     Commit,
     Fence,
@@ -81,6 +82,7 @@ from perdure.kernel.runtime.commit import (
 )
 from perdure.kernel.runtime.erasure import Attribution, Erasure, tombstone
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess, Meter
+from perdure.kernel.runtime.outbox import Notice, Outbox
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, RunRecord, Spend, Status, WorkerRecord
 from perdure.kernel.runtime.register import FollowGraph, Register, Slip, Timekeeping
 from perdure.kernel.runtime.sealing import Keyring, Sealing, StoreSealer
@@ -112,6 +114,7 @@ __all__ = [
     "Caller",
     "CancellationToken",
     "Catalog",
+    "Census",
     "Charge",
     "ChatMessage",
     "Child",
@@ -145,6 +148,7 @@ __all__ = [
     "FollowGraph",
     "GenerationOptions",
     "GraphStore",
+    "Headcount",
     "Health",
     "Hint",
     "HintKind",
@@ -172,8 +176,10 @@ __all__ = [
     "NewRun",
     "NotAllowed",
     "NotExecuted",
+    "Notice",
     "Notifier",
     "Origin",
+    "Outbox",
     "Outcome",
     "OutcomeUnknown",
     "Overlooked",
@@ -232,6 +238,7 @@ __all__ = [
     "ToolSpec",
     "ToolUse",
     "TopicId",
+    "Total",
     "Transaction",
     "Transactional",
     "Transition",

@@ -16,7 +16,7 @@ from perdure.serving.channels.protocol import Channel
 from perdure.serving.console import console_routes
 from perdure.serving.gateway import Gateway
 from perdure.serving.gateway.delivery import check_channels, delivering
-from perdure.serving.http import openapi, wire
+from perdure.serving.http import metrics, openapi, wire
 from perdure.serving.http.guard import Guard
 from perdure.serving.http.late_binding import late_bound_app
 from perdure.serving.http.login import Authenticate, Login, session_for
@@ -87,6 +87,7 @@ def _app(
     ]
     app.include_router(agui.router)
     app.router.routes += console_routes()
+    app.include_router(metrics.router)
     app.include_router(probes(rt, streams))
     app.include_router(_hooks(rt))
     return app

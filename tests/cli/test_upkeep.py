@@ -180,6 +180,6 @@ async def test_doctor_and_show_say_what_runs_without_a_worker_wait_for(shell):
     async with shell.connect() as rt:
         await rt.start("retired", "hi", id="lost")
     done = await shell("doctor", "--json", code=1)
-    doubted, lost = [each["detail"] for each in done.json if each["level"] == "problem"]
-    assert "A person must also" in doubted and "blocks doubted" in doubted and "person" not in lost
+    doubted, lost, blocked = [each["detail"] for each in done.json if each["level"] == "problem"]
+    assert "take doubted" in doubted and "take lost" in lost and "Blocked (doubt): doubted." in blocked
     assert "queued: waiting for a worker that has the agent retired" in (await shell("show", "lost")).out

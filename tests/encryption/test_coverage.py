@@ -33,7 +33,7 @@ from tests.encryption.conftest import OLD
 
 RECORDS = {
     "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children "
-    "overlooked",
+    "overlooked notices",
     "Overlooked": "prefix but",
     "NewRun": "lineage agent thread *first *attribution",
     "Attribution": "caller others budgets *tags",
@@ -48,6 +48,9 @@ RECORDS = {
     "Claim": "worker agents after_tenant families",
     "Lease": "*run *only",
     "Slip": "tenant shelf key stamp *data",
+    "Notice": "tenant run_id id audience agent kind code",
+    "Headcount": "agent code",
+    "Total": "name agent label",
     "Backlog": "agent thread run_id prefixes",
     "Charge": "key backlog",
     "Hint": "tenant run_id root *delta",
@@ -75,6 +78,8 @@ COLUMNS = {
     "passages": "tenant space *id *source *version model *metadata *text",
     "postings": "tenant space *term *id",
     "vectors": "tenant space *id model *metadata embedding",
+    "notices": "tenant run_id id audience agent kind code",
+    "totals": "name agent label",
     "counters": "tenant key",
     "edges": "tenant scope *subject *relation *object",
     "tasks": "tenant agent thread run_id key *title status",
@@ -83,6 +88,8 @@ COLUMNS = {
 
 FORWARDED = {
     "follows": "follow unfollow followers",
+    "outbox": "due update expire",
+    "census": "count oldest_request add totals",
     "meter": "add read length",
 }
 """The members of a backend that are not wrapped, with their methods."""

@@ -25,6 +25,8 @@ class Receiver(ThreadingHTTPServer):
     def __init__(self, url):
         super().__init__(("127.0.0.1", 0), Handler)
         self.spans, self.points, self.url = [], {}, url
+        self.numbers = {}
+        """The last value of each counter and gauge, by its name and the values of its attributes."""
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
         self.env |= {"PERDURE_URL": url, "PYTHONPATH": str(ROOT)}
         self.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{self.server_port}"
@@ -73,6 +75,9 @@ class Handler(BaseHTTPRequestHandler):
         else:
             for resource in ExportMetricsServiceRequest.FromString(body).resource_metrics:
                 for metric in (metric for scope in resource.scope_metrics for metric in scope.metrics):
+                    for point in (*metric.sum.data_points, *metric.gauge.data_points):
+                        labels = sorted(each.value.string_value for each in point.attributes)
+                        self.server.numbers[metric.name, *labels] = point.as_int or point.as_double
                     for point in metric.histogram.data_points:
                         self.server.points[metric.name, str(point.attributes), point.start_time_unix_nano] = (
                             point
@@ -256,3 +261,36 @@ class Hold(perdure.Middleware):
     receiver.script("await rt.run(clerk, 'private ask')", OBSERVED + hold, options, PERDURE_TRACE_CONTENT="1")
     chats = receiver.named("chat scripted")
     assert chats and "private reply" not in str(chats) and "private result" in str(receiver.spans)
+
+
+@pytest.mark.slow
+async def test_outcomes_and_what_waits_are_exported(receiver):
+    receiver.script(
+        """
+        await rt.tenant("acme").start("doomed", "hi")
+        await rt.start("payer", "pay")
+        await settle(rt)
+        async with perdure.connect(worker=False) as client:
+            await client.start("absent", "hi")
+        readings.clear()
+        await eventually(lambda: len(readings) > 2)
+        """,
+        before="""
+        from perdure.fabric.telemetry import levels
+        from perdure.fabric.workers import gauges
+        from perdure.testing import settle
+        from tests.governance.troubled import AGENTS
+        from tests.support.waiting import eventually
+
+        gauges.EVERY, readings, read = 0.02, [], levels.read
+        levels.read = lambda *arguments: readings.append(1) or read(*arguments)
+        """,
+        options="agents=AGENTS",
+    )
+    numbers = receiver.numbers
+    assert numbers["perdure.runs_ended", "acme", "doomed", "failed"] == 1
+    assert numbers["perdure.run_failures", "acme", "doomed", "model_auth"] == 1
+    assert numbers["perdure.blocked_runs", "doubt", "payer"] == numbers["perdure.queue_depth", "absent"] == 1
+    assert (
+        numbers["perdure.oldest_open_request_age",] > numbers["perdure.oldest_queued_run_age", "absent"] > 0
+    )

@@ -325,3 +325,22 @@ async def test_a_search_reads_no_more_among_ten_times_the_runs(url, sql, analyse
                     assert await RuntimeInternals(rt).find(filters, None, None, 10), filters
     small, large = counts[: len(searches)], counts[len(searches) :]
     assert all(0 < many <= few + 20 < 500 for few, many in zip(small, large, strict=True)), counts
+
+
+@pytest.mark.slow
+async def test_a_scrape_reads_no_run_that_waits_and_stops_at_its_limit(url, sql):
+    scrape = "SELECT its_status, runs, perdure.oldest_request() FROM perdure.headcounts('', 'z', 50)"
+    async with perdure.connect(url, agents=[parrot]) as rt:
+        await rt.run(parrot, "a", thread="t")
+    await sql.execute("ANALYZE")
+    await sql.fetch(scrape)  # so that this connection's plans are made for tables that are nearly empty
+    await sql.execute(runs(1, 2000, "waiting") + runs(2001, 4000, "completed") + runs(4001, 5000, "blocked"))
+    await sql.execute(runs(5001, 6000, "queued", rank="n") + runs(6001, 6005, "running"))
+    await sql.execute(
+        "INSERT INTO perdure.requests SELECT tenant, id, lineage, 'question', NULL, 7, '' FROM perdure.runs"
+    )
+    for _ in ("as planned", "analysed"):
+        found, scanned = await reads(sql, scrape)
+        assert list(map(tuple, found)) == [("queued", 50, 7), ("running", 5, 7), ("blocked", 50, 7)]
+        assert sum(scanned.values()) < 150, scanned
+        await sql.execute("ANALYZE")

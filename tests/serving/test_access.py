@@ -74,6 +74,7 @@ def attempts(prefix, approval, question, doubt):
         "workers.list": ({}, 403, 403),
         "tenants.list": ({}, 403, 403),
         "stats.get": ({}, 403, 200),
+        "metrics.get": ({}, 403, 403),
         "me.get": ({}, 200, 200),
         "runs.start": (
             {**run, "agent": "booker", "input": "Hi", "thread": prefix + "t", "busy": "interrupt"},

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from perdure.agents.tool import FunctionTool
 from perdure.capabilities.folders import Folder, FolderSource
 from perdure.capabilities.knowledge.mirror import NOTHING, Mirror
-from perdure.capabilities.search import Index, check_embedder
+from perdure.capabilities.search import Index, check_embedder, note_search
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import ConfigError, ModelError
 from perdure.kernel.core.host import Host
@@ -107,7 +107,9 @@ class Knowledge(Augment):
         index = await Index.open(ctx.host, *self._parts)
         await mirror.update(index, root)
         hits = await index.search(mirror.space, query, self._limit * 2)
-        return [_cited(hit.passage) for hit in hits if mirror.is_current(hit.passage)][: self._limit]
+        hits = [hit for hit in hits if mirror.is_current(hit.passage)][: self._limit]
+        note_search("knowledge", hits)
+        return [_cited(hit.passage) for hit in hits]
 
     def _mirror(self, host: Host, tenant: str, folder: Path) -> Mirror:
         space = Namespace(tenant, f"knowledge:{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}")

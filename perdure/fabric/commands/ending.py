@@ -10,6 +10,7 @@ from perdure.fabric.log.events import RequestOpened
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.services import Services
 from perdure.fabric.storage.store import logger
+from perdure.fabric.telemetry.counting import count_ending
 from perdure.kernel.runtime.records import Status
 
 ANNOUNCE_TIMEOUT = 30
@@ -18,7 +19,10 @@ ANNOUNCE_TIMEOUT = 30
 
 async def end_run(services: Services, log: RunLog, last: PendingEvent) -> Status | None:
     """End the run as `closing.end` does, and tell `on_request` of the doubts that this leaves open."""
+    last = closing.decided_ending(log) or last
     status = await closing.end(log, last)
+    if status:
+        count_ending(log.store, log.run, status, last.decoded)
     if status and services.on_request:
         for effect in log.progress.effects.values():
             if effect.request and not effect.announced:

@@ -17,6 +17,7 @@ from perdure.agents.agent import Agent
 from perdure.agents.allocator import READ_ON, History
 from perdure.agents.gate import why_hidden
 from perdure.agents.prompt import Part
+from perdure.agents.searches import SEARCHES, Search
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import resolved
 from perdure.fabric.engine import prompt_prefix
@@ -27,6 +28,7 @@ from perdure.fabric.log import events, history
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.services import Services
 from perdure.fabric.storage.store import Data, logger
+from perdure.fabric.telemetry.counting import count_searches
 from perdure.kernel.agent.extensions import ContextBlock
 from perdure.kernel.core.content import ChatMessage, ToolResult
 from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
@@ -251,6 +253,8 @@ class PromptBuilder:
             return
         blocks: list[ContextBlock] = []
         failed: dict[str, str] = {}
+        searches: list[Search] = []
+        SEARCHES.set(searches)
         answers = self._services.recorded
         for augment in () if answers else agent.prompt.injectors:
             try:
@@ -281,6 +285,9 @@ class PromptBuilder:
         }
         if memory:
             injected["memory"] = memory
+        if searches:
+            injected["searches"] = searches
+            count_searches(self._log.store, self._log.run, searches)
         self._log.record(events.CONTEXT_INJECTED(injected))
 
     def _to_summarize(self, shown: History) -> list[ChatMessage]:

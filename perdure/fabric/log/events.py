@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
+from perdure.agents.searches import Search
 from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.fabric.storage.store import Data
 from perdure.kernel.messaging.events import EventKind as Kind
@@ -239,6 +240,7 @@ class ContextInjected(TypedDict):
     kept: list[str]
     dropped: list[str]
     failed: dict[str, str]
+    searches: NotRequired[list[Search]]
     memory: NotRequired[Data]
 
 
@@ -314,6 +316,7 @@ class Labels(TypedDict, total=False):
     duplicate_of: str
     progress: Report
     """The tool's last report, for the readers whom it has not reached."""
+    searches: list[Search]
 
 
 class OnceCalls(TypedDict, total=False):

@@ -27,10 +27,12 @@ from perdure.fabric.log.changes import Changes, PendingEvent, merged
 from perdure.fabric.log.events import RUN_RESTARTED
 from perdure.fabric.log.history import is_spoken
 from perdure.fabric.log.mailbox import Mailbox
+from perdure.fabric.log.notices import notices_for
 from perdure.fabric.storage.retry import FOREVER, Backoff
 from perdure.fabric.storage.store import INLINE_BYTES, Store, new_id
 from perdure.fabric.storage.weight import FULL_COMMIT, ROW
 from perdure.kernel.runtime.commit import Commit, Fence, Outcome, Overlooked, Transition, Verdict
+from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import RunRecord, Spend
 
 
@@ -310,11 +312,15 @@ class CommitPipeline:
             if request.mail is not None:
                 condition = request
                 break
+        now = self._store.clock.now()
+        notices: tuple[Notice, ...] = ()
+        if condition.next or changes.open:
+            notices = notices_for(self._run, self.seq + len(entries), now, condition.next, changes.open)
         return Commit(
             id=f"{self._id}.{next(self._numbers)}",
             tenant=self._run.tenant,
             run_id=self._run.id,
-            at=self._store.clock.now(),
+            at=now,
             fence=Fence(self._run.epoch, self.seq),
             mail=condition.mail,
             overlooked=condition.overlooked,
@@ -329,6 +335,7 @@ class CommitPipeline:
             close=changes.close,
             next=condition.next,
             deliver=changes.deliver,
+            notices=notices,
         )
 
     def _on_verdict(self, in_flight: InFlightCommit, verdict: Verdict) -> None:

@@ -17,6 +17,7 @@ from perdure.kernel.core.errors import Contended, PerdureError, Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.commit import Commit, Verdict
+from perdure.kernel.runtime.outbox import Notice
 
 BATCH = 256
 """The most commits in a transaction, which holds the locks of all their runs."""
@@ -85,6 +86,8 @@ class Committer:
         self._closed = False
         self.on_committed: Callable[[Commit], None] | None = None
         """Told of the last commit in each transaction that has added events."""
+        self.on_notices: Callable[[Sequence[Notice]], None] | None = None
+        """Told of the notices of each commit that has applied."""
 
     def check_open(self) -> None:
         if self._closed:
@@ -199,6 +202,8 @@ class Committer:
             self._hints.emit(Hint(HintKind.STATE, commit.tenant, commit.run_id, root))
         elif commit.events:
             self._hints.emit(Hint(HintKind.LOG, commit.tenant, commit.run_id, root))
+        if commit.notices and self.on_notices:
+            self.on_notices(commit.notices)
         if commit.deliver:
             mail = dict.fromkeys((each.run_id, each.subject in (CANCEL, FORCE)) for each in commit.deliver)
             for run_id, cancel in mail:

@@ -17,6 +17,7 @@ from perdure.fabric.storage.database_clock import DatabaseClock
 from perdure.fabric.storage.hash_chain import HashChain, blob_reference
 from perdure.fabric.storage.hints import HintBus
 from perdure.fabric.storage.retry import CLIENT_RETRY_SECONDS, FOREVER, retrying
+from perdure.fabric.storage.totals import Totals
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import ConfigError, Conflict, RunNotFound
 from perdure.kernel.core.options import checked_name
@@ -32,12 +33,13 @@ from perdure.kernel.runtime.backend import (
     Supervisor,
 )
 from perdure.kernel.runtime.catalog import Catalog
+from perdure.kernel.runtime.census import Census
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.erasure import Erasure, tombstone
 from perdure.kernel.runtime.meter import Meter
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.runtime.register import FollowGraph, Register
-from perdure.kernel.runtime.telemetry import Telemetry
+from perdure.kernel.runtime.telemetry import Monitoring
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.storage.codec import ObjectCodec
 from perdure.kernel.storage.history import Entry, HistoryProvider
@@ -90,7 +92,7 @@ class Store:
         clock: Clock,
         poll: float,
         chain: HashChain,
-        telemetry: Telemetry | None = None,
+        telemetry: Monitoring | None = None,
     ) -> None:
         self.backend = backend
         self.codec = codec
@@ -98,6 +100,7 @@ class Store:
         self.database_clock = DatabaseClock(backend.register, clock)
         self.chain = chain
         self.telemetry = telemetry
+        self.totals = Totals(getattr(backend, "census", None), telemetry)
         self.hints = HintBus(backend.notifier, poll)
         self.committer = Committer(backend, self.hints)
         self._retry_for(CLIENT_RETRY_SECONDS)
@@ -145,6 +148,13 @@ class Store:
             return None
         return cast(Catalog, _Retrying(self, "catalog"))
 
+    @property
+    def census(self) -> Census | None:
+        """None if the backend lacks this optional member."""
+        if getattr(self.backend, "census", None) is None:
+            return None
+        return cast(Census, _Retrying(self, "census"))
+
     async def database_time(self) -> float:
         """The time from which a record's `due` must be counted."""
         return await self.retrying(self.database_clock.read)
@@ -167,6 +177,7 @@ class Store:
     async def close(self) -> None:
         self.hints.close()
         await self.committer.close()
+        await self.totals.close()
 
     def retrying(self, call: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """Retry any other call of the backend, as the readers' calls are retried."""

@@ -22,8 +22,25 @@ DOWNTIME = Measure("time_to_recovery", "s", "From a run's last event to its take
 CONTEXT = Measure("context_size", "{token}", "The size of a request", (1e3, 4e3, 16e3, 64e3, 256e3, 1e6))
 EVIDENCE = Measure("evidence_completeness", "1", "Replies and calls with a full record", _SHARE)
 INTERVENTIONS = Measure("intervention_rate", "1", "Runs that needed a person", _SHARE)
+FAILURES = Measure("failure_rate", "1", "Runs that failed, of those that ended", _SHARE)
 
-MEASURES = (STEPS, COST, TOOL_ERRORS, DENIALS, RECOVERIES, DOWNTIME, CONTEXT, EVIDENCE, INTERVENTIONS)
+_COSINES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_SCORES = (0.1, 0.5, 1, 2, 5, 10, 20)
+_RETRIEVAL = (
+    ("miss_rate", "1", "Searches that found nothing", _SHARE),
+    ("best_similarity", "{score}", "The cosine of a search's best match", _COSINES),
+    ("best_keyword_score", "{score}", "The keyword score of a search's best match", _SCORES),
+)
+RETRIEVAL = {
+    f"{source}_{name}": Measure(f"{source}_{name}", unit, meaning, bounds)
+    for source in ("memory", "knowledge")
+    for name, unit, meaning, bounds in _RETRIEVAL
+}
+
+MEASURES = (
+    *(FAILURES, STEPS, COST, TOOL_ERRORS, DENIALS, RECOVERIES, DOWNTIME, CONTEXT, EVIDENCE, INTERVENTIONS),
+    *RETRIEVAL.values(),
+)
 
 ENDINGS = frozenset({Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED, Kind.RUN_RESTARTED})
 _TOOL_ENDS = frozenset({Kind.TOOL_COMPLETED, Kind.TOOL_FAILED})
@@ -58,6 +75,10 @@ class Tally:
         kind = event.kind
         if "verdict" in event.data:
             self._judged.add(event.data["key"])
+        for search in event.data.get("searches", ()):
+            yield RETRIEVAL[f"{search['source']}_miss_rate"], not search["found"]
+            for score, value in search["best"].items():
+                yield RETRIEVAL[f"{search['source']}_best_{score}"], value
         if reply := MODEL_COMPLETED.of(event):
             cost = reply["usage"].get("cost")
             self._add_cost(cost)
@@ -96,6 +117,7 @@ class Tally:
         self._unapproved.discard(key)
 
     def _ending(self, kind: str) -> Iterator[Sample]:
+        yield FAILURES, kind == Kind.RUN_FAILED
         yield STEPS, self._steps
         yield INTERVENTIONS, self._helped
         if self._cost is not None:

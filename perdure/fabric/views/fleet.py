@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from perdure.fabric.log.codes import code_of
 from perdure.fabric.storage.store import Store
 from perdure.fabric.views.all_runs import runs_with
 from perdure.kernel.runtime.backend import Backend
@@ -9,6 +10,8 @@ from perdure.kernel.runtime.records import RunRecord, Status, WorkerRecord
 
 STRANDED = 100
 """The most such runs that are listed. They are read by a person, who needs only examples."""
+MAX_BLOCKED = 10_000
+"""The most blocked runs that are looked at."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,14 @@ async def survey(backend: Backend) -> Fleet:
     return Fleet(workers, list(await backend.scheduler.stranded(formats, STRANDED)))
 
 
-async def diverged_runs(store: Store) -> list[RunRecord]:
-    """The runs that are blocked because no worker's code could replay them, as after a rollback."""
-    found = []
+async def blocked_runs(store: Store) -> dict[str, list[RunRecord]]:
+    """The blocked runs of all tenants by code, up to `STRANDED` of each, of the first `MAX_BLOCKED`."""
+    found: dict[str, list[RunRecord]] = {}
+    seen = 0
     async for run in runs_with(store, {Status.BLOCKED}):
-        if run.reason.startswith("diverged"):
-            found.append(run)
-        if len(found) == STRANDED:
+        alike = found.setdefault(await code_of(store, run) or "", [])
+        if len(alike) < STRANDED:
+            alike.append(run)
+        if (seen := seen + 1) == MAX_BLOCKED:
             break
     return found

@@ -5,17 +5,20 @@ run back, and stops at `MAX_RUNS` or `MAX_EVENTS`. `telemetry/measures.py` defin
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from perdure.fabric.log.codes import code_of
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.storage.store import Store
+from perdure.fabric.telemetry import levels
 from perdure.fabric.telemetry.measures import MEASURES, Tally
 from perdure.kernel.core.errors import InvalidInput, RunNotFound
 from perdure.kernel.core.options import Duration, seconds
-from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.runtime.records import RunRecord, Status
 
 MAX_RUNS = 10_000
 MAX_EVENTS = 200_000
@@ -55,6 +58,25 @@ class Period:
     context_size: Figure
     evidence_completeness: Figure
     intervention_rate: Figure
+    failure_rate: Figure = Figure()
+    memory_miss_rate: Figure = Figure()
+    memory_best_similarity: Figure = Figure()
+    memory_best_keyword_score: Figure = Figure()
+    knowledge_miss_rate: Figure = Figure()
+    knowledge_best_similarity: Figure = Figure()
+    knowledge_best_keyword_score: Figure = Figure()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    """What waits now, whenever it started. The ages are in seconds, and None if nothing waits."""
+
+    blocked: Mapping[str, int]
+    """The blocked runs, by code."""
+    queue_depth: int
+    """The runs that wait for a worker, and not for a time or for their thread."""
+    oldest_queued_run_age: float | None
+    oldest_open_request_age: float | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,6 +85,12 @@ class Stats(Period):
     """The same figures for equal parts of the time, oldest first."""
     truncated: bool
     """A limit on reading was reached, so the oldest runs are left out."""
+    outcomes: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The `runs`, by the status that they have now."""
+    failures: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The failed ones by code, the commonest first."""
+    now: Attention | None = field(default=None, hash=False)
+    """None on a backend without `Census`."""
 
 
 class _Sums:
@@ -93,10 +121,15 @@ class _Reading:
         self._truncated = False
 
     async def read(self, agent: str | None) -> Stats:
+        outcomes = dict.fromkeys((status.value for status in Status), 0)
+        failures: Counter[str] = Counter()
         async for run in self._runs(agent):
+            outcomes[run.status] += 1
             for sums in self._sums(run.created_at):
                 sums.runs += 1
             with suppress(RunNotFound):  # it is being erased
+                if run.status is Status.FAILED:
+                    failures[await code_of(self._store, run) or ""] += 1
                 await self._count(run)
         edges = [datetime.fromtimestamp(self._since + self._width * n, UTC) for n in range(PERIODS + 1)]
         return Stats(
@@ -108,6 +141,9 @@ class _Reading:
                 for n, part in enumerate(self._parts)
             ),
             truncated=self._truncated,
+            outcomes=outcomes,
+            failures=dict(failures.most_common()),
+            now=await _attention(self._store, self._tenant, agent),
             **self._whole.figures,
         )
 
@@ -145,6 +181,38 @@ class _Reading:
                     for sums in self._sums(entry.at):
                         sums.add(measure.name, float(value))
             await asyncio.sleep(0)
+
+
+async def _attention(store: Store, tenant: str, agent: str | None) -> Attention | None:
+    if store.census is None:
+        return None
+    counts = [
+        each for each in await store.census.count(tenant, levels.MAX_COUNTED) if agent in (None, each.agent)
+    ]
+    blocked: Counter[str] = Counter()
+    for each in counts:
+        if each.status is Status.BLOCKED:
+            blocked[each.code] += each.runs
+    return Attention(
+        blocked=dict(blocked.most_common()),
+        queue_depth=sum(each.runs for each in counts if each.status is Status.QUEUED),
+        oldest_queued_run_age=levels.age(store, (each.since for each in counts)),
+        oldest_open_request_age=levels.age(store, [await _first_request(store, tenant, agent)]),
+    )
+
+
+async def _first_request(store: Store, tenant: str, agent: str | None) -> float | None:
+    """When the agent's oldest open request was opened, if it is among the tenant's first `MAX_RUNS`."""
+    after = None
+    for _ in range(MAX_RUNS // PAGE):
+        page = await store.requests.find(tenant, after=after, limit=1 if agent is None else PAGE)
+        for request in page:
+            if agent is None or store.codec.decode(request.data)["agent"] == agent:
+                return request.opened_at
+        if len(page) < PAGE:
+            break
+        after = page[-1].id
+    return None
 
 
 async def read(store: Store, tenant: str, since: datetime | Duration, agent: str | None) -> Stats:

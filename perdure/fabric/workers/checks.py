@@ -16,6 +16,7 @@ from perdure.fabric.engine.run_pause import RunPause
 from perdure.fabric.log import closing
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import RUN_BLOCKED, RUN_CANCELLED
+from perdure.fabric.log.notices import notices_for
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.services import Services
@@ -154,13 +155,15 @@ async def block_broken(services: Services, leased: RunRecord, error: Exception) 
     run = await store.run(leased.tenant, leased.id)
     problem = f"{type(error).__name__} at {place(error)}: {services.error_text(error)}"
     reason = f"the worker failed on it with {problem}. {_how_to_resume(run)}"
+    to = transition(Move.BLOCK, leased.status, reason, on_start=True, code="error")
     verdict = await store.send(
         run.tenant,
         run.id,
         run.lineage[0],
         fence=Fence(leased.epoch, run.seq),
         events=(await store.next_entry(run, *RUN_BLOCKED({"code": "error", "reason": reason})),),
-        next=transition(Move.BLOCK, leased.status, reason, on_start=True, code="error"),
+        next=to,
+        notices=notices_for(run, run.seq + 1, store.clock.now(), to),
     )
     if verdict.ok:
         _warn(run, "error")

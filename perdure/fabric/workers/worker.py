@@ -13,8 +13,9 @@ import gc
 import os
 import socket
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.fabric.engine import exits
 from perdure.fabric.engine.driver import Driver
@@ -23,6 +24,8 @@ from perdure.fabric.services import Services
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.hints import WakeFlag
 from perdure.fabric.storage.store import logger, new_id
+from perdure.fabric.workers import gauges
+from perdure.fabric.workers.courier import Courier, Listener
 from perdure.fabric.workers.heartbeat import Heartbeat
 from perdure.fabric.workers.leased_run import LeasedRun, RunKey, WorkerContext
 from perdure.fabric.workers.maintenance import Maintenance
@@ -59,6 +62,8 @@ class WorkerOptions:
     retention: float | None = None
     own_only: bool = False
     """Claim only from the threads named to `claim_thread`."""
+    listeners: Mapping[str, Listener] = field(default_factory=dict)
+    """Who is told of notices, by audience."""
 
 
 class Worker:
@@ -78,6 +83,7 @@ class Worker:
             services, self._router, self._heartbeat.unbroken_since, self._stand_back
         )
         self._maintenance = Maintenance(services)
+        self._courier = Courier(services, options.listeners, options.own_only)
         self._restore_watch = RestoreWatch(self._store)
         self._retention = None
         if options.retention and not options.own_only:
@@ -108,6 +114,7 @@ class Worker:
         _collect_less_often()
         self._installed.enter_context(exits.contained())
         self._store.committer.on_committed = self._restore_watch.on_committed
+        self._store.committer.on_notices = self._courier.on_notices
         self._policy_check.watch(self._obey_recorded_policies)
         await self._policy_check.record()
         await self._store.retrying(self._policy_check.read)
@@ -116,8 +123,10 @@ class Worker:
         await self._store.scheduler.started(self._services.agents.keys(), self._store.clock.now())
         self._store.hints.attach_worker(self._on_hint, self._leased)
         self._claim_loop = asyncio.create_task(self._claim_until_stopped())
+        self._periodic.append(asyncio.create_task(self._courier.every(UPKEEP)))
         if not self._options.own_only:
             self._periodic.append(asyncio.create_task(self._maintenance.every(UPKEEP)))
+            self._periodic.append(asyncio.create_task(gauges.keep_reporting(self._services)))
         if self._retention:
             self._periodic.append(asyncio.create_task(self._retention.every(UPKEEP)))
 
@@ -138,6 +147,7 @@ class Worker:
             # A claim in flight may add runs.
             while (tasks := self._unfinished_tasks()) and time.monotonic() < deadline:
                 await asyncio.wait(tasks, timeout=deadline - time.monotonic())
+            await self._courier.finish(deadline - time.monotonic())
             # Threads past their timeout may yet settle their doubts.
             await self._services.close(deadline - time.monotonic() if patient else 0)
         finally:
@@ -155,6 +165,7 @@ class Worker:
                     task.cancel()
                 await asyncio.wait(unfinished)
         finally:
+            self._courier.stop()
             self._parked.drop_all()
             try:
                 await self._services.close(0)
@@ -174,7 +185,8 @@ class Worker:
             if self._tasks:
                 return False
         held = [await self._scheduler.held(worker.id) for worker in await self._scheduler.workers()]
-        return not (jobs_done or any(held) or self._tasks)
+        is_telling = await self._courier.begin_due()
+        return not (jobs_done or is_telling or any(held) or self._tasks)
 
     @property
     def is_for_script(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, SecretStr
 
 from perdure.infrastructure.config.limits import Limits
+from perdure.infrastructure.config.webhook import Webhook
 from perdure.kernel.core.options import MAX_SECONDS, typed_seconds
 
 Seconds = Annotated[
@@ -92,6 +93,8 @@ class Settings(BaseModel):
     """A folder for the blobs that tools keep. Without one they go in the database."""
     retention: Age | None = None
     """Workers prune every tenant's threads that have been idle for this long, such as 30d."""
+    webhook: Webhook | None = None
+    """Workers post each request, each root that fails and each run that blocks to its `url`."""
     audit_key: SecretStr | None = None
     """The secret that keys the chain of events. Earlier ones follow it, after commas."""
     encryption_key: SecretStr | None = None

@@ -73,6 +73,8 @@ class SealedBackend:
         self.follows = inner.follows
         self.meter = inner.meter
         self.erase = inner.erase
+        self.outbox = getattr(inner, "outbox", None)
+        self.census = getattr(inner, "census", None)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         return await self.live_keyring.write(

@@ -12,6 +12,7 @@ from typing import Any
 from perdure.infrastructure.hints import LocalNotifier
 from perdure.infrastructure.in_memory.catalog import InMemoryCatalog
 from perdure.infrastructure.in_memory.erasure import InMemoryErasure
+from perdure.infrastructure.in_memory.monitoring import InMemoryCensus, InMemoryOutbox
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryMeter, InMemoryRegister
 from perdure.infrastructure.in_memory.sealing import InMemorySealing, contents
 from perdure.infrastructure.in_memory.stores import (
@@ -51,6 +52,8 @@ class InMemoryBackend:
         self.follows = InMemoryFollowGraph()
         self.meter = InMemoryMeter(self._tables)
         self.register = InMemoryRegister(self.sealing)
+        self.outbox = InMemoryOutbox(self._tables)
+        self.census = InMemoryCensus(self._tables)
         self.notifier = LocalNotifier()
         self._graph = InMemoryGraphStore(self.sealing)
         self._tasks = InMemoryTaskStore(self.sealing)

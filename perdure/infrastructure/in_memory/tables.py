@@ -14,6 +14,7 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.erasure import tombstone
+from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
@@ -40,6 +41,8 @@ class MemoryTables:
         self.requests: dict[Key, RequestRecord] = {}
         self.open_requests: set[Key] = set()
         self.blobs: dict[Key, dict[str, bytes]] = {}
+        self.notices: dict[Key, dict[tuple[str, str], Notice]] = {}
+        """Each run's, by id and audience."""
         # Indexes of `runs`.
         self.by_caller: dict[tuple[str, str | None], set[str]] = {}
         self._by_thread: dict[AgentId, set[str]] = {}
@@ -161,6 +164,10 @@ class MemoryTables:
             self.requests[tenant, request_id] = replace(self.requests[tenant, request_id], outcome=outcome)
             self.open_requests.remove((tenant, request_id))
 
+    def keep(self, notice: Notice) -> None:
+        of_run = self.notices.setdefault((notice.tenant, notice.run_id), {})
+        of_run.setdefault((notice.id, notice.audience), notice)
+
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
         timers = takewhile(lambda timer: timer[0] <= now, self._timers)
         return [self.runs[key] for _, key in islice(timers, limit)]
@@ -226,7 +233,7 @@ class MemoryTables:
             _discard(index, place, run.id)
         for link in self._links.pop(key, ()):
             _discard(self.linked, (run.tenant, *link), run.id)
-        for table in (self.runs, self.logs, self.blobs):
+        for table in (self.runs, self.logs, self.notices, self.blobs):
             table.pop(key, None)
         for request in self._requests_of.pop(key, ()):
             del self.requests[request]

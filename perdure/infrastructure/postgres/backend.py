@@ -11,6 +11,7 @@ from perdure.infrastructure.postgres.catalog import PostgresCatalog
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
 from perdure.infrastructure.postgres.hints import HintCipher, NotifyBroadcast
+from perdure.infrastructure.postgres.monitoring import PostgresCensus, PostgresOutbox
 from perdure.infrastructure.postgres.register import PostgresFollowGraph, PostgresMeter, PostgresRegister
 from perdure.infrastructure.postgres.scheduler import PostgresScheduler
 from perdure.infrastructure.postgres.sealing import PostgresSealing
@@ -90,6 +91,8 @@ class PostgresBackend:
         self.scheduler = PostgresScheduler(pool)
         self.erasure = PostgresErasure(pool)
         self.catalog = PostgresCatalog(pool)
+        self.outbox = PostgresOutbox(pool)
+        self.census = PostgresCensus(pool)
         self.stores: dict[Any, Callable[[], Any]] = {
             GraphStore: lambda: PostgresGraphStore(pool),
             TaskStore: lambda: PostgresTaskStore(pool),

@@ -114,6 +114,9 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
             }
             for r in commit.open
         ]
+    if commit.notices:
+        fields["notices"] = commit.notices
+        fields.setdefault("open", [])  # which has `perdure.apply` call the function that stores them
     if commit.close:
         fields["close"] = [
             {"id": s.request_id, "outcome": payloads.span(s.outcome), "required": s.required}

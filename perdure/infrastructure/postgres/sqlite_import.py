@@ -25,6 +25,7 @@ from perdure.kernel.core.errors import ConfigError, Conflict, Unavailable
 TABLES = (
     *("runs", "events", "inbox", "requests", "blobs", "tombstones", "follows", "slips"),
     *("run_links", "counters", "tasks", "edges", "passages", "postings", "vectors"),
+    *("notices", "totals"),
 )
 """The tables to copy. `workers` is left out, so that runs which were running are taken over at once."""
 

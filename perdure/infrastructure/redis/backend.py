@@ -72,6 +72,8 @@ class RedisBackend:
         self.transaction = getattr(cold, "transaction", None)
         self.sealing = getattr(cold, "sealing", None)
         self.catalog = getattr(cold, "catalog", None)
+        self.outbox = getattr(cold, "outbox", None)
+        self.census = getattr(cold, "census", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         erasure = getattr(cold, "erasure", None)
         self.erasure = erasure and RedisErasure(erasure, self.journal, self._url)

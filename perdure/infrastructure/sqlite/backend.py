@@ -13,6 +13,7 @@ from perdure.infrastructure.sqlite.catalog import SqliteCatalog
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.erasure import SqliteErasure
+from perdure.infrastructure.sqlite.monitoring import SqliteCensus, SqliteOutbox
 from perdure.infrastructure.sqlite.register import SqliteFollowGraph, SqliteMeter, SqliteRegister
 from perdure.infrastructure.sqlite.scheduler import SqliteScheduler
 from perdure.infrastructure.sqlite.sealing import SqliteSealing
@@ -63,6 +64,8 @@ class SqliteBackend:
         self.sealing = SqliteSealing(self._path, self._reader, self._writer)
         self.erasure = SqliteErasure(self.identity, self._reader, self._writer)
         self.catalog = SqliteCatalog(self._reader, self._writer)
+        self.outbox = SqliteOutbox(self._reader, self._writer)
+        self.census = SqliteCensus(self._searcher, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {
             GraphStore: lambda: SqliteGraphStore(self._reader, self._writer),

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Sequence, Set
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Any
 
 from perdure.infrastructure.storage.links import BUDGET, Link
@@ -13,6 +13,7 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.erasure import tombstone
+from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import RequestRecord, RunRecord
 from perdure.kernel.storage.history import Entry
 
@@ -142,6 +143,10 @@ class SqliteTables:
     def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
         sql = "UPDATE requests SET outcome = ? WHERE tenant = ? AND id = ? AND outcome IS NULL"
         self._db.execute(sql, (outcome, tenant, request_id))
+
+    def keep(self, notice: Notice) -> None:
+        sql = "INSERT INTO notices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        self._db.execute(sql, astuple(notice))
 
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
         where = "INDEXED BY runs_timed WHERE wake_at <= ? ORDER BY wake_at, tenant, id LIMIT ?"

@@ -29,6 +29,8 @@ def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | No
     conditions = commit.unfinished or commit.max_children or commit.epoch is not None
     if other_changes or conditions or commit.base is not None or touched[commit.tenant, commit.run_id] > 1:
         return None
+    if commit.notices:
+        return None
     if commit.fence and commit.events and not commit.start:
         if commit.next:
             is_plain = commit.next.wakeup == Wakeup() and not commit.next.code

@@ -36,6 +36,7 @@ from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, Verdict
 from perdure.kernel.runtime.erasure import STEER, Attribution
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
+from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.storage.history import Entry
 
@@ -72,6 +73,9 @@ class Tables(Protocol):
 
     def close(self, tenant: str, request_id: str, outcome: bytes) -> None:
         """Store a request's outcome, unless it already has one."""
+
+    def keep(self, notice: Notice) -> None:
+        """Store a notice, unless its run has one with that id for that audience."""
 
     def due(self, now: float, limit: int) -> Sequence[RunRecord]:
         """The runs whose `wake_at` has come, earliest first."""
@@ -235,6 +239,8 @@ def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
         tables.open(commit.tenant, request)
     for settlement in commit.close:
         tables.close(commit.tenant, settlement.request_id, settlement.outcome)
+    for notice in commit.notices:
+        tables.keep(notice)
     return tables.update(run, **changes) if changes else run
 
 

@@ -5,11 +5,11 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from perdure.kernel.runtime.telemetry import Telemetry
+from perdure.kernel.runtime.telemetry import Monitoring
 
 
 @asynccontextmanager
-async def opened(content: bool) -> AsyncIterator[Telemetry | None]:
+async def opened(content: bool) -> AsyncIterator[Monitoring | None]:
     """The runtime's `Telemetry`, or None if nothing would receive it. Flushes on the way out."""
     wanted = [signal for signal in ("TRACES", "METRICS") if _has_endpoint(signal)]
     if not (wanted or sys.modules.keys() & {"opentelemetry.trace", "opentelemetry.metrics"}):

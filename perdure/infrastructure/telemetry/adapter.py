@@ -51,6 +51,9 @@ class OpenTelemetry:
         self._tracer: Any = trace.get_tracer("perdure")
         self._meter = metrics.get_meter("perdure")
         self._histograms: dict[str, metrics.Histogram] = {}
+        self._counters: dict[str, metrics.Counter] = {}
+        self._gauges: dict[str, Any] = {}
+        self.metering = export.metering()
         ids = getattr(self._tracer, "id_generator", None)
         self._seeded = ids is not None
         if self._seeded and not isinstance(ids, _SeededIds):
@@ -99,6 +102,18 @@ class OpenTelemetry:
                 explicit_bucket_boundaries_advisory=measure.bounds,
             )
         self._histograms[measure.name].record(value, attributes)
+
+    def count(self, measure: Measure, attributes: Mapping[str, str]) -> None:
+        if measure.name not in self._counters:
+            name = f"perdure.{measure.name}"
+            self._counters[measure.name] = self._meter.create_counter(name, measure.unit, measure.meaning)
+        self._counters[measure.name].add(1, attributes)
+
+    def gauge(self, measure: Measure, value: float, attributes: Mapping[str, str]) -> None:
+        if measure.name not in self._gauges:
+            name = f"perdure.{measure.name}"
+            self._gauges[measure.name] = self._meter.create_gauge(name, measure.unit, measure.meaning)
+        self._gauges[measure.name].set(value, attributes)
 
     def _start(self, span: Span, at: int | None) -> trace.Span:
         kind = trace.SpanKind.CLIENT if span.remote else trace.SpanKind.INTERNAL

@@ -16,6 +16,7 @@ from enum import StrEnum
 
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.erasure import Attribution
+from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import FORMAT, RequestRecord, Spend, Status
 from perdure.kernel.storage.history import Entry
 
@@ -131,6 +132,8 @@ class Commit:
     close: tuple[Settlement, ...] = ()
     next: Transition | None = None
     deliver: tuple[Message, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    """For a backend that has an `Outbox`."""
 
 
 class Outcome(StrEnum):

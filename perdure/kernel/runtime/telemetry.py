@@ -50,3 +50,15 @@ class Telemetry(Protocol):
         """Report a span that has already ended."""
 
     def sample(self, measure: Measure, value: float, attributes: Mapping[str, str]) -> None: ...
+
+
+class Monitoring(Telemetry, Protocol):
+    """`Telemetry` that also takes counts and levels. Their measures have no `bounds`."""
+
+    @property
+    def metering(self) -> bool:
+        """Whether anything receives measurements."""
+
+    def count(self, measure: Measure, attributes: Mapping[str, str]) -> None: ...
+
+    def gauge(self, measure: Measure, value: float, attributes: Mapping[str, str]) -> None: ...

@@ -18,8 +18,8 @@ from perdure.fabric.internals import (
     Fleet,
     Missing,
     Store,
+    blocked_runs,
     dead_letters,
-    diverged_runs,
     missing_policies,
     required_policies,
     schedules,
@@ -30,7 +30,7 @@ from perdure.infrastructure import serving_factory as factory
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.core.identity import DEFAULT_TENANT
-from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
+from perdure.kernel.runtime.records import FORMAT, RunRecord
 from perdure.serving.cli import wording
 from perdure.serving.cli.loading import declared_names, load_agents, load_all
 
@@ -174,7 +174,7 @@ async def _database(
             yield finding
         async with factory.open_store(backend, settings) as store:
             for finding in [
-                *await _diverged(store),
+                *await _blocked(store),
                 *await _dead_letters(store, tenant),
                 *await _overdue(store),
             ]:
@@ -200,14 +200,20 @@ async def _policies(store: Store, apps: Mapping[str, factory.App]) -> AsyncItera
             yield Finding("problem", "policies", detail)
 
 
-async def _diverged(store: Store) -> list[Finding]:
-    if not (runs := await diverged_runs(store)):
-        return []
-    detail = (
-        f"No worker's code could replay {_named(runs, len(runs) == STRANDED)}. Start a worker with code that "
-        f"can: `{command('show', runs[0].id, tenant=runs[0].tenant)}` says what differs."
-    )
-    return [Finding("problem", "runs", detail)]
+async def _blocked(store: Store) -> list[Finding]:
+    findings = []
+    for code, runs in (await blocked_runs(store)).items():
+        named = _named(runs, len(runs) == STRANDED)
+        show = command("show", runs[0].id, tenant=runs[0].tenant)
+        if code == "diverged":
+            detail = (
+                f"No worker's code could replay {named}. Start a worker with code that can: "
+                f"`{show}` says what differs."
+            )
+        else:
+            detail = f"Blocked ({code}): {named}. `{show}` says why, and the way out."
+        findings.append(Finding("problem", "runs", detail))
+    return findings
 
 
 async def _dead_letters(store: Store, tenant: str) -> list[Finding]:
@@ -256,11 +262,6 @@ def _fleet(fleet: Fleet) -> Iterator[Finding]:
     cut = len(fleet.stranded) == STRANDED
     for (agent, newer), runs in groups.items():
         advice = "Upgrade the workers" if newer else f"Start a worker that has the agent {agent}"
-        if blocked := [run for run in runs if run.status is Status.BLOCKED]:
-            advice += (
-                f". A person must also settle the doubt or mend the fault that blocks {_named(blocked, cut)}"
-                f": `{command('show', blocked[0].id, tenant=blocked[0].tenant)}` says which"
-            )
         yield Finding("problem", "runs", f"No live worker can take {_named(runs, cut)}. {advice}.")
 
 

@@ -49,5 +49,6 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "workers.list": service.workers_list,
     "tenants.list": service.tenants_list,
     "stats.get": service.stats_get,
+    "metrics.get": service.metrics_get,
     "me.get": service.me_get,
 }

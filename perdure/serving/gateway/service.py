@@ -122,6 +122,12 @@ async def stats_get(scope: CallerScope, asked: params.Figures) -> Json:
     return dict(plain(await scope.rt.stats(since=asked.since, agent=asked.agent)))
 
 
+async def metrics_get(scope: CallerScope, _: params.Params) -> Json:
+    if not scope.is_operator:
+        raise NotAllowed("The metrics cover every tenant, so only the default tenant's owner may read them.")
+    return {"items": plain(await scope.internals.metrics())}
+
+
 async def me_get(scope: CallerScope, _: params.Params) -> Json:
     caller = scope.caller
     return {

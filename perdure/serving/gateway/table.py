@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.internals import Batch, Pause, Recording, Schedule, Stats
+from perdure.fabric.internals import Batch, Metric, Pause, Recording, Schedule, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -95,6 +95,8 @@ METHODS = {each.name: each for each in [
     Method("tenants.list", "GET", "/tenants", _OWNER, p.Params, r.Items[str],
            "List the tenants that have a run, for the default tenant's owner"),
     Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
+    Method("metrics.get", "GET", "/metrics", _OWNER, p.Params, r.Items[Metric],
+           "Get all tenants' metrics, for the default tenant's owner"),
     Method("me.get", "GET", "/me", _ALL, p.Params, r.Me, "Say who you are"),
 ]}
 

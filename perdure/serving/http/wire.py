@@ -15,6 +15,8 @@ MAX_BODY = 16 * 2**20
 MAX_NESTING = 64
 """The deepest JSON: more than real data has, and far below Python's limit on recursion."""
 
+SAFE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
 
 def parsed(text: bytes | str) -> Any:
     too_deep = InvalidInput(f"The JSON is nested more than {MAX_NESTING} deep. Flatten it.")
@@ -42,8 +44,7 @@ def written(value: Any) -> str:
 
 
 def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    safe = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return Response(written(value), status, {**safe, **(headers or {})}, "application/json")
+    return Response(written(value), status, {**SAFE_HEADERS, **(headers or {})}, "application/json")
 
 
 def failure(error: Exception) -> Response:

@@ -14,6 +14,7 @@ from perdure.testing.conformance.inbox import InboxChecks
 from perdure.testing.conformance.leases import LeaseChecks
 from perdure.testing.conformance.log import LogChecks
 from perdure.testing.conformance.meter import MeterChecks
+from perdure.testing.conformance.monitoring import MonitoringChecks
 from perdure.testing.conformance.names import NameChecks
 from perdure.testing.conformance.presence import PresenceChecks
 from perdure.testing.conformance.races import RaceChecks
@@ -54,6 +55,7 @@ class BackendConformance(
     TaskStoreChecks,
     SearchChecks,
     MeterChecks,
+    MonitoringChecks,
     TreeChecks,
     DeadLetterChecks,
     BulkChecks,

@@ -21,6 +21,7 @@ from typing import Any, cast
 from perdure.agents.bindings import Binding, binding_of
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
+from perdure.agents.searches import SEARCHES, Search
 from perdure.agents.slots import Slot
 from perdure.agents.threads import ONCE_THREADS, THREAD_SLOT
 from perdure.agents.tool import FunctionTool
@@ -47,6 +48,7 @@ from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
 from perdure.fabric.log.wording import moment
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data
+from perdure.fabric.telemetry.counting import count_searches
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ToolFailed
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
@@ -62,6 +64,8 @@ class ToolCall(Call[Tool]):
     expected_errors = (ToolFailed,)
     _live: LiveProgress
     """That of the attempt which was prepared last."""
+    _searches: list[Search] | None = None
+    """What the last attempt has searched for."""
 
     def __init__(
         self,
@@ -225,6 +229,8 @@ class ToolCall(Call[Tool]):
     async def _run_tool(self, attempt: Attempt, tool: Tool) -> Outcome | Unknown:
         self._began = time.perf_counter()
         progress = self.progress
+        self._searches = []
+        SEARCHES.set(self._searches)
         call = attempt.invoke(may_retry=progress.failures < tool.rules.retries)
         self._live.open(progress.intent_after + 1)
         try:
@@ -290,6 +296,9 @@ class ToolCall(Call[Tool]):
         if self._began is not None:
             labels["seconds"] = round((time.perf_counter() - self._began) * 1000) / 1000
         self._add_last_report(labels)
+        if self._searches:
+            labels["searches"] = self._searches
+            count_searches(self.log.store, self.log.run, self._searches)
         unseen = self.phase is GIVEN_UP and not self._call_id
         return result_event(self.log, progress, outcome, labels, unseen, self._returns)
 

@@ -31,7 +31,7 @@ def doctor(
     ] = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> Exit:
-    """Check settings, connections, the schema, extras, keys and the sandbox, and name stranded runs."""
+    """Check settings, connections, schema, extras, keys and sandbox, and name blocked and stranded runs."""
     checked_name(tenant, "The tenant")
     with redirect_stdout(sys.stderr):
         findings = examine(url, tenant, names or [])
