@@ -73,6 +73,7 @@ class Run(Result):
     caller: str
     code: str | None
     metadata: dict[str, Any] | None = Field(description="Only owners are shown it.")
+    tenant: str
 
 
 class RunOutcome(Run):

@@ -7,7 +7,6 @@ import typer
 
 from perdure.fabric.internals import Request
 from perdure.fabric.run import RunState
-from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.commands import option
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import RequestKind
@@ -60,7 +59,7 @@ async def runs(
             found += [(name, state) for state in states]
             found = sorted(found, key=lambda each: each[1].created_at, reverse=True)[:limit]
     if as_json:
-        out.json([{"tenant": name, **plain(state)} if all_tenants else state for name, state in found])
+        out.json([state for _, state in found])
     elif found:
         rows = [{"TENANT": name if all_tenants else "", **_row(state)} for name, state in found]
         header = [name for name in rows[0] if any(row[name] for row in rows)]
