@@ -31,6 +31,7 @@ from perdure.fabric.log.fingerprints import Generated
 from perdure.fabric.log.pipeline import CommitPipeline
 from perdure.fabric.log.unconfirmed import UnconfirmedCalls
 from perdure.fabric.log.writer import RunLog
+from perdure.fabric.storage.pauses import PauseWatch
 from perdure.fabric.storage.retry import Backoff
 from perdure.fabric.workers.routing import RunRouter
 from perdure.fabric.workers.worker import Worker
@@ -314,11 +315,19 @@ BREAKAGES = {
         "",
         focus="outage",
     ),
-    "gate-ignores-pause": Breakage(
-        "pause_stops_effects", BaseEffect._is_paused, "pause.target is not None", "False", focus="pause"
+    "pause-is-overlooked": Breakage(
+        "pause_stops_effects", PauseWatch.may_cover, "return tenant", "return False and tenant", focus="pause"
+    ),
+    "copy-of-pauses-never-ages": Breakage(
+        "pause_stops_effects", PauseWatch.read, "began + MAX_AGE", "math.inf", focus="pause"
     ),
     "unpause-skips-leased-runs": Breakage(
-        "unpause_wakes_all", pausing._needs_waking, "run.status is Status.RUNNING or ", "", focus="pause"
+        "unpause_wakes_all",
+        pausing._needs_waking,
+        "run.status is Status.RUNNING or ",
+        "",
+        focus="pause",
+        seed=64,
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1
