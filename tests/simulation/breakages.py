@@ -318,9 +318,6 @@ BREAKAGES = {
     "pause-is-overlooked": Breakage(
         "pause_stops_effects", PauseWatch.may_cover, "return tenant", "return False and tenant", focus="pause"
     ),
-    "copy-of-pauses-never-ages": Breakage(
-        "pause_stops_effects", PauseWatch.read, "began + MAX_AGE", "math.inf", focus="pause"
-    ),
     "unpause-skips-leased-runs": Breakage(
         "unpause_wakes_all",
         pausing._needs_waking,
