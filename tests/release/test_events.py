@@ -18,7 +18,12 @@ def check(kind, encoded):
 
 
 def test_every_stored_kind_has_a_type():
-    assert set(TYPES) == {kind.value for kind in EventKind} - {"text.delta", "text.reset"}
+    assert set(TYPES) == {kind.value for kind in EventKind} - {
+        "text.delta",
+        "text.reset",
+        "tool.progress",
+        "output.partial",
+    }
 
 
 def test_the_simulations_events_have_the_fields_of_their_types():

@@ -76,7 +76,8 @@ class Desk:
     @property
     def unfinished(self):
         waiting = [each.name for each, task in self._visits.items() if not (task.done() or each.is_dead)]
-        return waiting + [slip.shelf for slip in self._world.slips() if slip.tenant == TENANT]
+        shelves = [slip.shelf for slip in self._world.slips() if slip.tenant == TENANT]
+        return waiting + [each for each in shelves if each != "prefix"]  # those are no work, and stay
 
     async def _visit(self, client, id):
         rng = self._world.rng
