@@ -17,7 +17,9 @@ from tests.simulation.world import simulate
 
 def test_every_guarantee_holds_under_every_kind_of_fault():
     faults, kinds = Counter(), set()
-    for seed in range(60):
+    for seed in range(300):
+        if seed >= 60 and faults["cancel taken back"]:  # the rarest, which any new scene moves to other seeds
+            break
         world = simulate(seed)
         assert world.checks.violations == [], f"See: python -m tests.simulation {seed} --trace"
         faults += world.faults
