@@ -8,7 +8,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from perdure.agents.values import restore_result, validate
-from perdure.fabric.commands import control, resuming, settle
+from perdure.fabric.commands import control, resuming, rewinding, settle
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.commands.settle import Request
 from perdure.fabric.log.codes import code_of
@@ -16,7 +16,7 @@ from perdure.fabric.log.events import RUN_CANCELLED, RUN_ENDINGS, RUN_FAILED, De
 from perdure.fabric.log.first_event import labels_of
 from perdure.fabric.log.wording import moment
 from perdure.fabric.services import Services
-from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE, UNPAUSED
+from perdure.fabric.storage.subjects import CANCEL, CHILD, FORCE, REWOUND, UNPAUSED
 from perdure.fabric.views import diagnosis, evidence, prompts, stream
 from perdure.kernel.core.errors import RunCancelled, RunFailed
 from perdure.kernel.core.identity import DEFAULT_TENANT, AgentId
@@ -35,7 +35,7 @@ MAX_LISTED = 10_000
 """The most that one listing gives, as all of it is held in memory."""
 STATE_READS = 10
 """A tree whose requests change faster than this many reads can follow is shown as last read."""
-_ROUTINE = (CHILD, CANCEL, FORCE, UNPAUSED)
+_ROUTINE = (CHILD, CANCEL, FORCE, REWOUND, UNPAUSED)
 """Such messages often cross an ending, and nothing is lost by that."""
 
 
@@ -61,6 +61,9 @@ class RunState:
     """That of its failure or block, while it has that status."""
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tenant: str = field(default=DEFAULT_TENANT, kw_only=True)
+    rewound_from: str | None = None
+    rewinds: tuple[str, ...] = ()
+    """The ids of the runs that were rewound from this one, oldest first."""
 
     @property
     def paused(self) -> bool:
@@ -115,6 +118,8 @@ async def state_of(services: Services, run: RunRecord) -> RunState:
         await code_of(services.store, run),
         labels.metadata,
         tenant=run.tenant,
+        rewound_from=labels.rewound_from,
+        rewinds=await rewinding.rewinds_of(services.store, run),
     )
 
 
@@ -231,6 +236,14 @@ class Run(Generic[Output]):
     async def resume(self) -> None:
         """Continue a blocked run, or a failed one that is still its thread's last."""
         await resuming.resume(self._store, self._tenant, self.id)
+
+    async def rewind(self, to: int, id: str | None = None) -> "Run[Output]":
+        """A new run that keeps what had finished before this ended run's event `to`, and goes on.
+
+        It repeats no call of this run without an approval. The same `id` again gives the same run.
+        """
+        new = await rewinding.rewind(self._store, self._admission, self.id, to, id)
+        return Run(self._services, self._admission, new, self._output, self._by_agent)
 
     def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """The run's log until it ends, or without `follow` as far as it goes now."""

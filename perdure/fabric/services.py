@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from perdure.agents.extensions import augments_of
 from perdure.agents.redaction import Redactor
@@ -13,6 +14,7 @@ from perdure.agents.slots import SlotPool
 from perdure.agents.threads import OnceThreads
 from perdure.agents.values import resolved
 from perdure.fabric.limits.quotas import Quotas
+from perdure.fabric.log.precedents import SharedPrecedents
 from perdure.fabric.policy_record.policy_check import PolicyCheck
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.artifacts import Artifacts
@@ -63,6 +65,9 @@ class Services:
     """Set in an evaluation, where it stands for the outside. No tool, hook or augment's look-up then runs."""
     redactor: Redactor = field(default_factory=Redactor)
     once_threads: OnceThreads = field(default_factory=OnceThreads)
+    _precedents: WeakValueDictionary[tuple[str, ...], SharedPrecedents] = field(
+        default_factory=WeakValueDictionary
+    )
     _background: set[asyncio.Task[None]] = field(default_factory=set)
 
     @cached_property
@@ -80,6 +85,11 @@ class Services:
     @cached_property
     def _tool_wrappers(self) -> list[ToolWrapper]:
         return [each for each in self.extensions.middleware if isinstance(each, ToolWrapper)]
+
+    def precedents(self, tenant: str, rewinds: Sequence[str]) -> SharedPrecedents:
+        """They are kept only for as long as some run here holds them."""
+        shared = SharedPrecedents(self.store.forever, tenant, rewinds)
+        return self._precedents.setdefault((tenant, *rewinds), shared)
 
     def instrumented(self, tool: Tool) -> Tool:
         """What is invoked in the tool's place."""

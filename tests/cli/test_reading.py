@@ -72,7 +72,7 @@ async def _late(run):
 
 def test_a_kind_of_event_with_no_words_of_its_own_is_shown_as_its_fields():
     event = Event("r", 1, "plan.drafted", datetime.now(UTC), {"key": "k", "agent": "writer", "usage": 3})
-    assert list(map(str, timeline.rows([event])[0])) == ["+0ms", "plan.drafted", 'agent="writer", usage=3']
+    assert list(map(str, timeline.rows([event])[0])) == ["#1 +0ms", "plan.drafted", 'agent="writer", usage=3']
 
 
 async def test_requests_lists_each_with_its_command_and_filters(shell, rt):

@@ -37,6 +37,7 @@ PRINTS = {
     "files": ["+Hello", "Done."],
     "governance": ["Please ask billing.", "The code is ****.", "is on the gold plan."],
     "knowledge": ["We refund within 30 days."],
+    "rewind": ["receipt 1 [500]"],
     "langgraph": ["Published: On tea. On rain."],
     "memory": ["Noted.", "Is allergic to peanuts"],
     "messages": ["shipped"],

@@ -85,6 +85,7 @@ RUN = {
     "signal": (lambda run: run.signal("go"), RunNotFound),
     "cancel": (lambda run: run.cancel(force=True), RunNotFound),
     "resume": (lambda run: run.resume(), RunNotFound),
+    "rewind": (lambda run: run.rewind(to=1), RunNotFound),
     "events": (lambda run: run.events(), RunNotFound),
     "stream": (lambda run: run.stream(), RunNotFound),
     "unread": (lambda run: run.unread(), []),

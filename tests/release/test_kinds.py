@@ -13,6 +13,8 @@ NEWEST = max(Path(__file__).parent.glob("format_*"), key=lambda path: int(path.n
 ABSENT = {
     "child.resuming": "It came with format 2, which is not pinned until its release.",
     "run.ending": "It came with format 2, which is not pinned until its release.",
+    "run.rewound": "It came with format 2, which is not pinned until its release.",
+    "topic.publishing": "It came with format 2, which is not pinned until its release.",
     "output.partial": "It is streamed, and never stored.",
     "tool.progress": "It is streamed, and never stored.",
     "text.delta": "It is streamed, and never stored.",

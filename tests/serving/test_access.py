@@ -47,6 +47,7 @@ def attempts(prefix, approval, question, doubt):
         **dict.fromkeys(["runs.get", "runs.tree", "runs.events", "runs.subscribe"], (run, 404, 404)),
         **dict.fromkeys(["runs.cancel", "runs.resume"], (run, 404, 404)),
         "runs.record": (run, 403, 404),
+        "runs.rewind": ({**run, "to": 1}, 403, 404),
         "runs.signal": ({**run, "name": "more"}, 404, 404),
         **dict.fromkeys(["runs.resume_all", "runs.cancel_all"], ({"caller": "alice"}, 403, 200)),
         "requests.get": ({"id": approval}, 404, 404),
@@ -348,3 +349,16 @@ async def test_revoking_a_token_ends_its_silent_streams_and_sockets(site, monkey
         await socket.wait_closed()
         assert socket.close_code == 4401
     assert (await alice.send("me.get")).status_code == 401
+
+
+async def test_only_an_owner_rewinds_and_the_rewind_is_its_callers(site):
+    alice, owner = await site.client("alice"), await site.client()
+    await alice.call("runs.start", agent="chat", input="Hi", id="r", thread="t")
+    await alice.until("r", "run.completed")
+    assert (await alice.send("runs.rewind", id="r", to=1)).status_code == 403
+    assert (await owner.send("runs.rewind", id="@alice~r", to=99)).status_code == 422
+    again = await owner.call("runs.rewind", id="@alice~r", to=1, rewind_id="again")
+    assert (again["caller"], again["rewound_from"]) == ("alice", "@alice~r")
+    await alice.until("again", "run.completed")
+    assert (await alice.call("runs.get", id="r"))["rewinds"] == ["again"]
+    assert (await alice.call("runs.get", id="again"))["rewound_from"] == "r"

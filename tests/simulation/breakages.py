@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.fabric.commands import erasing, pausing, schedules, settle, starting, topics
+from perdure.fabric.commands import erasing, pausing, rewinding, schedules, settle, starting, topics
 from perdure.fabric.engine import risk
 from perdure.fabric.engine.agent_context import AgentContext
 from perdure.fabric.engine.driver import Driver
-from perdure.fabric.engine.effects import model_retries
+from perdure.fabric.engine.effects import inheritance, model_retries
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.base import BaseEffect
 from perdure.fabric.engine.effects.call import Call
@@ -26,7 +26,8 @@ from perdure.fabric.engine.effects.tool import ToolCall
 from perdure.fabric.engine.finish import Finish
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.workflow_context import WorkflowContext
-from perdure.fabric.log import cancels, closing, history, writer
+from perdure.fabric.log import cancels, closing, history, made_calls, writer
+from perdure.fabric.log.branches import ReplacedRuns
 from perdure.fabric.log.fingerprints import Generated
 from perdure.fabric.log.pipeline import CommitPipeline
 from perdure.fabric.log.unconfirmed import UnconfirmedCalls
@@ -325,6 +326,25 @@ BREAKAGES = {
         "",
         focus="pause",
         seed=64,
+    ),
+    "rewind-forgets-its-children": Breakage(
+        "once_never_repeats", inheritance.child_start, 'if "rewinds" in start:', "if False:", focus="rewind"
+    ),
+    "rewind-ignores-failed-calls": Breakage(
+        "once_never_repeats",
+        made_calls._took_no_effect,
+        "not may_have_happened(data)",
+        "True",
+        focus="rewind",
+    ),
+    "two-rewinds-at-once": Breakage(
+        "one_rewind_at_a_time", rewinding._write, "alone=True", "alone=False", focus="rewind"
+    ),
+    "rewind-detaches-again": Breakage(
+        "rewind_detaches_once", ChildCall._compare, "if not self._detach:", "if True:", focus="rewind"
+    ),
+    "both-branches-shown": Breakage(
+        "rewind_shows_one_branch", ReplacedRuns.hides, "self._runs.add(run_id)", "pass", focus="rewind"
     ),
     "commit-not-resent": Breakage(
         "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1

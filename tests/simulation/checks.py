@@ -8,7 +8,7 @@ from perdure import EventKind as Kind
 from perdure import ToolResult, ToolUse
 from perdure.fabric.states import MOVES
 from perdure.kernel.runtime.commit import Outcome
-from tests.simulation import deploy, desk, outage, pause
+from tests.simulation import deploy, desk, outage, pause, rewind
 from tests.simulation.loop import PROCESS
 from tests.simulation.model import is_script
 from tests.simulation.tools import ONCE, RAISED, deed
@@ -46,6 +46,7 @@ CHECKS = {
     **deploy.CHECKS,
     **outage.CHECKS,
     **pause.CHECKS,
+    **rewind.CHECKS,
 }
 ENDINGS = (Kind.RUN_COMPLETED, Kind.RUN_FAILED, Kind.RUN_CANCELLED)
 GIVEN_UP = "Its parent no longer waits for it."
@@ -161,6 +162,7 @@ class Checks:
     def model_begins(self, tag, step, messages):
         self._world.note("model", tag, step)
         self._world.pauses.effect_begins(self._tags[tag])
+        self._world.rewinds.model_begins(messages)
         blocks = [block for message in messages for block in message.blocks]
         calls = sorted(block.id for block in blocks if isinstance(block, ToolUse))
         results = sorted(block.call_id for block in blocks if isinstance(block, ToolResult))
@@ -290,9 +292,9 @@ class Checks:
         if run.status == "failed" and "has spent its Budget" in run.reason:
             self.expect("budget_holds", self._is_spent((run.tenant, run.lineage[0])), (key, run.reason))
         elif run.status == "failed":
-            expected = re.search("The model is down|(pay|send) failed", run.reason) or self._flaky_was_final(
-                run
-            )
+            expected = re.search(
+                "The model is down|(pay|send) failed|put failed with Denied", run.reason
+            ) or self._flaky_was_final(run)
             self.expect("only_expected_failures", expected, (key, run.reason))
         else:
             told = self.has_cancel(key) or key in self._world.cancelled or run.tenant == desk.TENANT
@@ -319,6 +321,7 @@ class Checks:
             data["usage"]["output_tokens"]
             for each in (run, *beneath)
             for _, data in self.events((each.tenant, each.id), Kind.MODEL_COMPLETED)
+            if "copied_from" not in data
         )
         charged = run.spend.children == len(beneath) + detached and run.spend.usage.output_tokens >= tokens
         self.expect("spend_reaches_ancestors", charged, (key, run.spend))
@@ -333,7 +336,8 @@ class Checks:
     def _detached(self, run):
         """How many detached children its tree has started. They start none themselves."""
         tree = [(each.tenant, each.id) for each in (run, *self._beneath(run))]
-        return sum("detached" in data for key in tree for _, data in self.events(key, Kind.CHILD_STARTED))
+        started = [data for key in tree for _, data in self.events(key, Kind.CHILD_STARTED)]
+        return sum("detached" in data and not {"copied_from", "recorded"} & data.keys() for data in started)
 
     def _is_spent(self, key):
         root, budget = self._tables.runs[key], self._world.budgets.get(key)
@@ -354,4 +358,4 @@ class Checks:
             for each in self._requests(key)
             if each.kind == "doubt" and not (each.outcome and _rules_out(json.loads(each.outcome)))
         ]
-        return {(*key, data["key"], data["attempt"]) for data in (*results, *warned, *doubts)}
+        return {(*key, data["key"], data.get("attempt")) for data in (*results, *warned, *doubts)}

@@ -39,6 +39,7 @@ def test_every_guarantee_holds_under_every_kind_of_fault():
         "provider outage",
         "operator's pause",
         "cancel taken back",
+        "recorded result",
     }
     assert kinds >= {"run.recovered", "run.cancelling", "request.closed", "child.completed", "model.retrying"}
     assert kinds >= {"run.resumed", "run.retrying", "child.resuming", "run.steered", "topic.published"}

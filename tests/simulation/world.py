@@ -15,7 +15,7 @@ import perdure
 from perdure import AlreadySettled, Budget, Conflict, EventKind, RunEnded
 from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import check_replay
-from tests.simulation import deploy, desk, outage, pause, workload
+from tests.simulation import deploy, desk, outage, pause, rewind, workload
 from tests.simulation.checks import Checks
 from tests.simulation.loop import PROCESS, Loop, Stuck, controlled
 from tests.simulation.process import LEASE, Link, Process
@@ -33,7 +33,7 @@ RATES = {
     "model": [0, 0.1, 0.4],
     "tool": [0, 0.3, 0.6],
 }
-SCENES = [*["desk"] * 3, "deploy", "outage", "pause", *[None] * 6]
+SCENES = [*["desk"] * 3, "deploy", "outage", "pause", "rewind", *[None] * 6]
 """What a seed has besides users with random plans, of whom it then has fewer."""
 RESUMES = 2
 FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
@@ -58,6 +58,7 @@ class World:
         self._errands, self._seen = [], set()
         self.desk, self.deploy, self.outage = desk.Desk(self), deploy.Deploy(self), outage.Outage(self)
         self.pauses = pause.Pauses(self)
+        self.rewinds = rewind.Rewinds(self)
         self._limits = self.rng.choice([{}, {}, outage.LIMITS])
 
     @property
@@ -113,6 +114,8 @@ class World:
             self.checks.committed(commit, verdict, before)
             if commit.tenant == desk.TENANT and verdict.outcome == "applied":
                 self.desk.committed(commit)
+            if verdict.outcome == "applied":
+                self.rewinds.committed(commit)
             verdicts.append(verdict)
         return verdicts
 
@@ -162,7 +165,7 @@ class World:
             run = await rt.start(agent, input, id=id, thread=thread, **options)
         if rng.random() < 0.3:
             self.cancelled.add((tenant, id))
-            self._errands.append(asyncio.create_task(self._cancel(run)))
+            self._errands.append(asyncio.create_task(self.cancel_at_random(run)))
         with suppress(RunEnded):  # a run that has missed a signal is not resumed, as it would wait for ever
             for number in range(signals):
                 await self._linger(0.3)
@@ -182,7 +185,7 @@ class World:
                 with suppress(Conflict):  # its thread has a later run
                     await run.resume()
 
-    async def _cancel(self, run):
+    async def cancel_at_random(self, run):
         await self._linger(1)
         if self.rng.random() < 0.6:  # chance alone seldom hits a call in flight
             self.tool_began.clear()
@@ -200,6 +203,8 @@ class World:
                 await rt.answer(request.id, data["prompt"])
             elif request.kind == "approval":
                 outcome = self.rng.choice(["approved", "approved", "denied"])
+                if outcome == "approved":
+                    self.rewinds.about_to_approve(data)
                 await (rt.approve if outcome == "approved" else rt.deny)(request.id)
             else:
                 label = data["arguments"]["label"]
@@ -249,6 +254,10 @@ class World:
                 await self.desk.open(rt)
             elif scene == "deploy":
                 self._errands.append(asyncio.create_task(self.deploy.start_runs(rt, self._labels["default"])))
+            elif scene == "rewind":
+                self._errands.append(
+                    asyncio.create_task(self.rewinds.start_runs(rt, self._labels["default"]))
+                )
             elif scene == "outage":
                 self._errands.append(asyncio.create_task(self.outage.start_runs(rt)))
             elif scene == "pause":
@@ -274,7 +283,7 @@ class World:
         runs = self.tables.runs
         left = [(run.id, str(run.status), run.reason) for run in runs.values() if not run.status.ended]
         left += ["a client's call" for task in self._errands if not task.done()]
-        left += self.desk.unfinished
+        left += self.desk.unfinished + self.rewinds.unfinished
         return left + [TICK] * (scheduled and ("default", TICK) not in runs)
 
     async def _judge(self):
@@ -282,6 +291,7 @@ class World:
         for task in self._errands:
             expect("no_engine_error", not task.exception(), repr(task.exception()))
         self.outage.at_the_end()
+        self.rewinds.at_the_end()
         self.checks.at_the_end()
         await self.desk.at_the_end()
         ticks = [run.id for run in runs if len(run.lineage) == 1 and not run.id.startswith("run")]

@@ -12,7 +12,7 @@ stores its work.
 import math
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from perdure.fabric.commands import control, starting
@@ -90,6 +90,10 @@ class Admission:
     async def publish(self, caller: Caller, publish: Callable[[], Awaitable[int]]) -> int:
         async with self._admitted(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()})):
             return await publish()
+
+    def rewinding(self, caller: Caller) -> AbstractAsyncContextManager[None]:
+        """A rewind counts as a start by the original's caller."""
+        return self._admitted(_Ticket(self._rates(caller), {"runs_per_tenant": Backlog()}))
 
     async def count(self, caller: Caller) -> None:
         """Take a share of the rates for other work, such as a fork."""

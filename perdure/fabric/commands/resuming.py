@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from perdure.fabric.commands.control import ALL, check_format
 from perdure.fabric.commands.restoring import hold_for_failed
+from perdure.fabric.commands.rewinding import rewinds_of
 from perdure.fabric.log.events import RUN_RESUMED
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import Store
@@ -78,5 +79,7 @@ async def _queue(
     if found and found[0].kind == RUN_RESUMED.kind:
         return True
     if verdict.outcome is Outcome.THREAD_BUSY:
+        if rewinds := await rewinds_of(store, await store.run(run.tenant, run.id)):
+            raise Conflict(f"Run {run.id} cannot resume, because it was rewound. Go on with {rewinds[-1]}.")
         raise Conflict(f"Run {run.id} cannot resume, because its thread has a later run. Start a new one.")
     return False

@@ -46,6 +46,7 @@ class RunPolicies:
         self._layers: dict[tuple[str, str], list[Middleware]] = {}
         self._lock: asyncio.Lock | None = None
         self._ended = False
+        self._has_counted_kept = False
 
     def governors(self, agent: AgentProtocol[Any]) -> list[str]:
         """The agents whose policies apply. A child is given their names."""
@@ -124,6 +125,12 @@ class RunPolicies:
         """Count the calls that the provider has made during the model call with this `key`."""
         for index, name in enumerate(names):
             await call_caps.count_call(self._log, f"{key}.{index}", name, self._caps(agent), made=True)
+
+    async def count_kept(self, agent: AgentProtocol[Any], names: Sequence[str]) -> None:
+        """Count the calls that a rewind has kept, before it makes any of its own."""
+        if not self._has_counted_kept:
+            await self.count_hosted(agent, "kept", names)
+            self._has_counted_kept = True
 
     async def on_start(self) -> None:
         """Call the start hooks, unless the log shows that the run has begun."""

@@ -98,7 +98,9 @@ class PromptBuilder:
     async def earlier(self) -> history.Earlier:
         """The thread before this run, which is read once."""
         if self._earlier is None:
-            self._earlier = await history.earlier(self._log.store, self._log.run.address, self._log.run.turn)
+            run = self._log.run
+            replaces = self._progress.start.get("replaces")
+            self._earlier = await history.earlier(self._log.store, run.address, run.turn, replaces=replaces)
             if answers := self._services.recorded:
                 answers.add_earlier(self._log, self._earlier)
             self._progress.unconfirmed.inherit(self._earlier.unconfirmed)

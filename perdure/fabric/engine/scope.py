@@ -40,6 +40,9 @@ class RunScope:
         self.in_flight = InFlight(log.mailbox)
         self.pause = RunPause(services.pauses, log, self.prompt.speaker)
         self.late_results = LateResults(log)
+        rewinds = log.progress.start.get("rewinds")
+        self.precedents = services.precedents(log.run.tenant, rewinds) if rewinds else None
+        """Set in a rewind, and beneath one."""
         self._deps: Any = _NOT_MADE
 
     @property

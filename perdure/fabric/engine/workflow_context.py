@@ -8,7 +8,7 @@ where the body can see the line, and nothing is recorded of it.
 import asyncio
 import random
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
@@ -31,10 +31,11 @@ from perdure.fabric.engine.effects.waits import Question, Receive
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.strict.guard import unprofiled
+from perdure.fabric.log.events import LeftBehind
 from perdure.fabric.storage.store import Data, rebuilt
 from perdure.fabric.storage.subjects import CANCEL, SIGNAL
 from perdure.kernel.agent.bounds import Retry
-from perdure.kernel.core.errors import ConfigError, InvalidInput
+from perdure.kernel.core.errors import ConfigError, InvalidInput, RunCancelled
 from perdure.kernel.core.identity import checked_addressee
 from perdure.kernel.core.options import Duration, checked_name, seconds
 from perdure.kernel.core.usage import Usage
@@ -63,6 +64,8 @@ class WorkflowContext:
         self._progress = scope.log.progress
         self._codec = scope.log.store.codec
         self._values = scope.log.values
+        rewind = self._progress.start.get("rewind")
+        self._digest = self._codec.flat_digest if rewind and rewind.get("flat_keys") else self._values.digest
         self._counts: dict[str, int] = {}
         self._patches: dict[str, bool] = {}
         self._step: str | None = None
@@ -80,7 +83,7 @@ class WorkflowContext:
         if self._step is not None:
             name = f"step:{self._step}"
         elif arguments is not None:
-            name = f"{name}:{self._values.digest(arguments)[:32]}"
+            name = f"{name}:{self._digest(arguments)[:32]}"
         return self._counted(f"{kind}:{name}")
 
     def _counted(self, stem: str) -> str:
@@ -120,7 +123,15 @@ class WorkflowContext:
         self, agent: AgentRef, input: Any = None, *more: Any, detach: bool = False, **options: Any
     ) -> "Handle":
         tool = self._callee(agent, input, more, options, detach)
-        child = await self._child(tool, input, options, handle=True, detach=detach)
+        return await self._start(tool, input, options, detach)
+
+    async def _start(
+        self, tool: AgentTool, input: Any, options: Data, detach: bool, key: str | None = None
+    ) -> "Handle":
+        child = await self._child(tool, input, options, handle=True, detach=detach, key=key)
+        if left := self._progress.children.left_behind.get(child):
+            again = partial(self._start, tool, input, options, False, f"start:after:{child}")
+            return StandIn(self, child, tool, left, again)
         handle = Handle(self, child, tool, detach)
         if child in self._progress.children.stopped_by_ending:
             handle._outcome()  # which continues the child now, though the body may not ask for a while
@@ -151,7 +162,13 @@ class WorkflowContext:
 
     @unprofiled
     def _child(
-        self, tool: AgentTool, input: Any, options: Data, handle: bool = False, detach: bool = False
+        self,
+        tool: AgentTool,
+        input: Any,
+        options: Data,
+        handle: bool = False,
+        detach: bool = False,
+        key: str | None = None,
     ) -> asyncio.Future[Any]:
         name = tool.spec.name
         check_steerable(tool.agent, options.get("busy"))
@@ -163,7 +180,7 @@ class WorkflowContext:
             kind = "start"
         else:
             kind = "child"
-        key = self._key(kind, name, [input, where])
+        key = key or self._key(kind, name, [input, where])
         return self._ask(
             ChildCall(self._scope, key, tool, arguments, options=options, handle=handle, detach=detach)
         )
@@ -260,9 +277,7 @@ class Handle:
 
     def _outcome(self) -> asyncio.Future[Any]:
         if self._result is None:
-            self._result = self._ctx._ask(ChildResult(self._ctx._scope, self.id, self._tool))
-            # The body may never look at it, and a failure is then no cause for a warning.
-            self._result.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._result = _optional(self._ctx._ask(ChildResult(self._ctx._scope, self.id, self._tool)))
         return self._result
 
     @numbered
@@ -276,7 +291,58 @@ class Handle:
 
     async def _send(self, subject: str, data: Data) -> None:
         key = self._ctx._counted(f"message:{self.id}:{subject}")
-        await self._ctx._ask(ChildMessage(self._ctx._scope, key, self.id, subject, data))
+        await self._ctx._ask(ChildMessage(self._ctx._scope, key, self.id, subject, data, self._detached))
+
+
+class StandIn(Handle):
+    """In a rewind: the handle of a child of the original's, which had no outcome yet.
+
+    The body keeps the old id, which kept calls may have used. A new child takes the old one's place, and is
+    sent the same signals. One that the body had cancelled is not started again.
+    """
+
+    def __init__(
+        self,
+        ctx: WorkflowContext,
+        id: str,
+        tool: AgentTool,
+        left: LeftBehind,
+        start_again: Callable[[], Coroutine[Any, Any, Handle]],
+    ) -> None:
+        super().__init__(ctx, id, tool, detached=False)
+        self._kept_messages = left["messages"]
+        self._successor = None if left["cancelled"] else _optional(asyncio.create_task(start_again()))
+        """It gives the new child's handle, once that child has had all the messages so far."""
+
+    def _outcome(self) -> asyncio.Future[Any]:
+        if self._result is None:
+            self._result = _optional(asyncio.create_task(self._successors_result(self._successor)))
+        return self._result
+
+    async def _successors_result(self, successor: asyncio.Future[Handle] | None) -> Any:
+        if successor is None:
+            raise RunCancelled(self.id, "It had been cancelled when its parent was rewound.")
+        return await (await successor).result()
+
+    async def _send(self, subject: str, data: Data) -> None:
+        if self._successor:
+            self._successor = _optional(asyncio.create_task(self._pass_on(self._successor, subject, data)))
+        if self._kept_messages:
+            self._kept_messages -= 1
+            await super()._send(subject, data)  # the log has its result, so nothing is sent
+        elif self._successor:
+            await asyncio.shield(self._successor)
+
+    async def _pass_on(self, before: asyncio.Future[Handle], subject: str, data: Data) -> Handle:
+        successor = await before
+        await successor._send(subject, data)
+        return successor
+
+
+def _optional(future: asyncio.Future[Any]) -> asyncio.Future[Any]:
+    """The body may never look at it, and a failure is then no cause for a warning."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
 
 
 def _check_type(kind: Any, method: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from perdure.fabric.log.events import ChildStarted
+from perdure.fabric.log.events import ChildStarted, LeftBehind
 
 
 class Children:
@@ -21,6 +21,8 @@ class Children:
         """A failure of this child up to that time belongs to a try of this run that is over."""
         self.stopped_by_ending: set[str] = set()
         """Those that were running when this run ended, at any time. It has been resumed since."""
+        self.left_behind: dict[str, LeftBehind] = {}
+        """In a rewind: the original's children of which the kept effects have a handle, and no outcome."""
         self._unfinished: dict[str, str] = {}
         """By fingerprint, the children that failed or were given up."""
 

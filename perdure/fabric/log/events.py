@@ -66,6 +66,16 @@ def is_call_key(key: str) -> bool:
     return key.startswith("call:")
 
 
+def place(run_id: str, seq: int) -> str:
+    """How one event names another."""
+    return f"{run_id}/{seq}"
+
+
+def at_place(place: str) -> tuple[str, int]:
+    run_id, _, seq = place.rpartition("/")
+    return run_id, int(seq)
+
+
 # What a model was sent. See `sent.py`.
 
 
@@ -127,9 +137,50 @@ class Inherited(TypedDict, total=False):
     """In a script: the conversation that it serves."""
     output_format: int
     """Set if its parent is of an older format, and must be able to read the output."""
+    rewinds: list[str]
+    """The rewinds whose precedents bind it, nearest last. A rewind names itself."""
 
 
-class RunStarted(Inherited):
+class Copied(TypedDict, total=False):
+    copied_from: str
+    """In a rewind: the place of the event that this is a copy of."""
+
+
+class Rewind(TypedDict):
+    of: str
+    to: int
+    first: str
+    """The run that began its family, which is `of` unless that is a rewind too."""
+    flat_keys: NotRequired[bool]
+    """Its effects have the keys that format 1 gave them."""
+
+
+class Replaced(TypedDict):
+    """The runs that the thread's history leaves out from here on, with their rewinds."""
+
+    runs: list[str]
+    turn: int
+    """That of the earliest."""
+    calls: NotRequired[list[UnconfirmedCall]]
+    """Their `once` calls that took effect, which no later run may repeat for not knowing of them."""
+
+
+class LeftBehind(TypedDict):
+    """What the kept effects have sent to a child that had no outcome yet."""
+
+    messages: int
+    cancelled: bool
+
+
+class RunRewound(TypedDict):
+    """It follows a rewind's copies."""
+
+    of: str
+    to: int
+    left_behind: dict[str, LeftBehind]
+
+
+class RunStarted(Inherited, Copied):
     input: Any
     caller: Flattened
     metadata: Mapping[str, Any]
@@ -145,6 +196,8 @@ class RunStarted(Inherited):
     trace: NotRequired[str]
     topic: NotRequired[str]
     fork: NotRequired[Data]
+    rewind: NotRequired[Rewind]
+    replaces: NotRequired[Replaced]
     origin: NotRequired[Data]
     privacy: NotRequired[str]
     unconfirmed: NotRequired[list[UnconfirmedCall]]
@@ -205,7 +258,7 @@ class RunEnding(TypedDict):
     data: Data
 
 
-class ValueRecorded(TypedDict):
+class ValueRecorded(Copied):
     mark: str
     value: Any
 
@@ -213,7 +266,7 @@ class ValueRecorded(TypedDict):
 # What the model is told, besides the results of its calls.
 
 
-class Steering(TypedDict):
+class Steering(Copied):
     id: str
     input: Any
     caller: Flattened
@@ -234,7 +287,7 @@ class BudgetWarned(Note):
     message: str
 
 
-class ContextInjected(TypedDict):
+class ContextInjected(Copied):
     label: str
     message: str
     kept: list[str]
@@ -282,10 +335,15 @@ class MessageCopied(TypedDict, total=False):
 # Parts that several effects' events share.
 
 
-class OfEffect(TypedDict):
+class OfEffect(Copied):
     key: str
     closed: NotRequired[bool]
     """The body had stopped waiting for the effect, and is not handed this."""
+
+
+class FromRecord(TypedDict, total=False):
+    recorded: str
+    """In a rewind: nothing was done. The result is that of the event at this place, or of this doubt."""
 
 
 class Judged(TypedDict, total=False):
@@ -415,15 +473,19 @@ class ToolStarted(OfEffect, Judged):
     attempt: int
     epoch: int
     worker: NotRequired[str | None]
+    defaults: NotRequired[list[str]]
+    """The arguments that were not given, but generated."""
 
 
-class ToolEnded(OfEffect, Labels, OnceCalls, SettledBy):
+class ToolEnded(OfEffect, Labels, OnceCalls, SettledBy, FromRecord):
     tool: str
     attempt: NotRequired[int]
 
 
 class ToolCompleted(ToolEnded, ErrorDetails):
     result: Any
+    arguments: NotRequired[Data]
+    """Only with `recorded`, as there is no intent then."""
     type: NotRequired[str]
     message: NotRequired[str]
     """With `type`: the tool's own error, in place of which middleware gave the result."""
@@ -548,7 +610,17 @@ class SignalSkipped(SignalReceived):
     message: str
 
 
-class TopicPublished(OfEffect):
+class TopicPublishing(OfEffect):
+    """The intent, by which a rewind knows of a publication that was cut short."""
+
+    call: str
+    topic: str
+    id: str
+    shown: str
+    fingerprints: list[str]
+
+
+class TopicPublished(OfEffect, FromRecord):
     call: str
     topic: str
     followers: int
@@ -574,7 +646,7 @@ class OfChild(OfEffect):
     child: str
 
 
-class ChildStarted(OfChild, Judged, EarlierTries):
+class ChildStarted(OfChild, Judged, EarlierTries, FromRecord):
     tool: str
     thread: str
     call: NotRequired[str]
@@ -587,8 +659,11 @@ class ChildResuming(OfChild, OnceCalls):
     tool: str
 
 
-class ChildMessaged(OfChild):
+class ChildMessaged(OfChild, FromRecord):
     subject: str
+    shown: NotRequired[str]
+    fingerprints: NotRequired[list[str]]
+    """These two are for a signal to a detached child, which a rewind must not send again."""
 
 
 class ChildEnded(OfEffect, Labels, OnceCalls):
@@ -613,6 +688,7 @@ RUN_BLOCKED = EventType(Kind.RUN_BLOCKED, RunBlocked)
 RUN_RESUMED = EventType(Kind.RUN_RESUMED, Empty)
 RUN_RETRYING = EventType(Kind.RUN_RETRYING, RunRetrying)
 RUN_RESTARTED = EventType(Kind.RUN_RESTARTED, RunStarted)
+RUN_REWOUND = EventType(Kind.RUN_REWOUND, RunRewound)
 RUN_STEERED = EventType(Kind.RUN_STEERED, RunSteered)
 RUN_CANCELLING = EventType(Kind.RUN_CANCELLING, Cancel)
 RUN_ENDING = EventType(Kind.RUN_ENDING, RunEnding)
@@ -646,6 +722,7 @@ SIGNAL_RECEIVED = EventType(Kind.SIGNAL_RECEIVED, SignalReceived)
 QUESTION_ANSWERED = EventType(Kind.QUESTION_ANSWERED, QuestionAnswered)
 WAIT_EXPIRED = EventType(Kind.WAIT_EXPIRED, Explained)
 WAIT_CANCELLED = EventType(Kind.WAIT_CANCELLED, OfEffect)
+TOPIC_PUBLISHING = EventType(Kind.TOPIC_PUBLISHING, TopicPublishing)
 TOPIC_PUBLISHED = EventType(Kind.TOPIC_PUBLISHED, TopicPublished)
 VALUE_RECORDED = EventType(Kind.VALUE_RECORDED, ValueRecorded)
 VALUE_COMPUTED = EventType(Kind.VALUE_COMPUTED, ValueComputed)

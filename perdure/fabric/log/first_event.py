@@ -13,6 +13,7 @@ from perdure.kernel.storage.codec import visible
 class Labels(NamedTuple):
     caller: str
     metadata: Mapping[str, Any]
+    rewound_from: str | None = None
 
 
 async def start_of(store: Store, run: RunRecord) -> RunStarted:
@@ -20,10 +21,11 @@ async def start_of(store: Store, run: RunRecord) -> RunStarted:
 
 
 async def labels_of(store: Store, tenant: str, run_id: str) -> Labels:
-    """Both are empty if the event is damaged or has just been erased, which must not break a listing."""
+    """They are empty if the event is damaged or has just been erased, which must not break a listing."""
     try:
         start = await _read(store, tenant, run_id)
-        return Labels(start["caller"]["id"], visible(start["metadata"]))
+        original = start["rewind"]["of"] if "rewind" in start else None
+        return Labels(start["caller"]["id"], visible(start["metadata"]), original)
     except (Conflict, RunNotFound, KeyError):
         return Labels("", {})
 

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 from perdure.agents.content import input_parts, result_parts
 from perdure.fabric.log import events
+from perdure.fabric.log.branches import ReplacedRuns
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, UnconfirmedCalls
 from perdure.fabric.storage.store import Data, Store
+from perdure.fabric.storage.subjects import REWOUND
 from perdure.kernel.core.content import ChatMessage, Text, ToolResult
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.llm.client import LeftOut
 from perdure.kernel.messaging.events import EventKind as Kind
+from perdure.kernel.runtime.records import BENEATH
 from perdure.kernel.storage.codec import Codec
 
 PAGE = 100
@@ -29,6 +32,11 @@ _RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CH
 _ALWAYS_SPOKEN = frozenset(
     {Kind.RUN_STARTED, Kind.RUN_STEERED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED}
 )
+
+
+REPLACED = "replaced"
+"""In place of a kind: a result in a run that a rewind has replaced. Only its unconfirmed calls count."""
+_NO_MESSAGE = ChatMessage("tool", ())
 
 
 class HistoryItem(NamedTuple):
@@ -92,6 +100,7 @@ async def backwards(
     *,
     whole: bool = False,
     before_seq: int = 0,
+    replaces: events.Replaced | None = None,
 ) -> AsyncGenerator[HistoryItem, None]:
     """The messages of the runs before that turn, newest first, with their times.
 
@@ -102,12 +111,21 @@ async def backwards(
     results: dict[str, HistoryItem] = {}
     context: list[HistoryItem] = []
     later_reply = None
+    replaced = ReplacedRuns(store, thread.tenant)
+    if replaces:  # those of the rewind that has that turn
+        replaced.add(replaces)
     while True:
         page = await store.history.read(thread, position, PAGE)
         for item in page:
             if not whole and item.entry.kind in (Kind.CONTEXT_INJECTED, Kind.CONTEXT_SUMMARIZED):
                 continue
             data = await store.data(thread.tenant, item.run_id, item.entry)
+            if item.turn >= replaced.from_turn and await replaced.hides(item):
+                if whole and item.entry.kind in _RESULTS:
+                    yield HistoryItem(_NO_MESSAGE, REPLACED, data)
+                continue
+            if "replaces" in data and item.entry.kind == Kind.RUN_STARTED:
+                replaced.add(data["replaces"])
             kind = data["copy_of"] if item.entry.kind == Kind.MESSAGE_COPIED else item.entry.kind
             said = message(item.run_id, kind, data, store.codec)
             if not whole:
@@ -152,7 +170,9 @@ class Earlier:
     """The requests that have been answered since the summary was made."""
 
 
-async def earlier(store: Store, thread: AgentId, turn: int, seq: int = 0) -> Earlier:
+async def earlier(
+    store: Store, thread: AgentId, turn: int, seq: int = 0, *, replaces: events.Replaced | None = None
+) -> Earlier:
     """What the run with this turn needs to know of the runs before it, or of all before its event `seq`."""
     found = Earlier()
     speaker_known = False
@@ -160,8 +180,16 @@ async def earlier(store: Store, thread: AgentId, turn: int, seq: int = 0) -> Ear
         return found
     results: list[Data] = []
     """Those since the last summary, which carries what is left of the ones before."""
-    async with aclosing(backwards(store, thread, turn, whole=True, before_seq=seq)) as items:
+    async with aclosing(
+        backwards(store, thread, turn, whole=True, before_seq=seq, replaces=replaces)
+    ) as items:
         async for each, kind, data in items:
+            if kind == REPLACED:
+                if not found.summary:
+                    results.append(data)
+                continue
+            if kind == Kind.RUN_STARTED and "replaces" in data and not found.summary:
+                results.append({"unconfirmed": data["replaces"].get("calls", ())})
             if not speaker_known and ("speaker" in data or kind == Kind.MODEL_COMPLETED):
                 found.speaker = data.get("speaker")
                 speaker_known = True
@@ -184,6 +212,8 @@ async def earlier(store: Store, thread: AgentId, turn: int, seq: int = 0) -> Ear
     calls = UnconfirmedCalls()
     for data in [found.summary or {}, *reversed(results)]:
         calls.fold(data)
+    if replaces:
+        calls.fold({"unconfirmed": replaces.get("calls", ())})
     found.unconfirmed = calls.carried()
     return found
 
@@ -191,7 +221,8 @@ async def earlier(store: Store, thread: AgentId, turn: int, seq: int = 0) -> Ear
 async def page(store: Store, thread: AgentId, limit: int | None, before: str | None) -> list[ChatMessage]:
     """The last `limit` messages that come before the message `before`, oldest first."""
     turn = None
-    if before is not None:
+    # What a rewind replaces shows only to a reader who begins at the newest message.
+    if before is not None and not (BENEATH in thread.key or await store.inbox.recipient(thread, REWOUND)):
         run = await store.runs.get(thread.tenant, before.rpartition("/")[0])
         turn = run.turn + 1 if run else 0
     messages: list[ChatMessage] = []

@@ -56,6 +56,8 @@ class RunProgress:
         self.started_at = stored[0].at
         self.begun = stored[0].kind == events.RUN_RESTARTED.kind
         """Whether the start hooks are behind the run."""
+        self.has_copies = False
+        """Whether it is a rewind that has not restarted since."""
         self.just_resumed = stored[-1].kind == events.RUN_RESUMED.kind
         self.cancel: events.Cancel | None = None
         """The cancel that the body has been handed."""
@@ -100,7 +102,7 @@ class RunProgress:
         self.sent: list[events.Sent] = []
         """The requests that have been answered since the run's last summary."""
 
-        retried = _retried(stored)
+        retried = undone_by_resumes(stored)
         for index, event in enumerate(stored):
             if index not in retried:
                 if self.fold(event.kind, event.data):
@@ -228,6 +230,12 @@ class RunProgress:
         self.resumed_at_step = self.steps
         self.blocked = ""
 
+    def _rewound(self, data: events.RunRewound) -> None:
+        self.has_copies = True
+        self.begun = False  # it is a new run to the hooks, whatever it has kept
+        self.resumed_at_step = self.steps
+        self.children.left_behind = data["left_behind"]
+
     def _retrying(self, data: events.RunRetrying) -> None:
         self.crashes = 0
         self.resumed_at_step = self.steps
@@ -288,7 +296,7 @@ class RunProgress:
             self.effects[key] = EffectProgress(key, tool=call.name, call_id=call.id)
 
     def _child_started(self, data: events.ChildStarted) -> None:
-        if data.get("detached"):
+        if data.get("detached") or "copied_from" in data:  # a copy's child is the original's
             return
         self.children.started(data)
         # A child that goes on answers for its own calls again.
@@ -319,6 +327,7 @@ _RUN_FOLDS = dict(
         on(events.TOOL_RETRYING, RunProgress._try_failed),
         on(events.RUN_BLOCKED, RunProgress._blocked),
         on(events.RUN_RESUMED, RunProgress._resumed),
+        on(events.RUN_REWOUND, RunProgress._rewound),
         on(events.RUN_RETRYING, RunProgress._retrying),
         on(events.RUN_CANCELLING, RunProgress._cancelling),
         on(events.RUN_ENDING, RunProgress._ending),
@@ -339,7 +348,7 @@ _RUN_FOLDS = dict(
 )
 
 
-def _retried(stored: Sequence[DecodedEvent]) -> set[int]:
+def undone_by_resumes(stored: Sequence[DecodedEvent]) -> set[int]:
     """The positions of the failures, and of the cancels, that a resume undoes."""
     last: dict[str, int] = {}
     retried: set[int] = set()

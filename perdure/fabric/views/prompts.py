@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure.fabric.log import deltas, history
-from perdure.fabric.log.events import Sent
+from perdure.fabric.log.events import Sent, at_place
 from perdure.fabric.log.sent import LastRequest
 from perdure.fabric.storage import shared_prefixes
 from perdure.fabric.storage.store import Data, Store, rebuilt
@@ -25,6 +25,8 @@ _NO_PREFIX: Data = {"system": "", "tools": [], "output_schema": None}
 async def read(store: Store, tenant: str, run_id: str, step: int | None) -> LLMRequest:
     run = await store.run(tenant, run_id)
     step, seq, sent = await _find(store, run, step)
+    if isinstance(sent, str):  # a rewind has kept that step
+        return await read(store, tenant, at_place(sent)[0], step)
     gone = f"The request of step {step} of run {run.id} is not stored."
     if "missing" in sent:
         raise Conflict(f"{gone} {sent['missing']}")
@@ -46,15 +48,15 @@ async def read(store: Store, tenant: str, run_id: str, step: int | None) -> LLMR
     return _request(request, prefix)
 
 
-async def _find(store: Store, run: RunRecord, step: int | None) -> tuple[int, int, Sent]:
-    """The step, the number of the event that tells of its request, and what that tells."""
-    found: dict[int, tuple[int, Sent]] = {}
+async def _find(store: Store, run: RunRecord, step: int | None) -> tuple[int, int, Sent | str]:
+    """The step, the number of the event that tells of its request, and what that tells or is a copy of."""
+    found: dict[int, tuple[int, Sent | str]] = {}
     async for entry in store.entries(run.tenant, run.id):
         if entry.kind not in _ENDS_A_TRY:
             continue
         data = await store.data(run.tenant, run.id, entry)
         if entry.kind == Kind.MODEL_COMPLETED:
-            found[data["step"]] = entry.seq, data.get("sent", _OLDER_RELEASE)
+            found[data["step"]] = entry.seq, data.get("copied_from") or data.get("sent", _OLDER_RELEASE)
             if data["step"] == step:
                 break
         elif "sent" in data:

@@ -177,6 +177,8 @@ class _Reading:
                     data = await store.data(run.tenant, run.id, entry)
                 else:
                     self._events += 1
+                if "copied_from" in data:  # the original has counted it
+                    continue
                 for measure, value in tally.add(DecodedEvent(entry.kind, entry.at, data)):
                     for sums in self._sums(entry.at):
                         sums.add(measure.name, float(value))

@@ -165,7 +165,7 @@ class Stream:
             follows = False
             if event.kind is Kind.CHILD_STARTED:
                 started = cast(ChildStarted, event.data)
-                follows = not started.get("detached")
+                follows = not started.get("detached") and "copied_from" not in started
                 if follows:
                     places.setdefault(child, Place(started.get("after", 0)))
                     self._places.moved(child)

@@ -23,6 +23,7 @@ from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
 from perdure.serving.cli.commands.pause import pause, pauses, unpause
 from perdure.serving.cli.commands.rekey import rekey
+from perdure.serving.cli.commands.rewind import rewind
 from perdure.serving.cli.commands.run import run
 from perdure.serving.cli.commands.serve import serve
 from perdure.serving.cli.commands.settle import answer, approve, deny, resolve
@@ -39,7 +40,7 @@ COMMANDS: list[Callable[..., Any]] = [
     *(demo, run, chat, worker, serve),
     *(runs, show, requests, verify, stats, tenants),
     *(approve, deny, resolve, answer),
-    *(signal, resume, cancel),
+    *(signal, resume, rewind, cancel),
     *(pause, unpause, pauses),
     *(migrate, copy, restored, rekey, prune, forget, doctor, check_replay),
     *(record, eval),

@@ -31,6 +31,7 @@ _HIDDEN = frozenset(
         Kind.REQUEST_ANNOUNCED,
         Kind.RUN_ENDING,
         Kind.CHILD_RESUMING,
+        Kind.TOPIC_PUBLISHING,
         Kind.CHILD_ACKNOWLEDGED,
         Kind.VALUE_RECORDED,
         Kind.VALUE_COMPUTED,
@@ -61,7 +62,7 @@ TAIL = 80
 
 
 def rows(events: Sequence[Event], *, full: bool = False) -> list[list[Part]]:
-    """A row for each event: the time since the start, the kind, and what happened."""
+    """A row for each event: its number and the time since the start, its kind, and what happened."""
     opened = {each.data["id"]: each.at for each in events if each.kind is Kind.REQUEST_OPENED}
     shown = [each for each in events if full or each.kind not in _HIDDEN]
 
@@ -82,7 +83,7 @@ def _row(event: Event, start: datetime, opened: Mapping[str, datetime], full: bo
         notes.append(f"after {wording.duration((event.at - since).total_seconds())}")
     said = describe(event.kind, event.data)
     return [
-        styled(f"+{wording.duration((event.at - start).total_seconds())}", "dim"),
+        styled(f"#{event.seq} +{wording.duration((event.at - start).total_seconds())}", "dim"),
         styled(event.kind, _COLOURS.get(event.kind, "")),
         joined(
             said if full else shortened(event.kind, said),
@@ -118,6 +119,10 @@ def describe(kind: str, data: Data) -> str:
 def _notes(data: Data) -> list[str]:
     """The facts, such as the attempt and the cost, that stay visible when the description is cut."""
     notes = []
+    if "copied_from" in data:
+        notes.append("kept")
+    if "recorded" in data:
+        notes.append(f"not repeated: the result is from {data['recorded']}")
     if data.get("attempt", 1) > 1:
         notes.append(f"attempt {data['attempt']}")
     if "by" in data and "outcome" not in data:
@@ -255,6 +260,8 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.RUN_STEERED: _input,
     Kind.RUN_RETRYING: _retry,
     Kind.RUN_RESUMED: lambda data: "it goes on from where it stopped",
+    Kind.RUN_REWOUND: lambda data: f"it goes on from event {data['to']} of {data['of']}",
+    Kind.TOPIC_PUBLISHING: lambda data: data["shown"],
     Kind.RUN_RECOVERED: lambda data: "its worker was lost, and another took over",
     Kind.RUN_BLOCKED: lambda data: data["reason"],
     Kind.RUN_CANCELLING: lambda data: data["reason"],

@@ -23,6 +23,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "runs.prompt": runs.runs_prompt,
     "runs.cancel": runs.runs_cancel,
     "runs.resume": runs.runs_resume,
+    "runs.rewind": runs.runs_rewind,
     "runs.signal": runs.runs_signal,
     "threads.list": threads.threads_list,
     "threads.history": threads.threads_history,

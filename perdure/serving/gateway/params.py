@@ -103,6 +103,11 @@ class Cancel(ById):
     force: bool = Field(False, description="End it now, running no code. Only an owner may.")
 
 
+class Rewind(ById):
+    to: int = Field(ge=1, lt=2**31, description="The `seq` of the first event that is not kept.")
+    rewind_id: Name | None = Field(None, description="The new run's id. The same again gives the same run.")
+
+
 class Signal(ById):
     name: Name
     value: Any = None

@@ -74,6 +74,8 @@ class Run(Result):
     code: str | None
     metadata: dict[str, Any] | None = Field(description="Only owners are shown it.")
     tenant: str
+    rewound_from: str | None
+    rewinds: list[str] = Field(description="The runs that were rewound from this one, oldest first.")
 
 
 class RunOutcome(Run):

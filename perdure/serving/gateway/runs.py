@@ -117,6 +117,13 @@ async def runs_resume(scope: CallerScope, asked: params.ById) -> Json:
     return await _outcome(scope, run)
 
 
+async def runs_rewind(scope: CallerScope, asked: params.Rewind) -> Json:
+    run = await scope.run(asked.id)
+    await scope.check_agent(run.agent)
+    new = await (await scope.rt.get(run.id)).rewind(asked.to, asked.rewind_id)
+    return await _outcome(scope, await scope.run(new.id))
+
+
 async def runs_signal(scope: CallerScope, asked: params.Signal) -> Json:
     run = await scope.run_to_change(asked.id)
     scope.check_signal(asked.name)

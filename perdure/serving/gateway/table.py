@@ -55,6 +55,8 @@ METHODS = {each.name: each for each in [
            "Resume the runs that pass the filters"),
     Method("runs.cancel_all", "POST", "/runs/cancel", _OWNER, p.CancelAll, Batch,
            "Cancel the runs that pass the filters"),
+    Method("runs.rewind", "POST", f"{_RUN}/rewind", _OWNER, p.Rewind, r.RunOutcome,
+           "Start a new run from an event of an ended one"),
     Method("runs.signal", "POST", f"{_RUN}/signal", _USER, p.Signal, r.Result,
            "Send a run a signal. A user may send only those that the gateway lists"),
     Method("threads.list", "GET", "/threads", _ALL, p.FindThreads, r.Page[r.Thread],

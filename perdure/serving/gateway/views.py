@@ -64,6 +64,8 @@ def run(scope: CallerScope, state: RunState) -> Json:
         shown |= {
             name: shown[name] and scope.shown(shown[name]) for name in ("id", "thread", "parent", "root")
         }
+        shown["rewound_from"] = state.rewound_from and scope.shown(state.rewound_from)
+        shown["rewinds"] = [scope.shown(each) for each in state.rewinds]
         shown["metadata"] = None
         shown["reason"] = _reason(state)
     return shown

@@ -132,6 +132,25 @@ async def test_what_was_stored_is_read_and_every_run_finishes(url, recorded):
     check_effects({tuple(each) for each in recorded["effects"]}, effects)
 
 
+async def test_its_runs_can_be_rewound_and_repeat_nothing(url):
+    effects = []
+
+    async def world(ctx, what):
+        effects.append(what)
+
+    async with perdure.connect(url, agents=app.AGENTS, deps=lambda meta: world, settings=SETTINGS) as rt:
+        await finish(rt)
+        made = len(effects)
+        for id in ("completed", "queued", "signal", "approval", "doubt", "parent", "veteran"):
+            run = await rt.get(id)
+            last = [event.seq async for event in run.events()][-1]
+            for to in (last, 1) if id in ("queued", "approval", "doubt") else (last,):
+                again = await run.rewind(to=to)
+                assert (await again.wait()).status == "completed", (id, to)
+                assert await again.result() == await run.result()
+        assert effects[made:] == []
+
+
 async def output(rt, id):
     return await (await rt.get(id)).result()
 

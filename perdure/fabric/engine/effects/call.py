@@ -12,6 +12,7 @@ from perdure.agents.delegation import AgentTool
 from perdure.agents.gate import Ruling
 from perdure.fabric.commands import entitlement
 from perdure.fabric.engine import approvals
+from perdure.fabric.engine.effects import rewound
 from perdure.fabric.engine.effects.base import Action, BaseEffect
 from perdure.fabric.engine.effects.decision import wait_for_decision
 from perdure.fabric.engine.scope import RunScope
@@ -41,6 +42,9 @@ _REFUSALS = {
 
 class Call(BaseEffect, Generic[G]):
     """`tool` is a failure instead if the call must not run. A model's calls have a `call_id`."""
+
+    _comparison = rewound.Comparison()
+    """In a rewind: what its precedents say of the call, as of the last `_authorize`."""
 
     def __init__(
         self, scope: RunScope, key: str, tool: G | ToolFailed, arguments: Data, call_id: str
@@ -138,12 +142,19 @@ class Call(BaseEffect, Generic[G]):
         if self.progress.request:
             self._apply_decision(tool, await wait_for_decision(self))
         arguments = self._restore(tool, self._arguments)
+        if self.log.progress.has_copies:
+            await self.scope.policies.count_kept(self.agent, (await rewound.precedents_of(self)).kept_calls)
         try:
             ruling = await self.scope.policies.judge(self.agent, tool, arguments, self.key)
         except NotAllowed as error:
             raise ToolFailed(self.name, "Denied", str(error)) from None
+        required = ruling.approvals
+        if self.scope.precedents:
+            self._comparison = await self._compare(tool)
+            required = self._comparison.with_approval(required)
         progress = self.progress
-        needed = _still_needed(progress, ruling.approvals)
+        # A call that only gets a recorded result does nothing that a person could prevent.
+        needed = None if self._comparison.done else _still_needed(progress, required)
         if needed or self._problem:
             return Action(partial(self._ask, tool, needed or Approval(), ruling))
         self._verdict = {
@@ -159,6 +170,10 @@ class Call(BaseEffect, Generic[G]):
         else:
             generated = arguments.keys() - self._asked.keys()
             answers.choose(self.log, self.key, "tool", self.name, arguments, generated, tool.spec.schema)
+
+    @abstractmethod
+    async def _compare(self, tool: G) -> rewound.Comparison:
+        """Look for the call among a rewind's precedents."""
 
     async def _ask(self, tool: G, approval: Approval, ruling: Ruling) -> None:
         requests.open_request(

@@ -15,14 +15,14 @@ from perdure.agents.workflow import Workflow
 from perdure.fabric.commands import control, starting
 from perdure.fabric.commands.starting import Start
 from perdure.fabric.engine import budget
-from perdure.fabric.engine.effects import inheritance
+from perdure.fabric.engine.effects import inheritance, rewound
 from perdure.fabric.engine.effects.base import Action, Next, Write
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.child_outcome import ChildOutcome, child_result
 from perdure.fabric.engine.effects.stopped_child import calls_of_stopped_child, child_being_given_up
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.wait_queue import Wait
-from perdure.fabric.log import events, restore_hold
+from perdure.fabric.log import events, made_calls, restore_hold
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import ChildStarted, DecodedEvent, EarlierTries, Error
 from perdure.fabric.log.unconfirmed import UnconfirmedCall
@@ -31,8 +31,10 @@ from perdure.fabric.storage.store import Data
 from perdure.fabric.storage.subjects import CHILD
 from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, Stopped, ThreadBusy, ToolFailed, Unstorable
+from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.commit import NewRun, Outcome, Verdict
 from perdure.kernel.runtime.records import RunRecord, Spend, Status
+from perdure.kernel.tools.tool import Effect
 
 
 class ChildCall(Call[AgentTool]):
@@ -59,6 +61,8 @@ class ChildCall(Call[AgentTool]):
         self._tries: EarlierTries = {}
         self._unresumable: str | None = None
         """An earlier child of an equal call, which has turned out not to be resumable."""
+        self._id_in_rewind: str | None = None
+        """What stands for the id that the body chose."""
         self._may_steer = self._options.get("busy") == Busy.STEER
 
     async def prepare(self) -> Next:
@@ -106,6 +110,10 @@ class ChildCall(Call[AgentTool]):
         tool = self._valid_tool()
         if ask_for_approval := await self._authorize(tool):
             return ask_for_approval
+        if (made := self._comparison.done) and (before := self._comparison.outcome):
+            started = self._started(before["child"], before["thread"])
+            log.record(events.CHILD_STARTED({**started, "recorded": made.source}))
+            return self._acknowledged()
         id = log.derive_id("run_", self.key)
         if answers := self.scope.services.recorded:
             id = answers.child_id(log, self.key) or id
@@ -118,6 +126,8 @@ class ChildCall(Call[AgentTool]):
         )
         if isinstance(tool.agent, Workflow) and log.values.fixes:
             asked = asked.validated(input, log.store.codec.digest(self._asked.get(tool.argument)))
+        if self.scope.precedents and not self._detach:
+            asked = await self._in_place_of_the_originals(asked)
         if not self._detach:
             resume = await self._take_up_earlier_child()
             if resume or self.progress.child:
@@ -187,7 +197,35 @@ class ChildCall(Call[AgentTool]):
         }
         if self._detach:
             started["detached"] = True
+            started["fingerprints"] = self._fingerprints_of_detached()
         return started
+
+    # In a rewind: the children of its original.
+
+    def _fingerprints_of_detached(self) -> list[str]:
+        where = {option: self._options.get(option) for option in ("id", "thread")}
+        caller = self._options.get("caller")
+        start = {**self._asked, **where, "caller": caller and caller.id}
+        return self.log.progress.generated.fingerprints(self.log.store.codec, self.name, start)
+
+    async def _compare(self, tool: AgentTool) -> rewound.Comparison:
+        if not self._detach:
+            return rewound.Comparison()  # it runs again, and its own calls are compared
+        fingerprints = [*self._fingerprints_of_detached(), *made_calls.by_key(self.key)]
+        return await rewound.compare(self, made_calls.detaching(self.name), fingerprints, Effect.ONCE)
+
+    async def _in_place_of_the_originals(self, asked: Start) -> Start:
+        """The original's child has used the id, if the body chose one, and has spoken in the thread."""
+        log = self.log
+        precedents = await rewound.precedents_of(self)
+        if precedents.has_run(asked.id):
+            rewind = log.progress.start["rewinds"][-1]
+            asked = replace(asked, id=f"run_{log.store.codec.digest([rewind, asked.id])[:20]}")
+            self._id_in_rewind = asked.id
+        thread = AgentId(log.run.tenant, asked.agent, inheritance.child_thread(log.run, asked))
+        if asked.thread and (replaced := precedents.replaced_on(thread)):
+            asked = replace(asked, data={**asked.data, "replaces": replaced})
+        return asked
 
     # Earlier children of equal calls.
 
@@ -213,7 +251,8 @@ class ChildCall(Call[AgentTool]):
             return None
         run = await log.store.run(log.run.tenant, child)
         thread = self._options.get("thread")
-        if self._options.get("id") not in (None, child) or (thread and not run.thread.endswith(f"/{thread}")):
+        id = self._id_in_rewind or self._options.get("id")
+        if id not in (None, child) or (thread and not run.thread.endswith(f"/{thread}")):
             return None
         outcome = ChildOutcome(self, child, self.name)
         return Action(partial(self._resume, outcome, run), outcome.record_resuming)

@@ -3,14 +3,18 @@
 from typing import Any
 
 from perdure.agents.delegation import AgentTool
+from perdure.fabric.engine.effects import rewound
 from perdure.fabric.engine.effects.base import BaseEffect, Next, Write
 from perdure.fabric.engine.effects.child_outcome import ChildOutcome, child_result
 from perdure.fabric.engine.scope import RunScope
+from perdure.fabric.log import made_calls
 from perdure.fabric.log.changes import Changes, PendingEvent
-from perdure.fabric.log.events import CHILD_CANCELLING, CHILD_SIGNALLED, DecodedEvent
+from perdure.fabric.log.events import CHILD_CANCELLING, CHILD_SIGNALLED, ChildMessaged, DecodedEvent
+from perdure.fabric.log.wording import describe_call
 from perdure.fabric.storage.store import Data
-from perdure.fabric.storage.subjects import CANCEL
+from perdure.fabric.storage.subjects import CANCEL, SIGNAL
 from perdure.kernel.runtime.commit import Verdict
+from perdure.kernel.tools.tool import Effect
 
 
 class ChildResult(BaseEffect):
@@ -29,13 +33,24 @@ class ChildResult(BaseEffect):
 class ChildMessage(BaseEffect):
     """A signal or a cancel. Its id is derived from the key, so after a crash it is simply sent again."""
 
-    def __init__(self, scope: RunScope, key: str, child: str, subject: str, data: Data) -> None:
+    def __init__(
+        self, scope: RunScope, key: str, child: str, subject: str, data: Data, detached: bool
+    ) -> None:
         super().__init__(scope, key)
         self._child = child
         self._subject = subject
         self._data = data
+        self._leaves_tree = detached and subject != CANCEL
+        """A rewind starts an attached child anew, but a detached one may have had this signal."""
 
     async def prepare(self) -> Next:
+        if self._leaves_tree and self.scope.precedents:
+            name = made_calls.signalling(self._child, self._subject)
+            found = await rewound.compare(self, name, self._fingerprints(), Effect.ONCE)
+            if step := await rewound.approval(self, "child.signal", self._arguments(), found.prompt):
+                return step
+            if found.done:
+                return self.log.encode(CHILD_SIGNALLED({**self._messaged(), "recorded": found.done.source}))
         # A run takes one cancel, whoever sends it.
         id = CANCEL if self._subject == CANCEL else self.log.derive_id("sig_", self.key)
         message = self.log.store.message(self._child, self._subject, self._data, id)
@@ -45,7 +60,20 @@ class ChildMessage(BaseEffect):
         if not verdict.ok:
             return None
         sent = CHILD_CANCELLING if self._subject == CANCEL else CHILD_SIGNALLED
-        return self.log.encode(sent({"key": self.key, "child": self._child, "subject": self._subject}))
+        return self.log.encode(sent(self._messaged()))
+
+    def _messaged(self) -> ChildMessaged:
+        messaged: ChildMessaged = {"key": self.key, "child": self._child, "subject": self._subject}
+        if self._leaves_tree:
+            messaged["shown"] = describe_call("signal", self.log.store.codec.plain(self._arguments()))
+            messaged["fingerprints"] = self._fingerprints()
+        return messaged
+
+    def _arguments(self) -> Data:
+        return {"run": self._child, "name": self._subject.removeprefix(SIGNAL), **self._data}
+
+    def _fingerprints(self) -> list[str]:
+        return self.log.progress.generated.fingerprints(self.log.store.codec, "signal", self._arguments())
 
     def value(self, event: DecodedEvent) -> None:
-        return None
+        rewound.raise_if_denied(event)

@@ -64,6 +64,8 @@ async def child_start(
     inherited["limits"] = await parent.budget.for_child(detach)
     if ancestors := parent.services.policy_check.ancestors_of_child(start, run.agent, asker.name):
         inherited["ancestors"] = ancestors
+    if "rewinds" in start:
+        inherited["rewinds"] = start["rewinds"]
     if run.format == 1:  # an older worker may be the one that reads the child's output
         inherited["output_format"] = 1
     if isinstance(tool.agent, ScriptWorkflow) and tool.agent.owner_agent == asker.name:

@@ -25,7 +25,8 @@ from perdure.agents.searches import SEARCHES, Search
 from perdure.agents.slots import Slot
 from perdure.agents.threads import ONCE_THREADS, THREAD_SLOT
 from perdure.agents.tool import FunctionTool
-from perdure.fabric.engine.effects import recorded
+from perdure.agents.values import unvalidated
+from perdure.fabric.engine.effects import recorded, rewound
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.base import Action, Next
 from perdure.fabric.engine.effects.call import Call
@@ -41,6 +42,7 @@ from perdure.fabric.log import events, requests, restore_hold
 from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.log.late_results import send_outcome
+from perdure.fabric.log.made_calls import MadeCall
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.results import idempotency_key, result_event
@@ -110,6 +112,12 @@ class ToolCall(Call[Tool]):
         if ask_for_approval := await self._authorize(tool):
             return ask_for_approval
         progress = self.progress
+        if self._comparison.done:
+            return self._recorded_result(self._comparison)
+        if (made := self._comparison.unfinished) and (
+            made.note or made.idempotency_key != progress.idempotency_key
+        ):
+            return await self._go_on_as(made)
         attempt = await self._attempt(
             tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1
         )
@@ -189,6 +197,8 @@ class ToolCall(Call[Tool]):
             if has_new_notes or self._call_in_the_way() or self._repeated():
                 return False
             intent["worker"] = log.run.worker if self.scope.services.shows_presence else None
+        if len(intent["arguments"]) > len(self._asked) and not self.progress.edited:
+            intent["defaults"] = [name for name in intent["arguments"] if name not in self._asked]
         before = log.end
         log.record(events.TOOL_STARTED(intent))
         progress = self.progress
@@ -381,6 +391,48 @@ class ToolCall(Call[Tool]):
             return await self._attempt(self.tool, arguments, key, number)
         except ToolFailed:  # a deploy has changed its parameters
             return None
+
+    # In a rewind: the calls of its original.
+
+    async def _compare(self, tool: Tool) -> rewound.Comparison:
+        codec = self.log.store.codec
+        arguments = self._arguments
+        given = {name: value for name, value in arguments.items() if name in self._asked}
+        # The last is how format 1 recorded them. After an edit, what was asked for no longer counts.
+        forms = [
+            arguments,
+            *([] if self.progress.edited else [given, self._as_asked(), codec.flatten(given)]),
+        ]
+        fingerprints = self.log.progress.generated.fingerprints(codec, self.name, *forms)
+        return await rewound.compare(self, self.name, fingerprints, tool.rules.effect, tool.spec.schema)
+
+    def _recorded_result(self, found: rewound.Comparison) -> PendingEvent:
+        assert found.done is not None
+        assert found.outcome is not None
+        what = f"The result of {self.name}"
+        completed: events.ToolCompleted = {
+            "key": self.key,
+            "tool": self.name,
+            "arguments": self._arguments,
+            "result": self.log.values.fix_result(found.outcome["result"], self._returns, what),
+            "recorded": found.done.source,
+            "settles": [*self.progress.settles, found.done.note_id],
+            **self._verdict,
+            **self._labels(),
+        }
+        if found.is_again:
+            completed["note"] = rewound.ASKED_AGAIN
+        return self.log.encode(events.TOOL_COMPLETED(completed), what)
+
+    async def _go_on_as(self, made: MadeCall) -> PendingEvent | None:
+        if made.note:
+            return await self._settle_earlier({**made.note, "fingerprints": self.fingerprints()})
+        arguments = dict(made.arguments or {})
+        if made.run.format == 1:
+            arguments = {name: unvalidated(each) for name, each in arguments.items()}
+        why = not_executed(f"It goes on with the call that run {made.run.id} did not finish.")
+        same: events.SameAsBefore = {"idempotency_key": made.idempotency_key, "arguments": arguments}
+        return self._conclude(TryAgain(why, same_as_before=same))
 
     # Earlier calls that a `once` call would repeat.
 

@@ -88,4 +88,6 @@ def _summary(state: RunState, events: Sequence[Event]) -> dict[str, Part]:
         **({"code": state.code} if state.code else {}),
         **({"root": state.root} if state.parent else {}),
         **({"metadata": wording.pairs(state.metadata)} if state.metadata else {}),
+        **({"rewound from": state.rewound_from} if state.rewound_from else {}),
+        **({"rewinds": ", ".join(state.rewinds)} if state.rewinds else {}),
     }

@@ -3,6 +3,7 @@ import { text, textOf } from "./format.js";
 
 const HIDDEN = new Set([
   "run.opened", "run.ending", "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
+  "topic.publishing",
 ]);
 const OPENS = new Set(["tool.started", "child.started", "request.opened", "timer.started", "signal.awaited"]);
 const SYMBOLS = { model: "model", tool: "tool", child: "agents", request: "person", timer: "schedules" };
