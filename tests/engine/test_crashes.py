@@ -7,7 +7,9 @@ import pytest
 
 import perdure
 from perdure import Agent, Context, ModelError, tool, workflow
-from perdure.kernel import Claim
+from perdure.fabric.internals import RuntimeInternals
+from perdure.fabric.log.events import RUN_RECOVERED
+from perdure.kernel import Claim, Fence
 from perdure.testing import FunctionModel, settle
 from tests.support.waiting import eventually, kinds, logged, reaches
 
@@ -164,6 +166,11 @@ async def test_a_run_that_keeps_killing_its_worker_is_blocked_and_spares_its_nei
     assert len(fleet.passed("paid", "poison")) == 5
 
 
+async def die_with_runs_of(agent, backend, clock):
+    await backend.scheduler.claim(Claim(worker="gone", agents={agent: None}, limit=1, now=clock.now()))
+    await backend.scheduler.reap("another", clock.now())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["talker", "fetcher"])
 async def test_deaths_during_an_outage_are_not_held_against_a_run_whose_tries_come_back(backend, clock, name):
@@ -187,10 +194,45 @@ async def test_deaths_during_an_outage_are_not_held_against_a_run_whose_tries_co
     async with perdure.connect(backend, worker=False, clock=clock) as client:
         run = await client.start(name, "Go.")
         for _ in range(7):
-            await backend.scheduler.claim(Claim(worker="gone", agents={name: None}, limit=1, now=clock.now()))
-            await backend.scheduler.reap("another", clock.now())
+            await die_with_runs_of(name, backend, clock)
             async with perdure.connect(backend, agents=agents, clock=clock) as rt:
                 await settle(rt)
             await clock.advance(60)
         assert (await run.state()).status == "completed"
         assert len(await logged(run, "run.recovered")) == 7
+
+
+@pytest.mark.slow
+async def test_deaths_are_not_held_against_a_suspect_that_is_waiting_to_run_apart(backend, clock):
+    release = asyncio.Event()
+
+    async def hold(messages):
+        await release.wait()
+        return "ok"
+
+    agent = Agent("a", model=FunctionModel(hold))
+
+    async def died_with(run):
+        """Leave the log as a worker does that takes the run over, and dies before it has decided anything."""
+        record = await store.run("default", run.id)
+        event = await store.next_entry(record, *RUN_RECOVERED({}))
+        assert (
+            await store.send("default", run.id, fence=Fence(record.epoch, record.seq), events=(event,))
+        ).ok
+
+    async with perdure.connect(backend, worker=False, clock=clock) as client:
+        store = RuntimeInternals(client).store
+        runs = [await client.start("a", "Go.") for _ in range(2)]
+        for run in runs * 6:
+            await died_with(run)
+        async with perdure.connect(backend, agents=[agent], clock=clock) as rt:
+
+            async def statuses():
+                return sorted([(await run.state()).status for run in runs]) == ["running", "waiting"]
+
+            await eventually(statuses)
+            release.set()
+            await settle(rt)
+            await clock.advance(1)
+            assert [await run.result() for run in runs] == ["ok", "ok"]
+        assert [len(await logged(run, "run.isolated")) for run in runs] == [1, 1]

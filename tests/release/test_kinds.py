@@ -13,6 +13,7 @@ NEWEST = max(Path(__file__).parent.glob("format_*"), key=lambda path: int(path.n
 ABSENT = {
     "child.resuming": "It came with format 2, which is not pinned until its release.",
     "run.ending": "It came with format 2, which is not pinned until its release.",
+    "run.isolated": "It came with format 2, which is not pinned until its release.",
     "run.rewound": "It came with format 2, which is not pinned until its release.",
     "topic.publishing": "It came with format 2, which is not pinned until its release.",
     "output.partial": "It is streamed, and never stored.",

@@ -11,7 +11,7 @@ from perdure.fabric.storage.subjects import STEER
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 
-_SETBACKS = (Kind.RUN_RECOVERED, Kind.RUN_BLOCKED, Kind.RUN_RESUMED)
+_SETBACKS = (Kind.RUN_RECOVERED, Kind.RUN_ISOLATED, Kind.RUN_BLOCKED, Kind.RUN_RESUMED)
 """What can be logged between a run's decision to end and its ending, if its worker dies in between."""
 
 

@@ -684,6 +684,7 @@ class ChildFailed(ChildEnded, Error):
 RUN_STARTED = EventType(Kind.RUN_STARTED, RunStarted)
 RUN_OPENED = EventType(Kind.RUN_OPENED, Empty)
 RUN_RECOVERED = EventType(Kind.RUN_RECOVERED, Empty)
+RUN_ISOLATED = EventType(Kind.RUN_ISOLATED, Empty)
 RUN_BLOCKED = EventType(Kind.RUN_BLOCKED, RunBlocked)
 RUN_RESUMED = EventType(Kind.RUN_RESUMED, Empty)
 RUN_RETRYING = EventType(Kind.RUN_RETRYING, RunRetrying)

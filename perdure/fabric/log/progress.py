@@ -30,6 +30,9 @@ from perdure.kernel.tools.tool import Effect
 
 _ONCE = Effect.ONCE.value
 
+SUSPECT_AFTER = 2
+"""From this many deaths on, runs go one at a time, so that the guilty one does not block its neighbours."""
+
 
 class CallCounts:
     """The calls that the policies have let pass. Each keeps its place, however often it is judged."""
@@ -65,6 +68,8 @@ class RunProgress:
         self.blocked = ""
         self.crashes = 0
         """The workers that have died with this run since it last got anywhere."""
+        self.is_isolated = False
+        """Whether it has been let run as a suspect since the last death."""
         self.restarts = 0
         self.restart_at = 0.0
         """The end of the pause before the last restart by supervision."""
@@ -109,6 +114,10 @@ class RunProgress:
                     self.stored_results.append(event)
             elif event.kind != events.RUN_CANCELLING.kind:
                 self._reopen(cast("events.ToolFailed | events.ChildFailed", event.data))
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER
 
     def usage(self) -> Usage:
         usages = [self.start.get("usage", {}), *self._usages, *self._child_usages.values()]
@@ -215,7 +224,13 @@ class RunProgress:
         self.begun = True
 
     def _recovered(self, data: events.Empty) -> None:
-        self.crashes += 1
+        # A suspect may be claimed many times before its turn comes, and none of its code runs until then.
+        if self.is_isolated or not self.is_suspect:
+            self.crashes += 1
+        self.is_isolated = False
+
+    def _isolated(self, data: events.Empty) -> None:
+        self.is_isolated = True
 
     def _try_failed(self, data: events.ModelRetrying | events.ToolRetrying) -> None:
         """A try that has come back killed no worker, and a long outage may see many die of other causes."""
@@ -323,6 +338,7 @@ _RUN_FOLDS = dict(
         on(events.RUN_RESTARTED, RunProgress._started),
         on(events.RUN_OPENED, RunProgress._opened),
         on(events.RUN_RECOVERED, RunProgress._recovered),
+        on(events.RUN_ISOLATED, RunProgress._isolated),
         on(events.MODEL_RETRYING, RunProgress._try_failed),
         on(events.TOOL_RETRYING, RunProgress._try_failed),
         on(events.RUN_BLOCKED, RunProgress._blocked),

@@ -30,9 +30,6 @@ from perdure.kernel.runtime.records import RunRecord
 MAX_CRASHES = 5
 """A run is blocked when this many workers in a row have died with it, and it has got no further."""
 
-SUSPECT_AFTER = 2
-"""From this many on, such runs go one at a time, so that the guilty one does not block its neighbours."""
-
 SUSPECT_PAUSE = 0.5
 """The seconds after which a suspect tries again to run apart. The one before it needs only one effect."""
 
@@ -105,7 +102,7 @@ def _putting_off(log: RunLog, has_other_suspect: bool) -> Transition | None:
     if progress.crashes >= MAX_CRASHES + is_cancelled:  # a cancel gets one more try, for the clean-up
         reason = f"it crashed its worker {progress.crashes} times in a row. {_how_to_resume(run)}"
         return blocking(log, "crashed", reason, on_start=False)
-    if progress.crashes >= SUSPECT_AFTER and has_other_suspect and not is_cancelled:
+    if progress.is_suspect and has_other_suspect and not is_cancelled:
         reason = "a timer: workers have died with it, so it waits to run apart from other such runs"
         return transition(Move.WAIT, run.status, reason, at=now + SUSPECT_PAUSE)
     return None

@@ -16,7 +16,7 @@ from functools import partial
 from perdure.fabric.engine.driver import Driver
 from perdure.fabric.engine.replay import Diverged
 from perdure.fabric.engine.scope import RunScope
-from perdure.fabric.log.events import RUN_RECOVERED
+from perdure.fabric.log.events import RUN_ISOLATED, RUN_RECOVERED
 from perdure.fabric.log.mailbox import Mailbox
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.writer import RunLog, read_journal
@@ -126,9 +126,12 @@ class LeasedRun:
             await checks.pass_on(services, log, self.lease.run.worker or "")
             return None
         on_result = None
-        if log.progress.crashes >= checks.SUSPECT_AFTER:
+        if log.progress.is_suspect:
             suspects.add(self.key)
             on_result = partial(suspects.discard, self.key)
+            if not log.progress.is_isolated:
+                log.record(RUN_ISOLATED({}))
+                await log.commit()  # before its code runs, so that a death from here on counts
         self._driver = Driver(RunScope(services, log, tracer, self._worker.lease_unbroken_since), on_result)
         try:
             await self._driver.catch_up(journal.events)

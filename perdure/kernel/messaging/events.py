@@ -11,6 +11,7 @@ class EventKind(StrEnum):
     RUN_STARTED = "run.started"
     RUN_OPENED = "run.opened"
     RUN_RECOVERED = "run.recovered"
+    RUN_ISOLATED = "run.isolated"
     RUN_BLOCKED = "run.blocked"
     RUN_RESUMED = "run.resumed"
     RUN_RETRYING = "run.retrying"

@@ -262,6 +262,7 @@ _DESCRIPTIONS: dict[str, Callable[[Data], str]] = {
     Kind.RUN_RESUMED: lambda data: "it goes on from where it stopped",
     Kind.RUN_REWOUND: lambda data: f"it goes on from event {data['to']} of {data['of']}",
     Kind.TOPIC_PUBLISHING: lambda data: data["shown"],
+    Kind.RUN_ISOLATED: lambda data: "workers have died with it, so it goes on apart from other such runs",
     Kind.RUN_RECOVERED: lambda data: "its worker was lost, and another took over",
     Kind.RUN_BLOCKED: lambda data: data["reason"],
     Kind.RUN_CANCELLING: lambda data: data["reason"],

@@ -2,7 +2,8 @@
 import { text, textOf } from "./format.js";
 
 const HIDDEN = new Set([
-  "run.opened", "run.ending", "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
+  "run.opened", "run.isolated", "run.ending",
+  "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
   "topic.publishing",
 ]);
 const OPENS = new Set(["tool.started", "child.started", "request.opened", "timer.started", "signal.awaited"]);
