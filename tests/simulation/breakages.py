@@ -76,7 +76,7 @@ BREAKAGES = {
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.seq != commit.fence.seq",
-        seed=7,
+        seed=17,
     ),
     "no-barrier": Breakage("intent_before_effect", BaseEffect._act, "await self._barrier()", "True", seed=1),
     "no-mail-counter": Breakage(
@@ -84,9 +84,9 @@ BREAKAGES = {
         rules._judge_run,
         "commit.mail != run.mail",
         "(not commit.next or commit.next.status.ended) and commit.mail != run.mail",
-        seed=26,
+        seed=45,
     ),
-    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=1),
+    "no-doubt": Breakage("once_never_repeats", ToolCall.prepare, "and self._in_doubt", "and False", seed=4),
     "doubt-dropped-at-the-end": Breakage(
         "no_effect_lost",
         closing._close_call,
@@ -95,16 +95,16 @@ BREAKAGES = {
         seed=184,
     ),
     "unknown-error-trusted": Breakage(
-        "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=1
+        "once_never_repeats", Attempt._outcome_of_once, "else Risk.POSSIBLE", "else Risk.NONE", seed=7
     ),
     "every-value-error-corrects": Breakage(
-        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=1
+        "once_never_repeats", risk.is_correction, " and _raised_on_purpose(error)", "", seed=25
     ),
     "no-quiet": Breakage(
-        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=13
+        "once_never_repeats", OwnAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=27
     ),
     "no-quiet-before-a-retry": Breakage(
-        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=15
+        "once_never_repeats", EarlierAttempt._reconcile, "over_at + self._rules.quiet", "over_at", seed=12
     ),
     "paused-worker-taken-for-dead": Breakage(
         "once_never_repeats",
@@ -112,83 +112,79 @@ BREAKAGES = {
         "await self._call.scope.services.is_present(progress.worker)",
         "False",
         focus="stalls",
-        seed=13,
+        seed=70,
     ),
     "reworded-retry-let-through": Breakage(
-        "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=1
+        "once_never_repeats", UnconfirmedCalls._any_call_repeats, " or noted.step < self.step", "", seed=25
     ),
     "generated-values-compared": Breakage(
-        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=9
+        "once_never_repeats", Generated.add, "self._uuids[digits[:_PREFIX]] = digits", "pass", seed=18
     ),
     "equal-calls-both-run": Breakage(
-        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=17
+        "once_never_repeats", AgentContext.act, "first is effect or", "True or", seed=39
     ),
     "thread-forgets-failed-calls": Breakage(
-        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=21
+        "once_never_repeats", history.earlier, "calls.carried()", "[]", seed=7
     ),
     "child-not-told-of-calls": Breakage(
-        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=15
+        "once_never_repeats", ChildCall._prepare_start, '"unconfirmed": calls', '"unconfirmed": []', seed=18
     ),
     "stopped-child-forgotten": Breakage(
         "once_never_repeats",
         closing._close_child,
         "child in log.progress.children.unheard",
         "False",
-        seed=358,
+        seed=18,
     ),
     "key-changes-with-attempt": Breakage(
         "stable_idempotency_key",
         ToolCall._attempt,
         "idempotency_key=key",
         "idempotency_key=f'{key}{number}'",
-        seed=1,
+        seed=13,
     ),
     "messages-not-consumed": Breakage(
         "signals_arrive_once",
         RunLog.take,
         "self._pipeline.buffer_for(0).consume += (message.id,)",
         "pass",
-        seed=57,
+        seed=19,
     ),
-    "no-takeover": Breakage(
-        "every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:", seed=6
-    ),
+    "no-takeover": Breakage("every_run_finishes", Worker._upkeep, "if self._heartbeat.steady:", "if False:"),
     "lost-claim-kept": Breakage(
-        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=1
+        "every_run_finishes", Worker._upkeep, "await self._hand_back(run)", "pass", seed=3
     ),
     "barrier-ignores-cancel": Breakage(
-        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=184
+        "no_barrier_past_cancel", BaseEffect._barrier, "mailbox.has_cancel or ", "", seed=8
     ),
     "child-starts-past-cancel": Breakage(
-        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=87
+        "no_child_past_cancel", RunLog.commit_unless_cancelled, "_ALL_BUT_CANCELS", "ALL_MAIL", seed=15
     ),
-    "awaited-signal-overlooked": Breakage(
-        "every_run_finishes", Driver._park, "waits.signals", "()", seed=180
-    ),
+    "awaited-signal-overlooked": Breakage("every_run_finishes", Driver._park, "waits.signals", "()", seed=87),
     "mail-wakes-an-ended-run": Breakage(
-        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=19
+        "moves_are_legal", rules._deliver, "parked = ", "parked = run.status.ended or ", seed=9
     ),
     "no-approval": Breakage(
         "approval_before_call", Call._authorize, "if needed or self._problem", "if False", seed=1
     ),
     "second-decision-acknowledged": Breakage(
-        "first_decision_stands", settle.settle, "required=True", "required=False", seed=54
+        "first_decision_stands", settle.settle, "required=True", "required=False", seed=37
     ),
     "no-thread-queue": Breakage(
         "thread_in_order", rules._start, "joins and tables.first_unfinished(thread) is None", "joins", seed=9
     ),
     "calls-left-open": Breakage(
-        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=228
+        "thread_stays_valid", closing.close_effect, "_close_call(log, effect)", "pass", seed=31
     ),
     "children-left-running": Breakage(
-        "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=9
+        "ending_closes_all", cancels.cancel_child, "if child in running and", "if False and", seed=50
     ),
     "reply-not-committed": Breakage(
         "reply_before_next_call",
         ModelCall.prepare,
         "log.committed < scope.prompt.last_reply",
         "False",
-        seed=1,
+        seed=27,
     ),
     "ancestors-not-charged": Breakage(
         "spend_reaches_ancestors",
@@ -202,25 +198,25 @@ BREAKAGES = {
         MeteredCalls._charge,
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
-        seed=1,
+        seed=3,
     ),
     "one-child-too-many": Breakage("budget_holds", rules._judge, "children >= most", "children > most"),
     "tokens-not-counted": Breakage(
-        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=18
+        "budget_holds", ModelCall.prepare, "scope.budget.counts and", "False and", seed=7
     ),
     "overtaken-commit-applied": Breakage(
         "log_is_whole",
         rules._judge_run,
         "(run.epoch, run.seq) != (commit.fence.epoch, commit.fence.seq)",
         "run.epoch != commit.fence.epoch",
-        seed=91,
+        seed=3,
     ),
     "mail-crosses-tenants": Breakage(
         "tenants_stay_apart",
         rules._deliver,
         "tables.run(commit.tenant, message.run_id)",
         "tables.run('default', message.run_id) or tables.run(commit.tenant, message.run_id)",
-        seed=12,
+        seed=18,
     ),
     "idempotent-call-taken-as-done": Breakage(
         "no_effect_lost",
@@ -228,7 +224,7 @@ BREAKAGES = {
         "outcome = await self._run_tool(attempt, tool)",
         "outcome = Done(self._arguments['label']) "
         "if self.name == 'put' and self.progress.attempt > 1 else await self._run_tool(attempt, tool)",
-        seed=44,
+        seed=75,
     ),
     "every-run-gets-the-first-turn": Breakage(
         "thread_in_order", rules._start, "new.agent, new.thread)", "new.agent, new.id)", seed=9
@@ -249,7 +245,7 @@ BREAKAGES = {
         Finish.commit,
         "not self._error or scope.cancel_pending",
         "(self._replay.finished and self._replay.finished.cancelled()) or log.mailbox.peek('force')",
-        seed=8,
+        seed=10,
     ),
     "timers-ring-early": Breakage(
         "only_expected_failures",
@@ -263,7 +259,7 @@ BREAKAGES = {
         ChildOutcome._is_of_an_earlier_try,
         '"given_up_at" in last',
         "False",
-        seed=19,
+        seed=72,
     ),
     "compensated-child-goes-on": Breakage(
         "final_cancel_stands",
@@ -271,10 +267,15 @@ BREAKAGES = {
         "None if self._replay.has_cleaned_up else ",
         "",
         focus="compensation",
-        seed=1,
+        seed=2,
     ),
     "interrupt-in-two-commits": Breakage(
-        "interrupt_is_whole", starting.way_for, "asked.busy is not Busy.INTERRUPT", "True", focus="desk"
+        "interrupt_is_whole",
+        starting.way_for,
+        "asked.busy is not Busy.INTERRUPT",
+        "True",
+        focus="desk",
+        seed=5,
     ),
     "last-steering-missed": Breakage(
         "words_heard_once",
@@ -282,15 +283,15 @@ BREAKAGES = {
         "notes.take_steering(log, progress.steps + 1)",
         "pass",
         focus="desk",
-        seed=149,
+        seed=32,
     ),
     "publication-dropped": Breakage(
         "publication_is_whole",
         topics.take_over,
         "await _spread(store, mine)",
         "await records.remove(mine.key)",
-        focus="desk",
-        seed=87,
+        focus="publishing",
+        seed=130,
     ),
     "erased-thread-still-follows": Breakage(
         "erasing_is_whole",
@@ -298,9 +299,15 @@ BREAKAGES = {
         "await store.follows.unfollow(thread, None)",
         "pass",
         focus="desk",
+        seed=2,
     ),
     "no-tombstones": Breakage(
-        "erased_id_stays_used", rules._judge, " or tables.has_tombstone(commit.tenant, id)", "", focus="desk"
+        "erased_id_stays_used",
+        rules._judge,
+        " or tables.has_tombstone(commit.tenant, id)",
+        "",
+        focus="desk",
+        seed=2,
     ),
     "first-worker-blocks": Breakage(
         "run_finds_its_build",
@@ -308,6 +315,7 @@ BREAKAGES = {
         "if others - passed_by - fallbacks:",
         "if False:",
         focus="deploy",
+        seed=1,
     ),
     "outage-spends-attempts": Breakage(
         "outage_fails_no_run",
@@ -315,9 +323,15 @@ BREAKAGES = {
         " and now >= failures.since + RATE_LIMITED_SECONDS",
         "",
         focus="outage",
+        seed=2,
     ),
     "pause-is-overlooked": Breakage(
-        "pause_stops_effects", PauseWatch.may_cover, "return tenant", "return False and tenant", focus="pause"
+        "pause_stops_effects",
+        PauseWatch.may_cover,
+        "return tenant",
+        "return False and tenant",
+        focus="pause",
+        seed=3,
     ),
     "unpause-skips-leased-runs": Breakage(
         "unpause_wakes_all",
@@ -336,17 +350,23 @@ BREAKAGES = {
         "not may_have_happened(data)",
         "True",
         focus="rewind",
+        seed=2,
     ),
     "two-rewinds-at-once": Breakage(
-        "one_rewind_at_a_time", rewinding._write, "alone=True", "alone=False", focus="rewind"
+        "one_rewind_at_a_time", rewinding._write, "alone=True", "alone=False", focus="rewind", seed=1
     ),
     "rewind-detaches-again": Breakage(
-        "rewind_detaches_once", ChildCall._compare, "if not self._detach:", "if True:", focus="rewind"
+        "rewind_detaches_once", ChildCall._compare, "if not self._detach:", "if True:", focus="rewind", seed=2
     ),
     "both-branches-shown": Breakage(
-        "rewind_shows_one_branch", ReplacedRuns.hides, "self._runs.add(run_id)", "pass", focus="rewind"
+        "rewind_shows_one_branch",
+        ReplacedRuns.hides,
+        "self._runs.add(run_id)",
+        "pass",
+        focus="rewind",
+        seed=1,
     ),
     "commit-not-resent": Breakage(
-        "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or", seed=1
+        "no_engine_error", Backoff.pause, "if hopeless or", "if self._retry_for == FOREVER or"
     ),
 }

@@ -82,6 +82,8 @@ class Desk:
     async def _visit(self, client, id):
         rng = self._world.rng
         act = rng.choice([self._steer, self._steer, self._interrupt, self._publish, self._erase])
+        if self._world.focus == "publishing":
+            act = self._publish
         await asyncio.sleep(0.6 * rng.random() ** 2)
         async with perdure.connect(Link(client), worker=False, settings={}) as rt:
             await act(rt.tenant(TENANT), id, rng.choice(THREADS))

@@ -41,7 +41,7 @@ FAILED_CALLS = (EventKind.TOOL_FAILED, EventKind.CHILD_FAILED)
 
 class World:
     def __init__(self, seed, focus=None):
-        self._focus = focus
+        self.focus = focus
         self.seed, self.rng, self.loop, self.backend = seed, random.Random(seed), Loop(), InMemoryBackend()
         self.rates = {kind: self.rng.choice(rates) for kind, rates in RATES.items()}
         if focus == "stalls":
@@ -150,9 +150,9 @@ class World:
         else:
             signals = rng.choice([0, 0, 1, 3])
             agent, input = follow, {"plan": plan(rng, rng.randint(1, 2), labels), "signals": signals}
-        if self._focus in workload.PLANS:
+        if self.focus in workload.PLANS:
             signals = 0
-            agent, input = follow, {"plan": workload.PLANS[self._focus](labels)}
+            agent, input = follow, {"plan": workload.PLANS[self.focus](labels)}
         options = rng.choice([{}, {}, {}, {}, {"delay": 0.3}, {"busy": "interrupt"}])
         if rng.random() < 0.25:
             cap = {"tokens": rng.randint(1, 6)} if agent is clerk else {"children": rng.randint(0, 2)}
@@ -248,8 +248,8 @@ class World:
                 await rt.schedule("tick", follow, order, cron="0-1 0 * * *")
                 scheduled = self.loop.now < 1
             scene = rng.choice(SCENES)
-            if self._focus:
-                scene = self._focus if self._focus in SCENES else None
+            if self.focus:
+                scene = self.focus if self.focus in SCENES else {"publishing": "desk"}.get(self.focus)
             if scene == "desk":
                 await self.desk.open(rt)
             elif scene == "deploy":
@@ -333,5 +333,5 @@ class World:
 
 
 def simulate(seed, focus=None):
-    """`focus` is one of `SCENES` or `workload.PLANS`. It makes a rare situation common."""
+    """`focus` is one of `SCENES` or `workload.PLANS`, or "publishing". It makes a rare situation common."""
     return World(seed, focus).run()
