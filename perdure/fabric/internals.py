@@ -31,7 +31,7 @@ from perdure.fabric.recordings.values import Packer
 from perdure.fabric.run import Run, RunState, state_of
 from perdure.fabric.runtime import Runtime
 from perdure.fabric.storage.hints import WakeFlag
-from perdure.fabric.storage.pauses import Pause
+from perdure.fabric.storage.pauses import Pause, pauses_in_force
 from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_SHELF, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL
@@ -95,6 +95,7 @@ __all__ = [
     "member_key",
     "missing_policies",
     "new_id",
+    "pauses_in_force",
     "prefix_of",
     "record_run",
     "requests_from",

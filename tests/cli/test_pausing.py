@@ -18,6 +18,7 @@ async def test_pause_and_unpause(shell, rt):
     run = await rt.start("echo", "hi")
     await reaches(run, "queued", "the agent echo is paused")
     assert [each["agent"] for each in (await shell("pauses", "--all-tenants", "--json")).json] == ["echo"]
+    assert "perdure unpause echo" in (await shell("doctor")).out
     other = (await shell("unpause", "--all")).out
     assert "There was no pause of every agent" in other
     assert "perdure unpause echo" in other

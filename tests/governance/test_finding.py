@@ -193,6 +193,26 @@ async def test_resuming_by_filter_repeats_no_effect_and_is_harmless_again(connec
             await overtaken.result()
 
 
+async def test_an_old_run_that_has_just_failed_is_found_and_resumed_by_the_time_of_that(connect, clock):
+    @perdure.workflow
+    async def slow(ctx):
+        await ctx.sleep(timedelta(days=7))
+        await ctx.call(check)
+
+    async with connect(slow, *AGENTS, clock=clock) as rt:
+        long_ago, lately = await rt.start(claim), await rt.start(slow)
+        await settle(rt)
+        await clock.advance(7 * 86_400)
+        await reaches(lately, "failed")
+        code = (await lately.state()).code
+        assert await found(rt, code=code, since=7200) == [lately.id]
+        assert await found(rt, status="failed", until=7200) == [long_ago.id]
+        assert await found(rt, since=7200) == []
+        world["down"] = False
+        assert (await rt.resume_all(since=7200)).done == (lately.id,)
+        await lately.result()
+
+
 async def test_cancelling_by_filter_takes_a_tree_by_its_top_across_batches(connect):
     async with connect(*AGENTS) as rt:
         spared = await rt.start(waiter)
@@ -235,6 +255,16 @@ async def test_a_batch_keeps_its_rate_and_spares_a_run_that_has_moved_on(monkeyp
 def look() -> str:
     """Look."""
     return "a secret"
+
+
+async def test_a_briefing_does_not_show_the_runtimes_notes_as_the_users_words():
+    model = ScriptedModel(["No number.", call("asker")])
+    clerk = Agent("clerk", model=model, tools=[asker], output=int)
+    async with perdure.connect("memory://", agents=[clerk, asker]) as rt:
+        run = await rt.start(clerk, "Refund me")
+        [request] = (await run.wait()).requests
+        assert "output.rejected" in [each.kind async for each in run.events(follow=False)]
+        assert [each.text for each in (await rt.briefing(request.id)).messages] == ["Refund me", "No number."]
 
 
 async def test_an_addressee_is_briefed_on_the_run_and_on_nothing_else(connect):

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.log.codes import TROUBLED
 from perdure.fabric.storage.store import Store
 from perdure.fabric.storage.tags import MAX_TAGS, tags_of
 from perdure.kernel.core.errors import InvalidInput
@@ -48,6 +49,16 @@ class Wanted:
     parent: str | None = None
     roots: bool = False
 
+    @property
+    def is_about_trouble(self) -> bool:
+        """If so, the times say when a run failed or blocked. An outage hits week-old runs too."""
+        return self.code is not None or (self.statuses is not None and self.statuses <= TROUBLED)
+
+    @property
+    def earliest_start(self) -> float:
+        """How far back the indexes, which go by a run's start, must be read."""
+        return -math.inf if self.is_about_trouble else self.since
+
     def fits(self, run: RunRecord) -> bool:
         """Whether the run passes all but `tags`, which are not on its row."""
         parent = run.lineage[-2] if len(run.lineage) > 1 else None
@@ -58,7 +69,7 @@ class Wanted:
             and (self.prefix is None or (parent is None and run.thread.startswith(self.prefix)))
             and self.caller in (None, run.caller)
             and self.code in (None, run.code)
-            and self.since <= run.created_at < self.until
+            and self.since <= (run.updated_at if self.is_about_trouble else run.created_at) < self.until
             and self.parent in (None, parent)
             and not (self.roots and parent)
         )

@@ -43,7 +43,7 @@ async def find(store: Store, tenant: str, wanted: Wanted, after: str | None, lim
     if wanted.tags or wanted.caller:
         await attribution.fill_in(store, tenant, past_damage=True)
     if wanted.code:
-        await _fill_in_codes(store, catalog, tenant, wanted.since)
+        await _fill_in_codes(store, catalog, tenant, wanted.earliest_start)
     before = wanted.until, ""
     if after is not None:
         if (last := await store.runs.get(tenant, after)) is None:
@@ -89,11 +89,11 @@ async def _supervised(
 
 def _indexes(store: Store, catalog: Catalog, tenant: str, wanted: Wanted) -> list[Index]:
     async def listed(facet: Facet, name: str, before: Place, size: int) -> Sequence[RunRecord]:
-        return await catalog.listed(tenant, facet, {name}, before, wanted.since, size)
+        return await catalog.listed(tenant, facet, {name}, before, wanted.earliest_start, size)
 
     async def supervised(before: Place, size: int) -> Sequence[RunRecord]:
         runs = await _supervised(store, tenant, wanted, await catalog.first_from(tenant, before), size)
-        return [run for run in runs if run.created_at >= wanted.since]
+        return [run for run in runs if run.created_at >= wanted.earliest_start]
 
     names = [
         *((Facet.TAG, tag) for tag in wanted.tags),

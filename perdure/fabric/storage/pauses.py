@@ -104,6 +104,11 @@ class Record:
         ]
 
 
+async def pauses_in_force(store: Store) -> list[Target]:
+    """Those of all tenants."""
+    return sorted((await Record.read(store)).paused)
+
+
 class PauseWatch:
     """One worker's copy of the record."""
 

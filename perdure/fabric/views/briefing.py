@@ -17,10 +17,14 @@ from perdure.fabric.storage.store import Store
 from perdure.kernel.core.content import ChatMessage, ContentBlock, File, Image, Text
 from perdure.kernel.core.errors import AlreadySettled
 from perdure.kernel.core.identity import Caller
+from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.storage.codec import visible
 
 MAX_MESSAGES = 50
+
+_NOTES_TO_THE_MODEL = (Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED)
+"""They have the user's role, but no user said them, and a validator's may quote anything."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +51,10 @@ async def read(store: Store, tenant: str, request_id: str, by: Caller) -> Briefi
 async def _conversation(store: Store, run: RunRecord) -> tuple[ChatMessage, ...]:
     said: list[ChatMessage] = []
     async with aclosing(history.backwards(store, run.address, run.turn + 1)) as items:
-        async for message, _, _ in items:
+        async for message, kind, _ in items:
             if len(said) == MAX_MESSAGES or message.id.rpartition("/")[0] != run.id:
                 break
-            if words := _words(message.blocks):
+            if kind not in _NOTES_TO_THE_MODEL and (words := _words(message.blocks)):
                 said.append(replace(message, blocks=words))
     return tuple(reversed(said))
 

@@ -21,6 +21,7 @@ from perdure.fabric.internals import (
     blocked_runs,
     dead_letters,
     missing_policies,
+    pauses_in_force,
     required_policies,
     schedules,
     survey,
@@ -175,6 +176,7 @@ async def _database(
         async with factory.open_store(backend, settings) as store:
             for finding in [
                 *await _blocked(store),
+                *await _paused(store),
                 *await _dead_letters(store, tenant),
                 *await _overdue(store),
             ]:
@@ -214,6 +216,14 @@ async def _blocked(store: Store) -> list[Finding]:
             detail = f"Blocked ({code}): {named}. `{show}` says why, and the way out."
         findings.append(Finding("problem", "runs", detail))
     return findings
+
+
+async def _paused(store: Store) -> list[Finding]:
+    """Paused runs are in no queue, so nothing else shows a pause that has been forgotten."""
+    if not (pauses := await pauses_in_force(store)):
+        return []
+    detail = f"{wording.count(len(pauses), 'pause')} in force. Runs wait for {pauses[0].reason}"
+    return [Finding("note", "pauses", detail)]
 
 
 async def _dead_letters(store: Store, tenant: str) -> list[Finding]:

@@ -24,9 +24,14 @@ WithCode = Annotated[
 ]
 Since = Annotated[
     str | None,
-    typer.Option("--since", metavar="WHEN", help="Started then or later: an age such as 2h, or a time."),
+    typer.Option(
+        "--since",
+        metavar="WHEN",
+        help="Started then or later: an age such as 2h, or a time. In a search for failed or blocked "
+        "runs, it is when that happened.",
+    ),
 ]
-Until = Annotated[str | None, typer.Option("--until", metavar="WHEN", help="Started before then.")]
+Until = Annotated[str | None, typer.Option("--until", metavar="WHEN", help="Like --since, but before then.")]
 OfParent = Annotated[str | None, typer.Option("--parent", metavar="RUN", help="Only this run's children.")]
 Roots = Annotated[bool, typer.Option("--roots", help="Leave children out.")]
 
