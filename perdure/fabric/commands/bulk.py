@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from perdure.fabric.commands import control, finding
 from perdure.fabric.commands.filters import RunFilters, Wanted, checked
+from perdure.fabric.commands.rewinding import rewinds_of
 from perdure.fabric.log.codes import TROUBLED, code_of
 from perdure.fabric.states import IN_DOUBT, UNFINISHED
 from perdure.fabric.storage.store import Store
@@ -68,7 +69,11 @@ async def _why_not_resume(store: Store, run: RunRecord) -> str | None:
     if len(run.lineage) > 1:
         return f"It is a child, which only a resume of its root, {run.lineage[0]}, continues."
     newest = await store.runs.find(run.tenant, agent=run.agent, thread=run.thread, limit=_NEWEST)
-    return "Its thread has a later run." if any(each.turn > run.turn for each in newest) else None
+    if not any(each.turn > run.turn for each in newest):
+        return None
+    if rewinds := await rewinds_of(store, run):
+        return f"It was rewound as {rewinds[-1]}."
+    return "Its thread has a later run."
 
 
 async def _no_objection(store: Store, run: RunRecord) -> None:

@@ -42,7 +42,10 @@ async def check_is_known(services: Services, target: Target) -> None:
     async for tenant in _tenants(store, target):
         if await store.runs.find(tenant, agent=target.agent, limit=1):
             return
-    raise InvalidInput(f"No live worker has an agent {target.agent}, and it has no run. Check the name.")
+    where = f"the tenant {target.tenant}" if target.tenant else "any tenant"
+    raise InvalidInput(
+        f"No live worker has an agent {target.agent}, and it has no run in {where}. Check the name."
+    )
 
 
 async def pause(services: Services, target: Target, is_operator: bool, own_worker: str | None) -> None:

@@ -14,6 +14,7 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.tools.tool import ToolSpec
 
+_CHILDREN_NAMED = 3
 _ENDS_A_TRY = {
     *(Kind.MODEL_COMPLETED, Kind.MODEL_RETRYING, Kind.MODEL_INTERRUPTED),
     *(Kind.RUN_FAILED, Kind.RUN_RETRYING),
@@ -51,7 +52,11 @@ async def read(store: Store, tenant: str, run_id: str, step: int | None) -> LLMR
 async def _find(store: Store, run: RunRecord, step: int | None) -> tuple[int, int, Sent | str]:
     """The step, the number of the event that tells of its request, and what that tells or is a copy of."""
     found: dict[int, tuple[int, Sent | str]] = {}
+    children: list[str] = []
     async for entry in store.entries(run.tenant, run.id):
+        if entry.kind == Kind.CHILD_STARTED and len(children) < _CHILDREN_NAMED:
+            started = await store.data(run.tenant, run.id, entry)
+            children.append(f"{started['child']} ({started['tool']})")
         if entry.kind not in _ENDS_A_TRY:
             continue
         data = await store.data(run.tenant, run.id, entry)
@@ -62,9 +67,10 @@ async def _find(store: Store, run: RunRecord, step: int | None) -> tuple[int, in
         elif "sent" in data:
             found[data["sent"]["step"]] = entry.seq, data["sent"]
     if not found:
-        raise InvalidInput(
-            f"Run {run.id} has no model call that has ended. A workflow's model calls are in its children."
-        )
+        problem = f"Run {run.id} has no model call that has ended."
+        if children:
+            problem += f" A workflow's model calls are in its children, such as {', '.join(children)}."
+        raise InvalidInput(problem)
     step = step or max(found)
     if step not in found:
         raise InvalidInput(f"Run {run.id} has no step {step}. Give one from 1 to {max(found)}.")

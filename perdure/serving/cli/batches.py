@@ -59,7 +59,7 @@ async def apply(
 ) -> None:
     """`wordings` has the verb, and what is said of runs to which it has been done."""
     verb, past = wordings
-    async with database.client() as rt:
+    async with database.client(expects_runs=True) as rt:
         with err.progress_bar(verb) as advance:
             batch = await act(rt, {**options, "progress": None if options["dry_run"] else advance})
     if as_json:

@@ -10,8 +10,11 @@ from typing import Any
 from perdure.fabric.runtime import Runtime
 from perdure.infrastructure.serving_factory import PROFILE, App, address, connect, load
 from perdure.kernel.core.commands import command
-from perdure.kernel.core.errors import ConfigError
+from perdure.kernel.core.errors import ConfigError, RunNotFound
 from perdure.kernel.core.identity import DEFAULT_TENANT
+from perdure.serving.cli.terminal import err
+
+_TENANTS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,27 @@ class Database:
     tenant: str = DEFAULT_TENANT
 
     @asynccontextmanager
-    async def client(self) -> AsyncIterator[Runtime]:
-        """The tenant's runtime, which executes nothing, on a database that is already there."""
+    async def client(self, *, expects_runs: bool = False) -> AsyncIterator[Runtime]:
+        """The tenant's runtime, which executes nothing, on a database that is already there.
+
+        A command that `expects_runs` would succeed in the wrong tenant too, so its user is warned.
+        """
         async with self.client_of_all_tenants() as rt:
-            yield rt.tenant(self.tenant)
+            try:
+                yield rt.tenant(self.tenant)
+            except RunNotFound as error:
+                if hint := await self._where_runs_are(rt):
+                    raise RunNotFound(f"{error} {hint}") from None
+                raise
+            if expects_runs and (hint := await self._where_runs_are(rt)):
+                err.say(hint)
+
+    async def _where_runs_are(self, rt: Runtime) -> str | None:
+        """What to tell somebody who may have forgotten or mistyped `--tenant`."""
+        if await rt.tenant(self.tenant).runs(limit=1) or not (others := await rt.tenants()):
+            return None
+        names = ", ".join(others[:_TENANTS_NAMED]) + (" and more" if len(others) > _TENANTS_NAMED else "")
+        return f"The tenant {self.tenant} has no runs at all. These have: {names}. Choose with --tenant NAME."
 
     @asynccontextmanager
     async def client_of_all_tenants(self) -> AsyncIterator[Runtime]:

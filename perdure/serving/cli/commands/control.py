@@ -96,8 +96,11 @@ async def resume(
         before = await run.state()
         await run.resume()
         state = await run.state()
+        is_held = any(pause.agent in (None, state.agent) for pause in await rt.pauses())
     if before.status in (Status.BLOCKED, Status.FAILED):
         news = f"Run {run_id} is resumed. A worker that has the agent {state.agent} will continue it."
+        if is_held:
+            news += f" A pause holds it for now: {database.command('pauses')}"
     else:
         news = f"Run {run_id} is {state.status}, so it needs no resuming."
     _tell(news, state, database, as_json)

@@ -45,7 +45,7 @@ def record(
         app = App() if name is None else load_app(name)
     if app is None:
         raise ConfigError(f"{name} has no App, so it has no `redact`. Define one, or leave --app out.")
-    return _record(database, App(redact=app.redact), dict(zip(run_ids, paths, strict=True)))
+    return _record(database, App(redact=app.redact), name, dict(zip(run_ids, paths, strict=True)))
 
 
 def _paths(run_ids: list[str], to: Path | None) -> list[Path | None]:
@@ -60,7 +60,7 @@ def _paths(run_ids: list[str], to: Path | None) -> list[Path | None]:
     return [to / f"{stem}.json" for stem in stems]
 
 
-async def _record(database: Database, app: App, paths: dict[str, Path | None]) -> None:
+async def _record(database: Database, app: App, app_name: str | None, paths: dict[str, Path | None]) -> None:
     async with app.connect(database.url, worker=False) as rt:
         for id, path in paths.items():
             recording = await record_run(await rt.tenant(database.tenant).get(id))
@@ -70,7 +70,10 @@ async def _record(database: Database, app: App, paths: dict[str, Path | None]) -
                 recording.save(path)
                 out.say(f"Saved {path}")
     if app.redact is None:
-        err.say("Only known secrets were removed. To apply your App's `redact` too, add --app FILE.")
+        advice = "To apply your App's `redact` too, add --app FILE."
+        if app_name is not None:
+            advice = f"The App of {app_name} has no `redact`."
+        err.say(f"Only known secrets were removed. {advice}")
 
 
 def eval(

@@ -64,7 +64,8 @@ async def runs(
         rows = [{"TENANT": name if all_tenants else "", **_row(state)} for name, state in found]
         header = [name for name in rows[0] if any(row[name] for row in rows)]
         out.columns([[row[name] for name in header] for row in rows], header)
-    _footnote([state for _, state in found], limit, "runs", None if all_tenants else tenant)
+    what = "matching runs" if any(filters.values()) else "runs"
+    _footnote([state for _, state in found], limit, what, None if all_tenants else tenant)
 
 
 async def requests(

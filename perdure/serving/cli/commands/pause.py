@@ -77,8 +77,10 @@ async def pauses(
         out.json(in_force)
     elif in_force:
         _list(database, in_force)
-    else:
+    elif all_tenants:
         err.say("Nothing is paused.")
+    else:
+        err.say(f"Nothing is paused in the tenant {tenant}. To look in all, add --all-tenants.")
 
 
 def _check_choice(agent: str | None, every_agent: bool) -> None:
@@ -90,8 +92,8 @@ def _check_choice(agent: str | None, every_agent: bool) -> None:
 async def _client(database: Database, all_tenants: bool) -> AsyncIterator[Runtime]:
     if all_tenants and database.tenant != DEFAULT_TENANT:
         raise InvalidInput("Give either --tenant or --all-tenants.")
-    async with database.client_of_all_tenants() as rt:
-        yield rt if all_tenants else rt.tenant(database.tenant)
+    async with database.client_of_all_tenants() if all_tenants else database.client(expects_runs=True) as rt:
+        yield rt
 
 
 def _what(agent: str | None, tenant: str, all_tenants: bool) -> str:

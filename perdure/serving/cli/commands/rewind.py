@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from perdure.kernel.core.identity import DEFAULT_TENANT
+from perdure.kernel.runtime.records import Status
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
@@ -37,7 +38,13 @@ async def rewind(
     if as_json:
         out.json(state)
         return
-    out.say(
-        f"Run {new.id} goes on from event {to} of {run_id}, on a worker that has the agent {state.agent}."
-    )
+    if state.status.ended or state.status is Status.BLOCKED:
+        out.say(
+            f"Run {new.id} is the rewind of {run_id} to event {to}. Its status is already {state.status}."
+        )
+        out.say("To rewind once more, give another --id.")
+    else:
+        out.say(
+            f"Run {new.id} goes on from event {to} of {run_id}, on a worker that has the agent {state.agent}."
+        )
     out.say(f"To follow it: {database.command('show', new.id)}")

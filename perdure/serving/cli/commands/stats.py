@@ -24,7 +24,7 @@ async def stats(
 ) -> None:
     """Show how recent runs ended, what waits now, and steps, cost, errors and searches."""
     age = options.age(since, "--since")
-    async with Database(url, tenant).client() as rt:
+    async with Database(url, tenant).client(expects_runs=True) as rt:
         found = await rt.stats(since=age, agent=agent)
     if as_json:
         out.json(found)
