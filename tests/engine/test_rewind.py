@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import (
+    Agent,
     Approval,
     Budget,
     Caller,
@@ -27,7 +28,9 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.testing import check_replay
+from perdure.fabric.engine.effects.child import ChildCall
+from perdure.fabric.engine.effects.child_handle import ChildMessage
+from perdure.testing import ScriptedModel, check_replay
 from tests.support.waiting import eventually, logged, reaches
 
 ledger = []
@@ -373,6 +376,38 @@ async def test_detached_children_their_signals_and_publications_are_not_repeated
     await rt.approve((await asked(again)).id)
     await again.result()
     assert len(await rt.runs(agent="part")) == 3
+
+
+@pytest.mark.parametrize("how", ["signal", "steer"])
+async def test_a_message_to_a_detached_run_that_a_cancel_left_without_its_event_is_not_repeated(
+    connect, monkeypatch, how
+):
+    clerk = Agent("clerk", model=ScriptedModel(["Noted."]))
+    delivered = asyncio.Event()
+    owner, name = (ChildMessage, "_sent") if how == "signal" else (ChildCall, "_steer")
+
+    async def hang(*_):
+        delivered.set()
+        await asyncio.Event().wait()
+
+    async def listening(ctx):
+        await ctx.receive("never")
+
+    async def body(ctx):
+        if how == "steer":
+            await ctx.start(clerk, "More.", detach=True, thread="t", busy="steer")
+        else:
+            await (await ctx.start(part, "listening", detach=True)).signal("go", "hello")
+
+    code.update(listening=listening, telling=body)
+    async with connect(part, clerk) as rt:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, hang)
+            run = await rt.start(part, "telling")
+            await delivered.wait()
+            await run.cancel(force=True)
+            await reaches(run, "cancelled")
+        assert "may have taken effect" in (await asked(await run.rewind(to=1))).prompt
 
 
 async def test_a_child_without_an_outcome_starts_anew_and_gets_its_signals_again(rt):

@@ -15,6 +15,7 @@ ABSENT = {
     "run.ending": "It came with format 2, which is not pinned until its release.",
     "run.isolated": "It came with format 2, which is not pinned until its release.",
     "run.rewound": "It came with format 2, which is not pinned until its release.",
+    "child.messaging": "It came with format 2, which is not pinned until its release.",
     "topic.publishing": "It came with format 2, which is not pinned until its release.",
     "output.partial": "It is streamed, and never stored.",
     "tool.progress": "It is streamed, and never stored.",

@@ -659,6 +659,16 @@ class ChildResuming(OfChild, OnceCalls):
     tool: str
 
 
+class ChildMessaging(TypedDict):
+    """A run outside the tree may get a signal or steering now. A rewind must know, if no more is logged."""
+
+    key: str
+    deed: str
+    """The name under which a rewind compares it (see `made_calls.py`)."""
+    shown: str
+    fingerprints: list[str]
+
+
 class ChildMessaged(OfChild, FromRecord):
     subject: str
     shown: NotRequired[str]
@@ -713,6 +723,7 @@ TIMER_CANCELLED = EventType(Kind.TIMER_CANCELLED, OfEffect)
 CHILD_STARTED = EventType(Kind.CHILD_STARTED, ChildStarted)
 CHILD_RESUMING = EventType(Kind.CHILD_RESUMING, ChildResuming)
 CHILD_ACKNOWLEDGED = EventType(Kind.CHILD_ACKNOWLEDGED, OfChild)
+CHILD_MESSAGING = EventType(Kind.CHILD_MESSAGING, ChildMessaging)
 CHILD_SIGNALLED = EventType(Kind.CHILD_SIGNALLED, ChildMessaged)
 CHILD_CANCELLING = EventType(Kind.CHILD_CANCELLING, ChildMessaged)
 CHILD_COMPLETED = EventType(Kind.CHILD_COMPLETED, ChildCompleted)

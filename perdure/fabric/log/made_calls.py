@@ -169,10 +169,12 @@ class CallReader:
                 self._new(seq, publishing(data["topic"]), data).idempotency_key = data["id"]
             case Kind.TOPIC_PUBLISHED:
                 self._done(latest or self._new(seq, publishing(data["topic"]), data), seq)
+            case Kind.CHILD_MESSAGING if not latest:
+                self._new(seq, data["deed"], data)
             case Kind.CHILD_STARTED if data.get("detached"):
-                self._done(self._new(seq, detaching(data["tool"]), data), seq)
+                self._done(latest or self._new(seq, detaching(data["tool"]), data), seq)
             case Kind.CHILD_SIGNALLED if self.account.children.get(data["child"]):
-                self._done(self._new(seq, signalling(data["child"], data["subject"]), data), seq)
+                self._done(latest or self._new(seq, signalling(data["child"], data["subject"]), data), seq)
 
     def _new(self, seq: int, name: str, data: Data) -> MadeCall:
         key = data["key"]

@@ -40,6 +40,7 @@ class EventKind(StrEnum):
     CHILD_STARTED = "child.started"
     CHILD_RESUMING = "child.resuming"
     CHILD_ACKNOWLEDGED = "child.acknowledged"
+    CHILD_MESSAGING = "child.messaging"
     CHILD_SIGNALLED = "child.signalled"
     CHILD_CANCELLING = "child.cancelling"
     CHILD_COMPLETED = "child.completed"

@@ -135,7 +135,20 @@ class ChildCall(Call[AgentTool]):
             await self._hear_stopped_children()
         if calls := log.progress.unconfirmed.for_child(self._tries.get("fingerprints", ())):
             asked = replace(asked, data={**asked.data, "unconfirmed": calls})
-        return Action(partial(self._steer, asked)) if self._may_steer else await self._start(asked)
+        if self._may_steer:
+            return Action(partial(self._steer, asked), self._record_steering)
+        return await self._start(asked)
+
+    def _record_steering(self) -> bool:
+        if self._detach and self.log.values.fixes:  # a worker of format 1 would not know the event
+            intent: events.ChildMessaging = {
+                "key": self.key,
+                "deed": made_calls.detaching(self.name),
+                "shown": str(self),
+                "fingerprints": self._fingerprints_of_detached(),
+            }
+            self.log.record(events.CHILD_MESSAGING(intent))
+        return True
 
     async def _steer(self, asked: Start) -> None:
         if steered := await starting.steer(self.log.store, self.log.run.tenant, asked):

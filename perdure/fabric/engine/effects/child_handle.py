@@ -9,7 +9,14 @@ from perdure.fabric.engine.effects.child_outcome import ChildOutcome, child_resu
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.log import made_calls
 from perdure.fabric.log.changes import Changes, PendingEvent
-from perdure.fabric.log.events import CHILD_CANCELLING, CHILD_SIGNALLED, ChildMessaged, DecodedEvent
+from perdure.fabric.log.events import (
+    CHILD_CANCELLING,
+    CHILD_MESSAGING,
+    CHILD_SIGNALLED,
+    ChildMessaged,
+    ChildMessaging,
+    DecodedEvent,
+)
 from perdure.fabric.log.wording import describe_call
 from perdure.fabric.storage.store import Data
 from perdure.fabric.storage.subjects import CANCEL, SIGNAL
@@ -54,7 +61,16 @@ class ChildMessage(BaseEffect):
         # A run takes one cancel, whoever sends it.
         id = CANCEL if self._subject == CANCEL else self.log.derive_id("sig_", self.key)
         message = self.log.store.message(self._child, self._subject, self._data, id)
-        return Write(Changes(deliver=(message,)), self._sent)
+        changes = Changes(deliver=(message,))
+        if self._leaves_tree and self.log.values.fixes:  # a worker of format 1 would not know the event
+            intent: ChildMessaging = {
+                "key": self.key,
+                "deed": made_calls.signalling(self._child, self._subject),
+                "shown": self._shown(),
+                "fingerprints": self._fingerprints(),
+            }
+            changes.events = [self.log.encode(CHILD_MESSAGING(intent))]
+        return Write(changes, self._sent)
 
     async def _sent(self, verdict: Verdict) -> PendingEvent | None:
         if not verdict.ok:
@@ -65,9 +81,12 @@ class ChildMessage(BaseEffect):
     def _messaged(self) -> ChildMessaged:
         messaged: ChildMessaged = {"key": self.key, "child": self._child, "subject": self._subject}
         if self._leaves_tree:
-            messaged["shown"] = describe_call("signal", self.log.store.codec.plain(self._arguments()))
+            messaged["shown"] = self._shown()
             messaged["fingerprints"] = self._fingerprints()
         return messaged
+
+    def _shown(self) -> str:
+        return describe_call("signal", self.log.store.codec.plain(self._arguments()))
 
     def _arguments(self) -> Data:
         return {"run": self._child, "name": self._subject.removeprefix(SIGNAL), **self._data}

@@ -4,6 +4,7 @@ import { text, textOf } from "./format.js";
 const HIDDEN = new Set([
   "run.opened", "run.isolated", "run.ending",
   "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
+  "child.messaging",
   "topic.publishing",
 ]);
 const OPENS = new Set(["tool.started", "child.started", "request.opened", "timer.started", "signal.awaited"]);
