@@ -166,12 +166,12 @@ class RemoteThread:
                         yield _raise(event["error"]) if "error" in event else event
 
     def _request(self, shown: Json) -> Request:
-        return _REQUEST.validate_python(shown | {"tenant": self._me["tenant"]})
+        return _REQUEST.validate_python(_with_metadata(shown) | {"tenant": self._me["tenant"]})
 
     def _state(self, shown: Json) -> RunState:
         """A run's state, without the requests that are for others. The chat waits while they decide."""
         mine = [self._request(each) for each in shown["requests"] if each["can_settle"]]
-        return _STATE.validate_python(shown | {"requests": mine})
+        return _STATE.validate_python(_with_metadata(shown) | {"requests": mine})
 
     async def _call(self, name: str, /, **params: Any) -> Json:
         """Call a method, and retry while the gateway is away.
@@ -224,3 +224,8 @@ def _result(response: httpx.Response) -> Json:
 
 def _raise(problem: Json) -> NoReturn:
     raise _ERRORS.get(problem["code"], PerdureError)(problem["message"])
+
+
+def _with_metadata(shown: Json) -> Json:
+    """The gateway gives null for metadata that this caller may not see."""
+    return shown | {"metadata": shown.get("metadata") or {}}
