@@ -101,7 +101,7 @@ class Start:
         erased.
         """
         if first is None:
-            raise Conflict(f"Run {self.id} has been erased, and its id cannot start another. Use a new id.")
+            raise _erased(self.id)
         # This comes first, as the errors below would tell a stranger whether they had guessed the input.
         if PRIVACY in self.data and not ownership.is_callers(first, self.data["caller"]):
             raise NotAllowed(f"The id {self.id} is another caller's. Give each caller ids of their own.")
@@ -216,6 +216,10 @@ def salted(data: RunStarted) -> RunStarted:
     return {**data, "salt": secrets.token_urlsafe(12)}
 
 
+def _erased(id: str) -> Conflict:
+    return Conflict(f"Run {id} has been erased, and its id cannot start another. Use a new id.")
+
+
 async def first_event(store: Store, tenant: str, asked: Start) -> Entry:
     data = salted(asked.data)
     if asked.busy is Busy.STEER:
@@ -278,9 +282,9 @@ async def refused(store: Store, tenant: str, asked: Start, new: NewRun, outcome:
         raise ThreadBusy(
             f'Thread {new.thread} of {new.agent} has an unfinished run. Wait for it, or use busy="queue".'
         )
-    if not firsts:
-        asked.check_repeats(store.codec, None, None, None)
-    run = await store.run(tenant, asked.id)
+    run = await store.runs.get(tenant, asked.id) if firsts else None
+    if run is None:  # it has been erased, perhaps just now
+        raise _erased(asked.id)
     first = cast(RunStarted, await store.data(tenant, asked.id, firsts[0]))
     asked.check_repeats(store.codec, run.agent, run.thread, first)
     return Started(run.id, run.thread, new=False)
