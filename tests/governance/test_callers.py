@@ -120,6 +120,7 @@ AS_BOB = {
         name: (lambda rt, its, name=name: getattr(rt, name)(its["question"], by=ALICE), NotAllowed)
         for name in ("approve", "deny")
     },
+    "briefing": (lambda rt, its: rt.briefing(its["question"]), NotAllowed),
     "resolve": (lambda rt, its: rt.resolve(its["question"], "done", by=ALICE), NotAllowed),
     "history": (lambda rt, its: rt.history(echo, "t"), NotAllowed),
     "tasks": (lambda rt, its: rt.tasks(echo, "t"), NotAllowed),
@@ -138,6 +139,11 @@ AS_BOB = {
         name: (lambda rt, its, name=name: getattr(rt, name)(), NotAllowed)
         for name in ("dead_letters", "health", "verify", "stats", "policies", "tenants")
     },
+    **{
+        name: (lambda rt, its, name=name: getattr(rt, name)(agent=echo), NotAllowed)
+        for name in ("resume_all", "cancel_all", "pause", "unpause")
+    },
+    "pauses": (lambda rt, its: rt.pauses(), NotAllowed),
     "run": (lambda rt, its: rt.run(echo, "secret", id="done"), NotAllowed),
     "start": (lambda rt, its: rt.start(echo, "x", caller=ALICE), NotAllowed),
     "via": (lambda rt, its: rt.via("other").runs(), NotAllowed),
