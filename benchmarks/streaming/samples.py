@@ -29,6 +29,12 @@ async def _checked(converse: Converse, calls: int, on_text: clients.OnText = lam
         raise AssertionError(f"The reader got {got} deltas, and not {calls * DELTAS}.")
 
 
+async def _collect_garbage() -> None:
+    gc.collect()
+    # A collected stream is closed on the loop. LangChain's next requests hang if they start before that.
+    await asyncio.sleep(0.1)
+
+
 async def cost(database: str, client: str, at_once: int, calls: int) -> Figures:
     """For each wire format, the milliseconds of CPU time that a step takes."""
     figures = {}
@@ -36,7 +42,7 @@ async def cost(database: str, client: str, at_once: int, calls: int) -> Figures:
         for wire in WIRES:
             async with getattr(clients, client)(Setup(url, database, wire, calls, 5, at_once)) as converse:
                 await _checked(converse, calls)
-                gc.collect()
+                await _collect_garbage()
                 began = time.process_time()
                 await asyncio.gather(*(_checked(converse, calls) for _ in range(at_once)))
                 figures[wire] = 1000 * (time.process_time() - began) / at_once / calls
@@ -97,7 +103,7 @@ async def _delay(converse: Converse, at_once: int) -> float:
         await asyncio.sleep(2 * number / at_once)
         await _checked(converse, 2, lambda text: heard.append((time.time(), text)))
 
-    gc.collect()
+    await _collect_garbage()
     await asyncio.gather(*map(one, range(at_once)))
     delays = [(at + 0.001 - float(sent)) % 1000 for at, text in heard for sent in text.split()]
     return statistics.quantiles(delays, n=100)[98]
