@@ -324,6 +324,7 @@ class Driver:
         self._stop(effect)
         self._in_flight.move(effect, phases.CLOSED)
         if progress := self.log.progress.effects.get(effect.key):
+            effect.on_close()
             closing.close_effect(self.log, progress)
             self.log.allow_split()  # a replay gives up the same effects, and closes the rest
 

@@ -83,6 +83,8 @@ class OpenEffect(Protocol):
 
     def interrupt(self) -> None: ...
 
+    def on_close(self) -> None: ...
+
 
 class InFlight:
     def __init__(self, mailbox: Mailbox) -> None:

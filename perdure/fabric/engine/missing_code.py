@@ -18,6 +18,9 @@ def find(scope: RunScope, replay: Replay) -> set[str]:
             and effect.tool.type == "UnknownTool"
         ):
             missing.add(f"tool:{effect.name}")
+    for key, progress in scope.log.progress.effects.items():
+        if progress.pending and progress.pending.get("worker") not in (None, scope.log.run.worker):
+            missing.add(f"the connection of {key}")
     speaker = scope.log.progress.speaker
     if speaker and speaker not in scope.services.agents:
         missing.add(f"agent:{speaker}")

@@ -73,6 +73,8 @@ class EffectProgress:
     intent_after: int = 0
     """An event before the attempt's intent, if this worker made the attempt."""
     doubt: DoubtState = field(default_factory=DoubtState)
+    pending: events.PendingCall | None = None
+    """What the tool has left for its next round."""
 
     # Requests.
     request: RequestOpened | None = None
@@ -97,7 +99,18 @@ class EffectProgress:
         # Two workers can give the same number to an attempt, but only one of them commits it.
         return self.key, self.attempt, self.epoch
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether another system has taken the attempt on, so that its outcome can be asked for."""
+        return self.pending is not None and self.pending["under_way"]
+
+    def _end_rounds(self) -> None:
+        """The attempt has had its last round. Another would begin from nothing."""
+        if self.is_under_way:
+            self.pending = None
+
     def _tool_started(self, data: events.ToolStarted) -> None:
+        self._end_rounds()
         self.tool = data["tool"]
         self.arguments = data["arguments"]
         self.attempt = data["attempt"]
@@ -110,6 +123,7 @@ class EffectProgress:
             self.doubt = {}
 
     def _tool_retrying(self, data: events.ToolRetrying) -> None:
+        self._end_rounds()
         self.running = None
         self.until = data.get("until")
         if self.until is not None:
@@ -128,6 +142,9 @@ class EffectProgress:
     def _timer_started(self, data: events.TimerStarted) -> None:
         if "doubt" in data:
             self.doubt = data["doubt"]
+            self._end_rounds()
+        elif "pending" in data:
+            self.pending = data["pending"]
         elif "held_since" in data:
             self.held = data
         elif "limit" in data:
@@ -161,12 +178,17 @@ class EffectProgress:
             self.running = None  # format 1 went on past a failure that is now put in doubt on loading
         elif data["kind"] == RequestKind.DOUBT and "about" not in data:
             self.doubt = {**self.doubt, "ended_at": data.get("ended_at")}
+            self._end_rounds()
+        elif "pending" in data:
+            self.pending = data["pending"]
 
     def _request_announced(self, data: events.RequestAnnounced) -> None:
         self.announced = True
 
     def _request_closed(self, data: RequestClosed) -> None:
         self.request = None
+        if self.pending and "answer" in data:
+            self.pending = {**self.pending, "answer": data["answer"]}
         if data["outcome"] != "approved" or "invalid" in data:
             return
         if "arguments" in data:

@@ -477,6 +477,18 @@ class ToolStarted(OfEffect, Judged):
     """The arguments that were not given, but generated."""
 
 
+class PendingCall(TypedDict):
+    """What a tool has left for the next round of its call."""
+
+    state: Data
+    under_way: bool
+    since: float
+    worker: NotRequired[str | None]
+    """The worker that has the connection which the next round needs."""
+    answer: NotRequired[Any]
+    """Never stored here. It is taken from the event that closes the question."""
+
+
 class ToolEnded(OfEffect, Labels, OnceCalls, SettledBy, FromRecord):
     tool: str
     attempt: NotRequired[int]
@@ -506,6 +518,8 @@ class RequestDetails(Judged, total=False):
     # A question's.
     schema: Data
     call: str
+    pending: PendingCall
+    """A tool asks, between two rounds of its call."""
     # An approval's.
     trust: str
     allow_self: bool
@@ -549,6 +563,8 @@ class RequestClosed(OfEffect, SettledBy, ErrorDetails):
     outcome: str
     arguments: NotRequired[Data]
     """An approver's edit."""
+    answer: NotRequired[Any]
+    """The answer to a tool's question."""
     invalid: NotRequired[str]
     """Why the decision does not count, so that the request is made again."""
     own_run: NotRequired[bool]
@@ -593,6 +609,8 @@ class TimerStarted(OfEffect):
     """The timer holds back a model call, which has been waiting since then."""
     reason: NotRequired[str]
     place: NotRequired[Place]
+    pending: NotRequired[PendingCall]
+    """The timer waits for the next round of a call. Later pauses are not recorded."""
 
 
 class SignalAwaited(OfEffect):

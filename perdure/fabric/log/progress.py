@@ -153,6 +153,7 @@ class RunProgress:
         effect.failures = 0
         effect.model_failures = None
         effect.held = None
+        effect.pending = None
         if not effect.request:  # with one, the attempt stays in doubt
             effect.running = None
 

@@ -216,7 +216,8 @@ class _RunReader:
                 self._asked |= {
                     call_key(data["step"], n): each.arguments or {} for n, each in enumerate(calls)
                 }
-            case Kind.REQUEST_OPENED if data["kind"] != RequestKind.DOUBT:
+            # A tool's own question is part of its call, whose result is recorded.
+            case Kind.REQUEST_OPENED if data["kind"] != RequestKind.DOUBT and "pending" not in data:
                 if data["kind"] == RequestKind.QUESTION:
                     self._call(key, "question", "ask", {"question": data["prompt"]})
                 else:

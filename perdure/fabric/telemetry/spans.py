@@ -22,6 +22,7 @@ from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
 from perdure.kernel.runtime.telemetry import Telemetry
 from perdure.kernel.storage.codec import Codec
+from perdure.kernel.tools.pending import Pending
 
 
 @dataclass(slots=True)
@@ -141,7 +142,11 @@ class RunTracer:
             )
         with self._telemetry.during(span):
             span.error = ("interrupted", "The call was stopped before it finished.")
-            outcome = await call
+            try:
+                outcome = await call
+            except Pending:
+                span.error = None
+                raise
             if isinstance(outcome, Unknown):
                 span.error = ("OutcomeUnknown", "The call may or may not have happened.")
             elif not isinstance(outcome, Done):

@@ -15,6 +15,7 @@ from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust, checked_addressee
 from perdure.kernel.core.options import Duration, choice, seconds
+from perdure.kernel.tools.pending import Resumed
 
 if TYPE_CHECKING:  # type checkers have this module built in, and `typing` has no defaults before 3.13
     import typing_extensions
@@ -76,6 +77,8 @@ class ToolContext(RunMeta, Generic[Deps]):
     on_progress: Callable[[str, float | None], None] | None = field(
         default=None, kw_only=True, repr=False, compare=False
     )
+    resumed: Resumed | None = field(default=None, kw_only=True, repr=False, compare=False)
+    """Set if the tool has raised `Pending` in this call, as those of MCP servers do."""
 
     def progress(self, text: str, fraction: float | None = None) -> None:
         """Tell the run's readers how far the call has got. Call it from any thread, as often as you like."""

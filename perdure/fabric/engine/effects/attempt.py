@@ -13,6 +13,7 @@ from perdure.fabric.log.events import Error, Risk
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
 from perdure.fabric.services import Services
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
+from perdure.kernel.tools.pending import Pending
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 RECONCILE_TIMEOUT = 60
@@ -58,7 +59,7 @@ class Attempt:
         self._task = asyncio.current_task()
 
     async def invoke(self, may_retry: bool) -> Outcome | Unknown:
-        """Only the outcome of a `once` tool can be unknown."""
+        """Only the outcome of a `once` tool can be unknown. Raises `Pending` if the tool does."""
         rules = self._tool.rules
         if rules.timeout is None:
             return await self._outcome(self._invoke(self.ctx, self._arguments), may_retry)
@@ -88,8 +89,13 @@ class Attempt:
     async def _outcome(self, call: Awaitable[Any], may_retry: bool) -> Outcome | Unknown:
         try:
             return Done(await call)
+        except Pending:
+            raise
         except BaseException as error:
             self._raise_unless_the_tools_own(error)
+            if self.ctx.resumed and self.ctx.resumed.under_way and isinstance(error, NotExecuted | Prevented):
+                # That speaks for this round alone, and an earlier one has set the work going.
+                error = OutcomeUnknown(f"It was begun, and cannot be followed: {error.__cause__ or error}")
             if self._tool.rules.effect is Effect.ONCE and not isinstance(error, NotExecuted):
                 return self._outcome_of_once(error)
             return TryAgain(self.error(error), backoff=True) if may_retry else Failed(self.error(error))

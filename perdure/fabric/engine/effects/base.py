@@ -117,6 +117,9 @@ class BaseEffect(ABC):
     def interrupt(self) -> None:  # noqa: B027
         """The result is no longer wanted."""
 
+    def on_close(self) -> None:  # noqa: B027
+        """The log is about to say that the body has given the effect up, so no worker will go on with it."""
+
     @property
     def needs_recovery(self) -> bool:
         """Whether an earlier worker left an attempt in doubt, which is settled even if nobody wants it."""

@@ -10,12 +10,14 @@ A call has attempts. Each is prepared here, and taken through the gate by `BaseE
 4. `_conclude` turns the outcome into the call's last event, or logs that there will be another attempt.
 
 So after a crash the log says which is true. With no intent, the attempt never began. With an intent and no
-outcome, it may have: a `read` or `idempotent` tool then runs again, and a `once` tool is in doubt.
+outcome, it may have: a `read` or `idempotent` tool then runs again, and a `once` tool is in doubt. The one
+exception is an attempt that another system is known to have taken on, which is followed (see `rounds.py`).
 """
 
 import asyncio
 import time
-from functools import partial
+from collections.abc import Awaitable
+from functools import cached_property, partial
 from typing import Any, cast
 
 from perdure.agents.bindings import Binding, binding_of
@@ -28,11 +30,12 @@ from perdure.agents.tool import FunctionTool
 from perdure.agents.values import unvalidated
 from perdure.fabric.engine.effects import recorded, rewound
 from perdure.fabric.engine.effects.attempt import Attempt, Token
-from perdure.fabric.engine.effects.base import Action, Next
+from perdure.fabric.engine.effects.base import Abandoned, Action, Next
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt, wait_for_person
 from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
 from perdure.fabric.engine.effects.live_progress import LiveProgress
+from perdure.fabric.engine.effects.rounds import Rounds
 from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
 from perdure.fabric.engine.effects.transaction import delivered_outcome, no_connection, transact
 from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
@@ -49,15 +52,19 @@ from perdure.fabric.log.results import idempotency_key, result_event
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
 from perdure.fabric.log.wording import moment
 from perdure.fabric.recordings.answers import RecordedAnswers
-from perdure.fabric.storage.store import Data
+from perdure.fabric.storage.store import Data, logger
 from perdure.fabric.telemetry.counting import count_searches
 from perdure.kernel.agent.bounds import Retry
 from perdure.kernel.core.errors import ToolFailed
+from perdure.kernel.tools.pending import Pending, Resumed
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 ONCE = Effect.ONCE
 READ = Effect.READ
 TRANSACTION = Effect.TRANSACTION
+
+CANCEL_TIMEOUT = 10
+"""The seconds that a tool gets to tell another system to stop. A worker's exit waits for that."""
 
 
 class ToolCall(Call[Tool]):
@@ -93,6 +100,10 @@ class ToolCall(Call[Tool]):
         if self._binding:
             self.log.progress.unconfirmed.bindings[key] = self._binding
 
+    @cached_property
+    def _rounds(self) -> Rounds:
+        return Rounds(self)
+
     # 1. Preparing an attempt.
 
     async def prepare(self) -> Next:
@@ -102,6 +113,10 @@ class ToolCall(Call[Tool]):
         progress.as_asked = self._as_asked()
         if progress.running and self._in_doubt:
             return self._conclude(await self._recover())
+        if progress.pending:
+            await self._rounds.wait()
+            if progress.is_under_way:
+                return await self._next_round()
         if progress.request and "about" in progress.request:
             return await self._settle_earlier(progress.request["about"])
         if until := progress.until:
@@ -118,8 +133,9 @@ class ToolCall(Call[Tool]):
             made.note or made.idempotency_key != progress.idempotency_key
         ):
             return await self._go_on_as(made)
+        resumed = self._rounds.resumed if progress.pending else None
         attempt = await self._attempt(
-            tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1
+            tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1, resumed
         )
         effect = tool.rules.effect
         if effect is ONCE:
@@ -150,7 +166,9 @@ class ToolCall(Call[Tool]):
             slot=slot,
         )
 
-    async def _attempt(self, tool: Tool, arguments: Data, key: str, number: int) -> Attempt:
+    async def _attempt(
+        self, tool: Tool, arguments: Data, key: str, number: int, resumed: Resumed | None = None
+    ) -> Attempt:
         scope = self.scope
         meta = scope.meta
         self._token = Token()
@@ -159,6 +177,8 @@ class ToolCall(Call[Tool]):
         invoke = partial(through_tool, layers, tool, bool(self.progress.approvals)) if layers else tool.invoke
         self._live = LiveProgress(self.log, scope.services.redactor.redact)
         withheld = bool(layers) and not all(each.live_progress for each in layers)
+        if resumed and resumed.under_way and not self.progress.intent_after:
+            withheld = True  # a report names its intent, which only the worker that logged it knows
         ctx = ToolContext(
             meta.run_id,
             meta.tenant,
@@ -173,6 +193,7 @@ class ToolCall(Call[Tool]):
             deps=await scope.deps(),
             cancellation=self._token,
             on_progress=None if withheld else self._live.report,
+            resumed=resumed,
         )
         return Attempt(
             scope.services, tool, invoke, ctx, self._restore(tool, arguments), lambda: self.phase in OVER
@@ -221,7 +242,11 @@ class ToolCall(Call[Tool]):
             )
         if effect is ONCE:
             ONCE_THREADS.set(self.scope.services.once_threads)
-        outcome = await self._run_tool(attempt, tool)
+        try:
+            outcome = await self._run_tool(attempt, tool)
+        except Pending as pending:
+            await self._end_round(pending)
+            return None
         if attempt.straggler:
             doubt = requests.outcome_subject(self.log, self.progress.attempt_id)
             self.scope.services.adopt(asyncio.create_task(self._follow(attempt.straggler, doubt)))
@@ -237,14 +262,15 @@ class ToolCall(Call[Tool]):
         return self._conclude(outcome)
 
     async def _run_tool(self, attempt: Attempt, tool: Tool) -> Outcome | Unknown:
-        self._began = time.perf_counter()
         progress = self.progress
+        self._began = None if progress.is_under_way else time.perf_counter()
+        tracer = None if progress.is_under_way else self.scope.tracer  # an attempt has one span
         self._searches = []
         SEARCHES.set(self._searches)
         call = attempt.invoke(may_retry=progress.failures < tool.rules.retries)
         self._live.open(progress.intent_after + 1)
         try:
-            outcome = await (self.scope.tracer.tool(call, progress) if self.scope.tracer else call)
+            outcome = await (tracer.tool(call, progress) if tracer else call)
         finally:
             self._last_report = self._live.close()
         if not isinstance(outcome, Done):
@@ -257,6 +283,48 @@ class ToolCall(Call[Tool]):
     def interrupt(self) -> None:
         if self._token:
             self._token.cancel()
+
+    # Further rounds, if the tool has raised `Pending`.
+
+    async def _end_round(self, pending: Pending) -> None:
+        if not self.log.held:
+            raise LeaseLost  # the next worker goes by the last round that was logged
+        if self.phase in OVER:
+            raise Abandoned
+        under_way = pending.under_way or self.progress.is_under_way
+        if not under_way:
+            self._record_retry(TryAgain(not_executed(f"It waits for {pending.reason}.")))
+        await self._rounds.record(pending, under_way)
+        self.yield_to_cancel()
+
+    async def _next_round(self) -> Action:
+        """The call has been judged and has begun, so it needs neither a verdict nor an intent."""
+        progress = self.progress
+        tool = self._valid_tool()
+        resumed = self._rounds.resumed
+        key = idempotency_key(self.log, progress)
+        attempt = await self._attempt(tool, self._arguments, key, progress.attempt, resumed)
+        gives_answer = resumed is not None and resumed.answered  # any other round only looks
+        return Action(
+            partial(self._invoke, attempt, tool),
+            not_started=self.yield_to_cancel,
+            needs_barrier=gives_answer,
+            uninterruptible=gives_answer and tool.rules.effect is ONCE,
+        )
+
+    def on_close(self) -> None:
+        progress = self.progress
+        if progress.is_under_way and not isinstance(self.tool, ToolFailed) and hasattr(self.tool, "cancel"):
+            key = idempotency_key(self.log, progress)
+            attempt = self._attempt(self.tool, self._arguments, key, progress.attempt, self._rounds.resumed)
+            self.scope.services.adopt(asyncio.create_task(self._cancel(self.tool, attempt)))
+
+    async def _cancel(self, tool: Any, attempt: Awaitable[Attempt]) -> None:
+        try:
+            async with asyncio.timeout(CANCEL_TIMEOUT):
+                await tool.cancel((await attempt).ctx)
+        except Exception as error:
+            logger.warning("Run %s could not cancel its call of %s: %s", self.log.run.id, self.name, error)
 
     # 4. The outcome.
 
@@ -359,7 +427,7 @@ class ToolCall(Call[Tool]):
     @property
     def _in_doubt(self) -> bool:
         progress = self.progress
-        if progress.running is None:
+        if progress.running is None or (progress.is_under_way and not self._unknown):
             return False
         # If a deploy changed `effect=`, the stricter one applies.
         now_once = not isinstance(self.tool, ToolFailed) and self.tool.rules.effect is ONCE
