@@ -1,5 +1,7 @@
 """`Agent`: a model, its instructions and its tools."""
 
+import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, cast
 
@@ -27,6 +29,8 @@ from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.policy import Policy
 
 Output = TypeVar("Output", default=str, covariant=True)
+
+logger = logging.getLogger("perdure")
 
 
 class Agent(Generic[Output]):
@@ -137,8 +141,14 @@ class Agent(Generic[Output]):
     def _index(self) -> None:
         added = [list(each.tools) for each in self._augments]
         tools = dict[str, Callee]()
-        for tool in [*self._own, *(_callee(each, self.name) for some in added for each in some)]:
+        every = [*self._own, *(_callee(each, self.name) for some in added for each in some)]
+        counts = Counter(tool.spec.name for tool in every)
+        for tool in every:
             native.check(tool.spec)
+            # A server that adds a tool must neither take another's place nor stop the agent.
+            if getattr(tool, "is_late", False) and counts[tool.spec.name] > 1:
+                logger.warning("Agent %s has a tool %s, so a new one is left out.", self.name, tool.spec.name)
+                continue
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(
                     f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=), "

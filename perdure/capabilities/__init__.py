@@ -5,7 +5,7 @@ from perdure.capabilities.cron import Cron
 from perdure.capabilities.files.augment import Files
 from perdure.capabilities.graph import Graph
 from perdure.capabilities.knowledge.augment import Knowledge
-from perdure.capabilities.mcp import MCP
+from perdure.capabilities.mcp.augment import MCP
 from perdure.capabilities.memories import Memories
 from perdure.capabilities.shell import Shell
 from perdure.capabilities.skills import Skills

@@ -1,5 +1,7 @@
 """Keeping one caller's data from another's."""
 
+import hashlib
+
 from perdure.kernel.core.errors import NotAllowed
 from perdure.kernel.core.identity import OWNER, Caller, RunMeta
 
@@ -7,10 +9,18 @@ from perdure.kernel.core.identity import OWNER, Caller, RunMeta
 MEMORIES = "memories"
 FACTS = "caller"
 
+CREDENTIALS_SHELF = "credentials"
+"""The records that hold callers' tokens for other systems. `forget` removes those with a person's prefix."""
+
 
 def scope_of(caller: Caller, kind: str) -> str:
     """The name under which a caller's data is kept. A user whose id is "owner" is not the owner."""
     return kind if (caller.id, caller.trust) == (OWNER.id, OWNER.trust) else f"{kind}/{caller.id}"
+
+
+def credentials_prefix(caller: Caller) -> str:
+    """A digest, so that no caller's prefix begins with another's."""
+    return hashlib.sha256(scope_of(caller, CREDENTIALS_SHELF).encode()).hexdigest() + "/"
 
 
 def check_is_private(meta: RunMeta, in_groups: bool) -> None:

@@ -60,6 +60,7 @@ from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.llm.embedding import Embedders
 from perdure.kernel.runtime.backend import Backend, Clock
+from perdure.kernel.runtime.register import Register
 from perdure.kernel.runtime.telemetry import Monitoring
 from perdure.kernel.storage.blobs import BlobStore
 from perdure.kernel.tools.policy import Policy
@@ -208,6 +209,7 @@ async def connect(
                 RuntimeFiles: lambda: files,
                 Embedders: lambda: embedders,
                 Clock: lambda: store.clock,
+                Register: lambda: store.register,
                 BlobStore: lambda: artifacts or store.backend.blobs,
                 Planner: lambda: ThreadPlanner.open(services),  # on first use, when `services` exists
             },

@@ -252,7 +252,7 @@ async def test_every_page_is_listed_and_an_unusable_tool_is_left_out_alone(web, 
         assert len(tools) == 6
         assert "'broken' is left out" in caplog.text
         assert tools["ship"].spec.schema == SHARED
-        assert "'city' is a required" in await desk.ask(rt, "ship", to={})
+        assert '"city" is a required' in await desk.ask(rt, "ship", to={})
         [dotted] = [name for name in tools if name.startswith("a_b_")]
         assert [await desk.ask(rt, name) for name in (dotted, "a_b")] == ["did a.b", "did a_b"]
         assert "[secret] may not do that" in await desk.ask(rt, "refuse")

@@ -189,7 +189,7 @@ def test_a_wrong_declaration_gets_its_line(shell, monkeypatch, text, words):
 def test_every_plain_option_of_a_capability_can_be_declared(name):
     table = getattr(schema, {"MCP": "Server", "Tasks": "Table"}.get(name, name))
     options = set(inspect.signature(getattr(capabilities, name)).parameters)
-    assert set(table.model_fields) == options - {"store", "vectors", "args", "kwargs"}
+    assert set(table.model_fields) - {"file"} == options - {"store", "vectors", "args", "kwargs"}
     assert name == "MCP" or name.lower() in schema.Augments.model_fields
 
 

@@ -188,13 +188,16 @@ async def _remove_sources_of_runs(store: Store, tenant: str, caller_id: str) -> 
 
 async def _clear_stores(services: Services, erasure: Erasure, tenant: str, person: Caller) -> None:
     # Loading the capabilities takes long, and most processes never need them.
-    from perdure.capabilities.callers import FACTS, MEMORIES, scope_of
+    from perdure.capabilities.callers import CREDENTIALS_SHELF, FACTS, MEMORIES, credentials_prefix, scope_of
 
     for augment in services.augments:
         await augment.erase_caller(services.host, tenant, person)
     space = scope_of(person, MEMORIES)
     scope = scope_of(person, FACTS)
     await erasure.clear(tenant, space, scope)
+    credentials = RecordSet(services.store, tenant, CREDENTIALS_SHELF)
+    async for slip in credentials.all(credentials_prefix(person)):
+        await credentials.remove(slip.key)
 
 
 async def _remove_leftovers(services: Services, tenant: str, caller_id: str, *, all_erased: bool) -> None:

@@ -95,7 +95,7 @@ class ConfigFile:
                 (*_, "augments", "files" | "shell", "root")
                 | (*_, "augments", "knowledge" | "skills", "path")
                 | (*_, "augments", "shell", "readable", int())
-                | ("mcp", _, "cwd")
+                | ("mcp", _, "cwd" | "file")
             ):
                 return project.anchored(text, self.folder)
         return text

@@ -141,13 +141,19 @@ def _flag_or_names(value: Any) -> Any:
 
 
 class Server(Table):
+    file: str | None = None
+    """An `mcpServers` file that has a server of this table's name."""
     command: list[str] | None = None
     env: dict[str, str] | None = None
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] | None = None
+    sse: bool | None = None
+    oauth: bool | dict[str, Any] | None = None
     allow: list[str] | None = None
+    exclude: list[str] | None = None
     prefix: str | None = None
+    questions: bool | None = None
     effects: dict[str, Literal["read", "idempotent", "once"]] | None = None
     trust_hints: bool | None = None
     approval: Annotated[bool | list[str] | None, BeforeValidator(_flag_or_names)] = None

@@ -139,7 +139,11 @@ class Team:
     def _server(self, name: str) -> Augment:
         if name not in self._servers:
             with errors_located(self._file, ("mcp", name)):
-                self._servers[name] = capabilities.MCP(**self._declared.mcp[name].given())
+                options = self._declared.mcp[name].given()
+                if file := options.pop("file", None):
+                    self._servers[name] = capabilities.MCP.from_file(file, name, **options)[0]
+                else:
+                    self._servers[name] = capabilities.MCP(**options)
         return self._servers[name]
 
 
