@@ -68,7 +68,7 @@ async def test_each_caller_has_tokens_of_their_own_which_are_sealed_and_forgotte
     async with working(database, MCP(url=shop.url, oauth=True), **key) as rt:
         shop.tokens.clear()  # so that the refresh token is used
         assert await whoami(rt, ALICE) == "Alice with [secret]"
-        assert await whoami(rt.for_tenant("another"), ALICE) == "nobody"
+        assert await whoami(rt.tenant("another"), ALICE) == "nobody"
         async with perdure.connect(database, settings=key) as without_the_code:
             await without_the_code.forget("alice")
         assert await whoami(rt, ALICE) == "nobody"
