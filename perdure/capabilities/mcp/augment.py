@@ -33,8 +33,8 @@ class MCP(Augment):
         env: Variables for the command, which inherits little more than PATH and HOME.
         headers: Sent with each request to the URL.
         sse: The URL speaks the old transport, HTTP with SSE.
-        oauth: True has each caller sign in. A dict may also name a registered client, or ask for client
-            credentials: {"grant": "client_credentials", "issuer": ..., "client_id": ..., "client_secret": ...}.
+        oauth: True has each caller sign in. A dict can give a registered client's "issuer", "client_id" and
+            "client_secret", and "scopes". With "grant": "client_credentials", nobody signs in.
         allow: The only tools to take.
         exclude: Tools to leave out.
         prefix: Put before each tool's name, to keep two servers apart.
@@ -216,7 +216,9 @@ class MCP(Augment):
         return tool
 
     def _sign_in_tool(self) -> MCPTool:
-        about = f"Has the person sign in to {self._label}. Call it if you need that server and lack its tools."
+        about = (
+            f"Has the person sign in to {self._label}. Call it if you need that server and lack its tools."
+        )
         spec = ToolSpec(portable(f"{self._prefix}sign_in"), about, {"type": "object", "properties": {}})
         rules = ToolRules(effect=Effect.READ, trust=self._trust)
         return SignInTool("sign_in", spec, rules, None, self._timeout, self._started)

@@ -53,7 +53,9 @@ class ServersFile:
             whole = whole if "mcpServers" in whole or "mcp" not in whole else whole["mcp"]
         servers = whole.get("mcpServers", whole.get("servers")) if isinstance(whole, dict) else None
         if not isinstance(servers, dict):
-            raise ConfigError(f'{self.path} names no servers. It should hold {{"mcpServers": {{"name": ...}}}}.')
+            raise ConfigError(
+                f'{self.path} names no servers. It should hold {{"mcpServers": {{"name": ...}}}}.'
+            )
         return servers
 
     def _parse(self) -> Any:

@@ -220,7 +220,9 @@ class Connection:
         self._calls.add(call)
         try:
             async with asyncio.timeout(call.timeout) as call.limit:
-                return await client.session.call_tool(**request, allow_input_required=True, allow_claimed=True)
+                return await client.session.call_tool(
+                    **request, allow_input_required=True, allow_claimed=True
+                )
         finally:
             self._calls.discard(call)
             _asking_call.reset(token)

@@ -98,7 +98,9 @@ def checked_oauth(given: Any, url: str, headers: Mapping[str, str]) -> OAuth | N
         error = invalid.errors()[0]
         key = f" in {error['loc'][0]}" if error["loc"] else ""
         keys = ", ".join(OAuth.model_fields)
-        raise ConfigError(f"MCP(oauth=) is wrong{key}: {error['msg']}. Give True, or a dict of: {keys}.") from None
+        raise ConfigError(
+            f"MCP(oauth=) is wrong{key}: {error['msg']}. Give True, or a dict of: {keys}."
+        ) from None
     has_credential = bool(oauth.client_secret or oauth.private_key)
     if oauth.client_secret and oauth.private_key:
         raise ConfigError("MCP(oauth=) takes either a client_secret or a private_key.")
@@ -106,7 +108,7 @@ def checked_oauth(given: Any, url: str, headers: Mapping[str, str]) -> OAuth | N
         raise ConfigError("The grant client_credentials needs a client_secret or a private_key in oauth=.")
     if (has_credential or oauth.client_id) and not (oauth.client_id and oauth.issuer):
         raise ConfigError(
-            "MCP(oauth=) needs both the client_id and the issuer, which is the URL of the authorization server "
-            "that gave you that id. The client's credentials are sent nowhere else."
+            "MCP(oauth=) needs both the client_id and the issuer, which is the URL of the authorization "
+            "server that gave you that id. The client's credentials are sent nowhere else."
         )
     return oauth

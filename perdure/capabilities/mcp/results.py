@@ -39,6 +39,7 @@ def _cleaned(server: Server, data: Any, attached: Sequence[str]) -> Any:
             data = data.replace(encoded, "(attached)")
     return server.masked(data)
 
+
 def _part(server: Server, block: Any, attached: Sequence[str] = ()) -> Text | Image | File:
     item = getattr(block, "resource", block)
     if hasattr(item, "text"):

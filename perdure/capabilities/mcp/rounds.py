@@ -77,7 +77,9 @@ class Round:
             request["input_responses"] = state.get("responses") or None
             request["request_state"] = state.get("request_state")
         if state.get("sent", 0) >= MAX_SENDS:
-            raise PerdureError(f"{self._label} has asked for the call {MAX_SENDS} times, and never finished it.")
+            raise PerdureError(
+                f"{self._label} has asked for the call {MAX_SENDS} times, and never finished it."
+            )
         call = OpenCall((self._ctx.tenant, self._ctx.caller.id), self._timeout)
         call.start(self._connection.call(call, request, self._repeatable))
         try:

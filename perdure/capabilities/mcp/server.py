@@ -46,8 +46,8 @@ class Server:
     def name(self) -> str:
         """Its host, its program, or the script that an interpreter runs.
 
-        Arguments, and a URL's path and query, may hold secrets. So the search for a script stops at an unknown
-        option or a URL.
+        Arguments, and a URL's path and query, may hold secrets. So the search for a script stops at an
+        unknown option or a URL.
         """
         if self.url:
             return urlsplit(self.url).netloc.rpartition("@")[2]
@@ -114,7 +114,7 @@ class Server:
         return [(before if before.startswith("-") else "", word) for before, word in pairwise(self.command)]
 
     def masked(self, text: str, *, every: bool = False) -> str:
-        """The text without tokens, and the values of secret-named headers and variables, or of `every` one."""
+        """The text without tokens, or the values of secret-named headers and variables, or of `every` one."""
         given = [*self.env.items(), *self.headers.items()]
         values = [value for name, value in given if every or is_secret_name(name)]
         values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"

@@ -1,7 +1,7 @@
 """A person's sign-in, as a question between two rounds of a call.
 
 The person opens a link, and is sent on to an address that holds a code. That address is their answer. Only
-the run's caller and the owners can answer, so a link that is passed to somebody else gains its sender nothing.
+the run's caller and the owners can answer, so passing the link to somebody else gains its sender nothing.
 The code is of no use without the verifier, which stays in the `TokenStore`.
 """
 

@@ -67,7 +67,9 @@ class MCPTool:
             }
 
             async def one_round(state: dict[str, Any]) -> Any:
-                round = rounds.Round(started.client, connection, ctx, state, request, self._timeout, repeatable)
+                round = rounds.Round(
+                    started.client, connection, ctx, state, request, self._timeout, repeatable
+                )
                 return await round.result()
 
             result = await signed_in(connection, ctx, one_round)

@@ -46,7 +46,7 @@ class Pending(BaseException):
     pause: float = 1
     """The least pause, in seconds."""
     same_worker: bool = False
-    """The next round needs a connection of this process. Others leave the run to it for as long as it lives."""
+    """The next round needs a connection of this process. Others leave the run to it while it lives."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,9 @@ class Shop:
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.origin = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.url = f"{self.origin}/mcp"
-        self.tools = {name: {"type": "object"} for name in ("whoami", "order", "ask", "pay", "build", "unlock")}
+        self.tools = {
+            name: {"type": "object"} for name in ("whoami", "order", "ask", "pay", "build", "unlock")
+        }
         self.calls = []
         self.is_old = False
         """Whether it speaks the revision that has sessions."""
@@ -66,7 +68,9 @@ class Shop:
         self.bus = InMemorySubscriptionBus()
         self._listening = ListenHandler(self.bus)
         server = Server("shop", on_list_tools=self._list, on_call_tool=self._call)
-        server.add_request_handler("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listening)
+        server.add_request_handler(
+            "subscriptions/listen", types.SubscriptionsListenRequestParams, self._listening
+        )
         for method in ("get", "update", "cancel"):
             server.add_request_handler(f"tasks/{method}", TaskParams, getattr(self, f"_{method}_task"))
         self._inner = server.streamable_http_app()

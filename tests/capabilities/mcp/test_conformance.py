@@ -14,7 +14,6 @@ import pytest
 from mcp.client.oauth import InMemoryOAuthStore, OAuthApp, jwt_bearer
 
 import perdure
-from perdure import ConfigError
 from perdure.capabilities import MCP
 from tests.capabilities.mcp.shop import clerk
 from tests.support import mcp_conformance
@@ -28,6 +27,8 @@ line.sendall(f"{scenario} {sys.argv[2]} {os.environ.get('MCP_CONFORMANCE_CONTEXT
 line.recv(1)
 """
 ARGUMENTS = {"add_numbers": '{"a":2,"b":3}'}
+WRONG_ISSUER = "auth/2025-03-26-oauth-metadata-backcompat"
+"""Its metadata names another issuer than the one that it is published for, which RFC 8414 has us refuse."""
 
 
 async def issuer_of(url):
@@ -108,8 +109,8 @@ async def test_the_client_passes_the_conformance_suite(tmp_path):
         try:
             async with one_at_a_time:
                 outcomes[scenario] = await play(scenario, url, json.loads(context))
-        except Exception as error:
-            outcomes[scenario] = str(error) if isinstance(error, ConfigError) else traceback.format_exc()
+        except Exception:
+            outcomes[scenario] = f"{scenario}: {traceback.format_exc()}"
         finally:
             writer.close()
 
@@ -117,6 +118,10 @@ async def test_the_client_passes_the_conformance_suite(tmp_path):
     async with await asyncio.start_server(on_scenario, "127.0.0.1", 0) as listener:
         command = f"{sys.executable} -IS {tmp_path / 'command.py'} {listener.sockets[0].getsockname()[1]}"
         report = await asyncio.to_thread(mcp_conformance.check_client, command, "--suite", "all")
-    print(json.dumps(outcomes, indent=1))
-    assert len(report.checks) == 26
-    assert report.problems == {}
+    assert list(report.problems) == [WRONG_ISSUER], report.problems
+    assert len(report.passed) == 25
+    # The suite judges only what it was sent.
+    refused = {scenario: said for scenario, said in outcomes.items() if "NotExecuted" in str(said)}
+    assert set(refused) == {WRONG_ISSUER, "auth/resource-mismatch", "auth/scope-retry-limit"}, refused
+    assert "has a different issuer" in refused[WRONG_ISSUER][0]
+    assert [said for said in outcomes.values() if isinstance(said, str)] == []

@@ -21,11 +21,13 @@ from tests.support.waiting import eventually
 SECRET = "a-secret-in-the-file"
 SERVER = """
 import json, os, sys
+about = {"name": "notes", "version": "1"}
+tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("show", "wipe")]
 for request in map(json.loads, sys.stdin):
     seen = json.dumps([sys.argv[1:], os.path.basename(os.getcwd()), *map(os.environ.get, ["PORT", "CITY"])])
     result = {
-        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}},
-        "tools/list": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in ("show", "wipe")]},
+        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": about},
+        "tools/list": {"tools": tools},
         "tools/call": {"content": [{"type": "text", "text": seen}]},
     }.get(request["method"])
     reply = {"result": result} if result else {"error": {"code": -32601, "message": "unknown"}}
@@ -65,7 +67,9 @@ async def test_an_editors_file_starts_its_servers(tmp_path, monkeypatch, encodin
     assert seen == [["Köln", "usual", "$5", "7"], tmp_path.name, "8080", "Zürich"]
 
 
-async def test_a_declared_agent_takes_remote_servers_of_both_transports_from_a_file(shop, tmp_path, monkeypatch):
+async def test_a_declared_agent_takes_remote_servers_of_both_transports_from_a_file(
+    shop, tmp_path, monkeypatch
+):
     old = MCPServer("old")
     old.tool(name="greet")(lambda: "hello")
     listener = socket.create_server(("127.0.0.1", 0))

@@ -38,7 +38,10 @@ async def test_a_service_gets_its_token_and_renews_it(shop):
         assert await whoami(rt) == "the service with [secret]"
         shop.tokens.clear()
         assert await whoami(rt, ALICE) == "the service with [secret]"
-    for server, problem in [(service(shop, "a-wrong-secret"), "invalid_client"), (MCP(url=shop.url), "oauth=")]:
+    for server, problem in [
+        (service(shop, "a-wrong-secret"), "invalid_client"),
+        (MCP(url=shop.url), "oauth="),
+    ]:
         with pytest.raises(ConfigError, match=problem) as caught:
             async with working("memory://", server):
                 pass

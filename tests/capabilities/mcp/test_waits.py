@@ -25,7 +25,11 @@ async def test_questions_go_to_the_caller_one_by_one_and_outlast_a_restart(shop,
         await rt.approve(approval.id)
         form = await next_request(run, approval)
         await reaches(run, "waiting")
-        assert (form.kind, form.to, list(form.schema["properties"])) == ("question", "alice", ["size", "colour"])
+        assert (form.kind, form.to, list(form.schema["properties"])) == (
+            "question",
+            "alice",
+            ["size", "colour"],
+        )
         assert "order of MCP 127.0.0.1" in form.prompt and "Which?" in form.prompt
         with pytest.raises(NotAllowed):
             await rt.answer(form.id, {"size": 2}, by=BOB)
