@@ -11,7 +11,7 @@ from typing import Any
 
 from perdure.fabric.commands import finding, schedules
 from perdure.fabric.commands.bulk import MAX_BATCH, MAX_RATE, MIN_RATE, RATE, Batch, BatchOptions
-from perdure.fabric.commands.entitlement import is_addressee
+from perdure.fabric.commands.entitlement import is_addressee, objection
 from perdure.fabric.commands.filters import RunFilters, checked
 from perdure.fabric.commands.origin import Origin, is_live, member_key, store_members
 from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
@@ -95,6 +95,7 @@ __all__ = [
     "member_key",
     "missing_policies",
     "new_id",
+    "objection",
     "pauses_in_force",
     "prefix_of",
     "record_run",

@@ -41,7 +41,7 @@ from perdure.infrastructure.config.errors import KeyPath, merged, nearest
 from perdure.infrastructure.config.settings import Settings
 from perdure.infrastructure.config.settings import load as load_settings
 from perdure.infrastructure.config.toml_file import PROFILE, ConfigFile
-from perdure.infrastructure.extras import EXTRAS, installed
+from perdure.infrastructure.extras import EXTRAS, installed, need
 from perdure.infrastructure.providers.embedders import NamedEmbedders
 from perdure.infrastructure.providers.pydantic_ai import PydanticAIModel
 from perdure.infrastructure.providers.resolve import resolve
@@ -84,6 +84,7 @@ __all__ = [
     "load",
     "merged",
     "nearest",
+    "need",
     "open_backend",
     "open_store",
     "pending_sql",

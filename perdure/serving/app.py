@@ -22,6 +22,7 @@ from perdure.serving.http.late_binding import late_bound_app
 from perdure.serving.http.login import Authenticate, Login, session_for
 from perdure.serving.http.probes import probes
 from perdure.serving.http.routes import PREFIX, routes
+from perdure.serving.mcp.route import mcp_route
 from perdure.serving.rpc.connection import serve_socket
 
 
@@ -33,7 +34,7 @@ def create_app(
     origins: Iterable[str] = (),
     channels: Iterable[Channel] = (),
 ) -> FastAPI:
-    """Make the app that serves the HTTP API, JSON-RPC, AG-UI and the console.
+    """Make the app that serves the HTTP API, JSON-RPC, MCP, AG-UI and the console.
 
     Args:
         rt: An open runtime, or a `Gateway` on one. Or a function that gives the one in use, so that the app
@@ -83,6 +84,7 @@ def _app(
         )
     app.router.routes += [
         *routes(),
+        mcp_route(origins),
         WebSocketRoute(f"{PREFIX}/rpc", partial(serve_socket, verifier, streams)),
     ]
     app.include_router(agui.router)

@@ -9,9 +9,11 @@ from websockets.exceptions import ConnectionClosed
 import perdure
 from perdure.serving import Gateway, Identity
 from perdure.serving.gateway.table import METHODS, STREAM
+from perdure.serving.mcp.tools import CANCEL, LIST, WAIT
 from tests.serving import bank
+from tests.serving import mcp_client as mcp
 from tests.serving.served import Client, ask, served
-from tests.support.waiting import eventually, logged
+from tests.support.waiting import eventually, logged, reaches
 
 
 @pytest.fixture
@@ -130,6 +132,45 @@ async def test_no_method_lets_a_stranger_see_or_change_anything(rt, site, send, 
             assert method.split(".")[1] != "list" or "@alice" not in text, method
     assert await everything() == before
     assert await rt.publish("news", "hello") == 1
+
+
+async def test_nothing_over_mcp_lets_a_stranger_see_or_change_anything(rt, site):
+    alice = await site.client("alice")
+    waiting = await mcp.post(
+        alice, "tools/call", name="booker", arguments={"input": "private", "thread": "t"}
+    )
+    request = (await eventually(rt.requests))[0]
+    id = waiting.json()["result"]["taskId"]
+    run = await rt.get(f"@alice~{id}")
+    await reaches(run, "waiting")
+    before = await logged(run)
+
+    yes = {request.id: {"action": "accept", "content": {"approved": True}}}
+    strangers = [await site.client("bob"), await site.client("alice", "owner", "other"), await site.client()]
+    for named in (id, run.id):
+        again = {"arguments": {"input": "private"}, "requestState": named, "inputResponses": yes}
+        table = [
+            *((method, {"taskId": named}) for method in ("tasks/get", "tasks/cancel")),
+            ("tasks/update", {"taskId": named, "inputResponses": yes}),
+            *(("tools/call", {"name": name, "arguments": {"run": named}}) for name in (WAIT, CANCEL)),
+            ("tools/call", {"name": "booker", **again}),
+        ]
+        reply = {"jsonrpc": "2.0", "id": f"{named}:{request.id}:0", "result": yes[request.id]}
+        for token in (None, "wrong"):
+            assert (
+                await site.http.post("/mcp", json=reply, headers=Client(site, token).headers)
+            ).status_code == 401
+            for method, params in [*table, ("tools/list", {})]:
+                assert (await mcp.post(Client(site, token), method, **params)).status_code == 401
+        for stranger in strangers:
+            assert (await site.http.post("/mcp", json=reply, headers=stranger.headers)).status_code == 404
+            for method, params in table:
+                assert "You have no run" in (await mcp.post(stranger, method, **params)).text, method
+    for stranger in strangers:
+        assert id not in (await mcp.post(stranger, "tools/call", name=LIST)).text
+        await mcp.post(stranger, "tools/call", name="booker", arguments={"input": "Hi", "thread": "t"})
+    assert (await logged(run), await run.unread()) == (before, [])
+    assert len({(each.tenant, each.thread) for each in await rt.runs()}) == 3
 
 
 async def test_only_an_owner_reads_a_prompt_and_pauses(site):

@@ -180,7 +180,8 @@ async def test_a_token_expires(clock):
 WITHOUT_POSIX = """
 import asyncio, importlib, os, pkgutil, signal, sys
 import perdure.serving.cli.app
-assert not {"starlette", "uvicorn"} & set(sys.modules)
+assert not {"starlette", "uvicorn", "mcp"} & set(sys.modules)
+import mcp  # it goes by sys.platform
 for name in [name for name in sys.modules if name.startswith("perdure.serving")]:
     del sys.modules[name]
 sys.modules |= dict.fromkeys(["termios", "tty", "fcntl", "resource", "pwd", "grp"])

@@ -21,6 +21,7 @@ from perdure.serving.cli.commands.doctor import doctor
 from perdure.serving.cli.commands.evaluate import eval, record
 from perdure.serving.cli.commands.init import init
 from perdure.serving.cli.commands.listing import requests, runs
+from perdure.serving.cli.commands.mcp import mcp
 from perdure.serving.cli.commands.pause import pause, pauses, unpause
 from perdure.serving.cli.commands.rekey import rekey
 from perdure.serving.cli.commands.rewind import rewind
@@ -37,7 +38,7 @@ from perdure.serving.cli.commands.worker import worker
 from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
-    *(demo, run, chat, worker, serve),
+    *(demo, run, chat, worker, serve, mcp),
     *(runs, show, requests, verify, stats, tenants),
     *(approve, deny, resolve, answer),
     *(signal, resume, rewind, cancel),

@@ -108,6 +108,11 @@ class CallerScope:
         if self.is_operator:
             live = [name for worker in await self.internals.workers() for name in worker.agents]
             return sorted({*live, *self._allowlist.agents})
+        return self.offered()
+
+    def offered(self) -> list[str]:
+        """The names of the agents on offer to the caller, which leaves out those that others call."""
+        own = self.internals.agents
         if not own:  # so the worker checks the caller's trust
             return sorted(self._allowlist.agents)
         return [

@@ -4,8 +4,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+from perdure.fabric.internals import objection
+from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import NotAllowed, PerdureError
 from perdure.kernel.messaging.events import StreamEvent
+from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.gateway import params, views
 from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.errors import NotFound
@@ -49,6 +52,29 @@ class Session:
         async with aclosing(await subscribe(self, {"id": id, "after": after})) as events:
             async for event in events:
                 yield event
+
+
+def offered_agents(session: Session) -> dict[str, AgentProtocol[Any] | None]:
+    """The agents on offer to the caller, by name. One that only a worker has is None."""
+    scope = session._scope
+    return {name: scope.internals.agents.get(name) for name in scope.offered()}
+
+
+async def is_asked(session: Session, request: Json) -> bool:
+    """Whether a request is addressed to the caller, and theirs to grant.
+
+    That is narrower than `can_settle`: an owner may also settle what is for others, and the holder of a role
+    may deny, but not approve, a call of their own run.
+    """
+    scope = session._scope
+    if not (request["to"] in scope.caller.addresses if request["to"] else scope.is_owner):
+        return False
+    if request["kind"] != RequestKind.APPROVAL:
+        return True
+    record = await scope.internals.request(request["id"])
+    return bool(
+        record and not objection(scope.internals.codec.decode(record.data), scope.caller, False, None)
+    )
 
 
 async def subscribe(session: Session, given: Mapping[str, Any]) -> AsyncGenerator[Json, None]:
