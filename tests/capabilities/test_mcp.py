@@ -13,7 +13,7 @@ from contextlib import closing
 import pytest
 
 import perdure
-from perdure import Agent, ConfigError, Image
+from perdure import Agent, Caller, ConfigError, Image
 from perdure.capabilities import MCP, Chains
 from perdure.testing import FunctionModel, call
 from tests.capabilities.mcp_server import SHARED, TOKEN
@@ -287,3 +287,21 @@ def test_options_that_cannot_work_are_refused_at_once(options):
     with pytest.raises(ConfigError) as caught:
         MCP(**options)
     assert TOKEN not in str(caught.value)
+
+
+@pytest.mark.slow
+async def test_a_question_over_stdio_is_asked_only_if_its_call_is_plain(everything):
+    desk = Desk(MCP(command=everything.command))
+    asking = json.dumps(["trigger-elicitation-request", {}])
+    async with desk.connect() as rt:
+        await eventually(lambda: "trigger-elicitation-request" in desk.agent.tools)
+        run = await rt.start(desk.agent, asking, caller=Caller("alice"))
+        [question] = (await run.wait()).requests
+        await rt.answer(question.id, {"name": "Alice Liddell"}, by=Caller("alice"))
+        assert "Alice Liddell" in await run.result()
+        await desk.start(rt, SLOW, duration=600, steps=1)
+        await eventually(lambda: SLOW in everything.heard.read_text())
+        run = await rt.start(desk.agent, asking, caller=Caller("bob"))
+        assert (await run.wait()).status == "completed"
+        assert "cannot tell which of its calls" in await run.result()
+        await everything.kill()

@@ -134,9 +134,11 @@ class MCP(Augment):
                 self.tools = self._sign_in
         except BaseException as error:
             await self.stop()
-            if isinstance(error, NotExecuted):
-                raise ConfigError(str(error)) from None
-            raise
+            if not isinstance(error, NotExecuted):
+                raise
+            wants_oauth = started.client.shared.is_unauthorized and not self._oauth
+            advice = " If people sign in to it, give oauth=True." if wants_oauth else ""
+            raise ConfigError(f"{error}{advice}") from None
 
     async def prepare(self, host: Host) -> None:
         tool_list = self._started().tool_list

@@ -13,6 +13,7 @@ from perdure.capabilities.mcp.oauth import OAuth
 from perdure.capabilities.mcp.open_call import QUESTION_TIMEOUT, OpenCall
 from perdure.capabilities.mcp.server import Server
 from perdure.capabilities.mcp.token_store import TokenStore
+from perdure.kernel.core.errors import NotExecuted
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.runtime.register import Register
 
@@ -47,6 +48,12 @@ class ServerClient:
         """Callers never share a connection that has a token, as a server may keep a session for it."""
         if not (self.oauth and self.signs_in):
             yield self.shared
+            return
+        if meta.in_group and not self.oauth.in_groups:  # others would read what the person's account gives
+            try:
+                yield self.shared
+            except NotExecuted as error:
+                raise NotExecuted(f"{error} Sign-ins are not used in a group, so try in private.") from None
             return
         register = await meta.host.store(Register)
         key = register, meta.tenant, credentials_prefix(meta.caller)

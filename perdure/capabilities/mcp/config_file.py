@@ -29,7 +29,7 @@ class _Entry(BaseModel):
     type: str = Field("", validation_alias=AliasChoices("type", "transport", "transportType"))
     command: str | list[str] = ""
     args: list[str] = []
-    env: dict[str, str | bool] = {}
+    env: dict[str, str | bool | None] = {}
     env_file: str = Field("", validation_alias="envFile")
     cwd: str = "."
     url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
@@ -129,12 +129,15 @@ class ServersFile:
         if isinstance(words, str):  # some programs take a whole command line, and a path may have spaces
             is_line = not entry.args and not re.search(r"[\\/]", words.split()[0] if words.strip() else "")
             try:
-                words = shlex.split(words) if is_line else [words]
+                words = shlex.split(words) if is_line else [words.strip()]
             except ValueError:
                 raise ConfigError(f"The command of {name} in {self.path} has an unclosed quote.") from None
         env = self._env_file(name, entry.env_file) if entry.env_file else {}
         for key, value in entry.env.items():
-            env[key] = str(value).lower() if isinstance(value, bool) else self._expanded(name, value)
+            if value is None:
+                env.pop(key, None)
+            else:
+                env[key] = str(value).lower() if isinstance(value, bool) else self._expanded(name, value)
         return {
             "command": [self._expanded(name, word) for word in (*words, *entry.args)],
             "env": env,

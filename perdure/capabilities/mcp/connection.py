@@ -1,6 +1,7 @@
 """One connection to an MCP server, and the requests that are sent on it."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ PROBE_TIMEOUT = 10
 """Seconds for a server that is already running to show that it is alive."""
 LISTEN_AGAIN = 10
 """Seconds before a lost subscription to changes is made again."""
+MAY_STILL_ASK = 600
+"""The seconds for which a call that was given up may be the one that asks, as not every server stops."""
 MAX_PAGES = 1000
 """Of the list of tools. This ends a server whose cursor never does."""
 
@@ -48,6 +51,8 @@ class Connection:
         self._was_open = False
         self._requests = 0
         self._calls: set[OpenCall] = set()
+        self._given_up: dict[tuple[str, str], float] = {}
+        """By caller, when a call of theirs was last given up. The server may still be running it."""
 
     @property
     def is_idle(self) -> bool:
@@ -106,11 +111,8 @@ class Connection:
         why = with_status(self.server.explain(error), statuses)
         if failure := failures.oauth_failure(self.label, error, why):
             return failure
-        advice = "Check that it runs, and its address and credentials."
         self.is_unauthorized = failures.is_unauthorized(error, statuses)
-        if self.is_unauthorized and not self.server.auth:
-            advice += " If people sign in to it, give oauth=True."
-        return NotExecuted(f"{self.label} {what} ({why}). {advice}")
+        return NotExecuted(f"{self.label} {what} ({why}). Check that it runs, and its address and credentials.")
 
     async def _is_alive(self) -> bool:
         try:
@@ -164,8 +166,11 @@ class Connection:
     def _only_call_that_can_ask(self) -> OpenCall | None:
         """Over stdio a question does not name its call, and a guess could show it to the wrong person."""
         quiet = [call for call in self._calls if not call.asked]
-        has_one_caller = len({call.caller for call in self._calls}) == 1
-        return quiet[0] if has_one_caller and len(quiet) == 1 else None
+        callers = {call.caller for call in self._calls} | self._lately_given_up().keys()
+        return quiet[0] if len(callers) == 1 and len(quiet) == 1 else None
+
+    def _lately_given_up(self) -> dict[tuple[str, str], float]:
+        return {caller: at for caller, at in self._given_up.items() if time.monotonic() < at + MAY_STILL_ASK}
 
     # Requests.
 
@@ -223,6 +228,9 @@ class Connection:
                 return await client.session.call_tool(
                     **request, allow_input_required=True, allow_claimed=True
                 )
+        except (TimeoutError, asyncio.CancelledError):
+            self._given_up = {**self._lately_given_up(), call.caller: time.monotonic()}
+            raise
         finally:
             self._calls.discard(call)
             _asking_call.reset(token)

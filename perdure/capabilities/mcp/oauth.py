@@ -30,6 +30,7 @@ class OAuth(BaseModel):
     redirect_uri: str = REDIRECT_URI
     client_metadata_url: str | None = None
     tools_from: Literal["owner", "anyone"] = "owner"
+    in_groups: bool = False
 
     @property
     def signs_in(self) -> bool:

@@ -1,13 +1,14 @@
 """Tokens for a service and for each person."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
 import perdure
-from perdure import Caller, ConfigError
+from perdure import Caller, ConfigError, ToolContext
 from perdure.capabilities import MCP
-from tests.capabilities.mcp.shop import SECRET, next_request, working
+from tests.capabilities.mcp.shop import SECRET, clerk, next_request, working
 from tests.support import markers
 from tests.support.waiting import logged
 
@@ -81,6 +82,18 @@ async def test_each_caller_has_tokens_of_their_own_which_are_sealed_and_forgotte
         assert token not in seen + caplog.text
         assert not markers.holding(stored, token)
     assert shop.calls == ["whoami"] * 4
+
+
+@pytest.mark.parametrize(("in_groups", "expected"), [(False, "not used in a group"), (True, "Alice with")])
+async def test_a_persons_account_is_closed_in_a_group_by_default(shop, in_groups, expected):
+    shop.guards = ["tools/call"]
+    server = MCP(url=shop.url, oauth={"in_groups": in_groups})
+
+    async def in_a_group(ctx: ToolContext) -> str:
+        return await server.tools[0].invoke(replace(ctx, in_group=True), {})
+
+    async with perdure.connect("memory://", agents=[clerk(server, tools=[in_a_group])]) as rt:
+        assert expected in await (await signs_in(shop, rt, "whoami in_a_group", ALICE, "Alice")).result()
 
 
 async def test_a_wrong_address_is_asked_for_again_and_no_ends_the_call(shop):
