@@ -112,7 +112,9 @@ class Connection:
         if failure := failures.oauth_failure(self.label, error, why):
             return failure
         self.is_unauthorized = failures.is_unauthorized(error, statuses)
-        return NotExecuted(f"{self.label} {what} ({why}). Check that it runs, and its address and credentials.")
+        return NotExecuted(
+            f"{self.label} {what} ({why}). Check that it runs, and its address and credentials."
+        )
 
     async def _is_alive(self) -> bool:
         try:
