@@ -79,12 +79,12 @@ class SqliteBackend:
     async def __aenter__(self) -> Self:
         if not self._migrate and await self.pending_sql():
             raise migrations.behind(str(self._path))
-        await asyncio.to_thread(prepare, self._path)
+        await asyncio.to_thread(self._writer.apart, prepare)
         return self
 
     async def pending_sql(self) -> list[str]:
         """The migrations that opening the file would apply. This changes nothing."""
-        return await asyncio.to_thread(pending_sql, self._path)
+        return await asyncio.to_thread(self._reader.apart, pending_sql)
 
     async def __aexit__(self, *error: object) -> None:
         await self._searcher.close()

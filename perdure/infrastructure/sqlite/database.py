@@ -17,10 +17,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure.infrastructure.sqlite.copied_marker import refuse_if_copied
+from perdure.infrastructure.sqlite.forking import KeptConnection
 from perdure.infrastructure.storage import migrations, sealing
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 from perdure.kernel.runtime.erasure import tombstone
@@ -199,12 +201,16 @@ class Connection:
         self._path = path
         self._wal = f"{os.path.realpath(path)}-wal"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="perdure-sqlite")
-        self._db: sqlite3.Connection | None = None
+        self._db = KeptConnection(partial(connect, path))
 
     def _call(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with translated(self._path):
-            self._db = self._db or connect(self._path)
-            return work(self._db)
+            return self._db.use(work)
+
+    def apart(self, work: Callable[[Path], T]) -> T:
+        """Do blocking work that opens the file for itself. A fork waits for it, as for any other."""
+        with self._db.in_use:
+            return work(self._path)
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, work)
@@ -224,5 +230,5 @@ class Connection:
         return await self.read(lambda db: db.execute(sql, parameters).fetchall())
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(lambda: self._db.close() if self._db else None))
+        await asyncio.wrap_future(self._thread.submit(self._db.close))
         self._thread.shutdown(wait=False)

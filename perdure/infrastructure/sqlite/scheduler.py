@@ -11,11 +11,13 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from perdure.infrastructure.sqlite.database import Connection, connect, translated
+from perdure.infrastructure.sqlite.forking import KeptConnection
 from perdure.infrastructure.sqlite.tables import SqliteTables, lineage_of, path_of
 from perdure.infrastructure.storage import rules
 from perdure.kernel.core.errors import Unavailable
@@ -48,7 +50,7 @@ class SqliteScheduler:
                     worker.format,
                     time.time() + worker.lease,
                 )
-                db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?, ?)", row)
+                kept.use(lambda db: db.execute("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?, ?)", row))
 
         file = self._lock_file(worker.id)
         try:
@@ -56,12 +58,12 @@ class SqliteScheduler:
             lock = FileLock(file).acquire()
         except OSError as error:
             raise Unavailable(f"{file} cannot be made ({error}). Check the folder and the disk.") from None
-        with lock, translated(self._path), closing(connect(self._path)) as db:
+        with lock, translated(self._path), closing(KeptConnection(partial(connect, self._path))) as kept:
             try:
                 yield beat
             finally:
                 with suppress(sqlite3.Error):
-                    db.execute("DELETE FROM workers WHERE id = ?", [worker.id])
+                    kept.use(lambda db: db.execute("DELETE FROM workers WHERE id = ?", [worker.id]))
         file.unlink(missing_ok=True)
 
     async def is_present(self, worker: str) -> bool:
