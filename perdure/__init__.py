@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from perdure.agents.router import Router, Score
     from perdure.agents.tool import tool
     from perdure.agents.workflow import Workflow, workflow
+    from perdure.client.client import Client
+    from perdure.client.run import ClientRun
     from perdure.fabric.commands.bulk import Batch
     from perdure.fabric.commands.schedules import Overlap, Schedule
     from perdure.fabric.commands.settle import Request
@@ -72,6 +74,8 @@ __all__ = [
     "Caller",
     "ChatMessage",
     "Child",
+    "Client",
+    "ClientRun",
     "ConfigError",
     "Conflict",
     "Context",
@@ -176,6 +180,7 @@ _HOMES = (
     "perdure.fabric.commands.schedules",
     "perdure.fabric.views.stats",
     "perdure.infrastructure.serving_factory",
+    "perdure.client.client",
 )
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an export

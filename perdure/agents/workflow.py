@@ -4,7 +4,9 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, Protocol, overload
+
+from typing_extensions import TypeVar
 
 from perdure.agents import values
 from perdure.agents.annotations import check_storable, type_name
@@ -20,13 +22,15 @@ from perdure.kernel.storage.codec import ObjectCodec
 from perdure.kernel.tools.policy import Policy
 
 Output = TypeVar("Output", covariant=True)
+Input = TypeVar("Input", contravariant=True, default=Any)
+In = TypeVar("In")
 T = TypeVar("T")
 
 Body = Callable[[Context], Awaitable[T]] | Callable[[Context, Any], Awaitable[T]]
 
 
-class Workflow(Generic[Output]):
-    """What `@workflow` makes."""
+class Workflow(Generic[Output, Input]):
+    """What `@workflow` makes. `Workflow[int, Order]` gives an int, and takes an `Order`."""
 
     def __init__(
         self,
@@ -108,7 +112,7 @@ class Workflow(Generic[Output]):
             input is None and self.parameter.default is not self.parameter.empty
         )
 
-    async def run(self, ctx: Context, input: Any) -> Output:
+    async def run(self, ctx: Context, input: Input) -> Output:
         # Only the event loop of a run's body has this method.
         if check := getattr(asyncio.get_running_loop(), "check_body", None):
             check(self.fn)
@@ -121,12 +125,25 @@ class Workflow(Generic[Output]):
         return output
 
 
+class _BodyWithDefault(Protocol[Output, Input]):
+    def __call__(self, ctx: Context, input: Input = ..., /) -> Awaitable[Output]: ...
+
+
 class _Decorator(Protocol):
-    def __call__(self, fn: Body[T], /) -> Workflow[T]: ...
+    @overload
+    def __call__(self, fn: _BodyWithDefault[T, In], /) -> Workflow[T, In | None]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Awaitable[T]], /) -> Workflow[T, In]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context], Awaitable[T]], /) -> Workflow[T, None]: ...
 
 
 @overload
-def workflow(fn: Body[T], /) -> Workflow[T]: ...
+def workflow(fn: _BodyWithDefault[T, In], /) -> Workflow[T, In | None]: ...
+@overload
+def workflow(fn: Callable[[Context, In], Awaitable[T]], /) -> Workflow[T, In]: ...
+@overload
+def workflow(fn: Callable[[Context], Awaitable[T]], /) -> Workflow[T, None]: ...
 @overload
 def workflow(
     *,

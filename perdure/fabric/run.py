@@ -153,6 +153,10 @@ class Run(Generic[Output]):
     def __repr__(self) -> str:
         return f"<run {self.id}>"
 
+    def _through(self, services: Services, admission: Admission) -> "Run[Output]":
+        """The same run, as another runtime reaches it."""
+        return Run(services, admission, self.id, self._output, self._by_agent)
+
     async def state(self) -> RunState:
         """The run's status, usage and open requests, as they are now."""
         # The status and the requests are two reads, and must be of one moment. They are if the run has not

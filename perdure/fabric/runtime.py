@@ -10,6 +10,7 @@ from typing_extensions import TypeForm, TypeVar
 
 from perdure.agents import extensions
 from perdure.agents.registry import check_is_registered
+from perdure.fabric import held_open
 from perdure.fabric.commands import (
     bulk,
     control,
@@ -46,7 +47,7 @@ from perdure.fabric.views.stats import Stats
 from perdure.fabric.workers.shutdown import until_told_to_stop
 from perdure.fabric.workers.worker import Worker
 from perdure.kernel.agent.extensions import Health
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.protocol import AgentProtocol, TypedAgent
 from perdure.kernel.agent.starting import Busy, StartOptions
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import ConfigError, InvalidInput, NotAllowed, RunNotFound
@@ -55,7 +56,14 @@ from perdure.kernel.core.options import Duration, checked_name, choice, seconds,
 from perdure.kernel.runtime.records import RequestKind, RequestRecord, Status
 from perdure.kernel.storage.tasks import Task, TaskStore
 
+In = TypeVar("In")
 T = TypeVar("T", default=Any)
+
+
+class ScheduleOptions(StartOptions, total=False):
+    tz: str
+    overlap: Overlap | str
+    catch_up: bool
 
 
 class Runtime:
@@ -110,9 +118,9 @@ class Runtime:
         return Runtime(self._services, self._worker, self._tenant, access)
 
     @overload
-    async def start(
-        self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]
-    ) -> Run[T]: ...
+    async def start(self, agent: TypedAgent[T, In], input: In, **options: Unpack[StartOptions]) -> Run[T]: ...
+    @overload
+    async def start(self, agent: TypedAgent[T, None], **options: Unpack[StartOptions]) -> Run[T]: ...
     @overload
     async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     async def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
@@ -162,7 +170,9 @@ class Runtime:
             self._worker.claim_thread(self._tenant, thread)
 
     @overload
-    async def run(self, agent: AgentProtocol[T], input: Any = None, **options: Unpack[StartOptions]) -> T: ...
+    async def run(self, agent: TypedAgent[T, In], input: In, **options: Unpack[StartOptions]) -> T: ...
+    @overload
+    async def run(self, agent: TypedAgent[T, None], **options: Unpack[StartOptions]) -> T: ...
     @overload
     async def run(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Any: ...
     async def run(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Any:
@@ -418,6 +428,33 @@ class Runtime:
         dead = await dead_letters.find(self._store, self._tenant, position, limit)
         return [UnreadMessage.of(each, self._store.codec) for each in dead]
 
+    @overload
+    async def schedule(
+        self,
+        name: str,
+        agent: TypedAgent[Any, In],
+        input: In,
+        *,
+        cron: str,
+        **options: Unpack[ScheduleOptions],
+    ) -> None: ...
+    @overload
+    async def schedule(
+        self, name: str, agent: TypedAgent[Any, None], *, cron: str, **options: Unpack[ScheduleOptions]
+    ) -> None: ...
+    @overload
+    async def schedule(
+        self,
+        name: str,
+        agent: str,
+        input: Any = None,
+        *,
+        cron: str,
+        tz: str = "UTC",
+        overlap: Overlap | str = "skip",
+        catch_up: bool = False,
+        **options: Unpack[StartOptions],
+    ) -> None: ...
     async def schedule(
         self,
         name: str,
@@ -555,6 +592,10 @@ class Runtime:
                 "serve() needs a worker, and this runtime has none. Connect without worker=False."
             )
         await until_told_to_stop(self._worker.stop)
+
+    async def aclose(self) -> None:
+        """Close a runtime that `await perdure.connect()` gave. Effects in flight finish first."""
+        await held_open.close(self._services)
 
 
 def _names(**names: str | None) -> dict[str, str]:

@@ -59,6 +59,8 @@ class Services:
     """Those of `transaction` tools."""
     artifacts: Artifacts | None = None
     """Set if tools' blobs are kept outside the database."""
+    database: object = None
+    """Equal for the runtimes of one database."""
     deps: Any = None
     on_request: Callable[[Any], Any] | None = None
     recorded: RecordedAnswers | None = None

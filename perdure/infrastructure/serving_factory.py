@@ -1,13 +1,12 @@
 """The one place that turns settings into a wired `Runtime`."""
 
-import asyncio
 import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from perdure.agents import extensions
 from perdure.agents.redaction import Redactor
@@ -15,13 +14,15 @@ from perdure.agents.registry import as_list, check_tools, registered
 from perdure.agents.router import Model, is_model, names_in
 from perdure.agents.slots import SlotPool
 from perdure.agents.threads import TOOL_THREADS
-from perdure.fabric import telling
+from perdure.fabric import held_open, telling
 from perdure.fabric.commands.enqueue import Enqueued
 from perdure.fabric.commands.planner import ThreadPlanner
 from perdure.fabric.commands.settle import Request
 from perdure.fabric.commands.starting import AgentRef
 from perdure.fabric.evaluation import evaluator
 from perdure.fabric.evaluation.report import Report
+from perdure.fabric.held_open import Opening, opens_runtime
+from perdure.fabric.interactive import check_may_block
 from perdure.fabric.limits.quotas import Quotas
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.run import RunState
@@ -53,9 +54,9 @@ from perdure.infrastructure.wiring.encryption import inspected
 from perdure.infrastructure.wiring.host import LazyHost
 from perdure.kernel.agent.extensions import Augment, Middleware
 from perdure.kernel.agent.planning import Planner
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.protocol import AgentProtocol, TypedAgent
 from perdure.kernel.agent.starting import StartOptions
-from perdure.kernel.core.errors import ConfigError, PerdureError, RunPaused
+from perdure.kernel.core.errors import ConfigError, RunPaused
 from perdure.kernel.core.options import Duration, seconds, whole
 from perdure.kernel.llm.client import ForeignModel, LLMClient
 from perdure.kernel.llm.embedding import Embedders
@@ -78,10 +79,12 @@ __all__ = [
     "connect",
     "copy_database",
     "enqueue",
+    "enqueue_under",
     "evaluate",
     "inspected",
     "installed",
     "load",
+    "load_settings",
     "merged",
     "nearest",
     "need",
@@ -95,6 +98,7 @@ __all__ = [
     "second_database_note",
 ]
 
+In = TypeVar("In")
 T = TypeVar("T")
 
 plain = JsonCodec(0).plain
@@ -131,7 +135,7 @@ async def open_store(
         await store.close()
 
 
-@asynccontextmanager
+@opens_runtime
 async def connect(
     url: str | Backend | None = None,
     *,
@@ -150,7 +154,9 @@ async def connect(
     middleware: Iterable[Middleware] = (),
     augments: Iterable[Augment] = (),
 ) -> AsyncIterator[Runtime]:
-    """Open a database, and work on its runs in the background until the block is left.
+    """Open a database, and work on its runs in the background until the `async with` block is left.
+
+    In a notebook, write `rt = await perdure.connect(...)`, and later `await rt.aclose()`.
 
     Args:
         url: A URL, or an open `Backend`. By default `PERDURE_URL`, then `perdure.toml`, then a SQLite file.
@@ -196,6 +202,9 @@ async def connect(
             resolve_model(model)
         observing = await stack.enter_async_context(telemetry.opened(chosen.trace_content))
         backend = backend or await stack.enter_async_context(backends.opened(chosen))
+        database = getattr(backend, "identity", backend)
+        if worker:  # before any augment starts, as the older runtime may have the same ones to stop
+            await held_open.close_replaced(database, registry, is_script=worker == "own")
         files = _runtime_files(backend, chosen)
         backend, folder = await encryption.encrypted(backend, chosen)
         store = await stack.enter_async_context(open_store(backend, chosen, clock, observing))
@@ -227,6 +236,7 @@ async def connect(
             tool_threads=SlotPool(chosen.tool_threads or max(TOOL_THREADS, chosen.concurrency)),
             tool_connections=SlotPool(tool_connections),
             artifacts=artifacts,
+            database=database,
             deps=deps,
             on_request=on_request,
             redactor=redactor,
@@ -278,7 +288,7 @@ class App:
         clock: Clock | None = None,
         settings: Settings | Mapping[str, Any] | None = None,
         **more: Any,
-    ) -> AbstractAsyncContextManager[Runtime]:
+    ) -> Opening[Runtime]:
         """`perdure.connect` with this App's code. Any other keyword is a setting, such as `concurrency`."""
         code = {each.name: getattr(self, each.name) for each in fields(App)}
         if misplaced := sorted(code.keys() & more.keys()):
@@ -437,6 +447,26 @@ def _model_resolver(stack: AsyncExitStack) -> Callable[[str | ForeignModel], LLM
     return resolve_once
 
 
+@overload
+def run(
+    agent: TypedAgent[T, In],
+    input: In,
+    url: str | None = None,
+    *,
+    agents: Iterable[AgentProtocol[Any]] = (),
+    deps: Any = None,
+    **options: Unpack[StartOptions],
+) -> T: ...
+@overload
+def run(
+    agent: TypedAgent[T, None],
+    input: None = None,
+    url: str | None = None,
+    *,
+    agents: Iterable[AgentProtocol[Any]] = (),
+    deps: Any = None,
+    **options: Unpack[StartOptions],
+) -> T: ...
 def run(
     agent: AgentProtocol[T],
     input: Any = None,
@@ -446,7 +476,7 @@ def run(
     deps: Any = None,
     **options: Unpack[StartOptions],
 ) -> T:
-    """Run an agent to its end, from a script. Raises `RunPaused` if a person is needed.
+    """Run an agent to its end, from a script or a notebook. Raises `RunPaused` if a person is needed.
 
     `agents` are those that a workflow calls. Ctrl-C cancels the run, and then raises `KeyboardInterrupt`.
     """
@@ -473,17 +503,39 @@ def run(
         news = "needs a person" if state.requests else "is held up"
         raise RunPaused(f"{behind}Run {state.id} {news}: {needs}. {again}", state.id, state.requests)
 
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        raise PerdureError(
-            "perdure.run blocks, so it cannot be used in async code. Use `async with perdure.connect()`."
-        )
+    check_may_block("perdure.run")
     return script.execute(main())
 
 
+@overload
+def enqueue(
+    connection: Any,
+    agent: TypedAgent[Any, In],
+    input: In,
+    *,
+    tenant: str = "default",
+    require_transaction: bool = True,
+    **options: Unpack[StartOptions],
+) -> Any: ...
+@overload
+def enqueue(
+    connection: Any,
+    agent: TypedAgent[Any, None],
+    *,
+    tenant: str = "default",
+    require_transaction: bool = True,
+    **options: Unpack[StartOptions],
+) -> Any: ...
+@overload
+def enqueue(
+    connection: Any,
+    agent: str,
+    input: Any = None,
+    *,
+    tenant: str = "default",
+    require_transaction: bool = True,
+    **options: Unpack[StartOptions],
+) -> Any: ...
 def enqueue(
     connection: Any,
     agent: AgentRef,
@@ -501,9 +553,22 @@ def enqueue(
         connection: A connection of psycopg, asyncpg or Django, or a Session or Connection of SQLAlchemy.
         require_transaction: With False, a connection in no transaction starts the run at once.
     """
+    chosen = load_settings(has_database=True)
+    return enqueue_under(chosen, connection, tenant, agent, input, require_transaction, options)
+
+
+def enqueue_under(
+    chosen: Settings,
+    connection: Any,
+    tenant: str,
+    agent: AgentRef,
+    input: Any,
+    require_transaction: bool,
+    options: StartOptions,
+) -> Any:
+    """`enqueue`, with the keys and limits of these settings."""
     from perdure.infrastructure.postgres import enqueue as driver
 
-    chosen = load_settings(has_database=True)
     codec = JsonCodec(chosen.max_value_bytes)
     new = Enqueued(
         codec, _chain(chosen), SystemClock().now(), tenant, agent, input, telemetry.current(), **options

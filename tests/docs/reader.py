@@ -64,6 +64,13 @@ class Reader:
             self.unread.remove(block)
         self.printed += capture.readouterr().out
 
+    def save(self):
+        """Only save the blocks that are left, for other processes to run."""
+        for block in self.unread:
+            name = re.match(r"# (\w+\.py)\n", block.text)[1]
+            Path(name).write_text(block.text)
+        self.unread = []
+
     def _execute(self, text, line):
         if named := re.match(r"# (\w+)\.py\n", text):
             Path(f"{named[1]}.py").write_text(text)

@@ -20,6 +20,7 @@ import perdure.serving
 from perdure.infrastructure.providers.resolve import PROVIDERS
 from perdure.kernel import BlobStore
 from perdure.testing import ScriptedModel, call, crash_test, override
+from tests.docs import web_servers
 from tests.docs.manual import PAGES, blocks
 from tests.docs.reader import Reader
 from tests.support.bot_api import TOKEN, BotAPI
@@ -46,6 +47,8 @@ PRINTS = {
     "workflows": ["Ode to rain\nOde to tea\n2\n"],
 }
 SCENES = {}
+IN_A_KERNEL = {"notebooks"}
+"""tests/client/test_notebook.py runs these."""
 
 
 class StandIn(ScriptedModel):
@@ -64,7 +67,9 @@ def scene(function):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.stem not in IN_A_KERNEL],
+    ids=lambda page: page.stem,
 )
 @pytest.mark.slow
 def test_examples(page, request, monkeypatch, capsys, cached_bytecode):
@@ -154,6 +159,13 @@ def serve_two_tenants(page):
             assert told == ["Tell role:manager of acme", "Tell role:manager of globex"]
             assert worker.stdout.read() == "acme pays 9000 cents to customer\n"
     assert worker.returncode == 0
+
+
+@scene
+def django(page):
+    page.save()
+    web_servers.serve_flask(page)
+    web_servers.serve_django(page)
 
 
 @scene

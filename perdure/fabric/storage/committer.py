@@ -28,7 +28,10 @@ SMALL_BATCH = 16
 WRITE_BEHIND = 0.002
 """How long an event that nobody waits for is held, to share a commit with the next."""
 
-_CLOSED = "This runtime is closed. Use it inside its `async with perdure.connect(...)`."
+_CLOSED = (
+    "This runtime is closed. Use it inside its `async with perdure.connect(...)`. "
+    "After connecting again, get each run from the new runtime, with rt.get(id)."
+)
 
 
 class Writer(Protocol):
@@ -88,6 +91,10 @@ class Committer:
         """Told of the last commit in each transaction that has added events."""
         self.on_notices: Callable[[Sequence[Notice]], None] | None = None
         """Told of the notices of each commit that has applied."""
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
 
     def check_open(self) -> None:
         if self._closed:

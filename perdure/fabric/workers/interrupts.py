@@ -22,6 +22,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+from perdure.fabric.interactive import is_interactive, without_running_loop
 from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.kernel.core.commands import command
 from perdure.kernel.core.errors import PerdureError
@@ -68,12 +69,14 @@ class InterruptibleScript:
         """The script's loop, until it begins to close."""
         # A handler that the application has set stays in charge.
         is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        self._signals = SignalReceiver([signal.SIGINT] if is_default else [], self._on_ctrl_c)
+        # A notebook's does not: it needs the notebook's event loop, which stands still meanwhile.
+        takes_over = is_default or is_interactive()
+        self._signals = SignalReceiver([signal.SIGINT] if takes_over else [], self._on_ctrl_c)
 
     def execute(self, main: Coroutine[Any, Any, T]) -> T:
         """Give the result of `main`, which calls `follow`, or raise `KeyboardInterrupt`."""
         try:
-            with suppress(_Interrupted), asyncio.Runner() as runner, self._signals:
+            with suppress(_Interrupted), without_running_loop(), asyncio.Runner() as runner, self._signals:
                 self._loop = runner.get_loop()
                 try:
                     result = runner.run(self._run_main(main))

@@ -36,6 +36,7 @@ class RedisBackend:
     """An async context manager round an open backend. `identity` names that backend's database."""
 
     def __init__(self, cold: Backend, url: str, identity: str) -> None:
+        self.identity = identity
         self._url = server_url.parse(url, "Redis")
         if "sentinel" in self._url.parts.scheme:
             raise ConfigError(_NO_SENTINEL)

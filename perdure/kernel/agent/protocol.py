@@ -33,6 +33,8 @@ from perdure.kernel.core.usage import Usage
 from perdure.kernel.tools.tool import ToolContext
 
 Output = TypeVar("Output", covariant=True)
+Input = TypeVar("Input", contravariant=True)
+In = TypeVar("In")
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -78,6 +80,15 @@ class AgentProtocol(Protocol[Output]):
         """The run's body. It is replayed, so it must do everything through `ctx`."""
 
 
+class TypedAgent(AgentProtocol[Output], Protocol[Output, Input]):
+    """An agent with the type of its input, which type checkers compare with the input that it is given.
+
+    Every agent is one. An `Agent` takes `Any`, and a workflow that may be given no input also takes None.
+    """
+
+    async def run(self, ctx: "Context", input: Input) -> Output: ...
+
+
 class Child(Protocol[Output]):
     """A run that a workflow has started."""
 
@@ -107,9 +118,9 @@ class Context(Protocol):
     def metadata(self) -> Mapping[str, Any]: ...
 
     @overload
-    def call(
-        self, agent: AgentProtocol[T], /, input: Any = None, **options: Unpack[StartOptions]
-    ) -> Later[T]: ...
+    def call(self, agent: TypedAgent[T, In], /, input: In, **options: Unpack[StartOptions]) -> Later[T]: ...
+    @overload
+    def call(self, agent: TypedAgent[T, None], /, **options: Unpack[StartOptions]) -> Later[T]: ...
     @overload
     def call(self, agent: str, /, input: Any = None, **options: Unpack[StartOptions]) -> Later[Any]: ...
     @overload
@@ -120,24 +131,29 @@ class Context(Protocol):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Later[T]: ...
+    # For sync tools. A plain T would fit async ones too, and mypy would then give Any for each that has an
+    # Any in its signature, as a bare `ToolContext` does.
     @overload
     def call(
-        self, tool: Callable[Concatenate[ToolContext[Any], P], T], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        tool: Callable[Concatenate[ToolContext[Any], P], Awaitable[T] | T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> Later[T]: ...
     @overload
     def call(self, tool: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]: ...
     @overload
-    def call(self, tool: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]:
+    def call(self, tool: Callable[P, Awaitable[T] | T], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]:
         """Run a tool, which may raise `ToolFailed`, or a child, which may raise `RunFailed`."""
 
     @overload
     def start(
-        self,
-        agent: AgentProtocol[T],
-        input: Any = None,
-        *,
-        detach: bool = False,
-        **options: Unpack[StartOptions],
+        self, agent: TypedAgent[T, In], input: In, *, detach: bool = False, **options: Unpack[StartOptions]
+    ) -> Later[Child[T]]: ...
+    @overload
+    def start(
+        self, agent: TypedAgent[T, None], *, detach: bool = False, **options: Unpack[StartOptions]
     ) -> Later[Child[T]]: ...
     @overload
     def start(

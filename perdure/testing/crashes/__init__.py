@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from perdure.agents.values import resolved
 from perdure.fabric.commands.settle import Request
-from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.agent.protocol import AgentProtocol, TypedAgent
 from perdure.kernel.agent.starting import StartOptions
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.options import choice
@@ -20,6 +20,8 @@ from perdure.testing.crashes.person import SimulatedPerson
 from perdure.testing.crashes.trial import Case, Failure, Trial
 
 __tracebackhide__ = True
+
+In = TypeVar("In")
 
 MAX_POINTS = 2000
 """The most points of a run. Each costs a whole run, so the time grows with the square of their number."""
@@ -45,6 +47,39 @@ class TrialOutcome:
     raised: bool = False
 
 
+class _Options(StartOptions, total=False):
+    setup: Callable[[], Any] | None
+    agents: Iterable[AgentProtocol[Any]]
+    approve: bool | Callable[[Request], Any] | None
+    answer: Any
+    resolve: str | tuple[str, Any] | Callable[[Request], Any] | None
+    signals: Mapping[str, Any] | None
+    status: Status | str
+
+
+@overload
+def crash_test(
+    agent: TypedAgent[Any, In],
+    input: In,
+    *,
+    check: Callable[[TrialOutcome], Any],
+    **options: Unpack[_Options],
+) -> Points: ...
+@overload
+def crash_test(
+    agent: TypedAgent[Any, None],
+    input: None = None,
+    *,
+    check: Callable[[TrialOutcome], Any],
+    setup: Callable[[], Any] | None = None,
+    agents: Iterable[AgentProtocol[Any]] = (),
+    approve: bool | Callable[[Request], Any] | None = True,
+    answer: Any = None,
+    resolve: str | tuple[str, Any] | Callable[[Request], Any] | None = None,
+    signals: Mapping[str, Any] | None = None,
+    status: Status | str = "completed",
+    **options: Unpack[StartOptions],
+) -> Points: ...
 def crash_test(
     agent: AgentProtocol[Any],
     input: Any = None,

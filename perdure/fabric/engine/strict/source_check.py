@@ -29,6 +29,7 @@ from perdure.fabric.engine.strict.source_nodes import (
     uses_of_fields,
 )
 from perdure.fabric.engine.strict.unrepeatable import Unrepeatable, default_factories, unrepeatable
+from perdure.fabric.interactive import is_interactive
 
 MAX_DEPTH = 40
 """How many calls deep the search goes, which keeps it well inside Python's recursion limit."""
@@ -81,9 +82,15 @@ class Instance:
     """The positions and names of its constructor's arguments. None stands for `*` or `**`."""
 
 
-@lru_cache(maxsize=1024)  # more workflows than an application has
 def first_unrepeatable_call(body: Callable[..., Any], home: str) -> str | None:
     """The message for the first such call, if there is one."""
+    if is_interactive():  # any cell may have redefined a function that the body calls
+        _searched.cache_clear()
+    return _searched(body, home)
+
+
+@lru_cache(maxsize=1024)  # more workflows than an application has
+def _searched(body: Callable[..., Any], home: str) -> str | None:
     return next(_Search(home).follow(body, Arguments(), 0), None)
 
 
