@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from perdure.fabric.commands import finding, schedules
+from perdure.fabric.commands import finding, replies, schedules
 from perdure.fabric.commands.bulk import MAX_BATCH, MAX_RATE, MIN_RATE, RATE, Batch, BatchOptions
 from perdure.fabric.commands.entitlement import is_addressee, objection
 from perdure.fabric.commands.filters import RunFilters, checked
@@ -99,6 +99,7 @@ __all__ = [
     "pauses_in_force",
     "prefix_of",
     "record_run",
+    "replies",
     "requests_from",
     "required_policies",
     "schedules",

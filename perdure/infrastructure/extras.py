@@ -25,6 +25,7 @@ EXTRAS = {
     "pdf": "pypdf",
     "vectors": "numpy",
     "server": "fastapi",
+    "a2a": "a2a",
     "agui": "ag_ui",
     "telegram": "telegram",
 }

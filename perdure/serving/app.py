@@ -11,6 +11,7 @@ from starlette.routing import WebSocketRoute
 from perdure.fabric.internals import RuntimeInternals
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import ConfigError, PerdureError
+from perdure.serving.a2a import route as a2a
 from perdure.serving.agui import route as agui
 from perdure.serving.channels.protocol import Channel
 from perdure.serving.console import console_routes
@@ -87,6 +88,7 @@ def _app(
         mcp_route(origins),
         WebSocketRoute(f"{PREFIX}/rpc", partial(serve_socket, verifier, streams)),
     ]
+    app.include_router(a2a.router)
     app.include_router(agui.router)
     app.router.routes += console_routes()
     app.include_router(metrics.router)

@@ -48,7 +48,10 @@ def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = No
 
 
 def failure(error: Exception) -> Response:
-    status, problem = described(error)
+    return problem_response(*described(error))
+
+
+def problem_response(status: int, problem: Mapping[str, Any]) -> Response:
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
     if "retry_after" in problem:
         headers["retry-after"] = str(math.ceil(problem["retry_after"]))

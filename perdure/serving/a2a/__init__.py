@@ -1,0 +1,1 @@
+"""A2A, the protocol between agents: the served agents, for other agents to call."""
