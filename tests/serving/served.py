@@ -92,3 +92,9 @@ async def ask(socket, method, /, **params):
     while "id" not in (message := json.loads(await socket.recv())):
         pass
     return message
+
+
+async def over_a2a(client, agent, method, params, version="1.0"):
+    body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    headers = client.headers | {"a2a-version": version}
+    return await client.site.http.post(f"/a2a/{agent}", json=body, headers=headers)

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from websockets.exceptions import ConnectionClosed
 
 import perdure
@@ -12,7 +13,7 @@ from perdure.serving.gateway.table import METHODS, STREAM
 from perdure.serving.mcp.tools import CANCEL, LIST, WAIT
 from tests.serving import bank
 from tests.serving import mcp_client as mcp
-from tests.serving.served import Client, ask, served
+from tests.serving.served import Client, ask, over_a2a, served
 from tests.support.waiting import eventually, logged, reaches
 
 
@@ -171,6 +172,39 @@ async def test_nothing_over_mcp_lets_a_stranger_see_or_change_anything(rt, site)
         await mcp.post(stranger, "tools/call", name="booker", arguments={"input": "Hi", "thread": "t"})
     assert (await logged(run), await run.unread()) == (before, [])
     assert len({(each.tenant, each.thread) for each in await rt.runs()}) == 3
+
+
+@pytest.mark.parametrize("prefix", ["", "@alice~"])
+async def test_no_method_of_a2a_lets_a_stranger_see_or_change_anything(rt, site, prefix):
+    alice = await site.client("alice")
+    await paused(alice, "asker")
+    task = {"id": prefix + "asker"}
+    config = {"taskId": task["id"], "id": "c", "url": site.url}
+    answer = {"message": {"messageId": "m", "taskId": task["id"], "role": "ROLE_USER", "parts": [{"text": "A"}]}}
+    not_found, no_push, unsupported = -32001, -32003, -32004
+    table = {
+        **dict.fromkeys(["SendMessage", "SendStreamingMessage"], (answer, not_found)),
+        **dict.fromkeys(["GetTask", "CancelTask", "SubscribeToTask"], (task, not_found)),
+        "ListTasks": ({"contextId": prefix + "t", "includeArtifacts": True}, None),
+        **{name: (config, no_push) for name in JsonRpcDispatcher.METHOD_TO_MODEL if "Push" in name},
+        "GetExtendedAgentCard": ({}, unsupported),
+    }
+    assert set(table) == set(JsonRpcDispatcher.METHOD_TO_MODEL)
+    run = await rt.get("@alice~asker")
+    before = await logged(run), await run.unread(), await rt.requests()
+    strangers = [await site.client("bob"), await site.client("alice", "owner", "other")]
+    nobodies = [Client(site, token) for token in (None, "wrong", alice.token[:-1] + "x")]
+    for nobody in nobodies:
+        card = await site.http.get("/a2a/asker/.well-known/agent-card.json", headers=nobody.headers)
+        assert card.status_code == 401
+    for method, (params, code) in table.items():
+        for nobody in nobodies:
+            assert (await over_a2a(nobody, "asker", method, params)).status_code == 401, method
+        for stranger in strangers:
+            reply = (await over_a2a(stranger, "asker", method, params)).json()
+            assert reply["error"]["code"] == code if code else reply["result"]["tasks"] == [], (method, reply)
+    assert (await logged(run), await run.unread(), await rt.requests()) == before
+    assert "Which?" in (await over_a2a(alice, "asker", "GetTask", {"id": "asker"})).text
 
 
 async def test_only_an_owner_reads_a_prompt_and_pauses(site):
