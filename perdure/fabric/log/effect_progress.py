@@ -111,6 +111,7 @@ class EffectProgress:
 
     def _tool_started(self, data: events.ToolStarted) -> None:
         self._end_rounds()
+        self.pending = data.get("pending", self.pending)
         self.tool = data["tool"]
         self.arguments = data["arguments"]
         self.attempt = data["attempt"]
@@ -145,6 +146,8 @@ class EffectProgress:
             self._end_rounds()
         elif "pending" in data:
             self.pending = data["pending"]
+        elif self.pending and "begun" in data:
+            self.pending = {**self.pending, "begun": data["begun"]}
         elif "held_since" in data:
             self.held = data
         elif "limit" in data:

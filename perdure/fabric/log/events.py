@@ -475,6 +475,8 @@ class ToolStarted(OfEffect, Judged):
     worker: NotRequired[str | None]
     defaults: NotRequired[list[str]]
     """The arguments that were not given, but generated."""
+    pending: NotRequired["PendingCall"]
+    """What a tool that has a `first_state` is given if this attempt is interrupted."""
 
 
 class PendingCall(TypedDict):
@@ -483,6 +485,9 @@ class PendingCall(TypedDict):
     state: Data
     under_way: bool
     since: float
+    acts: NotRequired[bool]
+    begun: NotRequired[bool]
+    """The next round acts, and has been begun."""
     worker: NotRequired[str | None]
     """The worker that has the connection which the next round needs."""
     answer: NotRequired[Any]
@@ -611,6 +616,8 @@ class TimerStarted(OfEffect):
     place: NotRequired[Place]
     pending: NotRequired[PendingCall]
     """The timer waits for the next round of a call. Later pauses are not recorded."""
+    begun: NotRequired[bool]
+    """The wait is over, and a round that acts begins. False takes that back."""
 
 
 class SignalAwaited(OfEffect):

@@ -6,6 +6,10 @@ runtime records that and parks the run. Later, perhaps on another worker, it inv
 same arguments and with `ctx.resumed`. Each invocation is a *round* of the call.
 
 A tool may also have a method `cancel(ctx)`. It is called once, if the run gives up a call that is under way.
+
+A tool that can find out for itself what an interrupted first round did has a method `first_state()`. What
+that gives is logged with each attempt's intent, and is the state of its first round. From then on the call
+counts as under way, so a crash leads to another round, which is told that it was `interrupted`.
 """
 
 from collections.abc import Callable, Mapping
@@ -45,6 +49,8 @@ class Pending(BaseException):
     """The next round comes with the answer. Without a question it comes after a pause, which grows."""
     pause: float = 1
     """The least pause, in seconds."""
+    acts: bool = False
+    """The next round sends something, so the log must first say that it begins. One with an answer always does."""
     same_worker: bool = False
     """The next round needs a connection of this process. Others leave the run to it while it lives."""
 
@@ -57,3 +63,5 @@ class Resumed:
     under_way: bool = False
     answered: bool = False
     answer: Any = None
+    interrupted: bool = False
+    """This round acts, and has been begun before. What it sent then may have arrived."""

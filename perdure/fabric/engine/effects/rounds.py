@@ -18,6 +18,7 @@ from perdure.fabric.engine.wait_queue import Wait
 from perdure.fabric.log import requests
 from perdure.fabric.log.decisions import WITHDRAWN, decide
 from perdure.fabric.log.events import TIMER_STARTED, PendingCall
+from perdure.fabric.storage.store import Data
 from perdure.kernel.core.identity import OWNER
 from perdure.kernel.runtime.records import RequestKind
 from perdure.kernel.tools.pending import Ask, Pending, Resumed
@@ -44,7 +45,26 @@ class Rounds:
         if pending is None:
             return None
         answer = self._log.store.codec.plain(pending.get("answer"))
-        return Resumed(deepcopy(pending["state"]), pending["under_way"], "answer" in pending, answer)
+        state = deepcopy(pending["state"])
+        return Resumed(state, pending["under_way"], "answer" in pending, answer, pending.get("begun", False))
+
+    @property
+    def next_acts(self) -> bool:
+        """Whether the next round may change something outside. Any other only looks."""
+        pending = self._call.progress.pending
+        return pending is not None and ("answer" in pending or pending.get("acts", False))
+
+    def first(self, state: Data) -> PendingCall:
+        """What the intent of a tool with a `first_state` holds."""
+        return {"state": state, "under_way": True, "since": self._call.now(), "acts": True, "begun": True}
+
+    def record_begun(self, begun: bool) -> bool:
+        """Log that a round which acts begins, or that it did not after all."""
+        why = "the call goes on" if begun else "the call was stopped before it went on"
+        self._log.record(
+            TIMER_STARTED({"key": self._call.key, "until": self._call.now(), "reason": why, "begun": begun})
+        )
+        return True
 
     async def wait(self) -> None:
         """Return when the next round is due."""
@@ -62,6 +82,8 @@ class Rounds:
         before = self._call.progress.pending
         now = self._call.now()
         pending: PendingCall = {"state": raised.state, "under_way": under_way, "since": now}
+        if raised.acts:
+            pending["acts"] = True
         if raised.same_worker:
             pending["worker"] = self._log.run.worker
         if raised.ask:

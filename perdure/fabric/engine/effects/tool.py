@@ -134,6 +134,8 @@ class ToolCall(Call[Tool]):
         ):
             return await self._go_on_as(made)
         resumed = self._rounds.resumed if progress.pending else None
+        if first_state := getattr(tool, "first_state", None):
+            resumed = Resumed(first_state())
         attempt = await self._attempt(
             tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1, resumed
         )
@@ -220,6 +222,8 @@ class ToolCall(Call[Tool]):
             intent["worker"] = log.run.worker if self.scope.services.shows_presence else None
         if len(intent["arguments"]) > len(self._asked) and not self.progress.edited:
             intent["defaults"] = [name for name in intent["arguments"] if name not in self._asked]
+        if attempt.ctx.resumed and hasattr(tool, "first_state"):
+            intent["pending"] = self._rounds.first(attempt.ctx.resumed.state)
         before = log.end
         log.record(events.TOOL_STARTED(intent))
         progress = self.progress
@@ -263,8 +267,9 @@ class ToolCall(Call[Tool]):
 
     async def _run_tool(self, attempt: Attempt, tool: Tool) -> Outcome | Unknown:
         progress = self.progress
-        self._began = None if progress.is_under_way else time.perf_counter()
-        tracer = None if progress.is_under_way else self.scope.tracer  # an attempt has one span
+        is_later_round = attempt.ctx.resumed is not None and attempt.ctx.resumed.under_way
+        self._began = None if is_later_round else time.perf_counter()
+        tracer = None if is_later_round else self.scope.tracer  # an attempt has one span
         self._searches = []
         SEARCHES.set(self._searches)
         call = attempt.invoke(may_retry=progress.failures < tool.rules.retries)
@@ -304,13 +309,16 @@ class ToolCall(Call[Tool]):
         resumed = self._rounds.resumed
         key = idempotency_key(self.log, progress)
         attempt = await self._attempt(tool, self._arguments, key, progress.attempt, resumed)
-        gives_answer = resumed is not None and resumed.answered  # any other round only looks
-        return Action(
-            partial(self._invoke, attempt, tool),
-            not_started=self.yield_to_cancel,
-            needs_barrier=gives_answer,
-            uninterruptible=gives_answer and tool.rules.effect is ONCE,
-        )
+        invoke = partial(self._invoke, attempt, tool)
+        if not self._rounds.next_acts:
+            return Action(invoke, needs_barrier=False)
+
+        def not_started() -> None:
+            self._rounds.record_begun(resumed is not None and resumed.interrupted)
+            self.yield_to_cancel()
+
+        begin = partial(self._rounds.record_begun, True)
+        return Action(invoke, begin, not_started, uninterruptible=tool.rules.effect is ONCE)
 
     def on_close(self) -> None:
         progress = self.progress
