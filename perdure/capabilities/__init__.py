@@ -1,5 +1,6 @@
 """Augments that give an agent memory, knowledge, files, a shell and more."""
 
+from perdure.capabilities.a2a.augment import A2A
 from perdure.capabilities.chains import Chains
 from perdure.capabilities.cron import Cron
 from perdure.capabilities.files.augment import Files
@@ -12,6 +13,7 @@ from perdure.capabilities.skills import Skills
 from perdure.capabilities.tasks import Tasks
 
 __all__ = [
+    "A2A",
     "MCP",
     "Chains",
     "Cron",

@@ -86,7 +86,7 @@ def _value(parts: list[Json], schema: Json | None) -> Any:
         return text if takes_text else _parsed(text)
     is_attachment = isinstance(values[0], Image | File)
     if len(values) == 1 and not (takes_text and is_attachment):
-        return plain(values[0])
+        return plain(values[0]) if is_attachment else values[0]
     if not takes_text and not all(isinstance(each, str | Image | File) for each in values):
         raise InvalidInput("It takes one value, and would lose the rest. Send the data part by itself.")
     return [

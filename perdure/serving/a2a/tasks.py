@@ -65,7 +65,8 @@ def questions(run: Json, caller: Caller) -> list[Json]:
     An owner may settle any request, and a role may stand for a person's sign-off. Neither makes a question
     the client's.
     """
-    addresses = (caller.id, None) if caller.trust is Trust.OWNER else (caller.id,)
+    is_owners_own = caller.trust is Trust.OWNER and run["caller"] == caller.id
+    addresses = (caller.id, None) if is_owners_own else (caller.id,)
     return [
         each for each in run["requests"] if each["kind"] == RequestKind.QUESTION and each["to"] in addresses
     ]
