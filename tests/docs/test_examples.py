@@ -29,6 +29,7 @@ from tests.support.services import new_database
 from tests.support.waiting import eventually
 
 PRINTS = {
+    "a2a": ["A2A shipper asks: To which city?", "It is on its way."],
     "admission": ["Hello.\n", "caller_per_minute"],
     "agents": ["It is 5.\nBilling here.\n"],
     "audit": ["True"],

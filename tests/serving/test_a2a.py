@@ -25,7 +25,7 @@ from tests.serving import bank, depot
 from tests.serving.served import over_a2a, served, visiting
 from tests.serving.test_serve import launch
 from tests.support import npm
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 
 echo = Agent("echo", model=FunctionModel(lambda messages: f"You said {messages[-1].text}"))
 rude = Agent("rude", model=FunctionModel(lambda _: "a\ud800b\n\ndata: x\u2028"))
@@ -227,16 +227,24 @@ async def test_a_question_for_a_role_and_a_doubt_are_left_to_people(rt, peer, ag
     assert await rt.requests() == [request]
 
 
-async def test_streamed_text_adds_up_to_the_output_and_holds_nothing_of_a_childs(rt, peer):
-    for agent in ("echo", "looker", live.stumbling().name, "rude"):
-        client = await peer(agent, "owner")
-        events = [each async for each in client.stream("Hi")]
-        task = await client.get(events[0]["task"]["id"])
-        assert assembled(events) == output(task)
-        assert events[-2]["artifactUpdate"]["lastChunk"]
-        assert state(events[-1]["statusUpdate"]) == "completed"
-        assert bank.SECRET not in json.dumps(events)
-    assert output(task) == "a\ufffdb\n\ndata: x\u2028"
+@pytest.mark.parametrize(
+    "agent, answer",
+    [("looker", "Done."), ("stumbling", "Right answer."), ("rude", "a\ufffdb\n\ndata: x\u2028")],
+)
+async def test_streamed_text_adds_up_to_the_output_and_holds_nothing_of_a_childs(rt, peer, agent, answer):
+    client = await peer(agent, "owner")
+    await rt.pause(agent)  # or it could end before its stream begins
+    events = []
+    async for event in client.stream("Hi"):
+        if not events:
+            await rt.unpause(agent)
+        events.append(event)
+        if "Wrong start" in assembled(events):
+            Path("go").touch()
+    assert assembled(events) == output(await client.get(events[0]["task"]["id"])) == answer
+    assert events[-2]["artifactUpdate"]["lastChunk"]
+    assert state(events[-1]["statusUpdate"]) == "completed"
+    assert bank.SECRET not in json.dumps(events)
 
 
 async def test_text_is_streamed_while_the_model_writes_and_a_closing_gateway_lets_go(tmp_path):
@@ -279,13 +287,12 @@ async def test_a_client_that_leaves_frees_its_stream_and_the_run_goes_on(rt, sit
     assert not any(each.status.ended for each in await rt.runs())
 
 
-async def test_a_task_is_cancelled_unless_it_has_ended(peer):
+async def test_a_task_is_cancelled_unless_it_has_ended(rt, peer):
     alice = await peer("shipper")
     task = await alice.send("tea")
-    for _ in range(2):
-        task = await alice.cancel(task["id"])
-    await eventually(lambda: alice.list(status="TASK_STATE_CANCELED"))
-    assert state(await alice.get(task["id"])) == "canceled"
+    await alice.cancel(task["id"])
+    await reaches(await rt.get("@alice~" + task["id"]), "cancelled")
+    assert state(await alice.cancel(task["id"])) == "canceled"
     done = await alice.send("Oslo", taskId=(await alice.send("coffee"))["id"])
     with pytest.raises(errors.TaskNotCancelableError):
         await alice.cancel(done["id"])

@@ -30,7 +30,7 @@ class Proxy:
         self._target_url = url
         self._target = parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
         self._links = set()
-        self._marker, self._times = b"", 0
+        self._marker, self._times, self._holds = b"", 0, False
         self._flowing, self._closing = asyncio.Event(), asyncio.Event()
         self._flowing.set()
         self.cuts = 0
@@ -71,7 +71,15 @@ class Proxy:
         """
 
         def arm():
-            self._marker, self._times = marker, times
+            self._marker, self._times, self._holds = marker, times, False
+
+        self._call(arm)
+
+    def hold_after(self, marker):
+        """As `cut_after`, but the connection stays open, and its client waits for a reply that never comes."""
+
+        def arm():
+            self._marker, self._times, self._holds = marker, 1, True
 
         self._call(arm)
 
@@ -129,6 +137,8 @@ class Proxy:
         client = link.writers[0]
         with suppress(OSError):
             while data := await self._read(server):
+                if link.doomed and self._holds:
+                    continue
                 if link.doomed:
                     self.cuts += 1
                     break
