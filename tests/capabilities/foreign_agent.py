@@ -38,7 +38,9 @@ class Foreign(AgentExecutor):
         if text == "ask":
             return await task.requires_input(task.new_agent_message([types.Part(text="Which city?")]))
         if text == "fail":
-            return await task.failed(task.new_agent_message([types.Part(text=f"No van for {min(self.tokens)}")]))
+            return await task.failed(
+                task.new_agent_message([types.Part(text=f"No van for {min(self.tokens)}")])
+            )
         if text == "slow":
             await task.start_work()
             await self.go_on.wait()
@@ -48,7 +50,7 @@ class Foreign(AgentExecutor):
             "token": [types.Part(text=f"It is {min(self.tokens)}")],
         }
         await task.add_artifact(parts.get(text, [types.Part(text="Di"), types.Part(text=f"d {text}")]))
-        await task.complete()
+        return await task.complete()
 
     async def cancel(self, context, queue):
         self.cancelled.append(context.task_id)

@@ -95,7 +95,9 @@ async def test_its_question_goes_to_the_runs_caller(binding, version):
         assert foreign.heard == ["ask", "Oslo"]
 
 
-async def test_a_long_task_parks_the_run_and_another_worker_follows_it_through_an_outage(foreign, tmp_path, clock):
+async def test_a_long_task_parks_the_run_and_another_worker_follows_it_through_an_outage(
+    foreign, tmp_path, clock
+):
     def connect():
         agents = [relay_to(A2A(foreign.url))]
         return perdure.connect(f"sqlite:///{tmp_path}/db", agents=agents, clock=clock)
@@ -296,7 +298,7 @@ async def test_two_deployments_are_killed_in_a_call_and_the_payment_is_made_once
     theirs = {"url": f"sqlite:///{tmp_path}/theirs.db", "token": "the-depots-token"}
     ours = {"url": f"sqlite:///{tmp_path}/ours.db"}
     Path("hang").touch()
-    async with perdure.connect(**ours, settings={"poll": 0.05}) as rt, AsyncExitStack() as stack:
+    async with perdure.connect(**ours, worker=False, settings={"poll": 0.05}) as rt, AsyncExitStack() as stack:
         # Both die while the depot is inside its payment, and the buyer has not heard that there is a task.
         async with deployment(theirs) as url:
             proxy = stack.enter_context(Proxy(str(url)))

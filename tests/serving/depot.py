@@ -1,4 +1,4 @@
-"""Agents that other agents call over A2A. Each effect is a line of the file `ledger`, in the current folder."""
+"""Agents that are called over A2A. Each effect is a line of the file `ledger`, in the current folder."""
 
 import asyncio
 from pathlib import Path

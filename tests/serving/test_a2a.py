@@ -130,7 +130,9 @@ async def test_a_card_says_what_to_send_and_where_also_under_a_mount(rt):
         alice = await site.client("alice")
 
         async def card(agent):
-            return await site.http.get(f"/inner/a2a/{agent}/.well-known/agent-card.json", headers=alice.headers)
+            return await site.http.get(
+                f"/inner/a2a/{agent}/.well-known/agent-card.json", headers=alice.headers
+            )
 
         shipper = ParseDict((await card("shipper")).json(), types.AgentCard())
         assert (shipper.name, shipper.description) == ("shipper", "Ships an item.")
@@ -312,7 +314,11 @@ async def test_data_and_files_arrive_whole_or_are_refused(peer):
     assert output(await counter.send(json.dumps(order))) == order
     huge = {"item": "tea", "count": 2**53 + 1}
     assert json.loads(output(await counter.send(json.dumps(huge)))) == huge
-    for parts, why in [([{"data": huge}], "exactly"), (["Quick", {"data": order}], "one value"), (["Hi"], "input")]:
+    for parts, why in [
+        ([{"data": huge}], "exactly"),
+        (["Quick", {"data": order}], "one value"),
+        (["Hi"], "input"),
+    ]:
         with pytest.raises(errors.InvalidParamsError, match=why):
             await counter.send(*parts)
     file = {"raw": "AP8=", "mediaType": "application/pdf", "filename": "a.pdf"}
@@ -350,7 +356,9 @@ async def test_bad_requests_get_the_protocols_errors(site):
         ("ListTasks", {"pageToken": "?"}, "1.0", -32602),
         ("GetExtendedAgentCard", {}, "1.0", -32004),
     ]:
-        assert (await over_a2a(alice, "echo", method, params, version)).json()["error"]["code"] == code, params
+        assert (await over_a2a(alice, "echo", method, params, version)).json()["error"]["code"] == code, (
+            params
+        )
     for body in (b"{", b'"\\ud800"', b"1e999", b"[" * 1000):
         response = await site.http.post("/a2a/echo", content=body, headers=alice.headers)
         assert response.json()["error"]["code"] == -32700
@@ -362,7 +370,9 @@ async def test_the_limits_of_the_transport_apply_but_never_to_a_second_copy():
     async with perdure.connect("memory://", agents=[echo], settings=settings) as rt, served(rt) as site:
         alice = await site.client("alice")
         first = request("Hi")
-        responses = [await over_a2a(alice, "echo", "SendMessage", each) for each in (first, request("Hi"), first)]
+        responses = [
+            await over_a2a(alice, "echo", "SendMessage", each) for each in (first, request("Hi"), first)
+        ]
     assert [each.status_code for each in responses] == [200, 429, 200]
     assert int(responses[1].headers["retry-after"]) > 0
 
@@ -373,7 +383,8 @@ async def deployment(database, port=0):
     process = await launch(database, "serve", f"{depot.__file__}:AGENTS", "--port", str(port))
     try:
         line = (await process.stderr.readline()).decode()
-        assert (url := re.search(r"http://127\.0\.0\.1:\d+", line)), line
+        url = re.search(r"http://127\.0\.0\.1:\d+", line)
+        assert url, line
         yield httpx.URL(url[0])
     finally:
         with suppress(ProcessLookupError):

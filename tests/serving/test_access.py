@@ -180,7 +180,9 @@ async def test_no_method_of_a2a_lets_a_stranger_see_or_change_anything(rt, site,
     await paused(alice, "asker")
     task = {"id": prefix + "asker"}
     config = {"taskId": task["id"], "id": "c", "url": site.url}
-    answer = {"message": {"messageId": "m", "taskId": task["id"], "role": "ROLE_USER", "parts": [{"text": "A"}]}}
+    answer = {
+        "message": {"messageId": "m", "taskId": task["id"], "role": "ROLE_USER", "parts": [{"text": "A"}]}
+    }
     not_found, no_push, unsupported = -32001, -32003, -32004
     table = {
         **dict.fromkeys(["SendMessage", "SendStreamingMessage"], (answer, not_found)),

@@ -76,7 +76,7 @@ class Proxy:
         self._call(arm)
 
     def hold_after(self, marker):
-        """As `cut_after`, but the connection stays open, and its client waits for a reply that never comes."""
+        """As `cut_after`, but the connection stays open, and its client waits for the reply."""
 
         def arm():
             self._marker, self._times, self._holds = marker, 1, True

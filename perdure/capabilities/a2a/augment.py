@@ -11,7 +11,14 @@ from urllib.parse import urlsplit
 from perdure.agents.signature import checked_identifier
 from perdure.capabilities.a2a import call
 from perdure.capabilities.a2a.parts import Json
-from perdure.capabilities.a2a.remote import CARD, CONNECT_TIMEOUT, Headers, Remote, check_is_installed, checked_headers
+from perdure.capabilities.a2a.remote import (
+    CARD,
+    CONNECT_TIMEOUT,
+    Headers,
+    Remote,
+    check_is_installed,
+    checked_headers,
+)
 from perdure.kernel.agent.extensions import Augment, Health
 from perdure.kernel.core.errors import ConfigError, InvalidInput, NotExecuted, OutcomeUnknown
 from perdure.kernel.core.identity import Trust
@@ -26,7 +33,7 @@ _SCHEMA = {
     "properties": {
         "message": {
             "type": "string",
-            "description": "All that it needs to know. It sees no other message, and remembers no earlier call.",
+            "description": "All that it needs to know, as it remembers no earlier call.",
         }
     },
     "required": ["message"],

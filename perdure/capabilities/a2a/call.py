@@ -8,7 +8,7 @@ the call is in doubt. A message's id is in the log before it is sent, so this al
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from perdure.capabilities.a2a import results
 from perdure.capabilities.a2a.parts import IN_REPLY_TO, Json, part_for
@@ -78,11 +78,11 @@ class RemoteCall:
         except NotExecuted as error:
             if self._is_first_round:
                 raise
-            self._wait(f"{self._label} to take requests again. {error}")
+            raise self._waiting_for(f"{self._label} to take requests again. {error}") from None
         except (_Untraceable, TooLarge) as error:
             raise OutcomeUnknown(str(error)) from None
         except OutcomeUnknown as error:
-            self._wait(f"{self._label} to answer. {error}")
+            raise self._waiting_for(f"{self._label} to answer. {error}") from None
         except Refusal as error:  # of the first message, which the model may correct
             refusal = InvalidInput(str(error))
         else:
@@ -142,7 +142,9 @@ class RemoteCall:
         metadata = {IN_REPLY_TO: state.question["id"]}
         try:
             reply = await self._send(
-                connection, answer, {"taskId": state.task_id, "contextId": state.context_id, "metadata": metadata}
+                connection,
+                answer,
+                {"taskId": state.task_id, "contextId": state.context_id, "metadata": metadata},
             )
         except Refusal as error:
             self._problem = str(error)
@@ -170,7 +172,9 @@ class RemoteCall:
     async def _search(self, connection: Connection) -> str:
         """The id of the task that the first message has begun. Not finding one proves nothing."""
         with suppress(PerdureError):  # not every agent lists its tasks
-            return next((each["id"] for each in await connection.newest_tasks() if self._has_message(each)), "")
+            return next(
+                (each["id"] for each in await connection.newest_tasks() if self._has_message(each)), ""
+            )
         return ""
 
     def _has_message(self, task: Json) -> bool:
@@ -194,31 +198,31 @@ class RemoteCall:
         state.task_id = task["id"]
         state.context_id = task.get("contextId", "")
         if status.get("state") == "TASK_STATE_AUTH_REQUIRED":
-            self._wait(f"a permission at {self._label}, for its task {state.task_id}. {said}".strip())
+            raise self._waiting_for(f"a permission at {self._label}, for its task {task['id']}. {said}".strip())
         if _needs_input(task) and not (state.is_answered and self._shows_the_question(task)):
-            self._ask(status, said)
-        self._wait(f"the task {state.task_id} of {self._label}")
+            raise self._asking(status, said)
+        raise self._waiting_for(f"the task {state.task_id} of {self._label}")
 
     def _shows_the_question(self, task: Json) -> bool:
-        """Whether the task asks what it last did. The SDK's server drops the message as it takes an answer."""
+        """Whether the task asks what it last did. The SDK's server drops the message at an answer."""
         if not (self._state.question and _needs_input(task)):
             return False
         now = _question(task["status"])
         name = "id" if now["id"] else "timestamp"
         return bool(now[name] == self._state.question[name])
 
-    def _ask(self, status: Json, said: str) -> NoReturn:
+    def _asking(self, status: Json, said: str) -> Pending:
         state = self._state
         state.question = _question(status)
         state.message_id = str(uuid.uuid4())
         state.is_answered = False
         prompt = f"{self._problem} {self._label} asks: {said or 'What more can you tell it?'}".strip()
         ask = Ask(prompt, results.schema_in(status.get("message", {})))
-        raise Pending(f"an answer for {self._label}", asdict(state), under_way=True, ask=ask)
+        return Pending(f"an answer for {self._label}", asdict(state), under_way=True, ask=ask)
 
-    def _wait(self, reason: str) -> NoReturn:
+    def _waiting_for(self, reason: str) -> Pending:
         state = self._state
-        raise Pending(reason, asdict(state), under_way=True, pause=FIRST_PAUSE, acts=state.has_message)
+        return Pending(reason, asdict(state), under_way=True, pause=FIRST_PAUSE, acts=state.has_message)
 
 
 class _Untraceable(Exception):

@@ -63,7 +63,9 @@ class Remote:
         import httpx2
 
         try:
-            headers = checked_headers(await resolved(self._headers()) if callable(self._headers) else self._headers)
+            headers = checked_headers(
+                await resolved(self._headers()) if callable(self._headers) else self._headers
+            )
         except Exception as error:
             raise NotExecuted(f"{self.label} has no headers. {type(error).__name__}: {error}") from None
         redact_library_logs("httpx2")
@@ -176,7 +178,7 @@ class Connection:
         import httpx2
         from a2a.utils import errors
 
-        cause = error.__cause__ or error
+        cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
         said = self._masked(str(error))[:MAX_ERROR]
         if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
             return NotExecuted(f"{self._label} cannot be reached ({type(cause).__name__}).")
@@ -244,6 +246,8 @@ def checked_headers(headers: Any) -> Mapping[str, str]:
     if not isinstance(headers, Mapping):
         raise ConfigError("A2A takes headers= as a dict, or as a function that returns one.")
     for name, value in headers.items():
-        if not (isinstance(value, str) and value.isascii() and value.isprintable() and value == value.strip()):
+        if not (
+            isinstance(value, str) and value.isascii() and value.isprintable() and value == value.strip()
+        ):
             raise ConfigError(f"The header {name} must be one line of ASCII, with no space at either end.")
     return headers

@@ -18,7 +18,7 @@ def of_task(task: Json) -> Any:
     """Its artifacts. An agent that makes none answers with its last message."""
     if artifacts := task.get("artifacts"):
         return _one_value([value for each in artifacts for value in _of_artifact(each)])
-    last = task["status"].get("message") or next(reversed(task.get("history", ())), {})
+    last: Json = task["status"].get("message") or next(reversed(task.get("history", ())), {})
     return None if last.get("role") == "ROLE_USER" else of_message(last)
 
 
@@ -59,7 +59,7 @@ def text_of(message: Json) -> str:
 
 
 def schema_in(message: Json) -> Json:
-    """The JSON Schema of a question's answer. A2A has no place for one, so only Perdure's gateway sends it."""
+    """The JSON Schema of a question's answer. A2A has no field for it, so few agents send one."""
     values = map(value_in, message.get("parts", ()))
     return next((each["schema"] for each in values if _holds_schema(each)), {"type": "string"})
 

@@ -50,7 +50,7 @@ class Pending(BaseException):
     pause: float = 1
     """The least pause, in seconds."""
     acts: bool = False
-    """The next round sends something, so the log must first say that it begins. One with an answer always does."""
+    """The next round sends something, as any with an answer does. The log first says that it begins."""
     same_worker: bool = False
     """The next round needs a connection of this process. Others leave the run to it while it lives."""
 

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from a2a.server.context import ServerCallContext
+from a2a.server.jsonrpc_models import InternalError, JSONParseError
 from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes import DefaultServerCallContextBuilder, create_jsonrpc_routes
-from a2a.utils.errors import InternalError, JSONParseError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -25,7 +25,7 @@ async def respond(request: Request, session: Session, agent: Json) -> Response:
     try:
         body = _parsed(await request.body())
     except InvalidInput as error:
-        return wire.answer(build_error_response(None, JSONParseError(str(error))))
+        return wire.answer(build_error_response(None, JSONParseError(message=str(error))))
     [route] = create_jsonrpc_routes(Handler(session, agent), "/", _Tenant(session.identity.tenant))
     response = Response(status_code=400)  # what a client gets that has gone
 
@@ -67,7 +67,7 @@ class _Tenant(DefaultServerCallContextBuilder):
 
 
 class _Frames(sse.EventStream):
-    """The SDK's frames, sent as the gateway's other streams are: a stalled or signed-out reader is dropped."""
+    """The SDK's frames as a stream of the gateway's, which drops a stalled or signed-out reader."""
 
     def __init__(self, frames: AsyncGenerator[Json, None], identity: Identity, request_id: Any) -> None:
         super().__init__(frames, identity)
@@ -78,5 +78,5 @@ class _Frames(sse.EventStream):
         return f"{name}data: {event['data']}\n\n"
 
     def last_frame(self, problem: Json) -> str:
-        error = build_error_response(self._request_id, InternalError(problem["message"]))
+        error = build_error_response(self._request_id, InternalError(message=problem["message"]))
         return self.frame({"event": "error", "data": wire.written(error)})
