@@ -1,6 +1,7 @@
 """An agent on the A2A SDK's own server, which acts on every copy of a message."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager
 
 from a2a import types
@@ -82,9 +83,12 @@ class Foreign(AgentExecutor):
 
 @asynccontextmanager
 async def foreign_agent(binding="JSONRPC", version="1.0"):
-    """Its card names another address than its own, as many do."""
+    """Its card names another address than its own, as many do: a port that is held, with no server."""
     agent = Foreign()
-    interface = {"url": "http://127.0.0.1:1/rpc", "protocol_binding": binding, "protocol_version": version}
+    decoy = socket.socket()
+    decoy.bind(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{decoy.getsockname()[1]}/rpc"
+    interface = {"url": url, "protocol_binding": binding, "protocol_version": version}
     card = types.AgentCard(
         name="courier",
         description="Delivers things.",
@@ -105,5 +109,6 @@ async def foreign_agent(binding="JSONRPC", version="1.0"):
         try:
             yield agent
         finally:
+            decoy.close()
             agent.go_on.set()
             await handler.aclose()

@@ -166,19 +166,18 @@ async def test_an_answer_that_may_have_arrived_and_a_forgotten_task_are_in_doubt
 
 @pytest.mark.slow
 def test_no_crash_makes_a_server_that_does_not_deduplicate_hear_a_message_twice():
-    remote = A2A("http://127.0.0.1:1")
-    heard = []
+    remotes, heard = [], []
 
     async def setup():
         async with foreign_agent() as foreign:
-            remote._remote.card_url = f"{foreign.url}/.well-known/agent-card.json"
+            remotes[:] = [A2A(foreign.url)]
             foreign.heard = heard
             heard.clear()
             yield
 
-    @workflow(augments=[remote])
+    @workflow
     async def relay(ctx: Context):
-        return await ctx.call(remote.tool, message="ask")
+        return await ctx.call(remotes[0].tool, message="ask")
 
     points = crash_test(
         relay,
@@ -219,6 +218,19 @@ async def test_another_perdure_gets_each_message_again_after_a_lost_reply(tmp_pa
                 await rt.answer(second.id, 2**60 + 1)
                 assert await run.result() == [3, 2**60 + 1]
         assert (proxy.cuts, len(await theirs.runs())) == (2, 1)
+
+
+async def test_a_cancel_during_a_question_withdraws_it_on_both_sides(tmp_path, monkeypatch):
+    async with (
+        perdure_agent("shipper", tmp_path, monkeypatch) as (theirs, url, headers),
+        calling(url, headers=headers) as rt,
+    ):
+        run = await rt.start("relay", "tea")
+        await the_request(run, "question")
+        await run.cancel()
+        await reaches(run, "cancelled")
+        await reaches(await theirs.get((await theirs.runs())[0].id), "cancelled")
+        assert ([each.kind for each in await rt.requests()], await theirs.requests()) == (["doubt"], [])
 
 
 async def test_a_remote_approval_is_waited_for_and_never_asked_here(tmp_path, monkeypatch):

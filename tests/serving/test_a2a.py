@@ -307,7 +307,7 @@ async def test_only_an_owner_is_told_why_a_task_failed(peer):
     assert [(state(each), "s3cr3t" in said(each)) for each in tasks] == [("failed", False), ("failed", True)]
 
 
-async def test_data_and_files_arrive_whole_or_are_refused(peer):
+async def test_data_and_files_arrive_whole_or_are_refused(site, peer):
     counter = await peer("counter")
     order = {"item": "tea", "count": 2}
     assert output(await counter.send({"data": order})) == order
@@ -326,7 +326,7 @@ async def test_data_and_files_arrive_whole_or_are_refused(peer):
     viewer = await peer("viewer")
     assert output(await viewer.send("Look", {"raw": "AP8=", "mediaType": "image/png"})) == r"b'\x00\xff'"
     with pytest.raises(errors.ContentTypeNotSupportedError, match="fetches no file"):
-        await viewer.send({"url": "http://127.0.0.1/a.png"})
+        await viewer.send({"url": f"{site.url}/a.png"})
 
 
 async def test_tasks_are_listed_in_pages_and_by_state(peer):
