@@ -310,7 +310,10 @@ async def test_two_deployments_are_killed_in_a_call_and_the_payment_is_made_once
     theirs = {"url": f"sqlite:///{tmp_path}/theirs.db", "token": "the-depots-token"}
     ours = {"url": f"sqlite:///{tmp_path}/ours.db"}
     Path("hang").touch()
-    async with perdure.connect(**ours, worker=False, settings={"poll": 0.05}) as rt, AsyncExitStack() as stack:
+    async with (
+        perdure.connect(**ours, worker=False, settings={"poll": 0.05}) as rt,
+        AsyncExitStack() as stack,
+    ):
         # Both die while the depot is inside its payment, and the buyer has not heard that there is a task.
         async with deployment(theirs) as url:
             proxy = stack.enter_context(Proxy(str(url)))

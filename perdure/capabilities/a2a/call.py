@@ -198,7 +198,9 @@ class RemoteCall:
         state.task_id = task["id"]
         state.context_id = task.get("contextId", "")
         if status.get("state") == "TASK_STATE_AUTH_REQUIRED":
-            raise self._waiting_for(f"a permission at {self._label}, for its task {task['id']}. {said}".strip())
+            raise self._waiting_for(
+                f"a permission at {self._label}, for its task {task['id']}. {said}".strip()
+            )
         if _needs_input(task) and not (state.is_answered and self._shows_the_question(task)):
             raise self._asking(status, said)
         raise self._waiting_for(f"the task {state.task_id} of {self._label}")
