@@ -35,7 +35,7 @@ def create_app(
     origins: Iterable[str] = (),
     channels: Iterable[Channel] = (),
 ) -> FastAPI:
-    """Make the app that serves the HTTP API, JSON-RPC, MCP, AG-UI and the console.
+    """Make the app that serves the HTTP API, JSON-RPC, MCP, A2A, AG-UI and the console.
 
     Args:
         rt: An open runtime, or a `Gateway` on one. Or a function that gives the one in use, so that the app
