@@ -24,7 +24,7 @@ _REASONS = {Status.FAILED: FAILED, Status.BLOCKED: "an owner to look into it"}
 
 _OUTLINE = frozenset(
     {"step", "tool", "call_id", "attempt", "seconds", "usage", "verdict", "code", "until", "speaker"}
-    | {"child", "detached", "id", "kind", "to", "expires_at", "outcome", "fraction"}
+    | {"child", "detached", "id", "kind", "to", "expires_at", "outcome", "fraction", "closed"}
 )
 _CONVERSATION = {
     Kind.RUN_STARTED: {"input"},
@@ -36,6 +36,8 @@ _CONVERSATION = {
     Kind.OUTPUT_PARTIAL: {"output"},
     Kind.TOOL_PROGRESS: {"text"},
 }
+_OWN_ERRORS = frozenset({"OutcomeUnknown", "Interrupted", "NotExecuted"})
+"""These tell a call that is in doubt, or was stopped, from one that failed. Other types are the tool's."""
 _ASKED = {"arguments", "prompt", "schema"}
 LIVE_TEXT = (Kind.TEXT_DELTA, Kind.TEXT_RESET, Kind.OUTPUT_PARTIAL)
 
@@ -97,6 +99,8 @@ def _disclosed(scope: CallerScope, happened: Event | StreamEvent, readable: bool
     names = _OUTLINE | (_CONVERSATION.get(kind, set()) if readable else set())
     if kind is Kind.REQUEST_OPENED and scope.can_settle(data["to"]):
         names |= _ASKED
+    if data.get("type") in _OWN_ERRORS:
+        names |= {"type"}
     shown = {name: value for name, value in data.items() if name in names}
     if "key" in data:
         shown["key"] = scope.aliases.of(scope.tenant, happened.run_id, data["key"])

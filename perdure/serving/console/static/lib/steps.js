@@ -1,59 +1,131 @@
-// Turns a run's events into the steps of its timeline. The events of one effect make one step.
-import { text, textOf } from "./format.js";
+// Turns a run's events into steps. The events of one effect make one step, and so do those of one request.
+import { stateOfDecision, stateOfFailure } from "./words.js";
 
+/** Replay needs these. They tell a reader nothing. */
 const HIDDEN = new Set([
-  "run.opened", "run.isolated", "run.ending",
-  "request.announced", "child.resuming", "child.acknowledged", "value.recorded", "message.copied",
+  "run.opened",
+  "run.isolated",
+  "run.ending",
+  "request.announced",
+  "child.resuming",
+  "child.acknowledged",
   "child.messaging",
   "topic.publishing",
+  "value.recorded",
+  "message.copied",
 ]);
-const OPENS = new Set(["tool.started", "child.started", "request.opened", "timer.started", "signal.awaited"]);
-const SYMBOLS = { model: "model", tool: "tool", child: "agents", request: "person", timer: "schedules" };
 
-function describe({ kind, data }) {
-  const [family, what] = kind.split(".");
-  const base = { symbol: SYMBOLS[family] ?? "event", title: `${family[0].toUpperCase()}${family.slice(1)} ${what}` };
-  if (kind === "model.completed") {
-    const { blocks = [] } = data;
-    const calls = blocks.map((block) => block.name).filter(Boolean).join(", ");
-    const leftOut = (data.left_out ?? []).map((each) => `[${each.attachment} is left out: ${each.reason}.] `).join("");
-    return { ...base, title: data.model || "Model", note: leftOut + (textOf(blocks) || (calls && `calls ${calls}`)) };
-  }
-  if (family === "request") return { ...base, title: `${data.kind[0].toUpperCase()}${data.kind.slice(1)}`, note: data.tool ?? data.prompt };
-  if (family === "tool" || family === "child") return { ...base, title: data.tool ?? base.title };
-  return { ...base, note: text(data.input ?? data.output ?? data.message ?? data.reason ?? data.name ?? "") };
-}
+/** The state in which each kind of event leaves its step. Other kinds leave it without one. */
+const STATE_AFTER = {
+  "run.blocked": () => "blocked",
+  "run.retrying": () => "retrying",
+  "run.completed": () => "completed",
+  "run.failed": () => "failed",
+  "run.cancelled": () => "cancelled",
+  "model.completed": () => "completed",
+  "model.retrying": () => "retrying",
+  "model.interrupted": () => "stopped",
+  "output.rejected": () => "failed",
+  "tool.started": () => "running",
+  "tool.retrying": () => "retrying",
+  "tool.completed": ({ by }) => (by ? "happened" : "completed"),
+  "tool.failed": stateOfFailure,
+  "child.started": ({ detached }) => (detached ? "started" : "running"),
+  "child.completed": () => "completed",
+  "child.failed": stateOfFailure,
+  "request.opened": () => "waiting",
+  "request.closed": stateOfDecision,
+  "timer.started": ({ doubt }) => (doubt ? "unknown" : "waiting"),
+  "timer.fired": () => "completed",
+  "timer.cancelled": () => "stopped",
+  "signal.awaited": () => "waiting",
+  "signal.received": () => "received",
+  "signal.skipped": () => "skipped",
+  "wait.expired": () => "expired",
+  "wait.cancelled": () => "stopped",
+};
 
-function effectOf({ kind, data, seq }) {
+const UNDER_WAY = new Set(["running", "waiting"]);
+
+/** What a doubt's outcome says of the call that it is about. */
+const CALL_AFTER_DOUBT = { done: "happened", failed: "failed" };
+
+function stepId({ kind, data, seq }) {
   if (kind.startsWith("request.")) return `request ${data.id}`;
-  const key = data.key ?? data.child;
-  return key == null || /^(model|question|run)\./.test(kind) ? `event ${seq}` : `effect ${key}`;
+  const standsAlone = data.key == null || /^(model|run|output)\./.test(kind) || kind === "signal.skipped";
+  return standsAlone ? `event ${seq}` : `effect ${data.key}`;
 }
 
-function statusAfter({ kind, data }) {
-  if (kind === "request.closed") return data.outcome;
-  if (OPENS.has(kind)) return /^(tool|child)\./.test(kind) ? "running" : "waiting";
-  return kind.split(".")[1];
-}
+class Steps {
+  byId = new Map();
+  /** The latest request of each effect, by the effect's key. */
+  requests = new Map();
 
-export function stepsOf(events) {
-  const steps = new Map();
-  for (const event of events.filter(({ kind }) => !HIDDEN.has(kind))) {
+  add(event) {
     const { kind, data } = event;
     const at = Date.parse(event.at);
-    const id = effectOf(event);
-    if (kind === "request.closed" && !steps.has(id)) continue;
-    if (!steps.has(id)) steps.set(id, { id, ...describe(event), from: at - (data.seconds ?? 0) * 1000, data: {} });
-    const step = steps.get(id);
+    const id = stepId(event);
+    const request = this.requests.get(data.key);
+
+    // These end the wait for a question, whose request is already a step.
+    if (kind === "question.answered" || (kind.startsWith("wait.") && request)) {
+      if (request && "value" in data) request.decision = { ...request.decision, answer: data.value };
+      return;
+    }
+    if (kind === "request.closed") return this.decide(id, data, at);
+
+    const step = this.byId.get(id) ?? this.open(id, event, at);
+    if (kind === "tool.started") step.data = {}; // or an earlier attempt's error would stay
     Object.assign(step.data, data);
-    const alone = id.startsWith("event ");
-    step.status = alone ? kind.split(".")[1] : statusAfter(event);
-    step.until = !alone && (OPENS.has(kind) || kind === "tool.retrying") ? null : at;
+    step.state = STATE_AFTER[kind]?.(data) ?? null;
+    step.until = UNDER_WAY.has(step.state) || kind === "tool.retrying" ? null : at;
+    step.last = kind;
+
+    const effect = this.byId.get(`effect ${data.key}`);
     // A model call that has waited for its turn has no timer.fired.
-    const held = kind.startsWith("model.") && steps.get(`effect ${data.key}`);
-    if (held) Object.assign(held, { status: "fired", until: step.from });
-    const doubted = data.kind === "doubt" && steps.get(`effect ${data.key}`);
-    if (doubted) Object.assign(doubted, { status: "doubt", until: at });
+    if (kind.startsWith("model.") && effect) Object.assign(effect, { state: "completed", until: step.from });
+    if (kind === "request.opened") this.requests.set(data.key, step);
+    if (data.kind === "doubt" && effect) Object.assign(effect, { state: "unknown", until: at });
+    // A call that was refused has no tool.started, so only its request has the arguments.
+    if (step === effect && request?.data.arguments) step.data.arguments ??= request.data.arguments;
   }
-  return [...steps.values()];
+
+  open(id, { kind, data, seq }, at) {
+    const step = { id, kind, seq, from: at - (data.seconds ?? 0) * 1000, data: {} };
+    this.byId.set(id, step);
+    return step;
+  }
+
+  decide(id, decision, at) {
+    const request = this.byId.get(id);
+    if (!request || request.decision) return;
+    Object.assign(request, { decision: { ...decision, at }, state: stateOfDecision(decision), until: at });
+    const call = request.data.kind === "doubt" && this.byId.get(`effect ${request.data.key}`);
+    if (call?.state === "unknown") call.state = CALL_AFTER_DOUBT[decision.outcome] ?? "unknown";
+  }
+}
+
+/**
+ * The steps of one run, in order. Each has
+ *   id, seq, kind   which step it is, and the number and kind of its first event
+ *   last            the kind of its latest event
+ *   state           a word for `badge`, or null
+ *   from, until     in milliseconds; `until` is null while it is under way
+ *   data            the fields of all its events
+ *   decision        for a settled request: its outcome, by, at, and any reason, answer or edited arguments
+ * `late` is `late_decisions` of `runs.inspect`: those that came after the run's end, and so are in no event.
+ */
+export function stepsOf(events, late = []) {
+  const steps = new Steps();
+  for (const event of events) {
+    if (!HIDDEN.has(event.kind)) steps.add(event);
+  }
+  for (const decision of late) steps.decide(`request ${decision.id}`, decision, Date.parse(decision.at));
+  return [...steps.byId.values()];
+}
+
+/** The state of each call that a model made in the run, by the `call_id` that its messages have. */
+export function statesOfCalls(events, late = []) {
+  const calls = stepsOf(events, late).filter((step) => step.data.call_id);
+  return new Map(calls.map((step) => [step.data.call_id, step.state]));
 }

@@ -1,16 +1,10 @@
 import { h } from "../lib/dom.js";
 import { ago, text } from "../lib/format.js";
+import { ended, labelOf, toneOf } from "../lib/words.js";
 import { icon } from "./icons.js";
 
-const TONES = {
-  good: ["completed", "healthy", "live", "allowed", "approved", "answered", "done"],
-  busy: ["running", "question"],
-  warn: ["waiting", "approval", "asked", "retrying", "once", "no worker"],
-  bad: ["failed", "blocked", "doubt", "denied", "expired", "unhealthy"],
-};
-
-export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "plain";
-export const badge = (word) => h(`span.badge.${toneOf(word)}`, null, word);
+export { ended, toneOf };
+export const badge = (state) => h(`span.badge.${toneOf(state)}`, null, labelOf(state));
 export const notice = (message, tone = "bad") => h(`p.notice.${tone}`, null, message);
 export const when = (time) => h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time));
 export const link = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
@@ -43,5 +37,3 @@ export function table(columns, rows) {
     h("thead", null, h("tr", null, Object.keys(columns).map((label) => h("th", { scope: "col" }, label)))),
     h("tbody", null, rows.map((row) => h("tr", null, cells(row))))));
 }
-
-export const ended = ({ status }) => ["completed", "failed", "cancelled"].includes(status);
