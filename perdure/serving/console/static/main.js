@@ -1,5 +1,8 @@
-import { call, session } from "./lib/api.js";
-import { fill, h } from "./lib/dom.js";
+// Signs the tab in, and shows the page that the address names.
+import { call, items } from "./lib/api.js";
+import { fill } from "./lib/dom.js";
+import { session } from "./lib/session.js";
+import { persist } from "./lib/watch.js";
 import { agents } from "./pages/agents.js";
 import { chat } from "./pages/chat.js";
 import { inbox } from "./pages/inbox.js";
@@ -9,10 +12,13 @@ import { runs } from "./pages/runs.js";
 import { schedules } from "./pages/schedules.js";
 import { signIn } from "./pages/sign-in.js";
 import { workers } from "./pages/workers.js";
+import { reporter } from "./parts/problem.js";
 import { shell } from "./parts/shell.js";
-import { link } from "./parts/widgets.js";
+import { empty, link } from "./parts/widgets.js";
 
 const owns = (me) => me.trust === "owner";
+const operates = (me) => owns(me) && me.tenant === "default";
+
 const PAGES = {
   overview: { title: "Overview", view: overview, for: owns },
   runs: { title: "Runs", view: runs },
@@ -21,44 +27,70 @@ const PAGES = {
   chat: { title: "Chat", view: chat },
   agents: { title: "Agents", view: agents },
   schedules: { title: "Schedules", view: schedules, for: owns },
-  workers: { title: "Workers", view: workers, for: (me) => owns(me) && me.tenant === "default" },
+  workers: { title: "Workers", view: workers, for: operates },
 };
 
 const app = document.getElementById("app");
 let frame = null;
 let visit = new AbortController();
 
-async function enter(signal) {
-  const me = await call("me.get");
+/** Who is signed in, as they are in the chosen tenant, and the tenants that they may choose from. */
+async function identify() {
+  const own = await call("me.get", {}, { tenant: null });
+  if (!operates(own)) {
+    session.choose(null);
+    return { me: own, tenants: [] };
+  }
+  const me = session.tenant() ? await call("me.get") : own;
+  const found = await items("tenants.list", {}, { tenant: null });
+  return { me, tenants: [...new Set([own.tenant, ...found, me.tenant])] };
+}
+
+async function enter(loading) {
+  const { me, tenants } = await persist(loading, identify);
   const pages = new Map(Object.entries(PAGES).filter(([, page]) => page.for?.(me) ?? true));
-  if (signal.aborted) return;
-  frame = { ...shell(me, pages), pages };
+  frame = { ...shell(me, tenants, pages), me, pages };
   fill(app, frame.root);
 }
 
-async function show(signal) {
+/** Makes a page's content. An attempt that fails is ended, with all that it had started to load. */
+async function attempt(view, page) {
+  const failed = new AbortController();
+  const signal = AbortSignal.any([page.signal, failed.signal]);
+  try {
+    return await view({ ...page, signal, report: reporter(signal) });
+  } catch (error) {
+    failed.abort();
+    throw error;
+  }
+}
+
+async function show(loading) {
+  const { signal } = loading;
   const [, wanted, search] = location.hash.match(/^#\/(\w+)\??(.*)/) ?? [];
   const name = frame.pages.has(wanted) ? wanted : frame.pages.keys().next().value;
   const { title, view, under } = frame.pages.get(name);
   const query = Object.fromEntries(new URLSearchParams(search));
-  const problem = h("p.notice.bad", { role: "alert", hidden: true });
-  const report = (error) => Object.assign(problem, { hidden: !error, textContent: error?.message ?? "" });
-  const go = (changes) => {
+  function go(changes) {
     location.hash = link(name, Object.entries({ ...query, ...changes }).filter(([, value]) => value));
-  };
-  document.title = `${title} · Perdure`;
-  let content;
-  try {
-    content = await view({ query, signal, go, report, recount: frame.recount });
-  } catch (error) {
-    report(error);
   }
-  if (!signal.aborted) frame.show(under ?? name, [problem, content]);
+  function draw(content) {
+    if (!signal.aborted) frame.show(under ?? name, content);
+  }
+  function drawFailure(error) {
+    const advice = error.passing ? "It appears as soon as the gateway answers." : error.message;
+    draw(empty(under ?? name, `${title} cannot be shown`, advice));
+    throw error;
+  }
+  document.title = `${title} · Perdure`;
+  const page = { query, signal, go, me: frame.me, recount: frame.recount };
+  await persist(loading, () => attempt(view, page).then(draw, drawFailure));
 }
 
 async function route() {
   visit.abort();
-  const { signal } = (visit = new AbortController());
+  visit = new AbortController();
+  const loading = { signal: visit.signal, report: reporter(visit.signal) };
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (token) {
     session.keep(token);
@@ -66,11 +98,14 @@ async function route() {
     if (frame) return location.reload();
   }
   try {
-    if (!frame) await enter(signal);
+    if (!frame) await enter(loading);
+    await show(loading);
   } catch (error) {
-    return fill(app, signIn(error, route));
+    // Once there is a frame, the error is on the screen already.
+    if (frame || loading.signal.aborted) return;
+    visit.abort();
+    signIn(app, error, route);
   }
-  if (!signal.aborted) await show(signal);
 }
 
 session.onExpired = () => frame && location.reload();

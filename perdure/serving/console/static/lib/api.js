@@ -1,58 +1,82 @@
 // Calls the gateway's methods by name. Their verbs and paths come from its OpenAPI document.
+import { session } from "./session.js";
 import { pause } from "./watch.js";
 
-const KEY = `perdure.token ${location.pathname}`;
+export { session };
+
 const ENDINGS = ["run.completed", "run.failed", "run.cancelled"];
+/** A connection that died without a word would otherwise hold up a view for ever. */
+const READ_WITHIN_MS = 30_000;
 
-export const session = {
-  token: () => sessionStorage.getItem(KEY),
-  keep: (token) => sessionStorage.setItem(KEY, token),
-  forget: () => sessionStorage.removeItem(KEY),
-  onExpired() {},
-};
+/** `passing` marks an error that may go away by itself, so that the call is worth making again. */
+function unreachable() {
+  const error = new Error("The gateway cannot be reached.");
+  throw Object.assign(error, { passing: true });
+}
 
-async function send(path, options = {}) {
+async function refusal(response) {
+  const { status } = response;
+  const { error } = await response.json().catch(() => ({}));
+  const message = error?.message ?? `The gateway answered with status ${status}.`;
+  const passing = status >= 500 || status === 408 || status === 429;
+  return Object.assign(new Error(message), { status, code: error?.code, passing });
+}
+
+async function send(path, { tenant, ...options }) {
   const headers = { "content-type": "application/json" };
   if (session.token()) headers.authorization = `Bearer ${encodeURIComponent(session.token())}`;
-  const response = await fetch(`.${path}`, { ...options, headers }).catch(() => {
-    throw new Error("The gateway cannot be reached.");
-  });
+  if (tenant) headers["perdure-tenant"] = encodeURIComponent(tenant);
+  const response = await fetch(`.${path}`, { ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401) session.onExpired();
-  const { error } = await response.json().catch(() => ({}));
-  const { status } = response;
-  throw Object.assign(new Error(error?.message ?? `The gateway answered with status ${status}.`), { status });
+  throw await refusal(response);
 }
 
 let routes;
 
 async function readRoutes() {
-  const { paths } = await (await send("/openapi.json")).json();
-  return new Map(Object.entries(paths).flatMap(([path, verbs]) =>
-    Object.entries(verbs).map(([verb, { operationId }]) => [operationId, [verb.toUpperCase(), path]])));
+  const response = await send("/openapi.json", { signal: AbortSignal.timeout(READ_WITHIN_MS) });
+  const { paths } = await response.json().catch(unreachable);
+  const found = new Map();
+  for (const [path, verbs] of Object.entries(paths)) {
+    for (const [verb, { operationId }] of Object.entries(verbs)) {
+      found.set(operationId, [verb.toUpperCase(), path]);
+    }
+  }
+  return found;
 }
 
-async function request(name, parameters, signal) {
-  const [method, template] = (routes ??= await readRoutes()).get(name);
+async function request(name, parameters, { signal, tenant = session.tenant() } = {}) {
+  routes ??= await readRoutes();
+  const [method, template] = routes.get(name);
   const rest = { ...parameters };
   const path = template.replace(/{(\w+)}/g, (_, key) => {
     delete rest[key];
     return encodeURIComponent(parameters[key]);
   });
-  if (method === "POST" || method === "PUT") return send(path, { method, signal, body: JSON.stringify(rest) });
-  const query = new URLSearchParams(Object.entries(rest).filter(([, value]) => value != null && value !== ""));
-  return send(`${path}?${query}`, { method, signal });
+  if (method === "POST" || method === "PUT") {
+    return send(path, { method, signal, tenant, body: JSON.stringify(rest) });
+  }
+  const given = Object.entries(rest).filter(([, value]) => value != null && value !== "");
+  signal ??= AbortSignal.timeout(READ_WITHIN_MS);
+  return send(`${path}?${new URLSearchParams(given)}`, { method, signal, tenant });
 }
 
-// An integer beyond 2**53 keeps its digits, so that a person approves the number that the tool gets.
-const exact = (_, value, context) =>
-  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source)
-    ? JSON.rawJSON(context.source)
-    : value;
+/** An integer beyond 2**53 keeps its digits, so that a person approves the number that the tool gets. */
+function exact(_, value, context) {
+  const isRounded = typeof value === "number" && !Number.isSafeInteger(value);
+  return isRounded && /^-?\d+$/.test(context?.source) ? JSON.rawJSON(context.source) : value;
+}
 
 export const parseJson = (source) => JSON.parse(source, exact);
-export const call = async (name, parameters) => parseJson(await (await request(name, parameters)).text());
-export const items = async (name, parameters) => (await call(name, parameters)).items;
+
+/** Calls a method in the chosen tenant. With the option `tenant: null`, it is the token's own. */
+export async function call(name, parameters, options) {
+  const response = await request(name, parameters, options);
+  return parseJson(await response.text().catch(unreachable));
+}
+
+export const items = async (name, parameters, options) => (await call(name, parameters, options)).items;
 
 async function* frames(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -73,14 +97,14 @@ function whileVisible(signal) {
 }
 
 /** The events of a run's tree until it ends. After a lost connection it goes on from its cursor. */
-export async function* stream(id, signal) {
-  let after;
+export async function* stream(id, signal, after) {
   let ended = false;
   for (; !signal.aborted; await pause(1000, signal)) {
     if (document.hidden) continue;
     const [visible, release] = whileVisible(signal);
     try {
-      for await (const event of frames(await request("runs.subscribe", { id, after }, visible))) {
+      const response = await request("runs.subscribe", { id, after }, { signal: visible });
+      for await (const event of frames(response)) {
         if (event.error) throw new Error(event.error.message);
         after = event.cursor;
         if (event.run_id === id) ended = ENDINGS.includes(event.kind);
@@ -88,7 +112,7 @@ export async function* stream(id, signal) {
       }
       if (ended) return;
     } catch (error) {
-      if (error.status < 500 && error.status !== 429) throw error;
+      if (error.status && !error.passing) throw error;
     } finally {
       release();
     }
@@ -96,4 +120,5 @@ export async function* stream(id, signal) {
 }
 
 /** Whether a stream's events of this kind are provisional, and so never in a run's log. */
-export const isProvisional = (kind) => kind.startsWith("text.") || kind === "tool.progress" || kind === "output.partial";
+export const isProvisional = (kind) =>
+  kind.startsWith("text.") || kind === "tool.progress" || kind === "output.partial";

@@ -2,7 +2,8 @@ import { items } from "../lib/api.js";
 import { fill, h, keyed } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { watch } from "../lib/watch.js";
-import { action, confirmed, toast } from "../parts/feedback.js";
+import { confirmed } from "../parts/dialog.js";
+import { action, toast } from "../parts/feedback.js";
 import { DECISIONS, requestCard } from "../parts/request.js";
 import { empty, heading, select } from "../parts/widgets.js";
 

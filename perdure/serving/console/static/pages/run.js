@@ -1,9 +1,10 @@
 import { call, isProvisional, stream } from "../lib/api.js";
-import { fill, h, keyed } from "../lib/dom.js";
+import { fill, h } from "../lib/dom.js";
 import { cost, duration, tokens } from "../lib/format.js";
 import { batched, watch } from "../lib/watch.js";
-import { action, confirmed } from "../parts/feedback.js";
-import { requestCard } from "../parts/request.js";
+import { confirmed } from "../parts/dialog.js";
+import { action } from "../parts/feedback.js";
+import { requestList } from "../parts/requests.js";
 import { drawTimeline } from "../parts/timeline.js";
 import { badge, ended, heading, link, notice, runLink, tiles, toneOf, when } from "../parts/widgets.js";
 
@@ -61,7 +62,7 @@ function follow(id, page, changed) {
 export function run(page) {
   const { id } = page.query;
   const top = h("div.stack");
-  const requests = h("div.stack");
+  const requests = requestList({ changed: () => refresh(), viewed: id });
   const steps = h("div");
   const logs = follow(id, page, () => {
     drawTimeline(steps, logs, id);
@@ -69,10 +70,9 @@ export function run(page) {
   });
   const refresh = watch(page, () => call("runs.get", { id }), (state) => {
     fill(top, summary(state, page));
-    keyed(requests, state.requests, (request) => request.id, (request) => requestCard(request, refresh, { viewed: state.id }));
-    requests.hidden = !state.requests.length;
+    requests.show(state.requests);
     drawTimeline(steps, logs, id);
     page.recount();
   });
-  return [top, requests, h("section.card.timeline", null, h("h2", null, "Timeline"), steps)];
+  return [top, requests.node, h("section.card.timeline", null, h("h2", null, "Timeline"), steps)];
 }

@@ -1,7 +1,8 @@
 import { call, items } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { watch } from "../lib/watch.js";
-import { action, confirmed } from "../parts/feedback.js";
+import { confirmed } from "../parts/dialog.js";
+import { action } from "../parts/feedback.js";
 import { empty, heading, runLink, table, when } from "../parts/widgets.js";
 
 export function schedules(page) {

@@ -5,7 +5,7 @@ import { markdown } from "../lib/markdown.js";
 import { batched, watch } from "../lib/watch.js";
 import { action } from "./feedback.js";
 import { message } from "./message.js";
-import { requestCard } from "./request.js";
+import { requestList } from "./requests.js";
 import { badge, empty, ended, runLink } from "./widgets.js";
 
 const HISTORY = 200;
@@ -42,9 +42,10 @@ export const newId = () =>
   Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
 
 export function conversation(page, agent, thread, started) {
-  const [log, live, requests] = [h("div.stack", { role: "log" }), h("div"), h("div.stack")];
+  const [log, live] = [h("div.stack", { role: "log" }), h("div")];
+  const requests = requestList({ changed: () => refresh() });
   const status = h("div.row.muted");
-  const scroller = h("div.scroller.stack", { tabindex: 0, "aria-label": "Conversation" }, log, live, requests, status);
+  const scroller = h("div.scroller.stack", { tabindex: 0, "aria-label": "Conversation" }, log, live, requests.node, status);
   let followed = null;
   let writing = "";
   const stop = Object.assign(action("Stop", () => call("runs.cancel", { id: followed }), "danger"), { hidden: true });
@@ -78,7 +79,7 @@ export function conversation(page, agent, thread, started) {
 
   const refresh = watch(page, () => load(agent, thread), ({ run, messages }) => stayAtEnd(() => {
     keyed(log, messages, (item) => item.id, message);
-    keyed(requests, run?.requests ?? [], (request) => request.id, (request) => requestCard(request, refresh));
+    requests.show(run?.requests ?? []);
     if (!run) fill(log, empty("chat", `Talk to ${agent}`, "The thread is kept, so you can leave and come back."));
     fill(status, run && [run.status !== "completed" && [badge(run.status), !run.requests.length && h("span.text", null, run.reason)],
       h("small", null, runLink(run.id, "Timeline"))]);

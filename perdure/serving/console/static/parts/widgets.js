@@ -6,7 +6,8 @@ import { icon } from "./icons.js";
 export { ended, toneOf };
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, null, labelOf(state));
 export const notice = (message, tone = "bad") => h(`p.notice.${tone}`, null, message);
-export const when = (time) => h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time));
+export const when = (time) =>
+  h("time", { datetime: time, "data-ago": true, title: new Date(time).toLocaleString() }, ago(time));
 export const link = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
 export const runLink = (id, label = id) => h("a", { href: link("run", { id }) }, label);
 

@@ -1,0 +1,94 @@
+// Reads JSON Schemas, and turns what a person has typed into a value that fits one.
+import { parseJson } from "./api.js";
+
+/** A mistake in one field, in words for the person who made it. */
+export class Mistake extends Error {}
+
+const isNumber = (value) => typeof value === "number" || Boolean(JSON.isRawJSON?.(value));
+
+export const isObject = (value) =>
+  typeof value === "object" && value !== null && !Array.isArray(value) && !isNumber(value);
+
+export const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
+
+/** The schema with its `$ref` followed, and with "this or null" as `nullable`. */
+export function simplified(schema, root) {
+  if (!isObject(schema)) return {};
+  const { $ref, anyOf, ...rest } = schema;
+  if ($ref) {
+    const target = $ref.split("/").slice(1).reduce((within, name) => within?.[name], root);
+    // The target's title is the name of a class, which says less than the name of the field.
+    return { ...simplified(target, {}), title: undefined, ...rest };
+  }
+  const others = anyOf?.filter((each) => each.type !== "null");
+  if (others?.length === 1) return { ...simplified(others[0], root), ...rest, nullable: anyOf.length > 1 };
+  return "const" in schema ? { ...schema, enum: [schema.const] } : schema;
+}
+
+/** A schema for values like this one, where the real one is not known. */
+export function schemaLike(value) {
+  if (typeof value === "string" || typeof value === "boolean") return { type: typeof value };
+  if (isNumber(value)) return { type: "number" };
+  if (Array.isArray(value)) return { type: "array" };
+  if (!isObject(value)) return {};
+  const properties = Object.entries(value).map(([name, each]) => [name, schemaLike(each)]);
+  return { type: "object", properties: Object.fromEntries(properties) };
+}
+
+/** Pairs of a label and a value, if the schema allows only a few values. */
+export function choicesOf(schema) {
+  if (schema.enum) return schema.enum.map((value) => [String(value), value]);
+  return schema.type === "boolean" ? [["Yes", true], ["No", false]] : null;
+}
+
+/** A `Decimal` is a number or a string. It is sent as a string, which keeps its digits. */
+export function isDecimal({ anyOf = [] }) {
+  const [first, second, ...others] = anyOf.filter((each) => each.type !== "null");
+  return first?.type === "number" && second?.type === "string" && "pattern" in second && !others.length;
+}
+
+function checkBounds(value, { minimum, maximum, exclusiveMinimum, exclusiveMaximum }) {
+  if (value < minimum) throw new Mistake(`Enter ${minimum} or more.`);
+  if (value > maximum) throw new Mistake(`Enter ${maximum} or less.`);
+  if (value <= exclusiveMinimum) throw new Mistake(`Enter more than ${exclusiveMinimum}.`);
+  if (value >= exclusiveMaximum) throw new Mistake(`Enter less than ${exclusiveMaximum}.`);
+}
+
+function numberFrom(typed, schema) {
+  const isWhole = schema.type === "integer";
+  const form = isWhole ? /^-?\d+$/ : /^-?\d*\.?\d+(e[-+]?\d+)?$/i;
+  if (!form.test(typed) || !Number.isFinite(Number(typed))) {
+    throw new Mistake(isWhole ? "Enter a whole number." : "Enter a number, such as 12.5.");
+  }
+  checkBounds(Number(typed), schema);
+  return /^-?[1-9]\d*$/.test(typed) ? parseJson(typed) : Number(typed);
+}
+
+function textFrom(typed, { minLength, maxLength }) {
+  const { length } = [...typed];
+  if (length < minLength) throw new Mistake(`Enter ${minLength} or more characters.`);
+  if (length > maxLength) throw new Mistake(`Enter at most ${maxLength} characters.`);
+  return typed;
+}
+
+function jsonFrom(typed, { type }) {
+  let value;
+  try {
+    value = parseJson(typed);
+  } catch {
+    if (!type && !/^\s*[[{]/.test(typed)) return typed;
+  }
+  if (type === "array" && !Array.isArray(value)) throw new Mistake('Enter a list, such as ["a", "b"].');
+  if (type === "object" && !isObject(value)) throw new Mistake('Enter an object, such as {"name": 1}.');
+  if (value === undefined) throw new Mistake("Check the brackets, quotes and commas: this is not JSON.");
+  return value;
+}
+
+/** The value that was typed into a field. Throws a `Mistake`. */
+export function valueFrom(typed, schema) {
+  if (schema.type === "string") return textFrom(typed, schema);
+  if (schema.type === "integer" || schema.type === "number") return numberFrom(typed.trim(), schema);
+  if (!isDecimal(schema)) return jsonFrom(typed, schema);
+  numberFrom(typed.trim(), schema.anyOf[0]);
+  return typed.trim();
+}
