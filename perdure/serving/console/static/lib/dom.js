@@ -40,7 +40,7 @@ export function focusOn(node) {
 }
 
 /** What tells a control from its neighbours. Every row of a table may have a button of the same name. */
-function likeness(node) {
+export function likeness(node) {
   const row = node.closest("tr, li, article");
   const name = node.ariaLabel ?? node.getAttribute("href") ?? node.textContent;
   return JSON.stringify([name, row?.key ?? row?.firstElementChild?.textContent]);
