@@ -23,6 +23,7 @@ from perdure.fabric.evaluation.comparing import Difference
 from perdure.fabric.evaluation.evaluator import Check
 from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.log.events import call_key, is_call_key
+from perdure.fabric.log.history import HistoryItem, history_items
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Missing
 from perdure.fabric.recordings import reading
@@ -36,7 +37,7 @@ from perdure.fabric.storage.register import DELIVERY_SHELF, EVERY_TENANT, TOKEN_
 from perdure.fabric.storage.store import Data, Store, logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL
 from perdure.fabric.telemetry.measures import COST, DOWNTIME, MEASURES, RETRIEVAL
-from perdure.fabric.views import dead_letters, metrics
+from perdure.fabric.views import conversation, dead_letters, metrics
 from perdure.fabric.views.fleet import STRANDED, Fleet, blocked_runs, survey
 from perdure.fabric.views.metrics import Metric
 from perdure.fabric.views.replay_check import ReplayReport, check_unfinished
@@ -67,6 +68,7 @@ __all__ = [
     "Difference",
     "Figure",
     "Fleet",
+    "HistoryItem",
     "Metric",
     "Missing",
     "Origin",
@@ -86,7 +88,9 @@ __all__ = [
     "blocked_runs",
     "call_key",
     "check_is_no_childs",
+    "conversation",
     "dead_letters",
+    "history_items",
     "hold_unfinished_runs",
     "is_addressee",
     "is_call_key",

@@ -220,19 +220,26 @@ async def earlier(
 
 async def page(store: Store, thread: AgentId, limit: int | None, before: str | None) -> list[ChatMessage]:
     """The last `limit` messages that come before the message `before`, oldest first."""
+    return [item.message for item in await history_items(store, thread, limit, before)]
+
+
+async def history_items(
+    store: Store, thread: AgentId, limit: int | None, before: str | None
+) -> list[HistoryItem]:
+    """As `page`, with the event that each message stands for."""
     turn = None
     # What a rewind replaces shows only to a reader who begins at the newest message.
     if before is not None and not (BENEATH in thread.key or await store.inbox.recipient(thread, REWOUND)):
         run = await store.runs.get(thread.tenant, before.rpartition("/")[0])
         turn = run.turn + 1 if run else 0
-    messages: list[ChatMessage] = []
+    messages: list[HistoryItem] = []
     reached = before is None
-    async for each, _, _ in backwards(store, thread, turn):
+    async for each in backwards(store, thread, turn):
         if reached:
             messages.append(each)
             if len(messages) == limit:
                 break
-        reached = reached or each.id == before
+        reached = reached or each.message.id == before
     if not reached:
         raise InvalidInput(f"Thread {thread.key} has no message {before}. Give the id of one from history().")
     return messages[::-1]

@@ -7,7 +7,7 @@ import the table without the code that serves it.
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.serving.gateway import finding, requests, runs, service, threads
+from perdure.serving.gateway import conversation, finding, markdown, requests, runs, service, threads
 from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.views import Json
 
@@ -26,7 +26,10 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "runs.rewind": runs.runs_rewind,
     "runs.signal": runs.runs_signal,
     "threads.list": threads.threads_list,
+    "threads.get": conversation.threads_get,
     "threads.history": threads.threads_history,
+    "threads.transcript": conversation.threads_transcript,
+    "threads.attachment": conversation.threads_attachment,
     "threads.fork": threads.threads_fork,
     "threads.delete": threads.threads_delete,
     "callers.forget": threads.callers_forget,
@@ -51,5 +54,6 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "tenants.list": service.tenants_list,
     "stats.get": service.stats_get,
     "metrics.get": service.metrics_get,
+    "markdown.parse": markdown.markdown_parse,
     "me.get": service.me_get,
 }

@@ -12,6 +12,8 @@ from perdure.kernel.runtime.records import RequestKind, Status
 
 MAX_PAGE = 1000
 """The most items of one page or batch, which bounds the work that one call can ask for."""
+MAX_MARKDOWN = 100_000
+"""The most characters that one call parses: about fifty pages."""
 
 Name = Annotated[
     str, Field(min_length=1, max_length=MAX_NAME_BYTES), AfterValidator(lambda name: checked_name(name, "It"))
@@ -116,6 +118,12 @@ class Signal(ById):
 
 class FindThreads(Paged):
     agent: Name | None = None
+    search: str = Field(
+        "",
+        max_length=200,
+        description="Words that the title or the name must have, in any case. A page may then be short, "
+        "or empty, and still have a `next`.",
+    )
 
 
 class OfThread(Params):
@@ -126,6 +134,11 @@ class OfThread(Params):
 class History(OfThread):
     limit: Limit = 100
     before: str | None = Field(None, min_length=1, max_length=2000, description="A message's id.")
+
+
+class Attachment(OfThread):
+    message: str = Field(min_length=1, max_length=2000, description="The message's id.")
+    index: int = Field(0, ge=0, description="Its place among the message's attachments.")
 
 
 class Fork(OfThread):
@@ -189,6 +202,16 @@ class SetSchedule(OfSchedule):
 
 class Paused(Params):
     agent: Name | None = Field(description="Null stands for the whole tenant.")
+
+
+def _not_too_long(texts: list[str]) -> list[str]:
+    if sum(map(len, texts)) > MAX_MARKDOWN:
+        raise ValueError(f"Together they have over {MAX_MARKDOWN:,} characters. Send fewer at a time")
+    return texts
+
+
+class Markdown(Params):
+    texts: Annotated[list[str], Field(max_length=MAX_PAGE), AfterValidator(_not_too_long)]
 
 
 class Figures(Params):

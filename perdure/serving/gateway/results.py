@@ -113,6 +113,7 @@ class Thread(Result):
 
     agent: str
     thread: str
+    title: str = Field(description="How its first message begins.")
     run_id: str
     status: Status
     updated_at: datetime
@@ -128,6 +129,69 @@ class SentMessage(Result):
 
 class Message(SentMessage):
     at: datetime
+
+
+class Writer(Result):
+    id: str
+    trust: Trust
+
+
+class Attached(Result):
+    name: str
+    media_type: str
+    size: int
+
+
+class Attachment(Attached):
+    data: str = Field(description="In base64.")
+
+
+class CallFailure(Result):
+    type: str | None = Field(description="A tool's own type of error is shown only to owners.")
+    verdict: str | None
+    closed: bool = Field(description="Whether the run stopped waiting for the call.")
+
+
+class ChatEntry(SentMessage):
+    """A message whose images and files are in `attachments`, and not among its blocks."""
+
+    at: datetime | None = Field(description="Null while it is queued.")
+    run_id: str
+    step: int | None = Field(description="That of a model's whole reply, as in its `text.delta` events.")
+    writer: Writer | None = Field(description="Null unless a caller wrote it.")
+    attachments: list[Attached]
+    failure: CallFailure | None
+
+
+class RunSummary(Result):
+    id: str
+    status: Status
+    reason: str
+    usage: Usage
+
+
+class Transcript(Page[ChatEntry]):
+    runs: list[RunSummary] = Field(description="Those to which the messages belong.")
+
+
+class ThreadState(Result):
+    current: Run | None = Field(description="The unfinished run that holds the thread.")
+    queued: list[ChatEntry] = Field(description="The first 100 that wait. Cancel its run to withdraw one.")
+    more_queued: int
+    doubts: list[Request] = Field(description="Those that the last 20 ended runs have left open.")
+    version: str = Field(description="It changes when one of these runs does.")
+
+
+class Node(Result):
+    """An element of Markdown. A string among its children is text."""
+
+    tag: str = Field(description="The name that HTML has for it.")
+    children: list["Node | str"]
+    line: int | None = Field(None, description="Where an outermost block begins, counted from 0.")
+    href: str | None = None
+    title: str | None = None
+    start: int | None = None
+    align: Literal["left", "center", "right"] | None = None
 
 
 class Briefing(Result):

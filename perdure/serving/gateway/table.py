@@ -61,8 +61,14 @@ METHODS = {each.name: each for each in [
            "Send a run a signal. A user may send only those that the gateway lists"),
     Method("threads.list", "GET", "/threads", _ALL, p.FindThreads, r.Page[r.Thread],
            "List threads, by their newest run"),
+    Method("threads.get", "GET", _THREAD, _ALL, p.OfThread, r.ThreadState,
+           "Get a thread's current run, queued messages and doubts"),
     Method("threads.history", "GET", f"{_THREAD}/history", _ALL, p.History, r.Page[r.Message],
            "Read the last messages, oldest first"),
+    Method("threads.transcript", "GET", f"{_THREAD}/transcript", _ALL, p.History, r.Transcript,
+           "Read the last messages with their writers and runs, and without attachments' data"),
+    Method("threads.attachment", "GET", f"{_THREAD}/attachment", _ALL, p.Attachment, r.Attachment,
+           "Get an image or file of a message"),
     Method("threads.fork", "POST", f"{_THREAD}/fork", _USER, p.Fork, r.Result,
            "Copy messages to a new thread"),
     Method("threads.delete", "DELETE", _THREAD, _OWNER, p.OfThread, r.Count,
@@ -99,6 +105,8 @@ METHODS = {each.name: each for each in [
     Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
     Method("metrics.get", "GET", "/metrics", _OWNER, p.Params, r.Items[Metric],
            "Get all tenants' metrics, for the default tenant's owner"),
+    Method("markdown.parse", "POST", "/markdown", _ALL, p.Markdown, r.Items[list[r.Node]],
+           "Turn Markdown into nodes, in which HTML stays text"),
     Method("me.get", "GET", "/me", _ALL, p.Params, r.Me, "Say who you are"),
 ]}
 

@@ -3,7 +3,7 @@
 For a caller who is no owner, only what is listed here gets through, so a new field stays hidden.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -111,6 +111,16 @@ def _disclosed(scope: CallerScope, happened: Event | StreamEvent, readable: bool
     if kind in (Kind.RUN_CANCELLED, Kind.RUN_BLOCKED):
         shown["reason"] = ""
     return shown
+
+
+def failure(scope: CallerScope, data: Mapping[str, Any]) -> Json:
+    """What tells the ways apart in which a call can end without a result."""
+    is_shown = scope.is_owner or data["type"] in _OWN_ERRORS
+    return {
+        "type": data["type"] if is_shown else None,
+        "verdict": data.get("verdict"),
+        "closed": data.get("closed", False),
+    }
 
 
 def _blocks(blocks: Iterable[Any]) -> list[Any]:
