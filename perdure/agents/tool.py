@@ -142,6 +142,13 @@ class FunctionTool(Generic[P, R]):
     def restore(self, fixed: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.restore(fixed)
 
+    @property
+    def asks_for_approval(self) -> str:
+        """Either "always" or "never", or "sometimes" if a function of the arguments decides."""
+        if callable(self._approval):
+            return "sometimes"
+        return "always" if self._approval else "never"
+
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
         rule = await resolved(self._approval(**arguments)) if callable(self._approval) else self._approval
         if isinstance(rule, Approval):

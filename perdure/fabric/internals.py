@@ -10,19 +10,29 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.fabric.commands import finding, replies, schedules
-from perdure.fabric.commands.bulk import MAX_BATCH, MAX_RATE, MIN_RATE, RATE, Batch, BatchOptions
+from perdure.fabric.commands.bulk import (
+    MAX_BATCH,
+    MAX_RATE,
+    MIN_RATE,
+    RATE,
+    Batch,
+    BatchOptions,
+    why_not_resume,
+)
 from perdure.fabric.commands.entitlement import is_addressee, objection
 from perdure.fabric.commands.filters import RunFilters, checked
 from perdure.fabric.commands.origin import Origin, is_live, member_key, store_members
 from perdure.fabric.commands.ownership import check_is_no_childs, prefix_of
 from perdure.fabric.commands.restoring import hold_unfinished_runs
+from perdure.fabric.commands.rewinding import why_not_rewind
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request, requests_from
-from perdure.fabric.commands.starting import AgentRef, agent_name
+from perdure.fabric.commands.starting import AgentRef, agent_name, checked_start
 from perdure.fabric.evaluation.comparing import Difference
 from perdure.fabric.evaluation.evaluator import Check
 from perdure.fabric.log.decisions import settling_commands
 from perdure.fabric.log.events import call_key, is_call_key
+from perdure.fabric.log.first_event import Labels, labels_of
 from perdure.fabric.log.history import HistoryItem, history_items
 from perdure.fabric.policy_record import missing_policies, required_policies
 from perdure.fabric.policy_record.missing_policies import Missing
@@ -110,6 +120,8 @@ __all__ = [
     "settling_commands",
     "store_members",
     "survey",
+    "why_not_resume",
+    "why_not_rewind",
 ]
 
 
@@ -171,6 +183,15 @@ class RuntimeInternals:
 
     async def state(self, run: RunRecord) -> RunState:
         return await state_of(self._services, run)
+
+    async def labels(self, run: RunRecord) -> Labels:
+        return await labels_of(self._store, self._tenant, run.id)
+
+    def checked_input(self, agent: str, input: Any) -> Any:
+        """A schedule's input as it is stored. Raises `InvalidInput` if the agent is here, and refuses it."""
+        asked = checked_start(agent, input, self.now())
+        asked.admitted(self.agents.get(agent), self.codec)
+        return asked.admitted(None, self.codec).data["input"]
 
     async def request(self, id: str) -> RequestRecord | None:
         return await self._store.requests.get(self._tenant, id)

@@ -47,6 +47,8 @@ def attempts(prefix, approval, question, doubt):
     follower = {"topic": "news", "agent": "chat"}
     return {
         "runs.list": ({}, 200, 200),
+        "runs.search": ({"q": prefix + "booker"}, 200, 200),
+        "runs.inspect": (run, 404, 404),
         **dict.fromkeys(["runs.get", "runs.tree", "runs.events", "runs.subscribe"], (run, 404, 404)),
         **dict.fromkeys(["runs.cancel", "runs.resume"], (run, 404, 404)),
         "runs.record": (run, 403, 404),
@@ -70,6 +72,7 @@ def attempts(prefix, approval, question, doubt):
         "topics.publish": ({"topic": "news", "payload": "x"}, 403, 200),
         "topics.follow": (follower, 403, 200),
         "topics.unfollow": (follower, 403, 200),
+        "schedules.edit": ({"name": "yearly", "cron": "0 0 3 1 *"}, 403, 404),
         "schedules.list": ({}, 403, 200),
         "schedules.set": ({"name": "yearly", "agent": "chat", "cron": "0 0 2 1 *"}, 403, 200),
         "schedules.delete": ({"name": "yearly"}, 403, 200),

@@ -61,7 +61,7 @@ class Verb(NamedTuple):
     objection: Callable[[Store, RunRecord], Awaitable[str | None]]
 
 
-async def _why_not_resume(store: Store, run: RunRecord) -> str | None:
+async def why_not_resume(store: Store, run: RunRecord) -> str | None:
     """What a resume would refuse or could not mend. It is asked first so that a dry run can say so."""
     control.check_format(run)
     if run.status is Status.BLOCKED:
@@ -80,7 +80,7 @@ async def _no_objection(store: Store, run: RunRecord) -> None:
     """Every unfinished run can be cancelled."""
 
 
-RESUME = Verb("resume", TROUBLED, lambda run: run.status is Status.FAILED, _why_not_resume)
+RESUME = Verb("resume", TROUBLED, lambda run: run.status is Status.FAILED, why_not_resume)
 # A child that was cancelled first would hand its parent an error, and the parent might act on that.
 CANCEL = Verb("cancel", UNFINISHED, lambda run: True, _no_objection)
 

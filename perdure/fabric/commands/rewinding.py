@@ -92,6 +92,18 @@ async def rewind(store: Store, admission: Admission, run_id: str, to: int, id: s
     return id
 
 
+async def why_not_rewind(store: Store, run: RunRecord) -> str | None:
+    """What a rewind would refuse, as far as that can be told without reading the logs of the run's tree."""
+    try:
+        _check_can_rewind(run, await start_of(store, run), 1)
+        await _check_thread_is_idle(store, run)
+    except (Conflict, InvalidInput, ThreadBusy) as error:
+        return str(error)
+    if await store.requests.find(run.tenant, kind=RequestKind.DOUBT, under=run.lineage, limit=1):
+        return "A call of it is in doubt."
+    return None
+
+
 async def rewinds_of(store: Store, run: RunRecord) -> tuple[str, ...]:
     """The ids of the runs that were rewound from this one, oldest first."""
     if not (run.mail and run.status.ended and len(run.lineage) == 1):

@@ -32,7 +32,7 @@ from perdure.kernel.agent.starting import Busy
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
 from perdure.kernel.core.identity import OWNER, AgentId, Caller, stored_caller
 from perdure.kernel.runtime.register import Slip
-from perdure.kernel.storage.codec import visible
+from perdure.kernel.storage.codec import Form, StoredObject, holds_objects, visible
 
 SHELF = "schedule"
 MAX_NAME_BYTES = 300
@@ -132,6 +132,46 @@ async def upsert(
         data["next"] = _sound_next(old, now) if same else first_time(cron, tz, now)
         if await records.put(name, data, slip, now if data["pending"] else data["next"]):
             return
+
+
+async def get(store: Store, tenant: str, name: str) -> Schedule | None:
+    slip = await RecordSet(store, tenant, SHELF).get(name)
+    return _schedule(name, store.codec.decode(slip.data)) if slip else None
+
+
+async def edit(store: Store, tenant: str, name: str, changes: Data) -> None:
+    """Change any of `cron`, `tz`, `overlap`, `catch_up` and the stored `input`.
+
+    All else stays, so its runs keep their caller, and with that their trust, budget and metadata.
+    """
+    if name.startswith(OWN):
+        raise InvalidInput("An agent made this schedule for its own thread. Ask the agent, or remove it.")
+    records = RecordSet(store, tenant, SHELF)
+    while slip := await records.get(name):
+        old = store.codec.decode(slip.data)
+        data = {**old, **{key: value for key, value in changes.items() if key != "input"}}
+        data["run"] = _edited_run(name, old["run"], Overlap(data["overlap"]), changes)
+        now = await store.database_time()
+        if (data["cron"], data["tz"]) != (old["cron"], old["tz"]):
+            data["next"] = first_time(data["cron"], data["tz"], now)
+        if await records.put(name, data, slip, now if data["pending"] else data["next"]):
+            return
+    raise Conflict(f"The schedule {name} has just been removed. Add it again.")
+
+
+def _edited_run(name: str, run: Data, overlap: Overlap, changes: Data) -> Data:
+    edited = dict(run)
+    queue = f"schedule:{name}"
+    if run["thread"] in (None, queue):
+        edited["thread"] = queue if overlap is Overlap.QUEUE else None
+    if "input" in changes:
+        old = run["data"]["input"]
+        came_as_json = isinstance(old, StoredObject) and old.form is Form.JSON
+        if holds_objects(old) and not came_as_json:
+            # Its secrets and excluded fields are not shown, so an edit of what is shown would lose them.
+            raise InvalidInput(f"The input of {name} is a Python object. Change it where it is scheduled.")
+        edited["data"] = {**run["data"], "input": changes["input"]}
+    return edited
 
 
 def _sound_next(data: Data, now: float) -> float | None:

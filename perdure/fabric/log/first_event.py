@@ -14,6 +14,8 @@ class Labels(NamedTuple):
     caller: str
     metadata: Mapping[str, Any]
     rewound_from: str | None = None
+    input: Any = None
+    """As it is stored, so pass it through `visible` before showing it."""
 
 
 async def start_of(store: Store, run: RunRecord) -> RunStarted:
@@ -25,7 +27,7 @@ async def labels_of(store: Store, tenant: str, run_id: str) -> Labels:
     try:
         start = await _read(store, tenant, run_id)
         original = start["rewind"]["of"] if "rewind" in start else None
-        return Labels(start["caller"]["id"], visible(start["metadata"]), original)
+        return Labels(start["caller"]["id"], visible(start["metadata"]), original, start["input"])
     except (Conflict, RunNotFound, KeyError):
         return Labels("", {})
 

@@ -128,8 +128,11 @@ class CallerScope:
             known = ", ".join(sorted(offered)) or "none"
             raise NotFound(f"There is no agent {name} for you. The agents are: {known}.")
 
+    def can_send(self, signal: str) -> bool:
+        return self.is_owner or signal in self._allowlist.signals
+
     def check_signal(self, name: str) -> None:
-        if name not in self._allowlist.signals:
+        if not self.can_send(name):
             self.require_owner(
                 f"send the signal {name}. To let users send it, list it with --signal or Gateway(signals=)"
             )

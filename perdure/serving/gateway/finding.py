@@ -17,7 +17,7 @@ MAX_BATCH_SECONDS = 50
 
 async def runs_list(scope: CallerScope, asked: params.FindRuns) -> Json:
     runs = await scope.internals.find(
-        _filters(scope, asked),
+        filters_of(scope, asked),
         prefix=None if scope.is_owner else scope.prefix,
         after=asked.after and (await scope.run(asked.after)).id,
         limit=asked.limit + 1,
@@ -35,7 +35,7 @@ async def runs_cancel_all(scope: CallerScope, asked: params.CancelAll) -> Json:
     return shown
 
 
-def _filters(scope: CallerScope, asked: params.FindRuns) -> RunFilters:
+def filters_of(scope: CallerScope, asked: params.FindRuns) -> RunFilters:
     if asked.metadata is not None:  # or a user could guess at what they are not shown
         scope.require_owner("search by metadata")
     if asked.caller or asked.parent:
@@ -64,5 +64,5 @@ def _object(text: str) -> dict[str, Any]:
 def _options(scope: CallerScope, asked: params.ResumeAll) -> BatchOptions:
     # What does not fit the time is left to the next call, as is what does not fit `limit`.
     limit = asked.limit if asked.dry_run else min(asked.limit, int(asked.rate * MAX_BATCH_SECONDS) + 1)
-    options = cast(BatchOptions, _filters(scope, asked))
+    options = cast(BatchOptions, filters_of(scope, asked))
     return options | BatchOptions(dry_run=asked.dry_run, rate=asked.rate, limit=limit, after=asked.after)

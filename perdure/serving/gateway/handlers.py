@@ -7,16 +7,28 @@ import the table without the code that serves it.
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.serving.gateway import conversation, finding, markdown, requests, runs, service, threads
+from perdure.serving.gateway import (
+    conversation,
+    finding,
+    inspecting,
+    markdown,
+    requests,
+    runs,
+    search,
+    service,
+    threads,
+)
 from perdure.serving.gateway.access import CallerScope
 from perdure.serving.gateway.views import Json
 
 HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "runs.start": runs.runs_start,
     "runs.list": finding.runs_list,
+    "runs.search": search.runs_search,
     "runs.resume_all": finding.runs_resume_all,
     "runs.cancel_all": finding.runs_cancel_all,
     "runs.get": runs.runs_get,
+    "runs.inspect": inspecting.runs_inspect,
     "runs.tree": runs.runs_tree,
     "runs.events": runs.runs_events,
     "runs.record": runs.runs_record,
@@ -45,6 +57,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "topics.publish": service.topics_publish,
     "schedules.list": service.schedules_list,
     "schedules.set": service.schedules_set,
+    "schedules.edit": service.schedules_edit,
     "schedules.delete": service.schedules_delete,
     "pauses.list": service.pauses_list,
     "pauses.pause": service.pauses_pause,

@@ -75,6 +75,10 @@ class FindRuns(Paged):
     roots: bool = Field(False, description="Leave children out. Only owners list them in any case.")
 
 
+class SearchRuns(FindRuns):
+    q: Name | None = Field(None, description="An id or a thread. For owners also a caller, or key=value.")
+
+
 class ResumeAll(FindRuns):
     dry_run: bool = Field(False, description="Say what would be done, and do nothing.")
     rate: float = Field(RATE, ge=MIN_RATE, le=MAX_RATE, description="The most runs a second.")
@@ -198,6 +202,16 @@ class SetSchedule(OfSchedule):
     overlap: Overlap = Overlap.SKIP
     catch_up: bool = False
     thread: Name | None = None
+
+
+class EditSchedule(OfSchedule):
+    """What is left out stays as it is."""
+
+    cron: Name | None = None
+    tz: Name | None = None
+    overlap: Overlap | None = None
+    catch_up: bool | None = None
+    input: Any = None
 
 
 class Paused(Params):

@@ -1,10 +1,12 @@
 """What the methods give."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from perdure.fabric.internals import Schedule
 from perdure.kernel.agent.extensions import Health
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.usage import Usage
@@ -81,6 +83,31 @@ class Run(Result):
 class RunOutcome(Run):
     output: Any = Field(None, description="There once it has completed.")
     error: Problem | None = Field(None, description="There if it has failed.")
+
+
+class FoundRun(Run):
+    preview: str = Field(description="The start of its input, as one line.")
+
+
+class LateDecision(Result):
+    """`id` is the request's. Only owners are told who decided, and why."""
+
+    id: str
+    outcome: str
+    at: datetime
+    by: str | None
+    reason: str
+
+
+class Inspection(RunOutcome):
+    kind: Literal["agent", "workflow"] | None = Field(description="Null if only a worker has the agent.")
+    can_cancel: bool
+    can_signal: bool
+    can_resume: bool
+    why_no_resume: str | None = Field(description="There if it is failed or blocked, and cannot resume.")
+    can_rewind: bool
+    can_record: bool
+    late_decisions: list[LateDecision] = Field(description="Those after the run's end, which no event has.")
 
 
 class TreeRun(Run):
@@ -221,12 +248,23 @@ class Count(Result):
     count: int
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ListedSchedule(Schedule):
+    """The last run's status and start are null if there is no such run, or it has been erased."""
+
+    last_status: Status | None
+    last_at: datetime | None
+
+
 class Tool(Result):
     name: str
     description: str
     parameters: dict[str, Any]
     effect: str | None
     trust: Trust | None
+    approval: Literal["always", "sometimes", "never"] = Field(
+        description="Whether the tool itself asks for one. A policy may ask too."
+    )
 
 
 class Agent(Result):
@@ -238,6 +276,8 @@ class Agent(Result):
     name: str
     kind: Literal["agent", "workflow"] | None
     description: str
+    takes_input: bool
+    input_schema: dict[str, Any] | None = Field(description="Null if it takes none, or that is not known.")
     tools: list[Tool] = []
     models: list[str] = []
     health: dict[str, Health] = {}

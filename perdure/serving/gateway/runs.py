@@ -38,10 +38,10 @@ async def runs_start(scope: CallerScope, asked: params.Start) -> Json:
         delay=asked.delay,
         metadata=asked.metadata,
     )
-    return await _outcome(scope, await scope.run(scope.shown(run.id)))
+    return await outcome(scope, await scope.run(scope.shown(run.id)))
 
 
-async def _outcome(scope: CallerScope, run: RunRecord) -> Json:
+async def outcome(scope: CallerScope, run: RunRecord) -> Json:
     """A run's state, with its output or error if it has one."""
     handle = await scope.rt.get(run.id)
     state = await handle.state()
@@ -57,7 +57,7 @@ async def _outcome(scope: CallerScope, run: RunRecord) -> Json:
 
 
 async def runs_get(scope: CallerScope, asked: params.ById) -> Json:
-    return await _outcome(scope, await scope.run(asked.id))
+    return await outcome(scope, await scope.run(asked.id))
 
 
 async def runs_tree(scope: CallerScope, asked: params.ById) -> Json:
@@ -107,21 +107,21 @@ async def runs_cancel(scope: CallerScope, asked: params.Cancel) -> Json:
     if asked.force:
         scope.require_owner("force a cancel, as it skips the run's clean-up")
     await (await scope.rt.get(run.id)).cancel(asked.reason, force=asked.force)
-    return await _outcome(scope, run)
+    return await outcome(scope, run)
 
 
 async def runs_resume(scope: CallerScope, asked: params.ById) -> Json:
     run = await scope.run_to_change(asked.id)
     await scope.internals.count(scope.caller)
     await (await scope.rt.get(run.id)).resume()
-    return await _outcome(scope, run)
+    return await outcome(scope, run)
 
 
 async def runs_rewind(scope: CallerScope, asked: params.Rewind) -> Json:
     run = await scope.run(asked.id)
     await scope.check_agent(run.agent)
     new = await (await scope.rt.get(run.id)).rewind(asked.to, asked.rewind_id)
-    return await _outcome(scope, await scope.run(new.id))
+    return await outcome(scope, await scope.run(new.id))
 
 
 async def runs_signal(scope: CallerScope, asked: params.Signal) -> Json:

@@ -1,15 +1,20 @@
 """The methods of topics, schedules and pauses, and those that describe the service."""
 
 from collections import Counter
+from datetime import UTC, datetime
 from typing import Any
 
 from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_json
+from perdure.agents.values import schema_of
+from perdure.fabric.internals import schedules
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.agent.extensions import Health
+from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import params
 from perdure.serving.gateway.access import CallerScope
+from perdure.serving.gateway.errors import NotFound
 from perdure.serving.gateway.inputs import input_for
 from perdure.serving.gateway.views import Json
 
@@ -34,7 +39,12 @@ async def topics_publish(scope: CallerScope, asked: params.Publish) -> Json:
 
 
 async def schedules_list(scope: CallerScope, _: params.Params) -> Json:
-    return {"items": plain(await scope.rt.schedules())}
+    items = []
+    for schedule in await scope.rt.schedules():
+        last = await scope.internals.run(schedule.last_run_id) if schedule.last_run_id else None
+        started = last and datetime.fromtimestamp(last.created_at, UTC)
+        items.append(plain(schedule) | plain({"last_status": last and last.status, "last_at": started}))
+    return {"items": items}
 
 
 async def schedules_set(scope: CallerScope, asked: params.SetSchedule) -> Json:
@@ -43,6 +53,20 @@ async def schedules_set(scope: CallerScope, asked: params.SetSchedule) -> Json:
     options = asked.model_dump(exclude={"name", "agent", "input"})
     input = input_for(scope, asked.agent, asked.input)
     await scope.rt.schedule(asked.name, asked.agent, input, caller=scope.caller, **options)
+    return {}
+
+
+async def schedules_edit(scope: CallerScope, asked: params.EditSchedule) -> Json:
+    store = scope.internals.store
+    stored = await schedules.get(store, scope.tenant, asked.name)
+    if stored is None:
+        raise NotFound(f"There is no schedule {asked.name}. Add it with schedules.set.")
+    await scope.internals.count(scope.caller)
+    changes = asked.model_dump(exclude={"name", "input"}, exclude_none=True)
+    if "input" in asked.model_fields_set:
+        input = input_for(scope, stored.agent, asked.input)
+        changes["input"] = scope.internals.checked_input(stored.agent, input)
+    await schedules.edit(store, scope.tenant, asked.name, changes)
     return {}
 
 
@@ -76,14 +100,31 @@ async def agents_list(scope: CallerScope, _: params.Params) -> Json:
     items = []
     for name in await scope.agents():
         agent = scope.internals.agents.get(name)
-        kind = agent and ("agent" if isinstance(agent, Agent) else "workflow")
-        item: Json = {"name": name, "kind": kind, "description": agent.profile.description if agent else ""}
+        item = _outline(name, agent)
         if scope.is_owner:
             item |= _owner_details(agent, health)
         if scope.is_operator:
             item["workers"] = workers[name]
         items.append(item)
     return {"items": items}
+
+
+def kind_of(agent: AgentProtocol[Any] | None) -> str | None:
+    """None stands for an agent that only a worker has."""
+    if agent is None:
+        return None
+    return "agent" if isinstance(agent, Agent) else "workflow"
+
+
+def _outline(name: str, agent: AgentProtocol[Any] | None) -> Json:
+    input = agent.profile.input if agent else None
+    return {
+        "name": name,
+        "kind": kind_of(agent),
+        "description": agent.profile.description if agent else "",
+        "takes_input": agent is None or input is not None,
+        "input_schema": None if input is None else plain(schema_of(input)),
+    }
 
 
 def _owner_details(agent: Any, health: dict[int, tuple[str, Health]]) -> Json:
@@ -103,6 +144,7 @@ def _tool(tool: Any) -> Json:
         "parameters": plain(tool.spec.schema),
         "effect": rules and rules.effect.value,
         "trust": rules and rules.trust.value,
+        "approval": getattr(tool, "asks_for_approval", "never"),
     }
 
 

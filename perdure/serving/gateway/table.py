@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure.fabric.internals import Batch, Metric, Pause, Recording, Schedule, Stats
+from perdure.fabric.internals import Batch, Metric, Pause, Recording, Stats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import Trust
 from perdure.serving.gateway import params as p
@@ -41,7 +41,11 @@ _SCHEDULE = "/schedules/{name}"
 METHODS = {each.name: each for each in [
     Method("runs.start", "POST", "/runs", _ALL, p.Start, r.RunOutcome, "Start a run"),
     Method("runs.list", "GET", "/runs", _ALL, p.FindRuns, r.Page[r.Run], "List runs, newest first"),
+    Method("runs.search", "GET", "/search", _ALL, p.SearchRuns, r.Page[r.FoundRun],
+           "Find runs by id, thread, caller or metadata"),
     Method("runs.get", "GET", _RUN, _ALL, p.ById, r.RunOutcome, "Get a run, with its output or error"),
+    Method("runs.inspect", "GET", f"{_RUN}/inspection", _ALL, p.ById, r.Inspection,
+           "Get a run, with what you can do with it"),
     Method("runs.tree", "GET", f"{_RUN}/tree", _ALL, p.ById, r.Tree, "List a run and all beneath it"),
     Method("runs.events", "GET", f"{_RUN}/events", _ALL, p.Events, r.Page[r.Event], "Read a run's log"),
     Method("runs.record", "GET", f"{_RUN}/recording", _OWNER, p.ById, Recording,
@@ -90,8 +94,11 @@ METHODS = {each.name: each for each in [
            "Remove a follower"),
     Method("topics.publish", "POST", f"{_TOPIC}/publish", _OWNER, p.Publish, r.Count,
            "Publish, and count the followers"),
-    Method("schedules.list", "GET", "/schedules", _OWNER, p.Params, r.Items[Schedule], "List schedules"),
+    Method("schedules.list", "GET", "/schedules", _OWNER, p.Params, r.Items[r.ListedSchedule],
+           "List schedules"),
     Method("schedules.set", "PUT", _SCHEDULE, _OWNER, p.SetSchedule, r.Result, "Add or replace a schedule"),
+    Method("schedules.edit", "POST", f"{_SCHEDULE}/edit", _OWNER, p.EditSchedule, r.Result,
+           "Change a schedule's times or input, and keep the rest"),
     Method("schedules.delete", "DELETE", _SCHEDULE, _OWNER, p.OfSchedule, r.Count, "Remove a schedule"),
     Method("pauses.list", "GET", "/pauses", _OWNER, p.Params, r.Items[Pause], "List what is paused"),
     Method("pauses.pause", "POST", "/pause", _OWNER, p.Paused, r.Result, "Pause an agent or the tenant"),

@@ -69,9 +69,9 @@ export function stateOfFailure({ type, verdict, closed }) {
 /** The state of a request, given the data of its `request.closed`. */
 export const stateOfDecision = ({ outcome, invalid }) => (invalid ? "refused" : outcome);
 
-/** The code of a failure or a block, as words: "in_doubt" is "Outcome unknown". */
+/** The code of a failure or a block, as words: "rate_limited" is "Rate limited". */
 export function causeOf(code) {
-  if (code === "in_doubt") return "Outcome unknown";
+  if (code === "doubt") return "Outcome unknown";
   return capitalized((code || "other").replaceAll("_", " "));
 }
 

@@ -1,0 +1,121 @@
+"""The gateway's methods for operators: the search, a run's offers, and edits of schedules."""
+
+import pytest
+from pydantic import BaseModel, SecretStr
+
+import perdure
+from perdure import Agent, Caller, Context, OutcomeUnknown, tool, workflow
+from perdure.serving import Gateway, Identity
+from perdure.serving.gateway import search
+from perdure.testing import ScriptedModel
+
+
+class Login(BaseModel):
+    user: str
+    password: SecretStr
+
+
+@tool
+def wire(cents: int) -> str:
+    raise OutcomeUnknown("The bank did not answer.")
+
+
+@workflow
+async def echo(ctx: Context, words: str) -> str:
+    if words == "fail":
+        raise ValueError("No.")
+    return await ctx.call(wire, cents=5) if words == "wire" else words
+
+
+@workflow
+async def sync(ctx: Context, login: Login) -> None:
+    pass
+
+
+@pytest.fixture
+async def rt():
+    async with perdure.connect("memory://", agents=[echo, sync]) as rt:
+        yield rt
+
+
+def session(rt, caller="owner"):
+    identity = Identity("default", Caller(caller, "owner" if caller == "owner" else "user"))
+    return Gateway(rt).session(identity, "http")
+
+
+async def found(who, q, **more):
+    return [each["id"] for each in (await who.call("runs.search", q=q, **more))["items"]]
+
+
+async def test_a_search_finds_whole_names_among_all_runs_and_parts_among_the_newest(rt, monkeypatch):
+    monkeypatch.setattr(search, "NEWEST", 2)
+    owner, alice = session(rt), session(rt, "alice")
+    await rt.run(echo, "one", id="old", thread="desk", caller=Caller("bob"), metadata={"claim": "C-1"})
+    await alice.call("runs.start", agent="echo", input="two", id="mine", thread="desk")
+    await rt.run(sync, Login(user="ann", password="hunter2"), id="new", metadata={"claim": "C-2"})
+
+    for words in ("old", "bob", "claim=C-1", "C-1"):
+        assert await found(owner, words) == ["old"], words
+    assert await found(owner, "MIN") == ["@alice~mine"]
+    assert await found(owner, "ol") == []
+    assert await found(owner, "desk") == ["@alice~mine", "old"]
+    assert await found(owner, "desk", after="@alice~mine") == ["old"]
+    assert await found(owner, "bob", caller="alice") == []
+    assert await found(alice, "desk") == ["mine"]
+    for words in ("old", "bob", "claim=C-1", "C-1"):
+        assert await found(alice, words) == [], words
+    [row] = (await owner.call("runs.search", q="new"))["items"]
+    assert "user: ann" in row["preview"]
+    assert "hunter2" not in row["preview"]
+
+
+async def test_a_run_offers_only_what_would_be_accepted(rt):
+    owner = session(rt)
+
+    async def offers(id):
+        run = await owner.call("runs.inspect", id=id)
+        return {name.removeprefix("can_") for name, value in run.items() if name.startswith("can_") and value}
+
+    await (await rt.start(echo, "fail", id="failed", thread="t")).wait()
+    assert await offers("failed") == {"resume", "rewind", "record"}
+    run = await rt.start(echo, "wire", id="doubt", thread="t")
+    [doubt] = (await run.wait()).requests
+    assert await offers("failed") == {"record"}
+    assert await offers("doubt") == {"cancel", "signal"}
+    await run.cancel(force=True)
+    assert await offers("doubt") == {"record"}
+    await rt.resolve(doubt.id, "done", result="sent")
+    assert await offers("doubt") == {"rewind", "record"}
+    [late] = (await owner.call("runs.inspect", id="doubt"))["late_decisions"]
+    assert (late["id"], late["outcome"], late["by"]) == (doubt.id, "done", "owner")
+
+
+async def test_an_edit_keeps_a_schedules_caller_and_never_replaces_a_secret_by_its_mask(rt):
+    owner = session(rt)
+    await rt.schedule("hers", echo, "old", cron="0 3 * * *", caller=Caller("alice"))
+    await rt.schedule("login", sync, Login(user="ann", password="hunter2"), cron="0 3 * * *")
+    await owner.call("schedules.edit", name="hers", cron="0 4 * * *", input="new", overlap="queue")
+    await owner.call("schedules.edit", name="login", tz="Asia/Tokyo")
+    hers, login = await rt.schedules()
+    assert (hers.caller, hers.input, hers.next_at.hour, hers.thread) == ("alice", "new", 4, "schedule:hers")
+    assert (login.cron, login.tz) == ("0 3 * * *", "Asia/Tokyo")
+    for wrong, message in [
+        ({"name": "login", "input": {"user": "bo", "password": "**********"}}, "Python object"),
+        ({"name": "hers", "cron": "soon"}, "cron"),
+        ({"name": "hers", "input": {"no": "text"}}, "input of workflow"),
+    ]:
+        with pytest.raises(perdure.InvalidInput, match=message):
+            await owner.call("schedules.edit", wrong)
+    assert await rt.schedules() == [hers, login]
+
+
+async def test_agents_say_what_they_take_and_which_tools_ask_for_approval():
+    def pay(cents: int) -> None: ...
+
+    tools = [tool(pay, name="a", approval=True), tool(pay, name="b", approval=lambda cents: cents > 5), wire]
+    async with perdure.connect(
+        "memory://", agents=[Agent("x", model=ScriptedModel([]), tools=tools), sync]
+    ) as rt:
+        agent, flow = (await session(rt).call("agents.list"))["items"]
+    assert [each["approval"] for each in agent["tools"]] == ["always", "sometimes", "never"]
+    assert flow["input_schema"]["required"] == ["user", "password"]
