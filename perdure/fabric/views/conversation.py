@@ -16,6 +16,8 @@ from perdure.kernel.runtime.records import RunRecord, Status
 
 TITLE_LENGTH = 200
 MAX_REQUESTS = 100
+RECENT_RUNS = 20
+"""How many of a thread's ended runs are searched for doubts that have outlived them."""
 
 
 async def title_of(store: Store, thread: AgentId) -> str:
@@ -42,6 +44,21 @@ async def unfinished(store: Store, thread: AgentId) -> list[RunRecord]:
         thread.tenant, agent=thread.name, thread=thread.key, statuses=statuses, limit=ALL
     )
     return sorted(runs, key=lambda run: (not run.admitted, not run.turn, run.turn, run.wake_at or 0))
+
+
+async def last_ended(store: Store, thread: AgentId) -> list[RunRecord]:
+    """The last runs that held the thread, newest first. Those that were withdrawn before that did nothing."""
+    statuses = {status for status in Status if status.ended}
+    runs = await store.runs.find(
+        thread.tenant, agent=thread.name, thread=thread.key, statuses=statuses, limit=10 * RECENT_RUNS
+    )
+    return [run for run in runs if run.admitted][:RECENT_RUNS]
+
+
+async def end_of(store: Store, thread: AgentId) -> tuple[int, int] | None:
+    """The turn and the event's number of the thread's last message."""
+    newest = await store.history.read(thread, None, 1)
+    return (newest[0].turn, newest[0].entry.seq) if newest else None
 
 
 async def requests_of(store: Store, run: RunRecord) -> list[settle.Request]:

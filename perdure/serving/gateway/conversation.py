@@ -20,8 +20,6 @@ from perdure.serving.gateway.views import Json
 
 MAX_QUEUED = 100
 """The most queued messages that are listed. The rest are counted."""
-RECENT_RUNS = 20
-"""How many of a thread's last runs are searched for doubts that have outlived them."""
 
 
 def _address(scope: CallerScope, asked: params.OfThread) -> AgentId:
@@ -34,12 +32,8 @@ async def threads_get(scope: CallerScope, asked: params.OfThread) -> Json:
     unfinished = await conversation.unfinished(store, thread)
     holder = next((run for run in unfinished if run.admitted), None)
     queued = [run for run in unfinished if not run.admitted]
-    ended = await scope.internals.runs(
-        agent=thread.name,
-        thread=thread.key,
-        statuses={status for status in Status if status.ended},
-        limit=RECENT_RUNS,
-    )
+    ended = await conversation.last_ended(store, thread)
+    marks = [(run.id, run.seq, run.status) for run in (*unfinished, *ended)]
     current = holder and views.run(scope, await scope.internals.state(holder))
     requests = [each for run in reversed(ended) for each in await conversation.requests_of(store, run)]
     return {
@@ -47,7 +41,7 @@ async def threads_get(scope: CallerScope, asked: params.OfThread) -> Json:
         "queued": [_message(scope, await conversation.input_of(store, run)) for run in queued[:MAX_QUEUED]],
         "more_queued": len(queued[MAX_QUEUED:]),
         "doubts": [views.request(scope, each) for each in requests],
-        "version": digest(repr([(run.id, run.seq, run.status) for run in (*unfinished, *ended)]))[:16],
+        "version": digest(repr([marks, await conversation.end_of(store, thread)]))[:16],
     }
 
 

@@ -1,97 +1,106 @@
-// Markdown as DOM nodes. HTML stays text, and an image becomes a link, so that a model cannot make the browser fetch.
-import { h } from "./dom.js";
+// Draws Markdown. The gateway parses it into nodes, so no string is ever read as HTML here.
+import { items } from "./api.js";
+import { fill, h } from "./dom.js";
+import { pause } from "./watch.js";
 
-const MAX_DEPTH = 8;
-const FENCE = /^\s*(`{3,}|~{3,})/;
-const HEADING = /^#{1,6}\s+/;
-const ITEM = /^(\s*)([-*+]|\d{1,9}[.)])\s+/;
-const QUOTE = /^> ?/;
-const RULE = /^(-{3,}|\*{3,})\s*$/;
-// Spans are bounded, so that text full of openers takes linear time.
-const SPAN = new RegExp(
-  [
-    /`(?<code>[^`\n]{1,500})`/,
-    /\*\*(?<strong>\S.{0,500}?)\*\*/,
-    /~~(?<del>\S.{0,500}?)~~/,
-    /(?<!\w)(?<mark>[*_])(?<em>[^\s*_][^*_\n]{0,500})\k<mark>(?!\w)/,
-    /!?\[(?<label>[^[\]\n]{1,300})\]\((?<href>(?:https?:\/\/|mailto:)[^\s()]{1,2000})\)/,
-  ].map((pattern) => pattern.source).join("|"),
-  "g",
-);
+/** The most characters that the gateway parses in one call. A longer text is shown as it is. */
+const MAX_CHARACTERS = 100_000;
+const MAX_TEXTS = 1000;
 
-function span({ code, strong, del, em, label, href }) {
-  if (code) return h("code", null, code);
-  if (href) return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
-  return h(strong ? "strong" : del ? "del" : "em", null, inline(strong ?? del ?? em));
-}
+/** The tags that are made as they come. Of a tag that is unknown, only the content is shown. */
+const SIMPLE = new Set("p ul ol li blockquote hr thead tbody tr th td em strong s code".split(" "));
 
-function inline(source) {
-  const nodes = [];
-  let end = 0;
-  for (const match of source.matchAll(SPAN)) {
-    nodes.push(source.slice(end, match.index), span(match.groups));
-    end = match.index + match[0].length;
+const plain = (text) => [{ tag: "p", line: 0, children: [text] }];
+
+/** The nodes of each text, in as few calls as the gateway's limits allow. */
+export async function parse(texts) {
+  const parsed = new Map();
+  const batches = [];
+  let room = -1;
+  for (const text of new Set(texts)) {
+    if (text.length > MAX_CHARACTERS) {
+      parsed.set(text, plain(text));
+      continue;
+    }
+    if (text.length > room || batches.at(-1).length === MAX_TEXTS) {
+      batches.push([]);
+      room = MAX_CHARACTERS;
+    }
+    batches.at(-1).push(text);
+    room -= text.length;
   }
-  return [nodes, source.slice(end)];
-}
-
-// `lines` is reversed throughout, so that taking the next one is cheap.
-function take(lines, belongs) {
-  const taken = [];
-  while (lines.length && belongs(lines.at(-1))) taken.push(lines.pop());
-  return taken;
-}
-
-function code(lines) {
-  const fence = lines.pop().match(FENCE)[1];
-  const body = take(lines, (line) => !line.trim().startsWith(fence));
-  lines.pop();
-  return h("pre", { tabindex: 0 }, h("code", null, body.join("\n")));
-}
-
-function list(lines, depth) {
-  const [, indent, marker] = lines.at(-1).match(ITEM);
-  const start = parseInt(marker);
-  const items = [];
-  while (lines.at(-1)?.match(ITEM)?.[1] === indent) {
-    const first = lines.pop().replace(ITEM, "");
-    const nested = take(lines, (line) => line.startsWith(`${indent} `));
-    items.push(h("li", null, inline(first), blocks(nested, depth + 1)));
+  for (const batch of batches) {
+    // A reply that is still being written may end in half of an emoji.
+    const found = await items("markdown.parse", { texts: batch.map((text) => text.toWellFormed()) });
+    batch.forEach((text, index) => parsed.set(text, found[index]));
   }
-  return Number.isNaN(start) ? h("ul", null, items) : h("ol", { start }, items);
+  return parsed;
 }
 
-function table(lines) {
-  const cells = (line) => line.trim().replace(/^\||\|$/g, "").split("|");
-  const row = (tag, line) => h("tr", null, cells(line).map((cell) => h(tag, null, inline(cell.trim()))));
-  const [head, , ...body] = take(lines, (line) => line.startsWith("|"));
-  return h("table", null, row("th", head), body.map((line) => row("td", line)));
-}
-
-function block(lines, depth) {
-  const line = lines.at(-1);
-  if (FENCE.test(line)) return code(lines);
-  if (HEADING.test(line)) return h("h3", null, inline(lines.pop().replace(HEADING, "")));
-  if (RULE.test(line)) return lines.pop() && h("hr");
-  if (ITEM.test(line)) return list(lines, depth);
-  if (line.startsWith("|") && /^\|[-:| ]+$/.test(lines.at(-2) ?? "")) return table(lines);
-  if (QUOTE.test(line)) {
-    const quoted = take(lines, (next) => QUOTE.test(next)).map((next) => next.replace(QUOTE, ""));
-    return h("blockquote", null, blocks(quoted, depth + 1));
+function element(node, isOutermost = false) {
+  if (typeof node === "string") return node;
+  const { tag, href, title, start, align } = node;
+  const children = node.children.map((child) => element(child));
+  // A block takes its direction from its first letter, and the search for that skips whatever has a `dir`.
+  const dir = isOutermost && "auto";
+  if (tag === "a" && /^(https?|mailto):/i.test(href)) {
+    return h("a", { href, title, target: "_blank", rel: "noopener noreferrer" }, children);
   }
-  const goesOn = (next) => next.trim() && ![FENCE, HEADING, ITEM, QUOTE, /^\|/].some((p) => p.test(next));
-  return h("p", null, inline([lines.pop(), ...take(lines, goesOn)].join("\n")));
+  if (tag === "pre") return h("pre", { tabindex: 0, dir: "ltr" }, children);
+  if (tag === "table") return h("div.wide", { tabindex: 0, dir }, h("table", null, children));
+  // The page has the first two levels of heading.
+  if (/^h[1-6]$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, { dir }, children);
+  return SIMPLE.has(tag) ? h(tag, { dir, start, "data-align": align }, children) : children;
 }
 
-function blocks(source, depth) {
-  if (depth > MAX_DEPTH) return source.join("\n");
-  const lines = source.toReversed();
-  const nodes = [];
-  while (lines.length) {
-    if (lines.at(-1).trim()) nodes.push(block(lines, depth));
-    else lines.pop();
+const elements = (nodes) => nodes.map((node) => element(node, true));
+
+export const markdown = (nodes) => h("div.markdown", null, elements(nodes));
+
+/**
+ * Markdown that grows while a model writes it. Blocks that can no longer change are left alone, so neither
+ * the parsing nor the drawing grows with the reply. `change` is given each function that alters the page.
+ */
+export function growingMarkdown(signal, change) {
+  const open = h("div.open");
+  const node = h("div.markdown", null, open);
+  let unsettled = "";
+  let isBehind = false;
+  let isDrawing = false;
+
+  function draw(text, nodes) {
+    // More text may still join the last block to the one before it, as when "2" becomes "2. Next".
+    const settled = nodes.slice(0, -2);
+    const changing = nodes.slice(-2);
+    open.before(...elements(settled));
+    fill(open, elements(changing));
+    if (settled.length) unsettled = unsettled.slice(startOfLine(text, changing[0].line));
   }
-  return nodes;
+
+  async function catchUp() {
+    isDrawing = true;
+    while (isBehind && !signal.aborted) {
+      isBehind = false;
+      const text = unsettled;
+      // If the call fails, the words still appear, and get their form from the next one.
+      const nodes = await parse([text]).then((parsed) => parsed.get(text), () => plain(text));
+      change(() => draw(text, nodes));
+      // One long block, such as a listing, is parsed whole each time, and so less often.
+      await pause(40 + unsettled.length / 50, signal);
+    }
+    isDrawing = false;
+  }
+
+  function add(text) {
+    unsettled += text;
+    isBehind = true;
+    if (!isDrawing) catchUp();
+  }
+
+  return { node, add };
 }
 
-export const markdown = (source) => h("div.markdown", null, blocks(source.split(/\r?\n/), 0));
+function startOfLine(text, line) {
+  const ending = [...text.matchAll(/\r\n?|\n/g)][line - 1];
+  return ending.index + ending[0].length;
+}
