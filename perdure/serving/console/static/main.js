@@ -72,7 +72,7 @@ async function show(loading) {
   const { title, view, under } = frame.pages.get(name);
   const query = Object.fromEntries(new URLSearchParams(search));
   function go(changes) {
-    location.hash = link(name, Object.entries({ ...query, ...changes }).filter(([, value]) => value));
+    location.hash = link(name, { ...query, ...changes });
   }
   function draw(content) {
     if (!signal.aborted) frame.show(under ?? name, content);

@@ -70,11 +70,14 @@ function exact(_, value, context) {
 
 export const parseJson = (source) => JSON.parse(source, exact);
 
-/** Calls a method in the chosen tenant. With the option `tenant: null`, it is the token's own. */
-export async function call(name, parameters, options) {
+/** As `call`, but gives the JSON as it was sent, in which 1.0 is still not 1. */
+export async function callForText(name, parameters, options) {
   const response = await request(name, parameters, options);
-  return parseJson(await response.text().catch(unreachable));
+  return response.text().catch(unreachable);
 }
+
+/** Calls a method in the chosen tenant. With the option `tenant: null`, it is the token's own. */
+export const call = async (...given) => parseJson(await callForText(...given));
 
 export const items = async (name, parameters, options) => (await call(name, parameters, options)).items;
 

@@ -1,3 +1,4 @@
+// A figure, with a bar chart of it over time.
 import { h, svg } from "../lib/dom.js";
 
 const STAMP = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
@@ -12,10 +13,11 @@ export function chart(stats, title, valueOf, format) {
     const box = { x: index * 10 + 1, width: 8, y: 100 - height, height, class: !valueOf(period) && "blank" };
     return svg("rect", box, svg("title", null, `${stamp(period.since)}: ${shown(period)}`));
   });
+  const viewBox = `0 0 ${bars.length * 10} 100`;
   const label = `${title} over time, at most ${format(peak)}`;
   return h("figure.card.padded.chart.stack", null,
     h("figcaption.row.muted", null, title, peak > 0 && h("small.push", null, `peak ${format(peak)}`)),
     h("p.figure", null, shown(stats)),
-    svg("svg", { viewBox: `0 0 ${bars.length * 10} 100`, preserveAspectRatio: "none", role: "img", "aria-label": label }, bars),
+    svg("svg", { viewBox, preserveAspectRatio: "none", role: "img", "aria-label": label }, bars),
     h("div.row", null, h("small", null, stamp(stats.since)), h("small.push", null, "now")));
 }

@@ -13,6 +13,7 @@ const PATHS = {
   tool: "M8 7l-5 5 5 5M16 7l5 5-5 5",
   attach: "M19 11l-7 7a5 5 0 0 1-7-7l7-7a3 3 0 0 1 5 5l-7 7a1.4 1.4 0 0 1-2-2l6-6",
   person: "M12 4a4 4 0 1 0 0 8 4 4 0 0 0 0-8M5 20a7 5 0 0 1 14 0",
+  signal: "M13 3L5 14h6l-1 7 8-11h-6z",
   event: "M12 9a3 3 0 1 0 0 6 3 3 0 0 0 0-6",
   theme: `${RING}v18M12 9h5M12 15h5`,
   leave: "M10 4H5v16h5M10 12h10M16 8l4 4-4 4",

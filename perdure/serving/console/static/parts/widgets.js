@@ -1,5 +1,6 @@
+// Small pieces that every page uses.
 import { h } from "../lib/dom.js";
-import { ago, text } from "../lib/format.js";
+import { ago, moment, text } from "../lib/format.js";
 import { ended, labelOf, toneOf } from "../lib/words.js";
 import { icon } from "./icons.js";
 
@@ -7,13 +8,20 @@ export { ended, toneOf };
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, null, labelOf(state));
 export const notice = (message, tone = "bad") => h(`p.notice.${tone}`, null, message);
 export const when = (time) =>
-  h("time", { datetime: time, "data-ago": true, title: new Date(time).toLocaleString() }, ago(time));
-export const link = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
+  h("time", { datetime: time, "data-ago": true, title: moment(time) }, ago(time));
+
+/** The address of a page. Parts of `query` that are empty are left out. */
+export function link(page, query = {}) {
+  const pairs = Object.entries(query).filter(([, value]) => value);
+  return pairs.length ? `#/${page}?${new URLSearchParams(pairs)}` : `#/${page}`;
+}
+
 export const runLink = (id, label = id) => h("a", { href: link("run", { id }) }, label);
 
 export const heading = (title, about, ...controls) =>
   h("header.heading", null,
-    h("div", null, h("h1", null, title), h("p.muted", null, about)), h("div.row", null, controls));
+    h("div", null, h("h1", null, title), h("p.muted", null, about)),
+    h("div.row", null, controls));
 
 export const empty = (symbol, title, hint) =>
   h("div.empty", null, icon(symbol), h("h2", null, title), h("p.muted", null, hint));
@@ -30,11 +38,3 @@ export const fields = (data) =>
 export const select = (label, options, chosen, onchange) =>
   h("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) },
     options.map(([value, name]) => h("option", { value, selected: value === chosen }, name)));
-
-/** `columns` maps each heading to a function of the row. */
-export function table(columns, rows) {
-  const cells = (row) => Object.entries(columns).map(([label, of]) => h("td", { "data-label": label }, of(row)));
-  return h("div.table", null, h("table", null,
-    h("thead", null, h("tr", null, Object.keys(columns).map((label) => h("th", { scope: "col" }, label)))),
-    h("tbody", null, rows.map((row) => h("tr", null, cells(row))))));
-}
