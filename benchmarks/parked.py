@@ -28,8 +28,11 @@ def _id(number: int) -> str:
     return f"parked-{number:09}"
 
 
+FIRST = _id(0)
+
+
 def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
-    chain, old = HashChain(None), _id(0)
+    chain, old = HashChain(None), FIRST
     holders = [[name for name, value in row.items() if old in str(value)] for row in rows]
     for new in map(_id, range(1, runs)):
         link = b""
@@ -49,16 +52,22 @@ def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
 async def seed(database: str, runs: int) -> Figures:
     async with perdure.connect(database, agents=[waiter]) as rt:
         if runs:
-            run = await rt.start(waiter, "Hello", id=_id(0))
+            run = await rt.start(waiter, "Hello", id=FIRST)
             while (await run.state()).status != perdure.Status.WAITING:
                 await asyncio.sleep(0.01)
+    await copy_first_run(database, runs)
+    return {}
+
+
+async def copy_first_run(database: str, runs: int) -> None:
+    """Make `runs` runs of the one whose id is `FIRST`."""
     db = await asyncpg.connect(database)
     for table, order in (("runs", "id"), ("events", "seq"), ("inbox", "number")):
-        if rows := await db.fetch(f"SELECT * FROM perdure.{table} ORDER BY {order}"):
+        owner = "id" if table == "runs" else "run_id"
+        if rows := await db.fetch(f"SELECT * FROM perdure.{table} WHERE {owner} = $1 ORDER BY {order}", FIRST):
             await db.copy_records_to_table(table, schema_name="perdure", records=_copies(rows, runs))
             await db.execute(f"VACUUM ANALYZE perdure.{table}")  # or autovacuum would, during a sample
     await db.close()
-    return {}
 
 
 async def beside(database: str, **shape: int) -> Figures:

@@ -50,7 +50,7 @@ function filterBar(page, agents) {
     onchange: () => go({ children: withChildren.checked ? "yes" : "" }),
   });
   const chip = (words, changes) =>
-    h("button", { type: "button", "aria-label": `Remove ${words}`, onclick: () => go(changes) }, words, " ×");
+    h("button", { type: "button", title: "Remove this filter", onclick: () => go(changes) }, words, " ×");
   return h("form.row.filters", { role: "search", onsubmit },
     box,
     h("button", null, "Search"),
