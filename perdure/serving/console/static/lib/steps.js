@@ -68,8 +68,8 @@ class Steps {
     const request = this.requests.get(data.key);
 
     // These end the wait for a question, whose request is already a step.
-    if (kind === "question.answered" || (kind.startsWith("wait.") && request)) {
-      if (request && "value" in data) request.decision = { ...request.decision, answer: data.value };
+    if (request && /^(question|wait)\./.test(kind)) {
+      if ("value" in data) request.decision = { ...request.decision, answer: data.value };
       return;
     }
     if (kind === "request.closed") return this.decide(id, data, at);

@@ -72,6 +72,7 @@ export const stateOfDecision = ({ outcome, invalid }) => (invalid ? "refused" : 
 /** The code of a failure or a block, as words: "rate_limited" is "Rate limited". */
 export function causeOf(code) {
   if (code === "doubt") return "Outcome unknown";
+  if (code === "error") return "Error in the code";
   return capitalized((code || "other").replaceAll("_", " "));
 }
 

@@ -39,7 +39,7 @@ const alarm = (href, label, figure, tone, ...more) =>
 const causes = (counts, status, runsOf) =>
   h("ul.causes", null, Object.entries(counts).map(([code, count]) =>
     h("li", null,
-      h("a", { href: runsOf({ status, code }) }, h("span.clip", null, causeOf(code)), " ", whole(count)))));
+      h("a", { href: runsOf({ status, code }) }, h("span.text", null, causeOf(code)), " ", whole(count)))));
 
 function waitingNow(now, runsOf) {
   const blocked = sum(now.blocked);

@@ -12,9 +12,9 @@ import { badge, empty, heading, link, runLink, select, when } from "../parts/wid
 const PAGE = 50;
 
 /** What a run waits for, or what it has died of. */
-function causeIn({ status, code, reason, requests }) {
-  if (requests.length) return requests.map(({ kind, tool }) => `${tool ?? ""} ${labelOf(kind)}`).join(", ");
-  return code && status === "failed" ? `${causeOf(code)}: ${reason}` : reason;
+function causeIn({ reason, requests }) {
+  const asked = ({ kind, tool }) => (tool ? `${tool}: ${labelOf(kind)}` : labelOf(kind));
+  return [...new Set(requests.map(asked))].join(", ") || reason;
 }
 
 const COLUMNS = {
@@ -34,7 +34,7 @@ function filterBar(page, agents) {
     type: "search",
     value: q,
     "aria-label": "Search",
-    placeholder: isOwner ? "Search by id, thread, caller or metadata" : "Search by id or thread",
+    placeholder: isOwner ? "Id, thread, caller or metadata" : "Id or thread",
     oninput: () => box.value || !q || go({ q: "" }),
   });
   function onsubmit(event) {
@@ -158,7 +158,7 @@ export async function runs(page) {
 
   const agents = (await items("agents.list")).map(({ name }) => name);
   return [
-    heading("Runs", "Everything that your agents have done, newest first."),
+    heading("Runs", "What your agents have done, newest first."),
     filterBar(page, agents),
     h("div.row.selection", null, h("label.row", null, all, count), offers),
     list.node,
