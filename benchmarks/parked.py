@@ -45,7 +45,7 @@ def _copies(rows: list[asyncpg.Record], runs: int) -> Iterator[list[Any]]:
                     copy[name] = [new] if isinstance(value, list) else value.replace(old, new)
             if "link" in copy:
                 fields = (copy[name] for name in ("seq", "kind", "at", "data", "spoken"))
-                copy["link"] = link = chain.hasher(copy["tenant"], new).seal(link, *fields).link
+                copy["link"] = link = chain.hasher(copy["tenant"], new).entry_after(link, *fields).link
             yield list(copy.values())
 
 

@@ -35,7 +35,7 @@ const STATE_AFTER = {
   "child.failed": stateOfFailure,
   "request.opened": () => "waiting",
   "request.closed": stateOfDecision,
-  "timer.started": ({ doubt }) => (doubt ? "unknown" : "waiting"),
+  "timer.started": ({ doubt, begun }) => (doubt && "unknown") || (begun ? "running" : "waiting"),
   "timer.fired": () => "completed",
   "timer.cancelled": () => "stopped",
   "signal.awaited": () => "waiting",
@@ -76,7 +76,9 @@ class Steps {
 
     const step = this.byId.get(id) ?? this.open(id, event, at);
     if (kind === "tool.started") step.data = {}; // or an earlier attempt's error would stay
-    Object.assign(step.data, data);
+    // A call that pauses keeps its own `reason`, which is that of the policies' verdict.
+    const isPause = kind === "timer.started" && step.kind !== kind;
+    Object.assign(step.data, isPause ? { note: data.reason } : data);
     step.state = STATE_AFTER[kind]?.(data) ?? null;
     step.until = UNDER_WAY.has(step.state) || kind === "tool.retrying" ? null : at;
     step.last = kind;
