@@ -64,7 +64,9 @@ async def copy_first_run(database: str, runs: int) -> None:
     db = await asyncpg.connect(database)
     for table, order in (("runs", "id"), ("events", "seq"), ("inbox", "number")):
         owner = "id" if table == "runs" else "run_id"
-        if rows := await db.fetch(f"SELECT * FROM perdure.{table} WHERE {owner} = $1 ORDER BY {order}", FIRST):
+        if rows := await db.fetch(
+            f"SELECT * FROM perdure.{table} WHERE {owner} = $1 ORDER BY {order}", FIRST
+        ):
             await db.copy_records_to_table(table, schema_name="perdure", records=_copies(rows, runs))
             await db.execute(f"VACUUM ANALYZE perdure.{table}")  # or autovacuum would, during a sample
     await db.close()

@@ -41,7 +41,9 @@ async def test_the_overview_leads_to_runs_which_are_found_resumed_and_cancelled(
         dialog = page.get_by_role("dialog")
         failed = [await rt.start(sync, f"Shop {each}", id=f"sync-{each}") for each in range(3)]
         waiting = [
-            await rt.start(support, "Refund me", id=name, caller=Caller(name), metadata={"claim": f"C-{name}"})
+            await rt.start(
+                support, "Refund me", id=name, caller=Caller(name), metadata={"claim": f"C-{name}"}
+            )
             for name in ("ann", "bob")
         ]
         for run in [*failed, *waiting, await rt.start(payer, "Pay the rent")]:
