@@ -51,6 +51,8 @@ class Editing:
                 return shown.keys() == edit.keys() and all(self._reads_as(shown[k], edit[k]) for k in shown)
             case list() | tuple(), list() | tuple():
                 return len(shown) == len(edit) and all(map(self._reads_as, shown, edit))
+            case (bool(), _) | (_, bool()):  # Python has True equal to 1
+                return shown is edit
             case float() | Decimal(), float() | Decimal():
                 return str(shown) == str(edit) or Decimal(str(shown)) == Decimal(str(edit))
         return bool(edit == shown or edit == self._codec.plain(shown))

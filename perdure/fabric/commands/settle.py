@@ -8,11 +8,12 @@ worker checks the rest, and asks again if it must.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from perdure.agents.booleans import check_numbers
 from perdure.agents.editing import Editing
 from perdure.agents.values import validate
 from perdure.fabric.commands import entitlement
@@ -21,7 +22,7 @@ from perdure.fabric.log.first_event import labels_of
 from perdure.fabric.log.recording import Recording
 from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.commands import command
-from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound
+from perdure.kernel.core.errors import AlreadySettled, InvalidInput, NotAllowed, RequestNotFound, RunNotFound
 from perdure.kernel.core.identity import Caller
 from perdure.kernel.core.options import checked_name
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
@@ -55,6 +56,8 @@ class Request:
     """The id of the top run of the tree in which it is asked."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """That of the run that asks."""
+    run_ended: bool = False
+    """Whether this is a doubt that has outlived its run. Then "retry" runs nothing by itself."""
 
     @property
     def command(self) -> str:
@@ -103,10 +106,20 @@ async def addressed_to(
 async def requests_from(store: Store, tenant: str, records: Sequence[RequestRecord]) -> list[Request]:
     lineages = dict.fromkeys(each.lineage for each in records)
     labels = {lineage: await labels_of(store, tenant, lineage[-1]) for lineage in lineages}
-    return [
+    in_doubt = {each.lineage[-1] for each in records if each.kind is RequestKind.DOUBT}
+    ended = {run_id for run_id in in_doubt if await _has_ended(store, tenant, run_id)}
+    requests = [
         request_from(tenant, each.lineage, store.codec.decode(each.data), labels[each.lineage].metadata)
         for each in records
     ]
+    return [replace(each, run_ended=True) if each.run_id in ended else each for each in requests]
+
+
+async def _has_ended(store: Store, tenant: str, run_id: str) -> bool:
+    try:
+        return (await store.run(tenant, run_id)).status.ended
+    except RunNotFound:  # it has just been erased, which must not break a listing
+        return True
 
 
 async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind | None) -> RequestRecord:
@@ -181,6 +194,7 @@ def checked_answer(values: Recording, request: RequestRecord, answer: Any) -> An
     schema = values.codec.decode(request.data)["schema"]
     stored = values.stored(answer, "The answer")
     given = visible(stored)
+    check_numbers(given, schema, "The answer")
     value = given
     kind = _JSON_TYPES.get(str(schema.get("type")))
     if kind and "format" not in schema:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.agents import values
+from perdure.agents.booleans import check_numbers
 from perdure.agents.delegation import AgentTool
+from perdure.agents.editing import Editing
 from perdure.agents.tool import FunctionTool
 from perdure.kernel.storage.codec import ObjectCodec, visible
 from perdure.kernel.tools.native import ProviderDefinedTool
@@ -57,6 +59,13 @@ class Recording:
 
     def fix_edit(self, tool: Gated, fixed: Arguments, edited: Arguments) -> Arguments:
         if typed := self._typed(tool):
+            is_unchanged = Editing(self.codec).is_unchanged
+            edits = {
+                name: visible(edit)
+                for name, edit in edited.items()
+                if name not in fixed or not is_unchanged(fixed[name], edit)
+            }
+            check_numbers(edits, typed.spec.schema, "The edit")
             return typed.fix_edit(fixed, edited, self.codec)
         self.restore_arguments(tool, edited)
         return edited

@@ -155,11 +155,17 @@ class FindRequests(Paged):
     run_id: Name | None = None
 
 
-class Approve(ById):
+class Decide(ById):
+    seen: dict[str, Any] | None = Field(
+        default=None, description="The arguments that were shown. If the request has others, it is refused."
+    )
+
+
+class Approve(Decide):
     arguments: dict[str, Any] | None = Field(None, description="They replace those of the same names.")
 
 
-class Deny(ById):
+class Deny(Decide):
     reason: Reason = ""
 
 
@@ -167,7 +173,7 @@ class Answer(ById):
     value: Any
 
 
-class Resolve(ById):
+class Resolve(Decide):
     outcome: Literal["done", "retry", "failed"]
     result: Any = None
 

@@ -56,7 +56,9 @@ class Request(Result):
     metadata: dict[str, Any] | None = Field(
         description="Shown to owners, and to an addressee who is not the run's own caller."
     )
+    run_ended: bool = Field(description="Whether it is a doubt that has outlived its run.")
     can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
+    can_view_run: bool
 
 
 class Run(Result):
@@ -228,6 +230,7 @@ class Briefing(Result):
     agent: str
     input: Any
     messages: list[Message]
+    parameters: dict[str, Any] | None = Field(description="The tool's JSON Schema, if this gateway has it.")
 
 
 class Prompt(Result):

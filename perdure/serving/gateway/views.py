@@ -52,6 +52,7 @@ def request(scope: CallerScope, asked: Request) -> Json:
     del shown["tenant"]
     shown |= {name: scope.shown(shown[name]) for name in ("run_id", "thread", "root")}
     shown["can_settle"] = scope.can_settle(asked.to)
+    shown["can_view_run"] = asked.thread.startswith(scope.prefix)
     # An application notes there what it knows of a caller, such as a risk score.
     is_own = asked.caller == scope.caller.id or (scope.prefix and asked.thread.startswith(scope.prefix))
     if not scope.is_owner and (is_own or not shown["can_settle"]):

@@ -1,11 +1,15 @@
 """From a connection to a session."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
 
 from perdure.agents.values import resolved
+from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
+from perdure.serving.gateway.access import is_operator
 
 Authenticate = Callable[[HTTPConnection], Identity | Awaitable[Identity | None] | None]
 
@@ -18,6 +22,16 @@ class Login:
         self._authenticate = authenticate
 
     async def identify(self, connection: HTTPConnection) -> Identity:
+        """Who calls, and in which tenant: their own, unless the operator names another in a header."""
+        identity = await self._own_identity(connection)
+        tenant = unquote(connection.headers.get("perdure-tenant", ""))
+        if tenant in ("", identity.tenant):
+            return identity
+        if not is_operator(identity):
+            raise NotAllowed("Only the default tenant's owner may choose a tenant. Leave out Perdure-Tenant.")
+        return replace(identity, tenant=tenant)
+
+    async def _own_identity(self, connection: HTTPConnection) -> Identity:
         if self._authenticate and (identity := await resolved(self._authenticate(connection))):
             if not isinstance(identity, Identity):
                 raise TypeError("authenticate= must give an Identity or None.")

@@ -1,64 +1,65 @@
-import { items } from "../lib/api.js";
-import { fill, h, keyed } from "../lib/dom.js";
-import { plural } from "../lib/format.js";
+// Every request that waits for this person, to be settled one by one or in bulk.
+import { call } from "../lib/api.js";
+import { fill, focusOn, h } from "../lib/dom.js";
 import { watch } from "../lib/watch.js";
-import { confirmed } from "../parts/dialog.js";
-import { action, toast } from "../parts/feedback.js";
-import { DECISIONS, requestCard } from "../parts/request.js";
+import { action } from "../parts/feedback.js";
+import { bulkButtons } from "../parts/request/bulk.js";
+import { requestList } from "../parts/requests.js";
 import { empty, heading, select } from "../parts/widgets.js";
 
 const KINDS = [["", "Everything"], ["approval", "Approvals"], ["question", "Questions"], ["doubt", "Doubts"]];
 const PAGE = 200;
 
-async function decideAll(requests, label, decide) {
-  const count = plural(requests.length, requests[0].kind);
-  if (!(await confirmed(`Settle ${count}?`, "Each gets the same decision, which cannot be taken back.", label))) return;
-  const errors = [];
-  for (const { id } of requests) await decide(id).catch((error) => errors.push(error));
-  if (errors.length) toast(`${errors.length} of ${count} could not be settled. ${errors[0].message}`, "bad");
-  else toast(`Settled ${count}.`);
-}
-
 export function inbox(page) {
   const { kind = "" } = page.query;
-  const list = h("div.stack");
-  const decisions = h("div.row.push");
-  const boxes = () => [...list.querySelectorAll("input[type=checkbox]")];
-  const all = h("input", { type: "checkbox", onchange() {
-    for (const box of boxes()) box.checked = all.checked;
-    showDecisions();
-  } });
-  const bulk = h("div.card.row.bulk", { hidden: true }, h("label.row", null, all, "Select all"), decisions);
-  const nothing = h("div.card", { hidden: true }, empty("inbox", "Nothing needs you", "New requests appear here."));
-  const more = h("p.muted", { hidden: true }, `These are the oldest ${PAGE}. More appear as you settle them.`);
+  const list = requestList({ changed, ticked: drawControls });
+  const all = h("input", { type: "checkbox", onchange: tickAll });
+  const clear = action("Clear settled", clearSettled, "quiet.push");
+  const choosing = h("div.row.choosing", { hidden: true }, h("label.row", null, all, "Select all"), clear);
+  const bulk = h("section.card.stack.bulk", { hidden: true, "aria-label": "Selected" });
+  const nothing = h("div.card", { hidden: true },
+    empty("inbox", "Nothing needs you", "New requests appear here."));
+  const more = h("p.muted", { hidden: true },
+    `These are the oldest ${PAGE}. More appear as you settle them.`);
+  const tickable = () => list.cards().filter((card) => card.isOpen && card.checkbox);
 
-  function showDecisions() {
-    const chosen = boxes().filter((box) => box.checked).map((box) => box.request);
-    all.checked = chosen.length > 0 && chosen.length === boxes().length;
-    fill(decisions, Object.entries(Object.groupBy(chosen, (request) => request.kind)).map(([name, requests]) => [
-      h("span.muted", null, plural(requests.length, name)),
-      Object.entries(DECISIONS[name]).map(([label, decide]) =>
-        action(label, () => decideAll(requests, label, decide).then(refresh))),
-    ]));
+  function tickAll() {
+    for (const card of tickable()) card.checkbox.checked = all.checked;
+    drawControls();
   }
 
-  function card(request) {
-    const box = request.kind in DECISIONS &&
-      h("input", { type: "checkbox", "aria-label": `Select ${request.tool}`, onchange: showDecisions });
-    return requestCard(request, refresh, { checkbox: box && Object.assign(box, { request }) });
+  function clearSettled() {
+    list.clearSettled();
+    drawControls();
   }
 
-  const refresh = watch(page, () => items("requests.list", { kind, limit: PAGE }), (requests) => {
-    keyed(list, requests, (request) => request.id, card);
+  function drawControls() {
+    const focused = document.activeElement;
+    const chosen = tickable().filter((card) => card.checkbox.checked);
+    all.checked = chosen.length > 0 && chosen.length === tickable().length;
+    all.disabled = tickable().length === 0;
+    choosing.hidden = list.cards().length === 0;
+    clear.hidden = list.cards().every((card) => card.isOpen);
+    bulk.hidden = chosen.length === 0;
+    fill(bulk, bulkButtons(chosen, changed));
+    if (document.activeElement.closest("[hidden]") || focused.disabled) focusOn(bulk.closest("main"));
+  }
+
+  function changed() {
+    drawControls();
+    return refresh();
+  }
+
+  function show({ items: requests, next }) {
+    list.show(requests);
     nothing.hidden = requests.length > 0;
-    more.hidden = requests.length < PAGE;
-    bulk.hidden = boxes().length === 0;
-    showDecisions();
+    more.hidden = !next;
+    drawControls();
     page.recount();
-  });
-  return [
-    heading("Inbox", "Approvals, questions and doubts that wait for a person.",
-      select("Kind", KINDS, kind, (value) => page.go({ kind: value }))),
-    bulk, list, nothing, more,
-  ];
+  }
+
+  const refresh = watch(page, () => call("requests.list", { kind, limit: PAGE }), show);
+  const filter = select("Kind", KINDS, kind, (value) => page.go({ kind: value }));
+  const top = heading("Inbox", "Approvals, questions and doubts that wait for a person.", filter);
+  return [top, choosing, list.node, nothing, more, bulk];
 }

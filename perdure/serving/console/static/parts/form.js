@@ -105,7 +105,10 @@ function field(given, options) {
   const value = options.value === undefined ? schema.default : options.value;
   // An object that may be left out is one box, which can be left empty.
   const isWanted = isObject(value) || (options.required && !schema.nullable);
-  const isGroup = schema.properties && isWanted && options.depth < MAX_DEPTH;
+  // A model with aliases is shown under other names than its schema has.
+  const isListed = (name) => options.depth === 0 || Object.hasOwn(schema.properties, name);
+  const hasFields = schema.properties && Object.keys(value ?? {}).every(isListed);
+  const isGroup = hasFields && isWanted && options.depth < MAX_DEPTH;
   return (isGroup ? group : single)(schema, { ...options, label, value });
 }
 
