@@ -31,7 +31,7 @@ async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
     async with console(page, agent):
         await visit(page, "Chat")
         await say(page, HOSTILE)
-        await inert(".said", ".request p", ".request dd")
+        await inert(".said", ".request .prompt", ".request dd")
         await button(page, "Approve").click()
         await inert(".markdown p", ".markdown li strong", ".used pre")
         await page.get_by_role("link", name="Timeline").click()

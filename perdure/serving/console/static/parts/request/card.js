@@ -121,8 +121,10 @@ export class Card {
   }
 
   async #edit() {
-    if (this.#isSending) return;
-    this.edits = await edited(this.request, this.edits);
+    const edits = await edited(this.request, this.edits);
+    // A card that has been decided meanwhile must go on showing what was decided.
+    if (this.#isSending || !this.isOpen) throw new Error("It is decided already, so the edit was not kept.");
+    this.edits = edits;
     this.#drawArguments();
   }
 

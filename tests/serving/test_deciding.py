@@ -1,0 +1,125 @@
+"""What the gateway and the runtime check about a decision, and who may choose a tenant."""
+
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+import perdure
+from perdure import Agent, Context, InvalidInput, tool, workflow
+from perdure.testing import ScriptedModel, call
+from tests.serving import bank
+from tests.serving.served import served
+from tests.support.waiting import eventually
+
+
+class Line(BaseModel):
+    count: int
+    gift: bool = False
+    either: int | bool = 0
+
+
+@tool(approval=True)
+def refund(cents: int, rate: float, lines: list[Line]) -> str:
+    """Refund an order."""
+    return repr((cents, lines))
+
+
+ARGUMENTS = {"cents": 1, "rate": 2.0, "lines": []}
+support = Agent("support", model=ScriptedModel([call("refund", **ARGUMENTS), "Done."]), tools=[refund])
+
+
+async def asked(rt, agent, *input):
+    run = await rt.start(agent, *input)
+    await run.wait()
+    [request] = await rt.requests(run_id=run.id)
+    return run, request
+
+
+async def test_a_decision_about_other_arguments_is_refused():
+    async with perdure.connect("memory://", agents=[support, bank.wirer]) as rt, served(rt) as site:
+        owner = await site.client()
+        run, request = await asked(rt, support, "Go")
+        for seen in [{}, {**ARGUMENTS, "cents": 2}, {**ARGUMENTS, "cents": True}, {**ARGUMENTS, "more": 1}]:
+            for method in ("requests.approve", "requests.deny"):
+                response = await owner.send(method, id=request.id, seen=seen)
+                assert response.json()["error"]["code"] == "conflict"
+        _, doubt = await asked(rt, bank.wirer, "Go")
+        assert (
+            await owner.send("requests.resolve", id=doubt.id, outcome="retry", seen={})
+        ).status_code == 409
+        assert await rt.requests() == [request, doubt]
+
+        stranger = await site.client("mallory")
+        assert (await stranger.send("requests.approve", id=request.id, seen={})).status_code == 404
+        await owner.call("requests.approve", id=request.id, seen={**ARGUMENTS, "rate": 2})
+        assert await run.result() == "Done."
+
+
+async def test_true_is_no_number_in_an_edit():
+    async with perdure.connect("memory://", agents=[support]) as rt, served(rt) as site:
+        owner = await site.client()
+        run, request = await asked(rt, support, "Go")
+        for edit in [{"cents": True}, {"rate": False}, {"lines": [{"count": True}]}]:
+            with pytest.raises(InvalidInput, match="a number is needed"):
+                await rt.approve(request.id, arguments=edit)
+            assert (await owner.send("requests.approve", id=request.id, arguments=edit)).status_code == 422
+        await rt.approve(request.id, arguments={"lines": [{"count": 2, "gift": True, "either": True}]})
+        await run.result()
+        [done] = [event async for event in run.events() if event.kind == "tool.completed"]
+        assert done.data["result"] == "(1, [Line(count=2, gift=True, either=True)])"
+
+
+async def test_the_worker_refuses_true_where_the_client_does_not_know_the_tool():
+    @workflow
+    async def desk(ctx: Context) -> str:
+        return await ctx.call(refund, **ARGUMENTS)
+
+    async with perdure.connect("memory://", agents=[desk]) as rt:
+        _, request = await asked(rt, desk)
+        await rt.approve(request.id, arguments={"cents": True})
+        [again] = await eventually(rt.requests)
+        assert "a number is needed" in again.prompt
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrong", "right"),
+    [
+        (int, True, 1),
+        (float | None, False, None),
+        (Literal[1, 2], True, 2),
+        (dict[str, int], {"a": True}, {"a": 1}),
+        (tuple[bool, int], (True, True), (True, 1)),
+        (Line, {"count": True}, Line(count=1, gift=True)),
+    ],
+)
+async def test_true_is_no_number_in_an_answer(kind, wrong, right):
+    @workflow
+    async def asker(ctx: Context) -> bool:
+        return await ctx.ask("How many?", kind) == right
+
+    async with perdure.connect("memory://", agents=[asker]) as rt:
+        run, request = await asked(rt, asker)
+        with pytest.raises(InvalidInput, match="a number is needed"):
+            await rt.answer(request.id, wrong)
+        await rt.answer(request.id, right)
+        assert await run.result() is True
+
+
+async def test_only_the_default_tenants_owner_may_choose_a_tenant():
+    async with perdure.connect("memory://", agents=[bank.chat]) as rt, served(rt) as site:
+        await rt.tenant("café").run(bank.chat, "Hello", id="theirs")
+
+        async def choosing(chosen, *who, **where):
+            client = await site.client(*who, **where)
+            client.headers["perdure-tenant"] = chosen
+            return client
+
+        operator = await choosing("caf%C3%A9")
+        assert (await operator.call("me.get"))["tenant"] == "café"
+        assert (await operator.call("runs.get", id="theirs"))["output"] == "One."
+        for other in [await choosing("caf%C3%A9", "alice"), await choosing("caf%C3%A9", tenant="shop")]:
+            assert (await other.send("runs.get", id="theirs")).status_code == 403
+        assert (await (await choosing("default", tenant="shop")).send("me.get")).status_code == 403
+        assert (await (await choosing("shop", tenant="shop")).call("me.get"))["tenant"] == "shop"
+        assert (await (await choosing("%00")).send("me.get")).status_code == 422
