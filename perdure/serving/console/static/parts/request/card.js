@@ -19,7 +19,11 @@ const CHECK_FIRST = "Check the other system first, and be sure that this attempt
 /** A change plan's diff says all that its arguments do. Any other call's arguments are always shown. */
 const isPlan = ({ tool, prompt }) => tool === "propose_changes" && isDiff(prompt);
 
+/** A question of one short line is its card's title. */
+const isTitle = ({ kind, prompt }) => kind === "question" && /^.{1,120}$/.test(prompt);
+
 function promptOf({ kind, prompt }) {
+  if (isTitle({ kind, prompt })) return null;
   if (isDiff(prompt)) return diff(prompt);
   const words = kind === "doubt" ? prompt.replace(FOR_THE_AUTHOR, CHECK_FIRST) : prompt;
   return words && h("p.text.prompt", { dir: "auto" }, words);
@@ -46,7 +50,7 @@ export class Card {
   /** `changed` is called after a decision. With `ticked`, the card has a checkbox, which calls that. */
   constructor(request, { changed, ticked, viewed }) {
     const { kind, tool, run_id: runId } = request;
-    const title = tool ?? "A question";
+    const title = isTitle(request) ? request.prompt : (tool ?? "A question");
     this.request = request;
     this.#changed = changed;
     this.#note = h("input", { placeholder: NOTES[kind], "aria-label": NOTES[kind], maxlength: 8000 });
@@ -57,7 +61,7 @@ export class Card {
       h("header", null,
         h("div.row", null,
           this.checkbox,
-          h("h2", null, title),
+          h("h2", { dir: "auto" }, title),
           badge(kind),
           request.can_view_run && runId !== viewed && h("span.push", null, runLink(runId, "View run"))),
         origin(request)),
@@ -130,7 +134,7 @@ export class Card {
 
   async #pressed(decide) {
     await decide();
-    toast(`${this.request.tool ?? "The question"}: ${this.#outcome()}.`);
+    toast([capitalized(this.#outcome()), this.request.tool].filter(Boolean).join(": "));
     await this.#changed();
   }
 
