@@ -1,10 +1,11 @@
-"""The nodes that the gateway makes of Markdown. tests/console/test_chat.py has how they are drawn."""
+"""The nodes that the gateway makes of Markdown. tests/console/test_replies.py has how they are drawn."""
 
 import pytest
 
 import perdure
 from perdure import Caller, InvalidInput
 from perdure.serving import Gateway, Identity
+from perdure.serving.gateway import markdown
 
 
 @pytest.fixture
@@ -66,6 +67,11 @@ async def test_outermost_blocks_say_where_they_begin(parse):
 )
 async def test_text_that_would_make_a_huge_tree_comes_back_whole_and_plain(parse, text):
     assert await parse(text) == [[{"tag": "p", "line": 0, "children": [text]}]]
+
+
+async def test_text_that_takes_too_long_comes_back_plain(parse, monkeypatch):
+    monkeypatch.setattr(markdown, "MAX_CPU_SECONDS", -1)
+    assert await parse("*a*") == [[{"tag": "p", "line": 0, "children": ["*a*"]}]]
 
 
 async def test_too_much_text_is_refused(parse):

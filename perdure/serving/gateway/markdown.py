@@ -2,18 +2,21 @@
 
 A node is a string, which is text, or an object with a `tag` and `children`. Anybody with a token may send
 text here, and a few lines can stand for a huge table or a thousand copies of a long link. So text whose tree
-would be too large or too deep comes back as one plain paragraph.
+would be too large, too deep or too slow to make comes back as one plain paragraph.
 """
 
 import re
+import time
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.lowlevel import RunVar
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from perdure.kernel.core.errors import ConfigError
@@ -27,9 +30,12 @@ MAX_TOKENS = 50_000
 """The parser's tokens for the blocks of one call. A table's cell takes three."""
 MAX_LINK_CHARACTERS = 500_000
 """The addresses and titles of one call's links together."""
+MAX_CPU_SECONDS = 1.5
+"""For one call. The most prose that it may carry takes a third of that, and a mass of brackets far more."""
 
 _SAFE_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _one_at_a_time = RunVar[anyio.CapacityLimiter]("markdown")
+_turns: WeakValueDictionary[tuple[str, str], anyio.Lock] = WeakValueDictionary()
 
 
 class _TooComplex(Exception):
@@ -42,13 +48,17 @@ class _Allowance:
     def __init__(self) -> None:
         self.tokens = MAX_TOKENS
         self.link_characters = MAX_LINK_CHARACTERS
+        self.deadline = time.thread_time() + MAX_CPU_SECONDS
 
 
-async def markdown_parse(_: CallerScope, asked: params.Markdown) -> Json:
+async def markdown_parse(scope: CallerScope, asked: params.Markdown) -> Json:
     # Parsing has one thread, so that it neither stalls the event loop nor takes the threads of tools.
     if _one_at_a_time.get(None) is None:
         _one_at_a_time.set(anyio.CapacityLimiter(1))
-    return {"items": await anyio.to_thread.run_sync(_documents, asked.texts, limiter=_one_at_a_time.get())}
+    # Each caller has one call in that thread's queue, so nobody can keep the others waiting for long.
+    async with _turns.setdefault((scope.tenant, scope.caller.id), anyio.Lock()):
+        documents = await anyio.to_thread.run_sync(_documents, asked.texts, limiter=_one_at_a_time.get())
+    return {"items": documents}
 
 
 def _documents(texts: Sequence[str]) -> list[list[Json]]:
@@ -77,13 +87,15 @@ def _parser() -> MarkdownIt:
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False})  # or setup.py would be a site in Paraguay
     parser.validateLink = lambda url: bool(_SAFE_ADDRESS.match(url))  # type: ignore[method-assign]
-    parser.block.ruler.before("table", "limit", _check_size)
+    parser.block.ruler.before("table", "limits", _check_limits, {"alt": ["paragraph", "reference"]})
+    parser.inline.ruler.before("text", "limits", _check_limits)
     return parser
 
 
-def _check_size(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A rule that the parser tries first at each block. It never matches."""
-    if len(state.tokens) >= state.env["allowance"].tokens:
+def _check_limits(state: StateBlock | StateInline, *_: object) -> bool:
+    """A rule that the parser tries first, at each line and at each mark in it. It never matches."""
+    allowance = state.env["allowance"]
+    if len(state.tokens) >= allowance.tokens or time.thread_time() > allowance.deadline:
         raise _TooComplex
     return False
 
