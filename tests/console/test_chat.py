@@ -88,7 +88,7 @@ async def test_denials_stops_failures_and_doubts_stay_in_view_and_are_told_apart
         await expect(calls).to_have_text(["denied", "stopped"])
         await expect(page.get_by_label("Message")).to_be_focused()
         await say(page, "Break")
-        failure = page.locator(".ending", has_text="The ledger is closed.")
+        failure = page.locator(".run-line", has_text="The ledger is closed.")
         await expect(failure.locator(".badge")).to_have_text("failed")
         await say(page, "Pay")
         await expect(button(page, "It happened")).to_be_visible()

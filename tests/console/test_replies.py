@@ -85,7 +85,7 @@ async def test_a_slow_reply_grows_in_place_and_ends_with_its_cost(page):
             }""")
             finish.set()
             log = page.get_by_role("log")
-            await expect(log.locator(".ending")).to_contain_text("1.2K tokens · $0.0060")
+            await expect(log.locator(".run-line")).to_contain_text("1.2K tokens · $0.0060")
             assert await page.evaluate("[...copies]") == [1]
             await check_markdown(log.locator(".markdown"))
             await screenshot(page, "chat-markdown")
@@ -118,5 +118,5 @@ async def test_a_reply_is_found_again_after_a_reload_and_can_be_stopped(page):
         await button(page, "Stop").click()
         await expect(page.get_by_text("Stopped part-way.")).to_be_visible()
         await expect(page.locator(".markdown")).to_have_text(["So far so good"])
-        await expect(page.locator(".ending .badge:visible")).to_have_text(["cancelled"])
+        await expect(page.locator(".run-line .badge:visible")).to_have_text(["cancelled"])
         assert [run.status for run in await rt.runs()] == ["cancelled"]

@@ -28,6 +28,13 @@ export function svg(tag, attributes, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+/** Has the browser save a blob as a file. */
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
 let lastId = 0;
 
 /** An id by which a label or a hint can name its control. */

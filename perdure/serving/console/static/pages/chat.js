@@ -39,7 +39,7 @@ export async function chat(page) {
   // A narrow screen has room for the list or for the conversation.
   const toggle = h("button.show-threads", { type: "button", "aria-expanded": "false" }, "Threads");
   function showThreads(isShown) {
-    card.classList.toggle("choosing", isShown);
+    card.classList.toggle("shows-threads", isShown);
     toggle.ariaExpanded = String(isShown);
   }
   toggle.addEventListener("click", () => showThreads(toggle.ariaExpanded === "false"));

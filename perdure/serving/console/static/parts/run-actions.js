@@ -1,6 +1,6 @@
 // What an operator can do to one run. Each gives a promise, which settles when it is done or given up.
 import { call, callForText } from "../lib/api.js";
-import { h } from "../lib/dom.js";
+import { download, h } from "../lib/dom.js";
 import { newId } from "../lib/ids.js";
 import { dialog } from "./dialog.js";
 import { toast } from "./feedback.js";
@@ -54,8 +54,6 @@ export async function rewind(id, to, title) {
 
 export async function saveAsTestCase(id) {
   const recording = await callForText("runs.record", { id });
-  const href = URL.createObjectURL(new Blob([recording], { type: "application/json" }));
-  h("a", { href, download: `${id.replace(/[^\w.-]/g, "_")}.json` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  download(new Blob([recording], { type: "application/json" }), `${id.replace(/[^\w.-]/g, "_")}.json`);
   toast("Saved. Put the file in your folder of cases, for perdure eval.");
 }

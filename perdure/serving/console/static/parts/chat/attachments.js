@@ -1,6 +1,6 @@
 // Images and files: turning chosen ones into a run's input, and showing those of a message.
 import { call } from "../../lib/api.js";
-import { h } from "../../lib/dom.js";
+import { download, h } from "../../lib/dom.js";
 import { action } from "../feedback.js";
 import { icon } from "../icons.js";
 
@@ -39,12 +39,6 @@ async function fetchBlob(where) {
   return new Blob([bytes], { type: "application/octet-stream" });
 }
 
-async function download(where, name) {
-  const href = URL.createObjectURL(await fetchBlob(where));
-  h("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
-
 /** A canvas needs no address, so the Content-Security-Policy can go on forbidding images from elsewhere. */
 function preview(where) {
   const canvas = h("canvas", { role: "img", "aria-label": "An attached image" });
@@ -70,7 +64,7 @@ export function attachments(place, message) {
     const isImage = IMAGES.includes(type);
     const shownName = name || (isImage ? `image.${type.split("/")[1]}` : "file");
     const label = [icon("attach"), h("span.clip", null, shownName), h("small.muted", null, sizeOf(size))];
-    const save = action(label, () => download(where, shownName));
+    const save = action(label, async () => download(await fetchBlob(where), shownName));
     return h("div.attachment", null, isImage && preview(where), save);
   });
 }

@@ -1,10 +1,11 @@
 // The box to type in, with the files that go with the message.
 import { call } from "../../lib/api.js";
 import { fill, h } from "../../lib/dom.js";
+import { newId } from "../../lib/ids.js";
 import { action, toast } from "../feedback.js";
 import { icon } from "../icons.js";
 import { blockOf, MAX_BYTES, MAX_FILES, sizeOf } from "./attachments.js";
-import { draftOf, markUsed, newId } from "./drafts.js";
+import { draftOf, markUsed } from "./drafts.js";
 
 /** Sends the draft, and takes out of it what was sent. What was typed meanwhile stays. */
 async function sendDraft({ agent, thread }, draft) {
@@ -41,7 +42,7 @@ export function composer(place, stop, sent) {
     "data-autofocus": true,
   });
   const picker = h("input", { type: "file", multiple: true, hidden: true });
-  const chosen = h("div.chosen.row");
+  const chosen = h("div.to-attach.row");
   let sending = Promise.resolve();
 
   function setFiles(files) {

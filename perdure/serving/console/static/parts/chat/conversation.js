@@ -48,7 +48,7 @@ export function conversation(page, { agent, thread, readOnly, changed }) {
   const log = h("div.stack", { role: "log", "aria-label": "What was said" });
   const live = liveReply(page, stayingAtEnd, refreshSoon);
   const requests = requestList({ changed: () => refresh() });
-  const status = h("div.ending.row.muted");
+  const status = h("div.run-line.row.muted");
   const queued = queue(page.me, () => refresh());
   const stop = action("Stop", stopCurrent, "danger");
   const foot = readOnly ? h("p.composer.muted", null, readOnly) : composer(place, stop, sent);

@@ -1,10 +1,6 @@
 // What a chat keeps when its page is left: the open thread, and what has been typed but not sent.
+import { newId } from "../../lib/ids.js";
 import { session } from "../../lib/session.js";
-
-export function newId() {
-  const bytes = crypto.getRandomValues(new Uint8Array(8));
-  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
-}
 
 export const lastPlace = () => session.recall(["chat"]);
 export const rememberPlace = (place) => session.remember(["chat"], place);

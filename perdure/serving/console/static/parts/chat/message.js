@@ -4,7 +4,8 @@ import { cost, text, textOf, tokens } from "../../lib/format.js";
 import { markdown } from "../../lib/markdown.js";
 import { ended, stateOfFailure } from "../../lib/words.js";
 import { icon } from "../icons.js";
-import { badge, fields, runLink, when } from "../widgets.js";
+import { valueView } from "../value.js";
+import { badge, runLink, when } from "../widgets.js";
 import { attachments } from "./attachments.js";
 
 /** A user may have the same id as an owner, and is still somebody else. */
@@ -34,7 +35,7 @@ function reply(message, { known, place }) {
 
 /** Only owners are given a call's arguments and result. */
 function callContent({ name, use, result, state }) {
-  const given = use?.arguments && Object.keys(use.arguments).length > 0 && fields(use.arguments);
+  const given = use?.arguments && Object.keys(use.arguments).length > 0 && valueView(use.arguments);
   const outcome = result && textOf(result.content ?? []);
   const detail = [given, use?.raw && h("pre", { tabindex: 0 }, text(use.raw))];
   if (outcome) detail.push(h("pre", { tabindex: 0 }, outcome));
@@ -67,7 +68,7 @@ const ROWS = {
     },
   },
   ending: {
-    make: () => h("div.ending.row.muted"),
+    make: () => h("div.run-line.row.muted"),
     update: (node, { run }) => fill(node, ending(run)),
   },
 };
