@@ -30,10 +30,6 @@ export const tiles = (figures) =>
   h("dl.tiles", null, Object.entries(figures).map(([label, value]) =>
     h("div.card.padded", null, h("dt", null, label), h("dd", null, value))));
 
-export const fields = (data) =>
-  h("dl.fields", null, Object.entries(data).map(([name, value]) =>
-    [h("dt", null, name), h("dd.mono.text", null, text(value))]));
-
 /** `options` are pairs of value and label. */
 export const select = (label, options, chosen, onchange) =>
   h("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) },
