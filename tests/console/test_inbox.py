@@ -17,6 +17,7 @@ from tests.console.harness import (
     console,
     payer,
     refund,
+    say,
     screenshot,
     sign_in,
     support,
@@ -88,6 +89,25 @@ async def test_a_double_click_or_a_colleague_never_settles_another_card(page):
 
         await button(page, "Clear settled").click()
         await expect(page.locator(".settled")).to_have_count(0)
+
+
+async def test_a_double_click_in_a_chat_settles_one_call(page):
+    calls = [call("refund", cents=cents) for cents in (100, 200, 300)]
+    eager = Agent("eager", model=ScriptedModel([calls, "Done."]), tools=[refund])
+    async with console(page, eager) as rt:
+        await visit(page, "Chat")
+        await say(page, "Refund me")
+        await expect(open_cards(page)).to_have_count(3)
+        await aim_at(page, button(open_cards(page).first, "Approve"))
+        await click_there(page)
+        await expect(open_cards(page)).to_have_count(2)
+        await click_there(page, count=2)
+        await screenshot(page, "chat-cards")
+        await button(open_cards(page).last, "Deny").click()
+        await expect(page.locator(".settled .stamp")).to_have_text(["Approved", "Denied"])
+        assert len(await rt.requests()) == 1
+        await button(open_cards(page), "Deny").click()
+        await expect(page.get_by_role("textbox", name="Message")).to_be_focused()
 
 
 async def test_a_card_that_takes_anothers_place_does_not_take_its_click(page):

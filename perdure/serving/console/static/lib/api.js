@@ -2,8 +2,6 @@
 import { session } from "./session.js";
 import { pause } from "./watch.js";
 
-export { session };
-
 const ENDINGS = ["run.completed", "run.failed", "run.cancelled"];
 /** A connection that died without a word would otherwise hold up a view for ever. */
 const READ_WITHIN_MS = 30_000;

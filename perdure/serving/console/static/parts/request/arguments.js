@@ -15,7 +15,7 @@ export function argumentList(given, edits) {
       Object.hasOwn(edits, name) &&
         h("span.was.text", null, Object.hasOwn(given, name) ? `edited, was ${text(given[name])}` : "added")),
   ]);
-  return rows.length > 0 && h("dl.facts", null, rows);
+  return rows.length > 0 && h("dl.values", null, rows);
 }
 
 /** Lets the person edit a request's arguments. Gives those that then differ from the request's own. */

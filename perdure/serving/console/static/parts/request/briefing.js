@@ -14,7 +14,7 @@ function story({ request, agent, input, messages }) {
     said,
     Object.entries(request.metadata ?? {}).map(([name, value]) => line(name, text(value))),
   ].filter(Boolean).flat();
-  return lines.length ? h("dl.facts", null, lines) : h("p.muted", null, "The run was started with no input.");
+  return lines.length ? h("dl.values", null, lines) : h("p.muted", null, "The run was started with no input.");
 }
 
 export function briefing({ id }) {

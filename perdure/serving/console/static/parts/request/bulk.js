@@ -31,7 +31,7 @@ async function decideAll(cards, decision) {
   }
 
   const entries = cards.map((card) => entry(card, decision));
-  const list = h("ul.chosen", { tabindex: 0, "aria-label": count }, entries);
+  const list = h("ul.calls", { tabindex: 0, "aria-label": count }, entries);
   const body = [list, decision.takesReason && reason, progress];
   if (!(await dialog({ title: `Settle ${count}?`, body, verb: decision.label, submit }))) return;
   if (errors.length) toast(`${errors.length} of ${count} could not be settled. ${errors[0].message}`, "bad");

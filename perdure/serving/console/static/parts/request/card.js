@@ -68,7 +68,7 @@ export class Card {
       promptOf(request),
       this.#arguments,
       request.can_settle && briefing(request),
-      h("div.ending", null, h("div.stack.controls", null, this.#controls(), this.#problem), this.#stamp));
+      h("div.decision", null, h("div.stack.controls", null, this.#controls(), this.#problem), this.#stamp));
     this.node.key = request.id;
     this.#drawArguments();
     this.#drawButtons();
