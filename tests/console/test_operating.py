@@ -1,6 +1,5 @@
 """The overview, the list of runs, agents and schedules."""
 
-import asyncio
 import re
 from typing import Literal
 
@@ -62,7 +61,8 @@ async def test_the_overview_leads_to_runs_which_are_found_resumed_and_cancelled(
         await (await rt.start(sync, "Shop 3", id="too-late")).wait()
         mended = True
         await button(dialog, "Resume them").click()
-        assert await asyncio.gather(*map(completed, failed)) == ["1 slow"] * 3
+        await expect(dialog).to_have_count(0)
+        assert [await run.result() for run in failed] == ["1 slow"] * 3
         await expect(rows).to_contain_text(["too-late"])
         await expect(rows).to_have_count(1)
 
@@ -94,13 +94,6 @@ async def test_the_overview_leads_to_runs_which_are_found_resumed_and_cancelled(
             await page.keyboard.press("Enter")
             await expect(rows.get_by_role("link")).to_have_text([id])
             await expect(search).to_be_focused()
-
-
-async def completed(run):
-    """The result of a run that has failed, once it is resumed."""
-    while (await run.wait()).status != "completed":
-        await asyncio.sleep(0.02)
-    return await run.result()
 
 
 async def test_an_agent_is_paused_started_from_a_form_and_scheduled(page):

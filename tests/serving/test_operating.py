@@ -1,5 +1,8 @@
 """The gateway's methods for operators: the search, a run's offers, and edits of schedules."""
 
+import asyncio
+from contextlib import aclosing
+
 import pytest
 from pydantic import BaseModel, SecretStr
 
@@ -84,10 +87,27 @@ async def test_a_run_offers_only_what_would_be_accepted(rt):
     assert await offers("doubt") == {"cancel", "signal"}
     await run.cancel(force=True)
     assert await offers("doubt") == {"record"}
-    await rt.resolve(doubt.id, "done", result="sent")
+    await rt.resolve(doubt.id, "failed", result="Not at the bank")
     assert await offers("doubt") == {"rewind", "record"}
     [late] = (await owner.call("runs.inspect", id="doubt"))["late_decisions"]
-    assert (late["id"], late["outcome"], late["by"]) == (doubt.id, "done", "owner")
+    assert (late["id"], late["outcome"]) == (doubt.id, "failed")
+    assert (late["by"], late["reason"]) == ("owner", "Not at the bank")
+
+
+async def test_a_user_learns_only_the_names_of_signals_that_they_may_send():
+    @workflow
+    async def listen(ctx: Context) -> None:
+        await asyncio.gather(ctx.receive("open"), ctx.receive("private"))
+
+    async with perdure.connect("memory://", agents=[listen]) as rt:
+        alice = Gateway(rt, signals=["open"]).session(Identity("default", Caller("alice", "user")), "http")
+        await alice.call("runs.start", agent="listen", id="r")
+        names = []
+        async with aclosing(alice.stream("r")) as events:
+            while len(names) < 2:
+                if (event := await anext(events))["kind"] == "signal.awaited":
+                    names.append(event["data"].get("name"))
+    assert names == ["open", None]
 
 
 async def test_an_edit_keeps_a_schedules_caller_and_never_replaces_a_secret_by_its_mask(rt):

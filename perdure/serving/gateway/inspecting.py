@@ -50,11 +50,16 @@ async def _late_decisions(scope: CallerScope, run: RunRecord) -> list[Json]:
             "outcome": each.data["outcome"],
             "at": plain(each.at),
             "by": each.data.get("by") if scope.is_owner else None,
-            "reason": each.data.get("reason", "") if scope.is_owner else "",
+            "reason": _reason(each.data) if scope.is_owner else "",
         }
         for each in await (await scope.rt.get(run.id)).unread()
         if "outcome" in each.data and await _is_decision(scope, each.subject, each.data)
     ]
+
+
+def _reason(decision: Mapping[str, Any]) -> str:
+    """Only a call that is said to have failed has one, as its error's message."""
+    return str(decision["message"]) if decision["outcome"] == "failed" else ""
 
 
 async def _is_decision(scope: CallerScope, request_id: str, message: Mapping[str, Any]) -> bool:

@@ -20,7 +20,9 @@ const DOUBTS = { done: "it happened", retry: "it may run again", failed: "it fai
 
 /** Who decided what, such as "Denied by alice: Too much". */
 export function decisionInWords(step) {
-  const { outcome, by, answer, reason, invalid } = step.decision;
+  const { outcome, by, answer, invalid, message } = step.decision;
+  // Why a call failed is stored as its error's message.
+  const reason = step.decision.reason ?? (outcome === "failed" && message);
   const what = Object.hasOwn(DOUBTS, outcome)
     ? `${by ?? "Somebody"} said that ${DOUBTS[outcome]}`
     : joined([capitalized(labelOf(outcome)), by], " by ");

@@ -1,10 +1,9 @@
 // Small pieces that every page uses.
 import { h } from "../lib/dom.js";
 import { ago, moment, text } from "../lib/format.js";
-import { ended, labelOf, toneOf } from "../lib/words.js";
+import { labelOf, toneOf } from "../lib/words.js";
 import { icon } from "./icons.js";
 
-export { ended, toneOf };
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, null, labelOf(state));
 export const notice = (message, tone = "bad") => h(`p.notice.${tone}`, null, message);
 export const when = (time) =>
