@@ -92,8 +92,14 @@ async def test_a_double_click_or_a_colleague_never_settles_another_card(page):
 
 
 async def test_a_double_click_in_a_chat_settles_one_call(page):
-    calls = [call("refund", cents=cents) for cents in (100, 200, 300)]
-    eager = Agent("eager", model=ScriptedModel([calls, "Done."]), tools=[refund])
+    @workflow
+    async def late(ctx: Context) -> str:
+        """Refund later."""
+        await ctx.receive("go")
+        return await ctx.call(refund, 400)
+
+    calls = [*(call("refund", cents=cents) for cents in (100, 200, 300)), call("late")]
+    eager = Agent("eager", model=ScriptedModel([calls, "Done."]), tools=[refund, late])
     async with console(page, eager) as rt:
         await visit(page, "Chat")
         await say(page, "Refund me")
@@ -106,6 +112,14 @@ async def test_a_double_click_in_a_chat_settles_one_call(page):
         await button(open_cards(page).last, "Deny").click()
         await expect(page.locator(".settled .stamp")).to_have_text(["Approved", "Denied"])
         assert len(await rt.requests()) == 1
+
+        before = await aim_at(page, button(open_cards(page), "Deny"))
+        [child] = await eventually(lambda: rt.runs(agent="late"))
+        await (await rt.get(child.id)).signal("go")
+        await expect(open_cards(page)).to_have_count(2)
+        assert await button(open_cards(page).first, "Deny").bounding_box() == before
+        await click_there(page)
+        await expect(open_cards(page)).to_have_count(1)
         await button(open_cards(page), "Deny").click()
         await expect(page.get_by_role("textbox", name="Message")).to_be_focused()
 

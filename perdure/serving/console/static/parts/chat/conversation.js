@@ -95,8 +95,17 @@ export function conversation(page, { agent, thread, readOnly, changed }) {
     }
   }
 
+  /** A card that somebody may be aiming at stays where it is, even if that leaves a new one out of view. */
+  function holdingCards(change) {
+    const mayAim = requests.node.matches(":hover") || matchMedia("(hover: none)").matches;
+    const card = mayAim && requests.cards().find(({ isOpen }) => isOpen);
+    const top = card && card.node.getBoundingClientRect().top;
+    change();
+    if (card && card.node.isConnected) scroller.scrollTop += card.node.getBoundingClientRect().top - top;
+  }
+
   const refresh = watch(page, reader.load, (data) => {
-    stayingAtEnd(() => draw(data));
+    holdingCards(() => stayingAtEnd(() => draw(data)));
     const now = JSON.stringify([known.messages.at(-1)?.run_id, current?.status, data.state.doubts.length]);
     if (standing !== undefined && now !== standing) {
       changed();
