@@ -119,7 +119,7 @@ async def test_an_agent_is_paused_started_from_a_form_and_scheduled(page):
         await dialog.get_by_label("Number").fill("7")
         await dialog.get_by_label("Speed").select_option("fast")
         await button(dialog, "Start").click()
-        await expect(page.locator(".facts")).to_contain_text("7 fast")
+        await expect(page.locator(".run-facts")).to_contain_text("7 fast")
 
         await visit(page, "Schedules")
         await button(page, "Add a schedule").click()

@@ -101,6 +101,13 @@ async def test_unknown_denied_stopped_and_failed_are_told_apart(page):
         await expect(step(page, "wire").locator(".badge")).to_have_text("happened")
         await expect(step(page, "Doubt")).to_contain_text("owner said that it happened")
 
+        run = await rt.start(payer, "Pay", id="unpaid")
+        [doubt] = (await run.wait()).requests
+        await run.cancel(force=True)
+        await rt.resolve(doubt.id, "retry")
+        await open_run(page, "unpaid", "payer cancelled")
+        await expect(step(page, "wire").locator(".badge")).to_have_text("did not happen")
+
 
 async def test_a_run_is_resumed_signalled_saved_and_rewound_by_another_tenants_owner(page):
     mended = False
@@ -155,7 +162,7 @@ async def test_a_run_is_resumed_signalled_saved_and_rewound_by_another_tenants_o
         await button(page, "Rewind to here").click()
         await button(page.get_by_role("dialog"), "Rewind").click()
         await expect(title).to_have_text("desk waiting")
-        await expect(page.locator(".facts")).to_contain_text("Rewound from")
+        await expect(page.locator(".run-facts")).to_contain_text("Rewound from")
         await expect(button(page, "Send paid")).to_be_visible()
 
 

@@ -16,7 +16,12 @@ export function editsOf({ data, decision }) {
   return changed.map(([name, value]) => `${name} from ${inline(before[name])} to ${inline(value)}`);
 }
 
-const DOUBTS = { done: "it happened", retry: "it may run again", failed: "it failed" };
+const DOUBTS = {
+  done: "it happened",
+  retry: "it may run again",
+  failed: "it failed",
+  unexecuted: "it did not happen",
+};
 
 /** Who decided what, such as "Denied by alice: Too much". */
 export function decisionInWords(step) {

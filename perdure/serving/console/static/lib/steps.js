@@ -48,7 +48,7 @@ const STATE_AFTER = {
 const UNDER_WAY = new Set(["running", "waiting"]);
 
 /** What a doubt's outcome says of the call that it is about. */
-const CALL_AFTER_DOUBT = { done: "happened", failed: "failed" };
+const CALL_AFTER_DOUBT = { done: "happened", failed: "failed", unexecuted: "unexecuted" };
 
 function stepId({ kind, data, seq }) {
   if (kind.startsWith("request.")) return `request ${data.id}`;
@@ -122,7 +122,11 @@ export function stepsOf(events, late = []) {
   for (const event of events) {
     if (!HIDDEN.has(event.kind)) steps.add(event);
   }
-  for (const decision of late) steps.decide(`request ${decision.id}`, decision, Date.parse(decision.at));
+  for (const decision of late) {
+    // Once the run has ended nothing runs again, so "retry" only says that the call did not happen.
+    const outcome = decision.outcome === "retry" ? "unexecuted" : decision.outcome;
+    steps.decide(`request ${decision.id}`, { ...decision, outcome }, Date.parse(decision.at));
+  }
   return [...steps.byId.values()];
 }
 

@@ -20,6 +20,7 @@ const STATES = {
   // A step's other states.
   unknown: ["outcome unknown", "doubt"],
   happened: ["happened", "good"],
+  unexecuted: ["did not happen", "plain"],
   denied: ["denied", "warn"],
   stopped: ["stopped", "plain"],
   retrying: ["retrying", "warn"],

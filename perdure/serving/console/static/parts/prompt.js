@@ -24,7 +24,7 @@ function blockInWords(block) {
 export async function showPrompt(id, step) {
   const sent = await call("runs.prompt", { id, step });
   const options = Object.entries(sent.options).filter(([, value]) => value != null);
-  const body = h("div.stack.prompt", null,
+  const body = h("div.stack.sent-prompt", null,
     sent.left_out.map((each) => notice(`${each.attachment} was left out: ${each.reason}.`, "warn")),
     sent.system && part("Instructions", exact(sent.system)),
     sent.messages.map(({ role, blocks }) => part(ROLES[role], blocks.map(blockInWords).map(exact))),
