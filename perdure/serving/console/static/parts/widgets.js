@@ -1,6 +1,6 @@
 // Small pieces that every page uses.
 import { h } from "../lib/dom.js";
-import { ago, moment, text } from "../lib/format.js";
+import { ago, moment } from "../lib/format.js";
 import { labelOf, toneOf } from "../lib/words.js";
 import { icon } from "./icons.js";
 
