@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from perdure.fabric.views.audit import Finding, Verification
     from perdure.fabric.views.briefing import Briefing
     from perdure.fabric.views.stats import Stats
+    from perdure.frameworks.hosting import durable
     from perdure.infrastructure.serving_factory import App, Settings, connect, enqueue, run
     from perdure.kernel.agent.bounds import Budget, ContextLimits, Retry, Supervision
     from perdure.kernel.agent.extensions import Augment, ContextBlock, Health, Middleware
@@ -146,6 +147,7 @@ __all__ = [
     "block_tools",
     "cap_calls",
     "connect",
+    "durable",
     "enqueue",
     "run",
     "tool",
@@ -173,6 +175,7 @@ _HOMES = (
     "perdure.agents.router",
     "perdure.agents.tool",
     "perdure.agents.workflow",
+    "perdure.frameworks.hosting",
     "perdure.fabric.views.audit",
     "perdure.fabric.commands.settle",
     "perdure.fabric.run",

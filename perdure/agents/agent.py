@@ -54,6 +54,9 @@ class Agent(Generic[Output]):
         concurrency: The most of its runs that execute at once, over all workers.
     """
 
+    is_guest = False
+    """True for what `durable` makes, which has another framework's loop in place of ours."""
+
     def __init__(
         self,
         name: str,
@@ -97,6 +100,8 @@ class Agent(Generic[Output]):
             raise ConfigError(
                 f"{what} has {odd[0]!r} in handoffs=. Give Agents or their names. A workflow goes in tools=."
             )
+        if guests := [each.name for each in handoffs if isinstance(each, Agent) and each.is_guest]:
+            raise ConfigError(f"{what} cannot hand off to {guests[0]}, which has its own loop. Put it in tools=.")
         extensions = collect(what, policy, middleware, augments)
         self.model = model
         self.description = description

@@ -95,14 +95,14 @@ def check_spelling(policies: Iterable[Policy], tools: Collection[str]) -> None:
         if not isinstance(policy, _NamingTools):
             continue
         for name in sorted(policy.typed):
-            if name not in tools and (meant := _near_miss(name, tools)):
+            if name not in tools and (meant := near_miss(name, tools)):
                 raise ConfigError(
                     f"A policy names the tool {name}, which no agent here has. Did you mean {meant}? "
                     f"If {name} is right, give the policy the tool itself in place of its name."
                 )
 
 
-def _near_miss(name: str, tools: Collection[str]) -> str | None:
+def near_miss(name: str, tools: Collection[str]) -> str | None:
     by_lower_case = {tool.lower(): tool for tool in sorted(tools)}
     similar = difflib.get_close_matches(name.lower(), by_lower_case, 1, SIMILAR)
     # An MCP server's prefix= goes before the names of its tools.

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from types import CodeType
-from typing import Any
+from typing import Any, TypeGuard
 
 from perdure.agents.agent import Agent
 from perdure.agents.policies import check_spelling, name_of_tool
@@ -12,6 +12,11 @@ from perdure.agents.workflow import Workflow
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.tools.policy import Policy
+
+
+def has_our_loop(agent: object) -> TypeGuard[Agent[Any]]:
+    """Whether it can be handed off to, and steered."""
+    return isinstance(agent, Agent) and not agent.is_guest
 
 
 def as_list(agents: Iterable[AgentProtocol[Any]]) -> list[Any]:
@@ -35,7 +40,7 @@ def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[
         return registry
     for agent in registry.values():
         for name in agent.profile.reaches:
-            if isinstance(name, str) and not isinstance(registry.get(name), Agent):
+            if isinstance(name, str) and not has_our_loop(registry.get(name)):
                 raise ConfigError(
                     f"Agent {agent.name} hands off to {name}, which is no Agent of this runtime. "
                     "Add it to connect(agents=...)."

@@ -143,23 +143,28 @@ class FunctionTool(Generic[P, R]):
         return self.signature.restore(fixed)
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        rule = await resolved(self._approval(**arguments)) if callable(self._approval) else self._approval
-        if isinstance(rule, Approval):
-            return rule
-        if not isinstance(rule, bool):
-            raise TypeError(
-                f"approval= returned a {type(rule).__name__}, and must return a bool or an Approval"
-            )
-        return Approval() if rule else None
+        return await approval_by(self._approval, arguments)
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         first = (ctx,) if self.signature.takes_context else ()
-        return await _call(self.fn, self.rules.blocking, first, arguments)
+        return await call_function(self.fn, self.rules.blocking, first, arguments)
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         if self._reconcile is None:
             raise OutcomeUnknown
-        return await _call(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
+        return await call_function(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
+
+
+async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Approval | None:
+    """The approval that a tool's `approval=` asks for these arguments, if any."""
+    verdict = await resolved(rule(**arguments)) if callable(rule) else rule
+    if isinstance(verdict, Approval):
+        return verdict
+    if not isinstance(verdict, bool):
+        raise TypeError(
+            f"approval= returned a {type(verdict).__name__}, and must return a bool or an Approval"
+        )
+    return Approval() if verdict else None
 
 
 def _name_of(fn: Callable[..., Any]) -> str:
@@ -205,7 +210,7 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-async def _call(
+async def call_function(
     fn: Callable[..., Any], blocking: bool, first: tuple[Any, ...], arguments: Mapping[str, Any]
 ) -> Any:
     if not blocking:

@@ -209,6 +209,10 @@ def check_follower(agent: AgentProtocol[Any] | None) -> None:
 def check_steerable(agent: AgentProtocol[Any] | None, busy: object) -> None:
     if agent and busy == Busy.STEER and not isinstance(agent, Agent):
         raise InvalidInput(f"{agent.name} is a workflow, which has no model to steer. Send its run a signal.")
+    if busy == Busy.STEER and isinstance(agent, Agent) and agent.is_guest:
+        raise InvalidInput(
+            f'{agent.name} has the loop of another framework, which cannot be steered. Use busy="interrupt".'
+        )
 
 
 def salted(data: RunStarted) -> RunStarted:

@@ -1,13 +1,16 @@
 """A run's body: its agent's `run`, with the right context and the input."""
 
+from collections.abc import Coroutine
 from typing import Any
 
 from perdure.agents.agent import Agent
 from perdure.agents.evaluating import EVALUATING
+from perdure.agents.guest import Guest
 from perdure.agents.script import ScriptWorkflow
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands.starting import check_trust
 from perdure.fabric.engine.agent_context import AgentContext
+from perdure.fabric.engine.guest_context import RunGuestContext
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.engine.script_context import ScriptContext
@@ -19,7 +22,24 @@ INPUT = "input"
 """The name of the recorded value that holds an input which the worker has validated."""
 
 
-async def run_body(scope: RunScope, replay: Replay) -> Any:
+async def body_of(scope: RunScope, replay: Replay) -> Coroutine[Any, Any, Any]:
+    """A guest's framework wants the thread and the deps before it starts, and a body cannot fetch them."""
+    if not isinstance(scope.agent, Guest):
+        return _run(scope, replay, None)
+    replay.loop.host_guest(scope.agent.name)
+    earlier = await scope.prompt.earlier()
+    try:
+        deps = await scope.deps()
+    except Exception as error:
+        return _fail(error)
+    return _run(scope, replay, RunGuestContext(scope, replay, earlier.messages, deps))
+
+
+async def _fail(error: Exception) -> None:
+    raise error
+
+
+async def _run(scope: RunScope, replay: Replay, guest_context: Any) -> Any:
     agent = scope.agent
     if scope.services.recorded:
         EVALUATING.set(True)  # a body inherits no context
@@ -33,7 +53,7 @@ async def run_body(scope: RunScope, replay: Replay) -> Any:
     if isinstance(agent, ScriptWorkflow):
         return await agent.run(ScriptContext(scope, replay), input)
     if isinstance(agent, Agent):
-        return await agent.run(AgentContext(scope, replay), input)
+        return await agent.run(guest_context or AgentContext(scope, replay), input)
     return await agent.run(WorkflowContext(scope, replay), input)
 
 

@@ -120,6 +120,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         """The time of the last result that the body was handed."""
         self.numbers = count()
         self.dropped = False
+        self._is_guests = False
         self._start_timer = start_timer
         self._ready: deque[asyncio.Handle] = deque()
         self._tasks: dict[Task[Any], None] = {}
@@ -132,6 +133,24 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             guard.home = home_of(body)
             if guard.checks_values and (message := first_unrepeatable_call(body, guard.home)):
                 guard.failure = Stopped(message, "nondeterministic")
+
+    def host_guest(self, name: str) -> None:
+        """The body is another framework's loop. Its effects are keyed by position, so it may read clocks."""
+        self._is_guests = True
+        if self._guard:
+            self._guard.guest = name
+            self._guard.checks_values = False
+
+    def run_in_executor(self, executor: Any, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Frameworks hand their users' sync callbacks to threads. Here they run at once, under the checks."""
+        if not self._is_guests:
+            self._refuse()
+        future = self.create_future()
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def check_direct_call(self, tool: str, effect: Effect) -> None:
         if self._guard:
@@ -270,7 +289,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             self._guard.check("awaits real I/O", sys._getframe(1))
         raise Stopped(REAL_IO, "real_io")
 
-    run_in_executor = call_soon_threadsafe = getaddrinfo = getnameinfo = _refuse
+    call_soon_threadsafe = getaddrinfo = getnameinfo = _refuse
     create_connection = create_unix_connection = create_server = create_datagram_endpoint = _refuse
     sock_connect = sock_recv = sock_recv_into = sock_sendall = sock_accept = _refuse
     subprocess_exec = subprocess_shell = connect_read_pipe = connect_write_pipe = _refuse

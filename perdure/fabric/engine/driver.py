@@ -20,10 +20,11 @@ from contextvars import copy_context
 from functools import partial
 from typing import cast
 
+from perdure.agents.guest import Guest
 from perdure.agents.workflow import Workflow
 from perdure.fabric.engine import in_flight as phases
 from perdure.fabric.engine import missing_code
-from perdure.fabric.engine.body import run_body
+from perdure.fabric.engine.body import body_of
 from perdure.fabric.engine.effects.base import Abandoned
 from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.exits import IN_EFFECT
@@ -55,7 +56,7 @@ class Driver:
         self._in_flight = scope.in_flight
         self._wake = scope.log.mailbox.wake
         # Format 1 had no checks on a body, and a run that began under it must still finish.
-        strict = isinstance(scope.agent, Workflow) and scope.agent.strict and scope.log.run.format > 1
+        strict = isinstance(scope.agent, Workflow | Guest) and scope.agent.strict and scope.log.run.format > 1
         self._replay = Replay(scope.log, scope.in_flight, partial(Timer, scope), strict)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._fatal: BaseException | None = None
@@ -69,7 +70,7 @@ class Driver:
     async def catch_up(self, stored: Sequence[DecodedEvent]) -> None:
         """Replay the log. This performs and writes nothing. Raises `Diverged`."""
         try:
-            await self._replay.catch_up(run_body(self._scope, self._replay), stored)
+            await self._replay.catch_up(await body_of(self._scope, self._replay), stored)
         except Stopped as error:
             if self._replay.is_replaying:
                 raise self._replay.stuck(error, stored) from None

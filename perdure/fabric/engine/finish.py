@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from perdure.agents.agent import Agent
+from perdure.agents.registry import has_our_loop
 from perdure.fabric.commands.ending import end_run
 from perdure.fabric.engine import notes
 from perdure.fabric.engine.body_loop import REAL_IO, Restart
@@ -94,7 +95,7 @@ class Finish:
             until = log.store.clock.now() + backoff.pause(progress.restarts + 1)
             retrying = log.encode(events.RUN_RETRYING({**self._failure(self._error), "until": until}))
             return Changes([retrying]), pause_before_restart(log.run.status, until)
-        if not self._error and isinstance(self._scope.agent, Agent):
+        if not self._error and has_our_loop(self._scope.agent):
             notes.take_steering(log, progress.steps + 1)
             if progress.steps + 1 in progress.notes:
                 return Changes(), transition(Move.REQUEUE, log.run.status)

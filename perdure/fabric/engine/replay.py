@@ -22,13 +22,21 @@ from perdure.fabric.engine.body_loop import BodyLoop, Future
 from perdure.fabric.engine.errors import chain
 from perdure.fabric.engine.in_flight import ANSWERED, InFlight, OpenEffect
 from perdure.fabric.log.changes import PendingEvent
-from perdure.fabric.log.events import CHILD_FAILED, RUN_CANCELLING, TOOL_FAILED, VALUE_RECORDED, DecodedEvent
+from perdure.fabric.log.events import (
+    CHILD_FAILED,
+    RUN_CANCELLING,
+    TOOL_FAILED,
+    VALUE_COMPUTED,
+    VALUE_RECORDED,
+    DecodedEvent,
+)
 from perdure.fabric.log.wording import describe_call
 from perdure.fabric.log.writer import EVENTS_PER_TURN, RunLog
 from perdure.kernel.core.errors import PerdureError
 from perdure.kernel.tools.tool import LEAF
 
-_FAILURES = (TOOL_FAILED.kind, CHILD_FAILED.kind)
+_FAILURES = (TOOL_FAILED.kind, CHILD_FAILED.kind, VALUE_COMPUTED.kind)
+"""The kinds that can hand the body an error. The last does so for a guest's model call."""
 
 
 class Diverged(Exception):
@@ -61,6 +69,8 @@ class Replay:
         """The keys of the effects that are open in the log, and that the body has not asked for yet."""
         self.unused_values = set(log.progress.recorded_values)
         """The names of the values in the log that the body has not asked for yet."""
+        self.is_optional: Callable[[str], bool] = _never
+        """Whether the body may leave out the recorded effect with this key. Only a guest's may."""
         self._has_asked = False
         self.unasked: set[str] = set()
         """Those keys that were left when the replay caught up. The log does not need the body to ask."""
@@ -117,14 +127,18 @@ class Replay:
         while results:
             key = results[0].data.get("key")
             if key and key not in self._in_flight.effects:
-                raise self._diverged(key, stored)
+                if not self.is_optional(key):
+                    raise self._diverged(key, stored)
+                results.popleft()
+                continue
             self.hand(results.popleft())
             handed += 1
             if handed % EVENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         for key, effect in self._progress.effects.items():
             # A failure that is to be tried again may be mended by asking for something else.
-            if key not in self._in_flight.effects and not (effect.closed or effect.will_retry):
+            may_be_left = effect.closed or effect.will_retry or self.is_optional(key)
+            if key not in self._in_flight.effects and not may_be_left:
                 raise self._diverged(key, stored)
         self.unasked = self._unclaimed
         self._unclaimed = set()
@@ -188,6 +202,10 @@ class Replay:
         else:
             instead = f"asks for {others[0]} instead" if others else "does not ask for it"
         return Diverged(f"the log has {_describe(key, stored)}, and the code now {instead}")
+
+
+def _never(key: str) -> bool:
+    return False
 
 
 def _describe(key: str, stored: Sequence[DecodedEvent]) -> str:

@@ -10,7 +10,7 @@ performs nothing, and must still ask for every effect in its log.
 
 from functools import partial
 
-from perdure.fabric.engine.body import run_body
+from perdure.fabric.engine.body import body_of
 from perdure.fabric.engine.effects.timer import Timer
 from perdure.fabric.engine.replay import Diverged, Replay
 from perdure.fabric.engine.scope import RunScope
@@ -58,7 +58,7 @@ async def _replays_without(keys: list[str], scope: RunScope, live: Replay, journ
     trial = RunScope(scope.services, log, None, scope.lease_unbroken_since)
     replay = Replay(log, trial.in_flight, partial(Timer, trial), strict=False)
     try:
-        await replay.catch_up(run_body(trial, replay), stored)
+        await replay.catch_up(await body_of(trial, replay), stored)
     except (Diverged, Stopped):
         return False
     finally:

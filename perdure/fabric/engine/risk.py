@@ -31,6 +31,9 @@ _LOST_GRPC_CODES = ("DEADLINE_EXCEEDED", "UNAVAILABLE", "CANCELLED", "UNKNOWN", 
 # A proxy's upstream timeout, and its closed connection.
 _LOST_MCP_CODES = (-32001, -32000)
 
+_RETRY_ERRORS = {("pydantic_ai", "ModelRetry"), ("langchain_core", "ToolException")}
+"""By package and name: what other frameworks' tools raise to have the model correct its call."""
+
 _STATUS_PATHS = (
     "status_code",  # openai, anthropic, azure
     "response.status_code",  # httpx, requests, slack
@@ -53,6 +56,8 @@ def is_correction(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return False  # its other tasks may have taken effect
     if type(error) in (ValueError, InvalidInput) and _raised_on_purpose(error):
+        return True
+    if any((kind.__module__.partition(".")[0], kind.__name__) in _RETRY_ERRORS for kind in type(error).__mro__):
         return True
     # Only what the error was raised `from`. A tool may handle a 404, pay, and then fail on something else.
     causes = [error]

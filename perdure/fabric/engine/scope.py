@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from perdure.agents.agent import Agent
+from perdure.agents.registry import has_our_loop
 from perdure.fabric.commands.origin import Origin
 from perdure.fabric.engine.budget import BudgetTracker
 from perdure.fabric.engine.in_flight import InFlight
@@ -76,7 +77,7 @@ class RunScope:
         if missing.own(speaker) and not missing.for_run(own.name):
             return own  # a deploy has removed the handoff, so nothing kept this worker from the run
         agent = self.services.agents.get(speaker)
-        return agent if isinstance(agent, Agent) else own
+        return agent if has_our_loop(agent) else own
 
 
 def _meta(services: Services, log: RunLog) -> RunMeta:

@@ -113,6 +113,7 @@ class EffectProgress:
         self._end_rounds()
         self.pending = data.get("pending", self.pending)
         self.tool = data["tool"]
+        self.call_id = data.get("call_id", self.call_id)
         self.arguments = data["arguments"]
         self.attempt = data["attempt"]
         self.epoch = data["epoch"]

@@ -362,12 +362,17 @@ class Report(TypedDict):
     fraction: float | None
 
 
-class Labels(TypedDict, total=False):
+class OfAModel(TypedDict, total=False):
+    call_id: str
+    """Set if a model made the call. An intent has it only if a guest makes that call a second time."""
+
+
+class Labels(OfAModel, total=False):
     """How the event that ends a call is shown."""
 
-    call_id: str
-    """Set if a model made the call."""
     note: str
+    extra: Data
+    """What a guest's framework needs of the call, besides its result."""
     seconds: float
     speaker: str
     """For a handoff: the agent that has the conversation from here on."""
@@ -464,7 +469,7 @@ class Explained(OfEffect):
 # Tools.
 
 
-class ToolStarted(OfEffect, Judged):
+class ToolStarted(OfEffect, Judged, OfAModel):
     """The intent. Until an outcome follows it, the attempt may or may not have happened."""
 
     tool: str

@@ -70,8 +70,9 @@ def result_event(
 
 
 def _came_before_the_effect(error: Error) -> bool:
-    """A tool raises these two on purpose, as it checks its arguments. An HTTP 4xx may come later."""
-    return error.get("risk") == Risk.CORRECTION and error["type"] in ("ValueError", "InvalidInput")
+    """A tool raises these on purpose, as it checks its arguments. An HTTP 4xx may come later."""
+    on_purpose = ("ValueError", "InvalidInput", "ModelRetry", "ToolException")
+    return error.get("risk") == Risk.CORRECTION and error["type"] in on_purpose
 
 
 def unstorable(problem: Unstorable, effect: str | None = Effect.ONCE) -> Failed:

@@ -25,7 +25,7 @@ _COLOURS = {
         [Kind.RUN_RECOVERED, Kind.RUN_RETRYING, Kind.MODEL_RETRYING, Kind.TOOL_RETRYING], "magenta"
     ),
 }
-_BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id"})
+_BOOKKEEPING = frozenset({"key", "take", "epoch", "closed", "call_id", "extra"})
 _HIDDEN = frozenset(
     {
         Kind.REQUEST_ANNOUNCED,

@@ -49,14 +49,14 @@ class MeteredCalls:
         except BaseException as error:
             was_refused = isinstance(error, ModelError) and not call.text
             if self._settle(call) and not was_refused:
-                self._charge(call.estimate(self._needs_price))
+                self.charge(call.estimate(self._needs_price))
             raise
         handed.reply = response.blocks
         self._settle(call)
         usage = as_numbers(response.usage)
         if not usage.tokens and (self.tenant.caps or self._scope.budget.counts):
             usage = replace(call.estimate(needs_price=False), cost=usage.cost)  # some servers report none
-        if charging := self._charge(usage):
+        if charging := self.charge(usage):
             await asyncio.shield(charging)  # a cancel must not make the call free
         if usage.cost is None and self._needs_price:
             raise self._unpriced(response.model)
@@ -65,7 +65,7 @@ class MeteredCalls:
     def charge_unfinished(self) -> None:
         """Charge now, and not when the task unwinds, as the run's last commit may leave before that."""
         while self._uncharged:
-            self._charge(self._uncharged.pop().estimate(self._needs_price))
+            self.charge(self._uncharged.pop().estimate(self._needs_price))
 
     def _settle(self, call: OpenCall) -> bool:
         """Gives whether the call was yet to be charged."""
@@ -92,7 +92,7 @@ class MeteredCalls:
                 f"The model raised {type(error).__name__}: {error}", code, retryable=outage
             ) from error
 
-    def _charge(self, usage: Usage) -> asyncio.Task[None] | None:
+    def charge(self, usage: Usage) -> asyncio.Task[None] | None:
         """Add to the run's spend. Gives the task that adds to the tenant's, if that has caps."""
         unpriced = usage.cost is None and self._scope.budget.priced
         # An unknown cost would stay unknown, and the run could not be resumed once it has a price.

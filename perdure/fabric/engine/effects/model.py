@@ -7,7 +7,7 @@ which passes the gate like any other request.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from perdure.agents.agent import Agent
 from perdure.agents.loop import Reply
 from perdure.agents.middleware import through_model
-from perdure.agents.router import Router, client_of, members
+from perdure.agents.router import Model, Router, client_of, members
 from perdure.fabric.engine import notes
 from perdure.fabric.engine.effects import model_retries
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
@@ -33,6 +33,7 @@ from perdure.fabric.log.events import DecodedEvent, call_key
 from perdure.fabric.log.live import About, Answer
 from perdure.fabric.log.wording import moment
 from perdure.fabric.storage.retry import retrying
+from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
 from perdure.kernel.core.errors import ConfigError, ModelError, Stopped, Unstorable
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
@@ -86,20 +87,30 @@ class ModelCall(BaseEffect):
         if metered.tenant.caps:
             await self._wait_for_caps(metered)
         nearly_spent = scope.budget.counts and await scope.budget.check("tokens", "cost", "seconds")
-        if log.mailbox.stale:
-            await log.mailbox.sync()  # for steering
-        notes.take_steering(log, self._step)
-        if scope.services.recorded:
-            scope.services.recorded.steer(log, self._step)
-        if nearly_spent:
-            notes.warn_of_budget(log, self._step, nearly_spent)
+        await self._take_notes(nearly_spent or None)
         model = await self._model(metered)
-        messages = [*self._messages, *notes.injected_messages(log, self._step)]
-        request = await scope.prompt.request(self._agent, model, messages)
+        request = await self._request(model)
         if metered.throttle and not isinstance(model, Router):
             await metered.throttle.admit(model, request)
         act = self._summarize if request.summarizing else self._infer
         return Action(partial(act, metered, model, request), needs_barrier=False)
+
+    async def _take_notes(self, nearly_spent: str | None) -> None:
+        log = self.log
+        if log.mailbox.stale:
+            await log.mailbox.sync()  # for steering
+        notes.take_steering(log, self._step)
+        if answers := self.scope.services.recorded:
+            answers.steer(log, self._step)
+        if nearly_spent:
+            notes.warn_of_budget(log, self._step, nearly_spent)
+
+    def _request(self, model: LLMClient) -> Awaitable[LLMRequest]:
+        messages = [*self._messages, *notes.injected_messages(self.log, self._step)]
+        return self.scope.prompt.request(self._agent, model, messages)
+
+    def _chosen_model(self) -> Awaitable[Model]:
+        return self._agent.choose_model(self.scope.meta)
 
     async def _wait_for_next_try(self, progress: EffectProgress) -> None:
         if self._held_back:
@@ -123,7 +134,7 @@ class ModelCall(BaseEffect):
     async def _model(self, metered: MeteredCalls) -> LLMClient:
         """The client for this try, ready to be called through `metered`."""
         answers = self.scope.services.recorded
-        model = (answers and answers.model) or await self._agent.choose_model(self.scope.meta)
+        model = (answers and answers.model) or await self._chosen_model()
         try:
             client = client_of(model, self.scope.services.resolve_model)
         except ConfigError as error:
@@ -152,7 +163,7 @@ class ModelCall(BaseEffect):
 
     async def _infer(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> PendingEvent:
         live = self._live = LiveText(self.log, self._step, self._take())
-        self.scope.prompt.begin_try(self._step)
+        self._begin_try()
         began = time.perf_counter()
         try:
             response = await self._generate(metered, model, request)
@@ -163,6 +174,9 @@ class ModelCall(BaseEffect):
         event = self._completed(response, live, time.perf_counter() - began)
         self._live = None
         return event
+
+    def _begin_try(self) -> None:
+        self.scope.prompt.begin_try(self._step)
 
     async def _generate(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> LLMResponse:
         layers = self.scope.policies.layers(self._agent, "model")
@@ -178,16 +192,19 @@ class ModelCall(BaseEffect):
         progress = self.log.progress.effects.get(self.key)
         attempt = f"{self.log.run.epoch}.{progress.failures if progress else 0}"
         agent = self._agent
-        answer = Answer.TEXT
-        if agent.format.schema:
-            answer = Answer.WRAPPED if agent.format.wrapped else Answer.OBJECT
-        return About("" if agent is self.scope.agent else agent.name, answer).take(attempt)
+        return About("" if agent is self.scope.agent else agent.name, self._answer_form()).take(attempt)
+
+    def _answer_form(self) -> Answer:
+        format = self._agent.format
+        if not format.schema:
+            return Answer.TEXT
+        return Answer.WRAPPED if format.wrapped else Answer.OBJECT
 
     def _on_text(self, text: str) -> None:
         if text and self._live and self.phase in WANTED:
             self._live.add(text)
 
-    def on_error(self, error: ModelError) -> None:
+    def on_error(self, error: ModelError) -> PendingEvent | None:
         self._live = None
         if isinstance(error, HeldBack):
             self._hold_back(error)
@@ -195,6 +212,7 @@ class ModelCall(BaseEffect):
             self.scope.prompt.refused(error)
         else:
             self._retry(error)
+        return None
 
     def _hold_back(self, held: HeldBack) -> None:
         now = self.now()
@@ -253,7 +271,7 @@ class ModelCall(BaseEffect):
             "stop": str(response.stop),
             "model": response.model,
             "usage": response.usage,
-            "context": prompt.evidence(),
+            "context": self._evidence(response),
             "seconds": round(seconds * 1000) / 1000,
         }
         shown = live.text
@@ -271,7 +289,7 @@ class ModelCall(BaseEffect):
             completed["left_out"] = list(response.left_out)
         if self._agent is not self.scope.agent:
             completed["speaker"] = self._agent.name
-        completed["sent"] = prompt.recorder.answered(response)
+        completed["sent"] = self._sent(response)
         try:
             event = self.log.encode(events.MODEL_COMPLETED(completed))
         except Unstorable:  # the reply counts for more than the account of its request
@@ -279,6 +297,12 @@ class ModelCall(BaseEffect):
             event = self.log.encode(events.MODEL_COMPLETED(completed), "The model's reply")
         prompt.recorder.handed = None
         return event
+
+    def _evidence(self, response: LLMResponse) -> Data:
+        return self.scope.prompt.evidence()
+
+    def _sent(self, response: LLMResponse) -> events.Sent:
+        return self.scope.prompt.recorder.answered(response)
 
     def _with_own_ids(self, blocks: Sequence[ContentBlock]) -> list[ContentBlock]:
         """Providers reuse and garble the ids of calls, so each call gets one that follows from its place."""

@@ -213,6 +213,7 @@ class ToolCall(Call[Tool]):
             "attempt": attempt.ctx.attempt,
             "epoch": log.run.epoch,
             **self._verdict,
+            **self._intent_labels(),
         }
         if tool.rules.effect is ONCE:
             # The gate may have waited, and a call that this one would repeat may have failed meanwhile.
@@ -234,6 +235,9 @@ class ToolCall(Call[Tool]):
             requests.open_doubt_after_restore(log, progress, self._doubt_rules().returns)
             return False
         return True
+
+    def _intent_labels(self) -> events.OfAModel:
+        return {}
 
     # 3. The tool's code.
 
@@ -385,8 +389,13 @@ class ToolCall(Call[Tool]):
         if self._searches:
             labels["searches"] = self._searches
             count_searches(self.log.store, self.log.run, self._searches)
-        unseen = self.phase is GIVEN_UP and not self._call_id
+        unseen = self.phase is GIVEN_UP and not self._goes_to_a_model
         return result_event(self.log, progress, outcome, labels, unseen, self._returns)
+
+    @property
+    def _goes_to_a_model(self) -> bool:
+        """Whether a model is shown the result, even if the body has stopped waiting for it."""
+        return bool(self._call_id)
 
     def _workflow_value(self, event: DecodedEvent) -> Any:
         if failed := events.TOOL_FAILED.of(event):

@@ -89,6 +89,8 @@ _FREE_PACKAGES = frozenset(
 )
 """Whatever happens beneath these is let through: imports, logs, debuggers and finalizers."""
 
+_BODY_BEGINS = (("perdure.agents.workflow", "run"), ("perdure.agents.guest", "run"), (__name__, "watch"))
+
 _FREE_MODULES = (
     *("perdure.fabric.engine.workflow_context.", "perdure.fabric.engine.body."),
     # Not their whole packages, which also wrap the user's functions and HTTP clients.
@@ -152,6 +154,8 @@ class Guard:
         """The first rule that the body broke."""
         self.home = ""
         """The package of the workflow."""
+        self.guest = ""
+        """The name of the agent, if the body is another framework's loop."""
         self.checks_values = checks_values
         """Whether reading the time or a random source is refused too."""
         self._scratch_databases: list[object] = []
@@ -188,6 +192,11 @@ class Guard:
             message = (
                 f"A workflow's body {does} at {_line(own)}, which every replay would do again. {way_out}"
             )
+            if self.guest:
+                message = (
+                    f"{own.f_code.co_qualname} {does} at {_line(own)}. Agent {self.guest} runs that outside "
+                    "its tools, where every replay would do it again. Move it into a tool."
+                )
             self._fail(message, "real_io", own)
             raise Refusal(message)
 
@@ -289,7 +298,7 @@ def _body_frames(innermost: FrameType) -> list[FrameType]:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         function = frame.f_code.co_name
-        if (module, function) in (("perdure.agents.workflow", "run"), (__name__, "watch")):
+        if (module, function) in _BODY_BEGINS:
             break
         if f"{module}.".startswith(_FREE_MODULES) or function in _FREE_FUNCTIONS:
             return []

@@ -1,0 +1,189 @@
+"""A guest: an agent of another framework, run as one of ours.
+
+A guest keeps its own loop, which runs as the run's body and so is replayed. An `Adapter` hooks into that
+loop, and passes whatever reaches outside to a `GuestContext`, which records it. Everything else that the
+loop does is watched as a strict workflow is, so what an adapter has missed is refused and not repeated.
+
+Adapters see only the framework's own ids for tool calls.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, cast
+
+from perdure.agents.agent import Agent, Output
+from perdure.agents.guest_tools import TOOL_CONTEXT, Arguments, GuestRules, RunTool, SubAgent
+from perdure.agents.router import Model
+from perdure.kernel.agent.protocol import Context
+from perdure.kernel.core.content import ChatMessage
+from perdure.kernel.core.errors import InvalidInput, ModelError, PerdureError, ToolFailed
+from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
+from perdure.kernel.tools.tool import ToolContext, ToolSpec
+
+NO_DEFAULT: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class CallResult:
+    """What came of a call, live or on replay. `value` is data: an object comes back as a dict."""
+
+    value: Any
+    note: str = ""
+    """The runtime's remark for the model, such as that a person has changed the arguments."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """What the adapter kept beside the value. It is empty if a person or `reconcile` gave the result."""
+
+
+class CallFailed(ToolFailed):
+    """A call gave no result. Raise an error `from` this one, and a resume tries the call again."""
+
+    raised = False
+    """True if the tool's own code raised. Otherwise it was denied, say, or settled as failed."""
+    extra: Mapping[str, Any] = {}
+
+
+class ModelFailed(ModelError):
+    """A model call has been given up. Raise an error `from` this one, and a resume makes the call again."""
+
+    status: int | None = None
+    """The HTTP status, if the adapter gave one."""
+
+
+class GuestContext(Protocol):
+    """A guest's only way to the world. Its methods are for the body, unless they say otherwise."""
+
+    meta: RunMeta
+    deps: Any
+    """Those of `connect(deps=)`."""
+    history: Sequence[ChatMessage]
+    """The thread's earlier messages. Every call in them has its result."""
+
+    def opening(self) -> ChatMessage:
+        """The run's input."""
+
+    async def infer(
+        self, model: LLMClient, request: LLMRequest, *, own: Iterable[str] = (), patient: bool = True
+    ) -> LLMResponse:
+        """The next model call. Raises `ModelFailed`.
+
+        `request` shows the framework's request to middleware, traces and estimates. `model` gets it without
+        the tools that the caller may not know of, and as middleware has changed it, and must honour both.
+        `own` names those of its tools that are the framework's own, such as for output, which stay.
+        Unless it is `patient`, the call is given up at its first failure, for the framework to fall back.
+        """
+
+    async def call(
+        self,
+        name: str,
+        arguments: Arguments,
+        run: RunTool,
+        *,
+        call_id: str = "",
+        validate: Callable[[Arguments], Arguments] | None = None,
+        needs_approval: bool = False,
+    ) -> CallResult:
+        """Call a tool, under all of the runtime's rules. Raises `CallFailed`.
+
+        `arguments` are data, and are stored. `validate` turns the stored ones, which a person may have
+        edited, into those that policies and `run` get. Both functions are called on the worker's own loop,
+        and never by a replay. `needs_approval` says that the framework itself wants one.
+        """
+
+    async def delegate(self, name: str, input: Any, *, call_id: str = "") -> CallResult:
+        """Call one of the adapter's `subagents`, as a child run. Raises `CallFailed`."""
+
+    async def answered(self, messages: Sequence[ChatMessage]) -> None:
+        """Record the results, at the end of `messages`, of calls that the framework has answered itself.
+
+        `infer` does this for its request, so an adapter does it only with the run's last messages.
+        """
+
+    async def compute(
+        self, name: str, work: Callable[[], Awaitable[Any]], returns: Any = Any, *, default: Any = NO_DEFAULT
+    ) -> Any:
+        """Record a callback that may read from outside, and changes nothing. An error fails the run.
+
+        `work` runs on the worker's own loop. If a deploy has added the callback, a replay gets `default`
+        for it in the steps that are over.
+        """
+
+    def charge(self, usage: Usage) -> None:
+        """Inside a tool or a callback: add what its own model calls have used to the run's budgets."""
+
+
+class Adapter(Protocol):
+    """Runs one agent of one framework."""
+
+    name: str | None
+    description: str
+    output: Any
+    """The type of what `run` returns."""
+    tools: Sequence[ToolSpec]
+    has_more_tools: bool
+    """Whether some are found only as it runs, such as an MCP server's."""
+    subagents: Mapping[str, "Adapter"]
+    """The agents that it has as tools, by the tool's name."""
+
+    async def run(self, ctx: GuestContext) -> Any:
+        """The framework's loop. It is replayed."""
+
+
+class Guest(Agent[Output]):
+    """What `durable` makes. It goes wherever an `Agent` does, but cannot be handed off to or steered."""
+
+    is_guest = True
+
+    def __init__(self, name: str, adapter: Adapter, rules: GuestRules, strict: bool, **options: Any) -> None:
+        """`options` are those of `Agent`."""
+        self.adapter = adapter
+        self.tool_rules = rules
+        self.strict = strict
+        self.subagents = {
+            tool: SubAgent(tool, Guest(f"{name}-{tool}", each, rules, strict), rules)
+            for tool, each in adapter.subagents.items()
+        }
+        listed = [rules.tool(spec) for spec in adapter.tools if spec.name not in self.subagents]
+        super().__init__(name, model=_its_own, tools=listed, **options)
+        self._own += self.subagents.values()
+        self._index()
+        children = [each.agent for each in self.subagents.values() if each.agent]
+        self.profile = replace(self.profile, output=adapter.output, reaches=children)
+
+    @property
+    def has_its_own_model(self) -> bool:
+        """False while a test has given it another."""
+        return self.model is _its_own
+
+    @staticmethod
+    def tool_context() -> ToolContext[Any]:
+        """Inside one of its tools: what a tool of ours gets as `ctx`, such as `idempotency_key`."""
+        if (ctx := TOOL_CONTEXT.get()) is None:
+            raise PerdureError("tool_context() was called outside a tool of a durable agent's run.")
+        return ctx
+
+    async def run(self, ctx: Context, input: Any) -> Output:
+        if not hasattr(ctx, "delegate"):
+            raise InvalidInput(
+                f"Agent {self.name} needs a run of its own. Use `await ctx.call(agent, input)`."
+            )
+        try:
+            return cast(Output, await self.adapter.run(cast(GuestContext, ctx)))
+        except Exception as error:
+            failure = _model_failure(error)
+            if failure is None or failure is error:
+                raise
+            raise ModelError(str(failure), failure.code) from error  # so that the run fails with its code
+
+
+def _its_own(meta: RunMeta) -> Model:
+    raise AssertionError("A guest's adapter brings the model.")
+
+
+def _model_failure(error: BaseException) -> ModelFailed | None:
+    if isinstance(error, ModelFailed):
+        return error
+    if isinstance(error, BaseExceptionGroup):  # each of several models has failed
+        return _model_failure(error.exceptions[-1])
+    return _model_failure(error.__cause__) if error.__cause__ else None

@@ -1,0 +1,140 @@
+"""A guest's tools as the runtime sees them, with the rules that `durable` was given for them."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from perdure.agents.delegation import AgentTool
+from perdure.agents.policies import near_miss
+from perdure.agents.tool import ApprovalRule, approval_by, call_function, is_async
+from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
+from perdure.kernel.core.options import choice
+from perdure.kernel.tools.tool import Approval, Effect, ToolContext, ToolRules, ToolSpec
+
+Arguments = Mapping[str, Any]
+
+RunTool = Callable[[Arguments, dict[str, Any]], Awaitable[Any]]
+"""Runs a tool's code, and gives its result or raises its own error.
+
+What it puts in the dict is recorded beside either. That must be data, and must not repeat the result or the
+error's text, which middleware may change.
+"""
+
+TOOL_CONTEXT: ContextVar[ToolContext[Any] | None] = ContextVar("perdure_tool_context", default=None)
+
+
+class GuestRules:
+    """The arguments `effects`, `approval` and `reconcile` of `durable`, each by the name of a tool."""
+
+    def __init__(
+        self,
+        what: str,
+        effects: Mapping[str, Effect | str],
+        approval: Iterable[str] | Mapping[str, ApprovalRule],
+        reconcile: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        self._what = what
+        if not isinstance(effects, Mapping):
+            raise ConfigError(f'{what} has effects={effects!r}. Give a dict, such as {{"look_up": "read"}}.')
+        if not isinstance(reconcile, Mapping) or not all(map(callable, reconcile.values())):
+            raise ConfigError(f"{what} has reconcile={reconcile!r}. Give a dict of functions, by tool name.")
+        if not isinstance(approval, Iterable):
+            raise ConfigError(f"{what} has approval={approval!r}. Give the names of tools.")
+        if not isinstance(approval, Mapping):
+            approval = dict.fromkeys([approval] if isinstance(approval, str) else approval, True)
+        self.approval: Mapping[str, ApprovalRule] = dict(approval)
+        self._reconcile = dict(reconcile)
+        self._rules = {
+            name: ToolRules(choice(Effect, effect, f"The effect of {name}", ConfigError))
+            for name, effect in effects.items()
+        }
+        self._check_values()
+
+    def _check_values(self) -> None:
+        for name in self._names:
+            if not isinstance(name, str):
+                raise ConfigError(f"{self._what} has a rule for {name!r}. Give the tool's name as a string.")
+        for name, rule in self.approval.items():
+            if not (isinstance(rule, bool | Approval) or callable(rule)):
+                raise ConfigError(
+                    f"{self._what} has the approval {rule!r} for {name}. "
+                    "Give a bool, an Approval or a function."
+                )
+        for name, rules in self._rules.items():
+            if rules.effect is Effect.TRANSACTION:
+                raise ConfigError(
+                    f'{self._what} has the effect "transaction" for {name}, which only a @tool can have.'
+                )
+
+    @property
+    def _names(self) -> list[str]:
+        return [*self._rules, *self.approval, *self._reconcile]
+
+    def check_names(self, tools: Collection[str], *, complete: bool) -> None:
+        """Refuse a rule for a tool that is not there, as a misspelt approval would guard nothing.
+
+        If `tools` are not `complete`, only a name that looks like one of theirs is refused.
+        """
+        for name in self._names:
+            # With a dot it names an operation of the framework's, which no list of tools has.
+            if name in tools or "." in name:
+                continue
+            meant = near_miss(name, [each for each in tools if each not in self._names])
+            if meant or complete:
+                advice = f"Did you mean {meant}?" if meant else "Add its tools before you call durable()."
+                raise ConfigError(f"{self._what} has a rule for the tool {name}, which it lacks. {advice}")
+
+    def tool(self, spec: ToolSpec) -> "GuestTool":
+        name = spec.name
+        rules = self._rules.get(name, _ONCE)
+        return GuestTool(spec, rules, self.approval.get(name, False), self._reconcile.get(name))
+
+
+_ONCE = ToolRules()
+
+
+@dataclass(eq=False)
+class GuestTool:
+    """A tool of a guest's. It gets `run` for one call, as only the framework knows how to make that."""
+
+    spec: ToolSpec
+    rules: ToolRules
+    approval_rule: ApprovalRule
+    reconciler: Callable[..., Any] | None
+    run: RunTool | None = None
+    validator: Callable[[Arguments], Arguments] | None = None
+    needs_approval: bool = False
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What the last attempt wants recorded beside its outcome."""
+
+    def validate(self, arguments: Arguments) -> Arguments:
+        return self.validator(arguments) if self.validator else arguments
+
+    async def approval(self, arguments: Arguments) -> Approval | None:
+        ours = await approval_by(self.approval_rule, arguments)
+        return ours or (Approval() if self.needs_approval else None)
+
+    async def invoke(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
+        assert self.run is not None
+        TOOL_CONTEXT.set(ctx)  # each call has a task of its own
+        self.extra = {}
+        return await self.run(arguments, self.extra)
+
+    async def reconcile(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
+        if self.reconciler is None:
+            raise OutcomeUnknown
+        return await call_function(self.reconciler, not is_async(self.reconciler), (ctx,), arguments)
+
+
+class SubAgent(AgentTool):
+    """An agent that a guest has as a tool. It goes by the tool's name."""
+
+    def __init__(self, name: str, agent: AgentProtocol[Any], rules: GuestRules) -> None:
+        super().__init__(name, agent)
+        self.rules = replace(self.rules, trust=_ONCE.trust)
+        self._approval = rules.approval.get(name, False)
+
+    async def approval(self, arguments: Arguments) -> Approval | None:
+        return await approval_by(self._approval, arguments)

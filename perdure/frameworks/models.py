@@ -1,0 +1,59 @@
+"""A framework's model as an `LLMClient`, for one call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, load_prices
+from perdure.kernel.core.usage import Usage
+from perdure.kernel.llm.client import LLMRequest, LLMResponse
+
+OnText = Callable[[str], None]
+
+
+@dataclass
+class GuestModel:
+    """Gives the runtime what it needs for budgets, `limits.models` and traces.
+
+    `send` makes one attempt, and raises `ModelError`. If its reply's cost is None, that is looked up.
+    """
+
+    provider: str
+    name: str
+    send: Callable[[LLMRequest, OnText], Awaitable[LLMResponse]]
+    price: Price | None = None
+    server_url: str = ""
+    """Without credentials. Workers that have this and the name in common back off together after a 429."""
+
+    _has_prices: ClassVar[bool] = False
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.provider}:{self.name}"
+
+    @property
+    def priced(self) -> bool:
+        return self.cost_of(Usage()) is not None
+
+    def cost_of(self, usage: Usage) -> float | None:
+        if self.price:
+            return self.price.of(usage)
+        return listed_cost(Bill(usage), self.name, {"provider_id": self.provider})
+
+    async def prepare(self) -> None:
+        if not GuestModel._has_prices:
+            await asyncio.to_thread(load_prices)
+            GuestModel._has_prices = True
+
+    async def generate(self, request: LLMRequest, on_text: OnText) -> LLMResponse:
+        reply = await self.send(request, on_text)
+        usage = reply.usage
+        if self.price or (usage.cost is None and usage.tokens):
+            usage = replace(usage, cost=self.cost_of(usage))
+        return replace(reply, usage=usage, model=reply.model or self.name)
+
+
+def is_rewritten(asked: LLMRequest, given: LLMRequest) -> bool:
+    """Whether middleware has changed what the model is told, so that the framework's own will not do."""
+    return given.system != asked.system or list(given.messages) != list(asked.messages)
