@@ -4,8 +4,8 @@ The variant `wal` first switches the SQLite file to WAL, which DBOS does not do 
 """
 
 import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 
 from dbos import DBOS, SetWorkflowID
 
@@ -24,6 +24,12 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
         with SetWorkflowID(run_id):
             return await tool_loop(prompt)
 
+    with launched(sample):
+        yield run
+
+
+@contextmanager
+def launched(sample: workload.Sample) -> Iterator[None]:
     if sample.variant == "wal":
         with closing(sqlite3.connect(sample.database)) as db:
             db.execute("PRAGMA journal_mode = WAL")
@@ -37,6 +43,6 @@ async def launch(sample: workload.Sample) -> AsyncIterator[workload.Run]:
     )
     DBOS.launch()
     try:
-        yield run
+        yield
     finally:
         DBOS.destroy()

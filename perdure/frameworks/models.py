@@ -24,7 +24,8 @@ class GuestModel:
     send: Callable[[LLMRequest, OnText], Awaitable[LLMResponse]]
     price: Price | None = None
     server_url: str = ""
-    """Without credentials. Workers that have this and the name in common back off together after a 429."""
+    key_digest: str = ""
+    """Workers that have these and the name in common back off together after a 429. Neither is a secret."""
 
     _has_prices: ClassVar[bool] = False
 

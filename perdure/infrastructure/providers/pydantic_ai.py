@@ -127,7 +127,7 @@ class PydanticAIModel(StreamingModel):
             "model": None,
             "stream": None,
             "call": {"system": prompt.system, "tools": tools, "schema": prompt.schema, "settings": settings},
-            "messages": prompt.encoder.thread(prompt.transcript.messages, _messages),
+            "messages": prompt.encoder.thread(prompt.transcript.messages, messages_as_json),
         }
 
     def _reader(self, options: GenerationOptions) -> "_Reader":
@@ -149,7 +149,7 @@ class PydanticAIModel(StreamingModel):
         except TimeoutError:
             raise unavailable(f"gave no whole reply: it was silent for {self._timeout:g} s") from None
         except (AgentRunError, FallbackExceptionGroup, UserError) as error:
-            raise _failure(error) from None
+            raise failure_of(error) from None
         return reader.finish()
 
     def _arguments(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -195,14 +195,29 @@ class PydanticAIModel(StreamingModel):
         if stream is None:
             on_event(await model_request(self._model, **arguments))
             return
-        response = stream.get()
-        # In Chat Completions, Pydantic AI makes up a "stop" for a stream that broke off.
-        if response.finish_reason == "stop" and not getattr(stream, "_has_finish_reason", True):
-            raise unavailable(ENDED_EARLY)
-        on_event(response)
+        on_event(response_of(stream))
 
 
-def _messages(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
+def response_of(stream: Any) -> Any:
+    """The response of a stream that has ended."""
+    response = stream.get()
+    # In Chat Completions, Pydantic AI makes up a "stop" for a stream that broke off.
+    if response.finish_reason == "stop" and not getattr(stream, "_has_finish_reason", True):
+        raise unavailable(ENDED_EARLY)
+    return response
+
+
+def text_of(event: Any) -> str:
+    """What an event of a stream adds to the reply's text."""
+    match getattr(event, "event_kind", None):
+        case "part_start" if event.part.part_kind == "text":
+            return str(event.part.content)
+        case "part_delta" if event.delta.part_delta_kind == "text":
+            return str(event.delta.content_delta)
+    return ""
+
+
+def messages_as_json(messages: Sequence[ChatMessage]) -> Iterator[dict[str, Any]]:
     """The thread in Pydantic AI's JSON. A reply's results and the user's next words share one request."""
     parts: list[dict[str, Any]] = []
     for message in messages:
@@ -228,7 +243,8 @@ def _reply_part(block: ContentBlock) -> dict[str, Any]:
         case Reasoning():
             return part | {"part_kind": "thinking", "content": block.text}
         case ToolUse():
-            call = {"tool_name": block.name, "args": block.arguments, "tool_call_id": block.id}
+            arguments = block.raw if block.arguments is None else block.arguments
+            call = {"tool_name": block.name, "args": arguments, "tool_call_id": block.id}
             return part | {"part_kind": "tool-call", **call}
     return part
 
@@ -263,14 +279,9 @@ class _Reader:
         self._response: Any = None
 
     def feed(self, event: Any) -> str:
-        match getattr(event, "event_kind", None):
-            case "part_start" if event.part.part_kind == "text":
-                return str(event.part.content)
-            case "part_delta" if event.delta.part_delta_kind == "text":
-                return str(event.delta.content_delta)
-            case None:
-                self._response = event
-        return ""
+        if not hasattr(event, "event_kind"):
+            self._response = event
+        return text_of(event)
 
     def finish(self) -> Reply:
         from pydantic_ai.messages import ModelMessagesTypeAdapter
@@ -285,11 +296,11 @@ class _Reader:
             raise unavailable(ENDED_EARLY)
         dumped = ModelMessagesTypeAdapter.dump_python([response], mode="json")[0]
         maker = present(**{name: dumped[name] for name in MAKER_FIELDS})
-        blocks = [_block(part, maker, whole=stop is StopReason.END) for part in dumped["parts"]]
-        return Reply(blocks, stop, _bill(response), response.model_name or "")
+        blocks = [block_of(part, maker, whole=stop is StopReason.END) for part in dumped["parts"]]
+        return Reply(blocks, stop, bill_of(response), response.model_name or "")
 
 
-def _block(part: dict[str, Any], maker: dict[str, Any], *, whole: bool) -> ContentBlock:
+def block_of(part: dict[str, Any], maker: dict[str, Any], *, whole: bool) -> ContentBlock:
     def bound(*without: str) -> dict[str, Any]:
         rest = {key: value for key, value in part.items() if key not in without and value is not None}
         return {"part": rest, "maker": maker}
@@ -307,7 +318,7 @@ def _block(part: dict[str, Any], maker: dict[str, Any], *, whole: bool) -> Conte
     return ProviderPart(origin(bound=bound()))
 
 
-def _bill(response: Any) -> Bill | None:
+def bill_of(response: Any) -> Bill | None:
     counts = response.usage
     if not (counts.input_tokens or counts.output_tokens):
         return None
@@ -321,12 +332,12 @@ def _bill(response: Any) -> Bill | None:
     return Bill(usage, cost=None if cost is None else float(cost))
 
 
-def _failure(error: BaseException) -> ModelError:
+def failure_of(error: BaseException) -> ModelError:
     """Pydantic AI's error, with our code for it."""
     from pydantic_ai import exceptions as theirs
 
     if isinstance(error, BaseExceptionGroup):  # each model of a FallbackModel failed
-        return max(map(_failure, error.exceptions), key=lambda each: each.retryable)
+        return max(map(failure_of, error.exceptions), key=lambda each: each.retryable)
     said = " ".join(str(error).split()).rstrip(".")
     # These three it tells apart for more providers than we do.
     for kind, code in [
