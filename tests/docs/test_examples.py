@@ -37,6 +37,7 @@ PRINTS = {
     "chains": ["We are out of screws."],
     "context": ["large"],
     "files": ["+Hello", "Done."],
+    "frameworks": ["Refunding\n", '"refund":"refunded"'],
     "governance": ["Please ask billing.", "The code is ****.", "is on the gold plan."],
     "knowledge": ["We refund within 30 days."],
     "rewind": ["receipt 1 [500]"],
