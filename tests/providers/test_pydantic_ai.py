@@ -82,6 +82,26 @@ async def test_an_agent_thinks_calls_a_tool_and_is_retried(wire, server):
     assert not theirs.client.is_closed()
 
 
+async def test_an_agent_of_its_own_does_the_same_as_a_guest_and_goes_on_in_its_thread(wire, server):
+    import pydantic_ai
+
+    theirs = pydantic_ai.Agent(pydantic_ai_model(wire, server), tools=[get_weather.fn])
+    server.answer(Status(503, f"Down {KEY}"), in_full(wire, wire.reply("", Call(), signature="SIGNED")))
+    server.answer(in_full(wire, wire.reply("Sunny.")), in_full(wire, wire.reply("Yes.")))
+    guest = perdure.durable(theirs, name="a", retries=Retry(initial=0))
+    async with perdure.connect("memory://", agents=[guest]) as rt:
+        run = await rt.start(guest, "Weather?", thread="t")
+        assert await run.result() == "Sunny."
+        usage = (await run.state()).usage
+        (retry,) = [event.data async for event in run.events() if event.kind == "model.retrying"]
+        assert await rt.run(guest, "Sure?", thread="t") == "Yes."
+    assert "Down" in retry["message"] and KEY not in retry["message"]
+    assert (usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (200, 120, 20)
+    assert (usage.cost is None) if wire is CHAT else usage.cost > 0
+    sent = json.dumps(server.last)
+    assert "Sunny in Paris" in sent and ("Let me see." if wire is CHAT else "SIGNED") in sent
+
+
 async def test_text_is_streamed_and_options_and_images_are_sent(wire, server):
     model = PydanticAIModel(pydantic_ai_model(wire, server), price=Price(1, 1))
     server.answer(in_full(wire, wire.reply("", Call())), in_full(wire, wire.reply("Sunny.")))
