@@ -101,7 +101,9 @@ class Agent(Generic[Output]):
                 f"{what} has {odd[0]!r} in handoffs=. Give Agents or their names. A workflow goes in tools=."
             )
         if guests := [each.name for each in handoffs if isinstance(each, Agent) and each.is_guest]:
-            raise ConfigError(f"{what} cannot hand off to {guests[0]}, which has its own loop. Put it in tools=.")
+            raise ConfigError(
+                f"{what} cannot hand off to {guests[0]}, which has its own loop. Put it in tools=."
+            )
         extensions = collect(what, policy, middleware, augments)
         self.model = model
         self.description = description

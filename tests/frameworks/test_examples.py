@@ -69,7 +69,9 @@ async def test_an_example_waits_across_a_restart_is_killed_inside_the_payment_an
     url = f"sqlite:///{tmp_path}/agents.db"
     support = runpy.run_path(file)["support"]
 
-    script = [each for order in SHOWN for each in (call("refund", order=order), f"Order {order} is refunded.")]
+    script = [
+        each for order in SHOWN for each in (call("refund", order=order), f"Order {order} is refunded.")
+    ]
     with override(support, model=ScriptedModel(script)):
         async with perdure.connect(url, agents=[support]) as rt:
             for order in SHOWN:

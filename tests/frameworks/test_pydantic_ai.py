@@ -297,7 +297,10 @@ async def test_what_was_approved_is_what_runs_with_its_edits_and_its_defaults(co
         await rt.approve(second.id, arguments={"payment": {**second.arguments["payment"], "cents": 3}})
         await run.result()
     assert first.prompt == "Sure?"
-    assert paid == [Payment(**first.arguments["payment"]), Payment(**second.arguments["payment"] | {"cents": 3})]
+    assert paid == [
+        Payment(**first.arguments["payment"]),
+        Payment(**second.arguments["payment"] | {"cents": 3}),
+    ]
     assert "A person changed the arguments" in model.told[1]
 
 
@@ -347,7 +350,9 @@ async def test_middleware_changes_what_the_model_is_sent_and_what_a_tool_gives(c
     class Discreet(perdure.Middleware):
         async def model(self, meta, request, call):
             first = replace(request.messages[0], blocks=(perdure.Text("Pay someone."),))
-            return await call(replace(request, system="Be discreet.", messages=[first, *request.messages[1:]]))
+            return await call(
+                replace(request, system="Be discreet.", messages=[first, *request.messages[1:]])
+            )
 
         async def tool(self, ctx, name, arguments, call):
             return (await call(arguments)).upper()
@@ -624,7 +629,9 @@ async def test_a_run_whose_paid_tool_a_deploy_has_removed_is_blocked(connect, ba
     def confirm() -> None: ...
 
     model = Script(use("pay", cents=1), use("confirm"), "Done.")
-    async with connect(durable(Agent(model, tools=[bank.pay, confirm]), name="a", approval=["confirm"])) as rt:
+    async with connect(
+        durable(Agent(model, tools=[bank.pay, confirm]), name="a", approval=["confirm"])
+    ) as rt:
         run = await rt.start("a", "Pay.")
         request = await request_of(run)
     async with connect(durable(Agent(model, tools=[confirm]), name="a")) as rt:

@@ -4,11 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from pydantic_ai import Agent
 
 import perdure
 from tests.frameworks.test_examples import EXAMPLES
-from tests.frameworks.test_pydantic_ai import AT_ONCE, Bank, Script, use
+from tests.frameworks.test_pydantic_ai import Bank, Script, use
 from tests.governance.test_telemetry import receiver  # noqa: F401
 from tests.serving.served import served
 
@@ -17,7 +16,11 @@ from tests.serving.served import served
 async def test_the_command_line_runs_it_with_a_trace_and_a_timeline(receiver, tmp_path):  # noqa: F811
     def command(*words):
         done = subprocess.run(
-            [sys.executable, "-m", "perdure", *words], cwd=tmp_path, env=receiver.env, capture_output=True, text=True
+            [sys.executable, "-m", "perdure", *words],
+            cwd=tmp_path,
+            env=receiver.env,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

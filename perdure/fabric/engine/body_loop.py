@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
@@ -123,7 +123,8 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._is_guests = False
         self._start_timer = start_timer
         self._ready: deque[asyncio.Handle] = deque()
-        self._tasks: dict[Task[Any], None] = {}
+        self._tasks: dict[Task[Any], Context | None] = {}
+        """A guest's are unwound in their own contexts, as frameworks reset context variables on the way."""
         self._timers: dict[int, Future[Any]] = {}
 
     @unprofiled
@@ -193,10 +194,14 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._start_timer = _no_timer
 
     def _unwind(self) -> None:
-        for task in [task for task in self._tasks if not task.done()]:
+        for task, context in [each for each in self._tasks.items() if not each[0].done()]:
+            close = cast(Any, task.get_coro()).close
             # A clean-up that is refused here fails the run when the body really gets to it.
             with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError, Refusal):
-                cast(Any, task.get_coro()).close()
+                if context is None:
+                    close()
+                else:
+                    context.run(close)
 
     def _as_running_loop(self, work: Callable[[], None]) -> None:
         # These are the hooks that asyncio gives to other event loops.
@@ -224,8 +229,11 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         if self.dropped:
             coro.close()
             raise GeneratorExit
-        task: Task[Any] = Task(coro, self, name=options.get("name"), context=options.get("context"))
-        self._tasks[task] = None
+        context = options.get("context")
+        if self._is_guests and context is None:
+            context = copy_context()
+        task: Task[Any] = Task(coro, self, name=options.get("name"), context=context)
+        self._tasks[task] = context if self._is_guests else None
         task.add_done_callback(self._forget)
         return task
 

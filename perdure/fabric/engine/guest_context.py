@@ -160,19 +160,18 @@ class RunGuestContext:
         if of_that_id and not of_that_id[0].is_whole:  # arguments that were cut off can still look valid
             callee = ToolFailed(name, "CutOff", "The reply was not finished, so this call was not run.")
         call = next((each for each in named if not each.is_taken), None)
-        result: CallResult
         if call is None:
             # The framework makes one of the model's calls again, or a call of its own.
             key = self._counted(f"tool:{name}")
-            result = await self._ask(self._effect(key, callee, fixed, fixed, named[-1].use.id if named else ""))
-            return result
+            return await self._made(self._effect(key, callee, fixed, fixed, named[-1].use.id if named else ""))
         call.is_taken = True
         effect = self._effect(call.key, callee, call.use.arguments or {}, fixed, call.use.id)
         if callee is tool and tool.rules.effect is Effect.ONCE and (first := _equal(effect, call.once_calls)):
-            result = await self._ask(GuestDuplicateCall(self._scope, call.key, call.use.id, first))
-        else:
-            result = await self._ask(effect)
-        return result
+            return await self._made(GuestDuplicateCall(self._scope, call.key, call.use.id, first))
+        return await self._made(effect)
+
+    def _made(self, effect: Call[Any] | GuestDuplicateCall) -> Awaitable[CallResult]:
+        return self._ask(effect)
 
     def _effect(
         self, key: str, tool: GuestTool | AgentTool | ToolFailed, asked: Data, fixed: Data, call_id: str

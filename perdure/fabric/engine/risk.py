@@ -57,7 +57,9 @@ def is_correction(error: BaseException) -> bool:
         return False  # its other tasks may have taken effect
     if type(error) in (ValueError, InvalidInput) and _raised_on_purpose(error):
         return True
-    if any((kind.__module__.partition(".")[0], kind.__name__) in _RETRY_ERRORS for kind in type(error).__mro__):
+    if any(
+        (kind.__module__.partition(".")[0], kind.__name__) in _RETRY_ERRORS for kind in type(error).__mro__
+    ):
         return True
     # Only what the error was raised `from`. A tool may handle a 404, pay, and then fail on something else.
     causes = [error]

@@ -21,7 +21,7 @@ class HostedRun:
     tools: set[str] = field(default_factory=set)
     """The names of those whose calls are recorded."""
     unapproved: set[str] = field(default_factory=set)
-    """The ids of the calls that Pydantic AI takes for approved, and that a person has yet to be asked about."""
+    """The ids of the calls that Pydantic AI takes for approved, though no person has been asked yet."""
 
 
 CURRENT: ContextVar[HostedRun | None] = ContextVar("perdure_pydantic_ai_run", default=None)

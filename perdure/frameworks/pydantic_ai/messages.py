@@ -184,8 +184,10 @@ class View:
 
     def rewritten(self, messages: Sequence[ChatMessage]) -> list[ModelMessage]:
         """What middleware has made of them, without the system prompt. Those that it has left are intact."""
-        shown = {each.id: (each, original) for each, original in zip(self.messages, self._originals, strict=True)}
-        rewritten: list[ModelMessage] = []
+        shown: dict[str, Any] = {
+            each.id: (each, original) for each, original in zip(self.messages, self._originals, strict=True)
+        }
+        rewritten: list[Any] = []
         for message in messages:
             before, original = shown.get(message.id, (None, None))
             if message != before:
@@ -193,7 +195,7 @@ class View:
             else:
                 changed = original if isinstance(original, ModelResponse) else ModelRequest([original])
             if isinstance(changed, ModelRequest) and rewritten and isinstance(rewritten[-1], ModelRequest):
-                changed = ModelRequest([*rewritten.pop().parts, *changed.parts])  # type: ignore[list-item]
+                changed = ModelRequest([*rewritten.pop().parts, *changed.parts])
             rewritten.append(changed)
         return rewritten
 
@@ -204,7 +206,9 @@ def _shown_block(part: Any) -> ContentBlock:
     if isinstance(part, ToolCallPart):
         if isinstance(part.args, dict):
             return ToolUse(part.tool_name, part.args, part.tool_call_id)
-        return replace(tool_use(part.tool_name, part.args, whole=True, origin=_NO_ORIGIN), id=part.tool_call_id)
+        return replace(
+            tool_use(part.tool_name, part.args, whole=True, origin=_NO_ORIGIN), id=part.tool_call_id
+        )
     return Reasoning(part.content) if isinstance(part, ThinkingPart) else ProviderPart(_NO_ORIGIN)
 
 
@@ -227,5 +231,5 @@ def _shown_input(part: Any) -> Iterator[ContentBlock]:
 
 def _shown_item(item: Any) -> Any:
     if isinstance(item, str | TextContent):
-        return Text(getattr(item, "content", item))
+        return Text(item if isinstance(item, str) else item.content)
     return as_block(item) if isinstance(item, BinaryContent) else Text(getattr(item, "url", ""))

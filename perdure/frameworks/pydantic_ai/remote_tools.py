@@ -20,7 +20,7 @@ from perdure.capabilities.mcp_failures import reported_failure
 from perdure.frameworks.pydantic_ai.current import current
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
 
-_ANY_ARGUMENTS: Any = TypeAdapter(dict[str, Any]).validator
+ANY_ARGUMENTS: Any = TypeAdapter(dict[str, Any]).validator
 
 
 @dataclass
@@ -57,7 +57,9 @@ class RemoteToolset(AbstractToolset[Any]):
         listed = await current().ctx.compute(name, partial(self._list, ctx), default=None)
         self._listing = _LISTING.validate_python(listed) if listed else _Listing([], [])
         return {
-            each.name: ToolsetTool(toolset=self, tool_def=each, max_retries=retries, args_validator=_ANY_ARGUMENTS)
+            each.name: ToolsetTool(
+                toolset=self, tool_def=each, max_retries=retries, args_validator=ANY_ARGUMENTS
+            )
             for each, retries in self._listing.tools
         }
 

@@ -19,7 +19,13 @@ from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunCo
 from pydantic_ai.durable_exec import DurableOperation, ToolsetCallToolParams, durable_unit_scope
 from pydantic_ai.messages import FileUrl, MultiModalContent, UploadedFile
 from pydantic_ai.tools import ToolDefinition
-from pydantic_ai.toolsets import AbstractToolset, ExternalToolset, FunctionToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    ExternalToolset,
+    FunctionToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
 from pydantic_ai.usage import RunUsage
 from pydantic_core import to_jsonable_python
 
@@ -29,12 +35,12 @@ from perdure.agents.threads import run_in_thread
 from perdure.agents.values import explain
 from perdure.frameworks.pydantic_ai.current import current
 from perdure.frameworks.pydantic_ai.messages import as_binary, as_block, usage_of
-from perdure.frameworks.pydantic_ai.remote_tools import RemoteToolset
+from perdure.frameworks.pydantic_ai.remote_tools import ANY_ARGUMENTS, RemoteToolset
 from perdure.kernel.core.errors import InvalidInput, NotExecuted
 
 _TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
 _ATTACHMENT: TypeAdapter[Any] = TypeAdapter(MultiModalContent)
-_USAGE = TypeAdapter(RunUsage)
+_USAGE: TypeAdapter[RunUsage] = TypeAdapter(RunUsage)
 
 _NOTHING_COLLECTED = {"kind": "tool_return", "result": None}
 """The carrier's usual result, which is not worth storing. Pydantic AI promises that this stays loadable."""
@@ -75,7 +81,7 @@ class _Carrier(FunctionToolset[Any]):
 
 CARRIER = _Carrier(id="perdure")
 _CARRIERS_TOOL = ToolsetTool(
-    toolset=CARRIER, tool_def=ToolDefinition(name="carry"), max_retries=0, args_validator=_USAGE.validator
+    toolset=CARRIER, tool_def=ToolDefinition(name="carry"), max_retries=0, args_validator=ANY_ARGUMENTS
 )
 
 
