@@ -163,7 +163,9 @@ class RunGuestContext:
         if call is None:
             # The framework makes one of the model's calls again, or a call of its own.
             key = self._counted(f"tool:{name}")
-            return await self._made(self._effect(key, callee, fixed, fixed, named[-1].use.id if named else ""))
+            return await self._made(
+                self._effect(key, callee, fixed, fixed, named[-1].use.id if named else "")
+            )
         call.is_taken = True
         effect = self._effect(call.key, callee, call.use.arguments or {}, fixed, call.use.id)
         if callee is tool and tool.rules.effect is Effect.ONCE and (first := _equal(effect, call.once_calls)):

@@ -16,7 +16,7 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from perdure.agents.values import explain, resolved
-from perdure.capabilities.mcp_failures import reported_failure
+from perdure.capabilities.mcp.failures import reported_failure
 from perdure.frameworks.pydantic_ai.current import current
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
 
