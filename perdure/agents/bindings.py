@@ -15,6 +15,8 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from perdure.agents.foreign.base import ForeignTool
+
 DEPTH = 3
 """Enough for a client, its settings and their fields. Deeper down lie pools and sockets."""
 
@@ -45,7 +47,7 @@ def binding_of(fn: Callable[..., Any]) -> Binding | None:
         fn = fn.func
     if isinstance(fn, MethodType):
         values.append(fn.__self__)
-    elif not isinstance(fn, FunctionType):
+    elif not isinstance(fn, FunctionType | ForeignTool):  # an adapter is made anew for each call
         values.append(fn)
     return Binding(values, [_state(each, DEPTH) for each in values]) if values else None
 

@@ -62,7 +62,7 @@ def _open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(parameters.values())
 
 
-def _docstring(fn: Callable[..., Any]) -> str:
+def docstring(fn: Callable[..., Any]) -> str:
     own = vars(fn).get("__doc__") if isinstance(fn, partial) else None
     fn = unbound(fn)
     of_call = None if inspect.isroutine(fn) else type(fn).__call__.__doc__
@@ -81,6 +81,18 @@ def annotations(fn: Callable[..., Any], what: str) -> dict[str, Any]:
         ) from None
 
 
+def takes_context(parameters: Sequence[inspect.Parameter], hints: Mapping[str, Any], what: str) -> bool:
+    """Whether the first parameter is a `ToolContext`."""
+    if not parameters:
+        return False
+    first = parameters[0].name
+    if first == "ctx" and first not in hints:
+        raise ConfigError(f"{what} would ask the model for `ctx`. Annotate it: `ctx: ToolContext`.")
+    if hints.get(first) is Context:
+        raise ConfigError(f"{what} takes a workflow's Context. {LEAF}")
+    return _is_context(hints.get(first))
+
+
 class _Untitled(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -93,14 +105,11 @@ class Signature:
         self._what = what
         hints = annotations(fn, what)
         parameters = _open_parameters(fn)
-        self.takes_context = bool(parameters) and _is_context(hints.get(parameters[0].name))
-        if parameters and parameters[0].name == "ctx" and "ctx" not in hints:
-            raise ConfigError(f"{what} would ask the model for `ctx`. Annotate it: `ctx: ToolContext`.")
-        if parameters and hints.get(parameters[0].name) is Context:
-            raise ConfigError(f"{what} takes a workflow's Context. {LEAF}")
+        self.takes_context = takes_context(parameters, hints, what)
         self.returns: Any = hints.get("return", Any)
         self.parameters = parameters[self.takes_context :]
-        self.description, notes = _read_docstring(_docstring(fn))
+        self.names = [each.name for each in self.parameters]
+        self.description, notes = _read_docstring(docstring(fn))
         self._types = {each.name: hints.get(each.name, Any) for each in self.parameters}
         # Fields get neutral names, so that a parameter may be called `schema`, `json` or `_id`.
         fields: dict[str, Any] = {

@@ -11,7 +11,10 @@ from weakref import WeakValueDictionary
 
 from perdure.agents.annotations import check_storable
 from perdure.agents.evaluating import EVALUATING
-from perdure.agents.signature import Signature, checked_identifier, unbound
+from perdure.agents.foreign import foreign_tool
+from perdure.agents.foreign.base import ForeignTool
+from perdure.agents.schema_signature import SchemaSignature
+from perdure.agents.signature import Signature, checked_identifier, portable, unbound
 from perdure.agents.threads import run_in_thread
 from perdure.agents.values import resolved
 from perdure.kernel.agent.extensions import Augment
@@ -36,6 +39,8 @@ class FunctionTool(Generic[P, R]):
         fn: Callable[P, R],
         *,
         name: str | None = None,
+        description: str | None = None,
+        schema: Mapping[str, Any] | None = None,
         effect: Effect | str = Effect.ONCE,
         approval: ApprovalRule = False,
         trust: Trust | str = Trust.USER,
@@ -52,24 +57,27 @@ class FunctionTool(Generic[P, R]):
             raise ConfigError(f"{what} is a generator. Return a list instead.")
         if not (isinstance(approval, bool | Approval) or callable(approval)):
             raise ConfigError(f"{what} has approval={approval!r}. Give a bool, an Approval or a function.")
+        if not isinstance(description, str | None):
+            raise ConfigError(f"{what} has description={description!r}. Give a string.")
         functools.update_wrapper(self, fn, updated=())
         self.fn: Callable[..., Any] = fn
         self.needs_instance = _is_method(fn)
         """True for a method that has not been taken from an object yet."""
         self._bound: WeakValueDictionary[int, FunctionTool[..., Any]] = WeakValueDictionary()
-        self.signature = Signature(MethodType(fn, object()) if self.needs_instance else fn, what)
+        self.signature = _signature(MethodType(fn, object()) if self.needs_instance else fn, schema, what)
         check_storable(self.signature.returns, f"The result of tool {name}")
-        self.spec = ToolSpec(name, self.signature.description, self.signature.schema)
+        description = self.signature.description if description is None else description
+        self.spec = ToolSpec(name, description, self.signature.schema)
         self.rules = ToolRules(
             effect=choice(Effect, effect, f"{what}'s effect", ConfigError),
             trust=choice(Trust, trust, f"{what}'s trust", ConfigError),
             timeout=None if timeout is None else seconds(timeout, f"{what}'s timeout", ConfigError),
             retries=whole(retries, f"{what}'s retries", 0, 10**6, ConfigError),
-            blocking=not is_async(fn),
+            blocking=fn.blocking if isinstance(fn, ForeignTool) else not is_async(fn),
             quiet=seconds(quiet, f"{what}'s quiet", ConfigError),
         )
         if self.rules.effect is Effect.TRANSACTION and (
-            self.rules.blocking or not self.signature.takes_context
+            self.rules.blocking or not self.signature.takes_context or isinstance(fn, ForeignTool)
         ):
             raise ConfigError(
                 f'{what} has effect="transaction". Make it async, with a first parameter `ctx: ToolContext`, '
@@ -77,20 +85,23 @@ class FunctionTool(Generic[P, R]):
             )
         self._approval = approval
         self._reconcile = reconcile
+        if schema is not None:
+            context = [None] if self.signature.takes_context else []
+            self._check_call(fn, "function", "fn(**arguments)", *context)
         if callable(approval):
-            self._check_call(approval, "approval", "approval(**arguments)")
+            self._check_call(approval, "approval=", "approval(**arguments)")
         if reconcile is not None:
-            self._check_call(reconcile, "reconcile", "reconcile(ctx, **arguments)", None)
+            self._check_call(reconcile, "reconcile=", "reconcile(ctx, **arguments)", None)
 
     def _check_call(self, fn: Callable[..., Any], option: str, shape: str, *first: Any) -> None:
         """Find a mismatch now, and not in the middle of a recovery."""
         if self.needs_instance and _is_method(fn):
             first = (None, *first)
         try:
-            inspect.signature(fn).bind(*first, **{each.name: None for each in self.signature.parameters})
+            inspect.signature(fn).bind(*first, **dict.fromkeys(self.signature.names))
         except TypeError as error:
             raise ConfigError(
-                f"Tool {self.name}'s {option}= cannot be called as {shape}: {error}. "
+                f"Tool {self.name}'s {option} cannot be called as {shape}: {error}. "
                 "Give it the tool's parameters."
             ) from None
 
@@ -143,11 +154,16 @@ class FunctionTool(Generic[P, R]):
         return self.signature.restore(fixed)
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        return await approval_by(self._approval, arguments)
+        ours = await approval_by(self._approval, arguments)
+        if not ours and isinstance(self.fn, ForeignTool) and await self.fn.needs_approval(arguments):
+            return Approval()  # rules only add up
+        return ours
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         first = (ctx,) if self.signature.takes_context else ()
-        return await call_function(self.fn, self.rules.blocking, first, arguments)
+        # Another framework's tool starts its own thread, after its checks.
+        in_thread = self.rules.blocking and not isinstance(self.fn, ForeignTool)
+        return await call_function(self.fn, in_thread, first, arguments)
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         if self._reconcile is None:
@@ -167,6 +183,16 @@ async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Appro
     return Approval() if verdict else None
 
 
+def _signature(
+    fn: Callable[..., Any], schema: Mapping[str, Any] | None, what: str
+) -> Signature | SchemaSignature:
+    if isinstance(fn, ForeignTool):
+        if schema is not None:
+            raise ConfigError(f"{what} has a schema of its own framework's, so it takes no schema=.")
+        return fn.signature
+    return Signature(fn, what) if schema is None else SchemaSignature(fn, schema, what)
+
+
 def _name_of(fn: Callable[..., Any]) -> str:
     inner = unbound(fn)
     return str(getattr(fn, "__name__", None) or getattr(inner, "__name__", type(inner).__name__))
@@ -183,9 +209,19 @@ def _is_method(fn: Any) -> bool:
 
 def _make_tool(fn: Any, **options: Any) -> FunctionTool[..., Any]:
     """Make a tool. One made from another, as by `partial`, keeps that one's rules, such as its approval."""
+    if foreign := foreign_tool(fn):
+        own: dict[str, Any] = {
+            "name": portable(foreign.name),
+            "description": foreign.description,
+            "timeout": foreign.timeout,
+        }
+        return FunctionTool(foreign, **{**own, **options})
     base = unbound(fn)
     if not isinstance(base, FunctionTool):
         return FunctionTool(fn, **options)
+    has_schema = isinstance(base.signature, SchemaSignature)
+    if has_schema and fn is not base:
+        raise ConfigError(f"Tool {base.name} has a fixed schema, so a partial cannot bind its arguments.")
     bound: dict[str, Any] = {}
     while isinstance(fn, functools.partial):
         bound = {**inspect.signature(fn.func).bind_partial(*fn.args, **fn.keywords).arguments, **bound}
@@ -199,6 +235,8 @@ def _make_tool(fn: Any, **options: Any) -> FunctionTool[..., Any]:
     }
     inherited |= {
         "name": base.name,
+        "description": None if base.spec.description == base.signature.description else base.spec.description,
+        "schema": base.spec.schema if has_schema and not isinstance(base.fn, ForeignTool) else None,
         "approval": binding(base._approval),
         "reconcile": binding(base._reconcile),
     }
@@ -233,11 +271,26 @@ def as_tool(candidate: Any) -> Tool:
 
 
 class _Decorator(Protocol):
+    @overload
     def __call__(self, fn: Callable[P, T], /) -> FunctionTool[P, T]: ...
+    @overload
+    def __call__(self, fn: "_Foreign", /) -> FunctionTool[..., Any]: ...
+
+
+class _Foreign(Protocol):
+    """A tool of LangChain, OpenAI Agents or Pydantic AI."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str | None: ...
 
 
 class _Options(TypedDict, total=False):
     name: str | None
+    description: str | None
+    schema: Mapping[str, Any] | None
     effect: Effect | str
     approval: ApprovalRule
     trust: Trust | str
@@ -250,9 +303,13 @@ class _Options(TypedDict, total=False):
 @overload
 def tool(fn: Callable[P, T], /, **options: Unpack[_Options]) -> FunctionTool[P, T]: ...
 @overload
+def tool(fn: _Foreign, /, **options: Unpack[_Options]) -> FunctionTool[..., Any]: ...
+@overload
 def tool(
     *,
     name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
     effect: Effect | str = "once",
     approval: ApprovalRule = False,
     trust: Trust | str = "user",
@@ -264,8 +321,13 @@ def tool(
 def tool(fn: Any = None, /, **options: Any) -> Any:
     """Make a function a tool. Its signature is the schema, and its docstring the description.
 
+    It also takes a tool of LangChain, OpenAI Agents or Pydantic AI, to give that the options below.
+
     Args:
         name: What a model calls it. By default, the function's name.
+        description: What a model is told of it, in place of the docstring.
+        schema: A JSON Schema for the arguments, in place of the signature. The function then gets them
+            as JSON data, by keyword.
         effect: What a second execution would do: "read", "idempotent" or "once". On PostgreSQL, a
             "transaction" tool writes through `ctx.connection`, exactly once.
         approval: A bool, an `Approval`, or a function of the tool's arguments that returns one.

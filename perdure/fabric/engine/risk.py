@@ -14,8 +14,9 @@ import traceback
 from functools import cache
 from types import FrameType
 
+from perdure.capabilities.mcp.failures import reported_failure
 from perdure.fabric.engine.errors import chain
-from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.errors import InvalidInput, OutcomeUnknown
 
 _LOST_REPLY_NAME = re.compile(
     "OutcomeUnknown|CancelledError|Time[d]?[Oo]ut|DeadlineExceeded|Disconnect|Reconnect|BrokenResource"
@@ -42,7 +43,10 @@ _STATUS_PATHS = (
     "resp.status",  # google-api-python-client
 )
 _RAISE = dis.opmap["RAISE_VARARGS"]
-_BETWEEN_US_AND_A_TOOL = re.compile(r"(perdure\.(?!capabilities)|anyio\.|asyncio\.|concurrent\.)")
+_BETWEEN_US_AND_A_TOOL = re.compile(
+    r"perdure\.(?!capabilities|frameworks\.openai_agents\.mcp)"  # these are tools, or speak for a server's
+    r"|(anyio|asyncio|concurrent|langchain_core|pydantic_ai)\."
+)
 
 
 def is_lost_reply(error: BaseException) -> bool:
@@ -84,6 +88,8 @@ def _lost_reply(error: BaseException) -> bool:
     if "RpcError" in names:
         code = _read(error, "code")
         return callable(code) and _read(code(), "name") in _LOST_GRPC_CODES
+    if "ToolException" in names:  # LangChain gives an MCP server's failure only in words
+        return isinstance(reported_failure(str(error)), OutcomeUnknown)
     if "MCPError" in names or "McpError" in names:
         return _read(error, "error.code") in _LOST_MCP_CODES
     return _lost_database(error, names)
