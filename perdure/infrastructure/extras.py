@@ -15,6 +15,8 @@ EXTRAS = {
     "gemini": "openai",
     "openrouter": "openai",
     "pydantic-ai": "pydantic_ai",
+    "openai-agents": "agents",
+    "langchain": "langchain",
     "postgres": "asyncpg",
     "redis": "redis",
     "chains": "pydantic_monty",

@@ -23,6 +23,8 @@ PERDURE = Path(sys.executable).with_name("perdure")
 
 FRAMEWORKS = [
     ("pydantic_ai_refunds", f"openai-chat:{NAME}"),
+    ("openai_agents_refunds", NAME),
+    ("langchain_refunds", f"openai:{NAME}"),
 ]
 """An example, and what its framework calls the local model."""
 
