@@ -10,6 +10,7 @@ kill the process inside it. Each payment is a line of refunds.txt.
 import asyncio
 import os
 import time
+from typing import Any
 
 from langchain.agents import create_agent
 from langchain.chat_models import BaseChatModel
@@ -26,10 +27,10 @@ class Scripted(BaseChatModel):
     def _llm_type(self) -> str:
         return "scripted"
 
-    def bind_tools(self, tools, **settings):
+    def bind_tools(self, tools: Any, **settings: Any) -> "Scripted":
         return self
 
-    def _generate(self, messages, stop=None, run_manager=None, **settings) -> ChatResult:
+    def _generate(self, messages: Any, *more: Any, **settings: Any) -> ChatResult:
         last = messages[-1]
         if isinstance(last, ToolMessage):
             reply = AIMessage(last.text)

@@ -10,6 +10,7 @@ process inside it. Each payment is a line of refunds.txt.
 import asyncio
 import os
 import time
+from typing import Any
 
 from agents import Agent, function_tool
 from agents.testing import ModelCall, ModelStep, ScriptedModel, assistant_message, function_call
@@ -17,17 +18,17 @@ from agents.testing import ModelCall, ModelStep, ScriptedModel, assistant_messag
 import perdure
 
 
-def scripted(call: ModelCall) -> list:
+def scripted(call: ModelCall) -> list[Any]:
     """Refunds the order that the customer names last, and passes on what the tool says."""
-    model.enqueue(ModelStep.respond(scripted))
-    last = call.input[-1]
+    stand_in.enqueue(ModelStep.respond(scripted))
+    last: Any = call.input[-1]
     if "output" in last:
         return [assistant_message(last["output"])]
     order = last["content"].split()[-1].strip(".")
     return [function_call("refund", {"order": order}, call_id=f"call_{len(call.input)}")]
 
 
-model = os.environ.get("MODEL") or ScriptedModel([ModelStep.respond(scripted)])
+stand_in = ScriptedModel([ModelStep.respond(scripted)])
 
 
 @function_tool
@@ -39,7 +40,9 @@ def refund(order: str) -> str:
     return f"Order {order} is refunded."
 
 
-agent = Agent(name="support", instructions="Be brief.", model=model, tools=[refund])
+agent = Agent(
+    name="support", instructions="Be brief.", model=os.environ.get("MODEL") or stand_in, tools=[refund]
+)
 
 support = perdure.durable(agent, approval=["refund"])
 
