@@ -11,7 +11,15 @@ import asyncio
 import os
 import time
 
-from pydantic_ai import Agent, ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai import (
+    Agent,
+    ModelMessage,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
 import perdure
@@ -22,6 +30,7 @@ def scripted(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
     last = messages[-1].parts[-1]
     if isinstance(last, ToolReturnPart):
         return ModelResponse([TextPart(str(last.content))])
+    assert isinstance(last, UserPromptPart)
     return ModelResponse([ToolCallPart("refund", {"order": str(last.content).split()[-1].strip(".")})])
 
 
