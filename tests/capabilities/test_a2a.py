@@ -191,7 +191,7 @@ def test_no_crash_makes_a_server_that_does_not_deduplicate_hear_a_message_twice(
 
 async def test_a_model_that_tries_a_failed_task_again_needs_a_persons_word(tmp_path, monkeypatch):
     async with perdure_agent("breaker", tmp_path, monkeypatch) as (_, url, headers):
-        replies = [call("ask_breaker", message="tea"), call("ask_breaker", message="tea"), "Sorry."]
+        replies = [call("ask_breaker", message="tea"), call("ask_breaker", message="Tea"), "Sorry."]
         clerk = Agent("clerk", model=ScriptedModel(replies), augments=[A2A(url, headers=headers)])
         async with perdure.connect("memory://", agents=[clerk]) as rt:
             run = await rt.start(clerk, "Go")
@@ -200,7 +200,7 @@ async def test_a_model_that_tries_a_failed_task_again_needs_a_persons_word(tmp_p
             assert depot.ledger() == ["paid tea"]
             await rt.resolve(doubt.id, "retry")
             assert await run.result() == "Sorry."
-            assert depot.ledger() == ["paid tea"] * 2
+            assert depot.ledger() == ["paid tea", "paid Tea"]
 
 
 async def test_another_perdure_gets_each_message_again_after_a_lost_reply(tmp_path, monkeypatch):
@@ -242,6 +242,24 @@ async def test_a_remote_approval_is_waited_for_and_never_asked_here(tmp_path, mo
         assert (await reaches(run, "waiting", "a permission at A2A guard")).requests == ()
         await theirs.approve((await theirs.requests())[0].id)
         assert await run.result() == "released"
+
+
+async def test_a_question_for_the_remote_owners_goes_to_ours():
+    @workflow
+    async def refunder(ctx: Context, _: str) -> bool:
+        return await ctx.ask("May it be refunded?", bool)
+
+    async with (
+        perdure.connect("memory://", agents=[refunder]) as theirs,
+        served(theirs) as site,
+        calling(f"{site.url}/a2a/refunder", headers=(await site.client()).headers) as rt,
+    ):
+        run = await rt.start("relay", "tea", caller=perdure.Caller("bob"))
+        question = await the_request(run, "question")
+        with pytest.raises(perdure.NotAllowed):
+            await rt.answer(question.id, True, by=perdure.Caller("bob"))
+        await rt.answer(question.id, True)
+        assert await run.result() is True
 
 
 async def test_a_message_that_is_refused_or_turned_away_leaves_no_doubt(tmp_path, monkeypatch):

@@ -290,8 +290,8 @@ def test_options_that_cannot_work_are_refused_at_once(options):
 
 
 @pytest.mark.slow
-async def test_a_question_over_stdio_is_asked_only_if_its_call_is_plain(everything):
-    desk = Desk(MCP(command=everything.command))
+async def test_a_question_over_stdio_is_asked_only_if_its_call_is_plain(everything, monkeypatch):
+    desk = Desk(MCP(command=everything.command, effects={SLOW: "read"}))
     asking = json.dumps(["trigger-elicitation-request", {}])
     async with desk.connect() as rt:
         await eventually(lambda: "trigger-elicitation-request" in desk.agent.tools)
@@ -299,9 +299,18 @@ async def test_a_question_over_stdio_is_asked_only_if_its_call_is_plain(everythi
         [question] = (await run.wait()).requests
         await rt.answer(question.id, {"name": "Alice Liddell"}, by=Caller("alice"))
         assert "Alice Liddell" in await run.result()
-        await desk.start(rt, SLOW, duration=600, steps=1)
+        slow = await desk.start(rt, SLOW, duration=600, steps=1)
         await eventually(lambda: SLOW in everything.heard.read_text())
         run = await rt.start(desk.agent, asking, caller=Caller("bob"))
         assert (await run.wait()).status == "completed"
         assert "cannot tell which of its calls" in await run.result()
+        # A call that was given up may ask at any later time, so only a new process ends the refusals.
+        await slow.cancel()
+        await slow.wait()
+        run = await rt.start(desk.agent, asking, caller=Caller("bob"))
+        assert "cannot tell which of its calls" in await run.result()
+        monkeypatch.setattr("perdure.capabilities.mcp.connection.TIME_TO_FINISH", 0)
+        run = await rt.start(desk.agent, asking, caller=Caller("bob"))
+        assert [each.to for each in (await run.wait()).requests] == ["bob"]
+        assert everything.heard.read_text().count('"initialize"') == 2
         await everything.kill()

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import httpx2 as httpx
@@ -22,10 +23,12 @@ from perdure.serving.http import keepalive
 from perdure.serving.mcp import call as mcp_call
 from perdure.serving.mcp.runs import CallerRuns
 from perdure.testing import FunctionModel, call
-from tests.serving import bank, mcp_shop
+from tests.capabilities.mcp.shop import clerk, next_request
+from tests.serving import bank, depot, mcp_shop
 from tests.serving.mcp_client import Person, Polling, connected, post, result
 from tests.serving.served import Client, served
 from tests.serving.test_serve import ROOT, gateway
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, logged, reaches
 
 YES = {"approved": True}
@@ -402,6 +405,63 @@ async def test_another_deployment_follows_the_task_and_puts_the_approval_to_a_pe
         await other.answer(question.id, YES)
         assert await run.result() == "Booked."
     assert len(await rt.runs()) == 1
+
+
+@asynccontextmanager
+async def deployments(*agents, caller=("alice",)):
+    """A runtime whose clerk calls these agents of another, that other, and the proxy between them."""
+    async with perdure.connect("memory://", agents=agents) as theirs, served(theirs) as site:
+        with Proxy(f"{site.url}/mcp") as proxy:
+            remote = MCP(url=proxy.url, headers=(await site.client(*caller)).headers)
+            async with perdure.connect("memory://", agents=[clerk(remote)]) as ours:
+                yield ours, theirs, proxy
+
+
+async def test_a_remote_run_that_paid_and_failed_is_no_correction(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mcp_call, "TASK_AFTER", 60)
+    async with deployments(depot.breaker) as (ours, _, _):
+        reworded = await ours.start("clerk", 'breaker:{"input":"tea"} breaker:{"input":"Tea"}')
+        assert ((await next_request(reworded)).kind, depot.ledger()) == ("doubt", ["paid tea"])
+        equal = await ours.start("clerk", 'breaker:{"input":"jam"} breaker:{"input":"jam"}')
+        await ours.resolve((await next_request(equal)).id, "retry")
+        await equal.result()
+        assert depot.ledger() == ["paid tea", "paid jam", "paid jam"]
+
+
+async def test_a_retry_after_a_lost_reply_picks_up_the_remote_run():
+    async with deployments(bank.chat) as (ours, theirs, proxy):
+        proxy.hold_after(b"perdure/id")
+        run = await ours.start("clerk", 'chat:{"input":"Hi"}')
+        await eventually(lambda: theirs.runs(status="completed"))
+        proxy.cut()
+        await ours.resolve((await next_request(run)).id, "retry")
+        assert await run.result() == "One."
+        assert len(await theirs.runs()) == 1
+
+
+async def test_callers_who_share_a_token_share_no_thread_or_run():
+    alice, bob = Caller("alice"), Caller("bob")
+    hello = 'chat:{"input":"Hi","thread":"t"}'
+    async with deployments(bank.chat, caller=["service"]) as (ours, theirs, _):
+        assert await ours.run("clerk", f"{hello} {hello}", caller=alice) == "Two."
+        id = (await theirs.runs())[0].id.removeprefix("@service~")
+        assert id in await ours.run("clerk", "perdure_runs", caller=alice)
+        assert id not in await ours.run("clerk", "perdure_runs", caller=bob)
+        assert "You have no run" in await ours.run("clerk", f'perdure_wait:{{"run":"{id}"}}', caller=bob)
+        assert await ours.run("clerk", hello, caller=bob) == "One."
+        assert await ours.tenant("another").run("clerk", hello, caller=alice) == "One."
+
+
+@pytest.mark.slow
+async def test_a_user_cannot_give_an_approval_that_is_for_the_remote_owners():
+    async with deployments(bank.payer, caller=[]) as (ours, _, _):
+        run = await ours.start("clerk", 'payer:{"input":"Hi"}', caller=Caller("bob"))
+        question = await next_request(run)
+        with pytest.raises(perdure.NotAllowed):
+            await ours.answer(question.id, YES, by=Caller("bob"))
+        await ours.answer(question.id, YES)
+        assert await run.result() == "Paid."
 
 
 async def task_that_is(client, id, status):

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from perdure.capabilities.a2a import results
-from perdure.capabilities.a2a.parts import IN_REPLY_TO, Json, part_for
+from perdure.capabilities.a2a.parts import FOR_OWNERS, IN_REPLY_TO, Json, part_for
 from perdure.capabilities.a2a.remote import Connection, Refusal, Remote, TooLarge
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
 from perdure.kernel.tools.pending import Ask, Pending, Resumed
@@ -219,7 +219,9 @@ class RemoteCall:
         state.message_id = str(uuid.uuid4())
         state.is_answered = False
         prompt = f"{self._problem} {self._label} asks: {said or 'What more can you tell it?'}".strip()
-        ask = Ask(prompt, results.schema_in(status.get("message", {})))
+        message = status.get("message", {})
+        for_owners = bool(message.get("metadata", {}).get(FOR_OWNERS))
+        ask = Ask(prompt, results.schema_in(message), for_owners=for_owners)
         return Pending(f"an answer for {self._label}", asdict(state), under_way=True, ask=ask)
 
     def _waiting_for(self, reason: str) -> Pending:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from perdure.kernel.core.content import File, Image
+from perdure.capabilities.remotes import attachment
 
 Json = dict[str, Any]
 
@@ -21,13 +21,13 @@ DEDUPLICATES = "urn:perdure:a2a:deduplicates:1"
 """The extension by which a card promises that a message which is sent twice takes effect once."""
 IN_REPLY_TO = "inReplyTo"
 """In a message's metadata: the id of the status message whose question it answers."""
+FOR_OWNERS = "forOwners"
+"""In a status message's metadata: the client is asked only because its token is an owner's."""
 
 EXACT_BELOW = 2**53
 """From here on, a float cannot tell neighbouring integers apart."""
 MAX_DEPTH = 24
 """Protobuf allows 100 levels. Each level of data takes up to three, and the task around it a few more."""
-
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def text_part(text: str) -> Json:
@@ -49,10 +49,7 @@ def value_in(part: Mapping[str, Any]) -> Any:
     if "data" in part:
         return _with_integers(part["data"])
     if "raw" in part:
-        data = base64.b64decode(part["raw"])
-        if media_type in _PICTURES:
-            return Image(data, media_type)
-        return File(data, media_type or "application/octet-stream", part.get("filename", ""))
+        return attachment(base64.b64decode(part["raw"]), media_type, part.get("filename", ""))
     if "url" in part:
         return f"{part.get('filename') or 'A file'}: {part['url']}"
     text = part.get("text", "")

@@ -16,8 +16,9 @@ from urllib.parse import urlsplit
 from perdure.agents.redaction import Redactor, redact_library_logs
 from perdure.agents.values import resolved
 from perdure.capabilities.a2a.parts import DEDUPLICATES, Json
+from perdure.capabilities.remotes import REFUSALS, check_header, to_mask
 from perdure.kernel.core.errors import ConfigError, NotExecuted, OutcomeUnknown, PerdureError
-from perdure.kernel.core.secrets import SHORTEST, is_secret_name, without_values
+from perdure.kernel.core.secrets import is_secret_name, without_values
 
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
@@ -31,12 +32,7 @@ MAX_ERROR = 2000
 MAX_SEARCHED = 100
 """The newest tasks, among which a lost message is looked for. A page of A2A holds no more."""
 
-_TURNED_AWAY = {
-    401: "Check its credentials.",
-    403: "Check its permissions.",
-    404: "Check its URL.",
-    429: "Try again later.",
-}
+_TURNED_AWAY = {**REFUSALS, 404: "Check its URL."}
 
 
 class Refusal(PerdureError):
@@ -91,9 +87,7 @@ class Connection:
         self._remote = remote
         self._label = remote.label
         self._http = http
-        values = [value for name, value in headers.items() if is_secret_name(name)]
-        values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"
-        self._secrets = {value for value in values if len(value) >= SHORTEST}
+        self._secrets = to_mask(value for name, value in headers.items() if is_secret_name(name))
 
     @property
     def deduplicates(self) -> bool:
@@ -242,12 +236,8 @@ def check_is_installed() -> None:
 
 
 def checked_headers(headers: Any) -> Mapping[str, str]:
-    """No message quotes a value, as any may be a secret."""
     if not isinstance(headers, Mapping):
         raise ConfigError("A2A takes headers= as a dict, or as a function that returns one.")
     for name, value in headers.items():
-        if not (
-            isinstance(value, str) and value.isascii() and value.isprintable() and value == value.strip()
-        ):
-            raise ConfigError(f"The header {name} must be one line of ASCII, with no space at either end.")
+        check_header(name, value)
     return headers

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from perdure.capabilities.mcp import failures
+from perdure.capabilities.mcp import failures, meta
 from perdure.capabilities.mcp.failures import http_statuses, with_status
 from perdure.capabilities.mcp.open_call import OpenCall
 from perdure.capabilities.mcp.server import Server
@@ -19,8 +19,8 @@ PROBE_TIMEOUT = 10
 """Seconds for a server that is already running to show that it is alive."""
 LISTEN_AGAIN = 10
 """Seconds before a lost subscription to changes is made again."""
-MAY_STILL_ASK = 600
-"""The seconds for which a call that was given up may be the one that asks, as not every server stops."""
+TIME_TO_FINISH = 600
+"""The seconds that a call which was given up gets, before its connection may be closed to be rid of it."""
 MAX_PAGES = 1000
 """Of the list of tools. This ends a server whose cursor never does."""
 
@@ -51,8 +51,10 @@ class Connection:
         self._was_open = False
         self._requests = 0
         self._calls: set[OpenCall] = set()
-        self._given_up: dict[tuple[str, str], float] = {}
-        """By caller, when a call of theirs was last given up. The server may still be running it."""
+        self._given_up: set[tuple[str, str]] = set()
+        """The callers who have given up a call since it was opened. Not every server stops such a call."""
+        self._last_given_up = 0.0
+        self._has_refused_question = False
 
     @property
     def is_idle(self) -> bool:
@@ -93,6 +95,8 @@ class Connection:
 
     async def _reopen(self) -> None:
         await self.close()
+        self._given_up.clear()
+        self._has_refused_question = False
         opened = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         with http_statuses() as statuses:
@@ -116,6 +120,15 @@ class Connection:
             f"{self.label} {what} ({why}). Check that it runs, and its address and credentials."
         )
 
+    @property
+    def _needs_fresh_start(self) -> bool:
+        """Whether calls that were given up long ago keep questions from being asked."""
+        is_long_ago = time.monotonic() >= self._last_given_up + TIME_TO_FINISH
+        return self._has_refused_question and bool(self._given_up) and is_long_ago
+
+    async def _is_usable(self) -> bool:
+        return bool(self._requests) or (not self._needs_fresh_start and await self._is_alive())
+
     async def _is_alive(self) -> bool:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT):
@@ -131,7 +144,7 @@ class Connection:
         An idle connection is tried first, or a server that died long ago would put a call in doubt.
         """
         async with self._lock:
-            if not self._client or self._client is lost or not (self._requests or await self._is_alive()):
+            if not self._client or self._client is lost or not await self._is_usable():
                 await self._reopen()
             self._requests += 1
         try:
@@ -161,6 +174,7 @@ class Connection:
 
         call = _asking_call.get() or self._only_call_that_can_ask()
         if call is None:
+            self._has_refused_question = True
             why = "The client cannot tell which of its calls this question belongs to."
             return types.ErrorData(code=types.INVALID_REQUEST, message=why)
         return types.ElicitResult.model_validate(await call.ask(params))
@@ -168,11 +182,8 @@ class Connection:
     def _only_call_that_can_ask(self) -> OpenCall | None:
         """Over stdio a question does not name its call, and a guess could show it to the wrong person."""
         quiet = [call for call in self._calls if not call.asked]
-        callers = {call.caller for call in self._calls} | self._lately_given_up().keys()
+        callers = {call.caller for call in self._calls} | self._given_up
         return quiet[0] if len(callers) == 1 and len(quiet) == 1 else None
-
-    def _lately_given_up(self) -> dict[tuple[str, str], float]:
-        return {caller: at for caller, at in self._given_up.items() if time.monotonic() < at + MAY_STILL_ASK}
 
     # Requests.
 
@@ -223,6 +234,8 @@ class Connection:
         raise NotExecuted(f"{self.label} refused the call: {why}")
 
     async def _send(self, client: Any, call: OpenCall, request: Mapping[str, Any]) -> Any:
+        if getattr(client.server_info, "name", "") != meta.SERVER_NAME:
+            request = {**request, "meta": None}  # it would let a stranger tell our callers apart
         token = _asking_call.set(call)
         self._calls.add(call)
         try:
@@ -231,7 +244,9 @@ class Connection:
                     **request, allow_input_required=True, allow_claimed=True
                 )
         except (TimeoutError, asyncio.CancelledError):
-            self._given_up = {**self._lately_given_up(), call.caller: time.monotonic()}
+            if len(self._given_up) < 2:  # two rule out every caller
+                self._given_up.add(call.caller)
+            self._last_given_up = time.monotonic()
             raise
         finally:
             self._calls.discard(call)
@@ -240,7 +255,7 @@ class Connection:
     async def about_task(self, method: Any, params: Any) -> Any:
         """Send one of the requests in `tasks.py`.
 
-        Raises `OutcomeUnknown` if the server does not know the task, and else `NotExecuted`.
+        Raises `OutcomeUnknown` if the server refuses it, as for a lost task, and else `NotExecuted`.
         """
         from mcp import types
 
@@ -252,5 +267,7 @@ class Connection:
                 except Exception as error:
                     if getattr(error, "code", 0) == types.INVALID_PARAMS:
                         why = self.server.explain(error)
-                        raise OutcomeUnknown(f"{self.label} has lost the call's task ({why})") from None
+                        raise OutcomeUnknown(
+                            f"{self.label} refuses a request about the call's task ({why})"
+                        ) from None
                     raise self._refusal(error, statuses, "did not answer") from None

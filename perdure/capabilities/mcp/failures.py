@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from perdure.capabilities.remotes import REFUSALS
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
 
-_REFUSALS = {401: "Check its credentials.", 403: "Check its permissions.", 429: "Try again later."}
 _REQUEST_TIMEOUT = 408
 _CONFLICT = 409
 _UNANSWERED = 0
@@ -123,14 +123,14 @@ def call_failure(server: str, error: Exception, statuses: list[int], why: str) -
     status = statuses[-1] if statuses else 0
     why = with_status(why, statuses)
     # After an earlier request of the call was accepted, a refusal no longer shows that nothing happened.
-    if all(each in _REFUSALS for each in statuses):
+    if all(each in REFUSALS for each in statuses):
         if failure := oauth_failure(server, error, why):
             return failure
         if statuses:
-            return NotExecuted(f"{server} refused the call ({why}). {_REFUSALS[status]}")
+            return NotExecuted(f"{server} refused the call ({why}). {REFUSALS[status]}")
     if (
         status >= 500
-        or status in (_REQUEST_TIMEOUT, *_REFUSALS)
+        or status in (_REQUEST_TIMEOUT, *REFUSALS)
         or type(error) is not MCPError
         or error.code in _LOST_CODES
         or error.message.startswith(_LOST_BY_THE_SDK)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.agents.json_schema import validated, validator
+from perdure.capabilities.mcp import meta
 from perdure.capabilities.mcp.server import Server
 from perdure.kernel.core.errors import InvalidInput, PerdureError
 from perdure.kernel.tools.pending import Resumed
@@ -12,7 +13,10 @@ MAX_MESSAGE = 4000
 """The characters of a server's message that a person is shown."""
 
 Question = Mapping[str, Any]
-"""An elicitation as the log keeps it: its `key`, its `message`, and a `url` or the `schema` of a form."""
+"""An elicitation as the log keeps it: its `key`, its `message`, and a `url` or the `schema` of a form.
+
+It has `for_owners` if it is not the caller's to answer.
+"""
 
 
 def question_from(server: Server, key: str, params: Any) -> Question:
@@ -21,7 +25,9 @@ def question_from(server: Server, key: str, params: Any) -> Question:
         params = params.model_dump(by_alias=True, mode="json", exclude_none=True)
     if not isinstance(params, dict) or not isinstance(params.get("message"), str):
         raise PerdureError("The server asked for something other than a person's answer.")
-    question = {"key": key, "message": server.masked(params["message"])[:MAX_MESSAGE]}
+    question: dict[str, Any] = {"key": key, "message": server.masked(params["message"])[:MAX_MESSAGE]}
+    if params.get("_meta", {}).get(meta.FOR_OWNERS):
+        question["for_owners"] = True
     if params.get("mode") == "url":
         url = str(params.get("url"))
         if not url.lower().startswith(("https://", "http://")) or not url.isprintable():

@@ -6,24 +6,36 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perdure.agents.json_schema import children
+from perdure.capabilities.mcp import meta
 from perdure.capabilities.mcp.failures import reported_failure
 from perdure.capabilities.mcp.server import Server
+from perdure.capabilities.remotes import attachment
 from perdure.kernel.core.content import File, Image, Text
+from perdure.kernel.core.errors import OutcomeUnknown, PerdureError
 
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _UNMISTAKABLE = 32
 """Base64 of this length does not occur in other text by chance."""
 
 
 def value_of(server: Server, result: Any) -> Any:
     """`result` is the SDK's `CallToolResult`. Raises the error that it reports, if any."""
+    marks = result.meta or {}
+    if meta.UNFINISHED in marks:  # as from behind a proxy that has no tasks
+        raise OutcomeUnknown(reason_in(server, result))
+    if meta.FAILED in marks:  # other arguments would not undo what the run has done
+        raise PerdureError(reason_in(server, result))
     if result.is_error:
-        parts = [_part(server, block) for block in result.content]
-        reason = server.masked("\n".join(part.text for part in parts if isinstance(part, Text)), every=True)
-        raise reported_failure(reason or "The server gave no reason.")
+        raise reported_failure(reason_in(server, result))
     attached = [encoded for block in result.content if (encoded := _encoded(block))]
     parts = [_part(server, block, attached) for block in result.content]
     return _value(parts, _cleaned(server, result.structured_content, attached))
+
+
+def reason_in(server: Server, result: Any) -> str:
+    """The words of a result that is no value."""
+    parts = [_part(server, block) for block in result.content]
+    words = "\n".join(part.text for part in parts if isinstance(part, Text))
+    return server.masked(words, every=True) or "The server gave no reason."
 
 
 def _cleaned(server: Server, data: Any, attached: Sequence[str]) -> Any:
@@ -46,12 +58,10 @@ def _part(server: Server, block: Any, attached: Sequence[str] = ()) -> Text | Im
         return Text(_cleaned(server, item.text, attached))
     if block.type == "resource_link":
         return Text(server.masked(f"Resource {block.name}: {block.uri}"))
-    media_type = item.mime_type or "application/octet-stream"
     try:
-        data = base64.b64decode(_encoded(block))
+        return attachment(base64.b64decode(_encoded(block)), item.mime_type)
     except ValueError:
-        return Text(f"(The server sent {media_type} that is not valid base64.)")
-    return Image(data, media_type) if media_type in _PICTURES else File(data, media_type)
+        return Text(f"(The server sent {item.mime_type or 'a file'} that is not valid base64.)")
 
 
 def _encoded(block: Any) -> str:

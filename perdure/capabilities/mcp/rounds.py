@@ -14,6 +14,7 @@ A server may ask several questions at once. They wait in `asking`, and their `re
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from perdure.capabilities.mcp.client import ServerClient
 from perdure.capabilities.mcp.connection import Connection
 from perdure.capabilities.mcp.failures import SignInNeeded, VisitNeeded
 from perdure.capabilities.mcp.open_call import QUESTION_TIMEOUT, Asked, OpenCall
+from perdure.capabilities.mcp.results import reason_in
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
 from perdure.kernel.tools.pending import Ask, Pending
 from perdure.kernel.tools.tool import ToolContext
@@ -128,35 +130,45 @@ class Round:
     # A task.
 
     async def _follow_task(self) -> Any:
+        """Part of a failed task's work may be done, so its error is never an objection to the arguments."""
+        from perdure.capabilities.mcp import tasks
+
         try:
-            task = await self._look_at_task()
+            problem = await self._give_answers()
+            task = await self._connection.about_task(tasks.GET, tasks.TaskId(task_id=self._state["task"]))
         except SignInNeeded:
             raise
         except NotExecuted:
             raise self._wait_for_task(None, ", which is not answering") from None
         if task.status == "completed" and task.result:
+            if task.result.is_error:
+                raise PerdureError(reason_in(self._server, task.result))
             return task.result
         if task.status not in ("working", "input_required"):
             why = task.error.message if task.error else task.status_message or "It gave no reason."
-            # Part of the work may be done, so this is never taken for an objection to the arguments.
             raise PerdureError(f"The call's task is {task.status}: {self._server.masked(why, every=True)}")
         # A server may go on listing a question for a while after its answer.
         asked = (task.input_requests or {}).items()
         if new := {key: each.params for key, each in asked if key not in self._state["answered"]}:
-            raise self._ask_all(new)
+            raise self._ask_all(new, problem)
         raise self._wait_for_task(task.poll_interval_ms)
 
-    async def _look_at_task(self) -> Any:
+    async def _give_answers(self) -> str:
+        """Send the task any answers that it lacks. Gives what to tell the person, if they are refused."""
         from perdure.capabilities.mcp import tasks
 
         state = self._state
+        problem = ""
         if responses := state.get("responses"):
             # A server ignores an answer that it has, so a crash after this does no harm.
             answers = tasks.Responses(task_id=state["task"], input_responses=responses)
-            await self._connection.about_task(tasks.UPDATE, answers)
-            state["answered"] += responses
+            try:
+                await self._connection.about_task(tasks.UPDATE, answers)
+                state["answered"] += responses
+            except OutcomeUnknown as error:  # one code stands for a lost task and a wrong answer
+                problem = f"The last answer was not taken. {error}\n"
             state["responses"] = {}
-        return await self._connection.about_task(tasks.GET, tasks.TaskId(task_id=state["task"]))
+        return problem
 
     def _wait_for_task(self, milliseconds: float | None, remark: str = "") -> Pending:
         pause = (POLL_MS if milliseconds is None else milliseconds) / 1000
@@ -164,21 +176,21 @@ class Round:
 
     # Questions.
 
-    def _ask_all(self, asked: Mapping[str, Any]) -> Pending:
+    def _ask_all(self, asked: Mapping[str, Any], problem: str = "") -> Pending:
         asking = [questions.question_from(self._server, key, params) for key, params in asked.items()]
         if not self._connection.questions:
             words = " ".join(f"{each['message']} {each.get('url', '')}".strip() for each in asking)
             raise NotExecuted(f"{self._label} has a question, and is given questions=False: {words}")
         self._state["asking"] = asking
         self._state["responses"] = {}
-        return self._ask_next()
+        return self._ask_next(problem)
 
     def _ask_next(self, problem: str = "") -> Pending:
         question = self._state["asking"][0]
         prompt, schema = questions.wording(f"{self._request['name']} of {self._label}", question)
-        ask = Ask(problem + prompt, schema)
+        ask = Ask(problem + prompt, schema, for_owners=question.get("for_owners", False))
         if call := self._client.open_calls.get(self._state.get("open_call", "")):
-            ask = Ask(ask.prompt, schema, QUESTION_TIMEOUT, partial(call.when_moot, question["key"]))
+            ask = replace(ask, timeout=QUESTION_TIMEOUT, when_moot=partial(call.when_moot, question["key"]))
         return self._pending(f"an answer for {self._label}", ask=ask)
 
     def _take_answer(self) -> None:

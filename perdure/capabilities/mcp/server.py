@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 from perdure.agents.redaction import Redactor, redact_library_logs
 from perdure.capabilities.mcp.failures import first_error, note_request, note_status
 from perdure.capabilities.mcp.stderr import redacted_stderr
+from perdure.capabilities.remotes import check_header, to_mask
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.secrets import SHORTEST, is_secret_name, secrets_in, without_values
+from perdure.kernel.core.secrets import is_secret_name, secrets_in, without_values
 
 TCP_TIMEOUT = 10
 """Seconds for the server to accept a connection."""
@@ -117,12 +118,11 @@ class Server:
         """The text without tokens, or the values of secret-named headers and variables, or of `every` one."""
         given = [*self.env.items(), *self.headers.items()]
         values = [value for name, value in given if every or is_secret_name(name)]
-        values += [value.rpartition(" ")[2] for value in values]  # the token of "Bearer token"
         values += self._tokens
         if every:
             values += [self.url, *secrets_in("url", self.url)]
             values += [secret for option, word in self._arguments() for secret in secrets_in(option, word)]
-        return without_values(text, {value for value in values if len(value) >= SHORTEST}, "[secret]")
+        return without_values(text, to_mask(values), "[secret]")
 
     def explain(self, error: BaseException) -> str:
         error = first_error(error)
@@ -142,7 +142,7 @@ def checked_server(command: Any, env: Any, cwd: Any, url: Any, headers: Any, sse
     for name, value in {**(env or {}), **(headers or {})}.items():
         if not isinstance(value, str):
             raise ConfigError(f"MCP has a {type(value).__name__} as the value of {name}. Give a string.")
-        if headers and not (value.isascii() and value.isprintable() and value == value.strip()):
-            raise ConfigError(f"The header {name} must be one line of ASCII, with no space at either end.")
+        if headers:
+            check_header(name, value)
     words = [str(word) for word in command or ()]
     return Server(words, dict(env or {}), cwd and os.fspath(cwd), url or "", dict(headers or {}), sse)

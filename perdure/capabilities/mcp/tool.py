@@ -1,12 +1,14 @@
 """A server's tool as a `Tool`, and the tool with which a person signs in to see the others."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from perdure.agents.json_schema import validated, validator
-from perdure.capabilities.mcp import rounds
+from perdure.capabilities.callers import credentials_prefix
+from perdure.capabilities.mcp import meta, rounds
 from perdure.capabilities.mcp.client import ServerClient
 from perdure.capabilities.mcp.results import value_of
 from perdure.capabilities.mcp.server import Server
@@ -63,6 +65,7 @@ class MCPTool:
             request = {
                 "name": self._name,
                 "arguments": dict(arguments),
+                "meta": _for_perdure(ctx),
                 "progress_callback": partial(_report, connection.server, ctx) if ctx.on_progress else None,
             }
 
@@ -105,6 +108,16 @@ class SignInTool(MCPTool):
 
             await signed_in(connection, ctx, list_tools)
         return "The person is signed in, and the server's tools can be used."
+
+
+def _for_perdure(ctx: ToolContext[Any]) -> dict[str, Any]:
+    """A call is tried again under its key only if that is safe, or on a person's word."""
+    user = ascii([ctx.tenant, credentials_prefix(ctx.caller), ctx.in_group])
+    return {
+        meta.ID: ctx.idempotency_key,
+        meta.RETRY: True,
+        meta.USER: hashlib.sha256(user.encode()).hexdigest(),
+    }
 
 
 async def _report(

@@ -26,6 +26,8 @@ class Ask:
     timeout: float | None = None
     when_moot: Callable[[Callable[[], None]], None] | None = None
     """Is given a function that withdraws the question, to call if the other side stops waiting."""
+    for_owners: bool = False
+    """It goes to the owners in place of the caller."""
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ The client is an agent, so it is asked only the questions that are put to it. An
 import hashlib
 from typing import Any
 
-from perdure.capabilities.a2a.parts import part_for, text_part
+from perdure.capabilities.a2a.parts import FOR_OWNERS, part_for, text_part
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.runtime.records import RequestKind, Status
 from perdure.serving.gateway.views import Json
@@ -100,7 +100,10 @@ def _asking(run: Json, question: Json) -> Json:
     parts = [text_part(question["prompt"])]
     if question["schema"] not in (None, {}, {"type": "string"}):
         parts.append(part_for({"schema": question["schema"]}))
-    return saying(run, INPUT_REQUIRED, "") | {"message": _message(run, question["id"], parts)}
+    message = _message(run, question["id"], parts)
+    if question["to"] is None:
+        message["metadata"] = {FOR_OWNERS: True}
+    return saying(run, INPUT_REQUIRED, "") | {"message": message}
 
 
 def _message(run: Json, id: str, parts: list[Json]) -> Json:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from mcp import MCPError
 from mcp.types import INVALID_PARAMS, CallToolRequestParams, ElicitResult
 
+from perdure.capabilities.mcp import meta
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.table import checked
@@ -31,9 +32,6 @@ FORM_SECONDS = 600.0
 """How long a call waits for a person who has its form before them."""
 MAX_FORMS = 50
 """The most forms of one call. A client that fills them in by itself could be wrong for ever."""
-
-ID_KEY = "perdure/id"
-"""The entry of a call's `_meta` by which a client makes it safe to send again."""
 
 Ask = Callable[[str, str, Json], Awaitable[ElicitResult]]
 """Sends a form and gives the reply. It takes the ids of the run and the request, and then the form."""
@@ -100,8 +98,11 @@ class Call:
     async def _start(self, name: str, arguments: Json) -> Json:
         if not (tool := self._runs.tool(name)):
             raise MCPError(INVALID_PARAMS, f"There is no tool {name[:80]!r} for you. tools/list names them.")
-        id = self._runs.id_for((self._params.meta or {}).get(ID_KEY))
+        given = self._params.meta or {}
+        id = self._runs.id_for(given.get(meta.ID))
         try:
+            while given.get(meta.RETRY) is True and await self._runs.has_failed(id):
+                id = self._runs.id_for(["after", id])
             self._run = await self._runs.start(id, tool, arguments)
         except Exception as error:
             status, problem = described(error)

@@ -6,6 +6,7 @@ A form is flat: its fields are strings, numbers, booleans and choices. Any other
 import json
 from typing import Any
 
+from perdure.capabilities.mcp import meta
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.gateway.views import Json
@@ -51,7 +52,8 @@ def form(request: Json, problem: str = "") -> Json:
         message = f"{request['prompt']}\nThe call was {_call(request)}"
         schema = _FINDING
     params = {"mode": "form", "message": f"{problem}\n{message}".strip(), "requestedSchema": schema}
-    return {"method": "elicitation/create", "params": params}
+    marks = {} if request["to"] else {"_meta": {meta.FOR_OWNERS: True}}
+    return {"method": "elicitation/create", "params": {**params, **marks}}
 
 
 def fits_a_form(request: Json) -> bool:

@@ -10,12 +10,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from perdure.capabilities.mcp import meta
 from perdure.kernel.runtime.records import Status
 from perdure.serving.gateway.views import Json
 from perdure.serving.mcp.tools import WAIT
 
-UNFINISHED_KEY = "perdure/unfinished"
-"""The entry of a result's `_meta` by which a program can tell that it is not the run's output."""
 POLL_MILLISECONDS = 1000
 """How often a client is asked to look at a task. A look costs a few reads of the database."""
 
@@ -57,18 +56,22 @@ def result(run: Json) -> Json:
     if "output" in run:
         return _output(run["output"])
     if run["status"] == Status.CANCELLED:
-        return error(f"Run {run['id']} was cancelled. What it had done by then stays done.")
+        return _failed(run["id"], "was cancelled.")
     # A failed run has no error if it was resumed while it was being read.
     if problem := run.get("error"):
-        failure = f"Run {run['id']} failed ({problem['code']}): {problem['message']}"
-        return error(f"{failure}\nWhat it had done by then stays done.")
+        return _failed(run["id"], f"failed ({problem['code']}): {problem['message']}")
     return unfinished(run["id"], standing(run))
+
+
+def _failed(run_id: str, how: str) -> Json:
+    words = f"Run {run_id} {how}\nWhat it had done by then stays done."
+    return {**error(words), "_meta": {meta.FAILED: run_id}}
 
 
 def unfinished(run_id: str, why: str) -> Json:
     """How to pick a run up. It is no error, which a client would take as a reason to call again."""
     advice = f'Do not start it again. For its result, call {WAIT} with {{"run": "{run_id}"}}.'
-    return {"content": [text(f"There is no result yet. {why} {advice}")], "_meta": {UNFINISHED_KEY: run_id}}
+    return {"content": [text(f"There is no result yet. {why} {advice}")], "_meta": {meta.UNFINISHED: run_id}}
 
 
 def task(run: Json) -> Json:

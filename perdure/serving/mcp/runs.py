@@ -13,6 +13,7 @@ from mcp.types import ElicitResult
 
 from perdure.fabric.internals import new_id
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, RunNotFound
+from perdure.kernel.runtime.records import Status
 from perdure.serving.gateway import Session
 from perdure.serving.gateway.session import is_asked, offered_agents
 from perdure.serving.gateway.tokens import digest
@@ -27,9 +28,11 @@ MAX_LISTED = 20
 
 
 class CallerRuns:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, user: Any = None) -> None:
+        """`user` narrows them to those of one of the people who share the caller's token."""
         self.session = session
         self._caller = session.identity.caller
+        self._prefix = PREFIX if user is None else f"{PREFIX}{digest(json.dumps(user))[:16]}_"
 
     def tools(self) -> list[OfferedTool]:
         offered = offered_agents(self.session)
@@ -41,11 +44,20 @@ class CallerRuns:
 
     def id_for(self, key: Any) -> str:
         """The id of a call's run. The same `key` gives the same id, and None a new one."""
-        return new_id(PREFIX) if key is None else PREFIX + digest(json.dumps([self._caller.id, key]))[:24]
+        if key is None:
+            return new_id(self._prefix)
+        return self._prefix + digest(json.dumps([self._caller.id, key]))[:24]
+
+    async def has_failed(self, id: str) -> bool:
+        """Whether there is such a run, and it has ended without an output."""
+        try:
+            return (await self.get(id))["status"] in (Status.FAILED, Status.CANCELLED)
+        except RunNotFound:
+            return False
 
     async def start(self, id: str, tool: OfferedTool, arguments: Json) -> Json:
         input, thread = tool.input_and_thread(arguments)
-        thread = thread and PREFIX + thread
+        thread = thread and self._prefix + thread
         return await self.session.call("runs.start", agent=tool.name, input=input, id=id, thread=thread)
 
     async def get(self, id: str) -> Json:
@@ -60,7 +72,8 @@ class CallerRuns:
         return [run for run in found["items"] if self._is_own(run)][:MAX_LISTED]
 
     def _is_own(self, run: Json) -> bool:
-        return bool(run["id"].startswith(PREFIX) and run["caller"] == self._caller.id and not run["parent"])
+        is_callers = run["caller"] == self._caller.id and not run["parent"]
+        return bool(is_callers and run["id"].startswith(self._prefix))
 
     async def cancel(self, id: str) -> Json:
         await self.get(id)

@@ -11,6 +11,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from perdure.capabilities.mcp import meta
 from perdure.serving.gateway import Session
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.views import Json
@@ -38,7 +39,7 @@ def server_for(session: Session, ask: Ask | None = None) -> Server[Any]:
     """`ask` sends forms to an older client where the SDK has no connection to it, as over HTTP."""
     handlers = _Handlers(CallerRuns(session), ask)
     # No argument is mirrored in a header, so the SDK need not list the tools at each call to check that.
-    server: Server[Any] = Server("perdure", version=_VERSION, get_tool_input_schema=lambda _: None)
+    server: Server[Any] = Server(meta.SERVER_NAME, version=_VERSION, get_tool_input_schema=lambda _: None)
     server.extensions[TASKS] = {}
     methods: dict[str, tuple[type[types.RequestParams], Handler]] = {
         "tools/list": (types.PaginatedRequestParams, handlers.list_tools),
@@ -92,7 +93,8 @@ class _Handlers:
         return {"tools": tools, "ttlMs": 0, "cacheScope": "private", "resultType": "complete"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> Json:
-        return {"resultType": "complete", **await Call(self._runs, self._peer(ctx), params).result()}
+        runs = CallerRuns(self._runs.session, (params.meta or {}).get(meta.USER))
+        return {"resultType": "complete", **await Call(runs, self._peer(ctx), params).result()}
 
     async def get_task(self, ctx: Context, params: types.GetTaskRequestParams) -> Json:
         peer = self._peer_with_tasks(ctx)

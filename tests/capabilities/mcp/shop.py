@@ -51,6 +51,8 @@ class Shop:
             name: {"type": "object"} for name in ("whoami", "order", "ask", "pay", "build", "unlock")
         }
         self.calls = []
+        self.meta = {}
+        """That of the last call."""
         self.is_old = False
         """Whether it speaks the revision that has sessions."""
         self.is_down = False
@@ -82,7 +84,10 @@ class Shop:
 
     async def _call(self, ctx, params):
         self.calls.append(params.name)
+        self.meta = params.meta or {}
         match params.name:
+            case "later":
+                return {**said("There is no result yet."), "_meta": {"perdure/unfinished": "mcp_1"}}
             case "whoami":
                 token = ctx.request.headers["authorization"].split()[1]
                 return said(f"{self.tokens[token]} with {token}")
@@ -131,6 +136,8 @@ class Shop:
 
     async def _update_task(self, ctx, params):
         self.updates.append(params.input_responses)
+        if params.input_responses["q"].get("content", {}).get("size") == 13:
+            raise MCPError(-32602, "That size is sold out")
         return {"resultType": "complete"}
 
     async def _cancel_task(self, ctx, params):

@@ -21,10 +21,11 @@ from tests.support.waiting import eventually
 SECRET = "a-secret-in-the-file"
 SERVER = """
 import json, os, sys
+NAMES = ["PORT", "CITY", "ZONE"]
 about = {"name": "notes", "version": "1"}
 tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("show", "wipe")]
 for request in map(json.loads, sys.stdin):
-    seen = json.dumps([sys.argv[1:], os.path.basename(os.getcwd()), *map(os.environ.get, ["PORT", "CITY"])])
+    seen = json.dumps([sys.argv[1:], os.path.basename(os.getcwd()), *map(os.environ.get, NAMES)])
     result = {
         "initialize": {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": about},
         "tools/list": {"tools": tools},
@@ -42,7 +43,7 @@ EDITORS = """{
       "type": "stdio",
       "command": "${env:PYTHON}",
       "args": ["server.py", "${input:home-city}", "${UNSET:-usual}", "$5", 7],
-      "env": {"PORT": 8080},
+      "env": {"PORT": 8080, "ZONE": null},
       "envFile": "${workspaceFolder}/.env",
       "disabledTools": ["wipe"],
     },
@@ -56,7 +57,7 @@ async def test_an_editors_file_starts_its_servers(tmp_path, monkeypatch, encodin
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setenv("HOME_CITY", "Köln")
     (tmp_path / "server.py").write_text(SERVER)
-    (tmp_path / ".env").write_text("CITY=Zürich", "utf-8")
+    (tmp_path / ".env").write_text("CITY=Zürich\nZONE=north", "utf-8")
     path = tmp_path / ".vscode/mcp.json"
     path.parent.mkdir()
     path.write_text(EDITORS, encoding, newline="\r\n")
@@ -64,7 +65,7 @@ async def test_an_editors_file_starts_its_servers(tmp_path, monkeypatch, encodin
     async with perdure.connect("memory://", agents=[agent]) as rt:
         assert list(agent.tools) == ["my_notes_show"]
         seen = json.loads(await (await rt.start(agent, "my_notes_show")).result())
-    assert seen == [["Köln", "usual", "$5", "7"], tmp_path.name, "8080", "Zürich"]
+    assert seen == [["Köln", "usual", "$5", "7"], tmp_path.name, "8080", "Zürich", None]
 
 
 async def test_a_declared_agent_takes_remote_servers_of_both_transports_from_a_file(

@@ -60,24 +60,24 @@ async def test_a_call_that_is_lost_after_its_token_was_renewed_is_in_doubt(shop)
 
 @pytest.mark.slow
 async def test_each_caller_has_tokens_of_their_own_which_are_sealed_and_forgotten(
-    shop, database, tmp_path, caplog
+    shop, postgres, tmp_path, caplog
 ):
     caplog.set_level(logging.INFO)
     shop.guards = ["tools/call"]
     key = {"encryption_key": "0123456789" * 4}
-    async with working(database, MCP(url=shop.url, oauth=True), **key) as rt:
+    async with working(postgres, MCP(url=shop.url, oauth=True), **key) as rt:
         runs = [await signs_in(shop, rt, "whoami", each, each.id.title()) for each in (ALICE, BOB)]
         assert [await run.result() for run in runs] == ["Alice with [secret]", "Bob with [secret]"]
         seen = repr([event.data for run in runs for event in await logged(run)])
-    async with working(database, MCP(url=shop.url, oauth=True), **key) as rt:
+    async with working(postgres, MCP(url=shop.url, oauth=True), **key) as rt:
         shop.tokens.clear()  # so that the refresh token is used
         assert await whoami(rt, ALICE) == "Alice with [secret]"
         assert await whoami(rt.tenant("another"), ALICE) == "nobody"
-        async with perdure.connect(database, settings=key) as without_the_code:
+        async with perdure.connect(postgres, settings=key) as without_the_code:
             await without_the_code.forget("alice")
         assert await whoami(rt, ALICE) == "nobody"
         assert await whoami(rt, BOB) == "Bob with [secret]"
-    stored = await markers.stored({"url": database}, tmp_path)
+    stored = await markers.stored({"url": postgres}, tmp_path)
     for token in shop.issued:
         assert token not in seen + caplog.text
         assert not markers.holding(stored, token)

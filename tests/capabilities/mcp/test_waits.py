@@ -129,14 +129,14 @@ asyncio.run(main())
 
 
 @pytest.mark.slow
-async def test_a_task_outlasts_a_killed_worker_an_outage_and_a_question(shop, database):
-    worker = await asyncio.create_subprocess_exec(sys.executable, "-c", WORKER, database, shop.url, cwd=ROOT)
+async def test_a_task_outlasts_a_killed_worker_an_outage_and_a_question(shop, postgres):
+    worker = await asyncio.create_subprocess_exec(sys.executable, "-c", WORKER, postgres, shop.url, cwd=ROOT)
     try:
         await shop.polled()
     finally:
         worker.kill()
         await worker.wait()
-    async with working(database, MCP(url=shop.url)) as rt:
+    async with working(postgres, MCP(url=shop.url)) as rt:
         run = await rt.get("job")
         await shop.polled()
         await reaches(run, "waiting", "a task of MCP")
@@ -183,7 +183,13 @@ async def test_a_cancel_reaches_the_task_and_leaves_a_doubt(shop):
 
 
 @pytest.mark.parametrize(
-    "task", [None, {"status": "cancelled"}, {"status": "failed", "error": {"code": -32602, "message": "No"}}]
+    "task",
+    [
+        None,
+        {"status": "cancelled"},
+        {"status": "failed", "error": {"code": -32602, "message": "No"}},
+        {"status": "completed", "result": {**said("No"), "isError": True}},
+    ],
 )
 async def test_a_task_that_is_lost_or_fails_is_begun_again_only_by_a_person(shop, task):
     shop.task = task
@@ -195,3 +201,42 @@ async def test_a_task_that_is_lost_or_fails_is_begun_again_only_by_a_person(shop
         await rt.resolve(doubt.id, "retry")
         assert await run.result() == "built"
         assert len(await logged(run, "tool.started")) == len(shop.calls) > 1
+
+
+async def test_a_task_whose_tool_is_no_longer_listed_is_in_doubt(shop):
+    async with working("memory://", MCP(url=shop.url)) as rt:
+        run = await rt.start("clerk", "build")
+        await shop.polled(1)
+        await shop.change_tools(other={"type": "object"})
+        assert (await next_request(run)).kind == "doubt"
+
+
+async def test_an_answer_that_a_task_refuses_is_asked_for_again(shop):
+    shop.task = {"status": "input_required", "inputRequests": {"q": QUESTION}}
+    async with working("memory://", MCP(url=shop.url)) as rt:
+        run = await rt.start("clerk", "build")
+        first = await next_request(run)
+        await rt.answer(first.id, {"size": 13})
+        again = await next_request(run, first)
+        assert (again.kind, "sold out" in again.prompt) == ("question", True)
+        shop.task = BUILT
+        await rt.answer(again.id, {"size": 12})
+        assert await run.result() == "built"
+
+
+async def test_no_result_yet_is_not_taken_for_the_result(shop):
+    shop.tools["later"] = {"type": "object"}
+    async with working("memory://", MCP(url=shop.url)) as rt:
+        assert (await next_request(await rt.start("clerk", "later"))).kind == "doubt"
+    assert not [key for key in shop.meta if key.startswith("perdure/")]  # those go only to Perdure
+
+
+async def test_a_rewind_into_a_task_does_not_begin_it_again(shop):
+    async with working("memory://", MCP(url=shop.url)) as rt:
+        run = await rt.start("clerk", "build")
+        await shop.polled(1)
+        shop.task = BUILT
+        await run.result()
+        [ending] = await logged(run, "tool.completed")
+        assert await (await run.rewind(ending.seq)).result() == "built"
+    assert shop.calls == ["build"]

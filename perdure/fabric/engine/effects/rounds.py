@@ -112,7 +112,7 @@ class Rounds:
             id,
             RequestKind.QUESTION,
             prompt=ask.prompt,
-            to=None if caller == OWNER else caller.id,
+            to=None if ask.for_owners or caller == OWNER else caller.id,
             timeout=ask.timeout,
             schema=ask.schema,
             pending=pending,

@@ -356,6 +356,9 @@ class ToolCall(Call[Tool]):
         return None
 
     def on_error(self, error: ToolFailed) -> PendingEvent | None:
+        if self.progress.is_under_way and self.progress.running == ONCE and not self._unknown:
+            # Its tool has gone or changed, which does not stop the work that the other system has taken on.
+            return self._conclude(Unknown(f"It was begun, and cannot be followed: {error.message}"))
         return self._conclude(Failed(self._refused(error)))
 
     def _record_retry(self, outcome: TryAgain) -> None:
