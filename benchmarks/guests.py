@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--postgres", metavar="URL", required=True, help="where databases may be created")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--runs", type=int, default=150, help="in each sample")
+    parser.add_argument("--runs", type=int, default=100, help="in each sample")
     options = parser.parse_args()
     peers.python()
 

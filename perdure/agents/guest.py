@@ -114,7 +114,10 @@ class GuestContext(Protocol):
 
 
 class Adapter(Protocol):
-    """Runs one agent of one framework."""
+    """Runs one agent of one framework.
+
+    It may also have `runs_users_code`. If that is false, the body's calls are not watched one by one.
+    """
 
     name: str | None
     description: str

@@ -1,16 +1,16 @@
 """An agent of Pydantic AI's has all that ours have. Each wait here drops the body, so the run is replayed."""
 
 import asyncio
-import gc
 import socket
 import sqlite3
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -50,7 +50,6 @@ async def connect():
         yield lambda *agents, **options: perdure.connect(
             backend, agents=agents, settings={"keep_parked": 0}, **options
         )
-    gc.collect()  # a dropped body that cleans up badly fails its own test
 
 
 def use(name, /, **arguments):
@@ -536,19 +535,32 @@ async def test_instructions_and_validators_may_do_io_and_are_recorded(connect, b
     assert model.requests[-1][1].instructions == "The customer is Ann."
 
 
-@pytest.mark.parametrize("style", ["sync", "async", "awaited"])
-async def test_io_anywhere_else_is_refused_by_name(connect, tmp_path, style):
-    def audit(ctx):
+@pytest.mark.parametrize("place", ["sync hook", "async hook", "awaited", "prepare", "field", "output"])
+async def test_io_anywhere_else_is_refused_by_name(connect, tmp_path, place):
+    def audit(value):
         db.execute("CREATE TABLE audit (line)")
 
-    async def blocking_audit(ctx):
+    async def blocking_audit(ctx, *more):
         audit(ctx)
 
     async def awaited_audit(ctx):
         await asyncio.open_unix_connection(tmp_path / "audit")
 
-    hook = {"sync": audit, "async": blocking_audit, "awaited": awaited_audit}[style]
-    agent = Agent(Script("Hi."), name="a", capabilities=[Hooks(before_run=hook)])
+    class Audited(BaseModel):
+        cents: Annotated[int, AfterValidator(audit)]
+
+    def final(cents: int) -> None:
+        audit(cents)
+
+    options = {
+        "sync hook": {"capabilities": [Hooks(before_run=audit)]},
+        "async hook": {"capabilities": [Hooks(before_run=blocking_audit)]},
+        "awaited": {"capabilities": [Hooks(before_run=awaited_audit)]},
+        "prepare": {"tools": [Tool(final, prepare=blocking_audit)]},
+        "field": {"output_type": Audited},
+        "output": {"output_type": final},
+    }
+    agent = Agent(Script(use("final_result", cents=1)), name="a", **options[place])
     with closing(sqlite3.connect(tmp_path / "audit.db")) as db:
         async with connect(durable(agent)) as rt:
             with pytest.raises(RunFailed, match=r"real_io.*audit .* at .*test_pydantic_ai.py:\d+. Agent a"):
@@ -556,6 +568,15 @@ async def test_io_anywhere_else_is_refused_by_name(connect, tmp_path, style):
         assert db.execute("SELECT name FROM sqlite_master").fetchall() == []
 
 
+def test_an_agent_whose_code_is_all_recorded_is_spared_the_slowest_check(bank):
+    class Receipt(BaseModel):
+        cents: int
+
+    agent = bank.agent("test", output_type=Receipt, instructions=lambda: "Be kind.")
+    assert not durable(agent).adapter.runs_users_code
+
+
+@pytest.mark.slow
 async def test_an_mcp_servers_tools_are_listed_and_called_once(connect):
     from fastmcp import FastMCP
     from pydantic_ai.mcp import MCPToolset

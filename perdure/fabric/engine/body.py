@@ -26,7 +26,7 @@ async def body_of(scope: RunScope, replay: Replay) -> Coroutine[Any, Any, Any]:
     """A guest's framework wants the thread and the deps before it starts, and a body cannot fetch them."""
     if not isinstance(scope.agent, Guest):
         return _run(scope, replay, None)
-    replay.loop.host_guest(scope.agent.name)
+    replay.loop.host_guest(scope.agent.name, getattr(scope.agent.adapter, "runs_users_code", True))
     earlier = await scope.prompt.earlier()
     try:
         deps = await scope.deps()

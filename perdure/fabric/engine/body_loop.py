@@ -135,12 +135,13 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             if guard.checks_values and (message := first_unrepeatable_call(body, guard.home)):
                 guard.failure = Stopped(message, "nondeterministic")
 
-    def host_guest(self, name: str) -> None:
+    def host_guest(self, name: str, runs_users_code: bool) -> None:
         """The body is another framework's loop. Its effects are keyed by position, so it may read clocks."""
         self._is_guests = True
         if self._guard:
             self._guard.guest = name
             self._guard.checks_values = False
+            self._guard.watches_calls = runs_users_code
 
     def run_in_executor(self, executor: Any, function: Callable[..., T], *args: Any) -> Future[T]:
         """Frameworks hand their users' sync callbacks to threads. Here they run at once, under the checks."""

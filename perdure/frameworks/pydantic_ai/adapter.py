@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any, get_type_hints
 
@@ -24,9 +24,11 @@ from pydantic_ai.toolsets import (
 
 from perdure.agents.guest import Adapter, GuestContext
 from perdure.frameworks.pydantic_ai import messages
-from perdure.frameworks.pydantic_ai.callbacks import with_recorded_callbacks
+from perdure.frameworks.pydantic_ai.callbacks import recorded_callbacks, with_recorded_callbacks
 from perdure.frameworks.pydantic_ai.current import CURRENT, HostedRun
 from perdure.frameworks.pydantic_ai.durability import Durability
+from perdure.frameworks.pydantic_ai.remote_tools import is_remote
+from perdure.frameworks.users_code import holds_users_code
 from perdure.infrastructure.providers.pricing import Price
 from perdure.kernel.core.errors import ConfigError, Stopped
 from perdure.kernel.tools.tool import ToolSpec
@@ -56,6 +58,23 @@ class PydanticAIAdapter:
         self.tools = [each for each in found if each]
         self.has_more_tools = None in found
         self._has_fallback = any(isinstance(each, ModelFallback) for each in _capabilities(agent))
+
+    @cached_property
+    def runs_users_code(self) -> bool:
+        agent = self._agent
+        recorded: list[object] = [*recorded_callbacks(agent)]
+        leaves: list[AbstractToolset[Any]] = []
+        CombinedToolset(agent.toolsets).apply(leaves.append)
+        for leaf in leaves:
+            if isinstance(leaf, FunctionToolset):
+                recorded += [tool.function for tool in leaf.tools.values()]
+            elif is_remote(leaf):
+                recorded.append(leaf)
+        if type(agent.model).__module__.startswith("pydantic_ai.") and not hasattr(agent.model, "wrapped"):
+            recorded.append(agent.model)
+        # The deps reach the loop only through code that would be found here.
+        arguments = [value for name, value in self._arguments.items() if name != "deps"]
+        return holds_users_code([agent, arguments], ["pydantic_ai", "pydantic_graph"], recorded)
 
     async def run(self, ctx: GuestContext) -> Any:
         CURRENT.set(HostedRun(ctx, self._price, self._streams, self._has_fallback))

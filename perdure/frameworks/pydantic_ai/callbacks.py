@@ -40,6 +40,14 @@ def with_recorded_callbacks(agent: Agent[Any, Any], output: Any) -> Agent[Any, A
     return hosted
 
 
+def recorded_callbacks(agent: Agent[Any, Any]) -> list[Callable[..., Any]]:
+    """The functions that `with_recorded_callbacks` wraps."""
+    own = vars(agent)
+    instructions = [each.instruction for each in own.get("_instructions", ())]
+    runners = [*own.get("_system_prompt_functions", ()), *own.get("_output_validators", ())]
+    return [*filter(_is_function, instructions), *(each.function for each in runners)]
+
+
 def _is_function(instruction: Any) -> bool:
     return inspect.isroutine(instruction) or isinstance(instruction, functools.partial)
 

@@ -99,7 +99,9 @@ class Durability(BaseDurabilityCapability[Any]):
         """Pydantic AI refuses a model that no other process could find. Our effects run in this one."""
         if run := CURRENT.get():
             run.model = model
-            self.register_model(f"object-{id(model)}", model)
+            # Its own wrapper for engines is new with each request, and needs no registering.
+            if not type(model).__module__.startswith("pydantic_ai.durable_exec"):
+                self.register_model(f"object-{id(model)}", model)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolFailed
 from pydantic_ai.messages import InstructionPart
 from pydantic_ai.tools import ToolDefinition
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, ExternalToolset, FunctionToolset, ToolsetTool
 
 from perdure.agents.values import explain, resolved
 from perdure.capabilities.mcp.failures import reported_failure
@@ -31,6 +31,10 @@ class _Listing:
 
 
 _LISTING = TypeAdapter(_Listing)
+
+
+def is_remote(leaf: AbstractToolset[Any]) -> bool:
+    return not isinstance(leaf, FunctionToolset | ExternalToolset)
 
 
 class RemoteToolset(AbstractToolset[Any]):

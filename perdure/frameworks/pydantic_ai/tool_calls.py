@@ -21,7 +21,6 @@ from pydantic_ai.messages import FileUrl, MultiModalContent, UploadedFile
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import (
     AbstractToolset,
-    ExternalToolset,
     FunctionToolset,
     ToolsetTool,
     WrapperToolset,
@@ -35,7 +34,7 @@ from perdure.agents.threads import run_in_thread
 from perdure.agents.values import explain
 from perdure.frameworks.pydantic_ai.current import current
 from perdure.frameworks.pydantic_ai.messages import as_binary, as_block, usage_of
-from perdure.frameworks.pydantic_ai.remote_tools import ANY_ARGUMENTS, RemoteToolset
+from perdure.frameworks.pydantic_ai.remote_tools import ANY_ARGUMENTS, RemoteToolset, is_remote
 from perdure.kernel.core.errors import InvalidInput, NotExecuted
 
 _TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
@@ -50,7 +49,7 @@ def recorded(toolset: AbstractToolset[Any], carrier: AbstractToolset[Any]) -> Ab
     """`carrier` is `CARRIER` as Pydantic AI has wrapped it."""
 
     def for_the_body(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return leaf if isinstance(leaf, FunctionToolset | ExternalToolset) else RemoteToolset(leaf)
+        return RemoteToolset(leaf) if is_remote(leaf) else leaf
 
     return _RecordedCalls(toolset.visit_and_replace(for_the_body), carrier)
 

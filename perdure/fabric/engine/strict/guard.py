@@ -156,6 +156,8 @@ class Guard:
         """The package of the workflow."""
         self.guest = ""
         """The name of the agent, if the body is another framework's loop."""
+        self.watches_calls = True
+        """Without this only audit events are checked, which is far quicker."""
         self.checks_values = checks_values
         """Whether reading the time or a random source is refused too."""
         self._scratch_databases: list[object] = []
@@ -166,7 +168,7 @@ class Guard:
         outer = _this_thread.guard
         generator_hooks = sys.get_asyncgen_hooks()
         # A thread has one profile hook. While a profiler has it, only the audit events are checked.
-        profiles = sys.getprofile() is None
+        profiles = self.watches_calls and sys.getprofile() is None
         # Otherwise the worker's own loop would run an abandoned async generator's `finally`, unchecked.
         sys.set_asyncgen_hooks(None, self._close_generator)
         _this_thread.guard = self
