@@ -76,9 +76,11 @@ def impure_names(source):
 def belongs(thing):
     if not isinstance(thing, type):
         return thing.__module__ in MAY_HOLD_FUNCTIONS
+    if issubclass(thing, BaseException):  # it cannot be frozen, as `contextlib` sets its traceback
+        return True
     if "__dataclass_params__" in vars(thing):
         return thing.__dataclass_params__.frozen
-    return getattr(thing, "_is_protocol", False) or is_typeddict(thing) or issubclass(thing, Enum | Exception)
+    return getattr(thing, "_is_protocol", False) or is_typeddict(thing) or issubclass(thing, Enum)
 
 
 def strays(module):

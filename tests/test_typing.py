@@ -19,6 +19,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, assert_type
 
+import agents
+import langchain_core.tools
+import pydantic_ai
+
 import perdure
 from perdure import Agent, Budget, Child, Context, Run, Runtime, ToolContext, Workflow, tool, workflow
 from perdure.capabilities import MCP
@@ -157,6 +161,25 @@ async def right(ctx: Context, rt: Runtime, server: MCP, some_agent: AgentProtoco
     assert_type(await app.connect(), Runtime)
     async with perdure.connect() as opened:
         assert_type(opened, Runtime)
+
+of_langchain = tool(langchain_core.tools.tool(plain_sync), effect="read")
+of_openai = tool(agents.function_tool(plain_sync), approval=True)
+of_pydantic_ai = tool(pydantic_ai.Tool(plain_sync))
+described = tool(plain, schema={"type": "object"}, description="Gives bytes.")
+guest = perdure.durable(pydantic_ai.Agent("test"), name="guest", effects={"look_up": "read"})
+Agent("host", model="a:b", tools=[guest, pydantic_ai.Tool(plain_sync), agents.function_tool(plain)])
+
+async def foreign(ctx: Context, rt: Runtime) -> None:
+    assert_type(await ctx.call(of_langchain, number=1), Any)
+    assert_type(await ctx.call(of_openai, number=1), Any)
+    assert_type(await ctx.call(of_pydantic_ai, number=1), Any)
+    assert_type(await ctx.call(described, number=1), bytes)
+    assert_type(await ctx.call(guest, "hi", thread="t"), Any)
+    assert_type(await rt.start(guest, "hi"), Run[Any])
+    assert_type(guest.tool_context().idempotency_key, str)
+
+    perdure.durable(pydantic_ai.Agent("test"), effects=["look_up"])  # type: ignore
+    tool(pydantic_ai.Tool(plain_sync), efect="read")  # type: ignore
 
 def blocking(db: object) -> None:
     assert_type(perdure.run(pay, Order(1), "memory://"), list[str])

@@ -18,11 +18,13 @@ from perdure.kernel.agent.protocol import Context
 from perdure.kernel.core.content import ChatMessage
 from perdure.kernel.core.errors import InvalidInput, ModelError, PerdureError, ToolFailed
 from perdure.kernel.core.identity import RunMeta
-from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolContext, ToolSpec
 
 NO_DEFAULT: Any = object()
+
+Screen = Callable[[LLMResponse], Awaitable[LLMResponse]]
+"""Gets a reply before anybody can read it, and gives what is to be recorded. It runs as a callback does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,13 @@ class GuestContext(Protocol):
         """The run's input."""
 
     async def infer(
-        self, model: LLMClient, request: LLMRequest, *, own: Iterable[str] = (), patient: bool = True
+        self,
+        model: LLMClient,
+        request: LLMRequest,
+        *,
+        own: Iterable[str] = (),
+        patient: bool = True,
+        screen: Screen | None = None,
     ) -> LLMResponse:
         """The next model call. Raises `ModelFailed`.
 
@@ -72,6 +80,7 @@ class GuestContext(Protocol):
         the tools that the caller may not know of, and as middleware has changed it, and must honour both.
         `own` names those of its tools that are the framework's own, such as for output, which stay.
         Unless it is `patient`, the call is given up at its first failure, for the framework to fall back.
+        With a `screen` there is no live text.
         """
 
     async def call(
@@ -109,14 +118,12 @@ class GuestContext(Protocol):
         for it in the steps that are over.
         """
 
-    def charge(self, usage: Usage) -> None:
-        """Inside a tool or a callback: add what its own model calls have used to the run's budgets."""
-
 
 class Adapter(Protocol):
     """Runs one agent of one framework.
 
     It may also have `runs_users_code`. If that is false, the body's calls are not watched one by one.
+    And it may have `check_context()`, which raises if the calling code has set what a body would not see.
     """
 
     name: str | None
@@ -158,6 +165,14 @@ class Guest(Agent[Output]):
     def has_its_own_model(self) -> bool:
         """False while a test has given it another."""
         return self.model is _its_own
+
+    def check_context(self) -> None:
+        if check := getattr(self.adapter, "check_context", None):
+            check()
+
+    def admit(self, input: Any) -> Any:
+        self.check_context()  # nothing else of a guest's is called by whoever starts its run
+        return super().admit(input)
 
     @staticmethod
     def tool_context() -> ToolContext[Any]:

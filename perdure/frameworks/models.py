@@ -55,6 +55,10 @@ class GuestModel:
         return replace(reply, usage=usage, model=reply.model or self.name)
 
 
+def with_listed_cost(usage: Usage, model: str) -> Usage:
+    return replace(usage, cost=listed_cost(Bill(usage), model, {})) if usage.cost is None else usage
+
+
 def is_rewritten(asked: LLMRequest, given: LLMRequest) -> bool:
     """Whether middleware has changed what the model is told, so that the framework's own will not do."""
     return given.system != asked.system or list(given.messages) != list(asked.messages)

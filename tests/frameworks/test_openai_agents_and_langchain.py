@@ -156,6 +156,69 @@ async def test_a_thread_has_its_history_live_text_and_real_usage(server, connect
     assert said(server.last, "assistant")[-1] == "Found her."
 
 
+@both
+async def test_a_reply_that_a_token_limit_ended_runs_no_call(server, connect, make):
+    pay, paid = bank()
+    server.answer(reply(call("pay", to="ann"), finish="length"), reply("Sorry.", step=1))
+    assert await ended(connect, make(server, [pay])) == "Sorry."
+    assert not paid
+
+
+def consulting(server, make, tools, blocking):
+    """A tool that runs another agent of the same framework."""
+    if make is of_openai:
+        tools = [agents.function_tool(each) for each in tools]
+        inner = their_agent(server, instructions="Advise.", tools=tools)
+        run, run_async = agents.Runner.run_sync, agents.Runner.run
+        arguments = (inner, "Well?")
+    else:
+        inner = create_agent(chat(server), tools, system_prompt="Advise.")
+        run, run_async = inner.invoke, inner.ainvoke
+        arguments = ({"messages": [("user", "Well?")]}, {"callbacks": []})
+
+    async def consult() -> str:
+        """Ask another agent."""
+        await (asyncio.to_thread(run, *arguments) if blocking else run_async(*arguments))
+        return "consulted"
+
+    def judge(body):
+        is_inner = said(body, "system") == ["Advise."]
+        if (told := said(body, "tool")) or (is_inner and not tools):
+            message = {"role": "assistant", "content": " ".join(told) or "Yes."}
+            turn = message["content"]
+        else:
+            turn = call("pay", to="ann") if is_inner else call("consult")
+            function = {"name": turn[0], "arguments": turn[1]}
+            message = {
+                "role": "assistant",
+                "tool_calls": [{"id": "c", "type": "function", "function": function}],
+            }
+        usage = {"prompt_tokens": 1000, "completion_tokens": 1, "total_tokens": 1001}
+        whole = {"model": "gpt-4o", "choices": [{"index": 0, "message": message}], "usage": usage}
+        return reply(turn) if body.get("stream") else Status(200, whole)
+
+    server.judge = judge
+    return consult
+
+
+@pytest.mark.parametrize(
+    ("make", "blocking"), [(of_openai, False), (of_langchain, False), (of_langchain, True)]
+)
+async def test_an_agent_inside_a_tool_is_charged_and_its_tools_are_refused(server, connect, make, blocking):
+    guest = make(server, [consulting(server, make, [], blocking)])
+    async with connect(guest) as rt:
+        run = await rt.start(guest, "go")
+        assert await run.result() == "consulted"
+        assert (await run.state()).usage.input_tokens == 1200
+
+    pay, paid = bank()
+    consult = consulting(server, make, [pay], blocking)
+    assert "consult runs an agent whose tool pay" in str(await ended(connect, make(server, [consult])))
+    assert not paid
+    assert await ended(connect, make(server, [consult], strict=False)) == "consulted"
+    assert len(paid) == 1
+
+
 class Verdict(BaseModel):
     cents: int
 
@@ -275,6 +338,53 @@ async def test_an_input_that_a_guardrail_stopped_never_reaches_the_model(server,
     assert [said(each.body, "user") for each in server.requests] == [["Hi"]]
 
 
+async def test_a_guardrails_own_agent_is_charged(server, connect):
+    consult = consulting(server, of_openai, [], blocking=False)
+
+    @agents.input_guardrail
+    async def judged(context, agent, input):
+        return agents.GuardrailFunctionOutput(await consult(), True)
+
+    state = await ended(connect, durable(their_agent(server, input_guardrails=[judged])))
+    assert state.usage.input_tokens == 1000 and state.usage.cost > 0
+
+
+async def test_an_answer_that_a_guardrail_stopped_is_never_shown_or_stored(server, connect):
+    checked = []
+
+    @agents.output_guardrail
+    def no_secrets(context, agent, output):
+        checked.append((context.context, output))
+        return agents.GuardrailFunctionOutput(output, "1234" in output)
+
+    server.answer(reply("The PIN is 1234."), reply("Hello."))
+    guest = durable(their_agent(server, output_guardrails=[no_secrets]))
+    async with connect(guest, deps="acme") as rt:
+        run = await rt.start(guest, "Tell.", thread="t")
+        assert "PIN" not in str([event.data async for event in run.stream()])
+        await run.resume()
+        assert "tripwire" in (await run.wait()).reason
+        assert await rt.run(guest, "Hi.", thread="t") == "Hello."
+        assert [each.text for each in await rt.history(guest, "t")] == ["Tell.", "", "Hi.", "Hello."]
+    assert said(server.last, "assistant") == []
+    assert checked == [("acme", "The PIN is 1234."), ("acme", "Hello.")]
+
+
+async def test_an_output_guardrail_gets_a_typed_answer_or_a_final_result_of_a_tool(server, connect):
+    checked = []
+
+    @agents.output_guardrail
+    def note(context, agent, output):
+        checked.append(output)
+        return agents.GuardrailFunctionOutput(None, False)
+
+    server.answer(reply('{"cents": 3}'), reply(call("look_up", name="ann")))
+    final = {"tools": [agents.function_tool(look_up)], "tool_use_behavior": "stop_on_first_tool"}
+    for fields in [{"output_type": Verdict}, final]:
+        await ended(connect, durable(their_agent(server, output_guardrails=[note], **fields)))
+    assert checked == [Verdict(cents=3), look_up("ann")]
+
+
 async def test_a_hook_that_writes_a_file_is_refused_by_name(server, connect, tmp_path):
     class Audit(agents.AgentHooks):
         async def on_start(self, context, agent):
@@ -375,13 +485,6 @@ async def test_state_commands_and_artifacts_survive_a_restart_and_a_review_is_an
     guest = of_langchain(server, [open_account, pay], state_schema=State, middleware=[review])
     _, answer = await approved_after_a_restart(connect, guest, deps="acme")
     assert (answer, opened) == ('opened | ["A7", {"iban": "DE1"}, "ann", 1]', ["acme"])
-
-
-async def test_a_reply_that_a_token_limit_ended_runs_no_call(server, connect):
-    pay, paid = bank()
-    server.answer(reply(call("pay", to="ann"), finish="length"), reply("Sorry.", step=1))
-    assert await ended(connect, of_langchain(server, [pay])) == "Sorry."
-    assert not paid
 
 
 async def test_retry_middleware_cannot_repeat_a_payment(server, connect):

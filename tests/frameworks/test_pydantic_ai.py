@@ -380,11 +380,12 @@ async def test_budgets_count_its_real_usage(connect, bank, budget):
     assert (usage.tokens, usage.cost) == (220, pytest.approx(0.22))
 
 
-async def test_an_agent_inside_a_tool_is_one_call_and_its_usage_counts(connect):
+@pytest.mark.parametrize("shares_usage", [True, False])
+async def test_an_agent_inside_a_tool_is_one_call_and_its_usage_counts(connect, shares_usage):
     inner = Script("Inner.")
 
     async def consult(ctx: RunContext) -> str:
-        return (await Agent(inner).run("Well?", usage=ctx.usage)).output
+        return (await Agent(inner).run("Well?", usage=ctx.usage if shares_usage else None)).output
 
     model = Script(use("consult"), "Done.")
     async with connect(durable(Agent(model, name="outer", tools=[consult]))) as rt:
@@ -393,6 +394,54 @@ async def test_an_agent_inside_a_tool_is_one_call_and_its_usage_counts(connect):
         await check_replay(run)
         assert (await run.state()).usage.tokens == 330
     assert (model.told, len(inner.requests)) == (["Inner."], 1)
+
+
+async def test_the_tools_of_an_agent_inside_a_tool_are_refused_by_name(connect, bank):
+    inner = bank.agent(Script(use("pay", cents=1), "Paid."))
+
+    async def consult() -> str:
+        return (await inner.run("Pay.")).output
+
+    outer = Agent(Script(use("consult"), "Done."), tools=[consult])
+    async with connect(durable(outer, name="strict"), durable(outer, name="lax", strict=False)) as rt:
+        with pytest.raises(RunFailed, match="consult runs an agent whose tool pay"):
+            await rt.run("strict", "Ask.")
+        assert bank.paid == []
+        await rt.run("lax", "Ask.")
+    assert bank.paid == [1]
+
+
+async def test_the_frameworks_own_override_is_refused_and_the_real_model_is_not_called(connect):
+    real = Script("Real.")
+    agent = Agent(real, name="a")
+    guest = durable(agent)
+
+    @perdure.workflow
+    async def parent(ctx) -> str:
+        return await ctx.call(guest, "Hi.")
+
+    async with connect(guest) as rt:
+        with agent.override(model="test"), pytest.raises(ConfigError, match=r"perdure\.testing\.override"):
+            await rt.run(guest, "Hi.")
+    with agent.override(model="test"):
+        async with connect(parent, guest) as rt:
+            with pytest.raises(RunFailed, match=r"perdure\.testing\.override"):
+                await rt.run(parent)
+    assert real.requests == []
+
+
+async def test_a_tool_that_keeps_state_in_the_deps_is_warned_of(connect, caplog):
+    def remember(ctx: RunContext[Directory]) -> None:
+        ctx.deps.looked_up += 1
+
+    def read(ctx: RunContext[Directory]) -> int:
+        return ctx.deps.looked_up
+
+    model = Script(use("read"), use("remember"), use("remember"), "Done.")
+    async with connect(durable(Agent(model, name="keeper", tools=[remember, read])), deps=Directory()) as rt:
+        await rt.run("keeper", "Go.")
+    (warning,) = [each for each in caplog.messages if "not made again" in each]
+    assert "keeper changed during its tool remember" in warning
 
 
 def failing(*statuses):

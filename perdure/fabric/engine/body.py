@@ -29,6 +29,7 @@ async def body_of(scope: RunScope, replay: Replay) -> Coroutine[Any, Any, Any]:
     replay.loop.host_guest(scope.agent.name, getattr(scope.agent.adapter, "runs_users_code", True))
     earlier = await scope.prompt.earlier()
     try:
+        scope.agent.check_context()
         deps = await scope.deps()
     except Exception as error:
         return _fail(error)

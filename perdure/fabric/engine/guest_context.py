@@ -8,12 +8,15 @@ model that a call which took effect was never made.
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from perdure.agents.delegation import AgentTool
-from perdure.agents.guest import NO_DEFAULT, CallResult, Guest
+from perdure.agents.deps_changes import warning_of_changes
+from perdure.agents.guest import NO_DEFAULT, CallResult, Guest, Screen
 from perdure.agents.guest_tools import Arguments, GuestTool, RunTool
+from perdure.agents.recorded_work import recorded_work
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.guest_calls import (
     BY_THE_FRAMEWORK,
@@ -32,7 +35,6 @@ from perdure.fabric.log.events import call_key, is_call_key
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ChatMessage, ContentBlock, ToolResult, ToolUse
 from perdure.kernel.core.errors import ToolFailed
-from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.tools.tool import Effect, ToolSpec
@@ -95,14 +97,20 @@ class RunGuestContext:
     # Model calls.
 
     async def infer(
-        self, model: LLMClient, request: LLMRequest, *, own: Iterable[str] = (), patient: bool = True
+        self,
+        model: LLMClient,
+        request: LLMRequest,
+        *,
+        own: Iterable[str] = (),
+        patient: bool = True,
+        screen: Screen | None = None,
     ) -> LLMResponse:
         await self.answered(request.messages)
         self._note_tools(request.tools)
         self._step += 1
         step = self._step
         reply: LLMResponse = await self._ask(
-            GuestModelCall(self._scope, step, model, request, frozenset(own), patient)
+            GuestModelCall(self._scope, step, model, request, frozenset(own), patient, screen)
         )
         calls: dict[str, list[_ModelsCall]] = {}
         once_calls: list[Call[Any]] = []
@@ -142,8 +150,12 @@ class RunGuestContext:
         validate: Callable[[Arguments], Arguments] | None = None,
         needs_approval: bool = False,
     ) -> CallResult:
+        async def watched(arguments: Arguments, extra: dict[str, Any]) -> Any:
+            with self._as_one_piece(name), warning_of_changes(self.deps, self._guest.name, name):
+                return await run(arguments, extra)
+
         tool = self._guest.tool_rules.tool(self._offered.get(name) or ToolSpec(name, "", {}))
-        tool.run = run
+        tool.run = watched
         tool.validator = validate
         tool.needs_approval = needs_approval
         return await self._call(tool, dict(arguments), call_id)
@@ -198,7 +210,9 @@ class RunGuestContext:
             return default
 
         async def fixed() -> Any:
-            return self._values.fix_result(await work(), returns, f"The result of {name}", is_valid=True)
+            with self._as_one_piece(name):
+                result = await work()
+            return self._values.fix_result(result, returns, f"The result of {name}", is_valid=True)
 
         return self._values.restore_result(await self._ask(Computation(self._scope, key, fixed)), returns)
 
@@ -208,8 +222,8 @@ class RunGuestContext:
         is_past = any(not each.startswith(_CALLBACK) for each in ahead)
         return is_past and key not in self._recorded
 
-    def charge(self, usage: Usage) -> None:
-        MeteredCalls(self._scope).charge(usage)
+    def _as_one_piece(self, name: str) -> AbstractContextManager[None]:
+        return recorded_work(name, self._guest.strict, MeteredCalls(self._scope).charge)
 
 
 def _equal(effect: Call[Any], earlier: list[Call[Any]]) -> Call[Any] | None:

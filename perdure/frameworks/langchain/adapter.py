@@ -25,9 +25,10 @@ from perdure.agents.guest import Adapter, GuestContext
 from perdure.frameworks.foreign_calls import as_data
 from perdure.frameworks.langchain import refusals
 from perdure.frameworks.langchain.conversation import Conversation
+from perdure.frameworks.langchain.inner_agents import watched_config
 from perdure.frameworks.langchain.messages import to_ours
 from perdure.frameworks.langchain.model import ModelCall, spec_of
-from perdure.frameworks.langchain.tools import INTERRUPT, ToolCall, charged
+from perdure.frameworks.langchain.tools import INTERRUPT, ToolCall
 from perdure.frameworks.unanswered import without_unanswered
 from perdure.infrastructure.providers.pricing import Price
 from perdure.kernel.core.errors import ConfigError, Stopped
@@ -138,9 +139,8 @@ def _recorded(middleware: Any) -> Any:
         ctx = _RUN.get().ctx
 
         async def summarize() -> Any:
-            with charged(ctx, {}) as config:
-                hook = RunnableLambda(partial(middleware.abefore_model, runtime=runtime))
-                update: Any = await hook.ainvoke(state, config)
+            hook = RunnableLambda(partial(middleware.abefore_model, runtime=runtime))
+            update: Any = await hook.ainvoke(state, watched_config({}))
             return update and as_data(messages_to_dict(update["messages"]))
 
         messages = await ctx.compute("summary", summarize, default=None)

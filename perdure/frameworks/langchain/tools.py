@@ -1,11 +1,8 @@
 """Stands in for a tool during one call, once LangGraph has added the arguments that it injects."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import ToolMessage, convert_to_messages, messages_from_dict, messages_to_dict
 from langchain_core.tools import BaseTool, ToolException
 from langgraph.types import Command
@@ -15,9 +12,8 @@ from perdure.agents.foreign.langchain import LangChainTool, ToolError
 from perdure.agents.guest import CallFailed, CallResult, GuestContext
 from perdure.agents.guest_tools import Arguments
 from perdure.frameworks.foreign_calls import as_data, call_tool, shown, shown_failure
+from perdure.frameworks.langchain.inner_agents import watched_config
 from perdure.frameworks.langchain.messages import to_content, to_parts
-from perdure.frameworks.langchain.model import usage_of
-from perdure.infrastructure.providers.pricing import Bill, listed_cost
 from perdure.kernel.core.errors import ConfigError
 
 INTERRUPT = (
@@ -64,8 +60,7 @@ class ToolCall:
 
     async def _run(self, arguments: dict[str, Any], config: Any, extra: dict[str, Any]) -> Any:
         try:
-            with charged(self._ctx, config) as outside:
-                output = await self._tool.run(arguments, self._id, outside)
+            output = await self._tool.run(arguments, self._id, watched_config(config))
         except KeyError as error:
             if str(error).startswith("'__pregel"):  # only the graph's own tasks have these
                 raise ConfigError(f"{self._tool.name} called interrupt(), which {INTERRUPT}") from None
@@ -111,21 +106,3 @@ class ToolCall:
             Command(update={"messages": messages}),
             *(Command(**each) for each in extra.get("commands", ())),
         ]
-
-
-@contextmanager
-def charged(ctx: GuestContext, config: Any) -> Iterator[Any]:
-    """The config for work outside the graph. What its own model calls use is added to the run's budgets."""
-    meter = UsageMetadataCallbackHandler()
-    # The rest of LangGraph's keys lead back into the graph's task, which a replay makes anew.
-    configurable = {
-        key: each
-        for key, each in config.get("configurable", {}).items()
-        if not key.startswith(("__pregel", "checkpoint")) or key == "__pregel_runtime"
-    }
-    try:
-        yield {"configurable": configurable, "metadata": config.get("metadata", {}), "callbacks": [meter]}
-    finally:
-        for name, counts in meter.usage_metadata.items():
-            usage = usage_of(counts)
-            ctx.charge(replace(usage, cost=listed_cost(Bill(usage), name, {})))

@@ -25,6 +25,8 @@ from perdure.agents.guest import GuestContext
 from perdure.agents.values import resolved
 from perdure.frameworks.foreign_calls import as_data
 from perdure.frameworks.openai_agents import mcp, refusals, tools
+from perdure.frameworks.openai_agents.answers import AnswerCheck
+from perdure.frameworks.openai_agents.inner_agents import watch_inner_agents
 from perdure.frameworks.openai_agents.items import to_items, to_messages
 from perdure.frameworks.openai_agents.model import RecordedModel, spec_of
 from perdure.frameworks.unanswered import without_unanswered
@@ -35,6 +37,7 @@ from perdure.kernel.core.errors import ConfigError
 def adapt(agent: Any, name: str | None, price: Price | None, arguments: dict[str, Any]) -> "OpenAIAgents":
     if not isinstance(agent, Agent):
         raise ConfigError(f"durable() was given a {type(agent).__name__}. Give an Agent of OpenAI Agents.")
+    watch_inner_agents()
     adapter = OpenAIAgents(agent, price, arguments)
     adapter.name = name or "-".join(agent.name.split())  # its names are often words, such as "Triage agent"
     return adapter
@@ -95,7 +98,7 @@ class OpenAIAgents:
         history = without_unanswered(ctx.history) if is_guarded else ctx.history
         input = [*to_items(history), *to_items([ctx.opening()])] if history else _opening(ctx)
         result = await Runner.run(
-            copies.of(self._agent), input, context=ctx.deps, run_config=config, **self._options
+            copies.of(self._agent), input, context=copies.context, run_config=config, **self._options
         )
         await ctx.answered(to_messages(result.to_input_list()))
         return await self._extract_output(result) if self._extract_output else result.final_output
@@ -107,6 +110,8 @@ class _Copies:
     def __init__(self, adapter: OpenAIAgents, ctx: GuestContext) -> None:
         self._adapter = adapter
         self._ctx = ctx
+        self.context = RunContextWrapper(ctx.deps)
+        self._passed: list[str] = []
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
 
     def of(self, agent: Agent[Any]) -> Agent[Any]:
@@ -119,9 +124,11 @@ class _Copies:
         config = self._adapter.config
         settings = agent.model_settings.resolve(config.model_settings)
         model = config.model or agent.model
+        guardrails = [*agent.output_guardrails, *(config.output_guardrails or ())]
+        check = AnswerCheck(agent, guardrails, self.context, self._passed)
         copied = agent.clone(
             model=RecordedModel(
-                self._ctx, model, config.model_provider, self._adapter.price, settings.timeout
+                self._ctx, model, config.model_provider, self._adapter.price, settings.timeout, check
             ),
             # The runtime retries, and a timer here would go on counting while no worker has the run.
             model_settings=replace(settings, retry=None, timeout=None),
@@ -174,6 +181,9 @@ class _Copies:
 
     def output_guardrail(self, agent: Agent[Any], guardrail: OutputGuardrail[Any]) -> OutputGuardrail[Any]:
         async def check(context: RunContextWrapper[Any], _: Any, output: Any) -> GuardrailFunctionOutput:
+            if guardrail.get_name() in self._passed:
+                return GuardrailFunctionOutput(None, False)
+            # The answer is not a reply's text, but a tool's result, say.
             return await self._verdict(agent, guardrail, context, output)
 
         return OutputGuardrail(check, guardrail.get_name())

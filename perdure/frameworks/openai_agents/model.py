@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from agents import FunctionTool, Model, ModelProvider, ModelResponse, ModelSettings, ModelTracing
@@ -12,6 +13,8 @@ from openai.types.responses import Response
 
 from perdure.agents.guest import GuestContext
 from perdure.frameworks.models import GuestModel, OnText, is_rewritten
+from perdure.frameworks.openai_agents.answers import AnswerCheck
+from perdure.frameworks.openai_agents.cut_off import StopWatcher
 from perdure.frameworks.openai_agents.items import reply_items, to_block, to_items, to_messages
 from perdure.frameworks.sdk_errors import model_error
 from perdure.infrastructure.providers.pricing import Price
@@ -31,12 +34,14 @@ class RecordedModel(Model):
         provider: ModelProvider,
         price: Price | None,
         timeout: float | None,
+        check: AnswerCheck,
     ) -> None:
         self._ctx = ctx
         self._model = model
         self._provider = provider
         self._price = price
         self._timeout = timeout
+        self._check = check
         name = getattr(model, "model", type(model).__name__) if isinstance(model, Model) else model
         # A name such as "litellm/anthropic/claude" ends with its seller and its model.
         *sellers, self._name = str(name or get_default_model()).split("/")
@@ -86,7 +91,10 @@ class RecordedModel(Model):
                 raise model_error(error, self._name) from error
 
         model = GuestModel(self._seller, self._name, send, self._price)
-        reply = await self._ctx.infer(model, asked, own=[spec.name for spec in transfers])
+        check = self._check
+        screen = partial(check.screen, output_schema if is_typed else None) if check.guardrails else None
+        reply = await self._ctx.infer(model, asked, own=[spec.name for spec in transfers], screen=screen)
+        check.read(reply)
         usage = TheirUsage(
             requests=1,
             input_tokens=reply.usage.input_tokens,
@@ -99,19 +107,20 @@ class RecordedModel(Model):
 
     async def _respond(self, arguments: Mapping[str, Any], on_text: OnText) -> LLMResponse:
         model = self._model if isinstance(self._model, Model) else self._provider.get_model(self._model)
+        watcher = StopWatcher(model)
         response: Any = None
         try:
-            async for event in model.stream_response(**arguments):
+            async for event in watcher.model.stream_response(**arguments):
                 if event.type == "response.output_text.delta":
                     on_text(event.delta)
                 elif event.type == "response.completed":
                     response = event.response
         except NotImplementedError:
-            response = await model.get_response(**arguments)
+            response = await watcher.model.get_response(**arguments)
         if response is None:
             raise ConnectionError(f"It {ENDED_EARLY}")
         items = [each.model_dump(mode="json", exclude_unset=True, by_alias=True) for each in response.output]
-        return LLMResponse(tuple(map(to_block, items)), usage=_usage(response.usage))
+        return LLMResponse(tuple(map(to_block, items)), watcher.stop, usage_of(response.usage))
 
     def stream_response(self, *arguments: Any, **more: Any) -> NoReturn:
         raise AssertionError("The adapter calls Runner.run, which does not stream.")
@@ -123,7 +132,7 @@ def spec_of(tool: Any) -> ToolSpec:
     return ToolSpec(tool.name, "", {}, hosted=True)
 
 
-def _usage(usage: Any) -> Usage:
+def usage_of(usage: Any) -> Usage:
     if usage is None:
         return Usage(cost=None)
     details = usage.input_tokens_details

@@ -28,6 +28,10 @@ _WAYS_OUT = {
 _SUBAGENT_OPTIONS = ("on_stream", "session", "conversation_id", "previous_response_id", "input_builder")
 
 
+def is_harmless(tool: Any) -> bool:
+    return isinstance(tool, _HOSTED)
+
+
 def check_options(agent: Agent[Any], options: Mapping[str, Any]) -> None:
     for option in options:
         if option not in _RUN_OPTIONS:
@@ -50,7 +54,7 @@ def check_agent(agent: Agent[Any]) -> None:
                 f"{what} has an MCP server with max_retry_attempts, which repeats calls. Leave that at 0."
             )
     for tool in agent.tools:
-        if isinstance(tool, _HOSTED):
+        if is_harmless(tool):
             continue
         if not isinstance(tool, FunctionTool):
             raise ConfigError(

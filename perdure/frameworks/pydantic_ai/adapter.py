@@ -27,6 +27,7 @@ from perdure.frameworks.pydantic_ai import messages
 from perdure.frameworks.pydantic_ai.callbacks import recorded_callbacks, with_recorded_callbacks
 from perdure.frameworks.pydantic_ai.current import CURRENT, HostedRun
 from perdure.frameworks.pydantic_ai.durability import Durability
+from perdure.frameworks.pydantic_ai.inner_agents import watch_inner_agents
 from perdure.frameworks.pydantic_ai.remote_tools import is_remote
 from perdure.frameworks.users_code import holds_users_code
 from perdure.infrastructure.providers.pricing import Price
@@ -48,6 +49,7 @@ class PydanticAIAdapter:
     def __init__(self, agent: Any, name: str | None, price: Price | None, arguments: dict[str, Any]) -> None:
         self._streams = bool(arguments.pop("stream", True))
         _check(agent, arguments)
+        watch_inner_agents()
         self._agent: Agent[Any, Any] = agent
         self._price = price
         self._arguments = {"usage_limits": _BY_OUR_BUDGET, **arguments}
@@ -75,6 +77,13 @@ class PydanticAIAdapter:
         # The deps reach the loop only through code that would be found here.
         arguments = [value for name, value in self._arguments.items() if name != "deps"]
         return holds_users_code([agent, arguments], ["pydantic_ai", "pydantic_graph"], recorded)
+
+    def check_context(self) -> None:
+        if self._agent._override_active.get():
+            raise ConfigError(
+                f"A run of agent {self.name} would not see agent.override(...), and would use the real model "
+                "and tools. Use perdure.testing.override(durable_agent, model=...), and connect(deps=...)."
+            )
 
     async def run(self, ctx: GuestContext) -> Any:
         CURRENT.set(HostedRun(ctx, self._price, self._streams, self._has_fallback))

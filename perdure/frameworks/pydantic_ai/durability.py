@@ -29,7 +29,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from perdure.frameworks.pydantic_ai import model_calls, tool_calls
 from perdure.frameworks.pydantic_ai.current import CURRENT, current
-from perdure.frameworks.pydantic_ai.messages import usage_of
+from perdure.frameworks.pydantic_ai.inner_agents import charge_unless_watched
 
 
 class Durability(BaseDurabilityCapability[Any]):
@@ -120,17 +120,17 @@ class _Operation:
                 return await tool_calls.carry(self.operation, params)
             case CapabilityOperationId():  # nothing says that it only reads
                 name = f"{id.capability_id}.{id.operation}"
-                done = await ctx.call(name, {}, lambda *_: self._perform(params, ctx.charge))
+                done = await ctx.call(name, {}, lambda *_: self._perform(params))
                 return load(done.value)
-        return load(await ctx.compute(type(id).__name__, partial(self._perform, params, ctx.charge)))
+        return load(await ctx.compute(type(id).__name__, partial(self._perform, params)))
 
-    async def _perform(self, params: Any, charge: Callable[[Any], None]) -> Any:
+    async def _perform(self, params: Any) -> Any:
         with durable_unit_scope():
             result = await self.operation.handler(params)
         if isinstance(self.operation.operation_id, ModelCompactMessagesId):
-            charge(usage_of(result.usage))
+            charge_unless_watched(result.usage)
         elif (used := getattr(result, "usage_delta", None)) and used.total_tokens:
-            charge(usage_of(used))
+            charge_unless_watched(used)
         return self.operation.result_codec.dump(result)
 
 

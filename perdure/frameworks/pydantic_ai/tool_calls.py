@@ -33,7 +33,8 @@ from perdure.agents.guest_tools import Arguments
 from perdure.agents.threads import run_in_thread
 from perdure.agents.values import explain
 from perdure.frameworks.pydantic_ai.current import current
-from perdure.frameworks.pydantic_ai.messages import as_binary, as_block, usage_of
+from perdure.frameworks.pydantic_ai.inner_agents import charge_unless_watched
+from perdure.frameworks.pydantic_ai.messages import as_binary, as_block
 from perdure.frameworks.pydantic_ai.remote_tools import ANY_ARGUMENTS, RemoteToolset, is_remote
 from perdure.kernel.core.errors import InvalidInput, NotExecuted
 
@@ -178,7 +179,7 @@ class _Call:
             extra["collected"] = collected
         if ctx.usage != before:
             used = ctx.usage - before
-            self._run.ctx.charge(usage_of(used))
+            charge_unless_watched(used)
             extra["usage"] = _USAGE.dump_python(used, mode="json")
         if self._error:
             raise _noted(self._error, extra)

@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import Any, cast
 
 from perdure.agents.gate import why_hidden
-from perdure.agents.guest import Guest, ModelFailed
+from perdure.agents.guest import Guest, ModelFailed, Screen
+from perdure.agents.recorded_work import recorded_work
 from perdure.agents.router import Model
 from perdure.fabric.engine.effects.live_text import LiveText
+from perdure.fabric.engine.effects.metering import MeteredCalls
 from perdure.fabric.engine.effects.model import ModelCall
 from perdure.fabric.engine.effects.throttle import HeldBack
 from perdure.fabric.engine.scope import RunScope
@@ -40,6 +42,7 @@ class GuestModelCall(ModelCall):
         request: LLMRequest,
         own: Collection[str],
         patient: bool,
+        screen: Screen | None,
     ) -> None:
         super().__init__(scope, step, ())
         self._guest = cast("Guest[Any]", scope.agent)
@@ -47,6 +50,7 @@ class GuestModelCall(ModelCall):
         self._given_request = request
         self._own = own
         self._patient = patient
+        self._screen = screen
         self._hidden: dict[str, str] = {}
 
     async def _take_notes(self, nearly_spent: str | None) -> None:
@@ -77,6 +81,17 @@ class GuestModelCall(ModelCall):
         except NotAllowed as error:
             return self.scope.services.error_text(error)
         return f"{spec.name} needs approval, and its provider would not wait." if ruling.approvals else None
+
+    async def _generate(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> LLMResponse:
+        response = await super()._generate(metered, model, request)
+        if self._screen is None:
+            return response
+        with recorded_work("An output guardrail", self._guest.strict, metered.charge):
+            return await self._screen(response)
+
+    def _on_text(self, text: str) -> None:
+        if self._screen is None:
+            super()._on_text(text)
 
     def _begin_try(self) -> None:
         """The request is not kept, so there is nothing to note."""
