@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
@@ -120,9 +120,11 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         """The time of the last result that the body was handed."""
         self.numbers = count()
         self.dropped = False
+        self._is_guests = False
         self._start_timer = start_timer
         self._ready: deque[asyncio.Handle] = deque()
-        self._tasks: dict[Task[Any], None] = {}
+        self._tasks: dict[Task[Any], Context | None] = {}
+        """A guest's are unwound in their own contexts, as frameworks reset context variables on the way."""
         self._timers: dict[int, Future[Any]] = {}
 
     @unprofiled
@@ -132,6 +134,25 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             guard.home = home_of(body)
             if guard.checks_values and (message := first_unrepeatable_call(body, guard.home)):
                 guard.failure = Stopped(message, "nondeterministic")
+
+    def host_guest(self, name: str, runs_users_code: bool) -> None:
+        """The body is another framework's loop. Its effects are keyed by position, so it may read clocks."""
+        self._is_guests = True
+        if self._guard:
+            self._guard.guest = name
+            self._guard.checks_values = False
+            self._guard.watches_calls = runs_users_code
+
+    def run_in_executor(self, executor: Any, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Frameworks hand their users' sync callbacks to threads. Here they run at once, under the checks."""
+        if not self._is_guests:
+            self._refuse()
+        future = self.create_future()
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def check_direct_call(self, tool: str, effect: Effect) -> None:
         if self._guard:
@@ -174,10 +195,14 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._start_timer = _no_timer
 
     def _unwind(self) -> None:
-        for task in [task for task in self._tasks if not task.done()]:
+        for task, context in [each for each in self._tasks.items() if not each[0].done()]:
+            close = cast(Any, task.get_coro()).close
             # A clean-up that is refused here fails the run when the body really gets to it.
             with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError, Refusal):
-                cast(Any, task.get_coro()).close()
+                if context is None:
+                    close()
+                else:
+                    context.run(close)
 
     def _as_running_loop(self, work: Callable[[], None]) -> None:
         # These are the hooks that asyncio gives to other event loops.
@@ -205,8 +230,11 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         if self.dropped:
             coro.close()
             raise GeneratorExit
-        task: Task[Any] = Task(coro, self, name=options.get("name"), context=options.get("context"))
-        self._tasks[task] = None
+        context = options.get("context")
+        if self._is_guests and context is None:
+            context = copy_context()
+        task: Task[Any] = Task(coro, self, name=options.get("name"), context=context)
+        self._tasks[task] = context if self._is_guests else None
         task.add_done_callback(self._forget)
         return task
 
@@ -270,7 +298,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             self._guard.check("awaits real I/O", sys._getframe(1))
         raise Stopped(REAL_IO, "real_io")
 
-    run_in_executor = call_soon_threadsafe = getaddrinfo = getnameinfo = _refuse
+    call_soon_threadsafe = getaddrinfo = getnameinfo = _refuse
     create_connection = create_unix_connection = create_server = create_datagram_endpoint = _refuse
     sock_connect = sock_recv = sock_recv_into = sock_sendall = sock_accept = _refuse
     subprocess_exec = subprocess_shell = connect_read_pipe = connect_write_pipe = _refuse
