@@ -47,6 +47,8 @@ def collect(what: str, policy: Any, middleware: Any, augments: Any) -> Extension
 
 
 def _checked(given: Any, kind: Any, what: str) -> Any:
+    if isinstance(given, list):  # as from MCP.from_file
+        raise ConfigError(f"{what} was given a list inside a list. Put a * before the inner one.")
     if kind not in type(given).__mro__:
         raise ConfigError(
             f"{what} was given {given!r}. Give an instance of a subclass of perdure.{kind.__name__}."

@@ -9,7 +9,7 @@ Adapters see only the framework's own ids for tool calls.
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from perdure.agents.agent import Agent, Output
 from perdure.agents.guest_tools import TOOL_CONTEXT, Arguments, GuestRules, RunTool, SubAgent
@@ -25,6 +25,11 @@ NO_DEFAULT: Any = object()
 
 Screen = Callable[[LLMResponse], Awaitable[LLMResponse]]
 """Gets a reply before anybody can read it, and gives what is to be recorded. It runs as a callback does."""
+
+_THEIR_WAYS_TO_RUN = ("run_sync", "run_stream", "iter", "invoke", "ainvoke", "stream", "astream")
+_OUR_WAYS_TO_RUN = (
+    "Use `perdure.run(agent, input)`, `await rt.run(agent, input)`, or in a workflow `ctx.call`."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,11 +186,26 @@ class Guest(Agent[Output]):
             raise PerdureError("tool_context() was called outside a tool of a durable agent's run.")
         return ctx
 
-    async def run(self, ctx: Context, input: Any) -> Output:
-        if not hasattr(ctx, "delegate"):
+    if not TYPE_CHECKING:  # or else a checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _THEIR_WAYS_TO_RUN:
+                raise AttributeError(f"A durable agent has no {name}(). {_OUR_WAYS_TO_RUN}")
+            return object.__getattribute__(self, name)
+
+    def admit(self, input: Any) -> Any:
+        if not self.input.is_typed and _is_conversation(input):
             raise InvalidInput(
-                f"Agent {self.name} needs a run of its own. Use `await ctx.call(agent, input)`."
+                f"Agent {self.name} got a list of messages, which its model would read as JSON. "
+                "Give the new message's text, and thread= to keep the conversation. "
+                "If they are data, give durable() their type as input=."
             )
+        return super().admit(input)
+
+    async def run(self, ctx: Context, input: Any = None) -> Output:
+        # `input` has a default so that `agent.run("Hello")`, as the frameworks have it, gets this advice.
+        if not hasattr(ctx, "delegate"):
+            raise InvalidInput(f"Agent {self.name} needs a run of its own. {_OUR_WAYS_TO_RUN}")
         try:
             return cast(Output, await self.adapter.run(cast(GuestContext, ctx)))
         except Exception as error:
@@ -193,6 +213,13 @@ class Guest(Agent[Output]):
             if failure is None or failure is error:
                 raise
             raise ModelError(str(failure), failure.code) from error  # so that the run fails with its code
+
+
+def _is_conversation(input: Any) -> bool:
+    """Whether it is what LangChain's `invoke` or OpenAI Agents' `Runner.run` takes."""
+    if isinstance(input, Mapping):
+        return list(input) == ["messages"]
+    return isinstance(input, list) and any(isinstance(each, Mapping) and "role" in each for each in input)
 
 
 def _its_own(meta: RunMeta) -> Model:

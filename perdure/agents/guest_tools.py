@@ -43,7 +43,8 @@ class GuestRules:
         if not isinstance(approval, Iterable):
             raise ConfigError(f"{what} has approval={approval!r}. Give the names of tools.")
         if not isinstance(approval, Mapping):
-            approval = dict.fromkeys([approval] if isinstance(approval, str) else approval, True)
+            names = [approval] if isinstance(approval, str) else approval
+            approval = {self._checked(name): True for name in names}
         self.approval: Mapping[str, ApprovalRule] = dict(approval)
         self._reconcile = dict(reconcile)
         self._rules = {
@@ -52,10 +53,18 @@ class GuestRules:
         }
         self._check_values()
 
+    def _checked(self, name: object) -> str:
+        if not isinstance(name, str):
+            shown = getattr(name, "name", None) or getattr(name, "__name__", name)
+            raise ConfigError(
+                f"{self._what} has a rule for a {type(name).__name__}. "
+                f"Give the tool's name as a string: {str(shown)!r}."
+            )
+        return name
+
     def _check_values(self) -> None:
         for name in self._names:
-            if not isinstance(name, str):
-                raise ConfigError(f"{self._what} has a rule for {name!r}. Give the tool's name as a string.")
+            self._checked(name)
         for name, rule in self.approval.items():
             if not (isinstance(rule, bool | Approval) or callable(rule)):
                 raise ConfigError(
@@ -83,7 +92,8 @@ class GuestRules:
                 continue
             meant = near_miss(name, [each for each in tools if each not in self._names])
             if meant or complete:
-                advice = f"Did you mean {meant}?" if meant else "Add its tools before you call durable()."
+                advice = f"It has: {', '.join(sorted(tools)) or 'none'}. Add tools before you call durable()."
+                advice = f"Did you mean {meant}?" if meant else advice
                 raise ConfigError(f"{self._what} has a rule for the tool {name}, which it lacks. {advice}")
 
     def tool(self, spec: ToolSpec) -> "GuestTool":

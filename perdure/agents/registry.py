@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any, TypeGuard
 
 from perdure.agents.agent import Agent
+from perdure.agents.foreign.unwrapped import unwrapped
 from perdure.agents.policies import check_spelling, name_of_tool
 from perdure.agents.workflow import Workflow
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -21,7 +22,7 @@ def has_our_loop(agent: object) -> TypeGuard[Agent[Any]]:
 
 def as_list(agents: Iterable[AgentProtocol[Any]]) -> list[Any]:
     """`agents=` may be a single agent. Its items are not checked yet."""
-    return [agents] if isinstance(agents, AgentProtocol | str) else list(agents)
+    return [agents] if isinstance(agents, AgentProtocol | str) or unwrapped(agents) else list(agents)
 
 
 def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[str, AgentProtocol[Any]]:
@@ -29,6 +30,8 @@ def registered(agents: Iterable[AgentProtocol[Any]], *, complete: bool) -> dict[
     registry: dict[str, AgentProtocol[Any]] = {}
     queue = as_list(agents)
     for agent in queue:
+        if advice := unwrapped(agent):
+            raise ConfigError(f"Perdure was given {advice}")
         if not isinstance(agent, AgentProtocol):
             raise ConfigError(f"agents= holds {agent!r}, which is no agent. Give Agents or workflows.")
         if agent.name not in registry:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec
 
@@ -10,13 +11,16 @@ from typing_extensions import TypeVar
 from perdure.client.connection import Connection
 from perdure.fabric.run import Run, RunState
 from perdure.fabric.runtime import Runtime
-from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.errors import InvalidInput, PerdureError
 from perdure.kernel.core.options import Duration, seconds
 from perdure.kernel.messaging.events import Event, StreamEvent
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Output = TypeVar("Output", default=Any, covariant=True)
+
+_LAST_LOOK = 0.25
+"""The seconds that a wait which has timed out may add, to say why."""
 
 View = Callable[[Runtime], Runtime]
 """Narrows a process's runtime to one client's tenant and caller."""
@@ -44,6 +48,18 @@ def time_limit(timeout: Duration | None) -> float | None:
             "timeout is 0, in which nothing can be read. To look without waiting, use state()."
         )
     return limit
+
+
+async def _where(run: Run[Any]) -> str:
+    """Why a wait for it has timed out, such as that no worker has its agent."""
+    # The database may be what is slow, and the caller's time is up.
+    with suppress(TimeoutError, PerdureError):
+        async with asyncio.timeout(_LAST_LOOK):
+            state = await run.state()
+        if not state.status.ended:
+            reason = f": {state.reason.removesuffix('.')}" if state.reason else ""
+            return f"It goes on, and is {state.status}{reason}."
+    return "It goes on, and state() says where it is."
 
 
 class ClientRun(Generic[Output]):
@@ -91,9 +107,8 @@ class ClientRun(Generic[Output]):
                 async with asyncio.timeout(limit):
                     return await wait(run)
             except TimeoutError:
-                raise TimeoutError(
-                    f"Gave up on run {self.id} after {limit:g} s. It goes on, and state() says where it is."
-                ) from None
+                where = await _where(run)
+                raise TimeoutError(f"Gave up on run {self.id} after {limit:g} s. {where}") from None
 
         return self._connection.call(within)
 

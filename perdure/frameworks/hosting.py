@@ -90,6 +90,10 @@ def durable(
 
 
 def _adapter_for(agent: Any) -> str:
+    if isinstance(agent, type):
+        raise ConfigError(
+            f"durable() was given the class {agent.__name__}. Give an agent that is made from it."
+        )
     homes = [*(kind.__module__ for kind in type(agent).__mro__), getattr(agent, "__module__", None)]
     packages = [str(home).partition(".")[0] for home in homes]
     if known := next((each for each in packages if each in ADAPTERS), None):

@@ -55,6 +55,8 @@ def address(url: str) -> Address:
         return Address("sqlite", os.path.abspath(os.path.expanduser(rest[1:])))
     # The rest of the URL may hold a password.
     problem = f"The URL's scheme {kind[:20]!r} is not known" if kind.isalnum() else "The URL has no scheme"
+    if kind in ("http", "https"):
+        problem += ". Give the database's URL, and not that of a server"
     raise ConfigError(f"{problem}. Use {_URLS}.")
 
 

@@ -23,7 +23,7 @@ from perdure.serving.http.late_binding import late_bound_app
 from perdure.serving.http.login import Authenticate, Login, session_for
 from perdure.serving.http.probes import probes
 from perdure.serving.http.routes import PREFIX, routes
-from perdure.serving.mcp.route import mcp_route
+from perdure.serving.mcp.route import mcp_routes
 from perdure.serving.rpc.connection import serve_socket
 
 
@@ -85,7 +85,7 @@ def _app(
         )
     app.router.routes += [
         *routes(),
-        mcp_route(origins),
+        *mcp_routes(origins),
         WebSocketRoute(f"{PREFIX}/rpc", partial(serve_socket, verifier, streams)),
     ]
     app.include_router(a2a.router)

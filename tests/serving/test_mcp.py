@@ -605,3 +605,17 @@ async def test_stdio_acts_as_the_named_user_and_stops_at_sigterm(tmp_path):
         process.stdin.close()
     async with perdure.connect(f"sqlite:///{tmp_path}/agents.db", worker=False) as rt:
         await reaches(await rt.tenant("acme").get(f"@alice~{id}"), "waiting")
+
+
+async def test_the_address_may_end_in_a_slash(site):
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    headers = (await site.client("alice")).headers
+    assert "perdure_wait" in (await site.http.post("/mcp/", json=ping, headers=headers)).text
+    assert (await site.http.post("/mcp/", json=ping)).status_code == 401
+
+
+async def test_a_client_that_lacks_the_path_is_told(site):
+    agent = perdure.Agent("caller", model=FunctionModel(str), augments=[MCP(url=str(site.http.base_url))])
+    with pytest.raises(perdure.ConfigError, match="often /mcp"):
+        async with perdure.connect("memory://", agents=[agent]):
+            pass

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from perdure.agents.foreign.base import ForeignTool
+from perdure.agents.foreign.unwrapped import unwrapped
 from perdure.kernel.core.errors import ConfigError
 
 _ADAPTERS = {
@@ -22,6 +23,8 @@ _COLLECTIONS = {
 
 def foreign_tool(candidate: Any) -> ForeignTool | None:
     """The adapter for another framework's tool, or None if this is no such thing."""
+    if advice := unwrapped(candidate):
+        raise ConfigError(f"What was given as a tool is {advice}")
     for kind in type(candidate).__mro__:
         place = (kind.__module__, kind.__name__)
         if place in _ADAPTERS:

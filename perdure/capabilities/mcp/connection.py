@@ -116,9 +116,10 @@ class Connection:
         if failure := failures.oauth_failure(self.label, error, why):
             return failure
         self.is_unauthorized = failures.is_unauthorized(error, statuses)
-        return NotExecuted(
-            f"{self.label} {what} ({why}). Check that it runs, and its address and credentials."
-        )
+        advice = "Check that it runs, and its address and credentials."
+        if {404, 405} & set(statuses):
+            advice += " The address needs its path, which is often /mcp."
+        return NotExecuted(f"{self.label} {what} ({why}). {advice}")
 
     @property
     def _needs_fresh_start(self) -> bool:

@@ -136,7 +136,10 @@ def checked_server(command: Any, env: Any, cwd: Any, url: Any, headers: Any, sse
     if (url and (env or cwd)) or (command and (headers or sse)):
         raise ConfigError("MCP takes env= and cwd= with command=, and headers= and sse= with url=.")
     if command and not isinstance(command, list | tuple):
-        raise ConfigError('MCP takes command= as a list, such as ["program", "argument"], or else url=.')
+        raise ConfigError(
+            'MCP takes command= as a list, such as ["program", "argument"], or else url=. '
+            "For a JSON file of servers, use MCP.from_file."
+        )
     if url and not (isinstance(url, str) and re.match(r"https?://[^/\s]", url)):
         raise ConfigError("The url= of an MCP server must begin with http:// or https://.")
     for name, value in {**(env or {}), **(headers or {})}.items():

@@ -111,8 +111,15 @@ async def requests_from(store: Store, tenant: str, records: Sequence[RequestReco
 
 async def fetch(store: Store, tenant: str, request_id: str, kind: RequestKind | None) -> RequestRecord:
     """The request, open or settled. Raises `RequestNotFound`, or `InvalidInput` if it is of another kind."""
+    if isinstance(request_id, Request):
+        raise InvalidInput("This takes a request's id, and not the request. Give request.id.")
     checked_name(request_id, "The request's id")
     record = await store.requests.get(tenant, request_id)
+    if record is None and request_id.startswith("run_"):
+        raise RequestNotFound(
+            f"{request_id} looks like a run's id. Give that of one of its requests, "
+            f"which `{command('requests', tenant=tenant)}` lists."
+        )
     if record is None:
         raise RequestNotFound(
             f"Tenant {tenant} has no request {request_id} in this database. "

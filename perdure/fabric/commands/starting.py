@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from perdure.agents.agent import Agent
+from perdure.agents.foreign.unwrapped import unwrapped
 from perdure.agents.signature import checked_identifier
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands import control, ownership, steering
@@ -188,6 +189,8 @@ def checked_start(
 
 def agent_name(agent: AgentRef) -> str:
     if not isinstance(agent, str) and not hasattr(agent, "profile"):
+        if advice := unwrapped(agent):
+            raise InvalidInput(f"Perdure was given {advice}")
         raise InvalidInput(f"{agent!r} is no agent. Give an Agent, a workflow, or the name of one.")
     return checked_identifier(agent if isinstance(agent, str) else agent.name, "An agent")
 

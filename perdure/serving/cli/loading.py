@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
+from perdure.agents.foreign.unwrapped import unwrapped
 from perdure.agents.registry import registered
 from perdure.infrastructure.serving_factory import App, ConfigFile, load, nearest
 from perdure.kernel.agent.protocol import AgentProtocol
@@ -132,6 +133,9 @@ def load_agents(name: str) -> list[AgentProtocol[Any]]:
         if app and app.agents:
             return list(app.agents)
         if not found:
+            for variable, value in vars(module).items():
+                if advice := unwrapped(value):
+                    raise ConfigError(f"{source}:{variable} is {advice}")
             raise ConfigError(f"{source} has no agent. Define one at its top level: agent = Agent(...).")
         return list(found.values())
     if attribute in found:
@@ -139,6 +143,8 @@ def load_agents(name: str) -> list[AgentProtocol[Any]]:
     if not hasattr(module, attribute):
         raise ConfigError(f"{source} has no {attribute}. Its agents are: {', '.join(found) or 'none'}.")
     value = getattr(module, attribute)
+    if advice := unwrapped(value):
+        raise ConfigError(f"{name} is {advice}")
     agents = list(value) if isinstance(value, list | tuple) else [value]
     if not agents or not all(map(_is_agent, agents)):
         raise ConfigError(f"{name} is a {type(value).__name__}. Name an agent, a list of agents or an App.")

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from perdure.serving.mcp.exchange import Awaited
 
 
-def mcp_route(origins: Sequence[str]) -> Route:
-    return Route("/mcp", _Endpoint(origins), methods=["POST"], name="mcp")
+def mcp_routes(origins: Sequence[str]) -> list[Route]:
+    """Other addresses end in a slash, so people write one. A client would only say "Not Found"."""
+    endpoint = _Endpoint(origins)
+    return [Route(path, endpoint, methods=["POST"], name="mcp") for path in ("/mcp", "/mcp/")]
 
 
 class _Endpoint:

@@ -117,3 +117,12 @@ def test_a_wrong_file_is_refused_without_its_secrets(tmp_path, servers, problem)
     with pytest.raises(ConfigError, match=problem) as caught:
         MCP.from_file(path)
     assert SECRET not in str(caught.value)
+
+
+def test_mistakes_with_a_file_get_advice(tmp_path):
+    file = tmp_path / "servers.json"
+    file.write_text('{"mcpServers": {"notes": {"command": "notes"}}}')
+    with pytest.raises(perdure.ConfigError, match=r"use MCP\.from_file"):
+        MCP(str(file))
+    with pytest.raises(perdure.ConfigError, match=r"Put a \* before"):
+        perdure.Agent("reader", model="openai:any", augments=[MCP.from_file(file)])
