@@ -8,6 +8,7 @@ something else. Approvals add up: each addressee that any rule names must agree.
 import asyncio
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from perdure.agents.policies import BlockTools
@@ -45,6 +46,9 @@ async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruli
         raise NotAllowed(hidden)
     try:
         own = await tool.approval(action.arguments)
+        # Another framework's tool is given data, and a policy is to see what its function will.
+        if policies and (typed := getattr(tool, "typed", None)):
+            action = replace(action, arguments=typed(action.arguments))
     except Exception as error:
         raise NotAllowed(f"The approval rule of {action.tool} raised {error!r}, which denies.") from error
     approvals = [own] if own else []

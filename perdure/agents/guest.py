@@ -96,13 +96,15 @@ class GuestContext(Protocol):
         *,
         call_id: str = "",
         validate: Callable[[Arguments], Arguments] | None = None,
+        typed: Callable[[Arguments], Arguments] = dict,
         needs_approval: bool = False,
     ) -> CallResult:
         """Call a tool, under all of the runtime's rules. Raises `CallFailed`.
 
         `arguments` are data, and are stored. `validate` turns the stored ones, which a person may have
         edited, into those that policies and `run` get. Both functions are called on the worker's own loop,
-        and never by a replay. `needs_approval` says that the framework itself wants one.
+        and never by a replay. `needs_approval` says that the framework itself wants one. If `run` takes data
+        and converts it itself, `typed` does the same for policies, approval rules and `reconcile`.
         """
 
     async def delegate(self, name: str, input: Any, *, call_id: str = "") -> CallResult:

@@ -115,6 +115,8 @@ class GuestTool:
     reconciler: Callable[..., Any] | None
     run: RunTool | None = None
     validator: Callable[[Arguments], Arguments] | None = None
+    typed: Callable[[Arguments], Arguments] = dict
+    """Gives the arguments for a rule, if `run` is given data and converts that itself."""
     needs_approval: bool = False
     extra: dict[str, Any] = field(default_factory=dict)
     """What the last attempt wants recorded beside its outcome."""
@@ -123,7 +125,7 @@ class GuestTool:
         return self.validator(arguments) if self.validator else arguments
 
     async def approval(self, arguments: Arguments) -> Approval | None:
-        ours = await approval_by(self.approval_rule, arguments)
+        ours = await approval_by(self.approval_rule, self.typed(arguments))
         return ours or (Approval() if self.needs_approval else None)
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
@@ -135,7 +137,9 @@ class GuestTool:
     async def reconcile(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
         if self.reconciler is None:
             raise OutcomeUnknown
-        return await call_function(self.reconciler, not is_async(self.reconciler), (ctx,), arguments)
+        return await call_function(
+            self.reconciler, not is_async(self.reconciler), (ctx,), self.typed(arguments)
+        )
 
 
 class SubAgent(AgentTool):

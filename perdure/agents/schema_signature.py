@@ -77,6 +77,13 @@ class SchemaSignature:
     def restore(self, fixed: Mapping[str, Any]) -> dict[str, Any]:
         return as_json(visible(dict(fixed)))
 
+    def typed(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Valid arguments as the function gets them, so that a rule can compare one with an enum, say."""
+        if not self._parse:
+            return arguments
+        values = self._parse(deepcopy(self.restore(arguments)))
+        return {name: values.get(name, each) for name, each in arguments.items()}
+
     def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Raises `InvalidInput`, or gives the arguments that validation adds or changes."""
         for name in arguments:

@@ -153,8 +153,12 @@ class FunctionTool(Generic[P, R]):
     def restore(self, fixed: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.restore(fixed)
 
+    def typed(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments for a rule. Another framework's tool is given data, and converts that itself."""
+        return self.signature.typed(arguments) if isinstance(self.signature, SchemaSignature) else arguments
+
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        ours = await approval_by(self._approval, arguments)
+        ours = await approval_by(self._approval, self.typed(arguments))
         if not ours and isinstance(self.fn, ForeignTool) and await self.fn.needs_approval(arguments):
             return Approval()  # rules only add up
         return ours
@@ -168,7 +172,9 @@ class FunctionTool(Generic[P, R]):
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         if self._reconcile is None:
             raise OutcomeUnknown
-        return await call_function(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
+        return await call_function(
+            self._reconcile, not is_async(self._reconcile), (ctx,), self.typed(arguments)
+        )
 
 
 async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Approval | None:

@@ -26,9 +26,14 @@ async def call_tool(
     """The arguments are recorded with their defaults, so that an approver and every attempt get the same."""
     with suppress(InvalidInput):  # the call fails for that, and is recorded
         arguments = tool.signature.validate(arguments)
-    validate = tool.signature.validate
     return await ctx.call(
-        tool.name, arguments, run, call_id=call_id, validate=validate, needs_approval=needs_approval
+        tool.name,
+        arguments,
+        run,
+        call_id=call_id,
+        validate=tool.signature.validate,
+        typed=tool.signature.typed,
+        needs_approval=needs_approval,
     )
 
 

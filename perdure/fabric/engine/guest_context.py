@@ -148,6 +148,7 @@ class RunGuestContext:
         *,
         call_id: str = "",
         validate: Callable[[Arguments], Arguments] | None = None,
+        typed: Callable[[Arguments], Arguments] = dict,
         needs_approval: bool = False,
     ) -> CallResult:
         async def watched(arguments: Arguments, extra: dict[str, Any]) -> Any:
@@ -157,6 +158,7 @@ class RunGuestContext:
         tool = self._guest.tool_rules.tool(self._offered.get(name) or ToolSpec(name, "", {}))
         tool.run = watched
         tool.validator = validate
+        tool.typed = typed
         tool.needs_approval = needs_approval
         return await self._call(tool, dict(arguments), call_id)
 
