@@ -177,10 +177,6 @@ class Guest(Agent[Output]):
         if check := getattr(self.adapter, "check_context", None):
             check()
 
-    def admit(self, input: Any) -> Any:
-        self.check_context()  # nothing else of a guest's is called by whoever starts its run
-        return super().admit(input)
-
     @staticmethod
     def tool_context() -> ToolContext[Any]:
         """Inside one of its tools: what a tool of ours gets as `ctx`, such as `idempotency_key`."""
@@ -196,6 +192,7 @@ class Guest(Agent[Output]):
             return object.__getattribute__(self, name)
 
     def admit(self, input: Any) -> Any:
+        self.check_context()  # nothing else of a guest's is called by whoever starts its run
         if not self.input.is_typed and _is_conversation(input):
             raise InvalidInput(
                 f"Agent {self.name} got a list of messages, which its model would read as JSON. "
