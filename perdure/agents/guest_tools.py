@@ -43,7 +43,8 @@ class GuestRules:
         if not isinstance(approval, Iterable):
             raise ConfigError(f"{what} has approval={approval!r}. Give the names of tools.")
         if not isinstance(approval, Mapping):
-            approval = dict.fromkeys([approval] if isinstance(approval, str) else approval, True)
+            names = [approval] if isinstance(approval, str) else approval
+            approval = {self._checked(name): True for name in names}
         self.approval: Mapping[str, ApprovalRule] = dict(approval)
         self._reconcile = dict(reconcile)
         self._rules = {
@@ -52,10 +53,18 @@ class GuestRules:
         }
         self._check_values()
 
+    def _checked(self, name: object) -> str:
+        if not isinstance(name, str):
+            shown = getattr(name, "name", None) or getattr(name, "__name__", name)
+            raise ConfigError(
+                f"{self._what} has a rule for a {type(name).__name__}. "
+                f"Give the tool's name as a string: {str(shown)!r}."
+            )
+        return name
+
     def _check_values(self) -> None:
         for name in self._names:
-            if not isinstance(name, str):
-                raise ConfigError(f"{self._what} has a rule for {name!r}. Give the tool's name as a string.")
+            self._checked(name)
         for name, rule in self.approval.items():
             if not (isinstance(rule, bool | Approval) or callable(rule)):
                 raise ConfigError(
@@ -83,7 +92,8 @@ class GuestRules:
                 continue
             meant = near_miss(name, [each for each in tools if each not in self._names])
             if meant or complete:
-                advice = f"Did you mean {meant}?" if meant else "Add its tools before you call durable()."
+                advice = f"It has: {', '.join(sorted(tools)) or 'none'}. Add tools before you call durable()."
+                advice = f"Did you mean {meant}?" if meant else advice
                 raise ConfigError(f"{self._what} has a rule for the tool {name}, which it lacks. {advice}")
 
     def tool(self, spec: ToolSpec) -> "GuestTool":
@@ -105,6 +115,8 @@ class GuestTool:
     reconciler: Callable[..., Any] | None
     run: RunTool | None = None
     validator: Callable[[Arguments], Arguments] | None = None
+    typed: Callable[[Arguments], Arguments] = dict
+    """Gives the arguments for a rule, if `run` is given data and converts that itself."""
     needs_approval: bool = False
     extra: dict[str, Any] = field(default_factory=dict)
     """What the last attempt wants recorded beside its outcome."""
@@ -113,7 +125,7 @@ class GuestTool:
         return self.validator(arguments) if self.validator else arguments
 
     async def approval(self, arguments: Arguments) -> Approval | None:
-        ours = await approval_by(self.approval_rule, arguments)
+        ours = await approval_by(self.approval_rule, self.typed(arguments))
         return ours or (Approval() if self.needs_approval else None)
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
@@ -125,7 +137,9 @@ class GuestTool:
     async def reconcile(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
         if self.reconciler is None:
             raise OutcomeUnknown
-        return await call_function(self.reconciler, not is_async(self.reconciler), (ctx,), arguments)
+        return await call_function(
+            self.reconciler, not is_async(self.reconciler), (ctx,), self.typed(arguments)
+        )
 
 
 class SubAgent(AgentTool):

@@ -160,8 +160,12 @@ class FunctionTool(Generic[P, R]):
             return "sometimes"
         return "always" if self._approval else "never"
 
+    def typed(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments for a rule. Another framework's tool is given data, and converts that itself."""
+        return self.signature.typed(arguments) if isinstance(self.signature, SchemaSignature) else arguments
+
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        ours = await approval_by(self._approval, arguments)
+        ours = await approval_by(self._approval, self.typed(arguments))
         if not ours and isinstance(self.fn, ForeignTool) and await self.fn.needs_approval(arguments):
             return Approval()  # rules only add up
         return ours
@@ -175,7 +179,9 @@ class FunctionTool(Generic[P, R]):
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         if self._reconcile is None:
             raise OutcomeUnknown
-        return await call_function(self._reconcile, not is_async(self._reconcile), (ctx,), arguments)
+        return await call_function(
+            self._reconcile, not is_async(self._reconcile), (ctx,), self.typed(arguments)
+        )
 
 
 async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Approval | None:
