@@ -108,6 +108,7 @@ def next_worker_cancels():
     return "RunCancelled" in worker.stderr and "shipped" not in notes()
 
 
+@pytest.mark.slow
 async def test_the_call_in_flight_settles_and_the_clean_up_runs_before_the_script_hears(paying, tmp_path):
     process = await paying("thread")
     process.send_signal(signal.SIGINT)

@@ -384,6 +384,7 @@ async def play(kind, folder, seeds, seen):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow
 def test_a_backend_answers_as_the_in_memory_one_does(kind, tmp_path):
     seen = Counter()
 

@@ -74,6 +74,7 @@ print("hello")
         assert json.loads(await answer(rt, shop, code)) == {"result": [[0, 2, 4], "A"], "printed": "hello\n"}
 
 
+@pytest.mark.slow
 async def test_errors_tell_the_model_what_to_mend(connect):
     shop = scripter(double, chains=Chains(seconds=0.5, memory=2**23, calls=5), handoffs=[scripter(name="b")])
     cases = {
@@ -184,6 +185,7 @@ note = f"{random.random()} {datetime.datetime.now()} {list({'a', 'b', 'c', 'd'})
         assert json.loads(await (await rt.get(id)).result()) == paid == [paid[0]] * 3
 
 
+@pytest.mark.slow
 async def test_a_worker_killed_in_the_middle_of_a_loop_pays_nobody_twice(database, tmp_path):
     book = tmp_path / "book"
     worker = await asyncio.create_subprocess_exec(

@@ -84,6 +84,7 @@ async def test_a_plan_is_refused_if_a_file_changed_after_its_diff_was_shown(root
     assert contents(root) == {**BEFORE, name: b"one\ntwo\nmine\n"}
 
 
+@pytest.mark.slow
 async def test_the_command_line_shows_the_diff(root, tmp_path):
     url = f"sqlite:///{tmp_path}/db"
     async with perdure.connect(url, agents=[editor(root, PLAN)]) as rt:
@@ -119,6 +120,7 @@ async def test_a_plan_is_applied_whole_across_a_kill(root, tmp_path, renames):
     assert contents(root) == AFTER
 
 
+@pytest.mark.slow
 async def test_a_killed_plan_is_undone_if_a_file_changes_before_it_is_finished(root, tmp_path):
     await killed_in_the_plan(root, url := f"sqlite:///{tmp_path}/db", 4)
     (root / "a.txt").write_bytes(b"mine")

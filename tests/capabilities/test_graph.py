@@ -66,6 +66,7 @@ def age_url():
         yield server.url
 
 
+@pytest.mark.slow
 class TestAGE(GraphStoreChecks):
     @pytest.fixture
     async def backend(self, age_url):

@@ -145,6 +145,7 @@ async def test_a_servers_progress_reaches_the_stream(everything):
     assert [(each["text"], each["fraction"]) for each in reports] == [("1 of 2", 0.5), ("2 of 2", 1)]
 
 
+@pytest.mark.slow
 async def test_two_file_servers_are_kept_apart_and_a_write_waits_for_approval(tmp_path):
     command, path = [*reference("filesystem"), tmp_path], str(tmp_path / "a.txt")
     reader = MCP(command=command, allow=["read_text_file"], trust_hints=True)

@@ -134,6 +134,7 @@ async def test_with_no_sandbox_it_refuses_to_start_unless_told_to(root, tmp_path
     assert await sh(root, "echo ran", sandbox=False) == "ran\n"
 
 
+@pytest.mark.slow
 def test_the_coding_agent_mends_its_project(bubblewrap, tmp_path):
     command = [sys.executable, Path(__file__).parents[2] / "examples/coding_agent.py"]
     said = subprocess.check_output(

@@ -102,6 +102,7 @@ async def quit(terminal):
     assert await terminal.code() == 0
 
 
+@pytest.mark.slow
 async def test_a_thread_is_picked_up_with_its_last_messages(chat):
     first = chat("echo")
     await first.answer(PROMPT, "one")

@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from perdure.testing import settle
 from tests.support.waiting import kinds, reaches
 
@@ -29,6 +31,7 @@ def written(shell, name, at):
     return names["claim"]
 
 
+@pytest.mark.slow
 async def test_a_deploy_that_would_block_a_run_of_any_tenant_fails_the_check(shell, caplog):
     old, new = written(shell, "old", "a"), written(shell, "new", "b")
     async with shell.connect(old) as rt:

@@ -42,6 +42,7 @@ async def test_init_and_doctor_name_what_a_cloud_needs(shell):
     assert "assistant uses vertex:gemini-2.5-pro" in (await shell("doctor", "--json")).out
 
 
+@pytest.mark.slow
 async def test_the_starter_answers_with_the_key_in_its_env_file_and_is_never_overwritten(shell, server):
     await shell("init", "--model", "openai-compatible:tiny")
     secrets = shell.folder / ".env"
@@ -55,6 +56,7 @@ async def test_the_starter_answers_with_the_key_in_its_env_file_and_is_never_ove
     assert {"memory_store", "tasks_add"} <= offered(server.requests[0])
 
 
+@pytest.mark.slow
 async def test_defaults_roles_and_a_profile_make_a_team(shell, server):
     (shell.folder / "tools.py").write_text('def add(a: int, b: int) -> int:\n    "Add."\n    return a + b\n')
     declare(
@@ -104,6 +106,7 @@ async def test_a_chat_with_no_argument_is_with_the_first_declared_agent(shell, s
     await shell.terminal("chat").says("one on thread")
 
 
+@pytest.mark.slow
 async def test_serve_answers_on_a_declared_channel(shell, server):
     with BotAPI() as api:
         channel = f'token = "${{BOT_TOKEN}}"\nusers = {{ 1 = "owner" }}\nbase_url = "{api.url}"'
@@ -144,6 +147,7 @@ async def test_a_declared_mcp_server_gets_its_secret_and_its_approval_names_the_
     assert "size 7" in server.last["messages"][-1]["content"]
 
 
+@pytest.mark.slow
 async def test_keys_reach_neither_the_sandbox_nor_the_database(shell, server):
     if not shutil.which("bwrap"):
         missing("bubblewrap is not installed")
@@ -190,7 +194,7 @@ def test_every_plain_option_of_a_capability_can_be_declared(name):
     table = getattr(schema, {"MCP": "Server", "Tasks": "Table"}.get(name, name))
     options = set(inspect.signature(getattr(capabilities, name)).parameters)
     assert set(table.model_fields) - {"file"} == options - {"store", "vectors", "args", "kwargs"}
-    assert name == "MCP" or name.lower() in schema.Augments.model_fields
+    assert name in ("MCP", "A2A") or name.lower() in schema.Augments.model_fields
 
 
 def test_the_manual_s_example_makes_its_agents(shell, monkeypatch):
@@ -199,4 +203,5 @@ def test_the_manual_s_example_makes_its_agents(shell, monkeypatch):
     monkeypatch.setenv("TRACKER_TOKEN", "token")
     assistant, researcher = Team(ConfigFile(), list).around("assistant")
     assert "researcher" in assistant.tools and "search_knowledge" in researcher.tools
+    assert "ask_billing" in assistant.tools
     assert researcher.profile.budget.cost == 1

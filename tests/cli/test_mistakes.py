@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 
 
+@pytest.mark.slow
 async def test_the_module_is_the_same_command(shell):
     done = await shell("--version", command=[sys.executable, "-m", "perdure"])
     assert done.out == f"perdure {version('perdure')}\n"

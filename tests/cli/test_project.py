@@ -122,6 +122,7 @@ augments.files = { root = "ROOT" }
 TOOLS = "def look() -> str:\n    return ''\n"
 
 
+@pytest.mark.slow
 async def test_commands_in_a_subfolder_use_the_projects_database(shell, lay_out, tmp_path):
     Path(".env").write_text("PERDURE_URL=sqlite:///real.db")
     await shell("run", "shop.py:echo", "hi", "--id", "first")

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from perdure import Context, tool, workflow
 
 paid = []
@@ -18,6 +20,7 @@ async def payment(ctx: Context) -> int:
     return await ctx.call(pay)
 
 
+@pytest.mark.slow
 async def test_a_run_is_rewound_to_a_number_that_show_prints(shell):
     async with shell.connect(payment) as rt:
         await (await rt.start(payment, id="first")).result()

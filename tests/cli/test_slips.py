@@ -1,11 +1,14 @@
 """The slips of a person who approves, erases or changes keys are pointed out."""
 
+import pytest
+
 import perdure
 from perdure import Agent, Allow, Approval, Caller, tool
 from perdure.testing import ScriptedModel, call
 from tests.support.waiting import logged
 
 
+@pytest.mark.slow
 async def test_two_people_approve_by_their_roles(shell, tmp_path):
     url = shell.env["PERDURE_URL"] = f"sqlite:///{tmp_path}/desk.db"
 

@@ -42,6 +42,7 @@ async def test_the_printed_sql_is_all_that_an_operator_must_run(shell, url):
         assert (await (await rt.start(shop.echo, "hi")).wait()).status == "completed"
 
 
+@pytest.mark.slow
 async def test_forget_erases_one_person_of_one_tenant(shell, rt):
     for tenant, caller in [("default", "ann"), ("default", "bob"), ("acme", "ann")]:
         await rt.tenant(tenant).run(shop.echo, "hi", thread=caller, caller=perdure.Caller(caller))

@@ -53,6 +53,7 @@ async def test_an_answered_child_goes_on_though_its_sibling_still_waits(shell):
     assert [row[header.index("CHILD OF") :].split()[0] for row in rows[:2]] == ["r", "r"]
 
 
+@pytest.mark.slow
 async def test_signals_carry_json_or_text_and_an_id_counts_once(shell):
     process = shell.start("run", "team.py:listener", "--id", "r")
     await process.says("waits for the signal news")

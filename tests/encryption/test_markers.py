@@ -2,6 +2,8 @@
 
 import secrets
 
+import pytest
+
 import perdure
 from perdure.infrastructure.in_memory import InMemoryBackend
 from tests.encryption.conftest import ALICE, MARKER, NEW, OLD, only
@@ -20,6 +22,7 @@ async def test_a_database_that_began_sealed_shows_no_content(site):
     assert markers.holding(dict(enumerate(heard)), MARKER) == []
 
 
+@pytest.mark.slow
 async def test_rekey_seals_what_was_stored_in_the_clear_and_then_changes_the_key(site):
     site.settings["artifacts"] = site.folder / "artifacts"
     marker = "zq" + secrets.token_hex(8) + "x"  # Redis is shared with other tests

@@ -90,6 +90,7 @@ async def children_are(rt, status):
 
 
 @pytest.mark.parametrize(("children", "size"), [(450, 1), (160, 60_000)])
+@pytest.mark.slow
 async def test_children_start_in_batches_by_count_and_by_bytes(backend, children, size):
     @workflow
     async def fan(ctx: Context) -> int:

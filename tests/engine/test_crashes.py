@@ -73,6 +73,7 @@ async def test_a_once_tool_never_runs_twice_and_an_interrupted_one_blocks_its_ru
     assert payments(fleet) == dict.fromkeys(POINTS, 1)
 
 
+@pytest.mark.slow
 async def test_reconcile_settles_every_crash_without_a_person(fleet, client):
     runs, _ = await crash_everywhere(fleet, client, "reconciled")
     assert [await run.result() for run in runs.values()] == ["Result: paid"] * len(POINTS)
@@ -92,6 +93,7 @@ async def test_an_approval_outlives_its_worker_and_can_be_granted_while_none_is_
     assert len(fleet.passed("model1", "a")) == len(fleet.passed("paid", "a")) == 1
 
 
+@pytest.mark.slow
 async def test_a_paused_worker_is_fenced_and_its_late_result_settles_the_doubt(fleet, client):
     fleet.trap("paid", "a")
     paused = await fleet.add(lease=LEASE)

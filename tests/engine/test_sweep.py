@@ -170,7 +170,12 @@ async def trial(kind, target, hints, act):
         return (shop, await run.state(), await client.runs()) if interposer.struck else None
 
 
-@pytest.mark.parametrize("hints", [True, False], ids=["hints", "no hints"])
+with_and_without_hints = pytest.mark.parametrize(
+    "hints", [pytest.param(True, id="hints"), pytest.param(False, id="no hints", marks=pytest.mark.slow)]
+)
+
+
+@with_and_without_hints
 @pytest.mark.parametrize("kind", KINDS)
 async def test_nothing_begins_once_a_cancel_has_returned(kind, hints):
     seen = {}
@@ -205,7 +210,7 @@ async def test_nothing_begins_once_a_cancel_has_returned(kind, hints):
     assert stopped or kind == "read"
 
 
-@pytest.mark.parametrize("hints", [True, False], ids=["hints", "no hints"])
+@with_and_without_hints
 @pytest.mark.parametrize("kind", KINDS)
 async def test_nothing_is_lost_or_done_twice_when_the_lease_is_lost(kind, hints):
     async def take_over(shop, backend, client, call_name):

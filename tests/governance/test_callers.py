@@ -152,7 +152,7 @@ AS_BOB = {
 
 
 async def test_a_runtime_for_one_caller_reaches_nothing_of_anothers(rt):
-    assert public(Runtime) - {"serve"} == set(AS_BOB)
+    assert public(Runtime) - {"serve", "aclose"} == set(AS_BOB)
     alice, bob = (rt.via("http", caller=each) for each in (ALICE, BOB))
     await alice.run(echo, "secret", id="done", thread="t")
     await alice.schedule("daily", echo, "secret", cron=DAILY)

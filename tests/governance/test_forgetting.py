@@ -86,6 +86,7 @@ def traces(places):
 @pytest.mark.parametrize(
     ("durable_kind", "artifacts"), [("sqlite", "artifacts"), ("redis", None)], indirect=["durable_kind"]
 )
+@pytest.mark.slow
 async def test_a_forgotten_persons_marker_is_in_no_dump_file_or_redis_key(database, tmp_path, artifacts):
     settings = {**markers.SETTINGS, "artifacts": artifacts and tmp_path / artifacts}
     async with perdure.connect(**database, agents=agents(), settings=settings) as rt:

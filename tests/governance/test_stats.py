@@ -76,6 +76,7 @@ async def test_a_wrong_since_is_refused(since):
             await rt.stats(since=since)
 
 
+@pytest.mark.slow
 async def test_the_command_prints_a_table_or_json(tmp_path):
     url = f"sqlite:///{tmp_path}/runs.db"
     async with perdure.connect(url, agents=[clerk]) as rt:

@@ -76,6 +76,7 @@ NOT_A_TENANTS = {
     "retire_policy": "It is refused to a tenant.",
     "tenant": "It chooses the tenant.",
     "serve": "It waits for a signal to the process.",
+    "aclose": "It closes the process's connections.",
 }
 
 RUN = {

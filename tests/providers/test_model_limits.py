@@ -204,6 +204,7 @@ def test_a_named_model_is_known_by_the_name_that_it_was_given(monkeypatch):
 
 
 @pytest.mark.parametrize("has_limit", [False, True])
+@pytest.mark.slow
 async def test_a_batch_on_two_workers_gets_through_a_rate_limit(tmp_path, has_limit):
     """A small `benchmarks.rate_limit`. Its limit is half the provider's, to leave room for a busy machine."""
     database = f"sqlite:///{tmp_path}/runs.db"

@@ -81,6 +81,7 @@ async def test_a_stream_goes_on_at_another_gateway_when_its_own_is_killed(databa
     assert [kinds.count(each) for each in ("run.started", "run.recovered", "run.completed")] == [1, 1, 1]
 
 
+@pytest.mark.slow
 async def test_the_link_that_signs_in_is_shown_only_on_a_terminal():
     async with gateway({"url": "memory://"}) as (process, _):
         assert b"No token is issued. Set PERDURE_TOKEN" in await process.stderr.readline()

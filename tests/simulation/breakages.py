@@ -195,7 +195,7 @@ BREAKAGES = {
     ),
     "tokens-charged-twice": Breakage(
         "nothing_charged_twice",
-        MeteredCalls._charge,
+        MeteredCalls.charge,
         "if unpriced else usage)",
         "if unpriced else usage + usage)",
         seed=3,

@@ -33,7 +33,7 @@ class ConfigFile:
     Given no `environment`, it is the command line's, and first exports `.env`.
     """
 
-    SECTIONS = ("agents", "defaults", "roles", "mcp", "channels")
+    SECTIONS = ("agents", "defaults", "roles", "mcp", "a2a", "channels")
     """The keys that are declarations rather than settings."""
 
     def __init__(self, environment: env_file.Environment | None = None) -> None:

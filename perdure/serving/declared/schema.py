@@ -161,10 +161,22 @@ class Server(Table):
     timeout: float | None = None
 
 
+class A2A(Table):
+    url: str
+    name: str | None = None
+    description: str | None = None
+    headers: dict[str, str] | None = None
+    approval: bool | None = None
+    trust: Trust | None = None
+    timeout: float | None = None
+    retries: int | None = None
+
+
 class Role(Table):
     instructions: str = ""
     tools: list[str] = []
     mcp: list[str] = []
+    a2a: list[str] = []
     augments: Augments = Augments()
 
 
@@ -187,6 +199,7 @@ class Declarations(Table):
     defaults: Agent = Agent()
     roles: dict[str, Role] = {}
     mcp: dict[str, Server] = {}
+    a2a: dict[str, A2A] = {}
     agents: dict[str, Agent] = {}
 
 

@@ -83,6 +83,7 @@ class Team:
                 if given is not None
             ),
             *map(self._server, self._names(parts, "mcp", declared.mcp, "MCP servers")),
+            *map(self._remote_agent, self._names(parts, "a2a", declared.a2a, "A2A agents")),
         ]
         with errors_located(self._file, ("agents", name)):
             return Agent(name, **options)
@@ -145,6 +146,10 @@ class Team:
                 else:
                     self._servers[name] = capabilities.MCP(**options)
         return self._servers[name]
+
+    def _remote_agent(self, name: str) -> Augment:
+        with errors_located(self._file, ("a2a", name)):
+            return capabilities.A2A(**{"name": f"ask_{name}", **self._declared.a2a[name].given()})
 
 
 def _last(parts: Parts, *keys: str) -> KeyPath:
