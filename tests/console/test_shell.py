@@ -70,7 +70,7 @@ async def test_the_token_leaves_the_address_and_a_wrong_one_is_refused(page):
 async def test_the_operator_chooses_a_tenant_and_nobody_else_can(page):
     async with perdure.connect("memory://", agents=[support]) as rt, served(rt) as site:
         run = await rt.tenant("café").start(support, "Refund me")
-        await sign_in(page, site)
+        await sign_in(page, site, all_tenants=True)
         await visit(page, "Inbox")
         await expect(page.get_by_text("Nothing needs you")).to_be_visible()
         await page.get_by_label("Tenant").select_option("café")
@@ -79,8 +79,8 @@ async def test_the_operator_chooses_a_tenant_and_nobody_else_can(page):
         await button(page, "Approve").click()
         assert await run.result() == "Result: refunded 1999"
 
-        await sign_in(page, site, tenant="shop")
-        await expect(page.locator(".account")).to_contain_text("shop")
+        await sign_in(page, site)
+        await expect(page.locator(".account")).to_contain_text("default")
         await expect(page.get_by_label("Tenant")).to_have_count(0)
         await page.close()
 

@@ -18,9 +18,10 @@ class Site:
     def __init__(self, url, http, gateway=None):
         self.url, self.http, self.gateway = url, http, gateway
 
-    async def client(self, caller="owner", trust=None, tenant="default", roles=()):
+    async def client(self, caller="owner", trust=None, tenant="default", roles=(), all_tenants=False):
         trust = trust or ("owner" if caller == "owner" else "user")
-        token, _ = await self.gateway.tokens.issue(Identity(tenant, Caller(caller, trust, roles)))
+        identity = Identity(tenant, Caller(caller, trust, roles), all_tenants=all_tenants)
+        token, _ = await self.gateway.tokens.issue(identity)
         return Client(self, token)
 
 

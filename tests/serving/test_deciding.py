@@ -6,11 +6,12 @@ import pytest
 from pydantic import BaseModel
 
 import perdure
-from perdure import Agent, Context, InvalidInput, tool, workflow
+from perdure import Agent, Caller, Context, InvalidInput, OutcomeUnknown, tool, workflow
+from perdure.serving import Gateway, Identity
 from perdure.testing import ScriptedModel, call
 from tests.serving import bank
-from tests.serving.served import served
-from tests.support.waiting import eventually
+from tests.serving.served import Client, served
+from tests.support.waiting import eventually, logged
 
 
 class Line(BaseModel):
@@ -106,7 +107,7 @@ async def test_true_is_no_number_in_an_answer(kind, wrong, right):
         assert await run.result() is True
 
 
-async def test_only_the_default_tenants_owner_may_choose_a_tenant():
+async def test_only_who_was_given_all_tenants_may_choose_one():
     async with perdure.connect("memory://", agents=[bank.chat]) as rt, served(rt) as site:
         await rt.tenant("café").run(bank.chat, "Hello", id="theirs")
 
@@ -115,11 +116,29 @@ async def test_only_the_default_tenants_owner_may_choose_a_tenant():
             client.headers["perdure-tenant"] = chosen
             return client
 
-        operator = await choosing("caf%C3%A9")
+        operator = await choosing("caf%C3%A9", all_tenants=True)
         assert (await operator.call("me.get"))["tenant"] == "café"
         assert (await operator.call("runs.get", id="theirs"))["output"] == "One."
-        for other in [await choosing("caf%C3%A9", "alice"), await choosing("caf%C3%A9", tenant="shop")]:
+        for who in [{}, {"caller": "alice"}, {"tenant": "shop"}]:
+            other = await choosing("caf%C3%A9", **who)
             assert (await other.send("runs.get", id="theirs")).status_code == 403
         assert (await (await choosing("default", tenant="shop")).send("me.get")).status_code == 403
         assert (await (await choosing("shop", tenant="shop")).call("me.get"))["tenant"] == "shop"
-        assert (await (await choosing("%00")).send("me.get")).status_code == 422
+        assert (await (await choosing("%00", all_tenants=True)).send("me.get")).status_code == 422
+
+
+async def test_the_owners_token_and_an_applications_login_keep_to_their_tenant():
+    def signed_in(connection):
+        return None if "authorization" in connection.headers else Identity("default", Caller("ann", "owner"))
+
+    async with (
+        perdure.connect("memory://") as rt,
+        served(Gateway(rt, owner_token="secret"), authenticate=signed_in) as site,
+    ):
+        for client in (Client(site, "secret"), Client(site, None)):
+            assert (await client.call("me.get"))["trust"] == "owner"
+            client.headers["perdure-tenant"] = "shop"
+            assert (await client.send("runs.list")).status_code == 403
+    for tenant, trust in [("shop", "owner"), ("default", "user")]:
+        with pytest.raises(InvalidInput, match="all tenants"):
+            Identity(tenant, Caller("ann", trust), all_tenants=True)

@@ -93,7 +93,7 @@ async def test_the_link_that_signs_in_is_shown_only_on_a_terminal():
         while not (link := re.search(r"(http\S+)/#token=(\S+)\s", shown)):
             shown += (await asyncio.to_thread(os.read, screen, 1000)).decode()
         async with visiting(link[1]) as site:
-            assert (await Client(site, link[2]).call("me.get"))["trust"] == "owner"
+            assert (await Client(site, link[2]).call("me.get"))["all_tenants"]
     finally:
         process.kill()
         await process.wait()
@@ -105,7 +105,8 @@ async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
     database, go_on = {"url": f"sqlite:///{tmp_path}/agents.db", "token": "the-owners"}, tmp_path / "go on"
     async with gateway(database, "--signal", "more") as (process, site):
         owner = Client(site, database["token"])
-        assert (await owner.call("me.get"))["trust"] == "owner"
+        me = await owner.call("me.get")
+        assert (me["trust"], me["all_tenants"]) == ("owner", False)
         assert [(await site.http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 200]
 
         alice = Client(
@@ -116,6 +117,7 @@ async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
             "caller": "alice",
             "trust": "user",
             "roles": ["clerk"],
+            "all_tenants": False,
         }
         await alice.call("runs.start", agent="asker", input="Hi", id="r")
         sent = [await alice.send("runs.signal", id="r", name=name) for name in ("more", "paid")]
@@ -127,6 +129,8 @@ async def test_tokens_come_and_go_and_sigterm_drains(tmp_path):
         assert not any(secret in each.read_bytes() for each in tmp_path.glob("agents.db*") if each.is_file())
         await output(database, "token", "revoke", id)
         assert (await alice.send("me.get")).status_code == 401
+        token = await output(database, "token", "issue", "ops", "--trust", "owner", "--all-tenants")
+        assert (await Client(site, token).call("me.get"))["all_tenants"]
 
         await owner.call("runs.start", agent="talker", input=str(go_on), id="r")
         signalled = False

@@ -98,7 +98,8 @@ async def _by_token(store: Store, tenant: str, origin: Origin, caller: Caller) -
     async for slip in records.all():
         token = store.codec.decode(slip.data)
         if (
-            (token["tenant"], token["caller"]) == (tenant, caller.id)
+            token["caller"] == caller.id
+            and (token["tenant"] == tenant or token.get("all_tenants"))
             and is_live(token, now)
             and Trust(token["trust"]).reaches(caller.trust)
             and set(token["roles"]) >= set(caller.roles)

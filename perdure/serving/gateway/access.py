@@ -28,14 +28,6 @@ class Allowlist(NamedTuple):
     signals: Collection[str]
 
 
-def is_operator(identity: Identity) -> bool:
-    """Whether this is the default tenant's owner, who runs the service.
-
-    Only they reach the other tenants, and see workers, which serve every tenant and whose ids name hosts.
-    """
-    return identity.caller.trust is Trust.OWNER and identity.tenant == DEFAULT_TENANT
-
-
 class CallerScope:
     """One caller's view of a tenant's runtime, with the checks of what they may do."""
 
@@ -47,7 +39,11 @@ class CallerScope:
         self.caller = identity.caller
         self.is_owner = self.caller.trust is Trust.OWNER
         self.prefix = prefix_of(self.caller)
-        self.is_operator = is_operator(identity)
+        self.is_operator = self.is_owner and self.tenant == DEFAULT_TENANT
+        """Whether this is the default tenant's owner, who runs the service.
+
+        Only they see the other tenants, and workers, which serve every tenant and whose ids name hosts.
+        """
         self._allowlist = allowlist
         self.aliases = aliases
 

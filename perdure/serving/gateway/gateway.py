@@ -19,6 +19,7 @@ class Gateway:
 
     Args:
         owner_token: A token for the default tenant's owner, which is not stored.
+        owner_all_tenants: Whether `owner_token` may also act as the owner of any other tenant.
         agents: Those that callers may start, as far as their trust reaches. By default, the ones that were
             given to `connect`, without those that they call. The default tenant's owner may start any.
         signals: The names of those that users may send to their own runs. By default none, as a workflow
@@ -30,6 +31,7 @@ class Gateway:
         rt: Runtime,
         *,
         owner_token: str | None = None,
+        owner_all_tenants: bool = False,
         agents: Iterable[AgentRef] | None = None,
         signals: Iterable[str] = (),
     ) -> None:
@@ -38,7 +40,7 @@ class Gateway:
                 raise ConfigError(f"Gateway({option}=) is one string. Give a list, such as [{given!r}].")
         self._rt = rt
         self._aliases = Aliases(rt)
-        self._verifier = Verifier(rt, owner_token)
+        self._verifier = Verifier(rt, owner_token, owner_all_tenants)
         offered = RuntimeInternals(rt).named_agents if agents is None else set(map(agent_name, agents))
         self._allowlist = Allowlist(offered, set(signals))
         self._streams = Streams(self._verifier)

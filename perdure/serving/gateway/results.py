@@ -299,3 +299,4 @@ class Me(Result):
     caller: str
     trust: Trust
     roles: list[str]
+    all_tenants: bool = Field(description="Whether you may name another tenant in `Perdure-Tenant`.")

@@ -177,4 +177,5 @@ async def me_get(scope: CallerScope, _: params.Params) -> Json:
         "caller": caller.id,
         "trust": caller.trust.value,
         "roles": [*caller.roles],
+        "all_tenants": scope.identity.all_tenants,
     }

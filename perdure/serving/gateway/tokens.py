@@ -20,16 +20,26 @@ _FORM = re.compile(r"perdure_([0-9a-f]{16})_[0-9a-f]{64}")
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """A caller in a tenant. `token_id` names the stored token that proved it, which can be revoked."""
+    """A caller in a tenant. `token_id` names the stored token that proved it, which can be revoked.
+
+    With `all_tenants`, an owner of the default tenant may also act as the owner of any other, by naming it
+    in the header `Perdure-Tenant`.
+    """
 
     tenant: str
     caller: Caller
     token_id: str | None = field(default=None, kw_only=True, compare=False)
+    all_tenants: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checked_name(self.tenant, "The tenant")
         if not isinstance(self.caller, Caller):
             raise InvalidInput(f"The caller is a {type(self.caller).__name__}. Give a Caller.")
+        if self.all_tenants and not (self.tenant == DEFAULT_TENANT and self.caller.trust is Trust.OWNER):
+            raise InvalidInput(
+                "Only an owner of the default tenant can be given all tenants. "
+                "Give owner trust, and name no other tenant."
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,7 @@ class Token:
     roles: tuple[str, ...]
     created_at: datetime
     expires_at: datetime | None
+    all_tenants: bool = False
 
 
 def digest(token: str) -> str:
@@ -67,6 +78,7 @@ class Tokens:
             "caller": identity.caller.id,
             "trust": identity.caller.trust.value,
             "roles": list(identity.caller.roles),
+            "all_tenants": identity.all_tenants,
             "created_at": now,
             "expires_at": None if expires is None else now + seconds(expires, "The token's lifetime"),
         }
@@ -96,20 +108,23 @@ class Tokens:
 class Verifier:
     """Finds whose a token is. The methods raise `Unauthenticated`."""
 
-    def __init__(self, rt: Runtime, owner_token: str | None) -> None:
+    def __init__(self, rt: Runtime, owner_token: str | None, owner_all_tenants: bool) -> None:
         self._internals = RuntimeInternals(rt)
         self._records = self._internals.common_records(TOKEN_SHELF)
         self._codec = self._internals.codec
         self._owner = digest(owner_token) if owner_token else ""
+        self._owner_all_tenants = owner_all_tenants
 
     async def identify(self, secret: str | None) -> Identity:
         if not secret:
             raise Unauthenticated("This needs a token. Send it as `Authorization: Bearer TOKEN`.")
         if hmac.compare_digest(digest(secret), self._owner):
-            return Identity(DEFAULT_TENANT, OWNER)
+            return Identity(DEFAULT_TENANT, OWNER, all_tenants=self._owner_all_tenants)
         form = _FORM.fullmatch(secret)
         if form and (data := await self._live(form[1])) and hmac.compare_digest(data["hash"], digest(secret)):
-            return Identity(data["tenant"], stored_caller({**data, "id": data["caller"]}), token_id=form[1])
+            caller = stored_caller({**data, "id": data["caller"]})
+            all_tenants = data.get("all_tenants", False)
+            return Identity(data["tenant"], caller, token_id=form[1], all_tenants=all_tenants)
         raise Unauthenticated("The token is wrong, expired or revoked. `perdure token issue` gives one.")
 
     async def confirm(self, identity: Identity) -> None:
@@ -129,5 +144,5 @@ def _token(id: str, data: Data) -> Token:
     expires = data["expires_at"]
     expires = expires and datetime.fromtimestamp(expires, UTC)
     return Token(
-        id, data["tenant"], data["caller"], Trust(data["trust"]), tuple(data["roles"]), created, expires
+        id, data["tenant"], data["caller"], Trust(data["trust"]), tuple(data["roles"]), created, expires, data.get("all_tenants", False)
     )

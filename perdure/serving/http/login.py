@@ -9,7 +9,6 @@ from starlette.requests import HTTPConnection
 from perdure.agents.values import resolved
 from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
-from perdure.serving.gateway.access import is_operator
 
 Authenticate = Callable[[HTTPConnection], Identity | Awaitable[Identity | None] | None]
 
@@ -22,14 +21,17 @@ class Login:
         self._authenticate = authenticate
 
     async def identify(self, connection: HTTPConnection) -> Identity:
-        """Who calls, and in which tenant: their own, unless the operator names another in a header."""
+        """Who calls, and in which tenant: their own, unless a header names another that they may enter."""
         identity = await self._own_identity(connection)
         tenant = unquote(connection.headers.get("perdure-tenant", ""))
         if tenant in ("", identity.tenant):
             return identity
-        if not is_operator(identity):
-            raise NotAllowed("Only the default tenant's owner may choose a tenant. Leave out Perdure-Tenant.")
-        return replace(identity, tenant=tenant)
+        if not identity.all_tenants:
+            raise NotAllowed(
+                "You may act only in your own tenant. Leave out Perdure-Tenant, "
+                "or use a token from `perdure token issue --all-tenants`."
+            )
+        return replace(identity, tenant=tenant, all_tenants=False)
 
     async def _own_identity(self, connection: HTTPConnection) -> Identity:
         if self._authenticate and (identity := await resolved(self._authenticate(connection))):

@@ -21,13 +21,17 @@ async def issue(
     ] = None,
     expires: Annotated[str | None, typer.Option(metavar="AGE", help="Its lifetime, such as 30d.")] = None,
     tenant: Tenant = DEFAULT_TENANT,
+    all_tenants: Annotated[
+        bool, typer.Option("--all-tenants", help="With --trust owner: it may act as any tenant's owner.")
+    ] = False,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     from perdure.serving.gateway.tokens import Identity, Tokens
 
-    identity = Identity(tenant, Caller(caller, trust, [each.removeprefix(ROLE) for each in role or ()]))
+    roles = [each.removeprefix(ROLE) for each in role or ()]
+    identity = Identity(tenant, Caller(caller, trust, roles), all_tenants=all_tenants)
     lifetime = None if expires is None else age(expires, "--expires")
     Database(url).check_durable()
     async with connect(url, worker=False) as rt:
@@ -35,9 +39,8 @@ async def issue(
     if as_json:
         return out.json({**plain(token), "token": secret})
     out.say(secret)
-    return err.say(
-        f"Token {token.id} stands for {caller} ({trust}) in tenant {tenant}. It is not shown again."
-    )
+    where = "every tenant" if all_tenants else f"tenant {tenant}"
+    return err.say(f"Token {token.id} stands for {caller} ({trust}) in {where}. It is not shown again.")
 
 
 async def listed(url: Url = None, as_json: Json = False) -> None:
@@ -53,7 +56,7 @@ async def listed(url: Url = None, as_json: Json = False) -> None:
     rows = [
         [
             each.id,
-            each.tenant,
+            "(all)" if each.all_tenants else each.tenant,
             each.trust,
             wording.moment(each.expires_at) if each.expires_at else "never",
             each.caller + (f" ({', '.join(each.roles)})" if each.roles else ""),

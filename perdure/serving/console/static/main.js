@@ -37,7 +37,7 @@ let visit = new AbortController();
 /** Who is signed in, as they are in the chosen tenant, and the tenants that they may choose from. */
 async function identify() {
   const own = await call("me.get", {}, { tenant: null });
-  if (!operates(own)) {
+  if (!own.all_tenants) {
     session.choose(null);
     return { me: own, tenants: [] };
   }
