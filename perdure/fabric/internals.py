@@ -27,7 +27,7 @@ from perdure.fabric.commands.restoring import hold_unfinished_runs
 from perdure.fabric.commands.rewinding import why_not_rewind
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request, requests_from
-from perdure.fabric.commands.starting import AgentRef, agent_name, checked_start
+from perdure.fabric.commands.starting import AgentRef, Start, agent_name
 from perdure.fabric.evaluation.comparing import Difference
 from perdure.fabric.evaluation.evaluator import Check
 from perdure.fabric.log.decisions import settling_commands
@@ -142,6 +142,7 @@ class RuntimeInternals:
             rt._admission,
             rt._worker,
         )
+        self._rt = rt
         self._store, self._backend, self.codec = rt._store, rt._store.backend, rt._store.codec
 
     @property
@@ -187,11 +188,9 @@ class RuntimeInternals:
     async def labels(self, run: RunRecord) -> Labels:
         return await labels_of(self._store, self._tenant, run.id)
 
-    def checked_input(self, agent: str, input: Any) -> Any:
-        """A schedule's input as it is stored. Raises `InvalidInput` if the agent is here, and refuses it."""
-        asked = checked_start(agent, input, self.now())
-        asked.admitted(self.agents.get(agent), self.codec)
-        return asked.admitted(None, self.codec).data["input"]
+    def scheduled_start(self, agent: str, input: Any, caller: Caller, thread: str | None = None) -> Start:
+        """The pattern of a schedule's runs. Raises `InvalidInput` if the agent is here, and refuses it."""
+        return self._rt._scheduled_start(agent, input, {"caller": caller, "thread": thread})
 
     async def request(self, id: str) -> RequestRecord | None:
         return await self._store.requests.get(self._tenant, id)

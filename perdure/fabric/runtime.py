@@ -473,13 +473,16 @@ class Runtime:
         """
         if options.get("id") is not None or options.get("delay") is not None:
             raise InvalidInput("A schedule chooses its runs' ids and times itself. Leave id= and delay= out.")
-        asked, known = self._checked(agent, input, options)
+        asked = self._scheduled_start(agent, input, options)
         name = checked_name(name, "The schedule's name")
+        rule = choice(Overlap, overlap, "overlap")
+        await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up), replace=True)
+
+    def _scheduled_start(self, agent: AgentRef, input: Any, options: StartOptions) -> Start:
+        asked, known = self._checked(agent, input, options)
         # The input is only checked here. Each run validates it for itself, and gets defaults of its own.
         asked.admitted(known, self._store.codec)
-        asked = asked.admitted(None, self._store.codec)
-        rule = choice(Overlap, overlap, "overlap")
-        await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up))
+        return asked.admitted(None, self._store.codec)
 
     async def schedules(self) -> list[Schedule]:
         """The schedules, in the order of their names."""

@@ -139,3 +139,16 @@ async def test_agents_say_what_they_take_and_which_tools_ask_for_approval():
         agent, flow = (await session(rt).call("agents.list"))["items"]
     assert [each["approval"] for each in agent["tools"]] == ["always", "sometimes", "never"]
     assert flow["input_schema"]["required"] == ["user", "password"]
+
+
+async def test_of_two_who_add_a_schedule_of_one_name_one_is_refused(rt):
+    def add(words, **more):
+        return session(rt).call("schedules.set", name="s", agent="echo", input=words, cron="0 3 * * *", **more)
+
+    words = ["one", "two"]
+    outcomes = await asyncio.gather(*(add(each, replace=False) for each in words), return_exceptions=True)
+    [refusal] = [each for each in outcomes if each != {}]
+    assert isinstance(refusal, perdure.Conflict)
+    assert [each.input for each in await rt.schedules()] == [words[outcomes.index({})]]
+    await add("three")
+    assert [each.input for each in await rt.schedules()] == ["three"]

@@ -97,9 +97,9 @@ def first_time(cron: str, tz: str, now: float) -> float:
 
 
 async def upsert(
-    store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool
+    store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool, replace: bool
 ) -> None:
-    """Store a schedule, or replace that of the same name. `asked` is the pattern of its runs."""
+    """Store a schedule. `asked` is the pattern of its runs. Without `replace`, its name must be free."""
     if len(name.encode()) > MAX_NAME_BYTES:
         raise InvalidInput(f"The schedule's name is over {MAX_NAME_BYTES} bytes. Shorten it.")
     if name.startswith(OWN):
@@ -125,6 +125,8 @@ async def upsert(
         old = store.codec.decode(slip.data) if slip else {"pending": [], "last": None}
         if user and slip and not _is_users(store, slip, user):
             raise NotAllowed(f"The schedule {name} is another caller's. Give each caller names of their own.")
+        if slip and not replace:
+            raise Conflict(f"There is a schedule {name} already. Choose another name, or edit that one.")
         # An application that declares its schedules at each start must not lose the times that it missed.
         same = (old.get("cron"), old.get("tz")) == (cron, tz)
         data = {**old, "run": run, "cron": cron, "tz": tz, "overlap": overlap, "catch_up": catch_up}

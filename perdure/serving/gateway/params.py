@@ -208,6 +208,7 @@ class SetSchedule(OfSchedule):
     overlap: Overlap = Overlap.SKIP
     catch_up: bool = False
     thread: Name | None = None
+    replace: bool = Field(True, description="If false, a name that is taken is refused with `conflict`.")
 
 
 class EditSchedule(OfSchedule):

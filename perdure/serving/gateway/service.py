@@ -50,9 +50,10 @@ async def schedules_list(scope: CallerScope, _: params.Params) -> Json:
 async def schedules_set(scope: CallerScope, asked: params.SetSchedule) -> Json:
     await scope.check_agent(asked.agent)
     await scope.internals.count(scope.caller)
-    options = asked.model_dump(exclude={"name", "agent", "input"})
     input = input_for(scope, asked.agent, asked.input)
-    await scope.rt.schedule(asked.name, asked.agent, input, caller=scope.caller, **options)
+    start = scope.internals.scheduled_start(asked.agent, input, scope.caller, asked.thread)
+    options = asked.model_dump(include={"cron", "tz", "overlap", "catch_up", "replace"})
+    await schedules.upsert(scope.internals.store, scope.tenant, asked.name, start, **options)
     return {}
 
 
@@ -65,7 +66,7 @@ async def schedules_edit(scope: CallerScope, asked: params.EditSchedule) -> Json
     changes = asked.model_dump(exclude={"name", "input"}, exclude_none=True)
     if "input" in asked.model_fields_set:
         input = input_for(scope, stored.agent, asked.input)
-        changes["input"] = scope.internals.checked_input(stored.agent, input)
+        changes["input"] = scope.internals.scheduled_start(stored.agent, input, scope.caller).data["input"]
     await schedules.edit(store, scope.tenant, asked.name, changes)
     return {}
 

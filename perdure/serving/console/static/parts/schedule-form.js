@@ -41,13 +41,9 @@ export async function addSchedule() {
     fill(inputBox, input.node);
   }
 
-  async function submit() {
+  function submit() {
     const schedule = { name: name.read(), agent: chooser.value, input: input.read(), ...times.read() };
-    // The gateway would replace it without a word.
-    if ((await items("schedules.list")).some((each) => each.name === schedule.name)) {
-      throw new Error(`There is a schedule ${schedule.name} already. Choose another name, or edit that one.`);
-    }
-    await call("schedules.set", schedule);
+    return call("schedules.set", { ...schedule, replace: false });
   }
 
   drawInput();
