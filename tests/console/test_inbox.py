@@ -12,6 +12,7 @@ from perdure.capabilities import Files
 from perdure.testing import ManualClock, ScriptedModel, call
 from tests.console.harness import (
     IN_BROWSER,
+    SCREENS,
     axe,
     button,
     console,
@@ -147,6 +148,42 @@ async def test_a_card_that_takes_anothers_place_does_not_take_its_click(page):
         assert len(await rt.requests()) == 1
         await click_there(page)
         await run.result()
+
+
+async def test_a_tap_counts_only_on_a_button_that_has_stood_still(browser):
+    @workflow
+    async def desk(ctx: Context) -> None:
+        await ctx.call(refund, 100)
+        await ctx.call(refund, 999)
+
+    async with await browser.new_context(has_touch=True, viewport=SCREENS["phone"]) as phone:
+        page = await phone.new_page()
+        # The page's time stands still until the test moves it.
+        await page.add_init_script("window.time = 0; performance.now = () => time")
+
+        async def tap_too_soon():
+            await page.locator("#toasts").evaluate("(toasts) => toasts.replaceChildren()")
+            await button(open_cards(page), "Approve").tap()
+            await expect(page.get_by_text("The page moved, so nothing was done.")).to_be_visible()
+            assert len(await rt.requests()) == 1
+            await page.evaluate("time += 1000")
+
+        async with console(page, desk) as rt:
+            run = await rt.start(desk)
+            await page.evaluate("(id) => { location.hash = `#/run?id=${id}` }", run.id)
+            await expect(open_cards(page)).to_contain_text("100")
+            await page.evaluate("time += 1000")
+            await rt.approve((await rt.requests())[0].id)
+            await expect(open_cards(page)).to_contain_text("999")
+            await tap_too_soon()
+            await page.get_by_role("heading", level=1).evaluate("(h1) => h1.append(' longer'.repeat(20))")
+            await tap_too_soon()
+
+            await page.evaluate("scrollBy(0, 40)")
+            await expect(page.locator("main .badge").first).to_have_text("waiting")
+            await page.evaluate("time += 1000")
+            await button(open_cards(page), "Approve").tap()
+            await run.result()
 
 
 async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):

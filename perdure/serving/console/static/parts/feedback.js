@@ -27,7 +27,7 @@ export function action(label, work, style) {
     const isDoubleClick = event.detail > 1;
     if (button.ariaDisabled || isDoubleClick) return;
     if (slidUnderPointer(button, event)) {
-      return toast("The page moved, so nothing was done. Look, and click again.", "warn");
+      return toast("The page moved, so nothing was done. Look, and press again.", "warn");
     }
     // Not `disabled`, which would drop the focus.
     button.ariaDisabled = "true";
