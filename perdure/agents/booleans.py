@@ -1,6 +1,7 @@
-"""Refuses true or false where a person was asked for a number.
+"""Refuses true or false where a number is awaited from outside.
 
-Pydantic reads True as 1, so a slip in an answer or an edit would become an amount that nobody chose.
+Pydantic reads True as 1, so a slip in an answer, an edit, a signal or a doubt's result would become an
+amount that nobody chose.
 """
 
 from collections.abc import Mapping
@@ -27,6 +28,12 @@ def check_numbers(value: Any, schema: Schema, what: str) -> None:
                 check(item, [_of_item(each, index) for each in options], (*path, str(index)))
 
     check(value, [schema], ())
+
+
+def has_boolean(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(has_boolean, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool)
 
 
 def _options(schema: Any, root: Schema, followed: tuple[str, ...] = ()) -> list[Schema]:

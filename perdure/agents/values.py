@@ -17,6 +17,7 @@ from typing_extensions import is_typeddict
 
 from perdure.agents.annotations import copy_typed_dict, for_pydantic, has_fields, rewritten, type_name
 from perdure.agents.arriving import prepared
+from perdure.agents.booleans import check_numbers, has_boolean
 from perdure.agents.rebuilding import Match, TypeMismatch, rebuild
 from perdure.kernel.core.errors import InvalidInput, Unstorable
 from perdure.kernel.storage.codec import Form, ObjectCodec, StoredObject, holds_objects, visible
@@ -168,12 +169,21 @@ def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_va
     return as_data(stored)
 
 
+def check_booleans(stored: Any, kind: Any, what: str) -> None:
+    """Raise `InvalidInput` if the value has true or false where `kind` has a number."""
+    data = visible(stored)
+    if has_boolean(data):  # a schema is slow to make
+        check_numbers(data, schema_of(kind), what)
+
+
 def result_problem(stored: Any, kind: Any) -> str:
     """Why a result that a person has given cannot be handed to code that expects `kind`, if it cannot."""
-    if kind in _ANYTHING or _is_marked_as_data(stored) or _fits(stored, kind):
+    if kind in _ANYTHING or _is_marked_as_data(stored):
         return ""
     try:
-        validate(stored, kind, "The result")
+        check_booleans(stored, kind, "The result")
+        if not _fits(stored, kind):
+            validate(stored, kind, "The result")
     except InvalidInput as error:
         return str(error)
     except Exception as error:  # a validator raised it, and its message may have the value in it

@@ -290,15 +290,18 @@ class Runtime:
         return await briefing.read(self._store, self._tenant, id, self._access.identify(by, "by"))
 
     async def approve(
-        self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
+        self, id: str, *, arguments: Mapping[str, Any] | None = None, reason: str = "", by: Caller | None = None
     ) -> None:
-        """Let the call run. `arguments` replace those of the same names in the call."""
+        """Let the call run. `arguments` replace those of the same names in the call.
+
+        `reason` is recorded for people to read. The model is not told it.
+        """
         request, by = await self._entitled(id, RequestKind.APPROVAL, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
         decision = settle.approval(recording(run.format, self._store.codec), request, arguments, tools)
         settle.check_may_approve(self._store, request, by, decision, tools)
-        await settle.settle(self._store, self._tenant, request, decision, by)
+        await settle.settle(self._store, self._tenant, request, settle.commented(decision, reason), by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
         """Refuse the call. The model is told the reason."""
@@ -318,13 +321,15 @@ class Runtime:
         outcome: Literal["done", "retry", "failed"],
         *,
         result: Any = None,
+        reason: str = "",
         by: Caller | None = None,
     ) -> None:
         """Settle a doubt, or many: it happened, with this `result`; it is to run again; or it failed.
 
+        `reason` is recorded for people to read. The model is not told it.
         With many ids, all that can be settled are, and then the first error is raised.
         """
-        decision = settle.resolution(outcome, result)
+        decision = settle.commented(settle.resolution(outcome, result), reason)
         ids = [id] if isinstance(id, str) else id
         settling = [self._settle(each, RequestKind.DOUBT, decision, by) for each in ids]
         for error in await asyncio.gather(*settling, return_exceptions=True):

@@ -211,6 +211,7 @@ async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):
         await page.keyboard.press("Enter")
         await expect(cards.first.locator("dd span")).to_have_text(["500", "edited, was 1999"])
 
+        await cards.nth(0).get_by_label("Reason").fill("Half")
         await cards.nth(0).get_by_role("checkbox").check()
         await cards.nth(1).get_by_role("checkbox").check()
         await screenshot(page, "inbox-ticked")
@@ -222,7 +223,7 @@ async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):
         await page.route("**/approve", held.put, times=1)
         await button(dialog, "Approve").click()
         route = await held.get()
-        assert route.request.post_data_json == {"seen": {"cents": 1999}, "arguments": {"cents": 500}}
+        assert route.request.post_data_json == {"seen": {"cents": 1999}, "arguments": {"cents": 500}, "reason": "Half"}
         await expect(dialog.get_by_role("button", disabled=True)).to_have_count(2)
         await route.continue_()
         assert [await run.result() for run in runs[:2]] == ["Result: refunded 500", "Result: refunded 1999"]

@@ -107,6 +107,38 @@ async def test_true_is_no_number_in_an_answer(kind, wrong, right):
         assert await run.result() is True
 
 
+@tool
+def wire() -> int:
+    raise OutcomeUnknown("The bank did not answer.")
+
+
+async def test_true_is_no_number_in_a_doubts_result_or_a_signal():
+    @workflow
+    async def desk(ctx: Context) -> list[int]:
+        return [await ctx.call(wire), (await ctx.receive("line", Line)).count]
+
+    async with perdure.connect("memory://", agents=[desk]) as rt:
+        run, doubt = await asked(rt, desk)
+        await rt.resolve(doubt.id, "done", result=True)
+        [again] = await eventually(rt.requests)
+        assert "a number is needed" in again.prompt
+        await rt.resolve(again.id, "done", result=7)
+        await run.signal("line", {"count": True})
+        await run.signal("line", {"count": 8, "gift": True})
+        assert await run.result() == [7, 8]
+
+
+async def test_the_reason_of_an_approval_or_a_retry_is_recorded_and_kept_from_the_model():
+    async with perdure.connect("memory://", agents=[support, bank.wirer]) as rt, served(rt) as site:
+        owner = await site.client()
+        for agent, method, more in [(support, "approve", {}), (bank.wirer, "resolve", {"outcome": "retry"})]:
+            run, request = await asked(rt, agent, "Go")
+            await owner.call(f"requests.{method}", id=request.id, reason="I rang them", **more)
+            await run.wait()
+            events = await logged(run)
+            assert [each.kind for each in events if "I rang them" in repr(each.data)] == ["request.closed"]
+
+
 async def test_only_who_was_given_all_tenants_may_choose_one():
     async with perdure.connect("memory://", agents=[bank.chat]) as rt, served(rt) as site:
         await rt.tenant("café").run(bank.chat, "Hello", id="theirs")

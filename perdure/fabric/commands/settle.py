@@ -185,6 +185,11 @@ def resolution(outcome: str, result: Any) -> Data:
     return {"outcome": outcome, **decisions[outcome]}
 
 
+def commented(decision: Data, reason: str) -> Data:
+    """The decision with its reason. Under the name `reason`, that would pass for a part of an error."""
+    return {**decision, "comment": str(reason)} if reason else decision
+
+
 def check_result_given(store: Store, request: RequestRecord, decision: Data) -> None:
     """Refuse "done" without a result if a workflow waits for one. The worker checks the result's type."""
     doubt = store.codec.decode(request.data)

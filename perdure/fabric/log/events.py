@@ -575,6 +575,8 @@ class RequestClosed(OfEffect, SettledBy, ErrorDetails):
     """An approver's edit."""
     answer: NotRequired[Any]
     """The answer to a tool's question."""
+    comment: NotRequired[str]
+    """The `reason` of an approval or of a doubt's decision, which is for people and not for the model."""
     invalid: NotRequired[str]
     """Why the decision does not count, so that the request is made again."""
     own_run: NotRequired[bool]

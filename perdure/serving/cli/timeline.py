@@ -228,7 +228,7 @@ def _decision(data: Data) -> str:
         "arguments" in data and f"edited to {wording.pairs(data['arguments'])}",
         data.get("result") is not None and _content(data["result"]),
         "value" in data and wording.literal(data["value"]),
-        *(data.get(name) for name in ("reason", "message", "invalid")),
+        *(data.get(name) for name in ("reason", "message", "comment", "invalid")),
     ]
     return ": ".join([data["outcome"] + who, *(str(each) for each in details if each)])
 

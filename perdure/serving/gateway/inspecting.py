@@ -58,8 +58,9 @@ async def _late_decisions(scope: CallerScope, run: RunRecord) -> list[Json]:
 
 
 def _reason(decision: Mapping[str, Any]) -> str:
-    """Only a call that is said to have failed has one, as its error's message."""
-    return str(decision["message"]) if decision["outcome"] == "failed" else ""
+    """Why a call is said to have failed is stored as its error's message."""
+    failure = decision["message"] if decision["outcome"] == "failed" else ""
+    return ": ".join(filter(None, [failure, decision.get("comment")]))
 
 
 async def _is_decision(scope: CallerScope, request_id: str, message: Mapping[str, Any]) -> bool:

@@ -163,6 +163,7 @@ class Decide(ById):
 
 class Approve(Decide):
     arguments: dict[str, Any] | None = Field(None, description="They replace those of the same names.")
+    reason: Reason = ""
 
 
 class Deny(Decide):
@@ -176,6 +177,7 @@ class Answer(ById):
 class Resolve(Decide):
     outcome: Literal["done", "retry", "failed"]
     result: Any = None
+    reason: Reason = ""
 
 
 class SettleMany(Params):

@@ -85,7 +85,7 @@ def _parameters(scope: CallerScope, request: Request) -> Any:
 async def requests_approve(scope: CallerScope, asked: params.Approve) -> Json:
     await _check_decision(scope, asked)
     edits = {name: from_json(value) for name, value in (asked.arguments or {}).items()}
-    await scope.rt.approve(asked.id, arguments=edits, by=scope.caller)
+    await scope.rt.approve(asked.id, arguments=edits, reason=asked.reason, by=scope.caller)
     return {}
 
 
@@ -103,7 +103,8 @@ async def requests_answer(scope: CallerScope, asked: params.Answer) -> Json:
 
 async def requests_resolve(scope: CallerScope, asked: params.Resolve) -> Json:
     await _check_decision(scope, asked)
-    await scope.rt.resolve(asked.id, asked.outcome, result=from_json(asked.result), by=scope.caller)
+    result = from_json(asked.result)
+    await scope.rt.resolve(asked.id, asked.outcome, result=result, reason=asked.reason, by=scope.caller)
     return {}
 
 
@@ -118,12 +119,13 @@ async def requests_settle(scope: CallerScope, asked: params.SettleMany) -> Json:
 async def _settle(scope: CallerScope, id: str, asked: params.SettleMany) -> Json | None:
     try:
         if asked.outcome == "approve":
-            await requests_approve(scope, params.Approve(id=id, arguments=None))
+            await requests_approve(scope, params.Approve(id=id, arguments=None, reason=asked.reason))
         elif asked.outcome == "deny":
             await requests_deny(scope, params.Deny(id=id, reason=asked.reason))
+        elif asked.outcome == "failed":
+            await requests_resolve(scope, params.Resolve(id=id, outcome="failed", result=asked.reason))
         else:
-            result = asked.reason if asked.outcome == "failed" else None
-            await requests_resolve(scope, params.Resolve(id=id, outcome=asked.outcome, result=result))
+            await requests_resolve(scope, params.Resolve(id=id, outcome=asked.outcome, reason=asked.reason))
     except PerdureError as error:
         return described(error)[1]
     return None

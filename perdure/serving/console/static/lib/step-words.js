@@ -25,14 +25,14 @@ const DOUBTS = {
 
 /** Who decided what, such as "Denied by alice: Too much". */
 export function decisionInWords(step) {
-  const { outcome, by, answer, invalid, message } = step.decision;
+  const { outcome, by, answer, invalid, message, comment } = step.decision;
   // Why a call failed is stored as its error's message.
   const reason = step.decision.reason ?? (outcome === "failed" && message);
   const what = Object.hasOwn(DOUBTS, outcome)
     ? `${by ?? "Somebody"} said that ${DOUBTS[outcome]}`
     : joined([capitalized(labelOf(outcome)), by], " by ");
   const edits = editsOf(step).join(", ");
-  return joined([joined([what, edits], ", who changed "), inline(answer), reason, invalid], ": ");
+  return joined([joined([what, edits], ", who changed "), inline(answer), reason, comment, invalid], ": ");
 }
 
 function request(step) {

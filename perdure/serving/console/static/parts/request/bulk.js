@@ -6,13 +6,12 @@ import { action, toast } from "../feedback.js";
 import { argumentList } from "./arguments.js";
 import { decisionsFor } from "./decisions.js";
 
-const entry = ({ request, edits, note }, { outcome, takesReason }) =>
+const entry = ({ request, edits, note }, { noteIsResult }) =>
   h("li", null,
     h("b", null, request.tool),
     h("span.muted", null, ` by ${request.agent} for ${request.caller}`),
     argumentList(request.arguments, edits),
-    note && takesReason && h("p.text", null, `Reason: ${note}`),
-    note && outcome === "done" && h("p.text", null, `Result: ${note}`));
+    note && h("p.text", null, `${noteIsResult ? "Result" : "Reason"}: ${note}`));
 
 /** Lists what will be decided, and then decides it. One that fails does not stop the others. */
 async function decideAll(cards, decision) {
@@ -32,7 +31,7 @@ async function decideAll(cards, decision) {
 
   const entries = cards.map((card) => entry(card, decision));
   const list = h("ul.calls", { tabindex: 0, "aria-label": count }, entries);
-  const body = [list, decision.takesReason && reason, progress];
+  const body = [list, !decision.noteIsResult && reason, progress];
   if (!(await dialog({ title: `Settle ${count}?`, body, verb: decision.label, submit }))) return;
   if (errors.length) toast(`${errors.length} of ${count} could not be settled. ${errors[0].message}`, "bad");
   else toast(`Settled ${count}.`);

@@ -11,7 +11,7 @@ import { argumentList, edited } from "./arguments.js";
 import { briefing } from "./briefing.js";
 import { decisionsFor, send } from "./decisions.js";
 
-const NOTES = { approval: "Reason, if you deny", doubt: "Its result, or why it failed" };
+const NOTES = { approval: "Reason, if any", doubt: "Its result, or else your reason" };
 /** The end of a doubt's prompt, which is for the tool's author. */
 const FOR_THE_AUTHOR = /To avoid the next doubt.*$/s;
 const CHECK_FIRST = "Check the other system first, and be sure that this attempt can no longer take effect.";

@@ -13,13 +13,14 @@ function resultFrom(note) {
 
 // Each is given the request's `id`, the arguments that were `seen`, the person's `edits` and their `note`.
 const SENDERS = {
-  approved: ({ id, seen, edits }) => call("requests.approve", { id, seen, arguments: edits }),
+  approved: ({ id, seen, edits, note }) =>
+    call("requests.approve", { id, seen, arguments: edits, reason: note }),
   denied: ({ id, seen, note }) => call("requests.deny", { id, seen, reason: note }),
   done: ({ id, seen, note }) =>
     call("requests.resolve", { id, seen, outcome: "done", result: resultFrom(note) }),
   failed: ({ id, seen, note }) =>
     call("requests.resolve", { id, seen, outcome: "failed", result: note || undefined }),
-  retry: ({ id, seen }) => call("requests.resolve", { id, seen, outcome: "retry" }),
+  retry: ({ id, seen, note }) => call("requests.resolve", { id, seen, outcome: "retry", reason: note }),
 };
 
 export const send = (outcome, draft) => SENDERS[outcome](draft);
@@ -30,12 +31,12 @@ export function decisionsFor({ kind, run_ended: hasEnded }) {
   if (kind === "approval") {
     return [
       { outcome: "approved", label: "Approve", style: "primary" },
-      { outcome: "denied", label: "Deny", style: "danger", takesReason: true },
+      { outcome: "denied", label: "Deny", style: "danger" },
     ];
   }
   return [
-    { outcome: "done", label: "It happened" },
-    { outcome: "failed", label: "It failed", takesReason: true },
+    { outcome: "done", label: "It happened", noteIsResult: true },
+    { outcome: "failed", label: "It failed" },
     // A run that has ended runs nothing, so that is not offered.
     { outcome: "retry", label: hasEnded ? "It did not happen" : "Run it again" },
   ];
