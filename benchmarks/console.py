@@ -36,7 +36,8 @@ CASES = {
     "A search that finds nothing": ("runs?q=nowhere", ".empty"),
     "The run with many children": ("run?id=wide", ".timeline .gap"),
     "The overview: blocked runs, requests and the queue": ("overview", ".alarm:has-text('Blocked')"),
-    "The overview: failures and figures": ("overview", ".outcomes"),
+    "The overview: failures by cause": ("overview", ".alarm:has-text('Failed') .causes"),
+    "The overview: outcomes and charts": ("overview", ".outcomes"),
 }
 """Each with its address, and what is on the page once it has loaded."""
 

@@ -182,6 +182,10 @@ class RuntimeInternals:
         wanted = replace(checked(self._store, filters), prefix=prefix)
         return await finding.find(self._store, self._tenant, wanted, after, limit)
 
+    async def failures(self, seconds: float, agent: str | None) -> dict[str, int]:
+        """As `Stats.failures`, but of every run that started within these last seconds, from their rows."""
+        return await finding.failures(self._store, self._tenant, agent, self.now() - seconds)
+
     async def state(self, run: RunRecord) -> RunState:
         return await state_of(self._services, run)
 

@@ -82,7 +82,7 @@ def attempts(prefix, approval, question, doubt):
         "agents.list": ({}, 200, 200),
         "workers.list": ({}, 403, 403),
         "tenants.list": ({}, 403, 403),
-        "stats.get": ({}, 403, 200),
+        **dict.fromkeys(["stats.get", "stats.failures"], ({}, 403, 200)),
         "metrics.get": ({}, 403, 403),
         "me.get": ({}, 200, 200),
         "runs.start": (

@@ -8,6 +8,7 @@ from pydantic import BaseModel, SecretStr
 
 import perdure
 from perdure import Agent, Caller, Context, OutcomeUnknown, tool, workflow
+from perdure.fabric.views import stats
 from perdure.serving import Gateway, Identity
 from perdure.serving.gateway import search
 from perdure.testing import ScriptedModel
@@ -152,3 +153,13 @@ async def test_of_two_who_add_a_schedule_of_one_name_one_is_refused(rt):
     assert [each.input for each in await rt.schedules()] == [words[outcomes.index({})]]
     await add("three")
     assert [each.input for each in await rt.schedules()] == ["three"]
+
+
+async def test_failures_are_counted_beyond_the_runs_that_the_figures_read(rt, monkeypatch):
+    monkeypatch.setattr(stats, "MAX_RUNS", 1)
+    for words in ("fail", "fail", "wire", "fine"):
+        await (await rt.start(echo, words)).wait()
+    owner = session(rt)
+    assert (await owner.call("stats.get"))["truncated"]
+    assert (await owner.call("stats.failures"))["items"] == [{"code": "error", "runs": 2}]
+    assert (await owner.call("stats.failures", agent="sync"))["items"] == []

@@ -1,5 +1,6 @@
 """`Catalog` over `MemoryTables`. No method yields, so each is a transaction."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from heapq import nlargest, nsmallest
@@ -44,6 +45,10 @@ class InMemoryCatalog:
         places = ((run.created_at, run.id) for run in self._runs(tenant))
         first = min((each for each in places if each >= place), default=None)
         return first[1] if first else None
+
+    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        failed = (run for run in self._runs(tenant) if run.status is Status.FAILED)
+        return Counter(run.code for run in failed if run.created_at >= since and agent in (None, run.agent))
 
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         for id, (epoch, code) in codes.items():

@@ -60,6 +60,12 @@ class SqliteCatalog:
         rows = await self._reader.rows(sql, tenant, *place)
         return rows[0][0] if rows else None
 
+    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        sql = """SELECT code, count(*) FROM runs INDEXED BY runs_by_status
+            WHERE tenant = ? AND status = 'failed' AND created_at >= ? AND agent = coalesce(?, agent)
+            GROUP BY code"""
+        return {code: count for code, count in await self._reader.rows(sql, tenant, since, agent)}
+
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         def update(db: sqlite3.Connection) -> None:
             sql = f"UPDATE runs SET code = ? WHERE tenant = ? AND id = ? AND epoch = ? AND +{_TROUBLED}"

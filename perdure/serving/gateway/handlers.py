@@ -66,6 +66,7 @@ HANDLERS: dict[str, Callable[[CallerScope, Any], Awaitable[Json]]] = {
     "workers.list": service.workers_list,
     "tenants.list": service.tenants_list,
     "stats.get": service.stats_get,
+    "stats.failures": service.stats_failures,
     "metrics.get": service.metrics_get,
     "markdown.parse": markdown.markdown_parse,
     "me.get": service.me_get,

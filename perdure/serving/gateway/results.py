@@ -294,6 +294,11 @@ class Worker(Result):
     format: int
 
 
+class Failures(Result):
+    code: str
+    runs: int
+
+
 class Me(Result):
     tenant: str
     caller: str

@@ -165,6 +165,11 @@ async def stats_get(scope: CallerScope, asked: params.Figures) -> Json:
     return dict(plain(await scope.rt.stats(since=asked.since, agent=asked.agent)))
 
 
+async def stats_failures(scope: CallerScope, asked: params.Figures) -> Json:
+    counts = await scope.internals.failures(asked.since, asked.agent)
+    return {"items": [{"code": code, "runs": runs} for code, runs in counts.items()]}
+
+
 async def metrics_get(scope: CallerScope, _: params.Params) -> Json:
     if not scope.is_operator:
         raise NotAllowed("The metrics cover every tenant, so only the default tenant's owner may read them.")

@@ -110,6 +110,8 @@ METHODS = {each.name: each for each in [
     Method("tenants.list", "GET", "/tenants", _OWNER, p.Params, r.Items[str],
            "List the tenants that have a run, for the default tenant's owner"),
     Method("stats.get", "GET", "/stats", _OWNER, p.Figures, Stats, "Get the figures, with their series"),
+    Method("stats.failures", "GET", "/stats/failures", _OWNER, p.Figures, r.Items[r.Failures],
+           "Count all failed runs by code, the commonest first"),
     Method("metrics.get", "GET", "/metrics", _OWNER, p.Params, r.Items[Metric],
            "Get all tenants' metrics, for the default tenant's owner"),
     Method("markdown.parse", "POST", "/markdown", _ALL, p.Markdown, r.Items[list[r.Node]],

@@ -76,6 +76,21 @@ class CatalogChecks:
         await db.apply(db.delivering("wake", "blocked"))
         assert (await db.get("blocked")).code == ""
 
+    async def test_failed_runs_are_counted_by_code(self, backend: Backend) -> None:
+        catalog = _catalog(backend)
+        db = Driver(backend)
+        error = Transition(Status.FAILED, code="error")
+        blocked = Transition(Status.BLOCKED, code="doubt")
+        for id, to in [("a", error), ("b", error), ("old", FAIL), ("blocked", blocked), ("done", END)]:
+            await db.running(id)
+            await db.write(id, next=to)
+        run = await db.get("a")
+        for agent in (None, run.agent):
+            assert await catalog.failures(db.tenant, agent, run.created_at) == {"error": 2, "": 1}
+        assert not await catalog.failures(db.tenant, None, run.created_at + 1)
+        assert not await catalog.failures(db.tenant, "another", 0)
+        assert not await catalog.failures("other", None, 0)
+
     async def test_the_unread_messages_of_unfinished_runs_are_listed(self, backend: Backend) -> None:
         catalog = _catalog(backend)
         db = Driver(backend)

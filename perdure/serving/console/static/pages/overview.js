@@ -57,9 +57,11 @@ function waitingNow(now, runsOf) {
   ];
 }
 
-function failures({ failures: byCode, outcomes }, runsOf) {
-  return alarm(runsOf({ status: "failed" }), "Failed", whole(outcomes.failed), outcomes.failed && "bad",
-    outcomes.failed ? causes(byCode, "failed", runsOf) : h("small.muted", null, "None in this period."));
+function failures(counts, runsOf) {
+  const byCode = Object.fromEntries(counts.map(({ code, runs }) => [code, runs]));
+  const failed = sum(byCode);
+  return alarm(runsOf({ status: "failed" }), "Failed", whole(failed), failed && "bad",
+    failed ? causes(byCode, "failed", runsOf) : h("small.muted", null, "None in this period."));
 }
 
 function figures(stats, runsOf) {
@@ -69,7 +71,7 @@ function figures(stats, runsOf) {
     h("a", { href: runsOf({ status }) },
       h("b.figure", null, whole(stats.outcomes[status])), " ", badge(status));
   return [
-    stats.truncated && notice(`Only the newest ${plural(stats.runs, "run")} are counted.`, "warn"),
+    stats.truncated && notice(`Below, only the newest ${plural(stats.runs, "run")} are counted.`, "warn"),
     h("h2", null, "Outcomes"),
     h("div.card.outcomes", null, RUN_STATUSES.map(outcome)),
     runs,
@@ -100,16 +102,16 @@ export async function overview(page) {
   const paused = h("div.contents");
   const body = h("div.stack");
 
-  // What waits now is counted from indexes. The other figures take a reading of many events, so it is rare.
+  // What needs a person is counted from indexes. The figures take a reading of many events, so it is rare.
   const readNow = () => Promise.all([call("stats.get", { since: 0, agent }), items("pauses.list")]);
   watch(page, readNow, ([{ now }, pauses]) => {
     fill(waiting, now && waitingNow(now, runsNow));
     fill(paused, pauses.map(pauseNotice));
   }, 5000);
-  watch(page, () => call("stats.get", { since, agent }), (stats) => {
-    fill(failed, failures(stats, runsSince));
-    fill(body, figures(stats, runsSince));
-  }, 60_000);
+  const readFailures = () => items("stats.failures", { since, agent });
+  watch(page, readFailures, (counts) => fill(failed, failures(counts, runsSince)), 5000);
+  const readFigures = () => call("stats.get", { since, agent });
+  watch(page, readFigures, (stats) => fill(body, figures(stats, runsSince)), 60_000);
 
   const names = (await items("agents.list")).map(({ name }) => [name, name]);
   return [
