@@ -240,6 +240,17 @@ async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):
         assert [each.run_id for each in await rt.requests()] == [runs[4].id]
 
 
+async def test_an_argument_cannot_look_like_another(page):
+    @tool(approval=True)
+    def pay(account: str) -> None: ...
+
+    agent = using("clerk", pay, account="DE\u202e0001")
+    async with console(page, agent) as rt:
+        await waiting(rt, agent, 1)
+        await visit(page, "Inbox")
+        await expect(open_cards(page).locator("dd")).to_have_text(r"DE\u202e0001")
+
+
 class Address(BaseModel):
     street: str
     floor: int | None = None
@@ -343,6 +354,6 @@ async def test_an_addressee_reads_the_briefing_and_sees_an_approval_expire(page)
         await clock.advance(3601)
         assert "booked" not in await run.result()
         await look_again(page)
-        await expect(card.locator(".stamp")).to_have_text("Expired")
+        await expect(card.locator(".stamp")).to_have_text("Expired or settled elsewhere")
         await expect(button(card, "Approve")).to_have_count(0)
         await page.close()

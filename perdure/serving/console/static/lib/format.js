@@ -9,6 +9,11 @@ export const number = (value) => compact.format(value);
 export const percent = (value) => `${number(value * 100)}%`;
 export const tokens = (usage) => number((usage?.input_tokens ?? 0) + (usage?.output_tokens ?? 0));
 export const text = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2) ?? "");
+
+/** Spells out the invisible marks that reorder text, with which 1000 can be made to look like 0001. */
+export const unmasked = (words) =>
+  words.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const textOf = (blocks) => blocks.filter((b) => b.type === "text").map((b) => b.text).join("");
 

@@ -67,7 +67,9 @@ function facts(run, steps) {
     ["Cost", cost(usage.cost)],
   ];
   const shown = (rows) => labelled(rows.filter(([, value]) => value));
-  return h("section.card.padded.run-facts", { "aria-label": "About this run" }, shown(content), shown(figures));
+  return h("section.card.padded.run-facts", { "aria-label": "About this run" },
+    shown(content),
+    shown(figures));
 }
 
 /**

@@ -1,4 +1,6 @@
+// A change plan, with its added and removed lines in colour.
 import { h } from "../lib/dom.js";
+import { unmasked } from "../lib/format.js";
 
 const TONES = { "+": "good", "-": "bad", "@": "busy" };
 
@@ -7,5 +9,5 @@ export const isDiff = (text) => /^--- .*\n\+\+\+ /m.test(text);
 export function diff(text) {
   const tone = (line) => (/^(---|\+\+\+) (a\/|b\/|\/dev\/null)/.test(line) ? "plain" : TONES[line[0]]);
   return h("pre.diff", { tabindex: 0, "aria-label": "Proposed changes" },
-    text.split("\n").map((line) => h("span", { class: tone(line) }, line)));
+    unmasked(text).split("\n").map((line) => h("span", { class: tone(line) }, line)));
 }

@@ -1,7 +1,7 @@
 // A call's arguments as they will run, and the dialog in which they are edited.
 import { call } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
-import { text } from "../../lib/format.js";
+import { text, unmasked } from "../../lib/format.js";
 import { isSame, schemaLike } from "../../lib/schema.js";
 import { dialog } from "../dialog.js";
 import { schemaForm } from "../form.js";
@@ -9,9 +9,9 @@ import { schemaForm } from "../form.js";
 /** The arguments with the edits in their place, each beside what it was. Nothing if there are none. */
 export function argumentList(given, edits) {
   const rows = Object.entries({ ...given, ...edits }).map(([name, value]) => [
-    h("dt", null, name),
+    h("dt", null, unmasked(name)),
     h("dd", null,
-      h("span.mono.text", null, value === "" ? '""' : text(value)),
+      h("span.mono.text", null, value === "" ? '""' : unmasked(text(value))),
       Object.hasOwn(edits, name) &&
         h("span.was.text", null, Object.hasOwn(given, name) ? `edited, was ${text(given[name])}` : "added")),
   ]);

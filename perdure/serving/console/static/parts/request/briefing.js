@@ -14,7 +14,8 @@ function story({ request, agent, input, messages }) {
     said,
     Object.entries(request.metadata ?? {}).map(([name, value]) => line(name, text(value))),
   ].filter(Boolean).flat();
-  return lines.length ? h("dl.values", null, lines) : h("p.muted", null, "The run was started with no input.");
+  if (!lines.length) return h("p.muted", null, "The run was started with no input.");
+  return h("dl.values", null, lines);
 }
 
 export function briefing({ id }) {

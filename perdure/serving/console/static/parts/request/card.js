@@ -2,6 +2,7 @@
 // It holds their edits and their note, so that a decision sends what the card shows, whoever asks for it.
 import { call } from "../../lib/api.js";
 import { fill, focusOn, h } from "../../lib/dom.js";
+import { unmasked } from "../../lib/format.js";
 import { capitalized, labelOf, toneOf } from "../../lib/words.js";
 import { diff, isDiff } from "../diff.js";
 import { action, isUntold, toast } from "../feedback.js";
@@ -26,7 +27,7 @@ function promptOf({ kind, prompt }) {
   if (isTitle({ kind, prompt })) return null;
   if (isDiff(prompt)) return diff(prompt);
   const words = kind === "doubt" ? prompt.replace(FOR_THE_AUTHOR, CHECK_FIRST) : prompt;
-  return words && h("p.text.prompt", { dir: "auto" }, words);
+  return words && h("p.text.prompt", { dir: "auto" }, unmasked(words));
 }
 
 const origin = ({ agent, caller, opened_at: opened, to, expires_at: expires }) =>
@@ -159,7 +160,9 @@ export class Card {
     const { expires_at: expires, run_ended: hasEnded } = this.request;
     if (this.state === "retry" && hasEnded) return "did not happen";
     if (this.state !== "closed") return labelOf(this.state);
-    return expires && Date.parse(expires) <= Date.now() ? "expired" : "settled elsewhere";
+    // A colleague may have approved it just in time, while this tab was not looking.
+    const mayHaveExpired = expires && Date.parse(expires) <= Date.now();
+    return mayHaveExpired ? "expired or settled elsewhere" : "settled elsewhere";
   }
 
   /** The stamp lies over the controls, so the card keeps its size and the cards below it their places. */
