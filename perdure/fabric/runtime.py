@@ -290,7 +290,12 @@ class Runtime:
         return await briefing.read(self._store, self._tenant, id, self._access.identify(by, "by"))
 
     async def approve(
-        self, id: str, *, arguments: Mapping[str, Any] | None = None, reason: str = "", by: Caller | None = None
+        self,
+        id: str,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        reason: str = "",
+        by: Caller | None = None,
     ) -> None:
         """Let the call run. `arguments` replace those of the same names in the call.
 
@@ -481,7 +486,9 @@ class Runtime:
         asked = self._scheduled_start(agent, input, options)
         name = checked_name(name, "The schedule's name")
         rule = choice(Overlap, overlap, "overlap")
-        await schedules.upsert(self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up), replace=True)
+        await schedules.upsert(
+            self._store, self._tenant, name, asked, cron, tz, rule, bool(catch_up), replace=True
+        )
 
     def _scheduled_start(self, agent: AgentRef, input: Any, options: StartOptions) -> Start:
         asked, known = self._checked(agent, input, options)

@@ -67,7 +67,7 @@ from perdure.kernel.runtime.backend import (
     Transaction,
     Transactional,
 )
-from perdure.kernel.runtime.catalog import Catalog, Facet
+from perdure.kernel.runtime.catalog import Catalog, Facet, FailureCounts
 from perdure.kernel.runtime.census import Census, Headcount, Total
 from perdure.kernel.runtime.commit import (
     Commit,
@@ -143,6 +143,7 @@ __all__ = [
     "EventLog",
     "Excess",
     "Facet",
+    "FailureCounts",
     "Fence",
     "File",
     "FollowGraph",

@@ -223,7 +223,11 @@ async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):
         await page.route("**/approve", held.put, times=1)
         await button(dialog, "Approve").click()
         route = await held.get()
-        assert route.request.post_data_json == {"seen": {"cents": 1999}, "arguments": {"cents": 500}, "reason": "Half"}
+        assert route.request.post_data_json == {
+            "seen": {"cents": 1999},
+            "arguments": {"cents": 500},
+            "reason": "Half",
+        }
         await expect(dialog.get_by_role("button", disabled=True)).to_have_count(2)
         await route.continue_()
         assert [await run.result() for run in runs[:2]] == ["Result: refunded 500", "Result: refunded 1999"]
@@ -315,7 +319,7 @@ async def test_questions_doubts_and_a_change_plan(page, tmp_path):
 
         await cards.nth(0).get_by_label("Its result").fill("receipt 7")
         await button(cards.nth(0), "It happened").click()
-        await cards.nth(1).get_by_label("why it failed").fill("The account is closed")
+        await cards.nth(1).get_by_label("your reason").fill("The account is closed")
         await button(cards.nth(1), "It failed").click()
         await button(page, "It did not happen").click()
         await expect(page.locator(".diff .good")).to_have_text("+Hello")

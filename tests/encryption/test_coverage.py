@@ -89,6 +89,7 @@ COLUMNS = {
 FORWARDED = {
     "follows": "follow unfollow followers",
     "outbox": "due update expire",
+    "failures": "count",
     "census": "count oldest_request add totals",
     "meter": "add read length",
 }

@@ -144,7 +144,9 @@ async def test_agents_say_what_they_take_and_which_tools_ask_for_approval():
 
 async def test_of_two_who_add_a_schedule_of_one_name_one_is_refused(rt):
     def add(words, **more):
-        return session(rt).call("schedules.set", name="s", agent="echo", input=words, cron="0 3 * * *", **more)
+        return session(rt).call(
+            "schedules.set", name="s", agent="echo", input=words, cron="0 3 * * *", **more
+        )
 
     words = ["one", "two"]
     outcomes = await asyncio.gather(*(add(each, replace=False) for each in words), return_exceptions=True)

@@ -36,7 +36,11 @@ async def find(store: Store, tenant: str, wanted: Wanted, after: str | None, lim
     catalog = store.catalog
     if wanted == without_catalog and not (wanted.roots and catalog):
         return list(await _supervised(store, tenant, wanted, after, limit))
-    catalog = _needed_catalog(store, "These filters need")
+    if catalog is None:
+        raise ConfigError(
+            "These filters need a backend with the member `catalog`, and this one has none. "
+            "Implement perdure.kernel.Catalog, or use a built-in backend."
+        )
     if wanted.tags or wanted.caller:
         await attribution.fill_in(store, tenant, past_damage=True)
     if wanted.code:
@@ -61,18 +65,10 @@ async def find(store: Store, tenant: str, wanted: Wanted, after: str | None, lim
 
 async def failures(store: Store, tenant: str, agent: str | None, since: float) -> dict[str, int]:
     """By code and the commonest first, how many of the runs that started since a time are failed."""
-    catalog = _needed_catalog(store, "Counting failures needs")
-    await _fill_in_codes(store, catalog, tenant, since)
-    return dict(Counter(await catalog.failures(tenant, agent, since)).most_common())
-
-
-def _needed_catalog(store: Store, who_needs: str) -> Catalog:
-    if store.catalog is None:
-        raise ConfigError(
-            f"{who_needs} a backend with the member `catalog`, and this one has none. "
-            "Implement perdure.kernel.Catalog, or use a built-in backend."
-        )
-    return store.catalog
+    counts = store.need_failures()
+    assert store.catalog
+    await _fill_in_codes(store, store.catalog, tenant, since)
+    return dict(Counter(await counts.count(tenant, agent, since)).most_common())
 
 
 async def matching(store: Store, tenant: str, wanted: Wanted, runs: Sequence[RunRecord]) -> list[RunRecord]:

@@ -97,7 +97,15 @@ def first_time(cron: str, tz: str, now: float) -> float:
 
 
 async def upsert(
-    store: Store, tenant: str, name: str, asked: Start, cron: str, tz: str, overlap: Overlap, catch_up: bool, replace: bool
+    store: Store,
+    tenant: str,
+    name: str,
+    asked: Start,
+    cron: str,
+    tz: str,
+    overlap: Overlap,
+    catch_up: bool,
+    replace: bool,
 ) -> None:
     """Store a schedule. `asked` is the pattern of its runs. Without `replace`, its name must be free."""
     if len(name.encode()) > MAX_NAME_BYTES:

@@ -32,7 +32,7 @@ from perdure.kernel.runtime.backend import (
     Scheduler,
     Supervisor,
 )
-from perdure.kernel.runtime.catalog import Catalog
+from perdure.kernel.runtime.catalog import Catalog, FailureCounts
 from perdure.kernel.runtime.census import Census
 from perdure.kernel.runtime.commit import Commit, Verdict
 from perdure.kernel.runtime.erasure import Erasure, tombstone
@@ -147,6 +147,14 @@ class Store:
         if getattr(self.backend, "catalog", None) is None:
             return None
         return cast(Catalog, _Retrying(self, "catalog"))
+
+    def need_failures(self) -> FailureCounts:
+        if self.catalog is None or getattr(self.backend, "failures", None) is None:
+            raise ConfigError(
+                "Counting failures needs a backend with the members `catalog` and `failures`. "
+                "Implement perdure.kernel.Catalog and FailureCounts, or use a built-in backend."
+            )
+        return cast(FailureCounts, _Retrying(self, "failures"))
 
     @property
     def census(self) -> Census | None:

@@ -74,6 +74,7 @@ class SealedBackend:
         self.meter = inner.meter
         self.erase = inner.erase
         self.outbox = getattr(inner, "outbox", None)
+        self.failures = getattr(inner, "failures", None)
         self.census = getattr(inner, "census", None)
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:

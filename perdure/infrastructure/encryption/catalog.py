@@ -42,9 +42,6 @@ class SealedCatalog:
     async def first_from(self, tenant: str, place: tuple[float, str]) -> str | None:
         return await self._inner.first_from(tenant, place)
 
-    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
-        return await self._inner.failures(tenant, agent, since)
-
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         await self._inner.set_codes(tenant, codes)
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from perdure.infrastructure.hints import LocalNotifier
-from perdure.infrastructure.in_memory.catalog import InMemoryCatalog
+from perdure.infrastructure.in_memory.catalog import InMemoryCatalog, InMemoryFailureCounts
 from perdure.infrastructure.in_memory.erasure import InMemoryErasure
 from perdure.infrastructure.in_memory.monitoring import InMemoryCensus, InMemoryOutbox
 from perdure.infrastructure.in_memory.register import InMemoryFollowGraph, InMemoryMeter, InMemoryRegister
@@ -53,6 +53,7 @@ class InMemoryBackend:
         self.meter = InMemoryMeter(self._tables)
         self.register = InMemoryRegister(self.sealing)
         self.outbox = InMemoryOutbox(self._tables)
+        self.failures = InMemoryFailureCounts(self._tables)
         self.census = InMemoryCensus(self._tables)
         self.notifier = LocalNotifier()
         self._graph = InMemoryGraphStore(self.sealing)

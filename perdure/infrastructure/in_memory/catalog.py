@@ -1,4 +1,4 @@
-"""`Catalog` over `MemoryTables`. No method yields, so each is a transaction."""
+"""`Catalog` and `FailureCounts` over `MemoryTables`. No method yields, so each is a transaction."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -46,10 +46,6 @@ class InMemoryCatalog:
         first = min((each for each in places if each >= place), default=None)
         return first[1] if first else None
 
-    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
-        failed = (run for run in self._runs(tenant) if run.status is Status.FAILED)
-        return Counter(run.code for run in failed if run.created_at >= since and agent in (None, run.agent))
-
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         for id, (epoch, code) in codes.items():
             run = self._tables.run(tenant, id)
@@ -65,3 +61,13 @@ class InMemoryCatalog:
             if (message.run_id, message.number) > after and message.subject.startswith(prefix)
         )
         return nsmallest(limit, messages, key=lambda message: (message.run_id, message.number))
+
+
+@dataclass
+class InMemoryFailureCounts:
+    _tables: MemoryTables
+
+    async def count(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        runs = self._tables.runs.values()
+        failed = (run for run in runs if run.tenant == tenant and run.status is Status.FAILED)
+        return Counter(run.code for run in failed if run.created_at >= since and agent in (None, run.agent))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from perdure.infrastructure.hints import Relay
 from perdure.infrastructure.postgres import commit_encoding, readers, schema
-from perdure.infrastructure.postgres.catalog import PostgresCatalog
+from perdure.infrastructure.postgres.catalog import PostgresCatalog, PostgresFailureCounts
 from perdure.infrastructure.postgres.database import STATEMENT_TIMEOUT, Connection, Database
 from perdure.infrastructure.postgres.erasure import ERASE_TIMEOUT, PostgresErasure
 from perdure.infrastructure.postgres.hints import HintCipher, NotifyBroadcast
@@ -92,6 +92,7 @@ class PostgresBackend:
         self.erasure = PostgresErasure(pool)
         self.catalog = PostgresCatalog(pool)
         self.outbox = PostgresOutbox(pool)
+        self.failures = PostgresFailureCounts(pool)
         self.census = PostgresCensus(pool)
         self.stores: dict[Any, Callable[[], Any]] = {
             GraphStore: lambda: PostgresGraphStore(pool),

@@ -1,4 +1,4 @@
-"""`Catalog` in PostgreSQL. Its functions are in `migrations/0002_9_catalog.sql`."""
+"""`Catalog` and `FailureCounts` in PostgreSQL. Its functions are in `migrations/0002_9_catalog.sql`."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -30,14 +30,6 @@ class PostgresCatalog:
         [(id,)] = await self._pool.rows("SELECT perdure.first_from($1, $2, $3)", tenant, *place)
         return str(id) if id else None
 
-    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
-        # The condition on the length is that of the index runs_by_status.
-        sql = """SELECT code, count(*) FROM perdure.runs
-            WHERE tenant = $1 AND status = 'failed' AND length(status) >= 0 AND created_at >= $2
-              AND agent = coalesce($3, agent)
-            GROUP BY code"""
-        return {code: count for code, count in await self._pool.rows(sql, tenant, since, agent)}
-
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         ids = sorted(codes)  # the order in which commits lock runs
         epochs = [codes[id][0] for id in ids]
@@ -49,3 +41,16 @@ class PostgresCatalog:
             WHERE tenant = $1 AND (run_id, number) > ($3, $4) AND data IS NOT NULL AND subject ^@ $2
             ORDER BY run_id, number LIMIT $5"""
         return [Message(*row) for row in await self._pool.rows(sql, tenant, prefix, *after, limit)]
+
+
+@dataclass
+class PostgresFailureCounts:
+    _pool: Pool
+
+    async def count(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        # The condition on the length is that of the index runs_by_status.
+        sql = """SELECT code, count(*) FROM perdure.runs
+            WHERE tenant = $1 AND status = 'failed' AND length(status) >= 0 AND created_at >= $2
+              AND agent = coalesce($3, agent)
+            GROUP BY code"""
+        return {row[0]: row[1] for row in await self._pool.rows(sql, tenant, since, agent)}

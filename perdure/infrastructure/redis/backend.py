@@ -74,6 +74,7 @@ class RedisBackend:
         self.sealing = getattr(cold, "sealing", None)
         self.catalog = getattr(cold, "catalog", None)
         self.outbox = getattr(cold, "outbox", None)
+        self.failures = getattr(cold, "failures", None)
         self.census = getattr(cold, "census", None)
         self.journal = RedisJournal(self._redis, prefix, cold.events)
         erasure = getattr(cold, "erasure", None)

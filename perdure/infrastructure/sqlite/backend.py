@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from perdure.infrastructure.hints import LocalNotifier
-from perdure.infrastructure.sqlite.catalog import SqliteCatalog
+from perdure.infrastructure.sqlite.catalog import SqliteCatalog, SqliteFailureCounts
 from perdure.infrastructure.sqlite.commits import apply
 from perdure.infrastructure.sqlite.database import Connection, pending_sql, prepare
 from perdure.infrastructure.sqlite.erasure import SqliteErasure
@@ -65,6 +65,7 @@ class SqliteBackend:
         self.erasure = SqliteErasure(self.identity, self._reader, self._writer)
         self.catalog = SqliteCatalog(self._reader, self._writer)
         self.outbox = SqliteOutbox(self._reader, self._writer)
+        self.failures = SqliteFailureCounts(self._searcher)
         self.census = SqliteCensus(self._searcher, self._writer)
         self.notifier = LocalNotifier()
         self.stores: dict[Any, Callable[[], Any]] = {

@@ -1,4 +1,4 @@
-"""`Catalog` in the SQLite file."""
+"""`Catalog` and `FailureCounts` in the SQLite file."""
 
 import sqlite3
 from collections.abc import Mapping, Sequence, Set
@@ -60,12 +60,6 @@ class SqliteCatalog:
         rows = await self._reader.rows(sql, tenant, *place)
         return rows[0][0] if rows else None
 
-    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
-        sql = """SELECT code, count(*) FROM runs INDEXED BY runs_by_status
-            WHERE tenant = ? AND status = 'failed' AND created_at >= ? AND agent = coalesce(?, agent)
-            GROUP BY code"""
-        return {code: count for code, count in await self._reader.rows(sql, tenant, since, agent)}
-
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         def update(db: sqlite3.Connection) -> None:
             sql = f"UPDATE runs SET code = ? WHERE tenant = ? AND id = ? AND epoch = ? AND +{_TROUBLED}"
@@ -78,3 +72,14 @@ class SqliteCatalog:
             WHERE tenant = ? AND (run_id, number) > (?, ?) AND data IS NOT NULL AND instr(subject, ?) = 1
             ORDER BY run_id, number LIMIT ?"""
         return [Message(*row) for row in await self._reader.rows(sql, tenant, *after, prefix, limit)]
+
+
+@dataclass
+class SqliteFailureCounts:
+    _reader: Connection
+
+    async def count(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        sql = """SELECT code, count(*) FROM runs INDEXED BY runs_by_status
+            WHERE tenant = ? AND status = 'failed' AND created_at >= ? AND agent = coalesce(?, agent)
+            GROUP BY code"""
+        return {row[0]: row[1] for row in await self._reader.rows(sql, tenant, since, agent)}

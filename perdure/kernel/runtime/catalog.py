@@ -43,11 +43,15 @@ class Catalog(Protocol):
     async def first_from(self, tenant: str, place: tuple[float, str]) -> str | None:
         """The id of the oldest run that is at this place or later."""
 
-    async def failures(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
-        """By code, how many of the runs created from the time `since` are failed. It reads no other runs."""
-
     async def set_codes(self, tenant: str, codes: Mapping[str, tuple[int, str]]) -> None:
         """Each id leads to an epoch and a code. Set that, if the run is failed or blocked at the epoch."""
 
     async def unread(self, tenant: str, prefix: str, after: tuple[str, int], limit: int) -> Sequence[Message]:
         """As `Inbox.dead` with one prefix, but whether or not the runs have ended."""
+
+
+class FailureCounts(Protocol):
+    """The optional member `failures` of a backend that has `Catalog`."""
+
+    async def count(self, tenant: str, agent: str | None, since: float) -> Mapping[str, int]:
+        """By code, how many of the runs created from the time `since` are failed. It reads no other runs."""

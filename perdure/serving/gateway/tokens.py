@@ -144,5 +144,12 @@ def _token(id: str, data: Data) -> Token:
     expires = data["expires_at"]
     expires = expires and datetime.fromtimestamp(expires, UTC)
     return Token(
-        id, data["tenant"], data["caller"], Trust(data["trust"]), tuple(data["roles"]), created, expires, data.get("all_tenants", False)
+        id,
+        data["tenant"],
+        data["caller"],
+        Trust(data["trust"]),
+        tuple(data["roles"]),
+        created,
+        expires,
+        data.get("all_tenants", False),
     )

@@ -77,7 +77,8 @@ class CatalogChecks:
         assert (await db.get("blocked")).code == ""
 
     async def test_failed_runs_are_counted_by_code(self, backend: Backend) -> None:
-        catalog = _catalog(backend)
+        if (failures := getattr(backend, "failures", None)) is None:
+            raise SkipTest("This backend does not count failures.")
         db = Driver(backend)
         error = Transition(Status.FAILED, code="error")
         blocked = Transition(Status.BLOCKED, code="doubt")
@@ -86,10 +87,10 @@ class CatalogChecks:
             await db.write(id, next=to)
         run = await db.get("a")
         for agent in (None, run.agent):
-            assert await catalog.failures(db.tenant, agent, run.created_at) == {"error": 2, "": 1}
-        assert not await catalog.failures(db.tenant, None, run.created_at + 1)
-        assert not await catalog.failures(db.tenant, "another", 0)
-        assert not await catalog.failures("other", None, 0)
+            assert await failures.count(db.tenant, agent, run.created_at) == {"error": 2, "": 1}
+        assert not await failures.count(db.tenant, None, run.created_at + 1)
+        assert not await failures.count(db.tenant, "another", 0)
+        assert not await failures.count("other", None, 0)
 
     async def test_the_unread_messages_of_unfinished_runs_are_listed(self, backend: Backend) -> None:
         catalog = _catalog(backend)

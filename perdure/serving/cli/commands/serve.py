@@ -97,9 +97,14 @@ async def _serve(
         has_token = bool(token or await Tokens(rt).list())
         # Output that is no terminal is kept as a log, whose readers must not become owners.
         temporary = secrets.token_urlsafe(32) if err.is_terminal and not has_token else ""
-        gateway = serving.Gateway(rt, owner_token=token or temporary,
+        gateway = serving.Gateway(
+            rt,
+            owner_token=token or temporary,
             # Whoever reads this terminal holds the database, and with it every tenant.
-            owner_all_tenants=bool(temporary), agents=offered, signals=signals)
+            owner_all_tenants=bool(temporary),
+            agents=offered,
+            signals=signals,
+        )
         web_app = serving.create_app(gateway, origins=origins, channels=channels)
         url = await stack.enter_async_context(listening(web_app, listener))
 
