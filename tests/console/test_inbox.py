@@ -175,13 +175,10 @@ async def test_a_tap_counts_only_on_a_button_that_has_stood_still(browser):
             await page.evaluate("time += 1000")
             await rt.approve((await rt.requests())[0].id)
             await expect(open_cards(page)).to_contain_text("999")
+            await expect(page.locator("h1 .badge")).to_have_text("waiting")
             await tap_too_soon()
-            await page.get_by_role("heading", level=1).evaluate("(h1) => h1.append(' longer'.repeat(20))")
+            await page.get_by_role("main").evaluate("(main) => main.prepend('A line above the card')")
             await tap_too_soon()
-
-            await page.evaluate("scrollBy(0, 40)")
-            await expect(page.locator("main .badge").first).to_have_text("waiting")
-            await page.evaluate("time += 1000")
             await button(open_cards(page), "Approve").tap()
             await run.result()
 
