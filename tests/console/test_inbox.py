@@ -179,8 +179,10 @@ async def test_a_tap_counts_only_on_a_button_that_has_stood_still(browser):
             await tap_too_soon()
             await page.get_by_role("main").evaluate("(main) => main.prepend('A line above the card')")
             await tap_too_soon()
-            await button(open_cards(page), "Approve").tap()
-            await run.result()
+            # Another button, or this would be the second half of a double tap.
+            await button(open_cards(page), "Deny").tap()
+            await expect(page.get_by_text("Denied: refund")).to_be_visible()
+            assert await rt.requests() == []
 
 
 async def test_edits_and_reasons_are_shown_and_sent_singly_and_in_bulk(page):
