@@ -188,3 +188,13 @@ async def test_a_run_with_many_children_reads_none_of_their_logs(page):
         await page.locator(".step summary").click()
         await page.locator(".step .detail a").click()
         await expect(page.get_by_role("heading", level=1)).to_have_text("part failed")
+
+
+async def test_a_call_whose_result_a_rewind_reuses_says_that_it_was_not_repeated(page):
+    async with console(page, support) as rt:
+        run = await rt.start(support, "Refund it")
+        await rt.approve((await run.wait()).requests[0].id)
+        await run.result()
+        await run.rewind(to=1, id="again")
+        await open_run(page, "again", "support completed")
+        await expect(step(page, "refund").locator("summary")).to_contain_text("Not repeated")

@@ -631,6 +631,8 @@ class SignalAwaited(OfEffect):
     name: str
     call: str
     until: float | None
+    schema: NotRequired[Data]
+    """The JSON Schema of the value, if the run asks for a type."""
 
 
 class SignalReceived(OfEffect):

@@ -101,7 +101,7 @@ def _disclosed(scope: CallerScope, happened: Event | StreamEvent, readable: bool
     if kind is Kind.REQUEST_OPENED and scope.can_settle(data["to"]):
         names |= _ASKED
     if kind is Kind.SIGNAL_AWAITED and scope.can_send(data["name"]):
-        names |= {"name"}
+        names |= {"name", "schema"}
     if data.get("type") in _OWN_ERRORS:
         names |= {"type"}
     shown = {name: value for name, value in data.items() if name in names}

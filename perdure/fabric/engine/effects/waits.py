@@ -48,9 +48,10 @@ class Receive(WaitForValue):
         name = self._name
         if self.key not in log.progress.effects:
             until = None if self._timeout is None else self.now() + self._timeout
-            log.record(
-                events.SIGNAL_AWAITED({"key": self.key, "name": name, "call": str(self), "until": until})
-            )
+            awaited: events.SignalAwaited = {"key": self.key, "name": name, "call": str(self), "until": until}
+            if self._kind is not Any:
+                awaited["schema"] = schema_of(self._kind)
+            log.record(events.SIGNAL_AWAITED(awaited))
         until = self.progress.until
         reason = f"the signal {name}" + ("" if until is None else f", until {moment(until)}")
         wait = Wait(reason, SIGNAL + name, until)

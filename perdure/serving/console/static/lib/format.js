@@ -20,6 +20,10 @@ export const textOf = (blocks) => blocks.filter((b) => b.type === "text").map((b
 /** A date and time in the reader's zone. A sleep for ever ends later than a `Date` can say. */
 export const moment = (time) => (Number.isNaN(+new Date(time)) ? "never" : calendar.format(new Date(time)));
 
+/** What a run waits for, such as "for a timer, until…", with its times in the reader's zone. */
+export const waitInWords = (reason) =>
+  `for ${reason.replace(/(?<=until )\d{4}-\d\d-\d\dT[\d:.]+\+00:00/g, moment)}`;
+
 export function cost(dollars) {
   if (dollars == null) return "unpriced";
   return `$${dollars.toFixed(dollars > 0 && dollars < 1 ? 4 : 2)}`;
@@ -52,9 +56,13 @@ export function wordsFor(value) {
 export function inline(value) {
   const words = wordsFor(value);
   if (words !== null) return words;
-  if (Array.isArray(value)) return value.map(inline).join(", ");
-  return Object.entries(value).map(([name, each]) => `${name}: ${inline(each)}`).join(", ");
+  if (Array.isArray(value)) return value.map(inner).join(", ");
+  return Object.entries(value).map(([name, each]) => `${name}: ${inner(each)}`).join(", ");
 }
+
+/** Brackets show where a list or an object within another ends. */
+const inner = (value) =>
+  wordsFor(value) ?? (Array.isArray(value) ? `[${inline(value)}]` : `(${inline(value)})`);
 
 const DAYS = ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
 

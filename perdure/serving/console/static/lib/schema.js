@@ -22,6 +22,7 @@ export function simplified(schema, root) {
   }
   const others = anyOf?.filter((each) => each.type !== "null");
   if (others?.length === 1) return { ...simplified(others[0], root), ...rest, nullable: anyOf.length > 1 };
+  if (others?.length < anyOf?.length) return { ...schema, nullable: true };
   return "const" in schema ? { ...schema, enum: [schema.const] } : schema;
 }
 
@@ -41,10 +42,10 @@ export function choicesOf(schema) {
   return schema.type === "boolean" ? [["Yes", true], ["No", false]] : null;
 }
 
-/** A `Decimal` is a number or a string. It is sent as a string, which keeps its digits. */
+/** A `Decimal` is a number or a string. Only some versions of Pydantic give that string a pattern. */
 export function isDecimal({ anyOf = [] }) {
   const [first, second, ...others] = anyOf.filter((each) => each.type !== "null");
-  return first?.type === "number" && second?.type === "string" && "pattern" in second && !others.length;
+  return first?.type === "number" && second?.type === "string" && !others.length;
 }
 
 function checkBounds(value, { minimum, maximum, exclusiveMinimum, exclusiveMaximum }) {
@@ -64,7 +65,26 @@ function numberFrom(typed, schema) {
   return /^-?[1-9]\d*$/.test(typed) ? parseJson(typed) : Number(typed);
 }
 
-function textFrom(typed, { minLength, maxLength }) {
+/** It is sent as text wherever a number would lose a digit, as of 19.90. */
+function decimalFrom(typed, { anyOf }) {
+  const [asNumber, asText] = anyOf.filter((each) => each.type !== "null");
+  // Without a pattern the type may be `float | str`, which takes any text.
+  if (!asText.pattern && Number.isNaN(Number(typed))) return typed;
+  const digits = typed.trim();
+  const number = numberFrom(digits, asNumber);
+  return JSON.stringify(number) === digits ? number : digits;
+}
+
+function isDay(typed) {
+  // `Date` takes 30 February for a day in March, so the day must come back as it was typed.
+  return new Date(typed).toJSON()?.slice(0, 10) === typed;
+}
+
+function textFrom(typed, { format, minLength, maxLength }) {
+  if (format === "date" && !isDay(typed)) throw new Mistake("Enter a date, such as 2030-01-31.");
+  if (format === "date-time" && !isDay(typed.slice(0, 10))) {
+    throw new Mistake("Enter a date and time, such as 2030-01-31T09:00:00Z.");
+  }
   const { length } = [...typed];
   if (length < minLength) throw new Mistake(`Enter ${minLength} or more characters.`);
   if (length > maxLength) throw new Mistake(`Enter at most ${maxLength} characters.`);
@@ -88,7 +108,5 @@ function jsonFrom(typed, { type }) {
 export function valueFrom(typed, schema) {
   if (schema.type === "string") return textFrom(typed, schema);
   if (schema.type === "integer" || schema.type === "number") return numberFrom(typed.trim(), schema);
-  if (!isDecimal(schema)) return jsonFrom(typed, schema);
-  numberFrom(typed.trim(), schema.anyOf[0]);
-  return typed.trim();
+  return isDecimal(schema) ? decimalFrom(typed, schema) : jsonFrom(typed, schema);
 }

@@ -1,6 +1,6 @@
 // What a step of a timeline is called, and the one line that says what happened in it.
+import { fieldsOf } from "./edits.js";
 import { inline, moment, plural, textOf } from "./format.js";
-import { isSame } from "./schema.js";
 import { capitalized, labelOf } from "./words.js";
 
 /** An event's times are in seconds since 1970. */
@@ -9,11 +9,11 @@ export const momentOf = (seconds) => moment(seconds * 1000);
 const joined = (parts, between) => parts.filter(Boolean).join(between);
 
 /** What an approver changed, such as "cents from 1999 to 500". */
-export function editsOf({ data, decision }) {
-  const before = data.arguments ?? {};
-  const edited = Object.entries(decision.arguments ?? {});
-  const changed = edited.filter(([name, value]) => !isSame(before[name], value));
-  return changed.map(([name, value]) => `${name} from ${inline(before[name])} to ${inline(value)}`);
+function editsOf({ data, decision }) {
+  const shown = (value) => inline(value) || "nothing";
+  return fieldsOf(data.arguments, decision.arguments)
+    .filter(({ isEdited }) => isEdited)
+    .map(({ name, value, was }) => `${name} from ${shown(was)} to ${shown(value)}`);
 }
 
 const DOUBTS = {
@@ -53,7 +53,9 @@ function model({ data }) {
 
 function tool({ data, state }) {
   const failure = state === "failed" || state === "retrying" ? data.message : "";
-  return ["tool", data.tool, joined([inline(data.arguments), failure], " · ")];
+  // After a rewind, a bare "completed" would read as if the call had been made a second time.
+  const reused = data.recorded && "Not repeated";
+  return ["tool", data.tool, joined([reused, inline(data.arguments), failure], " · ")];
 }
 
 function child({ data, kind }) {

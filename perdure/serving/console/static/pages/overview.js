@@ -76,6 +76,7 @@ function figures(stats, runsOf) {
     h("div.card.outcomes", null, RUN_STATUSES.map(outcome)),
     runs,
     h("h2", null, "Cost and quality"),
+    h("small.muted", null, "A run or a tool call counts here once it has ended."),
     tiles({
       "Known cost": cost(stats.cost_per_run.total),
       "Model replies": number(stats.context_size.count),

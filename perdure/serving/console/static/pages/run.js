@@ -1,7 +1,7 @@
 // One run: how it stands, what it waits for, what can be done with it, and its timeline.
 import { call, isProvisional, stream } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { cost, duration, tokens } from "../lib/format.js";
+import { cost, duration, tokens, waitInWords } from "../lib/format.js";
 import { RunTree } from "../lib/run-tree.js";
 import { describe } from "../lib/step-words.js";
 import { batched, watch } from "../lib/watch.js";
@@ -39,7 +39,7 @@ function why(run) {
   if (!reason || (requests.length && !ended(run))) return null;
   const lead = { failed: causeOf(code), blocked: causeOf(code), cancelled: "Cancelled" }[status];
   return notice([
-    lead ? [h("b", null, `${lead}: `), reason] : `It waits for ${reason}`,
+    lead ? [h("b", null, `${lead}: `), reason] : `It waits ${waitInWords(reason)}`,
     run.blocked_child && ["\n", runLink(run.blocked_child, "View the blocked run")],
     objection && `\nIt cannot be resumed. ${objection}`,
   ], toneOf(status));

@@ -1,7 +1,7 @@
 // The list of runs: searching it, and resuming or cancelling many at once.
 import { call, items } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { cost, plural, tokens } from "../lib/format.js";
+import { cost, plural, tokens, waitInWords } from "../lib/format.js";
 import { watch } from "../lib/watch.js";
 import { RUN_STATUSES, capitalized, causeOf, labelOf } from "../lib/words.js";
 import { CANCEL, RESUME, applyToMatches, applyToRuns } from "../parts/bulk-runs.js";
@@ -12,9 +12,10 @@ import { badge, empty, heading, link, runLink, select, when } from "../parts/wid
 const PAGE = 50;
 
 /** What a run waits for, or what it has died of. */
-function causeIn({ reason, requests }) {
+function causeIn({ status, reason, requests }) {
   const asked = ({ kind, tool }) => (tool ? `${tool}: ${labelOf(kind)}` : labelOf(kind));
-  return [...new Set(requests.map(asked))].join(", ") || reason;
+  if (requests.length) return [...new Set(requests.map(asked))].join(", ");
+  return reason && ["queued", "waiting"].includes(status) ? waitInWords(reason) : reason;
 }
 
 const COLUMNS = {

@@ -23,6 +23,7 @@ export function dialog({ title, body, verb, submit, style = "primary" }) {
     } catch (error) {
       if (!node.open) throw error;
       if (isUntold(error)) fill(problem, h("p.notice.bad", { role: "alert" }, error.message));
+      if (problem.firstChild) problem.scrollIntoView({ block: "center" });
     } finally {
       isWorking = false;
       back.ariaDisabled = null;

@@ -123,6 +123,8 @@ export function schemaForm(schema, { value, label = "Value" } = {}) {
     const wrong = whole.node.querySelector("[aria-invalid]");
     if (!wrong) return found;
     wrong.focus();
+    // The focus alone could leave its label or its mistake out of sight.
+    wrong.scrollIntoView({ block: "center" });
     throw Object.assign(new Mistake("Correct the marked fields."), { shown: true });
   }
   return { node: whole.node, read };

@@ -24,16 +24,18 @@ export function cancel(id) {
   });
 }
 
+const ANY_VALUE = { nullable: true, description: 'Text, a number, or JSON such as {"paid": true}.' };
+
 /** `awaited` is the data of the `signal.awaited`. */
-export async function sendSignal(id, { name, call: asked }) {
-  const value = { title: "Value", description: 'Text, a number, or JSON such as {"paid": true}.' };
-  const form = schemaForm({ type: "object", properties: { value } });
+export async function sendSignal(id, { name, schema }) {
+  const isTyped = Object.keys(schema ?? {}).length > 0 && schema.type !== "null";
+  const form = schemaForm(isTyped ? schema : ANY_VALUE);
   const signalId = newId();
   const isSent = await dialog({
     title: `Send the signal ${name}`,
-    body: [asked && h("p.muted", null, "The run waits at ", h("code.text", null, asked)), form.node],
+    body: form.node,
     verb: "Send",
-    submit: () => call("runs.signal", { id, name, signal_id: signalId, ...form.read() }),
+    submit: () => call("runs.signal", { id, name, signal_id: signalId, value: form.read() }),
   });
   if (isSent) toast("The signal is sent.");
 }

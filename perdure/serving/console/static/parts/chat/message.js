@@ -1,6 +1,6 @@
 // The rows of a conversation: what people wrote, the agent's replies and calls, and how each run ended.
 import { fill, h, keyed } from "../../lib/dom.js";
-import { cost, text, textOf, tokens } from "../../lib/format.js";
+import { cost, text, textOf, tokens, waitInWords } from "../../lib/format.js";
 import { markdown } from "../../lib/markdown.js";
 import { ended, stateOfFailure } from "../../lib/words.js";
 import { icon } from "../icons.js";
@@ -47,7 +47,7 @@ function callContent({ name, use, result, state }) {
 
 function ending({ id, status, reason, usage }) {
   const spent = usage.input_tokens + usage.output_tokens > 0;
-  const why = ended({ status }) || !reason ? reason : `for ${reason}`;
+  const why = ended({ status }) || !reason ? reason : waitInWords(reason);
   return [
     status !== "completed" && badge(status),
     status !== "completed" && why && h("span.text", null, why),

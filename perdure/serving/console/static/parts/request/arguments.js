@@ -1,19 +1,24 @@
 // A call's arguments as they will run, and the dialog in which they are edited.
 import { call } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
+import { fieldsOf } from "../../lib/edits.js";
 import { text, unmasked } from "../../lib/format.js";
 import { isSame, schemaLike } from "../../lib/schema.js";
 import { dialog } from "../dialog.js";
 import { schemaForm } from "../form.js";
 
+function change({ value, was }) {
+  if (was === undefined) return "added";
+  return `${value === undefined ? "removed" : "edited"}, was ${text(was)}`;
+}
+
 /** The arguments with the edits in their place, each beside what it was. Nothing if there are none. */
 export function argumentList(given, edits) {
-  const rows = Object.entries({ ...given, ...edits }).map(([name, value]) => [
-    h("dt", null, unmasked(name)),
+  const rows = fieldsOf(given, edits).map((field) => [
+    h("dt", null, unmasked(field.name)),
     h("dd", null,
-      h("span.mono.text", null, value === "" ? '""' : unmasked(text(value))),
-      Object.hasOwn(edits, name) &&
-        h("span.was.text", null, Object.hasOwn(given, name) ? `edited, was ${text(given[name])}` : "added")),
+      h("span.mono.text", null, field.value === "" ? '""' : unmasked(text(field.value))),
+      field.isEdited && h("span.was.text", null, change(field))),
   ]);
   return rows.length > 0 && h("dl.values", null, rows);
 }

@@ -130,6 +130,8 @@ export class Card {
     // A card that has been decided meanwhile must go on showing what was decided.
     if (this.#isSending || !this.isOpen) throw new Error("It is decided already, so the edit was not kept.");
     this.edits = edits;
+    // A refusal was about the arguments as they were.
+    fill(this.#problem);
     this.#drawArguments();
   }
 

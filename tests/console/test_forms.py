@@ -1,0 +1,74 @@
+"""Forms made from a user's own types: what is typed is what the code gets."""
+
+import math
+from datetime import date
+from decimal import Decimal
+
+from playwright.async_api import expect
+from pydantic import BaseModel
+
+from perdure import Context, tool, workflow
+from tests.console.harness import IN_BROWSER, button, console, using, visit
+
+pytestmark = IN_BROWSER
+
+
+class Payment(BaseModel):
+    amount: Decimal
+    day: date
+    limit: float = math.inf
+
+
+class Customer(BaseModel):
+    name: str
+    postcode: str
+
+
+async def test_an_edit_keeps_a_decimals_digits_and_names_the_field_that_changed(page):
+    made = []
+
+    @tool(approval=True)
+    def repay(amount: Decimal, fee: Decimal | None, customer: Customer) -> None:
+        made.append((str(amount), fee, customer.postcode))
+
+    clerk = using("clerk", repay, amount="49.90", fee="1", customer={"name": "Bo", "postcode": "10115"})
+    async with console(page, clerk) as rt:
+        run = await rt.start(clerk, "Go", id="r")
+        await visit(page, "Inbox")
+        await button(page, "Edit").click()
+        await expect(page.get_by_label("Amount")).to_have_value("49.90")
+        await page.get_by_label("Amount").fill("12345678901234567.10")
+        await page.get_by_label("Fee").fill("")
+        await page.get_by_label("Postcode").fill("99999")
+        await button(page, "Save").click()
+        await expect(page.locator(".was")).to_have_text(
+            ["edited, was 49.90", "edited, was 1", "edited, was 10115"]
+        )
+        await button(page, "Approve").click()
+        await run.result()
+        assert made == [("12345678901234567.10", None, "99999")]
+
+        await page.evaluate("location.hash = '#/run?id=r'")
+        await expect(page.locator(".timeline")).to_contain_text("postcode from 10115 to 99999")
+
+
+async def test_a_typed_signal_has_a_form_that_refuses_a_day_that_does_not_exist(page):
+    @workflow
+    async def order(ctx: Context) -> str:
+        payment = await ctx.receive("paid", Payment, timeout=3600)
+        return f"{payment.amount} on {payment.day}, up to {payment.limit}"
+
+    async with console(page, order) as rt:
+        run = await rt.start(order, id="r")
+        await page.evaluate("location.hash = '#/run?id=r'")
+        await expect(page.locator(".notice")).to_contain_text("It waits for the signal paid, until")
+        await expect(page.locator(".notice")).not_to_contain_text("+00:00")
+        await button(page, "Send paid").click()
+        form = page.get_by_role("dialog")
+        await form.get_by_label("Amount").fill("19.90")
+        await form.get_by_label("Day").fill("2030-02-30")
+        await button(form, "Send").click()
+        await expect(form.get_by_role("alert")).to_have_text("Enter a date, such as 2030-01-31.")
+        await form.get_by_label("Day").fill("2030-02-28")
+        await button(form, "Send").click()
+        assert await run.result() == "19.90 on 2030-02-28, up to inf"
