@@ -168,9 +168,11 @@ class Agent(Generic[Output]):
         """True if the system prompt and the offered tools stay the same throughout a run."""
 
     def admit(self, input: Any) -> Any:
+        """The input as `run` takes it. Raises `InvalidInput` if it does not fit the agent's `input`."""
         return self.input.admit(input)
 
     async def run(self, ctx: Context, input: Any) -> Output:
+        """The body that a worker executes. To run an agent, use `perdure.run`, `rt.run` or `ctx.call`."""
         if not hasattr(ctx, "infer"):
             raise InvalidInput(
                 f"Agent {self.name} needs a run of its own. Use `await ctx.call(agent, input)`."
@@ -178,6 +180,7 @@ class Agent(Generic[Output]):
         return cast(Output, await converse(cast(TurnContext, ctx)))
 
     async def choose_model(self, meta: RunMeta) -> Model:
+        """The model for this run: `model` itself, or what it returns if it is a function."""
         if callable(self.model) and not hasattr(self.model, "generate"):
             return cast(Model, await resolved(self.model(meta)))
         return cast(Model, self.model)

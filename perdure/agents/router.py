@@ -92,6 +92,10 @@ class Router:
         )
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Ask the model of the request's tier, and then the fallbacks if that one has an outage.
+
+        Raises `ModelError` if all are out, or at once for any other error of a model's.
+        """
         # A tool loop stays with its model, whose cache and thinking no other could use.
         last = request.route or {}
         route = (

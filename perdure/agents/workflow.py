@@ -86,6 +86,7 @@ class Workflow(Generic[Output, Input]):
         return f"<workflow {self.name}>"
 
     def admit(self, input: Any) -> Any:
+        """The input as the function takes it, or its default for None. Raises `InvalidInput`."""
         if self.parameter is None:
             if input is not None:
                 raise InvalidInput(f"Workflow {self.name} takes no input. Leave it out, or add a parameter.")
@@ -113,6 +114,7 @@ class Workflow(Generic[Output, Input]):
         )
 
     async def run(self, ctx: Context, input: Input) -> Output:
+        """The body that a worker executes. To run a workflow, use `perdure.run`, `rt.run` or `ctx.call`."""
         # Only the event loop of a run's body has this method.
         if check := getattr(asyncio.get_running_loop(), "check_body", None):
             check(self.fn)

@@ -49,6 +49,7 @@ class Chains(Augment):
         self.tools = [ScriptWorkflow(self._run, name="run_script", description=about, trust="public")]
 
     async def start(self) -> None:
+        """Raises `ConfigError` if the `chains` extra is not installed."""
         if importlib.util.find_spec("pydantic_monty") is None:
             raise ConfigError("It needs the package pydantic-monty. Install Perdure with its [chains] extra.")
 

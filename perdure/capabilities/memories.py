@@ -75,9 +75,11 @@ class Memories(Augment):
         ]
 
     async def prepare(self, host: Host) -> None:
+        """Open the stores in which memories are kept."""
         await self._index(host)
 
     async def guidance(self, meta: RunMeta) -> str:
+        """Tells the model what to remember, if this run may use memories."""
         if not self._is_open(meta):
             return ""
         return (
@@ -87,6 +89,7 @@ class Memories(Augment):
         )
 
     async def context(self, meta: RunMeta, input: ChatMessage) -> Sequence[ContextBlock]:
+        """The caller's memories that best match the input, if this run may use memories."""
         # A caller who may not use the tool must not get its results this way.
         if not (self._offer and self._is_open(meta)):
             return ()
@@ -137,6 +140,7 @@ class Memories(Augment):
         )
 
     async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
+        """Erase a person's memories from the stores that were given. The backend clears its own."""
         _, store, vectors = self._parts
         if store is None and vectors is None:  # the backend clears its own stores
             return

@@ -102,6 +102,7 @@ class Shell(Augment):
         self.tools = [FunctionTool(self._shell, name="shell", effect=effect, approval=approval, trust=trust)]
 
     async def start(self) -> None:
+        """Check the folders. Raises `ConfigError`, also on Windows unless a `Sandbox` was given."""
         if sys.platform == "win32" and not self._given:
             raise ConfigError("Shell has no shell on Windows. Run this worker in WSL, or give it a Sandbox.")
         self._root.check()
@@ -109,12 +110,14 @@ class Shell(Augment):
             raise ConfigError(f"Shell has {absent[0]} in readable=, and it is not there.")
 
     async def prepare(self, host: Host) -> None:
+        """Try the sandbox, and raise `ConfigError` if it does not work on this machine."""
         try:
             await check_sandbox(await self._sandbox(host), replace(self._within, seconds=_PROBE.seconds))
         except ConfigError as error:
             raise ConfigError(f"{error} {_OPT_OUT}") from None
 
     async def guidance(self, meta: RunMeta) -> str:
+        """Tells the model what a command can do, and for how long."""
         rules = [
             f"Each shell command starts afresh in the workspace, and has {self._within.seconds:g} s.",
             "Nothing stays running after it.",

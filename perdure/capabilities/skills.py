@@ -79,11 +79,13 @@ class Skills(Augment):
         self._warn = functools.lru_cache(1024)(logger.warning)
 
     async def start(self) -> None:
+        """Check the folder, and read the skills of a fixed one. Raises `ConfigError`."""
         self._folder.check()
         if self._folder.fixed:
             await self._scan(self._folder.fixed)
 
     async def health(self) -> Health:
+        """Reports the number of skills in a fixed folder, and why any were left out."""
         if not self._folder.fixed:
             return Health()
         self._folder.check()
@@ -91,6 +93,7 @@ class Skills(Augment):
         return Health(detail=" ".join([f"Skills: {len(skills)}.", *faults[:10]]))
 
     async def guidance(self, meta: RunMeta) -> str:
+        """Lists each skill's name and description, if the caller has the trust to load them."""
         if not meta.caller.trust.reaches(self._trust):
             return ""
         skills = await self._skills(meta)

@@ -63,8 +63,10 @@ class Tasks(Augment):
     tools = (tasks_list, tasks_add, tasks_update)
 
     async def guidance(self, meta: RunMeta) -> str:
+        """Tells the model to keep its board up to date."""
         return "For work of several steps, put the steps on your to-do board, and keep their statuses true."
 
     async def context(self, meta: RunMeta, input: ChatMessage) -> Sequence[ContextBlock]:
+        """The thread's open tasks, if it has any."""
         text = _lines(task for task in await _board(meta) if task.status.open)
         return [ContextBlock("open tasks", text)] if text else []

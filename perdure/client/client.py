@@ -111,7 +111,10 @@ class Client:
     @overload
     def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> ClientRun[Any]: ...
     def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> ClientRun[Any]:
-        """Store a run, and give its handle. The same `id` again gives the same run."""
+        """Store a run, and give its handle without waiting for it. The same `id` again gives the same run.
+
+        It takes the options of `Runtime.start`, such as `id`, `thread`, `caller` and `metadata`.
+        """
         return self._handle(lambda rt: rt.start(agent, input, **options))
 
     @overload
@@ -179,7 +182,10 @@ class Client:
         return run_id
 
     def get(self, id: str, *, output: TypeForm[T] = Any) -> ClientRun[T]:
-        """The run with this id. Its output has its agent's type if this client has the agent."""
+        """A handle on the run with this id. Raises `RunNotFound`.
+
+        Its result has the type `output`, or else its agent's type if this client has the agent.
+        """
         return self._handle(lambda rt: rt.get(id, output=output))
 
     @overload

@@ -19,9 +19,11 @@ class ManualClock:
         self._alarms: dict[object, tuple[float, Callable[[], None]]] = {}
 
     def now(self) -> float:
+        """The time in seconds since the epoch. It stands still until you advance it."""
         return self._now
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back once the clock has reached `when`. Gives a function that cancels this."""
         if when <= self._now:
             return asyncio.get_running_loop().call_soon(callback).cancel
         key = object()

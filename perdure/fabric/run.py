@@ -85,6 +85,7 @@ class UnreadMessage:
 
     @classmethod
     def of(cls, message: Message, codec: Codec) -> "UnreadMessage":
+        """The runtime's way to make one from a stored message."""
         at = datetime.fromtimestamp(message.at, UTC)
         return cls(message.run_id, message.subject, at, visible(codec.decode(message.data)), message.number)
 
@@ -175,9 +176,10 @@ class Run(Generic[Output]):
         return state
 
     async def wait(self, *, ahead: bool = False) -> RunState:
-        """The state once the run has ended, or its tree has a blocked run or an open request.
+        """Wait until the run has ended or needs a person, and give its state.
 
-        With `ahead`, it also gives the state of the run that holds the thread, if that one needs a person.
+        It needs a person if its tree has a blocked run or an open request. With `ahead`, this also gives the
+        state of the run that holds the thread, if that one needs a person.
         """
         with self._store.hints.watch(self._tenant, self.id, HintKind.STATE) as watch:
             while True:
@@ -195,7 +197,10 @@ class Run(Generic[Output]):
         return None
 
     async def result(self) -> Output:
-        """The output, once the run ends. Raises `RunFailed` or `RunCancelled`."""
+        """Wait for the run to end, and give its output. Raises `RunFailed` or `RunCancelled`.
+
+        It waits through approvals and questions too. To learn of those, use `wait`.
+        """
         return await self._result(just_started=False)
 
     async def _result(self, just_started: bool) -> Output:
@@ -238,7 +243,11 @@ class Run(Generic[Output]):
         await control.cancel(self._services, self._tenant, self.id, str(reason), force)
 
     async def resume(self) -> None:
-        """Continue a blocked run, or a failed one that is still its thread's last."""
+        """Continue a blocked run, or a failed one that is still its thread's last.
+
+        Raises `RunEnded` if it has completed or been cancelled, and `Conflict` for a failed child: resume its
+        root.
+        """
         await resuming.resume(self._store, self._tenant, self.id)
 
     async def rewind(self, to: int, id: str | None = None) -> "Run[Output]":
@@ -250,12 +259,18 @@ class Run(Generic[Output]):
         return Run(self._services, self._admission, new, self._output, self._by_agent)
 
     def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
-        """The run's log until it ends, or without `follow` as far as it goes now."""
+        """The run's log, from the event after number `after`.
+
+        It goes on until the run ends, or without `follow` as far as the log goes now.
+        """
         read = stream.events if follow else stream.stored
         return read(self._store, self._tenant, self.id, whole(after, "after", 0, 2**31 - 1))
 
     def stream(self, after: str | None = None) -> AsyncIterator[StreamEvent]:
-        """The events with live text, until the run ends. `after` is an event's cursor."""
+        """The run's events with the model's live text, until the run ends.
+
+        To go on after a lost connection, give the last event's `cursor` as `after`.
+        """
         return aiter(stream.Stream(self._store, self._tenant, self.id, after))
 
     async def prompt(self, step: int | None = None) -> LLMRequest:

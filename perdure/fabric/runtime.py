@@ -86,11 +86,14 @@ class Runtime:
         self._admission = Admission(services.quotas, self._tenant, self._access)
 
     def tenant(self, name: str) -> "Runtime":
-        """The same runtime, as one tenant sees it."""
+        """The same runtime, as one tenant sees it. It shares this one's connections and worker."""
         return Runtime(self._services, self._worker, checked_name(name, "The tenant"), self._access)
 
     async def tenants(self) -> list[str]:
-        """The names of the tenants that have a run, in order."""
+        """The names of the tenants that have a run, in order.
+
+        Raises `NotAllowed` on a runtime that `tenant` or `via` gave.
+        """
         if not self._sees_all_tenants:
             raise NotAllowed(
                 "A tenant may not learn of the others. List them on the runtime that connect gave, "
@@ -124,7 +127,22 @@ class Runtime:
     @overload
     async def start(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     async def start(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]:
-        """Store a run, and give its handle. The same `id` again gives the same run."""
+        """Store a run, and give its handle without waiting for it. The same `id` again gives the same run.
+
+        Args:
+            agent: An agent, a workflow, or the name of one.
+            input: One value, which must fit the agent's input type.
+            options: The keywords of `StartOptions`: `id`, `thread`, `caller`, `metadata`, `busy`, `priority`,
+                `delay`, `budget` and `supervision`.
+
+        Raises:
+            InvalidInput: The input or an option is wrong.
+            ConfigError: This runtime has a worker, and lacks the agent.
+            Conflict: The `id` was used for another input.
+            ThreadBusy: With `busy="reject"`, the thread has an unfinished run.
+            NotAllowed: The caller may not start it.
+            Refused: A limit kept it out.
+        """
         if self._worker and self._worker.is_for_script:
             await self._check_executable(agent, options.get("id"))
         run, _ = await self._start(agent, input, options)
@@ -176,7 +194,10 @@ class Runtime:
     @overload
     async def run(self, agent: str, input: Any = None, **options: Unpack[StartOptions]) -> Any: ...
     async def run(self, agent: AgentRef, input: Any = None, **options: Unpack[StartOptions]) -> Any:
-        """`start`, then `result`."""
+        """Start a run, wait for it to end, and give its output. It takes and raises what `start` does.
+
+        It waits through approvals and questions too. Raises `RunFailed` or `RunCancelled`.
+        """
         await self._check_executable(agent, options.get("id"))
         run, new = await self._start(agent, input, options)
         return await run._result(just_started=new)
@@ -194,7 +215,10 @@ class Runtime:
         return name, agents.get(name) if isinstance(agent, str) else agent
 
     async def get(self, id: str, *, output: TypeForm[T] = Any) -> Run[T]:
-        """The run with this id. Its output has its agent's type if this runtime has the agent."""
+        """A handle on the run with this id. Raises `RunNotFound`.
+
+        Its result has the type `output`, or else its agent's type if this runtime has the agent.
+        """
         run = await self._store.run(self._tenant, id)
         await self._access.check_run(self._store, run)
         agent = self._services.agents.get(run.agent)
@@ -292,7 +316,14 @@ class Runtime:
     async def approve(
         self, id: str, *, arguments: Mapping[str, Any] | None = None, by: Caller | None = None
     ) -> None:
-        """Let the call run. `arguments` replace those of the same names in the call."""
+        """Approve the request with this id, so that its call can run.
+
+        Raises `RequestNotFound`, `NotAllowed` or `AlreadySettled`.
+
+        Args:
+            arguments: They replace those of the same names in the call.
+            by: Who decides. By default the owner, or the caller that was given to `via`.
+        """
         request, by = await self._entitled(id, RequestKind.APPROVAL, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         tools = getattr(self._services.agents.get(run.agent), "tools", {})
@@ -301,11 +332,17 @@ class Runtime:
         await settle.settle(self._store, self._tenant, request, decision, by)
 
     async def deny(self, id: str, reason: str = "", *, by: Caller | None = None) -> None:
-        """Refuse the call. The model is told the reason."""
+        """Refuse the call that this request is about. The model is told the reason.
+
+        `by` and the errors are those of `approve`.
+        """
         await self._settle(id, RequestKind.APPROVAL, {"outcome": "denied", "reason": str(reason)}, by)
 
     async def answer(self, id: str, value: Any, *, by: Caller | None = None) -> None:
-        """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again."""
+        """Answer a question. A value of the wrong type raises `InvalidInput`, or is asked for again.
+
+        `by` and the other errors are those of `approve`.
+        """
         request, by = await self._entitled(id, RequestKind.QUESTION, by)
         run = await self._store.run(self._tenant, request.lineage[-1])
         answer = settle.checked_answer(recording(run.format, self._store.codec), request, value)
@@ -320,9 +357,14 @@ class Runtime:
         result: Any = None,
         by: Caller | None = None,
     ) -> None:
-        """Settle a doubt, or many: it happened, with this `result`; it is to run again; or it failed.
+        """Settle a doubt, which is a call that may or may not have taken effect.
 
-        With many ids, all that can be settled are, and then the first error is raised.
+        With many ids, all that can be settled are, and then the first error is raised. `by` and the errors
+        are those of `approve`.
+
+        Args:
+            outcome: "done" if it happened, "retry" to run it again, or "failed" to have the call fail.
+            result: With "done", what the call is to return.
         """
         decision = settle.resolution(outcome, result)
         ids = [id] if isinstance(id, str) else id
@@ -469,7 +511,12 @@ class Runtime:
     ) -> None:
         """Start a run at each time that `cron` names. The same name again replaces the schedule.
 
-        Missed times give one run, or with `catch_up` one each.
+        Args:
+            cron: A cron line, such as "0 9 * * 1-5".
+            tz: The time zone in which it is read, such as "Europe/Paris".
+            overlap: What a due time does while the schedule's last run is unfinished. See `Overlap`.
+            catch_up: Start a run for each missed time, and not one for them all.
+            options: Those of `start`, except for `id` and `delay`.
         """
         if options.get("id") is not None or options.get("delay") is not None:
             raise InvalidInput("A schedule chooses its runs' ids and times itself. Leave id= and delay= out.")

@@ -42,6 +42,10 @@ class FunctionModel:
         self.context_window = context_window
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Give the next reply, and stream its words. A request for a summary is answered for you.
+
+        Raises `ModelError` for a request that is over `context_window`.
+        """
         if self.context_window and _tokens(request) > self.context_window:
             raise ModelError(f"The request is over {self.context_window:,} tokens.", "context_overflow")
         reply = _summary(request.messages[-1].text) if request.summarizing else self._fn(request.messages)

@@ -90,6 +90,7 @@ class A2A(Augment):
 
     @property
     def name(self) -> str:
+        """What errors and `rt.health()` call the remote agent."""
         return self._remote.label
 
     @property
@@ -105,6 +106,7 @@ class A2A(Augment):
             logger.warning("%s Its tool is offered all the same.", health.detail)
 
     async def health(self) -> Health:
+        """Fetch the remote agent's card, and report whether that worked."""
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT), self._remote.connected() as connection:
                 self._learn(connection.card)

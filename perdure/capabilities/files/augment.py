@@ -101,6 +101,7 @@ class Files(Augment):
         self.policies = [self.change_plan] if writable and approval else []
 
     async def start(self) -> None:
+        """Check the root folder. Raises `ConfigError`, as it always does on Windows."""
         if sys.platform == "win32":
             raise ConfigError(
                 "Files cannot keep to its root on Windows. Run this worker in WSL or a container."
@@ -108,6 +109,7 @@ class Files(Augment):
         self._root.check()
 
     async def change_plan(self, action: Action) -> Allow | Deny | Approval:
+        """The policy that shows an approver a proposed change as a diff, or denies one that cannot apply."""
         # An evaluation leaves the folder alone, which has changed since. The tool still asks for approval.
         if EVALUATING.get() or not self._proposing.made(action):
             return Allow()

@@ -64,9 +64,11 @@ class Knowledge(Augment):
         self._tool_name = self.tools[0].spec.name
 
     async def start(self) -> None:
+        """Check the folder. Raises `ConfigError`."""
         self._folder.check()
 
     async def prepare(self, host: Host) -> None:
+        """Bring the index of a fixed folder up to date. If embedding fails, search goes by keywords."""
         index = await Index.open(host, *self._parts)
         if fixed := self._folder.fixed:
             mirror = self._mirror(host, _EVERY_TENANT, fixed)
@@ -77,6 +79,7 @@ class Knowledge(Augment):
                 logger.warning("Knowledge in %s goes by keywords until its embedder works: %s", fixed, error)
 
     async def health(self) -> Health:
+        """Reports an empty folder, and the files that were skipped or gave a warning."""
         self._folder.check()
         # Tenants' file names stay out of a report on the whole worker.
         shared = [m for each in self._mirrors.values() for m in each.values() if not m.space.tenant]
@@ -88,6 +91,7 @@ class Knowledge(Augment):
         return Health(detail=" ".join([*notes, *sorted(warnings)[:10]]))
 
     async def guidance(self, meta: RunMeta) -> str:
+        """Tells the model to search and to cite, if the caller has the trust to search."""
         if not meta.caller.trust.reaches(self._trust):
             return ""
         return (

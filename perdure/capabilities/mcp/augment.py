@@ -111,11 +111,13 @@ class MCP(Augment):
 
     @property
     def name(self) -> str:
+        """What errors and `rt.health()` call the server."""
         return self._label
 
     # Its life.
 
     async def start(self) -> None:
+        """Connect to the server and list its tools. Raises `ConfigError` without the `mcp` extra."""
         if importlib.util.find_spec("mcp") is None:
             raise ConfigError("It needs the package mcp. Install Perdure with its [mcp] extra.")
         loop = asyncio.get_running_loop()
@@ -141,6 +143,7 @@ class MCP(Augment):
             raise ConfigError(f"{error}{advice}") from None
 
     async def prepare(self, host: Host) -> None:
+        """For a server that lists its tools only after a sign-in, load the stored list."""
         tool_list = self._started().tool_list
         if not tool_list.needs_sign_in:
             return
@@ -151,6 +154,7 @@ class MCP(Augment):
             logger.warning("%s shows its tools only after a sign-in. Have an agent call %s.", self.name, tool)
 
     async def stop(self) -> None:
+        """Close the connection, once no other runtime on this event loop uses it."""
         started = self._started()
         started.users -= 1
         if not started.users:
@@ -159,6 +163,7 @@ class MCP(Augment):
             await started.client.close()
 
     async def health(self) -> Health:
+        """Whether the server can be reached, and how many tools it offers."""
         try:
             started = self._started()
             if started.tool_list.needs_sign_in:

@@ -31,14 +31,17 @@ class Case:
 
     @property
     def name(self) -> str:
+        """The name of the recording."""
         return self.before.name
 
     @property
     def ok(self) -> bool:
+        """Whether the case passes. If not, `failure` says why."""
         return not self.failure
 
     @cached_property
     def rows(self) -> list[Row]:
+        """The comparison of `before` with `after`, row by row."""
         return list(comparing.rows(self.before, self.after))
 
     @cached_property
@@ -54,6 +57,7 @@ class Case:
         return [call for run in self.after.runs for call in run.calls if not call.refused]
 
     def document(self) -> dict[str, Any]:
+        """The case as JSON data: its verdict, its differences and both sides."""
         return {
             "name": self.name,
             "ok": self.ok,
@@ -99,6 +103,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether every case passes."""
         return all(case.ok for case in self.cases)
 
     def __bool__(self) -> bool:

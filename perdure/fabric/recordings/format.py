@@ -159,10 +159,12 @@ class Recording(RecordedRun):
 
     @property
     def runs(self) -> list[RecordedRun]:
+        """The recorded run, and then its children."""
         return [self, *self.children]
 
     @property
     def total_steps(self) -> int:
+        """The model calls of the run and its children together."""
         return sum(run.steps for run in self.runs)
 
     def document(self) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing was found to be wrong."""
         return not self.findings
 
 

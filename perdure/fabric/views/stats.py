@@ -81,6 +81,8 @@ class Attention:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats(Period):
+    """The figures that `rt.stats` gives for the runs that started in a period."""
+
     series: tuple[Period, ...]
     """The same figures for equal parts of the time, oldest first."""
     truncated: bool

@@ -89,6 +89,7 @@ class BedrockClaudeModel(_OnBedrock, ClaudeByPath):
         self._path = f"/model/{quote(name, safe=':')}/invoke-with-response-stream"
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Make one attempt, as `LLMClient.generate` does. Hosted tools are left out of the request."""
         # Bedrock runs none of Anthropic's hosted tools, and refuses a request that offers one.
         tools = [tool for tool in request.tools if not tool.hosted]
         return await super().generate(replace(request, tools=tools), on_text)

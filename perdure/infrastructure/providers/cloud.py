@@ -37,6 +37,8 @@ class ModelSettings(TypedDict, total=False):
 
 
 class CloudModel(StreamingModel):
+    """What the models that a cloud serves have in common."""
+
     def _request_options(self, sdk: Any, credentials: Mapping[str, str]) -> dict[str, Any]:
         # On a redirect to another host, the HTTP client drops no credential but Authorization.
         return super()._request_options(sdk, credentials) | {"follow_redirects": False}

@@ -29,6 +29,7 @@ class ServedEmbedder:
         self._server = server
 
     async def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """One vector for each text, in order. Raises `ModelError`."""
         timeout_seconds = BASE_SECONDS + SECONDS_PER_TEXT * len(texts)
         try:
             async with asyncio.timeout(timeout_seconds):

@@ -22,6 +22,7 @@ class GeminiModel(OpenAICompatibleModel):
 
     @cached_property
     def context_window(self) -> int | None:
+        """The model's listed window in tokens, or None if it is not listed."""
         # The list has the windows of most Gemini models only among OpenRouter's.
         resold = {"provider_id": "openrouter"}
         return listed_window(self.name, self._seller()) or listed_window(f"google/{self.name}", resold)

@@ -53,6 +53,7 @@ class LocalEmbedder:
         self._running = threading.Lock()
 
     async def embed(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """One vector for each text, in order, computed in a thread. Raises `ModelError`."""
         try:
             return await asyncio.to_thread(lambda: [self._vector(text) for text in texts])
         except Exception as error:

@@ -100,7 +100,20 @@ class StreamingModel(ABC):
         headers: Mapping[str, str] | None = None,
         client: Any = None,
     ) -> None:
-        """`timeout` bounds each silence of the server, not the whole reply."""
+        """A client for the model that its provider calls `name`.
+
+        Raises `ConfigError` for a wrong argument, or if the provider's extra is not installed.
+
+        Args:
+            api_key: A string, a `SecretStr`, or a function that gives the key. By default, from the
+                environment.
+            base_url: The server's address, in place of the provider's own.
+            price: What its tokens cost, in place of the listed price.
+            context_window: The tokens that a request and its reply can take, in place of the listed number.
+            timeout: Bounds each silence of the server, not the whole reply.
+            headers: Sent with each request.
+            client: A client of the provider's SDK, in place of `api_key`, `base_url` and `headers`.
+        """
         if not isinstance(name, str) or not name.strip():
             raise ConfigError(f"The name of a model is {name!r}. Give the name that its provider uses.")
         if price is not None and not isinstance(price, Price):
@@ -160,6 +173,7 @@ class StreamingModel(ABC):
 
     @property
     def provider(self) -> str:
+        """The provider's name, as traces give it."""
         return self._reseller.in_traces if self._reseller else self._provider
 
     def __repr__(self) -> str:
@@ -184,6 +198,7 @@ class StreamingModel(ABC):
         await self._connection.prepare()
 
     async def generate(self, request: LLMRequest, on_text: Callable[[str], None]) -> LLMResponse:
+        """Make one attempt, and pass the reply's text to `on_text` as it arrives. Raises `ModelError`."""
         model = f"{self.qualified_name} at {self.server_url}"
         return await generate_with_attachments(self._generate, model, request, on_text, self._max_images)
 

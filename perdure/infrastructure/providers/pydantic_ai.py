@@ -83,13 +83,16 @@ class PydanticAIModel(StreamingModel):
 
     @property
     def provider(self) -> str:
+        """The provider's name, as Pydantic AI gives it."""
         return str(self._model.system)
 
     @cached_property
     def context_window(self) -> int | None:
+        """The model's own window in tokens, or else the listed one, or None."""
         return self._model.context_window or listed_window(self.name, self._seller())
 
     async def prepare(self) -> None:
+        """Import Pydantic AI in a thread, so that the first call does not hold up the event loop."""
         # Once for the process, as the runtime makes one of these for each call.
         if not PydanticAIModel._is_loaded:
             await asyncio.to_thread(load, "pydantic_ai.direct")

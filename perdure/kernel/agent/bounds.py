@@ -12,9 +12,14 @@ DEFAULT_STEPS = 50
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """`steps` bounds one run's model calls, and the others its whole tree. A field left out is inherited.
+    """What a run may spend. A field that is left out is inherited.
 
-    `cost` is in US dollars, and `seconds` leaves out the time for which a run is parked.
+    Attributes:
+        steps: The model calls of one run. The other fields bound the run together with its children.
+        tokens: Input and output tokens.
+        cost: In US dollars.
+        seconds: Working time, which leaves out the time for which a run is parked.
+        children: The runs that may be started beneath it.
     """
 
     steps: int | None = None

@@ -23,6 +23,7 @@ class Middleware(Protocol):
     async def model(
         self, meta: RunMeta, request: LLMRequest, call: Callable[[LLMRequest], Awaitable[LLMResponse]]
     ) -> LLMResponse:
+        """Wrap a model call. Await `call` with the request or a changed one, and return the response."""
         return await call(request)
 
     async def tool(
@@ -55,6 +56,8 @@ class ContextBlock:
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """An augment's report on itself: whether it works, and a `detail` for people to read."""
+
     ok: bool = True
     detail: str = ""
 
@@ -68,6 +71,7 @@ class Augment(Protocol):
 
     @property
     def name(self) -> str:
+        """What errors and `rt.health()` call it. By default, the name of its class."""
         return type(self).__name__
 
     async def guidance(self, meta: RunMeta) -> str:
@@ -91,13 +95,15 @@ class Augment(Protocol):
         return
 
     async def stop(self) -> None:
-        return None
+        """Called when a runtime that started this augment closes. Release what `start` acquired."""
+        return
 
     async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
         """Called by `forget`, perhaps again and without `start`, to erase what this keeps of that person."""
         return
 
     async def health(self) -> Health:
+        """Whether it can do its work now, for `rt.health()`."""
         return Health()
 
 

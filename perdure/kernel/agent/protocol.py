@@ -68,10 +68,12 @@ class AgentProtocol(Protocol[Output]):
     """Anything that the runtime can run, such as an `Agent` or a workflow."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name under which it is registered, and which is stored with its runs."""
 
     @property
-    def profile(self) -> Profile: ...
+    def profile(self) -> Profile:
+        """Its types, limits and extensions."""
 
     def admit(self, input: Any) -> Any:
         """The input as `run` takes it. Raises `InvalidInput`."""
@@ -93,29 +95,48 @@ class Child(Protocol[Output]):
     """A run that a workflow has started."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The child's run id, which `rt.get` takes."""
 
     def result(self) -> Later[Output]:
-        """Raises `RunFailed` or `RunCancelled`. Giving up the wait leaves the child running."""
+        """Wait for the child to end, and give its output.
 
-    def signal(self, name: str, value: Any = None) -> Later[None]: ...
+        Raises `RunFailed` or `RunCancelled`. Giving up the wait leaves the child running.
+        """
 
-    def cancel(self, reason: str = "") -> Later[None]: ...
+    def signal(self, name: str, value: Any = None) -> Later[None]:
+        """Send a value to the child's `ctx.receive(name)`."""
+
+    def cancel(self, reason: str = "") -> Later[None]:
+        """Ask the child to stop. To wait until it has, await `result`."""
 
 
 class Context(Protocol):
-    """A run's only way to the world. It has the fields of `RunMeta`."""
+    """A workflow's only way to the world: its first parameter, `ctx`.
+
+    What is done through it is recorded, so a run that is replayed after a crash or a wait gets the same
+    results and repeats nothing. It has the fields of `RunMeta`.
+    """
 
     @property
-    def run_id(self) -> str: ...
+    def run_id(self) -> str:
+        """This run's id."""
+
     @property
-    def tenant(self) -> str: ...
+    def tenant(self) -> str:
+        """The tenant that the run belongs to."""
+
     @property
-    def thread(self) -> str: ...
+    def thread(self) -> str:
+        """The name of the run's thread."""
+
     @property
-    def caller(self) -> Caller: ...
+    def caller(self) -> Caller:
+        """On whose behalf the run goes."""
+
     @property
-    def metadata(self) -> Mapping[str, Any]: ...
+    def metadata(self) -> Mapping[str, Any]:
+        """The `metadata` with which the run was started."""
 
     @overload
     def call(self, agent: TypedAgent[T, In], /, input: In, **options: Unpack[StartOptions]) -> Later[T]: ...
@@ -145,7 +166,11 @@ class Context(Protocol):
     def call(self, tool: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]: ...
     @overload
     def call(self, tool: Callable[P, Awaitable[T] | T], /, *args: P.args, **kwargs: P.kwargs) -> Later[T]:
-        """Run a tool, which may raise `ToolFailed`, or a child, which may raise `RunFailed`."""
+        """Run a tool, or an agent or workflow as a child, and give its result.
+
+        A tool takes its own arguments. A child takes one input, and the keywords of `StartOptions`. Raises
+        `ToolFailed` for a tool that raised or was denied, and `RunFailed` for a child that failed.
+        """
 
     @overload
     def start(
@@ -159,18 +184,25 @@ class Context(Protocol):
     def start(
         self, agent: str, input: Any = None, *, detach: bool = False, **options: Unpack[StartOptions]
     ) -> Later[Child[Any]]:
-        """Start a child. It is cancelled when this run ends, unless it is detached."""
+        """Start an agent or workflow as a child, and give its handle without waiting for its result.
+
+        It is cancelled when this run ends, unless `detach` is true.
+        """
 
     def step(self, key: str) -> "Context":
         """The same context, whose effect is known by this key whatever its name and arguments."""
 
-    def sleep(self, duration: Duration | datetime) -> Later[None]: ...
+    def sleep(self, duration: Duration | datetime) -> Later[None]:
+        """Wait durably: for seconds or a `timedelta`, or until a `datetime` that has a time zone."""
 
     @overload
     def receive(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Later[T]: ...
     @overload
     def receive(self, name: str, type: Any = ..., *, timeout: Duration | None = None) -> Later[Any]:
-        """The next signal of that name and type. Raises `TimeoutError`."""
+        """Wait for the next signal of that name and type, which `run.signal` sends, and give its value.
+
+        Raises `TimeoutError` after `timeout`.
+        """
 
     @overload
     def ask(self, question: str, *, to: str | None = None, timeout: Duration | None = None) -> Later[str]: ...
@@ -182,22 +214,32 @@ class Context(Protocol):
     def ask(
         self, question: str, type: Any, *, to: str | None = None, timeout: Duration | None = None
     ) -> Later[Any]:
-        """A person's answer. Raises `TimeoutError`."""
+        """Ask a person, and give their answer as `type`, by default a string. `rt.answer` answers it.
+
+        `to` is a caller's id or "role:NAME", and without it an owner must answer. Raises `TimeoutError` after
+        `timeout`.
+        """
 
     def publish(self, topic: str, payload: Any) -> Later[int]:
         """Start a run on every thread that follows the topic, and give their number."""
 
-    def now(self) -> datetime: ...
+    def now(self) -> datetime:
+        """The time in UTC, which is the same on replay. Use it in place of `datetime.now`."""
 
-    def random(self) -> float: ...
+    def random(self) -> float:
+        """A random number from 0 up to 1, which is the same on replay."""
 
-    def uuid(self) -> UUID: ...
+    def uuid(self) -> UUID:
+        """A new UUID, which is the same on replay."""
 
     def usage(self) -> Usage:
         """The model usage of this run, and of the children whose results it has had."""
 
     def patched(self, name: str) -> bool:
-        """False in a run that had passed this point before the call was added."""
+        """Whether to take a new branch of the code, so that a workflow can change while it has runs.
+
+        False in a run that had passed this point before the call was added, and true in any other.
+        """
 
     def restart(self, input: Any = None) -> NoReturn:
         """Begin again with the same id and inbox. Replay starts there."""

@@ -21,6 +21,20 @@ class Busy(StrEnum):
 
 
 class StartOptions(TypedDict, total=False):
+    """The keywords with which a run is started. All are optional.
+
+    Attributes:
+        id: The run's id. The same one again gives the same run, so a start is safe to retry.
+        thread: The conversation to continue. A thread's runs go one at a time.
+        caller: On whose behalf it goes. For a start from your own code, the owner by default.
+        metadata: Your own labels. Tools and policies can read them, and `rt.runs` can filter by them.
+        busy: What to do if the thread has an unfinished run. By default, "queue".
+        priority: A run with a higher one goes to a worker sooner. By default, 0.
+        delay: How long to wait before it joins the queue.
+        budget: What the run and its children may spend.
+        supervision: How often it is resumed if it fails.
+    """
+
     id: str | None
     thread: str | None
     caller: Caller | None

@@ -19,6 +19,8 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A block of text in a message. `origin` holds what only its provider understands."""
+
     text: str
     origin: Origin | None = None
 
@@ -37,12 +39,16 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Image:
+    """An image in a message or a tool's result: its bytes, and a type such as "image/png"."""
+
     data: bytes = field(repr=False)
     media_type: str
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A document in a message or a tool's result: its bytes, and a type such as "application/pdf"."""
+
     data: bytes = field(repr=False)
     media_type: str
     name: str = ""
@@ -91,6 +97,7 @@ class ToolResult:
 
     @property
     def text(self) -> str:
+        """Its texts, joined by line breaks, without attachments or the note."""
         return Text._on_own_lines([part.text for part in self.content if isinstance(part, Text)])
 
     @property
@@ -118,10 +125,12 @@ class ChatMessage:
 
     @property
     def text(self) -> str:
+        """The text of its `Text` and `ToolResult` blocks, without reasoning or attachments."""
         texts = [block.text for block in self.blocks if isinstance(block, (Text, ToolResult))]
         # A provider may split one sentence of a reply into blocks, as it does around a citation.
         return "".join(texts) if self.role == "assistant" else Text._on_own_lines(texts)
 
     @property
     def calls(self) -> tuple[ToolUse, ...]:
+        """The tool calls in it, in order."""
         return tuple([block for block in self.blocks if isinstance(block, ToolUse)])

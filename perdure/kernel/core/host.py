@@ -7,5 +7,7 @@ T = TypeVar("T")
 
 
 class Host(Protocol):
+    """Gives an augment or a tool the runtime's stores. `RunMeta.host` is one."""
+
     async def store(self, kind: Callable[..., T]) -> T:
         """This runtime's implementation of that Protocol, such as `TaskStore`. Raises `ConfigError`."""

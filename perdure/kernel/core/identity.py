@@ -14,11 +14,14 @@ DEFAULT_TENANT = "default"
 
 
 class Trust(StrEnum):
+    """How far a caller is trusted: public, user or owner. Each may do all that the one before may."""
+
     PUBLIC = "public"
     USER = "user"
     OWNER = "owner"
 
     def reaches(self, needed: "Trust") -> bool:
+        """Whether this trust is at least `needed`."""
         return self is needed or self == "owner" or needed == "public"
 
 
@@ -44,6 +47,16 @@ def _check_role(role: str, given: str, example: str) -> None:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Caller:
+    """The person or service on whose behalf a run goes, or who settles a request.
+
+    Raises `InvalidInput` for an id or a role that no request could be addressed to.
+
+    Args:
+        id: Your own id for them. Perdure takes your word for it.
+        trust: "public", "user" or "owner". It decides which tools and agents they may use.
+        roles: Bare names, such as "manager". They may settle requests that are addressed to "role:manager".
+    """
+
     id: str
     trust: Trust
     roles: tuple[str, ...]
@@ -88,6 +101,8 @@ class AgentId:
 
 @dataclass(frozen=True, slots=True)
 class TopicId:
+    """The address of a topic. Topics of the same name in two tenants are separate."""
+
     tenant: str
     name: str
 
@@ -109,6 +124,7 @@ class RunMeta:
 
     @property
     def address(self) -> AgentId:
+        """The address of the run's thread."""
         return AgentId(self.tenant, self.agent, self.thread)
 
 
@@ -116,7 +132,8 @@ class CancellationToken(Protocol):
     """Tells a tool that its result is no longer wanted. It can be read from any thread."""
 
     @property
-    def cancelled(self) -> bool: ...
+    def cancelled(self) -> bool:
+        """Whether the tool should stop. Check it between the pieces of a long job."""
 
     async def wait(self) -> None:
         """Return once `cancelled` is true."""

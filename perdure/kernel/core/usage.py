@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """`input_tokens` includes both cache counts. `cost` is in US dollars, or None if a price is unknown."""
+    """The tokens and cost of model calls. Two can be added with `+`.
+
+    `input_tokens` includes both cache counts. `cost` is in US dollars, or None if a price is unknown.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -15,6 +18,7 @@ class Usage:
 
     @property
     def tokens(self) -> int:
+        """The input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":

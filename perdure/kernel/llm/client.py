@@ -12,7 +12,11 @@ from perdure.kernel.tools.tool import ToolSpec
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationOptions:
-    """None leaves the choice to the provider. `extra` is merged into the request's body as it is."""
+    """An agent's settings for each model call. None leaves the choice to the provider.
+
+    `effort` is how hard the model is to reason, and `cache` asks for prompt caching. `extra` is merged into
+    the request's body as it is.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -38,7 +42,10 @@ class LeftOut(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class LLMRequest:
-    """Every call in `messages` has its result. `output_schema` asks for a JSON object as the answer."""
+    """What a model is sent in one call, in no provider's format.
+
+    Every call in `messages` has its result. `output_schema` asks for a JSON object as the answer.
+    """
 
     system: str
     messages: Sequence[ChatMessage]
@@ -56,6 +63,8 @@ class LLMRequest:
 
 
 class StopReason(StrEnum):
+    """Why a model's reply ended."""
+
     END = "end"
     """The reply is whole. Only now may its calls run."""
     LENGTH = "length"
@@ -67,6 +76,8 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class LLMResponse:
+    """A model's reply: its `blocks`, why it stopped, what it used, and which `model` gave it."""
+
     blocks: tuple[ContentBlock, ...]
     stop: StopReason = StopReason.END
     usage: Usage = field(default_factory=Usage)

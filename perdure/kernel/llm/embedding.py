@@ -5,6 +5,8 @@ from typing import Protocol
 
 
 class EmbeddingClient(Protocol):
+    """A model that turns texts into vectors, for search by meaning."""
+
     @property
     def model(self) -> str:
         """The model's name. Vectors are compared only if they were made under the same name."""

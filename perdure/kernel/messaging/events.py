@@ -8,6 +8,8 @@ from typing import Any
 
 
 class EventKind(StrEnum):
+    """What an event of a run's log or stream tells of. Each member equals its string, as "run.started"."""
+
     RUN_STARTED = "run.started"
     RUN_OPENED = "run.opened"
     RUN_RECOVERED = "run.recovered"

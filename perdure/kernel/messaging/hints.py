@@ -11,6 +11,8 @@ from typing import Protocol
 
 
 class HintKind(StrEnum):
+    """What a `Hint` says has happened."""
+
     WORK = "work"
     """Some run can be claimed."""
     MAIL = "mail"
@@ -42,6 +44,8 @@ class TextDelta:
 
 @dataclass(frozen=True, slots=True)
 class Hint:
+    """News from one runtime to the others, so that they need not poll. Only `TEXT` has a `delta`."""
+
     kind: HintKind
     tenant: str = ""
     run_id: str = ""

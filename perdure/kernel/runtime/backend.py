@@ -52,10 +52,13 @@ class EventLog(Protocol):
     async def read(self, tenant: str, run_id: str, after: int, limit: int) -> Sequence[Entry]:
         """Up to `limit` events that follow number `after`, in order."""
 
-    async def last(self, tenant: str, run_id: str) -> Entry | None: ...
+    async def last(self, tenant: str, run_id: str) -> Entry | None:
+        """The run's newest event, or None if it has none."""
 
 
 class Journal(Protocol):
+    """Reads a run's log for replay."""
+
     async def load(self, run: RunRecord) -> Sequence[Entry]:
         """What replay needs: the events from `run.base` to `run.seq`, both included."""
 
@@ -81,7 +84,8 @@ class Inbox(Protocol):
 class Supervisor(Protocol):
     """The runs, each with its place in a tree of runs."""
 
-    async def get(self, tenant: str, run_id: str) -> RunRecord | None: ...
+    async def get(self, tenant: str, run_id: str) -> RunRecord | None:
+        """The run's record, or None if this tenant has no such run."""
 
     async def find(
         self,
@@ -226,29 +230,52 @@ class Backend(Protocol):
     """A database, as the engine sees it."""
 
     @property
-    def events(self) -> EventLog: ...
+    def events(self) -> EventLog:
+        """Reads runs' logs."""
+
     @property
-    def journal(self) -> Journal: ...
+    def journal(self) -> Journal:
+        """Reads the part of a log that replay needs."""
+
     @property
-    def inbox(self) -> Inbox: ...
+    def inbox(self) -> Inbox:
+        """Reads the messages that were sent to runs."""
+
     @property
-    def history(self) -> HistoryProvider: ...
+    def history(self) -> HistoryProvider:
+        """Reads threads' conversations."""
+
     @property
-    def runs(self) -> Supervisor: ...
+    def runs(self) -> Supervisor:
+        """Finds runs' records."""
+
     @property
-    def requests(self) -> RequestBook: ...
+    def requests(self) -> RequestBook:
+        """Finds approvals, questions and doubts."""
+
     @property
-    def scheduler(self) -> Scheduler: ...
+    def scheduler(self) -> Scheduler:
+        """Hands runs to workers, and keeps their leases."""
+
     @property
-    def blobs(self) -> BlobStore: ...
+    def blobs(self) -> BlobStore:
+        """Keeps bytes that belong to a run."""
+
     @property
-    def follows(self) -> FollowGraph: ...
+    def follows(self) -> FollowGraph:
+        """Keeps who follows each topic."""
+
     @property
-    def register(self) -> Register: ...
+    def register(self) -> Register:
+        """Keeps small records, such as schedules."""
+
     @property
-    def meter(self) -> Meter: ...
+    def meter(self) -> Meter:
+        """Keeps the counters of limits."""
+
     @property
-    def notifier(self) -> Notifier: ...
+    def notifier(self) -> Notifier:
+        """Carries wake-ups and live text between runtimes."""
 
     async def commit(self, commits: Sequence[Commit]) -> Sequence[Verdict]:
         """Judge and apply the commits in order, in one transaction that is synced before this returns.
@@ -277,6 +304,8 @@ class Stocked(Protocol):
 
 
 class Transaction(Protocol):
+    """A database transaction in which a tool's writes commit together with its result."""
+
     @property
     def connection(self) -> Any:
         """The driver's own connection, inside the transaction."""

@@ -52,6 +52,7 @@ class NewRun:
 
     @property
     def id(self) -> str:
+        """The new run's id, which is the last of its lineage."""
         return self.lineage[-1]
 
 
@@ -93,6 +94,7 @@ class Overlooked:
     but: tuple[str, ...] = ()
 
     def covers(self, subject: str) -> bool:
+        """Whether a message with this subject is one of those that are overlooked."""
         return subject.startswith(self.prefix) and subject not in self.but
 
 
@@ -137,6 +139,8 @@ class Commit:
 
 
 class Outcome(StrEnum):
+    """Whether a commit was applied, or which of its preconditions failed."""
+
     APPLIED = "applied"
     REPEATED = "repeated"
     """It was applied before: it is the run's last fenced commit, or it has no fence and its first
@@ -164,4 +168,5 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether the commit has been applied, now or before."""
         return self.outcome in _OK

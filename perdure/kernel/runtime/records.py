@@ -24,6 +24,8 @@ BENEATH = " > "
 
 
 class Status(StrEnum):
+    """Where a run stands. A waiting run goes on when its wait ends, and a blocked one needs a person."""
+
     QUEUED = "queued"
     RUNNING = "running"
     WAITING = "waiting"
@@ -34,6 +36,7 @@ class Status(StrEnum):
 
     @property
     def ended(self) -> bool:
+        """Whether the run has completed, failed or been cancelled."""
         return self in _ENDED
 
 
@@ -41,6 +44,8 @@ _ENDED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
 
 
 class RequestKind(StrEnum):
+    """What a person is asked for: an approval of a call, an answer, or a call's unknown outcome."""
+
     APPROVAL = "approval"
     QUESTION = "question"
     DOUBT = "doubt"
@@ -109,6 +114,7 @@ class RunRecord:
 
     @property
     def address(self) -> AgentId:
+        """The address of the run's thread."""
         return AgentId(self.tenant, self.agent, self.thread)
 
 
@@ -130,6 +136,8 @@ class RequestRecord:
 
 @dataclass(frozen=True, slots=True)
 class WorkerRecord:
+    """A worker as the scheduler knows it: its id, the names of its agents, and its stored format."""
+
     id: str
     agents: tuple[str, ...]
     lease: float

@@ -39,7 +39,8 @@ class Slip:
 class Register(Protocol):
     """Small records that change by compare-and-set on their stamp. Writes are synced before they return."""
 
-    async def get(self, tenant: str, shelf: str, key: str) -> Slip | None: ...
+    async def get(self, tenant: str, shelf: str, key: str) -> Slip | None:
+        """The tenant's record with this key on this shelf, or None."""
 
     async def find(self, tenant: str, shelf: str, after: str, limit: int) -> Sequence[Slip]:
         """Up to `limit` records of one kind, in the order of keys, from the one that follows `after`."""

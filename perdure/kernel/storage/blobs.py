@@ -9,9 +9,11 @@ class BlobStore(Protocol):
     async def put(self, tenant: str, run_id: str, key: str, data: bytes) -> None:
         """Store durably. A key always names the same bytes, so a second put is harmless."""
 
-    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None: ...
+    async def get(self, tenant: str, run_id: str, key: str) -> bytes | None:
+        """The run's bytes under this key, or None."""
 
-    async def delete(self, tenant: str, run_id: str, key: str) -> None: ...
+    async def delete(self, tenant: str, run_id: str, key: str) -> None:
+        """Remove the run's bytes under this key, if there are any."""
 
 
 class OutsideBlobStore(BlobStore, Protocol):

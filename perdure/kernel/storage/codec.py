@@ -88,6 +88,8 @@ def holds_objects(stored: Any) -> bool:
 
 
 class Codec(Protocol):
+    """Turns the values that runs store into bytes, and back."""
+
     def encode(self, value: Any, what: str = "The value") -> bytes:
         """The value as bytes. Raises `Unstorable`, naming `what`, if it would come back altered."""
 

@@ -7,6 +7,8 @@ from typing import Protocol
 
 @dataclass(frozen=True, slots=True, order=True)
 class Edge:
+    """One fact of a graph, such as ("Ada", "works at", "Acme")."""
+
     subject: str
     relation: str
     object: str

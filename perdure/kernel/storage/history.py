@@ -22,12 +22,16 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class HistoryEntry:
+    """An event of a thread's conversation, with its run and that run's turn on the thread."""
+
     run_id: str
     turn: int
     entry: Entry
 
 
 class HistoryProvider(Protocol):
+    """Reads a thread's conversation from the logs of its runs."""
+
     async def read(
         self, thread: AgentId, before: tuple[int, int] | None, limit: int
     ) -> Sequence[HistoryEntry]:

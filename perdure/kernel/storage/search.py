@@ -18,6 +18,8 @@ class Namespace:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
+    """A piece of text that a search can find, such as a memory or a part of a document."""
+
     id: str
     text: str
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -31,6 +33,8 @@ class Passage:
 
 @dataclass(frozen=True, slots=True)
 class Vector:
+    """The embedding of the passage with this id, and the metadata that a search can filter by."""
+
     id: str
     values: Sequence[float]
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -38,6 +42,8 @@ class Vector:
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """The id of something that a search has found. A higher `score` is a better match."""
+
     id: str
     score: float
 
@@ -51,7 +57,8 @@ class Memory(Protocol):
     async def replace(self, space: Namespace, source: str, passages: Sequence[Passage]) -> None:
         """Delete the passages of that source, and put these."""
 
-    async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
+    async def delete(self, space: Namespace, ids: Sequence[str]) -> None:
+        """Remove the passages with these ids."""
 
     async def get(self, space: Namespace, ids: Sequence[str]) -> Sequence[Passage]:
         """The passages with these ids that exist, in any order."""
@@ -79,10 +86,13 @@ class Memory(Protocol):
 
 
 class VectorStore(Protocol):
+    """Keeps vectors, and finds the nearest, for search by meaning."""
+
     async def put(self, space: Namespace, model: str, vectors: Sequence[Vector]) -> None:
         """Store vectors of one length. Each replaces any with its id, of whichever model."""
 
-    async def delete(self, space: Namespace, ids: Sequence[str]) -> None: ...
+    async def delete(self, space: Namespace, ids: Sequence[str]) -> None:
+        """Remove the vectors with these ids."""
 
     async def search(
         self, space: Namespace, model: str, values: Sequence[float], limit: int, where: Mapping[str, str]

@@ -8,6 +8,7 @@ from typing import Protocol
 from perdure.kernel.core.identity import AgentId
 
 
+# A docstring here would be sent to models, in the schema of the tool `tasks_update`.
 class TaskStatus(StrEnum):
     TODO = "todo"
     DOING = "doing"
@@ -16,11 +17,14 @@ class TaskStatus(StrEnum):
 
     @property
     def open(self) -> bool:
+        """Whether the task is still to do, or being done."""
         return self in (TaskStatus.TODO, TaskStatus.DOING)
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """An item on a thread's to-do board."""
+
     id: int
     title: str
     status: TaskStatus = TaskStatus.TODO

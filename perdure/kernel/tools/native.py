@@ -40,16 +40,20 @@ class HostedTool(_Defined):
 
     @property
     def spec(self) -> ToolSpec:
+        """What the provider is told: the definition, marked as hosted."""
         return ToolSpec(self._name, "", {}, Origin(self.provider, self.definition), hosted=True)
 
     @property
     def rules(self) -> ToolRules:
+        """The default rules, with this tool's `trust`."""
         return ToolRules(trust=Trust(self.trust))
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments as they are, since only the provider knows their schema."""
         return arguments
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        """Always None, since the provider runs a call before anybody could be asked."""
         return None
 
 
@@ -69,20 +73,26 @@ class ProviderDefinedTool(_Defined):
 
     @property
     def spec(self) -> ToolSpec:
+        """The spec of `tool`, with the provider's name and definition."""
         return replace(self.tool.spec, name=self._name, native=Origin(self.provider, self.definition))
 
     @property
     def rules(self) -> ToolRules:
+        """The rules of `tool`."""
         return self.tool.rules
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments as `tool` takes them. Raises `InvalidInput`."""
         return self.tool.validate(arguments)
 
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+        """The approval that `tool` needs for this call, if any."""
         return await self.tool.approval(arguments)
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        """Make one attempt at the call with `tool`, and give its result."""
         return await self.tool.invoke(ctx, arguments)
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        """Ask `tool` for an interrupted call's result. Raises `NotExecuted` or `OutcomeUnknown`."""
         return await self.tool.reconcile(ctx, arguments)

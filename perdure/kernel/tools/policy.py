@@ -22,6 +22,8 @@ class Action:
 
 @dataclass(frozen=True, slots=True)
 class Allow:
+    """A policy's answer that it has nothing against a call. Other policies and approvals still apply."""
+
     reason: str = ""
 
 
@@ -33,6 +35,9 @@ class Deny:
 
 
 class Policy(Protocol):
-    """A function, sync or async. It may be asked about one call more than once. If it raises, it denies."""
+    """Judges a call: a function, sync or async, from an `Action` to `Allow`, `Deny` or `Approval`.
+
+    It may be asked about one call more than once. If it raises, it denies.
+    """
 
     def __call__(self, action: Action, /) -> Allow | Deny | Approval | Awaitable[Allow | Deny | Approval]: ...

@@ -48,6 +48,8 @@ class CommandResult:
 
 
 class Sandbox(Protocol):
+    """Runs `Shell`'s commands apart from the host. Implement it to use a container or a VM of your own."""
+
     async def run(self, command: str, root: str, within: Confinement) -> CommandResult:
         """Run the command in `root`, with no network, and none of the host's environment or users' files.
 

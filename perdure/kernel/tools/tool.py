@@ -64,9 +64,15 @@ class Approval:
 
 @dataclass(frozen=True)
 class ToolContext(RunMeta, Generic[Deps]):
-    """`idempotency_key` is the same for every attempt of one call. `attempt` counts from 1.
+    """What a tool may take as its first parameter: the fields of `RunMeta`, and those of this call.
 
-    Only a tool with `effect="transaction"` has a `connection`. `on_progress` gets what `progress` is given.
+    Attributes:
+        idempotency_key: The same for every attempt of one call. Pass it to the system that the tool changes.
+        attempt: Which try this is, counted from 1.
+        deps: What `connect(deps=)` provides, such as clients. `ToolContext[MyDeps]` gives it a type.
+        cancellation: Says when the result is no longer wanted.
+        connection: The open database transaction, only for a tool with `effect="transaction"`.
+        on_progress: Gets what `progress` is given. Set it to test a tool.
     """
 
     idempotency_key: str
@@ -131,10 +137,12 @@ class Gated(Protocol):
     """What a model or a workflow can call: a tool, or an agent as a tool."""
 
     @property
-    def spec(self) -> ToolSpec: ...
+    def spec(self) -> ToolSpec:
+        """What a model is told of it."""
 
     @property
-    def rules(self) -> ToolRules: ...
+    def rules(self) -> ToolRules:
+        """How the runtime treats its calls."""
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments as the other methods take them. Raises `InvalidInput`."""
@@ -146,7 +154,8 @@ class Gated(Protocol):
 class Tool(Gated, Protocol):
     """Something that can be called. The runtime checks, approves and records each call for it."""
 
-    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any: ...
+    async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
+        """Make one attempt at the call, with arguments that `validate` gave, and give its result."""
 
     async def reconcile(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         """The result of an interrupted call. Raises `NotExecuted` or `OutcomeUnknown`."""

@@ -69,18 +69,20 @@ class Channel(Protocol):
         """Tells this bot from others on the platform. It is stored, so it is no secret."""
 
     @property
-    def agent(self) -> str: ...
+    def agent(self) -> str:
+        """The name of the agent that answers."""
 
     @property
-    def tenant(self) -> str: ...
+    def tenant(self) -> str:
+        """The tenant that its runs belong to."""
 
     @property
     def users(self) -> Mapping[str, Trust]:
-        """Who may write."""
+        """Who may write, by their ids on the platform, each with their trust."""
 
     @property
     def groups(self) -> Set[str]:
-        """The shared chats in which they may."""
+        """The ids of the shared chats in which the `users` may write."""
 
     @property
     def max_text(self) -> int:
@@ -93,4 +95,4 @@ class Channel(Protocol):
         """Events in order. Confirm one to the platform only once the next is asked for."""
 
     async def send(self, chat: str, message: Outbound) -> str:
-        """Gives the message's id."""
+        """Send a message to the chat with this id, and give the message's id."""

@@ -97,6 +97,7 @@ class Telegram:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
+        """Open the connections, and check the bot's token. Raises `ChannelError`."""
         from telegram import Bot
         from telegram.request import HTTPXRequest
 
@@ -111,6 +112,7 @@ class Telegram:
             yield
 
     async def receive(self) -> AsyncGenerator[Inbound | Press]:
+        """Poll for messages and presses of buttons, and give them in order. Raises `ChannelError`."""
         offset = None
         while True:
             with _translated():
@@ -171,6 +173,7 @@ class Telegram:
                 await query.edit_message_reply_markup(None)
 
     async def send(self, chat: str, message: Outbound) -> str:
+        """Send a message, with no preview of its links, and give its id. Raises `ChannelError`."""
         from telegram import ForceReply, InlineKeyboardButton, InlineKeyboardMarkup
 
         buttons = [InlineKeyboardButton(label, callback_data=key) for label, key in message.buttons]

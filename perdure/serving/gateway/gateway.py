@@ -49,11 +49,17 @@ class Gateway:
         return Tokens(self._rt)
 
     async def authenticate(self, token: str | None) -> Identity:
-        """Raises `Unauthenticated`."""
+        """The tenant and caller that a token stands for.
+
+        Raises `Unauthenticated` if it is missing, wrong, expired or revoked.
+        """
         return await self._verifier.identify(token)
 
     def session(self, identity: Identity, transport: str) -> Session:
-        """`transport`, such as "http", chooses the limits."""
+        """A session in which `identity` can call the gateway's methods, under its access rules.
+
+        `transport`, such as "http", chooses the limits.
+        """
         return self._session(identity, transport, Origin(token=identity.token_id or ""), self._allowlist)
 
     def _channel_session(self, identity: Identity, transport: str, origin: Origin, agent: str) -> Session:

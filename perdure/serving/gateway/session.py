@@ -31,6 +31,7 @@ class Session:
 
     @property
     def identity(self) -> Identity:
+        """The tenant and caller for whom this session acts."""
         return self._scope.identity
 
     async def call(self, method: str, given: Mapping[str, Any] | None = None, /, **more: Any) -> Json:
