@@ -84,7 +84,7 @@ class Recording:
 class FlatRecording(Recording):
     """Format 1 stores bare data as it was given, and validates it whenever it is read.
 
-    Its runs go on in that way, because their keys depend on it, and an older worker may yet take them.
+    Its runs go on in that way, because their keys depend on it.
     """
 
     fixes = False

@@ -1,4 +1,4 @@
-"""A batch of commits as the arguments of the SQL function `perdure.commit`.
+"""A batch of commits as the arguments of the SQL function `perdure.commit_batch`.
 
 The batch is JSON, without the fields that a commit does not set. All payloads travel beside it in one byte
 string, to which the JSON refers by offset and length, so they need no escaping.
@@ -19,7 +19,7 @@ from perdure.infrastructure.storage.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
 
-COMMIT = "SELECT * FROM perdure.commit($1::text::jsonb, $2, $3::text::jsonb)"
+COMMIT = "SELECT * FROM perdure.commit_batch($1::text::jsonb, $2, $3::text::jsonb)"
 
 
 def dumps(value: Any) -> str:

@@ -67,7 +67,7 @@ class PostgresRegister:
         return [Slip(*row) for row in await self._pool.rows(sql, *after, limit)]
 
     async def put(self, slip: Slip, replacing: str | None) -> bool:
-        sql = "SELECT perdure.put_slip($1, $2, $3, $4, $5, $6, $7)"
+        sql = "SELECT perdure.write_slip($1, $2, $3, $4, $5, $6, $7)"
         values = slip.tenant, slip.shelf, slip.key, slip.stamp, slip.data, slip.due
         return bool((await self._pool.rows(sql, *values, replacing))[0][0])
 

@@ -54,7 +54,7 @@ END $$;
 -- again. That is sooner than the server looks for deadlocks, so no other transaction is ever the victim of one.
 CREATE FUNCTION perdure.seal(_stamp text, _data bytea, replacing text) RETURNS boolean LANGUAGE plpgsql
 SET lock_timeout = '300ms' AS $$ BEGIN
-    IF NOT perdure.put_slip('', 'encryption', 'keyring', _stamp, _data, NULL, replacing) THEN RETURN false; END IF;
+    IF NOT perdure.write_slip('', 'encryption', 'keyring', _stamp, _data, NULL, replacing) THEN RETURN false; END IF;
     IF split_part(_stamp, ' ', 1) IS DISTINCT FROM split_part(replacing, ' ', 1) THEN PERFORM perdure.guard(); END IF;
     RETURN true;
 END $$;

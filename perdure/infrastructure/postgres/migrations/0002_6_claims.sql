@@ -104,6 +104,7 @@ SET enable_sort = off SET enable_incremental_sort = off SET plan_cache_mode = fo
 DECLARE
     room int[] := caps;
 BEGIN
+    IF _format < 2 THEN PERFORM perdure.refuse_older_process(); END IF;
     PERFORM perdure.sync();
     FOR i IN 1 .. cardinality(agents) LOOP
         IF caps[i] IS NULL THEN
