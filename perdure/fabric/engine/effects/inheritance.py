@@ -66,7 +66,7 @@ async def child_start(
         inherited["ancestors"] = ancestors
     if "rewinds" in start:
         inherited["rewinds"] = start["rewinds"]
-    if run.format == 1:  # an older worker may be the one that reads the child's output
+    if run.format == 1:  # the child's output is copied into this run's log, and read in its format
         inherited["output_format"] = 1
     if isinstance(tool.agent, ScriptWorkflow) and tool.agent.owner_agent == asker.name:
         inherited["acts_for"] = {"agent": run.agent, "thread": run.thread}
