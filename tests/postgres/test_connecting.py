@@ -119,7 +119,9 @@ async def test_a_schema_that_is_newer_or_not_ours_is_refused(url, sql):
 
 
 async def test_connections_that_the_server_ended_or_that_sat_idle_are_replaced(url, sql, monkeypatch):
-    ours = "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '%perdure.commit_batch($%'"
+    ours = (
+        "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE '%perdure.commit_batch($%'"
+    )
     ours += " AND pid <> pg_backend_pid()"
     async with perdure.connect(url, worker=False) as rt:
         await rt.start("a")
