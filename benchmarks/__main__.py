@@ -1,4 +1,4 @@
-"""Measure Perdure and its peers, and write the tables and the chart of docs/performance.md."""
+"""Measure Perdure and its peers, and write the tables and the chart of docs/internals/performance.md."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from benchmarks.measures import ROWS, WITHOUT_POSTGRES, Plan
 from benchmarks.processes import ROOT
 from benchmarks.results import PYTHON, Results, number
 
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "internals" / "performance.md"
 
 
 def arguments() -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""docs/guarantees.md names only tests that exist. Guarantees that fit no other file are held here."""
+"""The page of guarantees names only tests that exist. Guarantees that fit no other file are held here."""
 
 import asyncio
 import re
@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_every_guarantee_names_a_test_that_exists():
-    page = (ROOT / "docs/guarantees.md").read_text()
+    page = (ROOT / "docs/internals/guarantees.md").read_text()
     files = [*(ROOT / "tests").rglob("test_*.py"), *(ROOT / "perdure/testing/conformance").glob("*.py")]
     defined = {name for file in files for name in re.findall(r"def (test_\w+)\(", file.read_text())}
     assert set(re.findall(r"`(test_\w+)`", page)) - defined == set()

@@ -198,7 +198,7 @@ def test_every_plain_option_of_a_capability_can_be_declared(name):
 
 
 def test_the_manual_s_example_makes_its_agents(shell, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     declare(shell, "".join(re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)))
     monkeypatch.setenv("TRACKER_TOKEN", "token")
     assistant, researcher = Team(ConfigFile(), list).around("assistant")

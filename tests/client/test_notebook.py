@@ -28,7 +28,7 @@ def cell(kernel, tmp_path):
 
 
 def test_the_manuals_page(cell):
-    printed = [cell(block.text) for block in blocks(ROOT / "docs/notebooks.md", "python")]
+    printed = [cell(block.text) for block in blocks(ROOT / "docs/how-to/notebooks.md", "python")]
     assert printed[1] == "Hello, Ada.\n"
     assert printed[-1].endswith("Sent: Hello, Grace.\n")
 

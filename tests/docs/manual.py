@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+"""The short manual, which a new user reads from end to end."""
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -37,6 +39,6 @@ def anchors(page):
 
 def listed(name, heading):
     """What is in backticks in the first column of the tables under a heading of level 1 or 2."""
-    sections = re.split(r"^##? (.*)\n", prose(ROOT / "docs" / name), flags=re.MULTILINE)
+    sections = re.split(r"^##? (.*)\n", prose(ROOT / "docs/reference" / name), flags=re.MULTILINE)
     cells = re.findall(r"^\| (.*?) \|", sections[sections.index(heading) + 1], re.MULTILINE)
     return {each for cell in cells for each in re.findall(r"`(.*?)`", cell)}

@@ -14,6 +14,7 @@ import psycopg
 import pytest
 import uvicorn
 from fastapi.testclient import TestClient
+from pydantic_ai.models.test import TestModel
 
 import perdure
 import perdure.serving
@@ -21,7 +22,7 @@ from perdure.infrastructure.providers.resolve import PROVIDERS
 from perdure.kernel import BlobStore
 from perdure.testing import ScriptedModel, call, crash_test, override
 from tests.docs import web_servers
-from tests.docs.manual import PAGES, blocks
+from tests.docs.manual import MANUAL, PAGES, blocks
 from tests.docs.reader import Reader
 from tests.support.bot_api import TOKEN, BotAPI
 from tests.support.model_server import Stream, model_server
@@ -42,6 +43,10 @@ PRINTS = {
     "knowledge": ["We refund within 30 days."],
     "rewind": ["receipt 1 [500]"],
     "langgraph": ["Published: On tea. On rain."],
+    "manual_agents": ["It has shipped.\n", "4 messages\n", "Triage(team='billing', urgent=True)", "Refunds take five days."],
+    "manual_effects": ["Charged once: [1999]", "{'order_id': '42', 'cents': 9000}\nRefunded."],
+    "manual_production": ["queued\n"],
+    "manual_workflows": ["Notes on tea. Notes on rain.\n", "shipped\n", "Released the stock\ncancelled\n"],
     "memory": ["Noted.", "Is allergic to peanuts"],
     "messages": ["shipped"],
     "planning": ["Renew the certificate", "0 9 * * MON"],
@@ -63,6 +68,11 @@ class StandIn(ScriptedModel):
         """A runtime closes the clients that it makes."""
 
 
+def name_of(page):
+    """The short manual's pages have namesakes in the other folders."""
+    return f"manual_{page.stem}" if page in MANUAL else page.stem.lower()
+
+
 def scene(function):
     SCENES[function.__name__] = function
     return function
@@ -71,21 +81,21 @@ def scene(function):
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python") and page.stem not in IN_A_KERNEL],
-    ids=lambda page: page.stem,
+    ids=name_of,
 )
 @pytest.mark.slow
 def test_examples(page, request, monkeypatch, capsys, cached_bytecode):
     for provider in PROVIDERS:
         monkeypatch.setitem(PROVIDERS, provider, StandIn)
     with closing(Reader(page, request)) as reader:
-        SCENES.get(page.stem.lower(), Reader.read)(reader)
+        SCENES.get(name_of(page), Reader.read)(reader)
     assert reader.unread == []
-    for text in PRINTS.get(page.stem, []):
+    for text in PRINTS.get(name_of(page), []):
         assert text in reader.printed
 
 
 def test_each_scene_and_output_has_its_page():
-    assert {*SCENES, *PRINTS} <= {page.stem.lower() for page in PAGES if blocks(page, "python")}
+    assert {*SCENES, *PRINTS} <= {name_of(page) for page in PAGES if blocks(page, "python")}
 
 
 async def results(rt, agent):
@@ -105,7 +115,7 @@ def caller_of(tool, **arguments):
 
 @scene
 def readme(page):
-    page.read()
+    page.read(1)
     replies = [call("find_order", order_id="42"), call("refund", order_id="42", cents=1999), "Done."]
     page.enter(override(page.support, model=ScriptedModel(replies)))
     rt = page.enter(perdure.connect(agents=[page.support]))
@@ -113,9 +123,15 @@ def readme(page):
     assert order == {"id": "42", "cents": 1999}
     assert refund.startswith("Refunded 1999 cents under key ")
 
+    page.patch.setenv("ANTHROPIC_API_KEY", "unused")
+    page.read()
+    page.enter(override(page.support, model=TestModel()))
+    rt = page.enter(perdure.connect("memory://", agents=[page.support]))
+    assert page.wait(results(rt, page.support)) == ["refunded"]
+
 
 @scene
-def tutorial(page):
+def manual_tutorial(page):
     page.read()
     page.type_commands()
     assert sorted(Path("ledger.txt").read_text().splitlines()) == ["42 1999", "7 500", "8 500"]

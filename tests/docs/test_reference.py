@@ -31,18 +31,18 @@ def test_public_adapters():
 
 def test_the_methods_of_a_runtime_and_a_run():
     methods = {name for each in (perdure.Runtime, perdure.Run) for name in dir(each) if name[0] != "_"}
-    assert {each.partition("(")[0] for each in listed("reference.md", "Runtime")} - {
+    assert {each.partition("(")[0] for each in listed("runtime.md", "Runtime")} - {
         "Runtime",
         "Run",
     } == methods
 
 
 def test_settings():
-    assert listed("reference.md", "Settings") == set(perdure.Settings.model_fields)
+    assert listed("runtime.md", "Settings") == set(perdure.Settings.model_fields)
 
 
 def test_event_kinds():
-    assert listed("reference.md", "Events") == {kind.value for kind in perdure.EventKind}
+    assert listed("runtime.md", "Events") == {kind.value for kind in perdure.EventKind}
 
 
 def test_commands():

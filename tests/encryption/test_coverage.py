@@ -1,7 +1,7 @@
 """Whatever the kernel or the schema gains fails here, until somebody has decided whether it is content.
 
 To seal it, see `records.py`, `backend.py` and `rows.py` in perdure/infrastructure/encryption. If it is to
-stay readable, it must be one of the things that docs/encryption.md lists.
+stay readable, it must be one of the things that docs/how-to/encryption.md lists.
 """
 
 import inspect

@@ -21,7 +21,7 @@ from tests.serving import bank
 from tests.serving.served import Client, ask, served, visiting
 from tests.support.waiting import eventually
 
-MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "serving.md"
 
 
 @pytest.fixture

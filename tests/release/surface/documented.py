@@ -18,7 +18,7 @@ _DOCUMENTED_AS_A_WHOLE = ("exit ", "a tool", "event ")
 
 
 def user_docs(root):
-    pages = [root / "README.md", *sorted((root / "docs").glob("*.md"))]
+    pages = [root / "README.md", *sorted((root / "docs").rglob("*.md"))]
     return [page.read_text("utf-8") for page in pages if page.name not in FOR_CONTRIBUTORS]
 
 
