@@ -25,7 +25,8 @@ plugins:
       handlers:
         python:
           options:
-            heading_level: 3
+            separate_signature: true
+            line_length: 80
             show_root_heading: true
             show_root_full_path: false
             show_source: false

@@ -56,7 +56,7 @@ def api_page(module):
     names = set(import_module(module).__all__)
     if module != "perdure":
         names -= set(import_module("perdure").__all__)
-    return f"# `{module}`\n\n" + "\n".join(api_entry(module, name, name) for name in sorted(names))
+    return f"# `{module}`\n\n" + "\n".join(api_entry(module, name) for name in sorted(names))
 
 
 def adapters_page():
@@ -64,14 +64,14 @@ def adapters_page():
     for file in sorted((ROOT / "perdure/infrastructure").rglob("*.py")):
         if "__all__" in file.read_text("utf-8") and file.stem != "serving_factory":
             module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-            short = module.removeprefix("perdure.infrastructure.")
-            entries += [api_entry(module, name, f"{short}.{name}") for name in import_module(module).__all__]
+            entries.append(f"## `{module.removeprefix('perdure.infrastructure.')}`\n")
+            entries += [api_entry(module, name, level=3) for name in import_module(module).__all__]
     return "# `perdure.infrastructure`\n\n" + "\n".join(entries)
 
 
-def api_entry(module, name, heading):
+def api_entry(module, name, level=2):
     """A directive that mkdocstrings replaces with the signature, the docstring and the members."""
-    return f"## `{heading}`\n\n::: {module}.{name}\n"
+    return f"::: {module}.{name}\n    options: {{heading_level: {level}}}\n"
 
 
 def command_sections(command=None, name="perdure", parent=None):

@@ -51,7 +51,9 @@ app = perdure.App(agents=[clerk])
 
 @pytest.mark.slow
 async def test_a_bad_deploy_is_mended_and_each_claim_is_paid_once(shell, postgres_url):
-    page = [line for block in blocks(ROOT / "docs/how-to/runbook.md", "sh") for line in block.text.splitlines()]
+    page = [
+        line for block in blocks(ROOT / "docs/how-to/runbook.md", "sh") for line in block.text.splitlines()
+    ]
 
     async def do(command, code=0, last=True):
         """Type the page's next command. Unless this is the `last` time, it stays the next."""

@@ -43,7 +43,12 @@ PRINTS = {
     "knowledge": ["We refund within 30 days."],
     "rewind": ["receipt 1 [500]"],
     "langgraph": ["Published: On tea. On rain."],
-    "manual_agents": ["It has shipped.\n", "4 messages\n", "Triage(team='billing', urgent=True)", "Refunds take five days."],
+    "manual_agents": [
+        "It has shipped.\n",
+        "4 messages\n",
+        "Triage(team='billing', urgent=True)",
+        "You get it in five days.",
+    ],
     "manual_effects": ["Charged once: [1999]", "{'order_id': '42', 'cents': 9000}\nRefunded."],
     "manual_production": ["queued\n"],
     "manual_workflows": ["Notes on tea. Notes on rain.\n", "shipped\n", "Released the stock\ncancelled\n"],

@@ -1,1 +1,1 @@
-"""The public surface as entries, each a key with its facets. docs/reference/compatibility.md explains them."""
+"""The public surface as entries, each a key with its facets. See docs/reference/compatibility.md."""
