@@ -221,6 +221,7 @@ class Client:
         outcome: Literal["done", "retry", "failed"],
         *,
         result: Any = None,
+        reason: str = "",
         by: Caller | None = None,
     ) -> None:
         """Settle a doubt, or many: it happened, with this `result`; it is to run again; or it failed.
@@ -228,7 +229,7 @@ class Client:
         With many ids, all that can be settled are, and then the first error is raised.
         """
         ids = id if isinstance(id, str) else list(id)  # a lazy query must run on the caller's thread
-        self._call(lambda rt: rt.resolve(ids, outcome, result=result, by=by))
+        self._call(lambda rt: rt.resolve(ids, outcome, result=result, reason=reason, by=by))
 
     def resume_all(self, **options: Unpack[BatchOptions]) -> Batch:
         """Resume the failed and blocked runs that pass the filters of `runs`, at most `rate` a second.

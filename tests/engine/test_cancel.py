@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -112,7 +113,7 @@ async def test_cancelling_a_blocked_run_frees_its_thread_and_keeps_the_doubt(con
         following = await rt.start(agent, "next", thread="t")
         await run.cancel()
         assert (await following.result()).startswith("OutcomeUnknown")
-        assert (await reaches(run, "cancelled")).requests == doubts
+        assert (await reaches(run, "cancelled")).requests == (replace(doubts[0], run_ended=True),)
         await rt.resolve(doubts[0].id, "retry")
         assert (await rt.requests(), (await run.state()).status, len(attempts)) == ([], "cancelled", 1)
 
