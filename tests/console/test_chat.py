@@ -118,7 +118,8 @@ async def test_a_user_sees_who_else_wrote_and_waits_for_an_owners_approval(page)
         await expect(button(page, "Approve")).to_have_count(0)
         await rt.approve((await rt.requests())[0].id)
         await expect(page.get_by_role("log")).to_contain_text("Result: refunded 1999")
-        await page.get_by_role("link", name="Timeline").last.click()
+        # The link under the log is that of a run under way, and goes as the run ends.
+        await page.get_by_role("log").get_by_role("link", name="Timeline").nth(1).click()
         await expect(page.get_by_role("heading", level=1)).to_have_text("desk completed")
 
 

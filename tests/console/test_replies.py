@@ -13,8 +13,9 @@ from tests.support.model_server import Stream, model_server
 
 pytestmark = IN_BROWSER
 
-BEGINNING = """\
-# Your report
+TITLE = "# Your report"
+
+BEGINNING = """
 
 Run rm *.py and *.js, then \\*rest\\*: ***both*** and `` a`b ``.
 
@@ -56,9 +57,15 @@ async def check_markdown(reply):
 
 
 async def test_a_slow_reply_grows_in_place_and_ends_with_its_cost(page):
-    go_on, finish = threading.Event(), threading.Event()
+    joined, go_on, finish = threading.Event(), threading.Event(), threading.Event()
 
     def events():
+        yield CHAT.stream([{"content": TITLE}], None).events[0]
+        # A reader that joins late gets the earlier text only along with new text.
+        for _ in range(600):
+            if joined.wait(0.1):
+                break
+            yield CHAT.stream([{"content": " "}], None).events[0]
         for text, gate in [(BEGINNING, go_on), (REST, finish)]:
             pieces = [{"content": text[at : at + 7]} for at in range(0, len(text), 7)]
             yield from CHAT.stream(pieces, None).events[: len(pieces)]
@@ -71,6 +78,8 @@ async def test_a_slow_reply_grows_in_place_and_ends_with_its_cost(page):
             await visit(page, "Chat")
             await say(page, "Write the report")
             live = page.locator(".live .markdown")
+            await expect(live.get_by_role("heading")).to_have_text("Your report")
+            joined.set()
             await expect(live.locator("p").last).to_have_text("2")
             title = await live.get_by_role("heading").element_handle()
             go_on.set()

@@ -34,7 +34,7 @@ async def test_hostile_html_from_a_user_a_model_or_a_tool_is_text(page):
         await inert(".said", ".request .prompt", ".request dd")
         await button(page, "Approve").click()
         await inert(".markdown p", ".markdown li strong", ".used pre")
-        await page.get_by_role("link", name="Timeline").click()
+        await page.get_by_role("log").get_by_role("link", name="Timeline").click()
         await page.locator(".step:has(b:text-is('fetch')) summary").click()
         await inert(".step .name", ".step[open] .detail")
         await visit(page, "Agents")
