@@ -62,7 +62,7 @@ def api_page(module):
 def adapters_page():
     entries = []
     for file in sorted((ROOT / "perdure/infrastructure").rglob("*.py")):
-        if "__all__" in file.read_text("utf-8") and file.stem != "serving_factory":
+        if "__all__" in file.read_text("utf-8") and file.parent.name != "serving_factory":
             module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
             entries.append(f"## `{module.removeprefix('perdure.infrastructure.')}`\n")
             entries += [api_entry(module, name, level=3) for name in import_module(module).__all__]

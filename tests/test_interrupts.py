@@ -53,7 +53,7 @@ if sys.argv[1] == "twice":  # the second Ctrl-C comes while the script's own tas
         lambda record: "Cancelling" in record.msg and signal.raise_signal(signal.SIGINT)
     )
 if sys.argv[1] in ("starting", "connecting"):
-    from perdure.infrastructure import serving_factory
+    from perdure.infrastructure.serving_factory import running
 
     async def start(*arguments, start=perdure.Runtime.start, **options):
         signal.raise_signal(signal.SIGINT)
@@ -67,7 +67,7 @@ if sys.argv[1] in ("starting", "connecting"):
 
     perdure.Runtime.start = start
     if sys.argv[1] == "connecting":
-        serving_factory.connect = hang
+        running.connect = hang
 if sys.argv[1] == "worker":
     sys.exit(asyncio.run(work()))
 try:

@@ -21,7 +21,7 @@ def test_public_names(module):
 def test_public_adapters():
     folder, names = ROOT / "perdure/infrastructure", set()
     for file in folder.rglob("*.py"):
-        if "__all__" in file.read_text() and file.stem != "serving_factory":
+        if "__all__" in file.read_text() and file.parent.name != "serving_factory":
             module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
             names |= {
                 f"{module}.{name}" for name in import_module(f"perdure.infrastructure.{module}").__all__

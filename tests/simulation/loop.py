@@ -153,7 +153,7 @@ def controlled(loop, seed, epoch):
             "perdure.fabric.commands.topics.GRACE": GRACE,
             "perdure.fabric.commands.erasing.GRACE": GRACE,
             "perdure.fabric.workers.restore_watch.PAUSE": float("inf"),  # this database is never restored
-            "perdure.infrastructure.serving_factory.load_settings": settings,
+            "perdure.infrastructure.serving_factory.connecting.load_settings": settings,
         }.items():
             patch.setattr(target, value)
         patch.setattr(Watch, "__hash__", number)  # they are kept in sets

@@ -1,1 +1,1 @@
-"""Parts that `serving_factory.py` gives to a runtime, other than its backend and its models."""
+"""Parts that `serving_factory/` gives to a runtime, other than its backend and its models."""

@@ -51,7 +51,9 @@ def _plain():
 
 def _adapters():
     for file in sorted((ROOT / "perdure/infrastructure").rglob("*.py")):
-        if file.stem != "serving_factory" and re.search("^__all__", file.read_text("utf-8"), re.MULTILINE):
+        if file.parent.name != "serving_factory" and re.search(
+            "^__all__", file.read_text("utf-8"), re.MULTILINE
+        ):
             yield ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
