@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from perdure.agents.native import may_act
 from perdure.agents.router import Router, members
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.throttle import Throttle
@@ -35,6 +36,8 @@ class MeteredCalls:
         """`withheld` says that middleware has yet to see the reply, and nobody else may."""
         if answers := self._scope.services.recorded:  # here, as middleware may have added some
             request = answers.without_hosted_tools(request)
+        if self._scope.precedents:
+            request = self._without_unapproved_tools(request)
         if self._needs_price:
             for each in members(model):
                 if not getattr(each, "priced", True):
@@ -61,6 +64,12 @@ class MeteredCalls:
         if usage.cost is None and self._needs_price:
             raise self._unpriced(response.model)
         return response if usage is response.usage else replace(response, usage=usage)
+
+    def _without_unapproved_tools(self, request: LLMRequest) -> LLMRequest:
+        """In a rewind, a hosted tool that may act needs an approval (see `hosted.py`)."""
+        approved = self._scope.log.progress.hosted_approved
+        tools = [spec for spec in request.tools if not may_act(spec) or approved.get(spec.name)]
+        return request if len(tools) == len(request.tools) else replace(request, tools=tools)
 
     def charge_unfinished(self) -> None:
         """Charge now, and not when the task unwinds, as the run's last commit may leave before that."""

@@ -17,7 +17,7 @@ from perdure.agents.loop import Reply
 from perdure.agents.middleware import through_model
 from perdure.agents.router import Model, Router, client_of, members
 from perdure.fabric.engine import notes
-from perdure.fabric.engine.effects import model_retries
+from perdure.fabric.engine.effects import hosted, model_retries, rewound
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.effects.live_text import LiveText
 from perdure.fabric.engine.effects.metering import MeteredCalls, as_numbers
@@ -83,6 +83,8 @@ class ModelCall(BaseEffect):
             await log.commit()
         progress = log.progress.effects.get(self.key)  # only a call that has failed or waited has any
         if progress:
+            if progress.request:  # about a hosted tool
+                await rewound.take_decision(self)
             await self._wait_for_next_try(progress)
         if metered.tenant.caps:
             await self._wait_for_caps(metered)
@@ -90,6 +92,8 @@ class ModelCall(BaseEffect):
         await self._take_notes(nearly_spent or None)
         model = await self._model(metered)
         request = await self._request(model)
+        if scope.precedents and (asking := hosted.approval(self, request)):
+            return asking
         if metered.throttle and not isinstance(model, Router):
             await metered.throttle.admit(model, request)
         act = self._summarize if request.summarizing else self._infer
