@@ -10,7 +10,7 @@ import pytest
 import perdure
 from perdure import Agent, ConfigError, Context, Image, Text, ToolFailed, workflow
 from perdure.capabilities import A2A
-from perdure.testing import ScriptedModel, call, crash_test
+from perdure.testing import FunctionModel, ScriptedModel, call, crash_test
 from tests.capabilities.foreign_agent import foreign_agent
 from tests.serving import depot
 from tests.serving.served import served
@@ -148,6 +148,45 @@ async def test_a_lost_reply_is_looked_up_and_the_message_is_never_sent_again(for
             doubt = await the_request(await rt.start("relay", "this"), "doubt")
             assert "lists no task with the message" in doubt.prompt
     assert (proxy.cuts, foreign.heard) == (3, ["ask", "Oslo", "this"])
+
+
+@pytest.mark.slow
+async def test_a_retry_finds_the_task_that_had_failed_unseen_and_sends_only_what_it_cannot_find(foreign):
+    with Proxy(foreign.url) as proxy:
+        async with calling(proxy.url) as rt:
+            for message, listing, result in [("fail", {}, "RemoteTaskFailed"), ("it", None, "Did it")]:
+                foreign.statuses = {"ListTasks": 501}
+                proxy.cut_after(b"SendMessage")
+                run = await rt.start("relay", message)
+                doubt = await the_request(run, "doubt")
+                foreign.statuses = foreign.statuses if listing is None else listing
+                await rt.resolve(doubt.id, "retry")
+                assert (await run.result()).startswith(result)
+    assert foreign.heard == ["fail", "it", "it"]
+
+
+async def test_a_retry_of_a_cancelled_call_starts_no_second_task_until_the_first_is_known_to_have_failed(
+    tmp_path, monkeypatch
+):
+    async with perdure_agent("breaker", tmp_path, monkeypatch) as (theirs, url, headers):
+        with Proxy(url) as proxy:
+            model = FunctionModel(
+                lambda said: "Sorry." if len(depot.ledger()) == 2 else call("ask_breaker", message="tea")
+            )
+            clerk = Agent("clerk", model=model, augments=[A2A(proxy.url, headers=headers)])
+            async with perdure.connect("memory://", agents=[clerk]) as rt:
+                proxy.hold_after(b"SendMessage")
+                first = await rt.start(clerk, "Go", thread="t")
+                await eventually(lambda: theirs.runs(status="failed"))
+                await first.cancel()
+                proxy.cut()
+                await reaches(first, "cancelled")
+                await rt.resolve((await rt.requests())[0].id, "retry")
+                second = await rt.start(clerk, "Go", thread="t")
+                doubt = await the_request(second, "doubt")
+                assert "The task of A2A breaker failed" in doubt.prompt and depot.ledger() == ["paid tea"]
+                await rt.resolve(doubt.id, "retry")
+                assert await second.result() == "Sorry."
 
 
 async def test_an_answer_that_may_have_arrived_and_a_forgotten_task_are_in_doubt(foreign):

@@ -440,6 +440,22 @@ async def test_a_retry_after_a_lost_reply_picks_up_the_remote_run():
         assert len(await theirs.runs()) == 1
 
 
+async def test_a_retry_after_a_lost_reply_learns_that_the_remote_run_paid_and_failed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with deployments(depot.breaker) as (ours, theirs, proxy):
+        proxy.hold_after(b"perdure/id")
+        run = await ours.start("clerk", 'breaker:{"input":"tea"} breaker:{"input":"tea"}')
+        await eventually(lambda: theirs.runs(status="failed"))
+        proxy.cut()
+        lost = await next_request(run)
+        await ours.resolve(lost.id, "retry")
+        failed = await next_request(run, lost)
+        assert "stays done" in failed.prompt and depot.ledger() == ["paid tea"]
+        await ours.resolve(failed.id, "retry")
+        await run.result()
+        assert depot.ledger() == ["paid tea", "paid tea"]
+
+
 async def test_callers_who_share_a_token_share_no_thread_or_run():
     alice, bob = Caller("alice"), Caller("bob")
     hello = 'chat:{"input":"Hi","thread":"t"}'

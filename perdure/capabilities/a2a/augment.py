@@ -160,8 +160,8 @@ class RemoteTool:
     async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
         return self._approval
 
-    def first_state(self) -> Json:
-        return call.first_state()
+    def first_state(self, idempotency_key: str, is_retry: bool) -> Json:
+        return call.first_state(idempotency_key, is_retry)
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
         remote_call = self._call(ctx)

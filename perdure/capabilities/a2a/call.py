@@ -3,6 +3,8 @@
 A2A lets a server act on every copy of a message. So a message whose reply was lost is sent again only to an
 agent whose card promises to de-duplicate. Any other is searched for the message, and if that is not found,
 the call is in doubt. A message's id is in the log before it is sent, so this also holds after a crash.
+
+A retry of the call has the same first message. So it finds the earlier task, and learns if that has failed.
 """
 
 import uuid
@@ -14,7 +16,7 @@ from perdure.capabilities.a2a import results
 from perdure.capabilities.a2a.parts import FOR_OWNERS, IN_REPLY_TO, Json, part_for
 from perdure.capabilities.a2a.remote import Connection, Refusal, Remote, TooLarge
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
-from perdure.kernel.tools.pending import Ask, Pending, Resumed
+from perdure.kernel.tools.pending import Ask, Pending, RemoteTaskFailed, Resumed
 
 FIRST_PAUSE = 0.25
 """The seconds before a task is first asked for. The pauses then grow, up to a minute."""
@@ -24,10 +26,6 @@ _UNFINISHED = {
     "TASK_STATE_CANCELED": "was cancelled",
     "TASK_STATE_REJECTED": "was rejected",
 }
-
-
-class RemoteTaskFailed(PerdureError):
-    """The remote task ended without a result. It may have done a part of its work."""
 
 
 @dataclass
@@ -46,14 +44,17 @@ class State:
     """The agent has that answer, though its task may show the question for a while yet."""
     may_have_arrived: bool = False
     """The message has been sent, and no reply has come."""
+    is_retry: bool = False
+    """An earlier attempt may have sent the first message, and a person has said to try again."""
 
     @property
     def has_message(self) -> bool:
         return not self.task_id or self.answer is not None
 
 
-def first_state() -> Json:
-    return asdict(State(str(uuid.uuid4())))
+def first_state(idempotency_key: str, is_retry: bool) -> Json:
+    message_id = uuid.uuid5(uuid.NAMESPACE_OID, idempotency_key)  # some agents take only a UUID
+    return asdict(State(str(message_id), is_retry=is_retry))
 
 
 class RemoteCall:
@@ -76,7 +77,7 @@ class RemoteCall:
                 self.card = connection.card
                 reply = await self._exchange(connection, message)
         except NotExecuted as error:
-            if self._is_first_round:
+            if self._is_first_round and not self._state.task_id:
                 raise
             raise self._waiting_for(f"{self._label} to take requests again. {error}") from None
         except (_Untraceable, TooLarge) as error:
@@ -118,12 +119,13 @@ class RemoteCall:
     async def _begin(self, connection: Connection, message: Any) -> Json:
         state = self._state
         was_sent = state.may_have_arrived
-        if was_sent and not connection.deduplicates:
+        if (was_sent or state.is_retry) and not connection.deduplicates:
             state.task_id = await self._search(connection)
-            if not state.task_id:
+            if state.task_id:
+                state.may_have_arrived = False
+                return {"task": await self._task(connection)}
+            if was_sent:
                 raise _Untraceable(f"{self._label} gave no reply, and lists no task with the message.")
-            state.may_have_arrived = False
-            return {"task": await self._task(connection)}
         try:
             return await self._send(connection, message, {})
         except Refusal as error:

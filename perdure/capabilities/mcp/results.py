@@ -11,7 +11,8 @@ from perdure.capabilities.mcp.failures import reported_failure
 from perdure.capabilities.mcp.server import Server
 from perdure.capabilities.remotes import attachment
 from perdure.kernel.core.content import File, Image, Text
-from perdure.kernel.core.errors import OutcomeUnknown, PerdureError
+from perdure.kernel.core.errors import OutcomeUnknown
+from perdure.kernel.tools.pending import RemoteTaskFailed
 
 _UNMISTAKABLE = 32
 """Base64 of this length does not occur in other text by chance."""
@@ -23,7 +24,7 @@ def value_of(server: Server, result: Any) -> Any:
     if meta.UNFINISHED in marks:  # as from behind a proxy that has no tasks
         raise OutcomeUnknown(reason_in(server, result))
     if meta.FAILED in marks:  # other arguments would not undo what the run has done
-        raise PerdureError(reason_in(server, result))
+        raise RemoteTaskFailed(reason_in(server, result))
     if result.is_error:
         raise reported_failure(reason_in(server, result))
     attached = [encoded for block in result.content if (encoded := _encoded(block))]

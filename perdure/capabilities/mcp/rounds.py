@@ -25,7 +25,7 @@ from perdure.capabilities.mcp.failures import SignInNeeded, VisitNeeded
 from perdure.capabilities.mcp.open_call import QUESTION_TIMEOUT, Asked, OpenCall
 from perdure.capabilities.mcp.results import reason_in
 from perdure.kernel.core.errors import InvalidInput, NotExecuted, OutcomeUnknown, PerdureError
-from perdure.kernel.tools.pending import Ask, Pending
+from perdure.kernel.tools.pending import Ask, Pending, RemoteTaskFailed
 from perdure.kernel.tools.tool import ToolContext
 
 MAX_SENDS = 50
@@ -142,11 +142,13 @@ class Round:
             raise self._wait_for_task(None, ", which is not answering") from None
         if task.status == "completed" and task.result:
             if task.result.is_error:
-                raise PerdureError(reason_in(self._server, task.result))
+                raise RemoteTaskFailed(reason_in(self._server, task.result))
             return task.result
         if task.status not in ("working", "input_required"):
             why = task.error.message if task.error else task.status_message or "It gave no reason."
-            raise PerdureError(f"The call's task is {task.status}: {self._server.masked(why, every=True)}")
+            raise RemoteTaskFailed(
+                f"The call's task is {task.status}: {self._server.masked(why, every=True)}"
+            )
         # A server may go on listing a question for a while after its answer.
         asked = (task.input_requests or {}).items()
         if new := {key: each.params for key, each in asked if key not in self._state["answered"]}:

@@ -65,7 +65,7 @@ class MCPTool:
             request = {
                 "name": self._name,
                 "arguments": dict(arguments),
-                "meta": _for_perdure(ctx),
+                "meta": _for_perdure(ctx, repeatable),
                 "progress_callback": partial(_report, connection.server, ctx) if ctx.on_progress else None,
             }
 
@@ -110,12 +110,12 @@ class SignInTool(MCPTool):
         return "The person is signed in, and the server's tools can be used."
 
 
-def _for_perdure(ctx: ToolContext[Any]) -> dict[str, Any]:
-    """A call is tried again under its key only if that is safe, or on a person's word."""
+def _for_perdure(ctx: ToolContext[Any], repeatable: bool) -> dict[str, Any]:
+    """A `once` call's key gives one run, whatever becomes of it. See `RemoteTaskFailed`."""
     user = ascii([ctx.tenant, credentials_prefix(ctx.caller), ctx.in_group])
     return {
         meta.ID: ctx.idempotency_key,
-        meta.RETRY: True,
+        meta.RETRY: repeatable,
         meta.USER: hashlib.sha256(user.encode()).hexdigest(),
     }
 

@@ -406,6 +406,8 @@ class ErrorDetails(Judged, total=False):
     risk: Risk
     final: bool
     """Not even a resume tries it again."""
+    key_is_spent: bool
+    """The tool raised `RemoteTaskFailed`, so its idempotency key would only give this error again."""
     code: str
 
 

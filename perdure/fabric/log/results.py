@@ -49,6 +49,8 @@ def result_event(
     needs_warning = False
     if error and call.running == Effect.ONCE and may_have_happened({**error, **outcome.remarks}):
         noted = unconfirmed(log, call, f"It raised {error['type']} ({error['message']})")
+        if error.get("key_is_spent"):
+            noted["idempotency_key"] = log.derive_id("idem_", "after", noted["idempotency_key"])
         ended["unconfirmed"] = [{**noted, "correction": error.get("risk") == Risk.CORRECTION}]
         needs_warning = not (_came_before_the_effect(error) or error.get("final"))
     elif unseen and isinstance(outcome, Done) and call.running == Effect.ONCE:

@@ -7,14 +7,25 @@ same arguments and with `ctx.resumed`. Each invocation is a *round* of the call.
 
 A tool may also have a method `cancel(ctx)`. It is called once, if the run gives up a call that is under way.
 
-A tool that can find out for itself what an interrupted first round did has a method `first_state()`. What
-that gives is logged with each attempt's intent, and is the state of its first round. From then on the call
-counts as under way, so a crash leads to another round, which is told that it was `interrupted`.
+A tool that can find out for itself what an interrupted first round did has a method
+`first_state(idempotency_key, is_retry)`. What that gives is logged with each attempt's intent, and is the
+state of its first round. From then on the call counts as under way, so a crash leads to another round, which
+is told that it was `interrupted`.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from perdure.kernel.core.errors import PerdureError
+
+
+class RemoteTaskFailed(PerdureError):
+    """The other system's task has ended without a result. It may have done a part of its work.
+
+    A tool names its task after the idempotency key, so that a retry finds the task and begins no second one.
+    Only once this error is in the log, where a person is shown it, does a retry get a new key.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from perdure.fabric.log.events import Error, Risk
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
 from perdure.fabric.services import Services
 from perdure.kernel.core.errors import NotExecuted, OutcomeUnknown
-from perdure.kernel.tools.pending import Pending
+from perdure.kernel.tools.pending import Pending, RemoteTaskFailed
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
 
 RECONCILE_TIMEOUT = 60
@@ -114,6 +114,8 @@ class Attempt:
                 f"It raised {error['type']} ({error['message']})", self._services.store.clock.now()
             )
         error["risk"] = Risk.CORRECTION if is_correction(own) else Risk.POSSIBLE
+        if isinstance(own, RemoteTaskFailed):
+            error["key_is_spent"] = True
         return Done(raised.result, masked=error) if isinstance(raised, Masked) else Failed(error)
 
     def error(self, raised: BaseException) -> Error:

@@ -134,11 +134,11 @@ class ToolCall(Call[Tool]):
         ):
             return await self._go_on_as(made)
         resumed = self._rounds.resumed if progress.pending else None
+        key = idempotency_key(self.log, progress)
         if first_state := getattr(tool, "first_state", None):
-            resumed = Resumed(first_state())
-        attempt = await self._attempt(
-            tool, self._arguments, idempotency_key(self.log, progress), progress.attempt + 1, resumed
-        )
+            is_retry = bool(progress.attempt or progress.idempotency_key)
+            resumed = Resumed(first_state(key, is_retry))
+        attempt = await self._attempt(tool, self._arguments, key, progress.attempt + 1, resumed)
         effect = tool.rules.effect
         if effect is ONCE:
             await self._load_unconfirmed()
