@@ -142,8 +142,7 @@ def _decoded(text: str) -> bytes:
 def _block(block: Any, data: dict[str, Any]) -> Any:
     match data:
         case {"data": str(encoded), "media_type": str(media_type)}:
-            name = [str(data.get("name", ""))] if block is File else []
-            return block(_decoded(encoded), media_type, *name)
+            return block(_decoded(encoded), media_type, str(data.get("name", "")))
     return data
 
 

@@ -198,9 +198,12 @@ async def test_attachments_are_sent_once_through_an_outage_and_a_phone_has_room(
         [asked, _] = await rt.history(desk, "t")
         assert [block.data for block in asked.blocks[1:]] == [each["buffer"] for each in files]
         await expect(page.get_by_role("img", name="An attached image")).to_have_attribute("width", "480")
-        async with page.expect_download() as saving:
-            await page.get_by_role("button", name="sums.csv").click()
-        assert (await (await saving.value).path()).read_bytes() == files[1]["buffer"]
+        for file in files:
+            async with page.expect_download() as saving:
+                await page.get_by_role("button", name=file["name"]).click()
+            saved = await saving.value
+            assert saved.suggested_filename == file["name"]
+            assert (await saved.path()).read_bytes() == file["buffer"]
         await screenshot(page, "chat-attachments")
 
         for width, height in [(844, 390), (667, 375), (390, 844)]:

@@ -39,10 +39,14 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """An image in a message or a tool's result: its bytes, and a type such as "image/png"."""
+    """An image in a message or a tool's result: its bytes, and a type such as "image/png".
+
+    `name` is that of its file. It is kept for people, and a model is not told it.
+    """
 
     data: bytes = field(repr=False)
     media_type: str
+    name: str = ""
 
 
 @dataclass(frozen=True, slots=True)

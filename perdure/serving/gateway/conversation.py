@@ -75,8 +75,7 @@ def _attachments(item: HistoryItem) -> list[File | Image]:
 
 
 def _described(block: File | Image) -> Json:
-    name = block.name if isinstance(block, File) else ""
-    return {"name": name, "media_type": block.media_type, "size": len(block.data)}
+    return {"name": block.name, "media_type": block.media_type, "size": len(block.data)}
 
 
 def _message(scope: CallerScope, item: HistoryItem) -> Json:

@@ -27,9 +27,6 @@ def _block(part: Any) -> Any:
                 data = base64.b64decode(encoded, validate=True)
             except ValueError:
                 raise InvalidInput(f"The data of the {kind} is not base64. Encode it.") from None
-            return (
-                Image(data, media_type)
-                if kind == "image"
-                else File(data, media_type, str(part.get("name", "")))
-            )
+            block = Image if kind == "image" else File
+            return block(data, media_type, str(part.get("name", "")))
     return part

@@ -27,9 +27,12 @@ function base64Of(file) {
 }
 
 export async function blockOf(file) {
-  const data = await base64Of(file);
-  if (IMAGES.includes(file.type)) return { type: "image", media_type: file.type, data };
-  return { type: "file", media_type: file.type || "application/octet-stream", name: file.name, data };
+  return {
+    type: IMAGES.includes(file.type) ? "image" : "file",
+    media_type: file.type || "application/octet-stream",
+    name: file.name,
+    data: await base64Of(file),
+  };
 }
 
 /** The blob is not given the file's own type, so that no browser ever opens it as a page of the console. */
