@@ -153,9 +153,9 @@ class RuntimeInternals:
     def named_agents(self) -> Collection[str]:
         return self._services.named_agents
 
-    def with_origin(self, origin: Origin) -> Runtime:
-        """The same runtime, whose runs and schedules record how their caller came in."""
-        access = replace(self._admission.access, origin=origin)
+    def with_origin(self, origin: Origin, *, is_visitor: bool) -> Runtime:
+        """The same runtime, whose runs, schedules and pauses record how their caller came in."""
+        access = replace(self._admission.access, origin=origin, is_visitor=is_visitor)
         return Runtime(self._services, self._worker, self._tenant, access)
 
     @property

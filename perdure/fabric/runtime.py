@@ -559,13 +559,12 @@ class Runtime:
         if isinstance(agent, str):
             await pausing.check_is_known(self._services, target)
         own_worker = self._worker.id if self._worker else None
-        await pausing.pause(self._services, target, self._is_operator, own_worker)
+        await pausing.pause(self._services, target, self._access.is_operator(self._tenant), own_worker)
 
     async def unpause(self, agent: AgentRef | None = None, *, all_tenants: bool = False) -> bool:
         """Lift the pause that was made with these arguments, and give whether there was one."""
-        return await pausing.unpause(
-            self._services, self._pause_target(agent, all_tenants), self._is_operator
-        )
+        target = self._pause_target(agent, all_tenants)
+        return await pausing.unpause(self._services, target, self._access.is_operator(self._tenant))
 
     async def pauses(self, *, all_tenants: bool = False) -> list[Pause]:
         """The pauses that hold in this tenant, or in any."""
@@ -583,11 +582,6 @@ class Runtime:
         return Target(
             EVERY_TENANT if all_tenants else self._tenant, EVERY_AGENT if agent is None else agent_name(agent)
         )
-
-    @property
-    def _is_operator(self) -> bool:
-        """Whether calls come from whoever runs the service, and not from a tenant's owner over a network."""
-        return self._access.transport is None or self._tenant == DEFAULT_TENANT
 
     async def delete(self, agent: AgentRef, thread: str) -> int:
         """Erase an idle thread with its runs' children, and give the number of runs. Raises `ThreadBusy`."""

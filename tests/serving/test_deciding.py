@@ -159,6 +159,21 @@ async def test_only_who_was_given_all_tenants_may_choose_one():
         assert (await (await choosing("%00", all_tenants=True)).send("me.get")).status_code == 422
 
 
+async def test_a_tenants_owner_cannot_lift_the_pause_of_an_operator_who_entered_the_tenant():
+    async with perdure.connect("memory://", agents=[bank.chat]) as rt, served(rt) as site:
+        customer = await site.client(tenant="shop")
+        operator = await site.client(all_tenants=True)
+        operator.headers["perdure-tenant"] = "shop"
+        await customer.call("pauses.pause", agent="chat")  # the operator's pause takes this one over
+        for agent in ("chat", None):
+            await operator.call("pauses.pause", agent=agent)
+            await customer.call("pauses.pause", agent=agent)
+            assert (await customer.send("pauses.unpause", agent=agent)).status_code == 403
+            assert await operator.call("pauses.unpause", agent=agent) == {"count": 1}
+        await rt.tenant("shop").pause()
+        assert await operator.call("pauses.unpause", agent=None) == {"count": 1}
+
+
 async def test_the_owners_token_and_an_applications_login_keep_to_their_tenant():
     def signed_in(connection):
         return None if "authorization" in connection.headers else Identity("default", Caller("ann", "owner"))

@@ -11,7 +11,7 @@ from perdure.fabric.log.events import RunStarted
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import InvalidInput, NotAllowed, RunNotFound
-from perdure.kernel.core.identity import OWNER, AgentId, Caller, Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, OWNER, AgentId, Caller, Trust
 from perdure.kernel.runtime.records import RunRecord
 
 
@@ -27,11 +27,17 @@ class Access:
     """Set if this caller makes every call, even one that takes no caller."""
     privacy: Privacy = Privacy.PRIVATE
     origin: Origin = field(default_factory=Origin)
+    is_visitor: bool = False
+    """Whether the caller is the default tenant's owner, who has entered another tenant."""
 
     @property
     def user(self) -> Caller | None:
         """The caller who makes every call, unless that is an owner."""
         return self.caller if self.caller and self.restricts(self.caller) else None
+
+    def is_operator(self, tenant: str) -> bool:
+        """Whether calls come from whoever runs the service, and not from a tenant's owner over a network."""
+        return self.transport is None or tenant == DEFAULT_TENANT or self.is_visitor
 
     def restricts(self, caller: Caller) -> bool:
         """Whether this caller is kept from other callers' ids, threads and schedules."""

@@ -9,7 +9,7 @@ from perdure.serving.gateway.access import Allowlist, CallerScope
 from perdure.serving.gateway.aliases import Aliases
 from perdure.serving.gateway.session import Session
 from perdure.serving.gateway.streams import Streams
-from perdure.serving.gateway.tokens import Identity, Tokens, Verifier
+from perdure.serving.gateway.tokens import Identity, Tokens, Verifier, Visitor
 
 
 class Gateway:
@@ -69,7 +69,8 @@ class Gateway:
         return self._session(identity, transport, origin, self._allowlist._replace(agents={agent}))
 
     def _session(self, identity: Identity, transport: str, origin: Origin, allowlist: Allowlist) -> Session:
-        rt = RuntimeInternals(self._rt.tenant(identity.tenant).via(transport)).with_origin(origin)
+        internals = RuntimeInternals(self._rt.tenant(identity.tenant).via(transport))
+        rt = internals.with_origin(origin, is_visitor=isinstance(identity, Visitor))
         return Session(CallerScope(rt, identity, allowlist, self._aliases), self._streams)
 
     def close(self) -> None:

@@ -42,6 +42,10 @@ class Identity:
             )
 
 
+class Visitor(Identity):
+    """The default tenant's owner, acting as the owner of another. That tenant cannot lift their pauses."""
+
+
 @dataclass(frozen=True, slots=True)
 class Token:
     id: str

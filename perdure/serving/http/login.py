@@ -1,7 +1,6 @@
 """From a connection to a session."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
@@ -9,6 +8,7 @@ from starlette.requests import HTTPConnection
 from perdure.agents.values import resolved
 from perdure.kernel.core.errors import NotAllowed
 from perdure.serving.gateway import Gateway, Identity, Session, Unauthenticated
+from perdure.serving.gateway.tokens import Visitor
 
 Authenticate = Callable[[HTTPConnection], Identity | Awaitable[Identity | None] | None]
 
@@ -31,7 +31,7 @@ class Login:
                 "You may act only in your own tenant. Leave out Perdure-Tenant, "
                 "or use a token from `perdure token issue --all-tenants`."
             )
-        return replace(identity, tenant=tenant, all_tenants=False)
+        return Visitor(tenant, identity.caller, token_id=identity.token_id)
 
     async def _own_identity(self, connection: HTTPConnection) -> Identity:
         if self._authenticate and (identity := await resolved(self._authenticate(connection))):
