@@ -98,6 +98,10 @@ class _Untitled(GenerateJsonSchema):
         return False
 
 
+class _UntitledForm(_Untitled, values.FormSchema):
+    pass
+
+
 class Signature:
     """A tool's parameters. Gives their schema, and validates, records and restores their values."""
 
@@ -135,6 +139,13 @@ class Signature:
         }
         """The commonest parameters, whose values are stored as they are."""
         self._structured = {name for name, info in self._info.items() if _is_structured(info)}
+
+    @cached_property
+    def form_schema(self) -> dict[str, Any]:
+        """`schema`, for a form in which a person edits the arguments."""
+        schema = self._model.model_json_schema(schema_generator=_UntitledForm)
+        del schema["title"]
+        return schema
 
     @staticmethod
     def _build(fields: dict[str, Any]) -> type[BaseModel]:

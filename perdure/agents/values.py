@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from typing import Annotated, Any, Never, NoReturn, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError, WrapValidator
+from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import is_typeddict
 
 from perdure.agents.annotations import copy_typed_dict, for_pydantic, has_fields, rewritten, type_name
@@ -210,10 +211,20 @@ def validated_result(data: Any, kind: Any) -> Any:
         return visible(data)
 
 
+class FormSchema(GenerateJsonSchema):
+    """Gives the text of a `Decimal` a pattern, without which a form cannot tell it from `float | str`."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        generated = super().decimal_schema(schema)
+        as_text = generated.get("anyOf", [generated])[-1]
+        as_text.setdefault("pattern", r"^[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
+        return generated
+
+
 def schema_of(kind: Any) -> dict[str, Any]:
     """The type's JSON Schema, or an empty one if it has none."""
     try:
-        return adapter(kind).json_schema()
+        return adapter(kind).json_schema(schema_generator=FormSchema)
     except PydanticUserError:
         return {}
 

@@ -17,6 +17,8 @@ class Payment(BaseModel):
     amount: Decimal
     day: date
     limit: float = math.inf
+    tip: float | str = 0
+    note: str | float = ""
 
 
 class Customer(BaseModel):
@@ -28,10 +30,11 @@ async def test_an_edit_keeps_a_decimals_digits_and_names_the_field_that_changed(
     made = []
 
     @tool(approval=True)
-    def repay(amount: Decimal, fee: Decimal | None, customer: Customer) -> None:
-        made.append((str(amount), fee, customer.postcode))
+    def repay(amount: Decimal, fee: Decimal | None, tax: Decimal, tip: float | str, customer: Customer) -> None:
+        made.append((str(amount), fee, str(tax), tip, customer.postcode))
 
-    clerk = using("clerk", repay, amount="49.90", fee="1", customer={"name": "Bo", "postcode": "10115"})
+    customer = {"name": "Bo", "postcode": "10115"}
+    clerk = using("clerk", repay, amount="49.90", fee="1", tax="2", tip="none", customer=customer)
     async with console(page, clerk) as rt:
         run = await rt.start(clerk, "Go", id="r")
         await visit(page, "Inbox")
@@ -39,14 +42,16 @@ async def test_an_edit_keeps_a_decimals_digits_and_names_the_field_that_changed(
         await expect(page.get_by_label("Amount")).to_have_value("49.90")
         await page.get_by_label("Amount").fill("12345678901234567.10")
         await page.get_by_label("Fee").fill("")
+        await page.get_by_label("Tax").fill("19.90")
+        await page.get_by_label("Tip").fill("19.90")
         await page.get_by_label("Postcode").fill("99999")
         await button(page, "Save").click()
         await expect(page.locator(".was")).to_have_text(
-            ["edited, was 49.90", "edited, was 1", "edited, was 10115"]
+            ["edited, was 49.90", "edited, was 1", "edited, was 2", "edited, was none", "edited, was 10115"]
         )
         await button(page, "Approve").click()
         await run.result()
-        assert made == [("12345678901234567.10", None, "99999")]
+        assert made == [("12345678901234567.10", None, "19.90", 19.9, "99999")]
 
         await page.evaluate("location.hash = '#/run?id=r'")
         await expect(page.locator(".timeline")).to_contain_text("postcode from 10115 to 99999")
@@ -56,7 +61,7 @@ async def test_a_typed_signal_has_a_form_that_refuses_a_day_that_does_not_exist(
     @workflow
     async def order(ctx: Context) -> str:
         payment = await ctx.receive("paid", Payment, timeout=3600)
-        return f"{payment.amount} on {payment.day}, up to {payment.limit}"
+        return f"{payment.amount} on {payment.day}, up to {payment.limit}, {[payment.tip, payment.note]}"
 
     async with console(page, order) as rt:
         run = await rt.start(order, id="r")
@@ -66,9 +71,11 @@ async def test_a_typed_signal_has_a_form_that_refuses_a_day_that_does_not_exist(
         await button(page, "Send paid").click()
         form = page.get_by_role("dialog")
         await form.get_by_label("Amount").fill("19.90")
+        await form.get_by_label("Tip").fill("19.90")
+        await form.get_by_label("Note").fill("0x10")
         await form.get_by_label("Day").fill("2030-02-30")
         await button(form, "Send").click()
         await expect(form.get_by_role("alert")).to_have_text("Enter a date, such as 2030-01-31.")
         await form.get_by_label("Day").fill("2030-02-28")
         await button(form, "Send").click()
-        assert await run.result() == "19.90 on 2030-02-28, up to inf"
+        assert await run.result() == "19.90 on 2030-02-28, up to inf, [19.9, '0x10']"

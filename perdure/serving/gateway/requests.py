@@ -3,6 +3,8 @@
 from typing import Any
 
 from perdure.agents.arriving import from_json
+from perdure.agents.signature import Signature
+from perdure.agents.tool import FunctionTool
 from perdure.fabric.internals import Request, requests_from
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import Conflict, NotAllowed, PerdureError, RequestNotFound
@@ -79,7 +81,10 @@ async def requests_get(scope: CallerScope, asked: params.ById) -> Json:
 def _parameters(scope: CallerScope, request: Request) -> Any:
     """The schema of the call's arguments. A workflow does not list its tools, so theirs is not known."""
     tools = getattr(scope.internals.agents.get(request.agent), "tools", {})
-    return plain(tools[request.tool].spec.schema) if request.tool in tools else None
+    tool = tools.get(request.tool)
+    if isinstance(tool, FunctionTool) and isinstance(tool.signature, Signature):
+        return plain(tool.signature.form_schema)
+    return plain(tool.spec.schema) if tool else None
 
 
 async def requests_approve(scope: CallerScope, asked: params.Approve) -> Json:

@@ -42,10 +42,10 @@ export function choicesOf(schema) {
   return schema.type === "boolean" ? [["Yes", true], ["No", false]] : null;
 }
 
-/** A `Decimal` is a number or a string. Only some versions of Pydantic give that string a pattern. */
-export function isDecimal({ anyOf = [] }) {
-  const [first, second, ...others] = anyOf.filter((each) => each.type !== "null");
-  return first?.type === "number" && second?.type === "string" && !others.length;
+/** As of a `Decimal`, or of `float | str`. */
+export function isNumberOrText({ anyOf = [] }) {
+  const types = anyOf.map((each) => each.type).filter((type) => type !== "null");
+  return types.sort().join() === "number,string";
 }
 
 function checkBounds(value, { minimum, maximum, exclusiveMinimum, exclusiveMaximum }) {
@@ -55,9 +55,13 @@ function checkBounds(value, { minimum, maximum, exclusiveMinimum, exclusiveMaxim
   if (value >= exclusiveMaximum) throw new Mistake(`Enter less than ${exclusiveMaximum}.`);
 }
 
+const NUMBER = /^-?\d*\.?\d+(e[-+]?\d+)?$/i;
+/** A float keeps this many digits, whatever they are. */
+const SAFE_DIGITS = 15;
+
 function numberFrom(typed, schema) {
   const isWhole = schema.type === "integer";
-  const form = isWhole ? /^-?\d+$/ : /^-?\d*\.?\d+(e[-+]?\d+)?$/i;
+  const form = isWhole ? /^-?\d+$/ : NUMBER;
   if (!form.test(typed) || !Number.isFinite(Number(typed))) {
     throw new Mistake(isWhole ? "Enter a whole number." : "Enter a number, such as 12.5.");
   }
@@ -65,14 +69,27 @@ function numberFrom(typed, schema) {
   return /^-?[1-9]\d*$/.test(typed) ? parseJson(typed) : Number(typed);
 }
 
-/** It is sent as text wherever a number would lose a digit, as of 19.90. */
-function decimalFrom(typed, { anyOf }) {
-  const [asNumber, asText] = anyOf.filter((each) => each.type !== "null");
-  // Without a pattern the type may be `float | str`, which takes any text.
-  if (!asText.pattern && Number.isNaN(Number(typed))) return typed;
+/** Undefined if that is left to Python, whose patterns may mean something else outside ASCII. */
+function fitsPattern(typed, pattern) {
+  if (!pattern || /[^ -~]/.test(typed)) return undefined;
+  try {
+    return new RegExp(pattern, "u").test(typed);
+  } catch {
+    return undefined;
+  }
+}
+
+/** Digits are a number, unless that would lose one that matters: a `Decimal` keeps the 0 of 19.90. */
+function numberOrTextFrom(typed, { anyOf }) {
+  const [asNumber, asText] = ["number", "string"].map((type) => anyOf.find((each) => each.type === type));
   const digits = typed.trim();
+  const fits = (text) => fitsPattern(text, asText.pattern);
+  if (!NUMBER.test(digits) && fits(typed) !== false) return textFrom(typed, asText);
   const number = numberFrom(digits, asNumber);
-  return JSON.stringify(number) === digits ? number : digits;
+  if (JSON.stringify(number) === digits) return number;
+  const isDecimal = fits(digits) && !fits("words");
+  const significant = digits.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
+  return isDecimal || significant.length > SAFE_DIGITS ? digits : number;
 }
 
 function isDay(typed) {
@@ -80,7 +97,7 @@ function isDay(typed) {
   return new Date(typed).toJSON()?.slice(0, 10) === typed;
 }
 
-function textFrom(typed, { format, minLength, maxLength }) {
+function textFrom(typed, { format, minLength, maxLength, pattern }) {
   if (format === "date" && !isDay(typed)) throw new Mistake("Enter a date, such as 2030-01-31.");
   if (format === "date-time" && !isDay(typed.slice(0, 10))) {
     throw new Mistake("Enter a date and time, such as 2030-01-31T09:00:00Z.");
@@ -88,6 +105,7 @@ function textFrom(typed, { format, minLength, maxLength }) {
   const { length } = [...typed];
   if (length < minLength) throw new Mistake(`Enter ${minLength} or more characters.`);
   if (length > maxLength) throw new Mistake(`Enter at most ${maxLength} characters.`);
+  if (fitsPattern(typed, pattern) === false) throw new Mistake(`Enter text that matches ${pattern}`);
   return typed;
 }
 
@@ -108,5 +126,5 @@ function jsonFrom(typed, { type }) {
 export function valueFrom(typed, schema) {
   if (schema.type === "string") return textFrom(typed, schema);
   if (schema.type === "integer" || schema.type === "number") return numberFrom(typed.trim(), schema);
-  return isDecimal(schema) ? decimalFrom(typed, schema) : jsonFrom(typed, schema);
+  return isNumberOrText(schema) ? numberOrTextFrom(typed, schema) : jsonFrom(typed, schema);
 }

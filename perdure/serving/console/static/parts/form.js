@@ -1,6 +1,6 @@
 // A form made from a JSON Schema. Each field is `{node, read}`, and `read` gives undefined for no value.
 import { fill, h, uniqueId } from "../lib/dom.js";
-import { Mistake, choicesOf, isDecimal, isObject, isSame, simplified, valueFrom } from "../lib/schema.js";
+import { Mistake, choicesOf, isNumberOrText, isObject, isSame, simplified, valueFrom } from "../lib/schema.js";
 
 /** Deeper objects are edited as JSON, which also ends a schema that refers to itself. */
 const MAX_DEPTH = 3;
@@ -29,7 +29,7 @@ function chooser(choices, value, mayBeEmpty) {
 }
 
 function box(schema, value) {
-  const isText = schema.type === "string" || isDecimal(schema);
+  const isText = schema.type === "string" || isNumberOrText(schema);
   const isLine = isText || schema.type === "integer" || schema.type === "number";
   const asTyped = isText && typeof value === "string" ? value : JSON.stringify(value ?? undefined, null, 2);
   const isLong = schema.format === "textarea" || asTyped?.includes("\n") || asTyped?.length > 60;
