@@ -75,6 +75,7 @@ async def test_doubts_are_settled_in_bulk_and_one_bad_id_stops_no_other(shell, r
     await shell("resolve", "--all", "--run", run.id, "done")
     answer = await run.result()
     assert (answer.count("bounced"), answer.count("sent to"), len(shell.effects)) == (1, 2, 5)
+    assert "The call took effect" in answer and "null" not in answer
 
 
 async def test_resume_continues_a_failed_run_but_not_a_completed_one(shell, rt):

@@ -13,6 +13,9 @@ from perdure.fabric.storage.store import Data
 LATE_RESULT = "late result"
 """Who has settled a doubt, if it was the worker that made the attempt."""
 
+NO_RESULT = "The call took effect, as a person has confirmed. What it returned is not known."
+"""What a model is shown then. It could take `null` for a failure, and make the call again."""
+
 
 class Remarks(SettledBy, OnceCalls, total=False):
     """What an outcome adds to the event that records it."""

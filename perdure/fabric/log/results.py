@@ -8,7 +8,7 @@ from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.effect_progress import EffectProgress
 from perdure.fabric.log.events import TOOL_COMPLETED, TOOL_FAILED, Error, Labels, OnceCalls, Risk, ToolEnded
 from perdure.fabric.log.fingerprints import of_step
-from perdure.fabric.log.outcomes import Done, Failed, may_have_happened
+from perdure.fabric.log.outcomes import LATE_RESULT, NO_RESULT, Done, Failed, may_have_happened
 from perdure.fabric.log.requests import outcome_subject
 from perdure.fabric.log.unconfirmed import CARRIED, UnconfirmedCall, note_of
 from perdure.fabric.log.wording import describe_call
@@ -61,7 +61,9 @@ def result_event(
         if isinstance(outcome, Failed):
             message = f"{outcome.error['message']} {_WARNING}" if needs_warning else outcome.error["message"]
             return log.encode(TOOL_FAILED({**ended, **outcome.error, "message": message}), what)
-        result = log.values.fix_result(outcome.result, returns, what)
+        goes_to_a_model = "call_id" in ended
+        given = NO_RESULT if goes_to_a_model and _lacks_result(outcome) else outcome.result
+        result = log.values.fix_result(given, returns, what)
         if needs_warning:
             ended["note"] = f"{ended.get('note', '')} {_WARNING}".lstrip()
         if outcome.masked:
@@ -69,6 +71,11 @@ def result_event(
         return log.encode(TOOL_COMPLETED({**ended, "result": result}), what)
     except Unstorable as problem:
         return result_event(log, call, unstorable(problem, call.running), labels)
+
+
+def _lacks_result(done: Done) -> bool:
+    """Whether a person has said that the call happened, and no more. A tool's own None is a result."""
+    return done.result is None and done.remarks.get("by", LATE_RESULT) not in (LATE_RESULT, "reconcile")
 
 
 def _came_before_the_effect(error: Error) -> bool:

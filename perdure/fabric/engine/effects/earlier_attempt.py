@@ -178,9 +178,10 @@ class EarlierAttempt:
                 return done
             case Done(result):
                 # The new call may be the same thing in other words, and only its caller can tell.
+                shown = "not known" if result is None else str(self._log.store.codec.plain(result))
                 message = (
                     f"This call was not run, because the earlier {self._earlier['call']} did take effect. "
-                    f"Its result: {str(self._log.store.codec.plain(result))[:RESULT_SHOWN]}. "
+                    f"Its result: {shown[:RESULT_SHOWN]}. "
                     "Call again only if something more is to be done."
                 )
                 cause = self._as_done(result)
