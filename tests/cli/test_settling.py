@@ -16,10 +16,12 @@ async def paused(rt, agent, status="waiting"):
 async def test_approve_edits_the_call_and_only_the_addressee_may(shell, rt):
     run, [request] = await paused(rt, "treasury")
     await shell.refused(6, {f"approve {request} --by bob": "Only alice or an owner"})
-    done = await shell("approve", request, "--by", "alice", "--arguments", '{"cents": 3}', "--json")
+    edit = ["--arguments", '{"cents": 3}', "--reason", "Agreed by phone."]
+    done = await shell("approve", request, "--by", "alice", *edit, "--json")
     assert done.json == {"settled": [request], "outcome": "approved"}
     assert await run.result() == "Result: wired 3"
-    assert (await logged(run, "request.closed"))[0].data["by"] == "alice"
+    [closed] = await logged(run, "request.closed")
+    assert (closed.data["by"], closed.data["comment"]) == ("alice", "Agreed by phone.")
 
 
 async def test_deny_tells_the_model_why_and_that_decision_stands(shell, rt):
@@ -33,8 +35,9 @@ async def test_deny_tells_the_model_why_and_that_decision_stands(shell, rt):
 async def test_resolve_done_gives_the_model_the_result_and_runs_nothing(shell, rt):
     run, [doubt] = await paused(rt, "mailer", "blocked")
     await shell.refused(2, {f"approve {doubt}": f"perdure resolve {doubt}"})
-    await shell("resolve", doubt, "done", "--result", '{"id": 7}')
-    await run.result()
+    await shell("resolve", doubt, "done", "--result", '{"id": 7}', "--reason", "It is in the outbox.")
+    assert "outbox" not in await run.result()
+    assert (await logged(run, "request.closed"))[0].data["comment"] == "It is in the outbox."
     assert (await logged(run, "tool.completed"))[0].data["result"] == {"id": 7}
     assert shell.effects == ["send a"]
 

@@ -21,6 +21,7 @@ from perdure.serving.cli.terminal import err, out
 
 Outcome = Literal["done", "retry", "failed"]
 _OUTCOMES: dict[str, Outcome] = {"done": "done", "retry": "retry", "failed": "failed"}
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Recorded for people. The model is not told it.")]
 
 
 async def approve(
@@ -28,6 +29,7 @@ async def approve(
     arguments: Annotated[
         str | None, typer.Option(metavar="JSON", help="""Arguments to change, such as '{"cents": 500}'.""")
     ] = None,
+    reason: Reason = "",
     by: By = None,
     roles: Roles = None,
     owner: AsOwner = False,
@@ -38,7 +40,7 @@ async def approve(
     """Let a call run."""
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
-        await rt.approve(request_id, arguments=edits, by=options.caller(by, owner, roles))
+        await rt.approve(request_id, arguments=edits, reason=reason, by=options.caller(by, owner, roles))
     _confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
@@ -69,6 +71,7 @@ async def resolve(
         str | None,
         typer.Option(metavar="VALUE", help="With done, the call's result as JSON or text. With failed, why."),
     ] = None,
+    reason: Reason = "",
     every: Annotated[bool, typer.Option("--all", help="Every open doubt, in place of ids.")] = False,
     tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this tool.")] = None,
     run: OfRun = None,
@@ -98,7 +101,7 @@ async def resolve(
         if every:
             ids = [each.id for each in await _open(rt, RequestKind.DOUBT, run) if tool in (None, each.tool)]
         ids = list(dict.fromkeys(ids))
-        settling = [rt.resolve(id, outcome, result=value, by=caller) for id in ids]
+        settling = [rt.resolve(id, outcome, result=value, reason=reason, by=caller) for id in ids]
         errors = await asyncio.gather(*settling, return_exceptions=True)
     if not ids:
         err.say("No open doubts.")
