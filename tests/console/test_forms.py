@@ -5,7 +5,7 @@ from datetime import date
 from decimal import Decimal
 
 from playwright.async_api import expect
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, field_validator
 
 from perdure import Context, tool, workflow
 from tests.console.harness import IN_BROWSER, button, console, using, visit
@@ -55,6 +55,39 @@ async def test_an_edit_keeps_a_decimals_digits_and_names_the_field_that_changed(
 
         await page.evaluate("location.hash = '#/run?id=r'")
         await expect(page.locator(".timeline")).to_contain_text("postcode from 10115 to 99999")
+
+
+class Parcel(BaseModel):
+    code: str = Field(pattern=r"^P-\d+$")
+
+    @field_validator("code")
+    @classmethod
+    def is_known(cls, code):
+        if code == "P-0":
+            raise ValueError("there is no such parcel")
+        return code
+
+
+async def test_a_signal_that_breaks_a_rule_of_its_type_is_corrected_in_its_form(page):
+    @workflow
+    async def order(ctx: Context) -> str:
+        return (await ctx.receive("sent", Parcel)).code
+
+    async with console(page, order) as rt:
+        run = await rt.start(order, id="r")
+        await page.evaluate("location.hash = '#/run?id=r'")
+        await button(page, "Send sent").click()
+        form = page.get_by_role("dialog")
+        for code, problem in {"7": "Enter text that matches", "P-0": "there is no such parcel"}.items():
+            await form.get_by_label("Code").fill(code)
+            await button(form, "Send").click()
+            await expect(form.get_by_role("alert")).to_contain_text(problem)
+        await expect(page.locator("#toasts")).to_be_empty()
+        await form.get_by_label("Code").fill("P-7")
+        await button(form, "Send").click()
+        await expect(page.locator("#toasts")).to_have_text("The run has received the signal.")
+        assert await run.result() == "P-7"
+        assert len(await rt.dead_letters()) == 1
 
 
 async def test_a_typed_signal_has_a_form_that_refuses_a_day_that_does_not_exist(page):

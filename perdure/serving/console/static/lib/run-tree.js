@@ -27,6 +27,12 @@ export class RunTree {
     return this.#reading;
   }
 
+  /** The root's events, read anew. */
+  async events() {
+    await this.read();
+    return this.#logs.get(this.id).events;
+  }
+
   async #read() {
     const run = await call("runs.inspect", { id: this.id });
     // The root is always read, as a run that has failed can be resumed.

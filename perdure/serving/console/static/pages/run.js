@@ -20,13 +20,13 @@ function isChat({ kind, parent }, steps) {
   return !parent && (kind ? kind === "agent" : callsModel);
 }
 
-function header(run, steps, then) {
+function header(run, tree, steps, then) {
   const { id, agent, thread } = run;
   const awaited = steps.filter((step) => !step.depth && step.last === "signal.awaited" && step.data.name);
   const signals = new Map(run.can_signal ? awaited.map(({ data }) => [data.name, data]) : []);
   return heading([agent, " ", badge(run.status)],
     [h("span.mono.text", null, id), " · started ", when(run.created_at)],
-    [...signals].map(([name, data]) => action(`Send ${name}`, then(() => sendSignal(id, data)), "primary")),
+    [...signals].map(([name, data]) => action(`Send ${name}`, then(() => sendSignal(tree, data)), "primary")),
     run.can_resume && action("Resume", then(() => call("runs.resume", { id })), "primary"),
     isChat(run, steps) && h("a.button", { href: link("chat", { agent, thread }) }, "Open the thread"),
     run.can_record && action("Save as a test case", () => saveAsTestCase(id)),
@@ -133,7 +133,7 @@ export function run(page) {
     state = latest.run;
     const all = tree.steps();
     const thenRefresh = (work) => () => work().then(refresh);
-    fill(top, header(state, all, thenRefresh), why(state));
+    fill(top, header(state, tree, all, thenRefresh), why(state));
     requests.show(state.requests);
     fill(about, facts(state, all));
     drawSteps();
