@@ -190,6 +190,23 @@ async def test_a_run_with_many_children_reads_none_of_their_logs(page):
         await expect(page.get_by_role("heading", level=1)).to_have_text("part failed")
 
 
+async def test_an_agents_output_is_markdown_and_a_workflows_is_plain_text(page):
+    @workflow
+    async def glob(ctx: Context) -> str:
+        return "**/*.py**"
+
+    writer = Agent("writer", model=ScriptedModel(["It is **paid**.\n\n- <b>one</b>\n- two"]))
+    async with console(page, writer, glob) as rt:
+        await rt.run(writer, "Go", id="writer")
+        await rt.run(glob, id="glob")
+        await open_run(page, "writer", "writer completed")
+        await expect(page.locator(".run-facts strong")).to_have_text("paid")
+        await expect(page.locator(".run-facts li")).to_have_text(["<b>one</b>", "two"])
+        await screenshot(page, "run-output")
+        await open_run(page, "glob", "glob completed")
+        await expect(page.locator(".run-facts")).to_contain_text("**/*.py**")
+
+
 async def test_a_call_whose_result_a_rewind_reuses_says_that_it_was_not_repeated(page):
     async with console(page, support) as rt:
         run = await rt.start(support, "Refund it")

@@ -2,6 +2,7 @@
 import { call, isProvisional, stream } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { cost, duration, tokens, waitInWords } from "../lib/format.js";
+import { markdown, parse } from "../lib/markdown.js";
 import { RunTree } from "../lib/run-tree.js";
 import { describe } from "../lib/step-words.js";
 import { batched, watch } from "../lib/watch.js";
@@ -14,11 +15,13 @@ import { timeline } from "../parts/timeline.js";
 import { labelled, valueView } from "../parts/value.js";
 import { badge, heading, link, notice, runLink, when } from "../parts/widgets.js";
 
-/** A workflow has no conversation: a message to its thread would start it again. */
-function isChat({ kind, parent }, steps) {
+function isAgent({ kind }, steps) {
   const callsModel = steps.some((step) => !step.depth && step.kind.startsWith("model."));
-  return !parent && (kind ? kind === "agent" : callsModel);
+  return kind ? kind === "agent" : callsModel;
 }
+
+/** A workflow has no conversation: a message to its thread would start it again. */
+const isChat = (run, steps) => !run.parent && isAgent(run, steps);
 
 function header(run, tree, steps, then) {
   const { id, agent, thread } = run;
@@ -45,7 +48,8 @@ function why(run) {
   ], toneOf(status));
 }
 
-function facts(run, steps) {
+/** `reply` is the output as Markdown's nodes, if a model wrote it. */
+function facts(run, steps, reply) {
   const { usage, thread, caller, parent, metadata, rewinds, rewound_from: original } = run;
   const end = ended(run) ? Date.parse(run.updated_at) : Date.now();
   const cached = usage.cache_read_tokens && `${tokens({ input_tokens: usage.cache_read_tokens })} from cache`;
@@ -53,7 +57,7 @@ function facts(run, steps) {
   const runsWith = (filter, label) => h("a.text", { href: link("runs", filter) }, label);
   const content = [
     ["Input", input != null && valueView(input)],
-    ["Output", run.output != null && valueView(run.output)],
+    ["Output", reply ? markdown(reply) : run.output != null && valueView(run.output)],
     ["Metadata", Object.keys(metadata ?? {}).length > 0 && valueView(metadata)],
     ["Thread", runsWith({ q: thread, children: parent ? "yes" : "" }, thread)],
     ["Child of", parent && runLink(parent)],
@@ -98,6 +102,7 @@ export function run(page) {
   /** The latest report of each running tool, by its run and key. */
   const progress = new Map();
   let state;
+  let reply;
 
   const top = h("div.stack");
   const about = h("div");
@@ -129,13 +134,21 @@ export function run(page) {
   });
 
   // The state and the logs are one read, so the header never moves on without the timeline.
-  const refresh = watch(page, () => tree.read(), (latest) => {
+  async function load() {
+    const latest = await tree.read();
+    const { output } = latest.run;
+    const isReply = output && typeof output === "string" && isAgent(latest.run, tree.steps());
+    if (isReply) reply ??= (await parse([output])).get(output);
+    return latest;
+  }
+
+  const refresh = watch(page, load, (latest) => {
     state = latest.run;
     const all = tree.steps();
     const thenRefresh = (work) => () => work().then(refresh);
     fill(top, header(state, tree, all, thenRefresh), why(state));
     requests.show(state.requests);
-    fill(about, facts(state, all));
+    fill(about, facts(state, all, reply));
     drawSteps();
     keepUp(state);
     page.recount();
