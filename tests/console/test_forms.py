@@ -30,7 +30,9 @@ async def test_an_edit_keeps_a_decimals_digits_and_names_the_field_that_changed(
     made = []
 
     @tool(approval=True)
-    def repay(amount: Decimal, fee: Decimal | None, tax: Decimal, tip: float | str, customer: Customer) -> None:
+    def repay(
+        amount: Decimal, fee: Decimal | None, tax: Decimal, tip: float | str, customer: Customer
+    ) -> None:
         made.append((str(amount), fee, str(tax), tip, customer.postcode))
 
     customer = {"name": "Bo", "postcode": "10115"}
