@@ -51,7 +51,7 @@ class Start(Params):
     input: Any = Field(
         None,
         description="An agent needs a string, an object, or a list of strings and blocks such as "
-        '`{"type": "image", "media_type": "image/png", "data": BASE64}`.',
+        '`{"type": "image", "media_type": "image/png", "name": "a.png", "data": BASE64}`.',
     )
     id: Name | None = Field(None, description="The same id again gives the same run.")
     thread: Name | None = None

@@ -112,7 +112,7 @@ def _block(part: Any) -> Json | None:
     match part:
         case {"type": "text", "text": str(words), "origin": _} if len(part) == 3:
             return text(words)
-        case {"type": "image", "data": str(data), "media_type": str(media_type)} if len(part) == 3:
+        case {"type": "image", "data": str(data), "media_type": str(media_type), "name": _} if len(part) == 4:
             return {"type": "image", "data": data, "mimeType": media_type}
         case {"type": "file", "data": str(), "media_type": str(), "name": str()} if len(part) == 4:
             return _file(part["data"], part["media_type"], part["name"])
