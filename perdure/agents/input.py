@@ -26,7 +26,9 @@ class InputFormat:
 
     def admit(self, input: Any) -> Any:
         if self.is_typed:
-            return values.validate(input, self._kind, f"The input of agent {self._agent}")
+            what = f"The input of agent {self._agent}"
+            values.check_booleans(input, self._kind, what)
+            return values.validate(input, self._kind, what)
         input = visible(input)
         shown = input.root if isinstance(input, RootModel) else input
         if not (shown is None or is_content(shown) or _is_record(shown)):

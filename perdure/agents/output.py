@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure.agents.annotations import check_storable, for_pydantic, type_name
-from perdure.agents.values import explain
+from perdure.agents.values import check_booleans, explain
 from perdure.kernel.core.content import ChatMessage, Text
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 
@@ -25,6 +25,7 @@ class OutputFormat:
         self.schema: dict[str, Any] | None = None
         self.instructions = ""
         self.wrapped = False
+        self._kind = kind
         if kind is str:
             return
         try:
@@ -61,7 +62,9 @@ class OutputFormat:
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"The answer is not JSON: {error}.") from None
         if self.wrapped and isinstance(data, dict) and list(data) == ["value"]:
-            text = json.dumps(data["value"])
+            data = data["value"]
+            text = json.dumps(data)
+        check_booleans(data, self._kind, "The answer")
         try:
             return self._adapter.validate_json(text)
         except ValidationError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
+from perdure.agents.booleans import check_numbers
 from perdure.agents.json_schema import as_json, validated, validator
 from perdure.agents.signature import annotations, docstring, takes_context
 from perdure.agents.values import explain
@@ -104,6 +105,7 @@ class SchemaSignature:
 
         The framework validates again at the call. So a value is kept only if that would leave it as it is.
         """
+        check_numbers(given, self.schema, "The call")
         values = parse(deepcopy(given))
         changes = {}
         for name in filter(values.__contains__, self.names):

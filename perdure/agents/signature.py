@@ -224,6 +224,10 @@ class Signature:
 
     def fix(self, arguments: Mapping[str, Any], codec: ObjectCodec) -> dict[str, Any]:
         """Validate the arguments, and give what is to be recorded: they and the generated defaults."""
+        for name, given in arguments.items():
+            if type(given) is not self._scalars.get(name):
+                kind = self._types.get(name, Any)
+                values.check_booleans(self._parsed(name, given), kind, f"The argument {name}")
         valid = self.validate(arguments)
         fixed = {name: self._fixed(name, given, valid[name], codec) for name, given in arguments.items()}
         for name in self._generated:
@@ -292,11 +296,14 @@ class Signature:
                 return prepared(value, self._types[name])
             except InvalidInput as error:
                 raise self._wrong(f"{name}: {error}") from None
-        # Models often send a list or an object as a string of JSON.
+        return visible(self._parsed(name, value))  # a copy, as validators may change what they are given
+
+    def _parsed(self, name: str, value: Any) -> Any:
+        """Models often send a list or an object as a string of JSON."""
         if name in self._structured and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             with suppress(ValueError, RecursionError):
                 return json.loads(value)
-        return visible(value)  # a copy, as validators may change what they are given
+        return value
 
     @cached_property
     def _model_for_instances(self) -> type[BaseModel]:

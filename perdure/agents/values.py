@@ -172,9 +172,30 @@ def fixed_result(result: Any, kind: Any, codec: ObjectCodec, what: str, *, is_va
 
 def check_booleans(stored: Any, kind: Any, what: str) -> None:
     """Raise `InvalidInput` if the value has true or false where `kind` has a number."""
-    data = visible(stored)
-    if has_boolean(data):  # a schema is slow to make
-        check_numbers(data, schema_of(kind), what)
+    if kind is not bool and kind not in _ANYTHING and has_boolean(stored):
+        for schema in _schemas(adapter(kind)):
+            check_numbers(stored, schema, what)
+
+
+class _AnyTypeSchema(GenerateJsonSchema):
+    """Takes a type that has no schema for `Any`, so that the fields beside it are still checked."""
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        return {}
+
+    def emit_warning(self, kind: Any, detail: str) -> None:
+        pass
+
+
+@lru_cache(maxsize=2048)
+def _schemas(checker: TypeAdapter[Any]) -> list[dict[str, Any]]:
+    """A field may be given by its alias or by its name, and a schema has only one of them."""
+    try:
+        aliased = checker.json_schema(schema_generator=_AnyTypeSchema)
+        named = checker.json_schema(schema_generator=_AnyTypeSchema, by_alias=False)
+    except PydanticUserError:
+        return []
+    return [aliased] if aliased == named else [aliased, named]
 
 
 def result_problem(stored: Any, kind: Any) -> str:

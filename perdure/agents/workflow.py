@@ -97,6 +97,7 @@ class Workflow(Generic[Output, Input]):
 
     def fix(self, input: Any, codec: ObjectCodec) -> Any:
         """Validate the input, and give what is to be recorded."""
+        values.check_booleans(input, self.profile.input, self._what)
         valid = self.admit(input)
         if self._takes_default(input):
             return None

@@ -36,6 +36,7 @@ class Recording:
 
     def fix(self, given: Any, kind: Any, what: str) -> Any:
         """Validate a value, and return it as it is stored. Raises `InvalidInput`."""
+        values.check_booleans(given, kind, what)
         return values.fixed(given, values.validate(given, kind, what), kind, self.codec, what)
 
     def restore(self, fixed: Any, kind: Any, what: str) -> Any:
@@ -54,14 +55,16 @@ class Recording:
         return typed.decoded(asked) if typed else asked
 
     def fix_arguments(self, tool: Gated, asked: Arguments) -> Arguments:
-        typed = self._typed(tool)
-        return typed.fix(asked, self.codec) if typed else asked
+        if typed := self._typed(tool):
+            return typed.fix(asked, self.codec)
+        check_numbers(asked, tool.spec.schema, "The call")
+        return asked
 
     def fix_edit(self, tool: Gated, fixed: Arguments, edited: Arguments) -> Arguments:
         if typed := self._typed(tool):
             is_unchanged = Editing(self.codec).is_unchanged
             edits = {
-                name: visible(edit)
+                name: edit
                 for name, edit in edited.items()
                 if name not in fixed or not is_unchanged(fixed[name], edit)
             }
@@ -96,6 +99,7 @@ class FlatRecording(Recording):
         return self.codec.flat_digest(value)
 
     def fix(self, given: Any, kind: Any, what: str) -> Any:
+        values.check_booleans(given, kind, what)
         values.validate(given, kind, what)
         return given
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perdure.agents.booleans import check_numbers
 from perdure.agents.guest import CallFailed, CallResult
 from perdure.agents.guest_tools import GuestTool
 from perdure.agents.slots import Slot
@@ -19,7 +20,7 @@ from perdure.fabric.log.outcomes import Done, Failed
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ToolResult
-from perdure.kernel.core.errors import ToolFailed, Unstorable
+from perdure.kernel.core.errors import InvalidInput, ToolFailed, Unstorable
 from perdure.kernel.tools.tool import Tool
 
 BY_THE_FRAMEWORK = "framework"
@@ -35,6 +36,15 @@ class GuestToolCall(ToolCall):
         super().__init__(scope, key, tool, asked, scope.agent_named(None).retries, call_id)
         self._fixed = fixed
         self._extra: Data = {}
+
+    def _valid_tool(self) -> Tool:
+        tool = super()._valid_tool()
+        if self.progress.arguments is None:
+            try:
+                check_numbers(self._asked, tool.spec.schema, "The call")  # the framework reads true as 1
+            except InvalidInput as error:
+                raise self._invalid(error) from None
+        return tool
 
     @property
     def _goes_to_a_model(self) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.agents.values import check_booleans, schema_of
+from perdure.agents.values import schema_of
 from perdure.fabric.engine.effects import recorded
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.effects.decision import wait_for_decision
@@ -61,7 +61,6 @@ class Receive(WaitForValue):
             return self._expired(f"No signal {name} came in time.")
         received: events.SignalReceived = {"key": self.key, "name": name, "value": signal["value"]}
         try:
-            check_booleans(signal["value"], self._kind, "Its value")
             received["value"] = log.values.fix(signal["value"], self._kind, "Its value")
         except InvalidInput as error:
             why = self.scope.services.error_text(error)
