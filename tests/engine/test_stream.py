@@ -121,3 +121,20 @@ async def test_the_first_text_comes_at_once_and_the_next_together_while_the_mode
             if event.kind == "text.delta":
                 heard.append(event.data["text"])
     assert heard == ["a", "bcde"]
+
+
+async def test_a_reader_who_joins_while_the_model_is_silent_gets_the_text_so_far(connect, monkeypatch):
+    monkeypatch.setattr("perdure.fabric.engine.effects.live_text.RECAP_SECONDS", 0.01)
+    model = Dictated()
+    async with connect(Agent("a", model=model)) as rt:
+        run = await rt.start("a", "go")
+        model.words.put_nowait("So far")
+        await eventually(model.words.empty)
+        readers = [run.stream(), run.stream()]
+        for reader in readers:  # the second joins after a recap, and the first must not get that twice
+            assert (await anext(reader)).kind == "run.started"
+            assert (await anext(reader)).data["text"] == "So far"
+        for word in [", so good", None]:
+            model.words.put_nowait(word)
+        for reader in readers:
+            assert text_of([each async for each in reader]) == [", so good"]

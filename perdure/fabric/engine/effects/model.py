@@ -172,7 +172,7 @@ class ModelCall(BaseEffect):
         try:
             response = await self._generate(metered, model, request)
         finally:
-            live.flush()
+            live.close()
         if response.hosted:
             await self.scope.policies.count_hosted(self._agent, self.key, response.hosted)
         event = self._completed(response, live, time.perf_counter() - began)
@@ -329,7 +329,7 @@ class ModelCall(BaseEffect):
         live = self._live
         self._live = None
         if live:
-            live.flush()
+            live.close()
         if live and live.text and self.scope.cancel_requested:
             kept: events.ModelInterrupted = {
                 "key": self.key,
