@@ -217,7 +217,7 @@ async def test_a_client_without_tasks_gets_progress_and_picks_the_run_up(rt, sit
             id = unfinished(await client.call_tool("ship"))
             other = unfinished(await client.call_tool("ship"))
         waiting = asyncio.create_task(client.call_tool("perdure_wait", {"run": id}, progress_callback=note))
-        await eventually(lambda: "Packing (50%)" in dict(reports).values())
+        await eventually(lambda: "Calling pack (50%)" in dict(reports).values())
         await (await rt.get(f"@alice~{id}")).signal("shipped", "by sea")
         assert text(await waiting) == "by sea"
         assert sorted(progress for progress, _ in reports) == list(range(1, len(reports) + 1))

@@ -16,25 +16,28 @@ async def scan(ctx: ToolContext, what: str) -> None:
     ctx.progress(f"Scanning {what}", 0.5)
 
 
-async def test_a_user_watches_their_own_run_and_only_the_outline_of_its_child():
+async def test_only_an_owner_is_shown_the_text_of_a_tools_progress():
     helper = Agent("helper", model=ScriptedModel([call("scan", what="inner"), "Helped."]), tools=[scan])
     replies = [call("scan", what="outer"), call("helper", input="x"), "Done."]
     desk = Agent("desk", model=ScriptedModel(replies), tools=[scan, helper])
     async with perdure.connect("memory://", agents=[desk]) as rt, served(rt) as site:
         alice, owner = await site.client("alice"), await site.client()
         await alice.call("runs.start", agent="desk", input="Hi", id="r")
-        for reader, id, inner in [(alice, "r", None), (owner, "@alice~r", "Scanning inner")]:
+        for reader, id, outer, inner in [
+            (alice, "r", None, None),
+            (owner, "@alice~r", "Scanning outer", "Scanning inner"),
+        ]:
             events = [each async for each in reader.stream(id)]
             assert [
                 (each["agent"], each["data"].get("text"), each["data"]["fraction"])
                 for each in events
                 if each["kind"] == "tool.progress"
-            ] == [("desk", "Scanning outer", 0.5), ("helper", inner, 0.5)]
-            assert ("Scanning inner" in repr(events)) == bool(inner)
+            ] == [("desk", outer, 0.5), ("helper", inner, 0.5)]
+            assert ("Scanning" in repr(events)) == bool(inner)
 
 
 async def test_a_user_who_joins_in_the_middle_of_a_reply_gets_the_output_so_far(monkeypatch):
-    monkeypatch.setattr("perdure.fabric.engine.effects.live_text.RECAP_SECONDS", 0)
+    monkeypatch.setattr("perdure.fabric.engine.effects.live_text.RECAP_SECONDS", 0.01)
     model = Dictated()
     planner = Agent("planner", model=model, output=Trip)
     async with perdure.connect("memory://", agents=[planner]) as rt, served(rt) as site:

@@ -84,7 +84,8 @@ class Updates:
             self._shown = []
             yield self._chunk([text_part("")], append=False)
         elif kind == Kind.TOOL_PROGRESS and self._status["state"] == tasks.WORKING:
-            yield self._update("statusUpdate", status=tasks.saying(self.run, tasks.WORKING, data["text"]))
+            words = data.get("text") or f"Calling {data['tool']}"
+            yield self._update("statusUpdate", status=tasks.saying(self.run, tasks.WORKING, words))
 
     def _output(self) -> Iterator[Json]:
         """Once the run has ended, the chunk that makes the client's artifact its output."""

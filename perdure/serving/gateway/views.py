@@ -34,8 +34,8 @@ _CONVERSATION = {
     Kind.MODEL_INTERRUPTED: {"text"},
     Kind.TEXT_DELTA: {"text"},
     Kind.OUTPUT_PARTIAL: {"output"},
-    Kind.TOOL_PROGRESS: {"text"},
 }
+"""The text of a tool's progress is not here, as it often quotes the call's arguments or what it has found."""
 _OWN_ERRORS = frozenset({"OutcomeUnknown", "Interrupted", "NotExecuted"})
 """These tell a call that is in doubt, or was stopped, from one that failed. Other types are the tool's."""
 _ASKED = {"arguments", "prompt", "schema"}
