@@ -12,7 +12,7 @@ class ManualClock:
     """A clock for `perdure.connect(clock=...)`. Leases and tools' timeouts still go by real time."""
 
     is_manual = True
-    """Schedules go by a clock that says this, and not by the database's."""
+    """A clock that says this is not corrected by the database's."""
 
     def __init__(self, start: datetime | None = None) -> None:
         self._now = start.timestamp() if start else float(int(time.time()))

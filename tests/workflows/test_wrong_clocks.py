@@ -1,4 +1,4 @@
-"""Schedules go by the database's clock, so one wrong clock silences nothing."""
+"""Every process goes by the database's clock, so a wrong one ends no wait early and silences nothing."""
 
 import time
 from datetime import UTC, datetime, timedelta
@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import perdure
-from perdure import Context, workflow
+from perdure import Approval, Context, tool, workflow
 from perdure.capabilities import Cron
 from perdure.fabric.storage import database_clock
 from perdure.fabric.workers import maintenance, worker
@@ -14,6 +14,7 @@ from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.infrastructure.wiring.clock import SystemClock
 from perdure.testing import ManualClock, settle
 from tests.capabilities.obedient import obedient, order
+from tests.engine.test_quiet import Bank
 from tests.support.waiting import eventually
 
 YEARS = timedelta(days=3000)
@@ -23,6 +24,9 @@ either_way = pytest.mark.parametrize("error", [YEARS, -YEARS], ids=["ahead", "be
 
 class Wrong(SystemClock):
     def __init__(self, error):
+        self.set(error)
+
+    def set(self, error):
         self._error = error.total_seconds()
 
     def now(self):
@@ -145,3 +149,50 @@ async def test_a_worker_whose_clock_is_ahead_prunes_nothing_early():
     async with perdure.connect(backend, agents=[job], clock=Wrong(YEARS), settings={"retention": "1h"}) as rt:
         await settle(rt)
         assert [each.id for each in await rt.runs()] == ["recent"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(-YEARS, timedelta()), (timedelta(), YEARS)])
+async def test_a_wrong_clock_does_not_cut_the_quiet_time_short(connect, first, second):
+    bank = Bank()
+    agent = bank.teller(bank.time_out_once, quiet=3600)
+    async with connect(agent, clock=Wrong(first)) as rt:
+        await rt.start(agent, "go", id="r")
+        await settle(rt)
+    async with connect(agent, clock=Wrong(second)) as rt:
+        await settle(rt)
+        assert ((await (await rt.get("r")).state()).status, len(bank.sent)) == ("waiting", 1)
+
+
+@tool(approval=Approval(timeout=3600))
+async def pay() -> str:
+    return "paid"
+
+
+@workflow
+async def payout(ctx: Context) -> str:
+    return await ctx.call(pay)
+
+
+@either_way
+@pytest.mark.parametrize("is_set_later", [False, True])
+async def test_a_wrong_clock_does_not_expire_an_approval(connect, error, is_set_later):
+    clock = Wrong(timedelta() if is_set_later else error)
+    async with connect(payout, clock=clock) as rt, connect(worker=False, clock=Wrong(YEARS)) as client:
+        run = await rt.start(payout)
+        [request] = (await run.wait()).requests
+        clock.set(error)
+        await settle(rt)
+        assert abs(request.expires_at - now() - timedelta(hours=1)) < timedelta(minutes=30)
+        await client.approve(request.id)
+        assert await run.result() == "paid"
+
+
+@either_way
+async def test_a_timer_fires_on_a_worker_with_a_wrong_clock(connect, error):
+    @workflow
+    async def nap(ctx: Context) -> datetime:
+        await ctx.sleep(0.01)
+        return ctx.now()
+
+    async with connect(nap, clock=Wrong(error)) as rt:
+        assert abs(await rt.run(nap) - now()) < timedelta(hours=1)

@@ -48,11 +48,11 @@ class ThreadPlanner:
 
     @classmethod
     async def open(cls, services: Services) -> Self:
-        await services.store.database_time()  # `now` cannot wait for the first reading
+        await services.store.database_time()  # `now` cannot wait for a fresh reading
         return cls(services)
 
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._store.database_clock.now(), UTC)
+        return datetime.fromtimestamp(self._store.clock.now(), UTC)
 
     def _records(self, meta: RunMeta) -> RecordSet:
         return RecordSet(self._store, meta.tenant, schedules.SHELF)

@@ -324,8 +324,7 @@ async def _start(services: Services, tenant: str, id: str, run: Data) -> str | N
     data = {**run["data"], "caller": stored_caller(run["data"]["caller"])}
     asked = Start(id, run["agent"], run["thread"], cast(RunStarted, data), Busy(run["busy"]), run["priority"])
     try:
-        # Dated by a clock that is ahead, the run would wait behind all others, and hold up the next times.
-        started = await starting.start(services.store.on_database_clock(), tenant, asked)
+        started = await starting.start(services.store, tenant, asked)
     except Conflict:  # that time has had its run, from the schedule as it was before
         return id
     except (ThreadBusy, NotAllowed) as error:

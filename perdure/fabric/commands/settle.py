@@ -227,7 +227,7 @@ async def settle(store: Store, tenant: str, request: RequestRecord, decision: Da
     `AlreadySettled`.
     """
     expires_at = store.codec.decode(request.data)["expires_at"]
-    late = expires_at is not None and expires_at <= store.clock.now()
+    late = expires_at is not None and expires_at <= await store.database_time()
     if request.outcome is None:
         made = EXPIRED if late else {**decision, "by": by.id, "trust": str(by.trust)}
         if await decide(store, tenant, request.lineage, request.id, made, required=True) and not late:

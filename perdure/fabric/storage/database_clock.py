@@ -1,7 +1,10 @@
-"""The time by which schedules, and all other records of the register, come due.
+"""The time by which every process goes: the database's.
 
-Every worker acts on every tenant's records, and writes when each is next due. If each went by its own clock,
-one that is a month ahead would put them all off for a month.
+A time is written by one process and compared by another. If each went by its own clock, one that is ahead
+would expire approvals early, and would believe a `reconcile` before `quiet` had passed, and so repeat a call.
+
+Telling the time must cost no query, so `now` goes by the last reading. A store takes one as it opens, and a
+worker every few seconds. A decision that cannot be taken back calls `read` itself.
 """
 
 import math
@@ -13,7 +16,10 @@ from perdure.kernel.runtime.backend import Clock
 from perdure.kernel.runtime.register import Register, Timekeeping
 
 FRESH = 5
-"""The seconds for which one reading serves, so that telling the time seldom costs a query."""
+"""The seconds for which one reading serves."""
+
+TOLERANCE = 0.1
+"""A clock that is within this many seconds of the database's is left alone, so that time does not jitter."""
 
 
 class DatabaseClock:
@@ -24,22 +30,47 @@ class DatabaseClock:
         self._own = own
         is_manual = getattr(own, "is_manual", False)
         self.is_shared = getattr(register, "now", None) is not None and not is_manual
-        # Between readings the time is counted on the monotonic clock, which nobody can set.
-        self._offset = 0.0
+        self._offset: float | None = None
+        """None while the process's own clock is right. Otherwise the time is counted, with this offset, on
+        the monotonic clock, which nobody can set.
+        """
         self._asked_at = -math.inf
+        self._own_lead = 0.0
+        """How far the process's own clock was ahead of the monotonic one, at the last reading."""
 
     async def read(self) -> float:
         """The time, from a fresh reading. Raises `Unavailable`."""
-        began = time.monotonic()
-        if self.is_shared and began - self._asked_at > FRESH:
-            # Counted from the reply, so a slow one makes nothing come due early.
-            self._offset = await self._register.now() - time.monotonic()
-            self._asked_at = began
+        if self.is_shared and self._is_stale():
+            await self._ask()
         return self.now()
 
+    async def read_earliest(self) -> float:
+        """The earlier of the two clocks' times, so that one which is far ahead erases nothing too soon."""
+        return min(await self.read(), self._own.now())
+
+    def _is_stale(self) -> bool:
+        """A reading is also stale once the machine's clock has been set, or the machine has slept."""
+        now = time.monotonic()
+        return now - self._asked_at > FRESH or abs(self._own.now() - now - self._own_lead) > TOLERANCE
+
+    async def _ask(self) -> None:
+        began = time.monotonic()
+        told = await self._register.now()
+        ended = time.monotonic()
+        self._asked_at = began
+        self._own_lead = self._own.now() - ended
+        # The database told the time at some moment between the question and the reply.
+        earliest = told - TOLERANCE
+        latest = told + (ended - began) + TOLERANCE
+        if not earliest <= self.now() <= latest:
+            # Counted from the reply, so a slow one makes nothing come due early.
+            self._offset = None if earliest <= self._own.now() <= latest else told - ended
+
     def now(self) -> float:
-        """The time, from the last reading however old. There must have been one."""
-        return time.monotonic() + self._offset if self.is_shared else self._own.now()
+        """The time, by the last reading however old."""
+        return self._own.now() if self._offset is None else time.monotonic() + self._offset
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self._own.call_at(self._own.now() + when - self.now(), callback)
+        if self._offset is not None:
+            when += self._own.now() - self.now()
+        return self._own.call_at(when, callback)

@@ -96,8 +96,7 @@ class Store:
     ) -> None:
         self.backend = backend
         self.codec = codec
-        self.clock = clock
-        self.database_clock = DatabaseClock(backend.register, clock)
+        self.clock = DatabaseClock(backend.register, clock)
         self.chain = chain
         self.telemetry = telemetry
         self.totals = Totals(getattr(backend, "census", None), telemetry)
@@ -164,14 +163,8 @@ class Store:
         return cast(Census, _Retrying(self, "census"))
 
     async def database_time(self) -> float:
-        """The time from which a record's `due` must be counted."""
-        return await self.retrying(self.database_clock.read)
-
-    def on_database_clock(self) -> "Store":
-        """The same store, dating what it writes by the database's clock, once that has been read."""
-        store = copy(self)
-        store.clock = self.database_clock
-        return store
+        """`clock.now()` after a fresh reading, for where a wrong time would do lasting harm."""
+        return await self.retrying(self.clock.read)
 
     async def tenants(self) -> AsyncIterator[str]:
         """The tenants that have a run, in order."""

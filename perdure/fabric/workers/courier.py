@@ -124,8 +124,7 @@ class Courier:
     async def _expire(self) -> None:
         if self._outbox is None or self._own_only or time.monotonic() < self._expired_at + EXPIRE_EVERY:
             return
-        # The earlier of the two, so that one clock that is far ahead deletes nothing too soon.
-        now = min(self._store.clock.now(), await self._store.database_clock.read())
+        now = await self._store.clock.read_earliest()
         while await self._outbox.expire(now - KEPT, EXPIRE_PAGE) == EXPIRE_PAGE:
             pass
         self._expired_at = time.monotonic()

@@ -46,7 +46,7 @@ class Maintenance:
     async def do_due(self) -> int:
         """Act on one page of due records. Returns how many there were."""
         async with self._lock:
-            now = await self._store.database_clock.read()
+            now = await self._store.clock.read()
             due = await self._store.backend.register.due(now, PAGE)
             await asyncio.gather(*map(self._do, due))
             return len(due)
@@ -57,9 +57,9 @@ class Maintenance:
         They are not due, so nothing else would look at them. One page at a time keeps due work from waiting.
         """
         store = self._store
-        if not store.database_clock.is_shared:
+        if not store.clock.is_shared:
             return
-        now = await store.database_clock.read()
+        now = await store.clock.read()
         has_gone_back = now < self._last_time - schedules.CLOCK_SLACK
         self._last_time = now
         if has_gone_back or (not self._review_after and now > self._reviewed_at + REVIEW_EVERY):

@@ -44,8 +44,7 @@ class Retention:
 
     async def prune_if_due(self) -> None:
         async with self._lock:
-            # The earlier of the two, so that one clock that is far ahead erases nothing too soon.
-            now = min(self._store.clock.now(), await self._store.database_time())
+            now = await self._store.retrying(self._store.clock.read_earliest)
             if now >= self._next_pass and await self._claim_pass(now):
                 await self._prune(now - self._seconds)
 

@@ -233,6 +233,7 @@ class Worker:
             await self._wake.wait(min(self._store.hints.poll, UPKEEP))
 
     async def _claim(self) -> None:
+        now = await self._store.clock.read()
         self._mailed.clear()
         limit = min(self._options.concurrency - len(self._tasks), CLAIM)
         self._is_full = limit <= 0
@@ -242,7 +243,7 @@ class Worker:
             worker=self.id,
             agents=self._claimable(),
             limit=limit,
-            now=self._store.clock.now(),
+            now=now,
             after_tenant=self._last_tenant,
             families=None if self._families is None else frozenset(self._families),
         )

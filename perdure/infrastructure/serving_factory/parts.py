@@ -28,6 +28,7 @@ async def open_store(
     codec = JsonCodec(settings.max_value_bytes)
     store = Store(backend, codec, clock or SystemClock(), settings.poll, hash_chain(settings), observing)
     try:
+        await store.database_time()
         yield store
     finally:
         await store.close()

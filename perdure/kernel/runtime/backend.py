@@ -37,7 +37,7 @@ from perdure.kernel.storage.history import Entry, HistoryProvider
 
 
 class Clock(Protocol):
-    """The time of events and timers. Leases and schedules go by the database's clock instead."""
+    """A process's own time. It is corrected by the database's, unless its attribute `is_manual` is true."""
 
     def now(self) -> float:
         """Seconds since 1970."""

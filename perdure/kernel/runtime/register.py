@@ -61,7 +61,7 @@ class Register(Protocol):
 class Timekeeping(Protocol):
     """A `Register` that also tells the time, so that all processes agree on what is due.
 
-    Without it each goes by its own clock, and one that is ahead puts every schedule off.
+    Without it each goes by its own clock, and one that is ahead ends waits early and puts schedules off.
     """
 
     async def now(self) -> float:

@@ -38,7 +38,7 @@ async def wait_for_decision(effect: BaseEffect) -> Data:
             Wait(requests.reason(log, request), request["id"], until, blocks=blocks)
         ):
             return decision
-        if expires_at is not None and expires_at <= effect.now():
+        if expires_at is not None and expires_at <= await log.store.database_time():
             # Expiry competes with people on the request's row. Whoever wins sends the message.
             await log.commit()
             await decide(log.store, log.run.tenant, log.run.lineage, request["id"], EXPIRED, required=True)

@@ -88,7 +88,7 @@ class OwnAttempt:
             if attempt is None:
                 return None
             over_at = await self._over_at()
-            asked_at = self._call.now()
+            asked_at = await log.store.database_time()
             outcome = await attempt.reconcile()
             await log.mailbox.sync()
             if isinstance(outcome, Done):

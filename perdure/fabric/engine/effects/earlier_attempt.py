@@ -128,7 +128,7 @@ class EarlierAttempt:
             return None
         identity = (recorded["arguments"], earlier["idempotency_key"], earlier["attempt"])
         while attempt := await self._rules.attempt_for(*identity):
-            asked_at = self._call.now()
+            asked_at = await self._log.store.database_time()
             outcome = await attempt.reconcile()
             if isinstance(outcome, Done):
                 return outcome
