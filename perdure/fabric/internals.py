@@ -28,6 +28,7 @@ from perdure.fabric.commands.rewinding import why_not_rewind
 from perdure.fabric.commands.schedules import Overlap, Schedule
 from perdure.fabric.commands.settle import Request, requests_from
 from perdure.fabric.commands.starting import AgentRef, Start, agent_name
+from perdure.fabric.commands.undelivered import Claim, Undelivered
 from perdure.fabric.evaluation.comparing import Difference
 from perdure.fabric.evaluation.evaluator import Check
 from perdure.fabric.log.decisions import settling_commands
@@ -74,6 +75,7 @@ __all__ = [
     "Batch",
     "BatchOptions",
     "Check",
+    "Claim",
     "Data",
     "Difference",
     "Figure",
@@ -93,6 +95,7 @@ __all__ = [
     "Schedule",
     "Stats",
     "Store",
+    "Undelivered",
     "WakeFlag",
     "agent_name",
     "blocked_runs",

@@ -11,10 +11,11 @@ from mcp.client.extension import ClientExtension, ResultClaim
 from mcp.client.streamable_http import streamable_http_client
 
 TASKS = "io.modelcontextprotocol/tasks"
+TRUSTING = "/mcp?trust_forms=true"
 _VERSION = "2026-07-28"
 
 
-async def post(client, method, /, *, capabilities=None, **params):
+async def post(client, method, /, *, capabilities=None, path=TRUSTING, **params):
     """The response to one request, from a client that by default has tasks and forms."""
     meta = {
         types.PROTOCOL_VERSION_META_KEY: _VERSION,
@@ -26,7 +27,7 @@ async def post(client, method, /, *, capabilities=None, **params):
     if name := params.get("name") or params.get("taskId"):
         headers["mcp-name"] = name
     body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"_meta": meta, **params}}
-    return await client.site.http.post("/mcp", json=body, headers=headers)
+    return await client.site.http.post(path, json=body, headers=headers)
 
 
 async def result(client, method, /, **params):
@@ -36,11 +37,11 @@ async def result(client, method, /, **params):
 
 
 @asynccontextmanager
-async def connected(client, transport=None, **options):
+async def connected(client, transport=None, path=TRUSTING, **options):
     async with (
         httpx.AsyncClient(headers=client.headers, timeout=60, trust_env=False, transport=transport) as http,
         mcp.Client(
-            streamable_http_client(f"{client.site.url}/mcp", http_client=http), **options
+            streamable_http_client(f"{client.site.url}{path}", http_client=http), **options
         ) as connection,
     ):
         yield connection

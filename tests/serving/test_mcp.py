@@ -18,6 +18,7 @@ from pydantic import BaseModel, SecretStr
 import perdure
 from perdure import Approval, Caller, File, Image
 from perdure.capabilities import MCP
+from perdure.fabric.commands import undelivered
 from perdure.serving import Gateway, Identity
 from perdure.serving.http import keepalive
 from perdure.serving.mcp import call as mcp_call
@@ -25,7 +26,7 @@ from perdure.serving.mcp.runs import CallerRuns
 from perdure.testing import FunctionModel, call
 from tests.capabilities.mcp.shop import clerk, next_request
 from tests.serving import bank, depot, mcp_shop
-from tests.serving.mcp_client import Person, Polling, connected, post, result
+from tests.serving.mcp_client import TRUSTING, Person, Polling, connected, post, result
 from tests.serving.served import Client, served
 from tests.serving.test_serve import ROOT, gateway
 from tests.support.proxy import Proxy
@@ -132,7 +133,7 @@ def text(outcome):
 def unfinished(outcome):
     """The id of the run that a result says to pick up."""
     id = outcome.meta["perdure/unfinished"]
-    assert not outcome.is_error
+    assert outcome.is_error
     assert f'perdure_wait with {{"run": "{id}"}}' in text(outcome)
     return id
 
@@ -215,7 +216,7 @@ async def test_a_client_without_tasks_gets_progress_and_picks_the_run_up(rt, sit
         with monkeypatch.context() as patch:
             patch.setattr(mcp_call, "WAIT_SECONDS", 0.05)
             id = unfinished(await client.call_tool("ship"))
-            other = unfinished(await client.call_tool("ship"))
+            other = unfinished(await client.call_tool("ship", meta={"perdure/id": "another"}))
         waiting = asyncio.create_task(client.call_tool("perdure_wait", {"run": id}, progress_callback=note))
         await eventually(lambda: "Calling pack (50%)" in dict(reports).values())
         await (await rt.get(f"@alice~{id}")).signal("shipped", "by sea")
@@ -224,6 +225,108 @@ async def test_a_client_without_tasks_gets_progress_and_picks_the_run_up(rt, sit
 
         await client.call_tool("perdure_cancel", {"run": other})
         assert "was cancelled" in text(await client.call_tool("perdure_wait", {"run": other}))
+
+
+async def ships(rt, how):
+    [waiting] = await eventually(lambda: rt.runs(status="waiting"))
+    run = await rt.get(waiting.id)
+    await run.signal("shipped", how)
+    await run.result()
+
+
+async def test_an_equal_call_picks_the_run_up_until_its_result_is_delivered(rt, site, mode, monkeypatch):
+    monkeypatch.setattr(mcp_call, "WAIT_SECONDS", 0.05)
+    async with connected(await site.client("alice"), mode=mode) as client:
+        for how, collect in [("by sea", "ship"), ("by air", "perdure_wait"), ("by road", "ship")]:
+            first, second = await asyncio.gather(client.call_tool("ship"), client.call_tool("ship"))
+            assert unfinished(first) == unfinished(second)
+            await ships(rt, how)
+            arguments = {"run": unfinished(first)} if collect == "perdure_wait" else {}
+            assert text(await client.call_tool(collect, arguments)) == how
+        assert len(await rt.runs()) == 3
+        unfinished(await client.call_tool("ship"))
+    async with connected(await site.client("bob"), mode=mode) as client:
+        unfinished(await client.call_tool("ship"))
+    assert len(await rt.runs()) == 5
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_result_is_kept_for_a_client_that_had_given_up_its_call(rt, site, hangs_up):
+    alice = await site.client("alice")
+    headers = {**alice.headers, "mcp-session-id": "1", "accept": "application/json, text/event-stream"}
+
+    async def send(**message):
+        return (await site.http.post("/mcp", json={"jsonrpc": "2.0", **message}, headers=headers)).text
+
+    left_open = asyncio.create_task(send(id=1, method="tools/call", params={"name": "ship"}))
+    await eventually(lambda: site.gateway._streams._open)
+    if hangs_up:
+        left_open.cancel()
+        await eventually(lambda: not site.gateway._streams._open)
+    else:
+        await send(method="notifications/cancelled", params={"requestId": 1})
+    await ships(rt, "by sea")
+    await asyncio.wait([left_open])
+    again = await send(id=2, method="tools/call", params={"name": "ship"})
+    assert "by sea" in again and "Nothing was run now" not in again
+    assert len(await rt.runs()) == 1
+
+
+async def test_a_result_that_may_have_been_delivered_is_given_again_and_says_so(rt, site, monkeypatch):
+    async def die(*_, **__): ...
+
+    async with connected(await site.client("alice")) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(undelivered, "SENDING_SECONDS", 0)
+            patch.setattr(undelivered.Undelivered, "end_sending", die)
+            said = [text(await client.call_tool("chat", {"input": "Hi"})) for _ in range(2)]
+    assert said[0] == "One." and said[1].startswith("One.\n(Nothing was run now.")
+    assert len(await rt.runs()) == 1
+
+
+async def test_a_calls_record_lasts_as_long_as_its_run(clock):
+    async with (
+        perdure.connect("memory://", agents=AGENTS, clock=clock) as rt,
+        served(rt) as site,
+        connected(await site.client("alice")) as alice,
+        connected(await site.client("bob")) as bob,
+    ):
+
+        async def records():
+            return await rt._store.register.find("default", undelivered.SHELF, "", 10)
+
+        assert (await alice.call_tool("order", {"name": "tea"})).is_error
+        assert not await records()
+        id = unfinished(await alice.call_tool("payer", {"input": "Hi"}))
+        unfinished(await bob.call_tool("payer", {"input": "Hi"}))
+        await rt.forget("bob")
+        [before] = await records()
+        await clock.advance(undelivered.CHECK_EVERY + 1)
+
+        async def is_renewed():
+            return (await records())[0].due > before.due
+
+        await eventually(is_renewed)
+        assert unfinished(await alice.call_tool("payer", {"input": "Hi"})) == id
+
+
+async def test_by_default_no_form_is_shown_and_no_reply_settles_anything(rt, site, mode, monkeypatch):
+    model = Person()
+    owner = await site.client()
+    async with connected(owner, path="/mcp", mode=mode, elicitation_callback=model) as client:
+        calls = [("payer", {"input": "Hi"}), ("wirer", {"input": "Hi"}), ("deliver", {})]
+        ids = [unfinished(await client.call_tool(*each)) for each in calls]
+    requests = await rt.requests()
+    assert not model.forms and [each.kind for each in requests] == ["approval", "doubt", "question"]
+    monkeypatch.setattr(mcp_call, "TASK_AFTER", 0)
+    yes = {"action": "accept", "content": YES}
+    replies = {"path": "/mcp", "inputResponses": {requests[0].id: yes}}
+    await result(owner, "tasks/update", taskId=ids[0], **replies)
+    await result(owner, "tools/call", name="payer", requestState=ids[0], **replies)
+    reply = {"jsonrpc": "2.0", "id": f"{ids[0]}:{requests[0].id}:1", "result": yes}
+    await site.http.post("/mcp", json=reply, headers=owner.headers)
+    assert "inputRequests" not in await result(owner, "tasks/get", path="/mcp", taskId=ids[0])
+    assert await rt.requests() == requests
 
 
 async def test_a_run_outlives_its_call_and_a_closing_gateway_says_how_to_pick_it_up(rt, site, mode):
@@ -395,7 +498,7 @@ async def test_a_long_run_is_a_task_and_a_quick_one_is_not(rt, site, monkeypatch
 @pytest.mark.slow
 async def test_another_deployment_follows_the_task_and_puts_the_approval_to_a_person(rt, site):
     headers = (await site.client("alice")).headers
-    remote = MCP(url=f"{site.url}/mcp", headers=headers, allow=["booker"])
+    remote = MCP(url=site.url + TRUSTING, headers=headers, allow=["booker"])
     model = FunctionModel(lambda said: said[-1].text if said[1:] else call("booker", input="Hi"))
     traveller = perdure.Agent("traveller", model=model, augments=[remote])
     async with perdure.connect("memory://", agents=[traveller]) as other:
@@ -411,7 +514,7 @@ async def test_another_deployment_follows_the_task_and_puts_the_approval_to_a_pe
 async def deployments(*agents, caller=("alice",)):
     """A runtime whose clerk calls these agents of another, that other, and the proxy between them."""
     async with perdure.connect("memory://", agents=agents) as theirs, served(theirs) as site:
-        with Proxy(f"{site.url}/mcp") as proxy:
+        with Proxy(site.url + TRUSTING) as proxy:
             remote = MCP(url=proxy.url, headers=(await site.client(*caller)).headers)
             async with perdure.connect("memory://", agents=[clerk(remote)]) as ours:
                 yield ours, theirs, proxy
@@ -528,7 +631,7 @@ async def test_an_outage_never_invites_a_second_run(rt, site, monkeypatch):
     again = await result(alice, "tools/call", **booking, requestState=asked["requestState"])
     assert again["_meta"]["perdure/unfinished"] == asked["requestState"]
     assert "perdure/unfinished" in (await result(alice, "tools/call", **booking))["_meta"]
-    monkeypatch.setattr(CallerRuns, "start", fail)
+    monkeypatch.setattr(CallerRuns, "start_or_pick_up", fail)
     assert "may or may not have started" in str(await result(alice, "tools/call", **booking))
     stateless = await post(alice, "tools/call", **booking, inputResponses={"req_1": {"action": "decline"}})
     assert "requestState" in stateless.json()["error"]["message"]
@@ -587,22 +690,26 @@ async def test_a_run_over_stdio_is_picked_up_by_the_next_process(tmp_path):
         if isinstance(message, Exception):
             junk.append(message)
 
-    async with mcp.Client(command(tmp_path), message_handler=note) as client:
+    model = Person()
+    options = {"elicitation_callback": model, "message_handler": note}
+    async with mcp.Client(command(tmp_path, "--trust", "owner"), **options) as client:
         names = [each.name for each in (await client.list_tools()).tools]
         assert "outer" in names and "inner" not in names
         id = unfinished(await client.call_tool("checkout", {"input": str(ledger)}))
-    person = Person(YES)
+    person = Person(YES, "cancel")
     options = {"mode": "legacy", "elicitation_callback": person, "message_handler": note}
-    async with mcp.Client(command(tmp_path), **options) as client:
-        assert text(await client.call_tool("perdure_wait", {"run": id})) == "paid"
+    async with mcp.Client(command(tmp_path, "--trust", "owner", "--trust-forms"), **options) as client:
+        assert text(await client.call_tool("checkout", {"input": str(ledger)})) == "paid"
+        assert unfinished(await client.call_tool("checkout", {"input": str(ledger)})) != id
+    assert not model.forms
     assert person.forms[0].message.startswith("Is that right?\ncheckout asks to call pay with")
     assert len(ledger.read_text().splitlines()) == 1
     assert not junk
 
 
 @pytest.mark.slow
-async def test_stdio_acts_as_the_named_user_and_stops_at_sigterm(tmp_path):
-    started = command(tmp_path, "--caller", "alice", "--tenant", "acme")
+async def test_stdio_acts_as_a_user_and_stops_at_sigterm(tmp_path):
+    started = command(tmp_path, "--tenant", "acme")
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         started.command, *started.args, env=started.env, stdin=pipe, stdout=pipe
@@ -620,7 +727,7 @@ async def test_stdio_acts_as_the_named_user_and_stops_at_sigterm(tmp_path):
             process.kill()
         process.stdin.close()
     async with perdure.connect(f"sqlite:///{tmp_path}/agents.db", worker=False) as rt:
-        await reaches(await rt.tenant("acme").get(f"@alice~{id}"), "waiting")
+        await reaches(await rt.tenant("acme").get(f"@mcp~{id}"), "waiting")
 
 
 async def test_the_address_may_end_in_a_slash(site):

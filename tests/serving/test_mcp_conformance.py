@@ -137,7 +137,7 @@ async def test_the_server_passes_every_scenario_for_what_it_offers():
         perdure.connect("memory://", agents=WORKFLOWS) as rt,
         served(rt, authenticate=lambda _: alice) as site,
     ):
-        report = await asyncio.to_thread(check_server, f"{site.url}/mcp", "--suite", "all")
+        report = await asyncio.to_thread(check_server, f"{site.url}/mcp?trust_forms=true", "--suite", "all")
         statuses = {each.agent: each.status for each in await rt.runs()}
     applicable = {name for name in report.checks if not name.startswith(NOT_OFFERED)}
     assert {name: report.problems[name] for name in applicable - report.passed} == {}

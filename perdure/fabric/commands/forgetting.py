@@ -12,7 +12,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from perdure.fabric.commands import attribution, control, erasing, schedules, topics
+from perdure.fabric.commands import attribution, control, erasing, schedules, topics, undelivered
 from perdure.fabric.commands.admission import forget_rate
 from perdure.fabric.commands.ownership import prefix_of
 from perdure.fabric.log.decisions import WITHDRAWN, decide
@@ -208,6 +208,10 @@ async def _remove_leftovers(services: Services, tenant: str, caller_id: str, *, 
         """A key begins with the channel and ends with the user, which together make the caller's id."""
         return f"{key.partition(':')[0]}:{key.rpartition(' ')[2]}" == caller_id
 
+    def is_their_call(key: str, record: Data) -> bool:
+        return bool(record.get("run", "").startswith(prefix_of(Caller(caller_id))))
+
+    await _remove_slips(store, tenant, undelivered.SHELF, is_their_call)
     if all_erased:  # without its cursor, a channel would send a remaining thread's last answers again
         await _remove_slips(store, tenant, DELIVERY_SHELF, is_their_chat)
     await forget_rate(store, tenant, caller_id)

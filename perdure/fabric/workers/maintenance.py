@@ -4,7 +4,7 @@ import asyncio
 import math
 from typing import cast
 
-from perdure.fabric.commands import erasing, ownership, pausing, replies, schedules, topics
+from perdure.fabric.commands import erasing, ownership, pausing, replies, schedules, topics, undelivered
 from perdure.fabric.services import Services
 from perdure.fabric.storage import pauses
 from perdure.fabric.storage.register import GRACE, RecordSet
@@ -87,6 +87,8 @@ class Maintenance:
                 await erasing.finish_deletion(self._services, slip)
             elif slip.shelf == pauses.SHELF:
                 await pausing.take_over(store, slip)
+            elif slip.shelf == undelivered.SHELF:
+                await undelivered.check(store, slip)
             elif slip.shelf in (ownership.RESERVATIONS, replies.SHELF):
                 await store.backend.register.remove(slip.tenant, slip.shelf, slip.key, slip.stamp)
             else:  # a kind that a newer version has added

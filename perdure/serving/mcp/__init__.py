@@ -1,4 +1,4 @@
 """Agents as the tools of a Model Context Protocol server.
 
-A call is a run, and so is a task. Nothing else is stored, so any replica serves any request.
+A call is a run, and so is a task. Nothing is kept in memory, so any replica serves any request.
 """

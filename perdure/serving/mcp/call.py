@@ -1,7 +1,7 @@
 """One `tools/call`, which starts a run or picks one up, and stays with it for as long as the client can.
 
-A run outlives its call. So once a run has started, nothing but its own outcome may reach the client as an
-error, or the client would call again and start a second one.
+A run outlives its call, and a client that gets no result calls again. So an equal call picks up the same run,
+until a reply with its result or its task has been sent (see `outbox.py`).
 """
 
 import asyncio
@@ -46,6 +46,8 @@ class Peer:
     ask: Ask | None
     """None from MCP 2026-07-28 on, where forms go in a result and the client calls again with the replies."""
     report: Report
+    will_get: Callable[[str], Awaitable[None]]
+    """Is given the run's id, if the reply is to have its result or its task."""
 
 
 class Call:
@@ -60,6 +62,7 @@ class Call:
         """The requests that were replied to. A declined question is open until its run has stopped."""
         self._problems: dict[str, str] = {}
         self._is_dismissed = False
+        self._may_mean_new_work = False
 
     async def result(self) -> Json:
         try:
@@ -68,10 +71,11 @@ class Call:
             raise
         except Exception as error:
             status, problem = described(error)
-            if self._run:
-                return self._outcome()
-            if self._params.request_state and status >= 500:
-                return results.unfinished(self._params.request_state, "The run cannot be read just now.")
+            if self._run and self._peer.has_tasks:
+                return self._task()
+            if self._run or (self._params.request_state and status >= 500):
+                id = self._run.get("id") or str(self._params.request_state)
+                return results.unfinished(id, "The run cannot be read just now.")
             return results.error(problem["message"])
 
     async def _result(self) -> Json:
@@ -93,34 +97,40 @@ class Call:
             return await self._start(name, arguments)
         if not results.has_ended(self._run):
             await self._follow()
-        return self._outcome()
+        return await self._outcome()
 
     async def _start(self, name: str, arguments: Json) -> Json:
         if not (tool := self._runs.tool(name)):
             raise MCPError(INVALID_PARAMS, f"There is no tool {name[:80]!r} for you. tools/list names them.")
         given = self._params.meta or {}
-        id = self._runs.id_for(given.get(meta.ID))
         try:
-            while given.get(meta.RETRY) is True and await self._runs.has_failed(id):
-                id = self._runs.id_for(["after", id])
-            self._run = await self._runs.start(id, tool, arguments)
+            if (key := given.get(meta.ID)) is None:
+                self._run, self._may_mean_new_work = await self._runs.start_or_pick_up(tool, arguments)
+            else:
+                retry = given.get(meta.RETRY) is True
+                self._run = await self._runs.start_with_key(tool, arguments, key, retry)
         except Exception as error:
             status, problem = described(error)
             if status < 500:
                 return results.error(f"Nothing was started. {problem['message']}")
             return results.error(
-                f"Service unavailable, so run {id} may or may not have started. "
-                f"Ask {tools.WAIT} about it before you call again."
+                "Service unavailable, so the run may or may not have started. "
+                "Make exactly the same call again, which starts no second one."
             )
         await self._follow()
-        return self._outcome()
+        return await self._outcome()
 
-    def _outcome(self) -> Json:
+    def _task(self) -> Json:
+        return {**results.task(self._run), "resultType": "task"}
+
+    async def _outcome(self) -> Json:
         run = self._run
-        if results.has_ended(run):
-            return results.result(run)
+        if results.has_outcome(run):
+            await self._peer.will_get(run["id"])
+            return results.of_earlier_call(run) if self._may_mean_new_work else results.result(run)
         if self._peer.has_tasks:
-            return {**results.task(run), "resultType": "task"}
+            await self._peer.will_get(run["id"])
+            return self._task()
         if self._to_ask and not (self._peer.ask or self._is_dismissed):
             forms = {id: self._form(id) for id in self._to_ask}
             return {"resultType": "input_required", "inputRequests": forms, "requestState": run["id"]}

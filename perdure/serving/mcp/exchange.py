@@ -21,16 +21,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from perdure.kernel.core.errors import InvalidInput, PerdureError
+from perdure.kernel.core.errors import InvalidInput, PerdureError, Unavailable
 from perdure.serving.gateway import Identity, Session
 from perdure.serving.gateway.views import Json
 from perdure.serving.http import keepalive, wire
 from perdure.serving.http.login import Login
+from perdure.serving.mcp.outbox import Outbox
 from perdure.serving.mcp.runs import CallerRuns
 from perdure.serving.mcp.server import has_forms, server_for
 
+TRUST_FORMS = "trust_forms"
+"""The parameter of the address by which whoever sets a client up vouches that a person fills in its forms.
+
+It needs no check, as the holder of the token could settle the same requests through the gateway's own routes.
+"""
+
 _SESSION = "mcp-session-id"
 _WITH_FORMS = "forms-"
+_RESULT = b'"result":'
+"""Tells a reply from the progress and the forms that come before it. Within text, the quotes are escaped."""
 _LOOPBACK = [f"http://{host}{port}" for host in ("localhost", "127.0.0.1", "[::1]") for port in ("", ":*")]
 
 Awaited = dict[tuple[Identity, str], asyncio.Future[types.ElicitResult]]
@@ -41,11 +50,15 @@ class Exchange:
     def __init__(self, request: Request, session: Session, awaited: Awaited, send: Send) -> None:
         self._request = request
         self._session = session
+        self._runs = CallerRuns(session, request.query_params.get(TRUST_FORMS) == "true")
+        self._outbox = Outbox(session)
         self._awaited = awaited
         self._raw_send = send
+        self._has_session = _SESSION in request.headers
         self._new_session = ""
         self._started = asyncio.Event()
         self._has_finished = False
+        self._has_sent_result = False
 
     async def serve(self, origins: Sequence[str]) -> None:
         body = await self._request.body()
@@ -57,6 +70,9 @@ class Exchange:
         match message:
             case {"method": "initialize", "params": {"capabilities": capabilities}}:
                 self._new_session = _session_id(capabilities)
+            case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
+                if self._has_session:
+                    await self._outbox.handover.give_up(self._named(request_id))
             case {"id": str(form_id)} if "method" not in message:
                 await self._take_reply(form_id, message.get("result"))
                 return await self._respond(Response(status_code=202))
@@ -65,19 +81,36 @@ class Exchange:
         except PerdureError:  # the caller has been signed out
             if not self._started.is_set():
                 raise
+        finally:
+            if self._outbox:
+                await self._settle(message["id"])
         if self._started.is_set():
             await self._send({"type": "http.response.body", "body": b""})
         return None
+
+    def _named(self, request_id: Any) -> list[Any]:
+        return [self._request.headers.get(_SESSION), request_id]
+
+    async def _settle(self, request_id: types.RequestId) -> None:
+        """An older client that times out may leave the request open, and say so in another."""
+        is_delivered = self._has_sent_result
+        with suppress(Unavailable):
+            if is_delivered and self._has_session:
+                is_delivered = not await self._outbox.handover.is_given_up(self._named(request_id))
+            await self._outbox.settle(request_id, is_delivered=is_delivered)
 
     async def _serve_with_sdk(self, body: bytes, origins: Sequence[str]) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:
-            return unread.pop() if unread else await self._request.receive()
+            message = unread.pop() if unread else await self._request.receive()
+            if message["type"] == "http.disconnect":
+                self._has_finished = True  # a server takes what is sent after this, and drops it
+            return message
 
         shows_forms = self._request.headers.get(_SESSION, "").startswith(_WITH_FORMS)
         manager = StreamableHTTPSessionManager(
-            server_for(self._session, self._ask if shows_forms else None),
+            server_for(self._runs, self._outbox, self._ask if shows_forms else None),
             stateless=True,
             max_request_body_size=wire.MAX_BODY,
             # The guard lets a page of the server's own name through, but DNS rebinding can give it any name.
@@ -111,6 +144,8 @@ class Exchange:
         try:
             async with asyncio.timeout(keepalive.SEND_WITHIN):
                 await self._raw_send(message)
+            if self._outbox and _RESULT in message.get("body", b""):
+                self._has_sent_result = True
         except OSError:  # the reader has gone, or stalled
             self._has_finished = True
         self._started.set()
@@ -148,7 +183,7 @@ class Exchange:
             waiting.set_result(reply)
             return
         run_id, _, rest = form_id.partition(":")
-        await CallerRuns(self._session).settle_all(run_id, {rest.partition(":")[0]: reply})
+        await self._runs.settle_all(run_id, {rest.partition(":")[0]: reply})
 
 
 def _session_id(capabilities: Any) -> str:

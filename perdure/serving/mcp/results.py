@@ -36,6 +36,11 @@ def has_ended(run: Json) -> bool:
     return Status(run["status"]).ended
 
 
+def has_outcome(run: Json) -> bool:
+    """A failed run has no error if it was resumed while it was being read."""
+    return "output" in run or "error" in run or run["status"] == Status.CANCELLED
+
+
 def is_blocked(run: Json) -> bool:
     return bool(run["status"] == Status.BLOCKED or run["blocked_child"])
 
@@ -57,7 +62,6 @@ def result(run: Json) -> Json:
         return _output(run["output"])
     if run["status"] == Status.CANCELLED:
         return _failed(run["id"], "was cancelled.")
-    # A failed run has no error if it was resumed while it was being read.
     if problem := run.get("error"):
         return _failed(run["id"], f"failed ({problem['code']}): {problem['message']}")
     return unfinished(run["id"], standing(run))
@@ -69,9 +73,22 @@ def _failed(run_id: str, how: str) -> Json:
 
 
 def unfinished(run_id: str, why: str) -> Json:
-    """How to pick a run up. It is no error, which a client would take as a reason to call again."""
-    advice = f'Do not start it again. For its result, call {WAIT} with {{"run": "{run_id}"}}.'
-    return {"content": [text(f"There is no result yet. {why} {advice}")], "_meta": {meta.UNFINISHED: run_id}}
+    """How to pick a run up. It is an error, or a client would take it for the answer."""
+    advice = (
+        f'The run goes on. For its result, call {WAIT} with {{"run": "{run_id}"}}, or make exactly the same '
+        "call again. A call with other arguments would do the work a second time."
+    )
+    return {**error(f"There is no result yet. {why} {advice}"), "_meta": {meta.UNFINISHED: run_id}}
+
+
+def of_earlier_call(run: Json) -> Json:
+    """An ended run's result, for an equal call that may have been meant as new work."""
+    remark = (
+        f"(Nothing was run now. This is the result of an equal call of {run['created_at']}, which may not "
+        "have reached you. To do the work again, call once more.)"
+    )
+    given = result(run)
+    return {**given, "content": [*given["content"], text(remark)]}
 
 
 def task(run: Json) -> Json:
@@ -91,7 +108,7 @@ def detailed_task(run: Json, forms: Json) -> Json:
     """What `tasks/get` gives. A failed run is `completed`, as MCP keeps `failed` for its own errors."""
     if run["status"] == Status.CANCELLED:
         return task(run) | {"status": "cancelled"}
-    if "output" in run or "error" in run:
+    if has_outcome(run):
         return task(run) | {"status": "completed", "result": {**result(run), "resultType": "complete"}}
     return task(run) | ({"status": "input_required", "inputRequests": forms} if forms else {})
 

@@ -12,12 +12,12 @@ from mcp.server import Server, ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from perdure.capabilities.mcp import meta
-from perdure.serving.gateway import Session
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.views import Json
 from perdure.serving.mcp import results
 from perdure.serving.mcp.call import Ask, Call, Peer
 from perdure.serving.mcp.forms import form
+from perdure.serving.mcp.outbox import Outbox
 from perdure.serving.mcp.runs import CallerRuns
 from perdure.serving.mcp.tools import RUN_TOOLS
 
@@ -35,9 +35,9 @@ class _TaskUpdate(types.GetTaskRequestParams):
     input_responses: dict[str, types.ElicitResult]
 
 
-def server_for(session: Session, ask: Ask | None = None) -> Server[Any]:
+def server_for(runs: CallerRuns, outbox: Outbox, ask: Ask | None = None) -> Server[Any]:
     """`ask` sends forms to an older client where the SDK has no connection to it, as over HTTP."""
-    handlers = _Handlers(CallerRuns(session), ask)
+    handlers = _Handlers(runs, outbox, ask)
     # No argument is mirrored in a header, so the SDK need not list the tools at each call to check that.
     server: Server[Any] = Server(meta.SERVER_NAME, version=_VERSION, get_tool_input_schema=lambda _: None)
     server.extensions[TASKS] = {}
@@ -83,8 +83,9 @@ async def _handle(handler: Handler, ctx: Context, params: Any) -> Json:
 
 
 class _Handlers:
-    def __init__(self, runs: CallerRuns, ask: Ask | None) -> None:
+    def __init__(self, runs: CallerRuns, outbox: Outbox, ask: Ask | None) -> None:
         self._runs = runs
+        self._outbox = outbox
         self._ask = ask
 
     async def list_tools(self, ctx: Context, _: types.PaginatedRequestParams) -> Json:
@@ -93,7 +94,7 @@ class _Handlers:
         return {"tools": tools, "ttlMs": 0, "cacheScope": "private", "resultType": "complete"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> Json:
-        runs = CallerRuns(self._runs.session, (params.meta or {}).get(meta.USER))
+        runs = self._runs.of_user((params.meta or {}).get(meta.USER))
         return {"resultType": "complete", **await Call(runs, self._peer(ctx), params).result()}
 
     async def get_task(self, ctx: Context, params: types.GetTaskRequestParams) -> Json:
@@ -115,11 +116,12 @@ class _Handlers:
     def _peer(self, ctx: Context) -> Peer:
         declared = ctx.session.client_capabilities
         report = ctx.session.report_progress
+        will_get = partial(self._outbox.add, ctx.request_id)
         if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
             has_tasks = declared is not None and TASKS in (declared.extensions or {})
-            return Peer(has_tasks, has_forms(declared), None, report)
+            return Peer(has_tasks, has_forms(declared), None, report, will_get)
         ask = partial(_ask_on_connection, ctx) if has_forms(declared) else self._ask
-        return Peer(False, ask is not None, ask, report)
+        return Peer(False, ask is not None, ask, report, will_get)
 
     def _peer_with_tasks(self, ctx: Context) -> Peer:
         if not (peer := self._peer(ctx)).has_tasks:

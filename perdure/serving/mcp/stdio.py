@@ -1,17 +1,20 @@
 """MCP on the process's standard input and output."""
 
 import asyncio
+import json
 import os
 import sys
 import threading
 from concurrent.futures import Future
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import anyio
 from mcp.server.stdio import stdio_server
 
 from perdure.serving.gateway import Session
 from perdure.serving.http.wire import MAX_BODY
+from perdure.serving.mcp.outbox import Outbox
+from perdure.serving.mcp.runs import CallerRuns
 from perdure.serving.mcp.server import server_for
 
 
@@ -53,8 +56,26 @@ class _Lines(anyio.AsyncFile[str]):
         return await asyncio.wrap_future(line)
 
 
-async def serve(session: Session, pipes: Pipes) -> None:
+class _Replies(anyio.AsyncFile[str]):
+    """Tells the outbox of each reply that has been written. The SDK writes one message at a time."""
+
+    def __init__(self, file: TextIO, outbox: Outbox) -> None:
+        super().__init__(file)
+        self._outbox = outbox
+
+    async def write(self, line: Any) -> int:
+        written = await super().write(line)
+        await self.flush()
+        if self._outbox and "method" not in (message := json.loads(line)):
+            # The client may leave the moment that it has the reply.
+            with anyio.CancelScope(shield=True):
+                await self._outbox.settle(message.get("id"), is_delivered="result" in message)
+        return written
+
+
+async def serve(session: Session, pipes: Pipes, trusts_forms: bool) -> None:
     """Serve until the client closes its end."""
-    server = server_for(session)
-    async with stdio_server(_Lines(pipes.from_client), anyio.wrap_file(pipes.to_client)) as (read, write):
+    outbox = Outbox(session)
+    server = server_for(CallerRuns(session, trusts_forms), outbox)
+    async with stdio_server(_Lines(pipes.from_client), _Replies(pipes.to_client, outbox)) as (read, write):
         await server.run(read, write, server.create_initialization_options())

@@ -40,8 +40,7 @@ RUN_TOOLS: dict[str, Json] = {
         "annotations": {"idempotentHint": True},
     },
     LIST: {
-        "description": "List your newest runs. A run goes on when its call times out or is cut off, "
-        "so look here before you make such a call again.",
+        "description": "List your newest runs. A run goes on when its call times out or is cut off.",
         "inputSchema": {"type": "object", "properties": {}},
         "annotations": {"readOnlyHint": True},
     },
