@@ -127,20 +127,102 @@ async def test_excel_gives_times_and_codes_as_shown(tmp_path, value, format, sho
     assert cell((await best(tmp_path, "zebra"))["text"], "zebra", "Value") == shown
 
 
-async def test_excel_gives_notes_and_what_is_hidden(tmp_path):
+async def test_excel_gives_notes_and_what_a_filter_or_a_fold_hides(tmp_path, caplog):
     book = openpyxl.Workbook()
     sheet = book.active
     for row in ["Item", "Fee", "Tax"], ["lion", 1, 2], ["zebra", 3, 4]:
         sheet.append(row)
+    sheet.auto_filter.ref = "A1:C3"
+    sheet.auto_filter.add_filter_column(0, ["lion"])
     sheet.row_dimensions[3].hidden = True
-    sheet.column_dimensions["B"].hidden = True
+    sheet.column_dimensions.group("B", hidden=True)
     sheet["A2"].comment = openpyxl.comments.Comment("It bites.", "keeper")
-    book.create_sheet("Old").append(["dodo"])
-    book["Old"].sheet_state = "hidden"
     book.save(tmp_path / "a.xlsx")
     assert cell((await best(tmp_path, "zebra"))["text"], "zebra", "Fee") == "3"
     assert "A2: It bites." in (await best(tmp_path, "bites"))["text"]
-    assert (await best(tmp_path, "dodo"))["heading"] == "Old"
+    assert "hidden" not in caplog.text
+
+
+async def test_what_an_author_has_hidden_is_named_and_not_searched(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    for row in ["Item", "Fee", "Cost"], ["zebra", 1, "secret"], ["secret", 3, 4]:
+        sheet.append(row)
+    sheet.row_dimensions[3].hidden = True
+    sheet.column_dimensions["C"].hidden = True
+    for state in "hidden", "veryHidden":
+        book.create_sheet(state).append(["secret"])
+        book[state].sheet_state = state
+    for each in sheet["C2"], sheet["A3"], book["hidden"]["A1"]:
+        each.comment = openpyxl.comments.Comment("secret", "keeper")
+    book.save(tmp_path / "a.xlsx")
+    deck = pptx.Presentation()
+    for title in "", "secret", "lion":
+        slide = deck.slides.add_slide(deck.slide_layouts[5 if title else 6])
+        if title:
+            slide.shapes.title.text = slide.notes_slide.notes_text_frame.text = title
+    deck.slides[1].element.set("show", "0")
+    deck.save(tmp_path / "a.pptx")
+    hits = await found(tmp_path, "secret zebra lion")
+    assert sorted(hit["heading"] for hit in hits) == ["Sheet", "lion"] and "secret" not in str(hits)
+    assert "rows of 'Sheet', columns of 'Sheet', sheet 'hidden', sheet 'veryHidden'" in caplog.text
+    assert "a.pptx has hidden parts, which are not searched: slide 2" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.docx"])
+async def test_a_merged_cell_counts_for_all_that_it_covers(tmp_path, name):
+    rows = [["Tariff", "", "", ""], ["Region", "Item", "Fee", ""], ["", "", "Basic", "Plus"]]
+    rows += [["" if n else "North", f"item{n}" + " and more" * 10, "7", ""] for n in range(12)]
+    merged = [(0, 0, 0, 3), (1, 0, 2, 0), (1, 1, 2, 1), (1, 2, 1, 3), (3, 0, 14, 0), (14, 2, 14, 3)]
+    if name == "a.xlsx":
+        file = openpyxl.Workbook()
+        for row in rows:
+            file.active.append(row)
+        for top, left, bottom, right in merged:
+            file.active.merge_cells(None, top + 1, left + 1, bottom + 1, right + 1)
+    else:
+        file = docx.Document()
+        table = file.add_table(len(rows), 4)
+        for row, texts in zip(table.rows, rows, strict=True):
+            for each, text in zip(row.cells, texts, strict=True):
+                each.text = text
+        for top, left, bottom, right in merged:
+            table.cell(top, left).merge(table.cell(bottom, right))
+    file.save(tmp_path / name)
+    hit = await best(tmp_path, "item11")
+    last = rows[-1][1]
+    assert [cell(hit["text"], last, column) for column in ("Region", "Basic", "Plus")] == ["North", "7", "7"]
+    assert hit["text"].startswith("| Region | Item | Fee | Fee |") and "item0" not in hit["text"]
+
+
+async def test_page_headers_and_footers_are_in_no_section_of_the_text(tmp_path):
+    document = docx.Document()
+    document.sections[0].header.paragraphs[0].text = "Draft"
+    document.sections[0].footer.paragraphs[0].text = "Valid until May"
+    document.add_heading("Fees", 1)
+    document.add_paragraph("Ten euros")
+    document.add_section()
+    document.add_paragraph("a month")
+    document.save(tmp_path / "a.docx")
+    assert "May" not in (await best(tmp_path, "euros"))["text"]
+    hit = await best(tmp_path, "draft")
+    assert (hit["heading"], hit["text"]) == ("Page headers and footers", "Draft\n\nValid until May")
+
+
+@pytest.mark.parametrize("top", ["", "sep=;\n", '\ufeff"sep=;"\r\n'])
+async def test_a_csv_file_with_no_header_gives_each_row_once(tmp_path, top):
+    (tmp_path / "a.csv").write_text(top + "".join(f"tea {n};{n},50\n" for n in range(200)), "utf-8")
+    rows = [row for hit in await found(tmp_path, "tea", limit=50) for row in hit["text"].split("\n")]
+    assert sorted(rows) == sorted(f"| tea {n} | {n},50 |" for n in range(200))
+
+
+async def test_an_unclear_separator_must_be_named(tmp_path, caplog):
+    rows = "Smith, J;London\nLee, K;Paris\n"
+    (tmp_path / "a.csv").write_text(rows)
+    (tmp_path / "b.csv").write_text("sep=;\n" + rows)
+    [hit] = await found(tmp_path, "paris")
+    assert hit["file"] == "b.csv" and hit["text"].endswith("| Lee, K | Paris |")
+    assert "a.csv has no clear separator" in caplog.text
 
 
 async def test_a_slide_is_a_passage_with_its_notes(tmp_path):
@@ -167,6 +249,7 @@ async def test_a_slide_is_a_passage_with_its_notes(tmp_path):
         ("a.csv", "Exported,Monday\nGrade,Sick,Study", "{},{},1"),
         ("a.csv", ",Leave\n,Grade,Sick,Study", ",{},{},1"),
         ("a.csv", "Grade,Sick,", "{},{},1"),
+        ("a.csv", "sep=|\nGrade|Sick|Study", "{}|{}|1,5;2"),
         ("a.tsv", "Grade\tSick\tStudy", "{}\t{}\t1"),
     ],
 )
@@ -186,7 +269,7 @@ async def test_a_row_too_wide_for_a_passage_names_its_columns_and_itself(tmp_pat
     assert text.startswith("column0: ann0\n") and "column150: ann150\n" in text and len(text) <= 1000
 
 
-@pytest.mark.parametrize(("name", "module"), [("a.docx", "office_oxide"), ("a.csv", "anydoc")])
+@pytest.mark.parametrize(("name", "module"), [("a.docx", "office_oxide"), ("a.csv", "clevercsv")])
 async def test_without_the_extra_a_file_is_named_and_skipped(tmp_path, monkeypatch, caplog, name, module):
     (tmp_path / name).write_text("zebra")
     monkeypatch.setitem(sys.modules, module, None)

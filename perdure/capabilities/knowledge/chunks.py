@@ -8,11 +8,12 @@ rows it holds.
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import groupby, pairwise, zip_longest
 from statistics import median_high
 from typing import NamedTuple
 
 from perdure.capabilities.knowledge.documents import Document, Line
+from perdure.capabilities.knowledge.tables import TOP_ROWS
 
 SIZE = 1000
 """In characters. Small embedding models read about this much."""
@@ -22,9 +23,6 @@ MAX_HEADING = 120
 
 MAX_TABLE_HEADER = SIZE // 2
 """A longer header would leave too little of each chunk for rows."""
-
-TOP_ROWS = 20
-"""How far down a table its header is looked for. Reports have a few rows of titles and notes above it."""
 
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 
@@ -124,7 +122,7 @@ def _table(lines: list[Line]) -> Iterator[_Piece]:
     header_rows = rows[start:end]
     header = "".join(f"{row.text.strip()}\n" for row in [header_rows[0], rule, *header_rows[1:]])
     columns = zip_longest(*map(_cells, header_rows), fillvalue="")
-    names = [" ".join(filter(None, column)) for column in columns]
+    names = [" ".join(filter(None, dict.fromkeys(column))) for column in columns]
     repeats = len(header) <= MAX_TABLE_HEADER
     if repeats:
         yield _Piece(header.rstrip(), header_rows[0].number)
@@ -143,12 +141,23 @@ def _header_span(rows: list[list[str]]) -> tuple[int, int]:
 
     Titles above the header fill one cell. Names of groups of columns fill fewer cells than most rows do.
     The first column is not counted for that, as its own heading is often left out.
+    A name that was merged over a group fills each of its cells, and the next row tells those columns apart.
     """
     filled = [sum(map(bool, cells[1:])) for cells in rows]
     usual = median_high([count for count in filled if count] or [0])
     last = next(at for at, count in enumerate(filled) if count >= usual)
     first = next((at for at in range(last) if sum(map(bool, rows[at])) > 1), last)
+    if last + 1 < len(rows) and _divides(rows[last], rows[last + 1]):
+        last += 1
     return first, last + 1
+
+
+def _divides(names: list[str], below: list[str]) -> bool:
+    neighbours = zip(pairwise(names), pairwise(below), strict=False)
+    return any(
+        name and name == next_name and cell != next_cell
+        for (name, next_name), (cell, next_cell) in neighbours
+    )
 
 
 def _wide_row(names: list[str], row: Line) -> Iterator[_Piece]:

@@ -4,22 +4,18 @@ Libraries turn HTML, Office files and CSV into Markdown, so that headings and ta
 markdown-it says where those are. Plain text and PDF have neither. Each library is imported on first use.
 """
 
-import importlib
 import io
 import logging
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from zipfile import BadZipFile
 
 from perdure.capabilities.front_matter import front_matter
-from perdure.capabilities.knowledge import workbooks
+from perdure.capabilities.knowledge import office, tables, workbooks
+from perdure.capabilities.knowledge.converting import MAX_CHARACTERS, check_size, library
 from perdure.capabilities.reading import Unreadable, decoded
-
-MAX_CHARACTERS = 20_000_000
-"""Of a document's Markdown: as much as the most passages of one file can hold."""
 
 MAX_HTML_DEPTH = 1024
 """The deepest that the converter goes. Pages that leave tags open nest far deeper than they look."""
@@ -46,6 +42,8 @@ class Document:
     """What a citation counts: "line", "page", or "part" for a converted file, whose lines nobody sees."""
     keywords: str = ""
     """Words that describe the document and are not in its text, such as a title or tags."""
+    hidden: Sequence[str] = ()
+    """The parts that its author has hidden, which are left out."""
 
 
 def plain(data: bytes) -> Document:
@@ -61,6 +59,10 @@ def markdown(data: bytes) -> Document:
 
 
 def html(data: bytes) -> Document:
+    return _from_html(decoded(data))
+
+
+def _from_html(source: str) -> Document:
     import html_to_markdown
 
     options = html_to_markdown.ConversionOptions(
@@ -81,7 +83,7 @@ def html(data: bytes) -> Document:
         compact_tables=True,
         max_depth=MAX_HTML_DEPTH,
     )
-    result = html_to_markdown.convert(decoded(data), options)
+    result = html_to_markdown.convert(source, options)
     if any(each.kind == html_to_markdown.WarningKind.DEPTH_LIMIT_EXCEEDED for each in result.warnings):
         raise Unreadable(f"has elements nested over {MAX_HTML_DEPTH:,} deep (close its tags)")
     text = result.content or ""
@@ -90,53 +92,32 @@ def html(data: bytes) -> Document:
     return Document(_markdown_lines(body), "part", fields.get("title", ""))
 
 
-# At one of its own limits the converter raises nothing, and leaves a note like these in the text.
-_CUT_SHORT = re.compile(r"document truncated\\?\]|output truncated: the document")
-
-
-def office(format: str, data: bytes) -> Document:
-    converter = _optional("office_oxide", "an Office document", "office")
-    try:
-        text = converter.Document.from_bytes(data, format).to_markdown()
-    except converter.OfficeOxideError as error:
-        raise Unreadable(f"is damaged, locked or not a .{format} file ({str(error)[:200]})") from None
-    if _CUT_SHORT.search(text):
-        raise Unreadable("is too large or too deeply nested to be read whole (split it)")
-    if not text.strip():
-        raise Unreadable("has no text")
-    return Document(_markdown_lines(text), "part")
+def word_or_slides(format: str, data: bytes) -> Document:
+    source, hidden = office.as_html(data, format)
+    return _with_text(replace(_from_html(source), hidden=hidden))
 
 
 def excel(data: bytes) -> Document:
-    # Not the converter of the other Office files, which gives 9:30 as 0.3958 and 36 hours as a day in 1900.
-    converter = _optional("anydoc", "an Office document", "office")
-    try:
-        book = workbooks.opened(data)
-        text = converter.to_markdown_bytes(book.unhidden, "xlsx")
-    except converter.ResourceLimitError:
-        raise Unreadable("is too large to be read whole (split it)") from None
-    except (BadZipFile, converter.ConvertError) as error:
-        raise Unreadable(f"is damaged, locked or not a .xlsx file ({str(error)[:200]})") from None
-    if any(book.notes):
-        text += "\n\n## Notes\n\n" + "\n".join(f"- {each}" for each in book.notes if each)
-    if not text.strip():
-        raise Unreadable("has no text")
-    if len(book.sheets) == 1:  # the converter names sheets only when there are several
-        text = f"## {book.sheets[0]}\n\n{text}"
-    return Document(_markdown_lines(text), "part")
+    text, hidden = workbooks.as_markdown(data)
+    return _with_text(Document(_markdown_lines(text), "part", hidden=hidden))
 
 
-def csv(data: bytes) -> Document:
-    converter = _optional("anydoc", "a CSV file", "office")
-    text = converter.to_markdown_bytes(decoded(data).encode(), "csv")
-    return Document(_markdown_lines(text), "part")
+def _with_text(document: Document) -> Document:
+    if not any(line.text.strip() for line in document.lines):
+        raise Unreadable("has no text that is not hidden" if document.hidden else "has no text")
+    return document
+
+
+def csv(data: bytes, separator: str | None = None) -> Document:
+    rows = tables.csv_rows(decoded(data), separator)
+    return Document(_markdown_lines(tables.markdown(rows)), "part")
 
 
 _LIGATURES = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl", "\ufb03": "ffi", "\ufb04": "ffl"})
 
 
 def pdf(data: bytes) -> Document:
-    pypdf = _optional("pypdf", "a PDF", "pdf")
+    pypdf = library("pypdf", "a PDF", "pdf")
     try:
         pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
     except pypdf.errors.FileNotDecryptedError:
@@ -148,13 +129,6 @@ def pdf(data: bytes) -> Document:
         text = page.translate(_LIGATURES).replace("\0", "").encode(errors="replace").decode()
         lines += [Line(each, number) for each in text.splitlines()]
     return Document(lines, "page")
-
-
-def _optional(module: str, what: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise Unreadable(f"is {what} (install Perdure with its [{extra}] extra to read it)") from None
 
 
 class _BlockTokens(list[Any]):
@@ -169,8 +143,7 @@ def _markdown_lines(text: str, first: int = 1) -> list[Line]:
     """The lines of some Markdown, numbered from `first`, with headings and rows of tables marked."""
     from markdown_it import MarkdownIt
 
-    if len(text) > MAX_CHARACTERS:
-        raise Unreadable(f"has over {MAX_CHARACTERS:,} characters (split it)")
+    check_size(len(text))
     parser = MarkdownIt("commonmark").enable("table")
     tokens = _BlockTokens()
     parser.block.parse(text, parser, {}, tokens)
@@ -193,14 +166,15 @@ TEXT_READERS: dict[str, Callable[[bytes], Document]] = {
     **dict.fromkeys([".md", ".markdown", ".mdx"], markdown),
     **dict.fromkeys([".txt", ".text", ".rst"], plain),
     **dict.fromkeys([".html", ".htm", ".xhtml"], html),
-    **dict.fromkeys([".csv", ".tsv"], csv),
+    ".csv": csv,
+    ".tsv": partial(csv, separator="\t"),
 }
 READERS: dict[str, Callable[[bytes], Document]] = {
     **TEXT_READERS,
     ".pdf": pdf,
-    ".docx": partial(office, "docx"),
+    ".docx": partial(word_or_slides, "docx"),
     ".xlsx": excel,
-    ".pptx": partial(office, "pptx"),
+    ".pptx": partial(word_or_slides, "pptx"),
 }
 
 OTHER_DOCUMENTS = (".doc", ".xls", ".ppt", ".xlsm", ".odt", ".ods", ".odp", ".rtf")

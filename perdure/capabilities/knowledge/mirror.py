@@ -39,7 +39,9 @@ MAX_PATH = 1000
 """In bytes. The path is the passages' source, which must fit in a PostgreSQL index."""
 MAX_KEYWORDS = SIZE // 4
 """In characters. More would crowd out the words of the first passage, which they are stored with."""
-_FORMAT = b"3"
+MAX_HIDDEN_NAMES = 200
+"""In characters, of the list of a file's hidden parts in a warning."""
+_FORMAT = b"4"
 """Part of each file's digest. Raise it when readers or chunks change, and every file is indexed again."""
 NOTHING = f"There is nothing to search. It reads files that end in {', '.join(READERS)}."
 
@@ -54,7 +56,7 @@ class File:
     """The digest that the file's passages are stored under, or None if it has nothing to index."""
     fault: str = ""
     warning: str = ""
-    """Why its text may be garbled, or empty."""
+    """Why its text may be garbled or is not all read, or empty."""
     digest: str = ""
     """The digest of the file's bytes, even if they could not be parsed."""
 
@@ -168,6 +170,9 @@ def _read(root: Path, name: str, file: File) -> tuple[File, list[Passage]]:
     except BaseException as error:  # a parser can raise anything, and a panic in Rust is no Exception
         fault = str(error) if isinstance(error, Unreadable) else f"is damaged ({repr(error)[:200]})"
         return replace(file, version=None, fault=fault), []
+    if document.hidden:
+        hidden = ", ".join(document.hidden)[:MAX_HIDDEN_NAMES]
+        file = replace(file, warning=f"has hidden parts, which are not searched: {hidden}")
     prefix = _digest(f"{version}{name}".encode())
     passages = []
     for number, part in enumerate(parts):
