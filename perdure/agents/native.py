@@ -15,15 +15,6 @@ UNANSWERED = {
     "anthropic": re.compile(r"custom|(browser_toolset|computer_toolset|wait)_\d{8}"),
     "openai": re.compile(r"function|namespace|local_shell|computer(_use_preview)?"),
 }
-# A list of what is known to be harmless, so that a tool that we have never heard of counts as one that acts.
-_ONLY_READS = re.compile(
-    r"(web_search|web_fetch|file_search|tool_search|google_search|url_context|image_generation)(_\w+)?"
-)
-
-
-def may_act(spec: ToolSpec) -> bool:
-    """Whether the provider runs this tool, and it may change something. A guest's name is its type."""
-    return spec.hosted and not _ONLY_READS.fullmatch(spec.native.data["type"] if spec.native else spec.name)
 
 
 def check(spec: ToolSpec) -> None:

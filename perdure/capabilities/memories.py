@@ -142,7 +142,7 @@ class Memories(Augment):
     async def erase_caller(self, host: Host, tenant: str, caller: Caller) -> None:
         """Erase a person's memories from the stores that were given. The backend clears its own."""
         _, store, vectors = self._parts
-        if store is None and vectors is None:  # the backend clears its own stores
+        if store is None and vectors is None:
             return
         index = await Index.open(host, None, store, vectors)
         space = Namespace(tenant, scope_of(caller, MEMORIES))

@@ -116,21 +116,19 @@ class Index:
         query: str,
         limit: int = 5,
         *,
-        where: Mapping[str, str] | None = None,
         mode: Mode = "hybrid",
         min_similarity: float = 0.0,
     ) -> list[Hit]:
         """The best hits first. A hybrid search goes by keywords alone if no embedder works."""
         query = storable(query[:MAX_QUERY])
         wanted = max(limit, _CANDIDATES)
-        where = where or {}
         by_words: Sequence[Match] = ()
         by_meaning: Sequence[Match] = ()
         if mode != "vector" and (terms := query_terms(query)):
-            by_words = await self.memory.search(space, terms, wanted, where)
+            by_words = await self.memory.search(space, terms, wanted, {})
         if mode != "keyword" and query.strip():
             try:
-                near = await self._nearest(space, query, wanted, where)
+                near = await self._nearest(space, query, wanted)
                 by_meaning = [match for match in near if match.score > min_similarity]
             except ModelError as error:
                 if mode == "vector":
@@ -157,9 +155,7 @@ class Index:
             done += len(behind)
         return done
 
-    async def _nearest(
-        self, space: Namespace, query: str, limit: int, where: Mapping[str, str]
-    ) -> Sequence[Match]:
+    async def _nearest(self, space: Namespace, query: str, limit: int) -> Sequence[Match]:
         if not (self.embedder and self.vectors):
             return []
         model, [values] = await self._embed([query])
@@ -171,7 +167,7 @@ class Index:
                 len(behind),
             )
             await self._try_to_embed(space, behind)
-        return await self.vectors.search(space, model, values, limit, where)
+        return await self.vectors.search(space, model, values, limit, {})
 
     async def _try_to_embed(self, space: Namespace, passages: Sequence[Passage]) -> None:
         try:

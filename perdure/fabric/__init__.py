@@ -1,1 +1,1 @@
-"""L3: keeping runs alive. The runtime, the worker and replay."""
+"""Keeping runs alive. The runtime, the worker and replay."""

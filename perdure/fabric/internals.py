@@ -139,14 +139,13 @@ class RuntimeInternals:
     """What serving may use of a runtime, with that runtime's tenant and transport."""
 
     def __init__(self, rt: Runtime) -> None:
-        self._services, self._tenant, self._admission, self._worker = (
-            rt._services,
-            rt._tenant,
-            rt._admission,
-            rt._worker,
-        )
         self._rt = rt
-        self._store, self._backend, self.codec = rt._store, rt._store.backend, rt._store.codec
+        self._services = rt._services
+        self._tenant = rt._tenant
+        self._admission = rt._admission
+        self._worker = rt._worker
+        self._store = rt._store
+        self.codec = rt._store.codec
 
     @property
     def agents(self) -> Mapping[str, AgentProtocol[Any]]:

@@ -415,9 +415,7 @@ class Runtime:
         return list(await self._store.retrying(lambda: boards.board(address)))
 
     async def _address(self, agent: AgentRef, thread: str) -> AgentId:
-        """The thread's address. Every method gets it here, so that a user is always refused another's
-        thread.
-        """
+        """Every method gets a thread's address here, so that a user is always refused another's."""
         address = AgentId(self._tenant, agent_name(agent), checked_name(thread, "The thread"))
         await self._access.check_thread(self._store, address)
         return address

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure import Agent, Context, HostedTool, tool, workflow
+from perdure import Agent, Context, GenerationOptions, HostedTool, tool, workflow
 from perdure.kernel import LLMResponse, Text, ToolUse
 from perdure.testing import FunctionModel, call
 from tests.support.waiting import eventually, logged, reaches
@@ -140,12 +140,14 @@ async def test_a_hosted_tool_that_may_act_is_offered_only_once_approved(connect,
 
     class TwoSteps:
         async def generate(self, request, on_text):
-            offered.append([each.name for each in request.tools if each.hosted])
+            offered.append([each.name for each in request.tools if each.hosted] + [*request.options.extra])
             return LLMResponse([ToolUse("pay", {"cents": 5}) if len(offered) % 2 else Text("Done.")])
 
     search = HostedTool("openai", {"type": "web_search"})
     server = HostedTool("openai", {"type": "mcp", "require_approval": "never"})
-    inner = Agent("inner", model=TwoSteps(), tools=[pay, search, server])
+    options = GenerationOptions(extra={"mcp_servers": []})
+    inner = Agent("inner", model=TwoSteps(), tools=[pay, search, server], options=options)
+    every = ["web_search", "mcp", "mcp_servers"]
 
     @workflow
     async def outer(ctx: Context) -> str:
@@ -156,7 +158,7 @@ async def test_a_hosted_tool_that_may_act_is_offered_only_once_approved(connect,
         await run.result()
         again = await run.rewind(to=1)
         [request] = await eventually(rt.requests)
-        assert (request.tool, offered) == ("mcp", [["web_search", "mcp"]] * 2)
+        assert (request.tool, offered) == ("mcp", [every] * 2)
         if decision == "cancel":
             await again.cancel()
             child = await rt.get(request.run_id)
@@ -165,5 +167,8 @@ async def test_a_hosted_tool_that_may_act_is_offered_only_once_approved(connect,
             assert (len(offered), await rt.requests()) == (2, [])
             return
         await getattr(rt, decision)(request.id)
+        [request] = await eventually(rt.requests)
+        assert (request.tool, len(offered)) == ("mcp_servers", 2)
+        await getattr(rt, decision)(request.id)
         assert (await again.result(), paid) == ("Done.", [5])
-        assert offered[2:] == [["web_search", "mcp"] if decision == "approve" else ["web_search"]] * 2
+        assert offered[2:] == [every if decision == "approve" else ["web_search"]] * 2

@@ -45,9 +45,9 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
     rows = [row for row in rows if any(row)]
     if not rows:
         return ""
-    width = max(map(len, rows))
+    width = max(column for row in rows for column, cell in enumerate(row, 1) if cell)
     check_size(sum(len(cell) for row in rows for cell in row) + width * len(rows))
-    lines = [_line([*row, *[""] * (width - len(row))]) for row in rows]
+    lines = [_line([*row[:width], *[""] * (width - len(row))]) for row in rows]
     if not _begins_with_data(rows[:TOP_ROWS]):
         lines.insert(1, _line(["---"] * width))
     return "\n".join(lines)

@@ -9,9 +9,10 @@ Every answer is kept under its effect's key, so that a replay of today's run get
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+from perdure.agents import hosted
 from perdure.agents.router import Model
 from perdure.fabric.log import events
 from perdure.fabric.log.fingerprints import normalized
@@ -24,9 +25,6 @@ from perdure.fabric.recordings.values import Packer, unpacked
 from perdure.fabric.storage.store import Data
 from perdure.kernel.llm.client import LLMRequest
 from perdure.kernel.storage.codec import ObjectCodec
-
-_TOOLS_IN_A_BODY = ("tools", "mcp_servers", "web_search_options", "plugins", "container")
-"""The fields by which `GenerationOptions.extra` can have a provider run tools."""
 
 
 @dataclass
@@ -184,12 +182,6 @@ class RecordedAnswers:
 
     def without_hosted_tools(self, request: LLMRequest) -> LLMRequest:
         """A provider runs these for real, inside the model call, so they are not offered."""
-        extra = request.options.extra
-        self.withheld.update(each.name for each in request.tools if each.hosted)
-        self.withheld.update(name for name in _TOOLS_IN_A_BODY if name in extra)
-        kept = {name: each for name, each in extra.items() if name not in _TOOLS_IN_A_BODY}
-        return replace(
-            request,
-            tools=[each for each in request.tools if not each.hosted],
-            options=replace(request.options, extra=kept),
-        )
+        names = hosted.names(request)
+        self.withheld.update(names)
+        return hosted.without(request, names)

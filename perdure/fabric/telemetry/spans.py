@@ -38,9 +38,7 @@ class Span:
 
 
 class RunTracer:
-    """Makes the spans of one run's calls, and reports samples and the run's own span as events are
-    committed.
-    """
+    """Makes the spans of a run's calls, and reports samples and its own span as events are committed."""
 
     def __init__(
         self, telemetry: Telemetry, codec: Codec, run: RunRecord, stored: Sequence[DecodedEvent]
@@ -60,7 +58,7 @@ class RunTracer:
             self._follow(event)
             if before.kind == Kind.RUN_FAILED:
                 self._began = event.at
-                resumes = resumes + 1
+                resumes += 1
         self._seed = f"{run.tenant}\0{run.id}\0{run.created_at:.3f}"
         start = cast(RunStarted, stored[0].data)
         self._span = self._own_span(start.get("trace", ""), run.base, resumes)

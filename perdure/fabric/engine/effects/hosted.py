@@ -8,7 +8,7 @@ such a tool only once an owner has approved it for the run, unless the tool is k
 
 from functools import partial
 
-from perdure.agents.native import may_act
+from perdure.agents.hosted import acting
 from perdure.fabric.engine.effects import rewound
 from perdure.fabric.engine.effects.base import Action, BaseEffect
 from perdure.kernel.llm.client import LLMRequest
@@ -22,7 +22,7 @@ _PROMPT = (
 
 def approval(call: BaseEffect, request: LLMRequest) -> Action | None:
     """The action that asks about the next of the request's tools, or None if each has been decided."""
-    for spec in filter(may_act, request.tools):
-        if spec.name not in call.log.progress.hosted_approved:
-            return Action(partial(rewound.ask, call, spec.name, {}, _PROMPT.format(name=spec.name)))
+    for name in acting(request):
+        if name not in call.log.progress.hosted_approved:
+            return Action(partial(rewound.ask, call, name, {}, _PROMPT.format(name=name)))
     return None

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from perdure.agents.native import may_act
+from perdure.agents import hosted
 from perdure.agents.router import Router, members
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.throttle import Throttle
@@ -68,8 +68,7 @@ class MeteredCalls:
     def _without_unapproved_tools(self, request: LLMRequest) -> LLMRequest:
         """In a rewind, a hosted tool that may act needs an approval (see `hosted.py`)."""
         approved = self._scope.log.progress.hosted_approved
-        tools = [spec for spec in request.tools if not may_act(spec) or approved.get(spec.name)]
-        return request if len(tools) == len(request.tools) else replace(request, tools=tools)
+        return hosted.without(request, [name for name in hosted.acting(request) if not approved.get(name)])
 
     def charge_unfinished(self) -> None:
         """Charge now, and not when the task unwinds, as the run's last commit may leave before that."""
