@@ -48,9 +48,7 @@ class BudgetTracker:
             log.count_seconds()
 
     async def check(self, *names: str) -> str | None:
-        """Raise `Stopped` if a limit with one of these names is spent. Returns the name of one that nearly
-        is.
-        """
+        """Raise `Stopped` if one of these limits is spent. Returns the name of one that nearly is."""
         nearly = None
         log = self._log
         store = self._log.store

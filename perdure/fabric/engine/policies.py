@@ -17,6 +17,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage.store import Data, logger
 from perdure.kernel.agent.extensions import Middleware
 from perdure.kernel.agent.protocol import AgentProtocol
+from perdure.kernel.core.errors import NotAllowed
 from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.storage.codec import visible
 from perdure.kernel.tools.policy import Action, Deny, Policy
@@ -120,6 +121,18 @@ class RunPolicies:
             else:
                 await call_caps.check_room(self._log, name, self._caps(agent))
             return ruling
+
+    async def why_not_offered(self, agent: AgentProtocol[Any], tool: Gated, is_hosted: bool) -> str | None:
+        """Why the model is not to be shown this tool. A hosted one can be judged only before the request."""
+        why = gate.why_hidden(tool, self._meta, self.of(agent))
+        if why or not is_hosted:
+            return why
+        try:
+            if (await self.judge(agent, tool, {}, None)).approvals:
+                return f"{tool.spec.name} needs approval, and its provider would not wait for that."
+        except NotAllowed as error:
+            return self._services.error_text(error)
+        return None
 
     async def count_hosted(self, agent: AgentProtocol[Any], key: str, names: Sequence[str]) -> None:
         """Count the calls that the provider has made during the model call with this `key`."""

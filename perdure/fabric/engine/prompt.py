@@ -159,7 +159,7 @@ class PromptBuilder:
 
     async def _build_prefix(self, agent: Agent[Any], window: int | None) -> None:
         parts = await agent.prompt.parts(self._meta, self._memory().get(agent.name, ""))
-        hidden = await prompt_prefix.hidden_tools(agent, self._meta, self._policies)
+        hidden = await prompt_prefix.hidden_tools(agent, self._policies)
         self._prefix = prompt_prefix.build(
             agent, (*parts.items(),), (*hidden.items(),), window, agent.tools_version
         )
@@ -229,9 +229,7 @@ class PromptBuilder:
         return min(room, (last or {}).get("cut_for", room)) if self._limit == math.inf else room
 
     def _shown(self, thread: list[ChatMessage], room: float, result_limit: int) -> History:
-        """The thread as the model is shown it. Only new messages are measured, unless the basis has
-        changed.
-        """
+        """The thread as the model is shown it. While the basis stays, only new messages are measured."""
         assert self._earlier is not None
         own = self._progress.summary
         cut_for = self._cut_for(room)

@@ -8,12 +8,9 @@ from typing import Any
 
 from perdure.agents import allocator
 from perdure.agents.agent import Agent
-from perdure.agents.gate import why_hidden
-from perdure.agents.redaction import redacted
 from perdure.fabric.engine.policies import RunPolicies
 from perdure.fabric.storage.store import Data
-from perdure.kernel.core.errors import NotAllowed, Stopped
-from perdure.kernel.core.identity import RunMeta
+from perdure.kernel.core.errors import Stopped
 from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.tool import ToolSpec
 
@@ -35,19 +32,11 @@ class PromptPrefix:
     """What the log says of it."""
 
 
-async def hidden_tools(agent: Agent[Any], meta: RunMeta, run_policies: RunPolicies) -> dict[str, str]:
+async def hidden_tools(agent: Agent[Any], policies: RunPolicies) -> dict[str, str]:
     """Each tool that the model is not to be shown, with the reason."""
     hidden = {}
-    policies = run_policies.of(agent)
     for name, tool in agent.tools.items():
-        why = why_hidden(tool, meta, policies)
-        if not why and isinstance(tool, HostedTool):
-            try:
-                if (await run_policies.judge(agent, tool, {}, None)).approvals:
-                    why = f"{name} needs approval, and its provider would not wait for that."
-            except NotAllowed as error:
-                why = redacted(error)
-        if why:
+        if why := await policies.why_not_offered(agent, tool, isinstance(tool, HostedTool)):
             hidden[name] = why
     return hidden
 

@@ -76,9 +76,7 @@ class WorkflowContext:
         return keyed
 
     def _key(self, kind: str, name: str, arguments: Any = None) -> str:
-        """The key of a new effect. Equal calls are told apart by their count, so unequal ones may be
-        reordered.
-        """
+        """The key of a new effect. Only equal calls are counted, so unequal ones may be reordered."""
         self._replay.check_inside()
         if self._step is not None:
             name = f"step:{self._step}"

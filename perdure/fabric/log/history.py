@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from perdure.agents.content import input_parts, result_parts
 from perdure.fabric.log import events
 from perdure.fabric.log.branches import ReplacedRuns
+from perdure.fabric.log.events import CALL_ENDINGS
 from perdure.fabric.log.unconfirmed import UnconfirmedCall, UnconfirmedCalls
 from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.storage.subjects import REWOUND
@@ -28,7 +29,6 @@ from perdure.kernel.storage.codec import Codec
 PAGE = 100
 """The events of one read. Reading often stops early, at a summary or a limit, so a page is small."""
 
-_RESULTS = (Kind.TOOL_COMPLETED, Kind.TOOL_FAILED, Kind.CHILD_COMPLETED, Kind.CHILD_FAILED)
 _ALWAYS_SPOKEN = frozenset(
     {Kind.RUN_STARTED, Kind.RUN_STEERED, Kind.MODEL_COMPLETED, Kind.OUTPUT_REJECTED, Kind.BUDGET_WARNED}
 )
@@ -51,7 +51,7 @@ def is_spoken(kind: str, data: Data) -> bool:
     """Whether the event is part of the thread's history."""
     if kind in _ALWAYS_SPOKEN:
         return True
-    if kind in _RESULTS:
+    if kind in CALL_ENDINGS:
         return "call_id" in data
     if kind == Kind.MODEL_INTERRUPTED:
         return bool(data["text"])
@@ -121,7 +121,7 @@ async def backwards(
                 continue
             data = await store.data(thread.tenant, item.run_id, item.entry)
             if item.turn >= replaced.from_turn and await replaced.hides(item):
-                if whole and item.entry.kind in _RESULTS:
+                if whole and item.entry.kind in CALL_ENDINGS:
                     yield HistoryItem(_NO_MESSAGE, REPLACED, data)
                 continue
             if "replaces" in data and item.entry.kind == Kind.RUN_STARTED:
@@ -199,7 +199,7 @@ async def earlier(
             if found.summary and each.id == found.summary["through"]:
                 break
             found.left_out += data.get("left_out", ())
-            if kind in _RESULTS and not found.summary:
+            if kind in CALL_ENDINGS and not found.summary:
                 results.append(data)
             if kind == Kind.MODEL_COMPLETED and not found.summary and "thread" in data.get("sent", ()):
                 found.sent.append(data["sent"])

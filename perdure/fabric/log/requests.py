@@ -73,6 +73,11 @@ def _open(log: RunLog, request: RequestOpened) -> None:
     logger.warning("Run %s needs a person: %s", log.run.id, reason(log, request))
 
 
+def next_id(log: RunLog, effect: EffectProgress) -> str:
+    """The id of the effect's next approval or question."""
+    return log.derive_id("req_", effect.key, log.seq, effect.requests)
+
+
 def outcome_subject(log: RunLog, attempt: AttemptId) -> str:
     """Where the outcome of an attempt is sent from outside the log. This is also the id of its doubt."""
     return log.derive_id("req_", *attempt)

@@ -149,9 +149,8 @@ def for_parent(log: RunLog, status: Status) -> OnceCalls:
     if status is not Status.COMPLETED:
         calls = [*_completed_calls(log), *calls][-CARRIED:]
     elif len(log.run.lineage) > 2 and progress.completed_once:
-        report["completed"] = list(
-            _completed_calls(log)
-        )  # its parent may yet fail, and must account for them
+        # Its parent may yet fail, and must account for them.
+        report["completed"] = list(_completed_calls(log))
     if calls:
         report["unconfirmed"] = calls
     handed = [each["id"] for each in progress.start.get("unconfirmed", ())]

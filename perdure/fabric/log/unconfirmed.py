@@ -211,9 +211,7 @@ class UnconfirmedCalls:
         return [self._handed_down(each) for each in found if each.call.get("stopped_child")]
 
     def _any_call_repeats(self, noted: _Noted) -> bool:
-        """Whether any call of the tool counts as a retry: a model that has seen a failure rewords its next
-        try.
-        """
+        """Whether any call of the tool counts as a retry, as a model rewords its try after a failure."""
         if noted.call.get("correction"):
             return False
         if noted.call.get("done"):

@@ -17,6 +17,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage.hints import WakeFlag
 from perdure.fabric.storage.store import logger
 from perdure.fabric.telemetry.counting import UNDELIVERED
+from perdure.fabric.workers.periodic import logging_errors
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.runtime.outbox import Notice, Outbox
 
@@ -77,12 +78,8 @@ class Courier:
 
     async def every(self, seconds: float) -> None:
         while True:
-            try:
+            with logging_errors(self._services, "Notices cannot be read"):
                 await self.begin_due()
-            except Unavailable:
-                pass  # the worker's claims report that
-            except Exception as error:
-                logger.error("Notices cannot be read: %s", self._services.error_text(error))
             await self._wake.wait(seconds if self._listeners else EXPIRE_EVERY)
 
     async def begin_due(self) -> bool:

@@ -3,9 +3,8 @@
 import asyncio
 
 from perdure.fabric.services import Services
-from perdure.fabric.storage.store import logger
 from perdure.fabric.telemetry import levels
-from perdure.kernel.core.errors import Unavailable
+from perdure.fabric.workers.periodic import logging_errors
 from perdure.kernel.runtime.telemetry import Measure
 
 EVERY = 15
@@ -19,7 +18,7 @@ async def keep_reporting(services: Services) -> None:
         return
     values: dict[tuple[Measure, tuple[tuple[str, str], ...]], float] = {}
     while True:
-        try:
+        with logging_errors(services, "The gauges cannot be read"):
             found = await levels.read(store, services.agents)
             values = {series: 0 for series, value in values.items() if value}  # what has gone falls to 0
             for measure, readings in found.items():
@@ -27,8 +26,4 @@ async def keep_reporting(services: Services) -> None:
             for (measure, pairs), value in values.items():
                 named = {"gen_ai.agent.name" if name == "agent" else name: text for name, text in pairs}
                 telemetry.gauge(measure, value, named)
-        except Unavailable:
-            pass  # the worker's claims report that
-        except Exception as error:
-            logger.error("The gauges cannot be read: %s", services.error_text(error))
         await asyncio.sleep(EVERY)

@@ -9,6 +9,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage import pauses
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import logger
+from perdure.fabric.workers.periodic import logging_errors
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.runtime.register import Slip, Timekeeping
 
@@ -33,14 +34,10 @@ class Maintenance:
 
     async def every(self, seconds: float) -> None:
         while True:
-            try:
+            with logging_errors(self._services, "Schedules and topics cannot be read"):
                 while await self.do_due() == PAGE:
                     pass
                 await self._review_next_page()
-            except Unavailable:
-                pass  # the worker's claims report that
-            except Exception as error:
-                logger.error("Schedules and topics cannot be read: %s", self._services.error_text(error))
             await asyncio.sleep(seconds)
 
     async def do_due(self) -> int:

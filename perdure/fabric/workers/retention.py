@@ -6,7 +6,7 @@ from perdure.fabric.commands import erasing
 from perdure.fabric.services import Services
 from perdure.fabric.storage.register import EVERY_TENANT, RecordSet
 from perdure.fabric.storage.store import logger
-from perdure.kernel.core.errors import Unavailable
+from perdure.fabric.workers.periodic import logging_errors
 
 PASSES = 10
 LONGEST_PAUSE = 3600
@@ -18,9 +18,7 @@ _LAST_PASS = "last pass"
 
 
 class Retention:
-    """Prunes old threads. One record holds the time of the last pass, and whoever replaces it makes the
-    next.
-    """
+    """One record holds the time of the last pass, and whoever replaces it makes the next."""
 
     def __init__(self, services: Services, seconds: float) -> None:
         self._services = services
@@ -34,12 +32,8 @@ class Retention:
 
     async def every(self, seconds: float) -> None:
         while True:
-            try:
+            with logging_errors(self._services, "Old threads cannot be pruned"):
                 await self.prune_if_due()
-            except Unavailable:
-                pass  # the worker's claims report that
-            except Exception as error:
-                logger.error("Old threads cannot be pruned: %s", self._services.error_text(error))
             await asyncio.sleep(seconds)
 
     async def prune_if_due(self) -> None:
@@ -51,7 +45,7 @@ class Retention:
     async def _claim_pass(self, now: float) -> bool:
         """Returns whether this worker is the one to make a pass now."""
         slip = await self._records.get(_LAST_PASS)
-        # A time that a worker with a wrong clock has left must not put the passes off.
+        # A time that a wrong clock has left must not put the passes off.
         if slip and abs(now - (last := self._store.codec.decode(slip.data)["at"])) < self._pause:
             self._next_pass = last + self._pause
             return False

@@ -179,7 +179,7 @@ class Call(BaseEffect, Generic[G]):
         requests.open_request(
             self.log,
             self.key,
-            self.log.derive_id("req_", self.key, self.log.seq, self.progress.requests),
+            requests.next_id(self.log, self.progress),
             RequestKind.APPROVAL,
             prompt=f"{self._problem} {approval.prompt}".strip(),
             tool=self.name,

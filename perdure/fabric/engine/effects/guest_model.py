@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from perdure.agents.gate import why_hidden
 from perdure.agents.guest import Guest, ModelFailed, Screen
 from perdure.agents.recorded_work import recorded_work
 from perdure.agents.router import Model
@@ -23,7 +22,7 @@ from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.log.live import Answer
 from perdure.fabric.storage.store import Data, rebuilt
 from perdure.kernel.core.content import ContentBlock, Origin, ToolUse
-from perdure.kernel.core.errors import ModelError, NotAllowed
+from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
 from perdure.kernel.tools.tool import ToolSpec
@@ -71,16 +70,8 @@ class GuestModelCall(ModelCall):
         return replace(request, messages=list(request.messages), tools=tools)
 
     async def _why_hidden(self, spec: ToolSpec) -> str | None:
-        policies = self.scope.policies
         tool = self._guest.tool_rules.tool(spec)
-        why = why_hidden(tool, self.scope.meta, policies.of(self._guest))
-        if why or not spec.hosted:
-            return why
-        try:
-            ruling = await policies.judge(self._guest, tool, {}, None)
-        except NotAllowed as error:
-            return self.scope.services.error_text(error)
-        return f"{spec.name} needs approval, and its provider would not wait." if ruling.approvals else None
+        return await self.scope.policies.why_not_offered(self._guest, tool, bool(spec.hosted))
 
     async def _generate(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> LLMResponse:
         response = await super()._generate(metered, model, request)

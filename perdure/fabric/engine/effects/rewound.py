@@ -178,7 +178,7 @@ async def take_decision(call: BaseEffect) -> Data:
 
 async def ask(call: BaseEffect, name: str, arguments: Data, prompt: str) -> None:
     log = call.log
-    id = log.derive_id("req_", call.key, log.seq, call.progress.requests)
+    id = requests.next_id(log, call.progress)
     requests.open_request(
         log, call.key, id, RequestKind.APPROVAL, prompt=prompt, tool=name, arguments=arguments
     )

@@ -105,7 +105,7 @@ class Rounds:
         log = self._log
         call = self._call
         caller = call.scope.meta.caller
-        id = log.derive_id("req_", call.key, log.seq, call.progress.requests)
+        id = requests.next_id(log, call.progress)
         requests.open_request(
             log,
             call.key,

@@ -3,8 +3,8 @@
 A call has attempts. Each is prepared here, and taken through the gate by `BaseEffect._act`:
 
 1. `prepare` validates the arguments, asks the policies, and waits for approvals. A `once` call also waits
-   until any unconfirmed call that it would repeat is settled. Last, it waits for a thread or a connection if
-   it needs one. No intent is logged yet, so a cancel ends that wait, and a crash leaves no doubt.
+   until any unconfirmed call that it would repeat is settled (`repeats.py`). Last, it waits for a thread or
+   a connection, if it needs one. No intent is logged yet, so a cancel ends that, and a crash leaves no doubt.
 2. `_record_intent` logs `tool.started`. Unless the tool only reads, the gate then commits that.
 3. `_invoke` runs the tool's code.
 4. `_conclude` turns the outcome into the call's last event, or logs that there will be another attempt.
@@ -20,7 +20,7 @@ from collections.abc import Awaitable
 from functools import cached_property, partial
 from typing import Any, cast
 
-from perdure.agents.bindings import Binding, binding_of
+from perdure.agents.bindings import binding_of
 from perdure.agents.delegation import Handoff
 from perdure.agents.middleware import through_tool
 from perdure.agents.searches import SEARCHES, Search
@@ -28,15 +28,13 @@ from perdure.agents.slots import Slot
 from perdure.agents.threads import ONCE_THREADS, THREAD_SLOT
 from perdure.agents.tool import FunctionTool
 from perdure.agents.values import unvalidated
-from perdure.fabric.engine.effects import recorded, rewound
+from perdure.fabric.engine.effects import recorded, repeats, rewound
 from perdure.fabric.engine.effects.attempt import Attempt, Token
 from perdure.fabric.engine.effects.base import Abandoned, Action, Next
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.doubt import DoubtRules, OwnAttempt, wait_for_person
-from perdure.fabric.engine.effects.earlier_attempt import EarlierAttempt
 from perdure.fabric.engine.effects.live_progress import LiveProgress
 from perdure.fabric.engine.effects.rounds import Rounds
-from perdure.fabric.engine.effects.stopped_child import child_being_given_up, read_stopped_children
 from perdure.fabric.engine.effects.transaction import delivered_outcome, no_connection, transact
 from perdure.fabric.engine.in_flight import GIVEN_UP, OVER
 from perdure.fabric.engine.scope import RunScope
@@ -49,7 +47,7 @@ from perdure.fabric.log.made_calls import MadeCall
 from perdure.fabric.log.outcomes import Done, Failed, Outcome, TryAgain, Unknown, not_executed
 from perdure.fabric.log.pipeline import LeaseLost
 from perdure.fabric.log.results import idempotency_key, result_event
-from perdure.fabric.log.unconfirmed import UnconfirmedCall, refusal_mark
+from perdure.fabric.log.unconfirmed import UnconfirmedCall
 from perdure.fabric.log.wording import moment
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data, logger
@@ -94,11 +92,11 @@ class ToolCall(Call[Tool]):
         self._last_report: events.Report | None = None
         self._notes_read = 0
         """How many notes of stopped children there were when `prepare` read them."""
-        self._binding: Binding | None = None
+        binding = None
         if not call_id and isinstance(tool, FunctionTool) and tool.rules.effect is ONCE:
-            self._binding = binding_of(tool.fn)
-        if self._binding:
-            self.log.progress.unconfirmed.bindings[key] = self._binding
+            binding = binding_of(tool.fn)
+        if binding:
+            self.log.progress.unconfirmed.bindings[key] = binding
 
     @cached_property
     def _rounds(self) -> Rounds:
@@ -141,11 +139,11 @@ class ToolCall(Call[Tool]):
         attempt = await self._attempt(tool, self._arguments, key, progress.attempt + 1, resumed)
         effect = tool.rules.effect
         if effect is ONCE:
-            await self._load_unconfirmed()
-            if ahead := self._call_in_the_way():
+            self._notes_read = await repeats.load_unconfirmed(self, bool(self._call_id))
+            if ahead := repeats.call_in_the_way(self):
                 await self.wait_for(ahead, f"an earlier call, which {self.name} might repeat")
                 return None
-            if earlier := self._repeated():
+            if earlier := repeats.repeated(self):
                 return await self._settle_earlier(earlier)
         slot = None
         if tool.rules.blocking:
@@ -218,7 +216,7 @@ class ToolCall(Call[Tool]):
         if tool.rules.effect is ONCE:
             # The gate may have waited, and a call that this one would repeat may have failed meanwhile.
             has_new_notes = log.progress.unconfirmed.notes_added != self._notes_read
-            if has_new_notes or self._call_in_the_way() or self._repeated():
+            if has_new_notes or repeats.call_in_the_way(self) or repeats.repeated(self):
                 return False
             intent["worker"] = log.run.worker if self.scope.services.shows_presence else None
         if len(intent["arguments"]) > len(self._asked) and not self.progress.edited:
@@ -405,8 +403,8 @@ class ToolCall(Call[Tool]):
             raise ToolFailed(self.name, failed["type"], failed["message"])
         completed = cast(events.ToolCompleted, event.data)
         unconfirmed = self.log.progress.unconfirmed
-        if self._binding and "unconfirmed" not in completed:
-            del unconfirmed.bindings[self.key]
+        if unconfirmed.bindings and "unconfirmed" not in completed:
+            unconfirmed.bindings.pop(self.key, None)
         for call in completed.get("unconfirmed", ()):
             if call.get("done") and call["key"] == self.key:  # the body gave it up, and was resumed since
                 unconfirmed.settle(call["id"])
@@ -438,7 +436,7 @@ class ToolCall(Call[Tool]):
             self.log.record(events.TOOL_STARTED(intent))
         return self._conclude(await recorded.tool_outcome(self, answers))
 
-    # An attempt in doubt.
+    # An attempt in doubt: its own, or that of an earlier call which it would repeat.
 
     @property
     def needs_recovery(self) -> bool:
@@ -464,6 +462,10 @@ class ToolCall(Call[Tool]):
                 restore_hold.release(self.log, doubt["id"])
             return outcome
         return await OwnAttempt(self, self._doubt_rules(), self._unknown).outcome()
+
+    async def _settle_earlier(self, earlier: UnconfirmedCall) -> PendingEvent | None:
+        outcome = await repeats.settle(self, self._doubt_rules(), earlier)
+        return self._conclude(outcome) if outcome else None
 
     def _doubt_rules(self) -> DoubtRules:
         returns = self._returns if self.log.values.fixes else Any  # runs of format 1 take any result
@@ -521,59 +523,3 @@ class ToolCall(Call[Tool]):
         why = not_executed(f"It goes on with the call that run {made.run.id} did not finish.")
         same: events.SameAsBefore = {"idempotency_key": made.idempotency_key, "arguments": arguments}
         return self._conclude(TryAgain(why, same_as_before=same))
-
-    # Earlier calls that a `once` call would repeat.
-
-    async def _load_unconfirmed(self) -> None:
-        unconfirmed = self.log.progress.unconfirmed
-        if self._call_id:
-            await self.scope.prompt.earlier()  # the thread's earlier runs may have left calls
-        self._notes_read = unconfirmed.notes_added
-        if unconfirmed.unread_notes:
-            await read_stopped_children(self, self.fingerprints())
-
-    def _call_in_the_way(self) -> str | None:
-        """The key of a call that the body has stopped waiting for, and whose outcome may hold this one up."""
-        given_up = self.scope.in_flight.in_phase[GIVEN_UP]
-        if not given_up:
-            return None
-        for other in given_up.values():
-            if (
-                not isinstance(other, ToolCall)
-                or other.name != self.name
-                or self._is_bound_otherwise(other.key)
-            ):
-                continue
-            if not set(self.fingerprints()).isdisjoint(other.fingerprints()):
-                return other.key
-        return child_being_given_up(self.scope)
-
-    def _repeated(self) -> UnconfirmedCall | None:
-        unconfirmed = self.log.progress.unconfirmed
-        if not unconfirmed:
-            return None
-
-        def is_other(earlier: UnconfirmedCall) -> bool:
-            return earlier["run"] == self.log.run.id and self._is_bound_otherwise(earlier["key"])
-
-        mark = refusal_mark(self.log.run.id, self.key)
-        return unconfirmed.repeated_by(self.name, [*self.fingerprints(), mark], is_other)
-
-    def _is_bound_otherwise(self, key: str) -> bool:
-        """Whether this run's call with that key went to another object, such as another account's client."""
-        theirs = self.log.progress.unconfirmed.bindings.get(key)
-        return bool(self._binding and theirs and self._binding.differs(theirs))
-
-    async def _settle_earlier(self, earlier: UnconfirmedCall) -> PendingEvent | None:
-        askers = self.log.progress.unconfirmed.askers
-        asker = askers.get(earlier["id"], self.key)
-        if asker != self.key and asker in self.scope.in_flight.effects:  # one question for a person is enough
-            await self.wait_for(asker, f"an earlier call of {self.name} to be settled")
-            return None
-        askers[earlier["id"]] = self.key
-        equal = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints())
-        if refusal_mark(self.log.run.id, self.key) in earlier["fingerprints"]:
-            # It may be the same in other words. So the earlier result will do only if a person says so.
-            equal = True
-            earlier = {**earlier, "superseded": True}
-        return self._conclude(await EarlierAttempt(self, self._doubt_rules(), earlier, equal).outcome())

@@ -108,7 +108,7 @@ class Question(WaitForValue):
         requests.open_request(
             self.log,
             self.key,
-            self.log.derive_id("req_", self.key, self.log.seq, self.progress.requests),
+            requests.next_id(self.log, self.progress),
             RequestKind.QUESTION,
             prompt=f"{problem} {self._question}".strip(),
             to=self._to,
