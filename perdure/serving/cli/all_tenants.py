@@ -1,7 +1,6 @@
 """The option `--all-tenants`."""
 
 import functools
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
+from perdure.serving.cli.option_groups import add_option
 from perdure.serving.cli.terminal import err, out, styled
 
 AllTenants = Annotated[bool, typer.Option("--all-tenants", help="Every tenant that has a run.")]
@@ -50,9 +50,5 @@ def for_each_tenant(command: Command) -> Command:
             err.say("No tenant has a run.")
         return worst
 
-    signature = inspect.signature(command)
-    flag = inspect.Parameter(
-        "all_tenants", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=AllTenants
-    )
-    invoke.__dict__["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), flag])
+    add_option(invoke, "all_tenants", AllTenants, False)
     return invoke

@@ -35,6 +35,7 @@ from perdure.serving.cli.commands.token import issue, listed, revoke
 from perdure.serving.cli.commands.upkeep import forget, migrate, prune, restored
 from perdure.serving.cli.commands.verify import verify
 from perdure.serving.cli.commands.worker import worker
+from perdure.serving.cli.option_groups import add_option
 from perdure.serving.cli.options import Profile
 
 COMMANDS: list[Callable[..., Any]] = [
@@ -92,9 +93,7 @@ def _with_exit_code(command: Callable[..., Any]) -> Callable[..., None]:
         if code:  # a group's own function must return, or its subcommand would not run
             raise typer.Exit(int(code))
 
-    signature = inspect.signature(command)
-    profile = inspect.Parameter("profile", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Profile)
-    invoke.__dict__["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), profile])
+    add_option(invoke, "profile", Profile, None)
     return invoke
 
 

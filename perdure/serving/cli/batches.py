@@ -11,6 +11,9 @@ from perdure.kernel.core.commands import option
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import Database
+from perdure.serving.cli.filters import typed_filters
+from perdure.serving.cli.option_groups import option_group
+from perdure.serving.cli.options import After
 from perdure.serving.cli.terminal import err, out
 
 OneRun = Annotated[
@@ -24,14 +27,16 @@ Rate = Annotated[
 Most = Annotated[int | None, typer.Option("--limit", metavar="N", help="With --all: only the newest N.")]
 
 
+@option_group("filters", typed_filters)
 def chosen(
-    run_id: str | None,
-    every: bool,
+    *,
+    run_id: OneRun = None,
+    every: Every = False,
     filters: RunFilters,
-    dry_run: bool,
-    rate: float | None,
-    limit: int | None,
-    after: str | None,
+    dry_run: DryRun = False,
+    rate: Rate = None,
+    limit: Most = None,
+    after: After = None,
 ) -> str | BatchOptions:
     """The one run's id, or else the options of the batch."""
     if every == (run_id is not None):

@@ -37,16 +37,16 @@ Roots = Annotated[bool, typer.Option("--roots", help="Leave children out.")]
 
 
 def typed_filters(
-    status: Status | None,
-    agent: str | None,
-    thread: str | None,
-    metadata: list[str] | None,
-    caller: str | None,
-    code: str | None,
-    since: str | None,
-    until: str | None,
-    parent: str | None,
-    roots: bool,
+    status: OfStatus = None,
+    agent: OfAgent = None,
+    thread: OfThread = None,
+    metadata: WithMetadata = None,
+    caller: OfCaller = None,
+    code: WithCode = None,
+    since: Since = None,
+    until: Until = None,
+    parent: OfParent = None,
+    roots: Roots = False,
 ) -> RunFilters:
     return RunFilters(
         status=status,

@@ -11,6 +11,7 @@ from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.core.identity import ROLE, Caller
 from perdure.kernel.core.options import typed_seconds
 from perdure.kernel.storage.codec import Form, StoredObject, visible
+from perdure.serving.cli.importing import FORMS
 
 Url = Annotated[
     str | None,
@@ -58,6 +59,9 @@ OfRun = Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only th
 Concurrency = Annotated[
     int | None, typer.Option("--concurrency", metavar="N", help="The runs to execute at once.")
 ]
+AgentNames = Annotated[
+    list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
+]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="An id from `perdure runs`.")]
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST", help="An id from `perdure requests`.")]
 
@@ -69,15 +73,15 @@ def age(typed: str, option: str) -> float:
     return seconds
 
 
-def caller(name: str | None, owner: bool, roles: list[str] | None = None) -> Caller | None:
+def caller(by: By = None, roles: Roles = None, owner: AsOwner = False) -> Caller | None:
     """The `Caller` that `--by`, `--owner` and `--role` describe. None stands for the owner."""
-    if name is None:
+    if by is None:
         if roles:
             raise InvalidInput("--role needs --by NAME, the person who has that role.")
         return None
-    if name.startswith(ROLE):
+    if by.startswith(ROLE):
         raise InvalidInput("--by takes a person, and no role. Give both: --by bob --role manager.")
-    return Caller(name, "owner" if owner else "user", [each.removeprefix(ROLE) for each in roles or ()])
+    return Caller(by, "owner" if owner else "user", [each.removeprefix(ROLE) for each in roles or ()])
 
 
 def edits(typed: str) -> dict[str, Any]:

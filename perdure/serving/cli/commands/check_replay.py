@@ -14,16 +14,13 @@ from perdure.kernel.core.options import checked_name
 from perdure.serving.cli import wording
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import load_all
-from perdure.serving.cli.options import Json, Url
+from perdure.serving.cli.options import AgentNames, Json, Url
 from perdure.serving.cli.terminal import err, out
 
 
 def check_replay(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
-    ] = None,
+    names: AgentNames = None,
     url: Url = None,
     tenant: Annotated[
         str | None, typer.Option("--tenant", metavar="NAME", help="Only this one's runs. By default all.")

@@ -6,27 +6,15 @@ from typing import Annotated
 import typer
 
 from perdure.agents.arriving import from_keyboard
+from perdure.fabric.internals import BatchOptions
 from perdure.fabric.run import RunState
 from perdure.kernel.core.errors import RunEnded
 from perdure.kernel.core.identity import DEFAULT_TENANT
 from perdure.kernel.runtime.records import Status
 from perdure.serving.cli import batches, views
-from perdure.serving.cli.batches import DryRun, Every, Most, OneRun, Rate
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.filters import (
-    OfAgent,
-    OfCaller,
-    OfParent,
-    OfStatus,
-    OfThread,
-    Roots,
-    Since,
-    Until,
-    WithCode,
-    WithMetadata,
-    typed_filters,
-)
-from perdure.serving.cli.options import After, Json, RunId, Tenant, Url
+from perdure.serving.cli.option_groups import option_group
+from perdure.serving.cli.options import Json, RunId, Tenant, Url
 from perdure.serving.cli.terminal import out
 
 
@@ -58,23 +46,9 @@ async def signal(
             out.say(f"It was waiting for {before.reason}")
 
 
+@option_group("target", batches.chosen)
 async def resume(
-    run_id: OneRun = None,
-    every: Every = False,
-    status: OfStatus = None,
-    agent: OfAgent = None,
-    thread: OfThread = None,
-    metadata: WithMetadata = None,
-    caller: OfCaller = None,
-    code: WithCode = None,
-    since: Since = None,
-    until: Until = None,
-    parent: OfParent = None,
-    roots: Roots = False,
-    dry_run: DryRun = False,
-    rate: Rate = None,
-    limit: Most = None,
-    after: After = None,
+    target: str | BatchOptions,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
@@ -83,8 +57,6 @@ async def resume(
 
     Every finished effect is kept. A doubt is not settled by this: see `perdure resolve`.
     """
-    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
-    target = batches.chosen(run_id, every, filters, dry_run, rate, limit, after)
     database = Database(url, tenant)
     if not isinstance(target, str):
         await batches.apply(
@@ -98,43 +70,27 @@ async def resume(
         state = await run.state()
         is_held = any(pause.agent in (None, state.agent) for pause in await rt.pauses())
     if before.status in (Status.BLOCKED, Status.FAILED):
-        news = f"Run {run_id} is resumed. A worker that has the agent {state.agent} will continue it."
+        news = f"Run {target} is resumed. A worker that has the agent {state.agent} will continue it."
         if is_held:
             news += f" A pause holds it for now: {database.command('pauses')}"
     else:
-        news = f"Run {run_id} is {state.status}, so it needs no resuming."
+        news = f"Run {target} is {state.status}, so it needs no resuming."
     _tell(news, state, database, as_json)
 
 
+@option_group("target", batches.chosen)
 async def cancel(
-    run_id: OneRun = None,
+    target: str | BatchOptions,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Kept in the run's log.")] = "",
     force: Annotated[
         bool,
         typer.Option("--force", help="End it now, with no worker. A `once` tool in flight is left in doubt."),
     ] = False,
-    every: Every = False,
-    status: OfStatus = None,
-    agent: OfAgent = None,
-    thread: OfThread = None,
-    metadata: WithMetadata = None,
-    caller: OfCaller = None,
-    code: WithCode = None,
-    since: Since = None,
-    until: Until = None,
-    parent: OfParent = None,
-    roots: Roots = False,
-    dry_run: DryRun = False,
-    rate: Rate = None,
-    limit: Most = None,
-    after: After = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Stop a run, or all that pass some filters."""
-    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
-    target = batches.chosen(run_id, every, filters, dry_run, rate, limit, after)
     database = Database(url, tenant)
     if not isinstance(target, str):
         wordings = "cancel", "Cancelled" if force else "Sent a cancel to"
@@ -147,12 +103,12 @@ async def cancel(
         await run.cancel(reason, force=force)
         state = await run.state()
     if state.status is Status.CANCELLED:
-        news = f"Run {run_id} is cancelled."
+        news = f"Run {target} is cancelled."
     elif state.status.ended:
-        raise RunEnded(f"Run {run_id} has already {state.status}, so there is nothing to cancel.")
+        raise RunEnded(f"Run {target} has already {state.status}, so there is nothing to cancel.")
     else:
-        now = database.command("cancel", run_id, force=True)
-        news = f"Run {run_id} is told to stop, and ends once a worker has seen that. To end it now: {now}"
+        now = database.command("cancel", target, force=True)
+        news = f"Run {target} is told to stop, and ends once a worker has seen that. To end it now: {now}"
     _tell(news, state, database, as_json)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.fabric.internals import Request
+from perdure.fabric.internals import Request, RunFilters
 from perdure.fabric.run import RunState
 from perdure.kernel.core.commands import option
 from perdure.kernel.core.identity import DEFAULT_TENANT
@@ -13,34 +13,15 @@ from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import views, wording
 from perdure.serving.cli.all_tenants import AllTenants, check_alone
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.filters import (
-    OfAgent,
-    OfCaller,
-    OfParent,
-    OfStatus,
-    OfThread,
-    Roots,
-    Since,
-    Until,
-    WithCode,
-    WithMetadata,
-    typed_filters,
-)
+from perdure.serving.cli.filters import typed_filters
+from perdure.serving.cli.option_groups import option_group
 from perdure.serving.cli.options import After, Json, Limit, OfRun, Tenant, Url
 from perdure.serving.cli.terminal import Part, err, out
 
 
+@option_group("filters", typed_filters)
 async def runs(
-    status: OfStatus = None,
-    agent: OfAgent = None,
-    thread: OfThread = None,
-    metadata: WithMetadata = None,
-    caller: OfCaller = None,
-    code: WithCode = None,
-    since: Since = None,
-    until: Until = None,
-    parent: OfParent = None,
-    roots: Roots = False,
+    filters: RunFilters,
     limit: Limit = 50,
     after: After = None,
     url: Url = None,
@@ -49,9 +30,8 @@ async def runs(
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    filters = typed_filters(status, agent, thread, metadata, caller, code, since, until, parent, roots)
     if all_tenants:
-        check_alone(tenant, parent, after)
+        check_alone(tenant, filters["parent"], after)
     found: list[tuple[str, RunState]] = []
     async with Database(url).client_of_all_tenants() as rt:
         for name in await rt.tenants() if all_tenants else [tenant]:

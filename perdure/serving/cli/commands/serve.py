@@ -18,9 +18,8 @@ from perdure.infrastructure.serving_factory import App
 from perdure.kernel.core.errors import ConfigError
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import load_all, offered_names
-from perdure.serving.cli.options import Concurrency, Url
+from perdure.serving.cli.options import AgentNames, Concurrency, Url
 from perdure.serving.cli.terminal import err
 
 SHORTEST_TOKEN = 16
@@ -28,9 +27,7 @@ SHORTEST_TOKEN = 16
 
 
 def serve(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
-    ] = None,
+    names: AgentNames = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="With 0, any that is free.")

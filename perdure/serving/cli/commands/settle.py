@@ -11,12 +11,13 @@ from perdure.fabric.internals import Request
 from perdure.fabric.run import MAX_LISTED
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.errors import InvalidInput
-from perdure.kernel.core.identity import DEFAULT_TENANT
+from perdure.kernel.core.identity import DEFAULT_TENANT, Caller
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.cli import answers, exits, options
 from perdure.serving.cli.database import Database
 from perdure.serving.cli.exits import Exit
-from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Roles, Tenant, Url
+from perdure.serving.cli.option_groups import option_group
+from perdure.serving.cli.options import AsOwner, By, Json, OfRun, RequestId, Tenant, Url
 from perdure.serving.cli.terminal import err, out
 
 Outcome = Literal["done", "retry", "failed"]
@@ -24,15 +25,14 @@ _OUTCOMES: dict[str, Outcome] = {"done": "done", "retry": "retry", "failed": "fa
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Recorded for people. The model is not told it.")]
 
 
+@option_group("decider", options.caller)
 async def approve(
     request_id: RequestId,
     arguments: Annotated[
         str | None, typer.Option(metavar="JSON", help="""Arguments to change, such as '{"cents": 500}'.""")
     ] = None,
     reason: Reason = "",
-    by: By = None,
-    roles: Roles = None,
-    owner: AsOwner = False,
+    decider: Caller | None = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
@@ -40,25 +40,24 @@ async def approve(
     """Let a call run."""
     edits = None if arguments is None else options.edits(arguments)
     async with Database(url, tenant).client() as rt:
-        await rt.approve(request_id, arguments=edits, reason=reason, by=options.caller(by, owner, roles))
+        await rt.approve(request_id, arguments=edits, reason=reason, by=decider)
     _confirm([request_id], "approved", as_json)
     if edits and not as_json:
         err.say("The worker checks the edit. If it does not fit the tool, a new request says why.")
 
 
+@option_group("decider", options.caller)
 async def deny(
     request_id: RequestId,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the model is told.")] = "",
-    by: By = None,
-    roles: Roles = None,
-    owner: AsOwner = False,
+    decider: Caller | None = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Refuse a call."""
     async with Database(url, tenant).client() as rt:
-        await rt.deny(request_id, reason, by=options.caller(by, owner, roles))
+        await rt.deny(request_id, reason, by=decider)
     _confirm([request_id], "denied", as_json)
 
 
@@ -96,12 +95,12 @@ async def resolve(
     if outcome == "retry" and result is not None:
         raise InvalidInput("A call that is to run again has no result yet. Leave --result out.")
     value = from_keyboard(result) if result is not None and outcome == "done" else result
-    caller = options.caller(by, owner)
+    decider = options.caller(by, owner=owner)
     async with Database(url, tenant).client() as rt:
         if every:
             ids = [each.id for each in await _open(rt, RequestKind.DOUBT, run) if tool in (None, each.tool)]
         ids = list(dict.fromkeys(ids))
-        settling = [rt.resolve(id, outcome, result=value, reason=reason, by=caller) for id in ids]
+        settling = [rt.resolve(id, outcome, result=value, reason=reason, by=decider) for id in ids]
         errors = await asyncio.gather(*settling, return_exceptions=True)
     if not ids:
         err.say("No open doubts.")
@@ -112,31 +111,29 @@ async def resolve(
     return codes[0] if codes else Exit.OK
 
 
+@option_group("decider", options.caller)
 async def answer(
     request_id: RequestId,
     value: Annotated[
         str, typer.Argument(metavar="VALUE", help="As typed if text is expected. Otherwise JSON, or text.")
     ],
-    by: By = None,
-    roles: Roles = None,
-    owner: AsOwner = False,
+    decider: Caller | None = None,
     url: Url = None,
     tenant: Tenant = DEFAULT_TENANT,
     as_json: Json = False,
 ) -> None:
     """Answer a workflow's question."""
-    caller = options.caller(by, owner, roles)
     async with Database(url, tenant).client() as rt:
         question = next(
             (each for each in await _open(rt, RequestKind.QUESTION) if each.id == request_id), None
         )
         try:
-            await rt.answer(request_id, answers.read(value, question.schema if question else None), by=caller)
+            await rt.answer(request_id, answers.read(value, question.schema if question else None), by=decider)
         except InvalidInput:
             if question:
                 raise
             # A settled question's type is not listed, and the same answer again must stay harmless.
-            await rt.answer(request_id, value, by=caller)
+            await rt.answer(request_id, value, by=decider)
     _confirm([request_id], "answered", as_json)
 
 

@@ -10,16 +10,13 @@ from perdure.fabric.workers.shutdown import SignalReceiver
 from perdure.infrastructure.serving_factory import App
 from perdure.serving.cli import terminal
 from perdure.serving.cli.database import Database
-from perdure.serving.cli.importing import FORMS
 from perdure.serving.cli.loading import load_all
-from perdure.serving.cli.options import Concurrency, Url
+from perdure.serving.cli.options import AgentNames, Concurrency, Url
 from perdure.serving.cli.terminal import err
 
 
 def worker(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="AGENT", help=f"{FORMS}. By default all that are declared.")
-    ] = None,
+    names: AgentNames = None,
     concurrency: Concurrency = None,
     lease: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="How long it keeps its runs if it goes silent.")
