@@ -7,7 +7,7 @@ are checked against the other filters, and the next round begins there.
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
 from functools import partial
 
 from perdure.fabric.commands import attribution
@@ -16,7 +16,7 @@ from perdure.fabric.log.codes import code_of
 from perdure.fabric.storage.store import Store
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.runtime.catalog import Catalog, Facet
-from perdure.kernel.runtime.records import RunRecord
+from perdure.kernel.runtime.records import RunRecord, Status
 
 SMALLEST_PAGE = 100
 """With several indexes, so that a small limit does not mean a round trip for every few runs."""
@@ -61,6 +61,31 @@ async def find(store: Store, tenant: str, wanted: Wanted, after: str | None, lim
             break
         before = _place(page[-1])
     return found[:limit]
+
+
+async def every_run(
+    store: Store, tenant: str, page_size: int, *, statuses: Set[Status] | None = None, agent: str | None = None
+) -> AsyncIterator[RunRecord]:
+    """The tenant's runs, newest first and each once, also if some are erased meanwhile."""
+    after = None
+    last: RunRecord | None = None
+    passing_over = False
+    while True:
+        page = await store.runs.find(tenant, statuses=statuses, agent=agent, after=after, limit=page_size)
+        for run in page:
+            if passing_over and last and _place(run) >= _place(last):
+                continue
+            passing_over = False
+            last = run
+            yield run
+        if page:
+            after = page[-1].id
+        elif after and not await store.runs.get(tenant, after):
+            # Nothing is known to follow a run that has been erased, so begin again at the top.
+            after = None
+            passing_over = True
+        else:
+            return
 
 
 async def failures(store: Store, tenant: str, agent: str | None, since: float) -> dict[str, int]:

@@ -10,6 +10,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
+from perdure.fabric.commands.finding import every_run
 from perdure.fabric.services import Services
 from perdure.fabric.storage import pauses
 from perdure.fabric.storage.pauses import Entry, Record, Target
@@ -126,17 +127,8 @@ async def _tenants(store: Store, target: Target) -> AsyncIterator[str]:
 
 async def _held(store: Store, tenant: str, target: Target) -> list[tuple[float, str]]:
     """When each run began that the pause holds or may be about to, and its id, oldest first."""
-    found: set[tuple[float, str]] = set()
-    after = None
-    while True:
-        page = await store.runs.find(tenant, statuses=_MAY_BE_HELD, after=after, limit=PAGE)
-        found |= {(run.created_at, run.id) for run in page if _needs_waking(run, target)}
-        if page:
-            after = page[-1].id
-        elif after and not await store.runs.get(tenant, after):
-            after = None  # it has been erased, and nothing is known to follow it
-        else:
-            return sorted(found)
+    runs = every_run(store, tenant, PAGE, statuses=_MAY_BE_HELD)
+    return sorted([(run.created_at, run.id) async for run in runs if _needs_waking(run, target)])
 
 
 def _needs_waking(run: RunRecord, target: Target) -> bool:

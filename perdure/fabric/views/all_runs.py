@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Set
 
+from perdure.fabric.commands.finding import every_run
 from perdure.fabric.storage.store import Store
 from perdure.kernel.runtime.records import RunRecord, Status
 
@@ -12,8 +13,5 @@ PAGE = 500
 async def runs_with(store: Store, statuses: Set[Status], only: str | None = None) -> AsyncIterator[RunRecord]:
     """The runs that have one of these statuses, of the tenant `only` or else of all."""
     for tenant in [only] if only else [each async for each in store.tenants()]:
-        after = None
-        while page := await store.runs.find(tenant, statuses=statuses, after=after, limit=PAGE):
-            for run in page:
-                yield run
-            after = page[-1].id
+        async for run in every_run(store, tenant, PAGE, statuses=statuses):
+            yield run

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
+from perdure.fabric.commands.finding import every_run
 from perdure.fabric.storage.hash_chain import UNKEYED, Link, blob_reference
 from perdure.fabric.storage.store import Data, Store
 from perdure.kernel.core.errors import Conflict
@@ -57,7 +58,7 @@ async def verify(store: Store, tenant: str, run_id: str | None, allow_unkeyed: b
     """Check a run and those beneath it, or without `run_id` all the tenant's runs."""
     tree: deque[RunRecord] = deque()
     if run_id is None:
-        to_check = _every(store, tenant)
+        to_check = every_run(store, tenant, PAGE)
     else:
         tree.append(await store.run(tenant, run_id))
         to_check = _each_once(tree)
@@ -73,14 +74,6 @@ async def verify(store: Store, tenant: str, run_id: str | None, allow_unkeyed: b
             if run_id is not None:
                 tree.extend(check.children)
     return Verification(runs, events, tuple(findings))
-
-
-async def _every(store: Store, tenant: str) -> AsyncIterator[RunRecord]:
-    after = None
-    while page := await store.runs.find(tenant, after=after, limit=PAGE):
-        for run in page:
-            yield run
-        after = page[-1].id
 
 
 async def _each_once(queue: deque[RunRecord]) -> AsyncIterator[RunRecord]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from perdure.fabric.commands.finding import every_run
 from perdure.fabric.log.codes import code_of
 from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.storage.store import Store
@@ -154,16 +155,13 @@ class _Reading:
         return self._whole, self._parts[min(max(place, 0), PERIODS - 1)]
 
     async def _runs(self, agent: str | None) -> AsyncIterator[RunRecord]:
-        after = None
-        while page := await self._store.runs.find(self._tenant, agent=agent, after=after, limit=PAGE):
-            for run in page:
-                if run.created_at < self._since:
-                    return
-                if self._whole.runs >= MAX_RUNS or self._events >= MAX_EVENTS:
-                    self._truncated = True
-                    return
-                yield run
-            after = page[-1].id
+        async for run in every_run(self._store, self._tenant, PAGE, agent=agent):
+            if run.created_at < self._since:
+                return
+            if self._whole.runs >= MAX_RUNS or self._events >= MAX_EVENTS:
+                self._truncated = True
+                return
+            yield run
 
     async def _count(self, run: RunRecord) -> None:
         store = self._store
