@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
-from perdure.fabric.commands import control, starting
+from perdure.fabric.commands import control, starting, steering
 from perdure.fabric.commands.access import Access
 from perdure.fabric.commands.starting import Start, Started
 from perdure.fabric.limits.quotas import RECOUNT, Quotas
@@ -121,7 +121,7 @@ class Admission:
         if asked.busy is not Busy.STEER or asked.thread is None:
             return False
         thread = AgentId(self.tenant, asked.agent, asked.thread)
-        return bool(await store.inbox.recipient(thread, f"{STEER}/{asked.id}"))
+        return bool(await store.inbox.recipient(thread, steering.message_id(asked.id)))
 
     @asynccontextmanager
     async def _admitted(

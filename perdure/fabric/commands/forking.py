@@ -2,11 +2,11 @@
 
 from typing import cast
 
-from perdure.fabric.commands import ownership
+from perdure.fabric.commands import ownership, whole_log
 from perdure.fabric.commands.attribution import callers_in
 from perdure.fabric.commands.control import ALL
 from perdure.fabric.log import history
-from perdure.fabric.log.events import MESSAGE_COPIED, RUN_COMPLETED, RUN_STARTED, MessageCopied, RunStarted
+from perdure.fabric.log.events import MESSAGE_COPIED, RUN_COMPLETED, RUN_STARTED, DecodedEvent, MessageCopied, RunStarted
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.history import HistoryItem
 from perdure.fabric.states import Move, transition
@@ -16,7 +16,6 @@ from perdure.kernel.core.identity import OWNER, AgentId
 from perdure.kernel.runtime.commit import NewRun
 from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import Status
-from perdure.kernel.storage.history import Entry
 
 _COPIED_FIELDS = (
     *("input", "blocks", "text", "message", "speaker", "caller"),
@@ -68,20 +67,13 @@ async def _write(
     ]
     tenant = thread.tenant
     now = store.clock.now()
-    entries: list[Entry] = []
-    entry_after = store.chain.hasher(tenant, run_id).entry_after
-    for seq, (kind, data) in enumerate(events, 1):
-        inline = await store.offload_large(tenant, run_id, store.codec.encode(data))
-        before = entries[-1].link if entries else b""
-        entries.append(entry_after(before, seq, kind, now, inline, kind == MESSAGE_COPIED.kind))
+    log = [DecodedEvent(kind, now, data) for kind, data in events]
+    entries = await whole_log.chained(store, tenant, run_id, log, lambda kind, _: kind == MESSAGE_COPIED.kind)
     new = NewRun((run_id,), thread.name, thread.key, entries[0], alone=True, attribution=attribution)
     done = transition(Move.COMPLETE, Status.QUEUED)
     if (await store.send(tenant, run_id, start=(new,), events=tuple(entries[1:]), next=done)).ok:
         return True
-    # After a lost reply the stored run is this very one, and needs its blobs.
-    stored = await store.events.read(tenant, run_id, 0, len(entries))
-    for unused in {each.data for each in entries} - {each.data for each in stored}:
-        await store.discard(tenant, run_id, unused)
+    await whole_log.discard_unused(store, tenant, run_id, entries)
     return False
 
 

@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
-from perdure.fabric.commands import control, starting
+from perdure.fabric.commands import control, starting, whole_log
 from perdure.fabric.commands.admission import Admission
 from perdure.fabric.log import kept
 from perdure.fabric.log.decisions import settling_command
@@ -39,7 +39,6 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Outcome
 from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.records import RequestKind, RunRecord
-from perdure.kernel.storage.history import Entry
 
 MAX_KEPT_BYTES = 32 * 2**20
 """The most of a log that a rewind copies, as that is one commit. Large events lie apart, and do not count."""
@@ -202,14 +201,7 @@ def _as_restart(copy: DecodedEvent, own: dict[str, Any]) -> DecodedEvent:
 
 async def _write(store: Store, run: RunRecord, to: int, id: str, log: Sequence[DecodedEvent]) -> None:
     tenant = run.tenant
-    entries: list[Entry] = []
-    entry_after = store.chain.hasher(tenant, id).entry_after
-    for seq, event in enumerate(log, 1):
-        inline = await store.offload_large(tenant, id, store.codec.encode(event.data))
-        link = entries[-1].link if entries else b""
-        entries.append(
-            entry_after(link, seq, event.kind, event.at, inline, is_spoken(event.kind, event.data))
-        )
+    entries = await whole_log.chained(store, tenant, id, log, is_spoken)
     start = log[0].data
     tags = tags_of(start["metadata"], store.codec)
     attribution = Attribution(start["caller"]["id"], budgets=tuple(start.get("limits", ())), tags=tags)
@@ -223,10 +215,7 @@ async def _write(store: Store, run: RunRecord, to: int, id: str, log: Sequence[D
     )
     if verdict.outcome is Outcome.APPLIED:
         return
-    # After a lost reply the stored run is this very one, and needs its blobs.
-    stored = await store.events.read(tenant, id, 0, len(entries))
-    for unused in {each.data for each in entries} - {each.data for each in stored}:
-        await store.discard(tenant, id, unused)
+    await whole_log.discard_unused(store, tenant, id, entries)
     if await _is_stored(store, run, to, id):
         return
     if verdict.outcome is not Outcome.THREAD_BUSY:

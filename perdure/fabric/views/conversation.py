@@ -2,8 +2,7 @@
 
 from contextlib import aclosing, suppress
 
-from perdure.fabric.commands import settle
-from perdure.fabric.commands.control import ALL
+from perdure.fabric.commands import control, settle
 from perdure.fabric.log import history
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.history import HistoryItem
@@ -32,17 +31,14 @@ async def title_of(store: Store, thread: AgentId) -> str:
             data = await store.data(thread.tenant, item.run_id, item.entry)
             said = history.message(item.run_id, data.get("copy_of", item.entry.kind), data, store.codec)
             attached = [block for block in said.blocks if isinstance(block, File | Image)]
-            words = said.text or ", ".join(getattr(block, "name", "") or "Attachment" for block in attached)
+            words = said.text or ", ".join(block.name or "Attachment" for block in attached)
             return " ".join(words.lstrip()[:TITLE_LENGTH].split())
     return ""
 
 
 async def unfinished(store: Store, thread: AgentId) -> list[RunRecord]:
     """The run that holds the thread, and then those that wait for it, in the order in which they will go."""
-    statuses = {status for status in Status if not status.ended}
-    runs = await store.runs.find(
-        thread.tenant, agent=thread.name, thread=thread.key, statuses=statuses, limit=ALL
-    )
+    runs = await control.unfinished(store, thread)
     return sorted(runs, key=lambda run: (not run.admitted, not run.turn, run.turn, run.wake_at or 0))
 
 
@@ -62,7 +58,7 @@ async def end_of(store: Store, thread: AgentId) -> tuple[int, int] | None:
 
 
 async def requests_of(store: Store, run: RunRecord) -> list[settle.Request]:
-    return list(await settle.find(store, run.tenant, under=run.lineage, limit=MAX_REQUESTS))
+    return await settle.find(store, run.tenant, under=run.lineage, limit=MAX_REQUESTS)
 
 
 async def input_of(store: Store, run: RunRecord) -> HistoryItem:

@@ -1,22 +1,19 @@
 """A model's request, with nothing shortened."""
 
-import json
-from typing import Any
-
-from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import ContentBlock, File, Image, Reasoning, Text, ToolResult, ToolUse
 from perdure.kernel.llm.client import LLMRequest
 from perdure.serving.cli.terminal import out, styled
+from perdure.serving.cli.wording import literal
 
 
 def print_request(request: LLMRequest) -> None:
     _section("system", request.system)
     for tool in request.tools:
-        native = [_json(tool.native)] if tool.native else []
-        _section(f"tool {tool.name}", tool.description, _json(tool.schema), *native)
+        native = [literal(tool.native)] if tool.native else []
+        _section(f"tool {tool.name}", tool.description, literal(tool.schema), *native)
     if request.output_schema is not None:
-        _section("output schema", _json(request.output_schema))
-    _section("options", _json(request.options))
+        _section("output schema", literal(request.output_schema))
+    _section("options", literal(request.options))
     for each in request.left_out:
         _section("left out", f"{each['attachment']}, for {each['model']}: {each['reason']}")
     for message in request.messages:
@@ -40,13 +37,9 @@ def _lines(block: ContentBlock) -> list[str]:
         case Reasoning():
             return [f"<reasoning> {block.text}"]
         case ToolUse():
-            arguments = block.raw if block.arguments is None else _json(block.arguments)
+            arguments = block.raw if block.arguments is None else literal(block.arguments)
             return [f"<call {block.id}> {block.name} {arguments}"]
         case ToolResult():
             label = f"<{'error' if block.is_error else 'result'} of {block.call_id}>"
             return [label, *(line for part in block.shown for line in _lines(part))]
-    return [_json(block)]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(plain(value), ensure_ascii=False)
+    return [literal(block)]

@@ -11,11 +11,11 @@ from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
-from perdure.fabric.internals import Request
+from perdure.fabric.internals import Request, is_addressee
 from perdure.fabric.run import RunState
 from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
-from perdure.kernel.core.identity import Trust, stored_caller
+from perdure.kernel.core.identity import stored_caller
 from perdure.kernel.messaging.events import EventKind, StreamEvent
 from perdure.kernel.storage.codec import visible
 from perdure.serving.gateway.params import MAX_PAGE
@@ -100,8 +100,7 @@ class RemoteThread:
             raise ConfigError(f"The gateway has no agent {self._agent} for you. Its agents are: {known}.")
 
     def can_settle(self, addressee: str | None) -> bool:
-        me = stored_caller({**self._me, "id": self._me["caller"]})
-        return me.trust is Trust.OWNER or addressee in me.addresses
+        return is_addressee(stored_caller({**self._me, "id": self._me["caller"]}), addressee)
 
     async def history(self, limit: int) -> list[Json]:
         page = await self._call("threads.history", agent=self._agent, thread=self._thread, limit=limit)

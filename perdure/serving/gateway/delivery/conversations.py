@@ -3,11 +3,11 @@
 import asyncio
 from typing import NamedTuple
 
-from perdure.fabric.internals import RecordSet, RuntimeInternals, prefix_of
+from perdure.fabric.internals import DELIVERY_SHELF, RecordSet, RuntimeInternals, prefix_of
 from perdure.fabric.runtime import Runtime
 from perdure.kernel.core.identity import AgentId, Caller
 from perdure.serving.channels.protocol import Channel, Inbound
-from perdure.serving.gateway.delivery.cursor import SHELF, Cursor
+from perdure.serving.gateway.delivery.cursor import Cursor
 from perdure.serving.gateway.delivery.members import origin_of
 from perdure.serving.gateway.delivery.outbound import Outbox
 from perdure.serving.gateway.delivery.sender import Sender
@@ -46,7 +46,8 @@ class Conversations:
         """Take up every private chat, and those in groups that have begun."""
         for user in self.channel.users:
             await self.outbox(Conversation(user, user))
-        async for slip in RecordSet(self.internals.store, self.channel.tenant, SHELF).all(self._prefix):
+        cursors = RecordSet(self.internals.store, self.channel.tenant, DELIVERY_SHELF)
+        async for slip in cursors.all(self._prefix):
             place, _, user = slip.key.removeprefix(self._prefix).partition(" ")
             chat, _, topic = place.partition(_TOPIC)
             if self.allows(chat, user):

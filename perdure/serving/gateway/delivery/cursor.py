@@ -9,7 +9,6 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.records import RunRecord, Status
 from perdure.kernel.runtime.register import Slip
 
-SHELF = DELIVERY_SHELF
 PAGE = 10
 """The runs that are read at once. A conversation seldom has more than one or two that are new."""
 CLOCK_SLACK = 600
@@ -30,7 +29,7 @@ class Cursor:
         self._store = store
         self._thread = thread
         self._key = key
-        self._records = RecordSet(store, thread.tenant, SHELF)
+        self._records = RecordSet(store, thread.tenant, DELIVERY_SHELF)
         self._slip: Slip | None = None
         self._data: dict[str, Any] = {"floor": store.clock.now() - CLOCK_SLACK, "runs": {}, "questions": []}
 

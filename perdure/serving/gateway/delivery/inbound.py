@@ -158,7 +158,7 @@ class InboundHandler:
 async def _input(message: Inbound) -> Any:
     images = [await fetch() for fetch in message.images]
     blocks = [
-        {"type": "image", "media_type": each.media_type, "data": base64.b64encode(each.data).decode()}
+        {"type": "image", "media_type": each.media_type, "name": each.name, "data": base64.b64encode(each.data).decode()}
         for each in images
     ]
     return [*filter(None, [message.text]), *blocks] if blocks else message.text
