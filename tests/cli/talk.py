@@ -3,8 +3,9 @@
 import live
 from shop import NASTY, cashier, echo, fragile, mailer, support
 
-from perdure import Agent, Context, workflow
+from perdure import Agent, Context, Text, workflow
 from perdure.capabilities import Files
+from perdure.kernel import LLMResponse
 from perdure.testing import FunctionModel, ScriptedModel, call
 
 ESSAY = ["# Plan\n\nA **bold** List<String>.\n\n", *(f"- step {n}.\n" for n in range(60)), "\nThe end."]
@@ -21,4 +22,6 @@ writer = Agent("writer", model=ScriptedModel([plan, "Written."]), augments=[File
 essayist = Agent("essayist", model=live.Lingering(ESSAY[:-1], ESSAY[-1], filler="\n"))
 halting, stumbling = live.halting(), live.stumbling()
 rude = Agent("rude", model=FunctionModel(lambda _: f"{NASTY} &#x202e; ![a](http://b.invalid) Over."))
+unseen = {"model": "m", "message": "", "index": 0, "attachment": "a.zip", "reason": "it is empty"}
+blind = Agent("blind", model=ScriptedModel([LLMResponse((Text("I see nothing."),), left_out=(unseen,))]))
 everyone = [cashier, curious, echo, essayist, fragile, halting, mailer, rude, stumbling, support, writer]

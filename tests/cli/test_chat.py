@@ -117,6 +117,15 @@ async def test_a_thread_is_picked_up_with_its_last_messages(chat):
     assert await second.code() == 0
 
 
+@pytest.mark.slow
+async def test_an_attachment_that_is_left_out_is_noted_once(local):
+    terminal = local("blind")
+    await terminal.answer(PROMPT, "hi")
+    await terminal.says("I see nothing.")
+    await quit(terminal)
+    assert terminal.screen.count("a.zip is left out") == 1
+
+
 async def test_markdown_longer_than_the_screen_is_drawn_as_it_comes_and_left_once(shell, local):
     terminal = local("essayist")
     await terminal.answer(PROMPT, "hi")

@@ -66,7 +66,7 @@ class RunDisplay:
         async for event in self._client.stream(self.id, self._cursor):
             if event.kind not in (Kind.TEXT_DELTA, Kind.OUTPUT_PARTIAL):
                 self._markdown.finish()
-            # The narrator holds the event back while a question is on the screen.
+            # The printer holds the event back while a question is on the screen.
             yield event
             self._cursor = event.cursor
             self._may_pause |= event.kind in _PAUSES
@@ -89,7 +89,5 @@ class RunDisplay:
             case Kind.MODEL_COMPLETED:
                 blocks = plain(event.data["blocks"])
                 self._answered = any(each["type"] == "text" and each["text"] for each in blocks)
-                for note in timeline.left_out(event.data):
-                    err.say(styled(f"  {note}", "dim"))
             case Kind.RUN_COMPLETED if not self._answered and event.data["output"] is not None:
                 self._markdown.add(wording.text(event.data["output"]))
