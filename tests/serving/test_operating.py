@@ -1,6 +1,8 @@
 """The gateway's methods for operators: the search, a run's offers, and edits of schedules."""
 
 import asyncio
+import signal
+import sys
 from contextlib import aclosing
 
 import pytest
@@ -165,3 +167,36 @@ async def test_failures_are_counted_beyond_the_runs_that_the_figures_read(rt, mo
     assert (await owner.call("stats.get"))["truncated"]
     assert (await owner.call("stats.failures"))["items"] == [{"code": "error", "runs": 2}]
     assert (await owner.call("stats.failures", agent="sync"))["items"] == []
+
+
+EDITS_AND_DIES = """
+import asyncio, os, signal, sys
+import perdure
+from perdure.serving import Gateway, Identity
+
+def then_die(write):
+    async def last_write(*given):
+        await write(*given)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return last_write
+
+async def main():
+    async with perdure.connect(sys.argv[1], worker=False) as rt:
+        register = type(rt._store.backend.register)
+        register.put, register.remove = then_die(register.put), then_die(register.remove)
+        owner = Gateway(rt).session(Identity("default", perdure.Caller("owner", "owner")), "http")
+        await owner.call("schedules.edit", name="nightly", cron="0 4 * * *", input="new", overlap="queue")
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+async def test_a_gateway_that_is_killed_after_its_first_write_has_made_the_whole_edit_of_a_schedule(tmp_path):
+    url = f"sqlite:///{tmp_path}/runs.db"
+    async with perdure.connect(url, worker=False) as rt:
+        await rt.schedule("nightly", "echo", "old", cron="0 3 * * *")
+        gateway = await asyncio.create_subprocess_exec(sys.executable, "-c", EDITS_AND_DIES, url)
+        assert await gateway.wait() == -signal.SIGKILL
+        [edited] = await rt.schedules()
+    assert (edited.input, edited.next_at.hour, edited.overlap) == ("new", 4, "queue")
