@@ -8,6 +8,7 @@ import pytest
 import perdure
 from perdure import Agent, Router, tool, workflow
 from perdure.fabric.storage.hash_chain import HashChain
+from perdure.fabric.views import audit
 from perdure.infrastructure.serving_factory import open_backend
 from perdure.testing import ScriptedModel, call
 from tests.cli.conftest import shell  # noqa: F401
@@ -266,3 +267,21 @@ async def test_the_commands_export_evidence_and_exit_with_1_on_a_finding(shell):
     assert f"denied: {child['verdicts'][1]['reason']}"[:40] in timeline.out
     assert "route tier=" in timeline.out
     assert (broken.code, broken.json["ok"], broken.json["findings"][0]["problem"]) == (1, False, "removed")
+
+
+async def test_a_check_goes_on_past_a_thread_that_is_erased_meanwhile(monkeypatch):
+    perform = audit._Check.perform
+
+    async def then_erase(check):
+        exists = await perform(check)
+        if check._run.id == "d":  # the last of the first page
+            await rt.delete(helper, "d")
+        return exists
+
+    monkeypatch.setattr(audit, "PAGE", 2)
+    monkeypatch.setattr(audit._Check, "perform", then_erase)
+    async with perdure.connect("memory://", agents=[helper]) as rt:
+        for name in "abcde":
+            await rt.run(helper, "Go", id=name, thread=name)
+        report = await rt.verify()
+    assert (report.ok, report.runs) == (True, 5)

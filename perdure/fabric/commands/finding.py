@@ -64,7 +64,12 @@ async def find(store: Store, tenant: str, wanted: Wanted, after: str | None, lim
 
 
 async def every_run(
-    store: Store, tenant: str, page_size: int, *, statuses: Set[Status] | None = None, agent: str | None = None
+    store: Store,
+    tenant: str,
+    page_size: int,
+    *,
+    statuses: Set[Status] | None = None,
+    agent: str | None = None,
 ) -> AsyncIterator[RunRecord]:
     """The tenant's runs, newest first and each once, also if some are erased meanwhile."""
     after = None
