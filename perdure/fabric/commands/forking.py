@@ -6,7 +6,14 @@ from perdure.fabric.commands import ownership, whole_log
 from perdure.fabric.commands.attribution import callers_in
 from perdure.fabric.commands.control import ALL
 from perdure.fabric.log import history
-from perdure.fabric.log.events import MESSAGE_COPIED, RUN_COMPLETED, RUN_STARTED, DecodedEvent, MessageCopied, RunStarted
+from perdure.fabric.log.events import (
+    MESSAGE_COPIED,
+    RUN_COMPLETED,
+    RUN_STARTED,
+    DecodedEvent,
+    MessageCopied,
+    RunStarted,
+)
 from perdure.fabric.log.first_event import start_of
 from perdure.fabric.log.history import HistoryItem
 from perdure.fabric.states import Move, transition

@@ -128,7 +128,9 @@ async def answer(
             (each for each in await _open(rt, RequestKind.QUESTION) if each.id == request_id), None
         )
         try:
-            await rt.answer(request_id, answers.read(value, question.schema if question else None), by=decider)
+            await rt.answer(
+                request_id, answers.read(value, question.schema if question else None), by=decider
+            )
         except InvalidInput:
             if question:
                 raise

@@ -1,10 +1,10 @@
 """What people write and press, turned into calls of their own sessions."""
 
-import base64
 import math
 from typing import Any
 
 from perdure.fabric.internals import Request, logger, requests_from
+from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.errors import (
     AlreadySettled,
     Conflict,
@@ -156,9 +156,5 @@ class InboundHandler:
 
 
 async def _input(message: Inbound) -> Any:
-    images = [await fetch() for fetch in message.images]
-    blocks = [
-        {"type": "image", "media_type": each.media_type, "name": each.name, "data": base64.b64encode(each.data).decode()}
-        for each in images
-    ]
-    return [*filter(None, [message.text]), *blocks] if blocks else message.text
+    images = [plain(await fetch()) for fetch in message.images]
+    return [*filter(None, [message.text]), *images] if images else message.text

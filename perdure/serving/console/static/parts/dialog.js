@@ -57,6 +57,3 @@ export function dialog({ title, body, verb, submit, style = "primary" }) {
     });
   });
 }
-
-export const confirmed = (question, consequence, verb) =>
-  dialog({ title: question, body: h("p.muted", null, consequence), verb });
