@@ -43,6 +43,13 @@ class CallResult:
     """What the adapter kept beside the value. It is empty if a person or `reconcile` gave the result."""
 
 
+@dataclass(frozen=True, slots=True)
+class RunDeps:
+    value: Any
+    is_shared: bool
+    """Whether every run of the worker gets this one object."""
+
+
 class CallFailed(ToolFailed):
     """A call gave no result. Raise an error `from` this one, and a resume tries the call again."""
 
@@ -63,7 +70,7 @@ class GuestContext(Protocol):
 
     meta: RunMeta
     deps: Any
-    """Those of `connect(deps=)`."""
+    """The adapter's own if it has any, or else those of `connect(deps=)`."""
     history: Sequence[ChatMessage]
     """The thread's earlier messages. Every call in them has its result."""
 
@@ -129,8 +136,12 @@ class GuestContext(Protocol):
 class Adapter(Protocol):
     """Runs one agent of one framework.
 
-    It may also have `runs_users_code`. If that is false, the body's calls are not watched one by one.
-    And it may have `check_context()`, which raises if the calling code has set what a body would not see.
+    It may also have these:
+
+    - `runs_users_code`. If that is false, the body's calls are not watched one by one.
+    - `check_context()`, which raises if the calling code has set what a body would not see.
+    - `deps_from(given)`, which gives the `RunDeps` that its tools get in place of those of `connect`.
+    - `parameters`: by tool, the names of the arguments that a rule gets, where the schema has others.
     """
 
     name: str | None
@@ -161,6 +172,8 @@ class Guest(Agent[Output]):
             tool: SubAgent(tool, Guest(f"{name}-{tool}", each, rules, strict), rules)
             for tool, each in adapter.subagents.items()
         }
+        for spec in adapter.tools:
+            rules.check_functions(spec, getattr(adapter, "parameters", {}).get(spec.name))
         listed = [rules.tool(spec) for spec in adapter.tools if spec.name not in self.subagents]
         super().__init__(name, model=_its_own, tools=listed, **options)
         self._own += self.subagents.values()

@@ -1,5 +1,6 @@
 """A guest's tools as the runtime sees them, with the rules that `durable` was given for them."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -95,6 +96,26 @@ class GuestRules:
                 advice = f"It has: {', '.join(sorted(tools)) or 'none'}. Add tools before you call durable()."
                 advice = f"Did you mean {meant}?" if meant else advice
                 raise ConfigError(f"{self._what} has a rule for the tool {name}, which it lacks. {advice}")
+
+    def check_functions(self, spec: ToolSpec, parameters: Collection[str] | None = None) -> None:
+        """Refuse a function that cannot take the tool's arguments. By default, the schema names them."""
+        names = list(spec.schema.get("properties", ()) if parameters is None else parameters)
+        may_get_more = spec.schema.get("additionalProperties", "properties" not in spec.schema)
+        for option, function, first in [
+            ("approval", self.approval.get(spec.name), ()),
+            ("reconcile", self._reconcile.get(spec.name), ("ctx",)),
+        ]:
+            if not callable(function):
+                continue
+            signature = inspect.signature(function)
+            bind = signature.bind_partial if may_get_more else signature.bind
+            try:
+                bind(*first, **dict.fromkeys(names))
+            except TypeError as error:
+                raise ConfigError(
+                    f"{self._what} has a function in {option}= that cannot be called for {spec.name}: "
+                    f"{error}. Give it the parameters ({', '.join([*first, *names])})."
+                ) from None
 
     def tool(self, spec: ToolSpec) -> "GuestTool":
         name = spec.name

@@ -10,6 +10,7 @@ from typing_extensions import TypeForm
 from perdure.agents.guest import Adapter, Guest
 from perdure.agents.guest_tools import GuestRules
 from perdure.agents.tool import ApprovalRule
+from perdure.frameworks.inner_agents import load_watchers
 from perdure.kernel.agent.bounds import Budget, Retry
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.tools.policy import Policy
@@ -57,7 +58,8 @@ def durable(
         effects: By a tool's name, what a second execution would do: "read", "idempotent" or "once".
         approval: The names of the tools that need a person's approval. Or by name, what `@tool` takes.
         reconcile: By a tool's name, what `@tool` takes: a function that settles a call in doubt.
-        strict: Fail a run in which anything but a tool or a recorded callback does blocking I/O.
+        strict: Fail a run in which anything but a tool or a recorded callback does blocking I/O, and block
+            one that has lost a tool's changes to the deps.
         description: What a model is told of it as a tool. By default, the agent's own.
         input: The type that its input must fit.
         budget: For each of its runs, with their children.
@@ -68,6 +70,7 @@ def durable(
         arguments: For the framework: those of `create_agent`, or of the call that runs the agent.
     """
     adapter: Adapter = import_module(_adapter_for(agent)).adapt(agent, name, price, arguments)
+    load_watchers()  # now, and not on a worker's event loop
     name = name or adapter.name
     if not name:
         raise ConfigError("This agent has no name, and each of its runs needs one. Give durable() a name=.")

@@ -5,6 +5,7 @@ import pydantic_ai
 import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from pydantic import BaseModel
 
 import perdure
 from perdure import ConfigError, InvalidInput, durable
@@ -75,3 +76,50 @@ def test_a_mistake_in_the_one_line_is_named():
         durable(agent, approval=["refund"])
     with pytest.raises(ConfigError, match="the class Agent"):
         durable(agents.Agent)
+
+
+@pytest.mark.parametrize("framework", THEIRS)
+def test_a_function_that_cannot_take_the_tools_arguments_is_refused_at_once(framework):
+    def pay(cents: int, to: str = "ann") -> str:
+        """Pay."""
+
+    def wrap(**rules):
+        if framework == "LangChain":
+            model = GenericFakeChatModel(messages=iter([]))
+            return durable(create_agent, name="a", model=model, tools=[pay], **rules)
+        if framework == "OpenAI Agents":
+            return durable(agents.Agent(name="a", tools=[agents.function_tool(pay)]), **rules)
+        return durable(pydantic_ai.Agent("test", name="a", tools=[pay]), **rules)
+
+    for wrong in (lambda amount, to: True, lambda cents: True, lambda cents, to, more: True):
+        with pytest.raises(ConfigError, match=r"approval= that cannot be called for pay.*\(cents, to\)"):
+            wrap(approval={"pay": wrong})
+    with pytest.raises(ConfigError, match=r"reconcile=.*\(ctx, cents, to\)"):
+        wrap(reconcile={"pay": lambda cents, to: "paid"})
+    wrap(approval={"pay": lambda cents, **rest: True}, reconcile={"pay": lambda ctx, cents, to: "paid"})
+
+
+async def test_a_rule_of_pydantic_ai_has_the_parameters_of_the_function_and_not_of_the_schema():
+    class Order(BaseModel):
+        cents: int
+
+    def pay(order: Order) -> str:
+        return "paid"
+
+    agent = pydantic_ai.Agent("test", name="a", tools=[pay])
+    with pytest.raises(ConfigError, match=r"parameters \(order\)"):
+        durable(agent, approval={"pay": lambda cents: True})
+    guest = durable(agent, approval={"pay": lambda order: order.cents > 100})
+    async with perdure.connect("memory://", agents=[guest]) as rt:
+        assert "paid" in await rt.run(guest, "Pay.")
+
+
+async def test_the_rule_of_a_tool_that_is_listed_at_run_time_is_checked_then():
+    def pay(cents: int) -> str:
+        raise AssertionError
+
+    agent = pydantic_ai.Agent("test", name="a", toolsets=[lambda ctx: pydantic_ai.FunctionToolset([pay])])
+    guest = durable(agent, approval={"pay": lambda amount: True})
+    async with perdure.connect("memory://", agents=[guest]) as rt:
+        with pytest.raises(perdure.RunFailed, match="cannot be called for pay"):
+            await rt.run(guest, "Pay.")

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 from typing import Annotated
 
 import agents
 import pytest
 from agents.mcp import MCPServerStdio
+from fastmcp import FastMCP
+from fastmcp.exceptions import ToolError
 from langchain.agents import AgentState, create_agent, middleware
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
@@ -217,6 +220,43 @@ async def test_an_agent_inside_a_tool_is_charged_and_its_tools_are_refused(serve
     assert not paid
     assert await ended(connect, make(server, [consult], strict=False)) == "consulted"
     assert len(paid) == 1
+
+
+@pytest.mark.parametrize(("make", "inner"), [(of_openai, of_langchain), (of_langchain, of_openai)])
+async def test_so_are_those_of_another_frameworks_agent(server, connect, make, inner):
+    pay, paid = bank()
+    guest = make(server, [consulting(server, inner, [pay], blocking=False)])
+    assert "consult runs an agent whose tool pay" in str(await ended(connect, guest))
+    assert not paid
+
+
+IN_A_NEW_PROCESS = """
+import agents, perdure
+from perdure import testing
+
+@agents.function_tool
+async def consult() -> str:
+    return (await inner.run("Pay.")).output
+
+guest = perdure.durable(agents.Agent("outer", tools=[consult]))
+
+import pydantic_ai
+
+def pay() -> None:
+    print("Paid.")
+
+inner = pydantic_ai.Agent("test", tools=[pay])
+model = testing.FunctionModel(lambda said: str(said[-1]) if said[1:] else testing.call("consult"))
+with testing.override(guest, model=model):
+    print(perdure.run(guest, "go", "memory://"))
+"""
+
+
+@pytest.mark.slow
+def test_also_of_a_framework_that_has_no_durable_agent_in_the_process(server):
+    done = subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], capture_output=True, text=True)
+    assert "consult runs an agent whose tool pay" in done.stdout, done.stderr
+    assert "Paid." not in done.stdout
 
 
 class Verdict(BaseModel):
@@ -485,6 +525,34 @@ async def test_state_commands_and_artifacts_survive_a_restart_and_a_review_is_an
     guest = of_langchain(server, [open_account, pay], state_schema=State, middleware=[review])
     _, answer = await approved_after_a_restart(connect, guest, deps="acme")
     assert (answer, opened) == ('opened | ["A7", {"iban": "DE1"}, "ann", 1]', ["acme"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`langchain.mcp` is in beta")
+async def test_langchains_mcp_tools_are_recorded_and_a_timeout_is_a_doubt(server, connect):
+    from langchain.mcp import MCPAdapter
+
+    paid = []
+    mcp = FastMCP("bank")
+
+    @mcp.tool
+    def pay(to: str) -> str:
+        paid.append(to)
+        if to != "ann":
+            raise ToolError("Who?" if to == "an" else "The bank timed out.")
+        return "paid"
+
+    script(server, call("pay", to="an"), call("pay", to="ann"), call("pay", to="bob"))
+    tools = await MCPAdapter(mcp).list_tools()
+    guest = of_langchain(server, tools, approval={"pay": lambda to: to == "ann"})
+    async with connect(guest) as rt:
+        await reaches(await rt.start(guest, "go", id="run"), "waiting")
+    async with connect(guest) as rt:
+        [request] = await rt.requests()
+        await rt.approve(request.id)
+        await reaches(await rt.get("run"), "blocked")
+    assert paid == ["an", "ann", "bob"]
+    assert said(server.last, "tool")[-1] == "paid"
 
 
 async def test_retry_middleware_cannot_repeat_a_payment(server, connect):

@@ -430,20 +430,6 @@ async def test_the_frameworks_own_override_is_refused_and_the_real_model_is_not_
     assert real.requests == []
 
 
-async def test_a_tool_that_keeps_state_in_the_deps_is_warned_of(connect, caplog):
-    def remember(ctx: RunContext[Directory]) -> None:
-        ctx.deps.looked_up += 1
-
-    def read(ctx: RunContext[Directory]) -> int:
-        return ctx.deps.looked_up
-
-    model = Script(use("read"), use("remember"), use("remember"), "Done.")
-    async with connect(durable(Agent(model, name="keeper", tools=[remember, read])), deps=Directory()) as rt:
-        await rt.run("keeper", "Go.")
-    (warning,) = [each for each in caplog.messages if "not made again" in each]
-    assert "keeper changed during its tool remember" in warning
-
-
 def failing(*statuses):
     left = list(statuses)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from perdure.agents.agent import Agent
 from perdure.agents.evaluating import EVALUATING
-from perdure.agents.guest import Guest
+from perdure.agents.guest import Guest, RunDeps
 from perdure.agents.script import ScriptWorkflow
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands.starting import check_trust
@@ -30,7 +30,10 @@ async def body_of(scope: RunScope, replay: Replay) -> Coroutine[Any, Any, Any]:
     earlier = await scope.prompt.earlier()
     try:
         scope.agent.check_context()
-        deps = await scope.deps()
+        given = await scope.deps()
+        deps = RunDeps(given, is_shared=given is scope.services.deps)
+        if deps_from := getattr(scope.agent.adapter, "deps_from", None):
+            deps = deps_from(deps)
     except Exception as error:
         return _fail(error)
     return _run(scope, replay, RunGuestContext(scope, replay, earlier.messages, deps))

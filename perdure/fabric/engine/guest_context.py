@@ -7,19 +7,20 @@ model that a call which took effect was never made.
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 from perdure.agents.delegation import AgentTool
-from perdure.agents.deps_changes import warning_of_changes
-from perdure.agents.guest import NO_DEFAULT, CallResult, Guest, Screen
+from perdure.agents.guest import NO_DEFAULT, CallResult, Guest, RunDeps, Screen
 from perdure.agents.guest_tools import Arguments, GuestTool, RunTool
 from perdure.agents.recorded_work import recorded_work
 from perdure.fabric.engine.effects.call import Call
 from perdure.fabric.engine.effects.guest_calls import (
     BY_THE_FRAMEWORK,
+    CHANGED_DEPS,
     AnsweredCall,
     GuestChildCall,
     GuestDuplicateCall,
@@ -28,11 +29,13 @@ from perdure.fabric.engine.effects.guest_calls import (
 from perdure.fabric.engine.effects.guest_model import GuestModelCall, their_id
 from perdure.fabric.engine.effects.metering import MeteredCalls
 from perdure.fabric.engine.effects.simple import Computation
+from perdure.fabric.engine.guest_deps import GuestDeps
 from perdure.fabric.engine.replay import Replay
 from perdure.fabric.engine.scope import RunScope
 from perdure.fabric.log import history
 from perdure.fabric.log.events import call_key, is_call_key
 from perdure.fabric.storage.store import Data
+from perdure.frameworks.inner_agents import watch_inner_agents
 from perdure.kernel.core.content import ChatMessage, ContentBlock, ToolResult, ToolUse
 from perdure.kernel.core.errors import ToolFailed
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse, StopReason
@@ -56,12 +59,15 @@ class _ModelsCall:
 class RunGuestContext:
     """The `GuestContext`, which documents each member."""
 
-    def __init__(self, scope: RunScope, replay: Replay, earlier: Sequence[ChatMessage], deps: Any) -> None:
+    def __init__(
+        self, scope: RunScope, replay: Replay, earlier: Sequence[ChatMessage], deps: RunDeps
+    ) -> None:
         self.meta = scope.meta
-        self.deps = deps
         self.history = _with_their_ids(earlier)
         self._scope = scope
         self._guest = cast("Guest[Any]", scope.agent)
+        self.deps = deps.value
+        self._deps = GuestDeps(scope.log, deps.value if self._guest.strict else None, deps.is_shared)
         self._ask = replay.ask
         self._progress = scope.log.progress
         self._values = scope.log.values
@@ -73,6 +79,8 @@ class RunGuestContext:
         self._recorded = {each.data.get("key"): each.data.get("by") for each in self._progress.stored_results}
         """The effects whose results were in the log, each with whoever gave it."""
         replay.is_optional = self._is_optional
+        if self._guest.strict:
+            replay.check_state = self._deps.check_replay
 
     def _is_optional(self, key: str) -> bool:
         if key.startswith(_CALLBACK):  # a deploy has removed it
@@ -109,6 +117,7 @@ class RunGuestContext:
         self._note_tools(request.tools)
         self._step += 1
         step = self._step
+        screen = screen and partial(self._screened, screen)
         reply: LLMResponse = await self._ask(
             GuestModelCall(self._scope, step, model, request, frozenset(own), patient, screen)
         )
@@ -120,11 +129,19 @@ class RunGuestContext:
         self._calls.update(calls)
         return replace(reply, blocks=tuple(map(_with_its_id, reply.blocks))) if calls else reply
 
+    async def _screened(self, screen: Screen, reply: LLMResponse) -> LLMResponse:
+        with self._as_one_piece("An output guardrail"):
+            return await screen(reply)
+
     def _note_tools(self, tools: Sequence[ToolSpec]) -> None:
-        known = len(self._offered)
+        new = [each for each in tools if each.name not in self._offered]
         self._offered.update({each.name: each for each in tools})
-        if len(self._offered) > known and self._guest.adapter.has_more_tools:
-            self._guest.tool_rules.check_names({*self._offered, *self._guest.tools}, complete=False)
+        if new and self._guest.adapter.has_more_tools:
+            rules = self._guest.tool_rules
+            rules.check_names({*self._offered, *self._guest.tools}, complete=False)
+            for spec in new:
+                if spec.name not in self._guest.tools:  # `durable` has checked the others
+                    rules.check_functions(spec)
 
     async def answered(self, messages: Sequence[ChatMessage]) -> None:
         results: list[ToolResult] = []
@@ -152,8 +169,11 @@ class RunGuestContext:
         needs_approval: bool = False,
     ) -> CallResult:
         async def watched(arguments: Arguments, extra: dict[str, Any]) -> Any:
-            with self._as_one_piece(name), warning_of_changes(self.deps, self._guest.name, name):
-                return await run(arguments, extra)
+            with self._as_one_piece(name) as changed_fields:
+                result = await run(arguments, extra)
+            if changed_fields:
+                extra[CHANGED_DEPS] = True
+            return result
 
         tool = self._guest.tool_rules.tool(self._offered.get(name) or ToolSpec(name, "", {}))
         tool.run = watched
@@ -224,8 +244,13 @@ class RunGuestContext:
         is_past = any(not each.startswith(_CALLBACK) for each in ahead)
         return is_past and key not in self._recorded
 
-    def _as_one_piece(self, name: str) -> AbstractContextManager[None]:
-        return recorded_work(name, self._guest.strict, MeteredCalls(self._scope).charge)
+    @contextmanager
+    def _as_one_piece(self, name: str) -> Iterator[list[str]]:
+        """Around the user's code in an effect. The list gets the fields of the deps that it has changed."""
+        with recorded_work(name, self._guest.strict, MeteredCalls(self._scope).charge):
+            watch_inner_agents()
+            with self._deps.watched(name) as changed_fields:
+                yield changed_fields
 
 
 def _equal(effect: Call[Any], earlier: list[Call[Any]]) -> Call[Any] | None:

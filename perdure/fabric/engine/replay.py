@@ -38,9 +38,18 @@ from perdure.kernel.tools.tool import LEAF
 _FAILURES = (TOOL_FAILED.kind, CHILD_FAILED.kind, VALUE_COMPUTED.kind)
 """The kinds that can hand the body an error. The last does so for a guest's model call."""
 
+_PATCH_IT = (
+    "put the change behind ctx.patched(name), or undo it. ctx.step(key), used from the start, "
+    "lets a call's arguments change."
+)
+
 
 class Diverged(Exception):
     """The code no longer does what the log says that it did."""
+
+    def __init__(self, what: str, way_out: str = _PATCH_IT) -> None:
+        super().__init__(what)
+        self.way_out = way_out
 
 
 class Replay:
@@ -71,6 +80,8 @@ class Replay:
         """The names of the values in the log that the body has not asked for yet."""
         self.is_optional: Callable[[str], bool] = _never
         """Whether the body may leave out the recorded effect with this key. Only a guest's may."""
+        self.check_state: Callable[[], None] | None = None
+        """Raises `Diverged` if the body has caught up without something that it had. Only a guest's can."""
         self._has_asked = False
         self.unasked: set[str] = set()
         """Those keys that were left when the replay caught up. The log does not need the body to ask."""
@@ -140,6 +151,8 @@ class Replay:
             may_be_left = effect.closed or effect.will_retry or self.is_optional(key)
             if key not in self._in_flight.effects and not may_be_left:
                 raise self._diverged(key, stored)
+        if self.check_state:
+            self.check_state()
         self.unasked = self._unclaimed
         self._unclaimed = set()
 

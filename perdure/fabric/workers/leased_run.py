@@ -136,7 +136,7 @@ class LeasedRun:
         try:
             await self._driver.catch_up(journal.events)
         except Diverged as error:
-            await self._worker.router.pass_on_or_block(log, services.error_text(error))
+            await self._worker.router.pass_on_or_block(log, services.error_text(error), error.way_out)
             return None
         if (missing := self._driver.missing_code()) and await self._worker.router.pass_on_for(log, missing):
             return None

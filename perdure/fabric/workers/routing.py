@@ -53,7 +53,7 @@ class RunRouter:
         self._wanted: set[tuple[str, str]] = set()
         """Those among them that the script has asked for since."""
 
-    async def pass_on_or_block(self, log: RunLog, divergence: str) -> None:
+    async def pass_on_or_block(self, log: RunLog, divergence: str, way_out: str) -> None:
         """Give up a run on which this worker's code has diverged."""
         # What diverged is left out, as it shows a call's arguments.
         logger.info("Run %s has diverged on this worker, so any other is tried.", log.run.id)
@@ -66,7 +66,7 @@ class RunRouter:
             elif fallbacks:
                 is_given_up = await self._requeue(log, passed_by - fallbacks)
             else:
-                is_given_up = await self._block(log, divergence, passed_by)
+                is_given_up = await self._block(log, divergence, way_out, passed_by)
             if is_given_up:
                 return
 
@@ -107,12 +107,11 @@ class RunRouter:
         to = transition(Move.REQUEUE, log.run.status, passed_by={*passed_by, self._worker})
         return (await log.commit_unless_mail(next=to)).ok
 
-    async def _block(self, log: RunLog, divergence: str, passed_by: Set[str]) -> bool:
+    async def _block(self, log: RunLog, divergence: str, way_out: str, passed_by: Set[str]) -> bool:
         cancel = command("cancel", log.run.id, force=True, tenant=log.run.tenant)
         reason = (
             f"diverged: {divergence}. It goes on by itself when a worker starts with code that matches: "
-            "put the change behind ctx.patched(name), or undo it. ctx.step(key), used from the start, "
-            f"lets a call's arguments change. Or end it with: {cancel}"
+            f"{way_out} Or end it with: {cancel}"
         )
         if not self._can_route:
             reason += " (No other worker was tried, as this backend lacks perdure.kernel.Routing.)"

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as make_tool
 from langsmith import tracing_context
+from pydantic import BaseModel
 
 from perdure.agents.foreign.langchain import LangChainTool
-from perdure.agents.guest import Adapter, GuestContext
+from perdure.agents.guest import Adapter, GuestContext, RunDeps
 from perdure.frameworks.foreign_calls import as_data
 from perdure.frameworks.langchain import refusals
 from perdure.frameworks.langchain.conversation import Conversation
@@ -76,6 +77,14 @@ class LangChain:
         self._is_guarded = any(refusals.overrides(each, hook) for each in theirs for hook in hooks)
         middleware = [*(_recorded(each) for each in theirs if not _is_review(each)), recorder]
         self._graph = create_agent(**{**arguments, "tools": given, "middleware": middleware})
+
+    def deps_from(self, given: RunDeps) -> RunDeps:
+        """LangGraph would make this object of a dict itself, and tools' changes to it would go unseen."""
+        schema: Any = self._graph.context_schema
+        is_class = isinstance(schema, type) and (issubclass(schema, BaseModel) or is_dataclass(schema))
+        if is_class and isinstance(given.value, dict):
+            return RunDeps(schema(**given.value), is_shared=False)
+        return given
 
     async def run(self, ctx: GuestContext) -> Any:
         history = without_unanswered(ctx.history) if self._is_guarded else ctx.history

@@ -41,12 +41,17 @@ _WATCHER: ContextVar[_Watcher | None] = ContextVar("perdure_langchain_watcher", 
 register_configure_hook(_WATCHER, inheritable=True)
 
 
-def watched_config(config: Mapping[str, Any]) -> Any:
-    """Inside a tool or a callback: begin to watch it, and give the config for its work outside the graph."""
+def watch(own_node: str | None = None) -> None:
+    """Inside a tool or a callback: begin to watch it. `own_node` is the graph's task that has called it."""
     work = RECORDED_WORK.get()
     assert work is not None
+    _WATCHER.set(_Watcher(work, own_node))
+
+
+def watched_config(config: Mapping[str, Any]) -> Any:
+    """Inside a tool or a callback of a graph: the config for its work outside that graph."""
     metadata = config.get("metadata", {})
-    _WATCHER.set(_Watcher(work, metadata.get(_NODE)))
+    watch(metadata.get(_NODE))
     # The rest of LangGraph's keys lead back into the graph's task, which a replay makes anew.
     configurable = {
         key: each

@@ -26,7 +26,6 @@ from perdure.agents.values import resolved
 from perdure.frameworks.foreign_calls import as_data
 from perdure.frameworks.openai_agents import mcp, refusals, tools
 from perdure.frameworks.openai_agents.answers import AnswerCheck
-from perdure.frameworks.openai_agents.inner_agents import watch_inner_agents
 from perdure.frameworks.openai_agents.items import to_items, to_messages
 from perdure.frameworks.openai_agents.model import RecordedModel, spec_of
 from perdure.frameworks.unanswered import without_unanswered
@@ -37,7 +36,6 @@ from perdure.kernel.core.errors import ConfigError
 def adapt(agent: Any, name: str | None, price: Price | None, arguments: dict[str, Any]) -> "OpenAIAgents":
     if not isinstance(agent, Agent):
         raise ConfigError(f"durable() was given a {type(agent).__name__}. Give an Agent of OpenAI Agents.")
-    watch_inner_agents()
     adapter = OpenAIAgents(agent, price, arguments)
     adapter.name = name or "-".join(agent.name.split())  # its names are often words, such as "Triage agent"
     return adapter

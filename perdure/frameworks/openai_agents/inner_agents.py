@@ -14,7 +14,7 @@ from perdure.frameworks.openai_agents.refusals import is_harmless
 
 
 @cache
-def watch_inner_agents() -> None:
+def watch() -> None:
     set_default_agent_runner(cast(AgentRunner, _Runner(get_default_agent_runner())))
 
 

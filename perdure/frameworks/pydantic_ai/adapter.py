@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from pydantic_ai import Agent, DeferredToolRequests, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback
@@ -22,12 +22,11 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
-from perdure.agents.guest import Adapter, GuestContext
+from perdure.agents.guest import Adapter, GuestContext, RunDeps
 from perdure.frameworks.pydantic_ai import messages
 from perdure.frameworks.pydantic_ai.callbacks import recorded_callbacks, with_recorded_callbacks
 from perdure.frameworks.pydantic_ai.current import CURRENT, HostedRun
 from perdure.frameworks.pydantic_ai.durability import Durability
-from perdure.frameworks.pydantic_ai.inner_agents import watch_inner_agents
 from perdure.frameworks.pydantic_ai.remote_tools import is_remote
 from perdure.frameworks.users_code import holds_users_code
 from perdure.infrastructure.providers.pricing import Price
@@ -49,7 +48,7 @@ class PydanticAIAdapter:
     def __init__(self, agent: Any, name: str | None, price: Price | None, arguments: dict[str, Any]) -> None:
         self._streams = bool(arguments.pop("stream", True))
         _check(agent, arguments)
-        watch_inner_agents()
+        self._own_deps = RunDeps(arguments.pop("deps"), is_shared=True) if "deps" in arguments else None
         self._agent: Agent[Any, Any] = agent
         self._price = price
         self._arguments = {"usage_limits": _BY_OUR_BUDGET, **arguments}
@@ -57,7 +56,8 @@ class PydanticAIAdapter:
         self.description = agent.description or ""
         self.output = _output_type(agent.output_type)
         found = list(_tools_of(CombinedToolset(agent.toolsets)))
-        self.tools = [each for each in found if each]
+        self.tools = [each.spec for each in found if each]
+        self.parameters = {each.spec.name: each.parameters for each in found if each}
         self.has_more_tools = None in found
         self._has_fallback = any(isinstance(each, ModelFallback) for each in _capabilities(agent))
 
@@ -75,8 +75,7 @@ class PydanticAIAdapter:
         if type(agent.model).__module__.startswith("pydantic_ai.") and not hasattr(agent.model, "wrapped"):
             recorded.append(agent.model)
         # The deps reach the loop only through code that would be found here.
-        arguments = [value for name, value in self._arguments.items() if name != "deps"]
-        return holds_users_code([agent, arguments], ["pydantic_ai", "pydantic_graph"], recorded)
+        return holds_users_code([agent, self._arguments], ["pydantic_ai", "pydantic_graph"], recorded)
 
     def check_context(self) -> None:
         if self._agent._override_active.get():
@@ -84,6 +83,9 @@ class PydanticAIAdapter:
                 f"A run of agent {self.name} would not see agent.override(...), and would use the real model "
                 "and tools. Use perdure.testing.override(durable_agent, model=...), and connect(deps=...)."
             )
+
+    def deps_from(self, given: RunDeps) -> RunDeps:
+        return self._own_deps or given
 
     async def run(self, ctx: GuestContext) -> Any:
         CURRENT.set(HostedRun(ctx, self._price, self._streams, self._has_fallback))
@@ -149,17 +151,28 @@ def _capabilities(agent: Agent[Any, Any]) -> list[AbstractCapability[Any]]:
     return found
 
 
-def _tools_of(toolset: AbstractToolset[Any]) -> Iterator[ToolSpec | None]:
+class _Listed(NamedTuple):
+    spec: ToolSpec
+    parameters: list[str] | None
+    """Those of its function. The schema has their aliases, or the fields of the function's one object."""
+
+
+def _tools_of(toolset: AbstractToolset[Any]) -> Iterator[_Listed | None]:
     """Its tools, by the names that a model sees. None stands for those that only a run can list."""
     if isinstance(toolset, FunctionToolset):
         for name, tool in toolset.tools.items():
-            yield ToolSpec(name, tool.description or "", tool.function_schema.json_schema)
+            schema = tool.function_schema
+            parameters = [schema.single_arg_name] if schema.single_arg_name else [*schema.parameter_fields]
+            yield _Listed(ToolSpec(name, tool.description or "", schema.json_schema), parameters or None)
     elif isinstance(toolset, CombinedToolset):
         for each in toolset.toolsets:
             yield from _tools_of(each)
     elif isinstance(toolset, WrapperToolset):
-        for spec in _tools_of(toolset.wrapped):
-            yield spec and replace(spec, name=_outer_name(toolset, spec.name))
+        for inner in _tools_of(toolset.wrapped):
+            if inner is None:
+                yield None
+            else:
+                yield inner._replace(spec=replace(inner.spec, name=_outer_name(toolset, inner.spec.name)))
     else:
         yield None
 

@@ -27,7 +27,7 @@ class _Watcher(AbstractCapability[Any]):
 
 
 @cache
-def watch_inner_agents() -> None:
+def watch() -> None:
     """Pydantic AI has no hook for all agents, so this wraps `Agent.iter`, which every run goes through.
 
     Outside a guest's tools and callbacks, the wrapper does nothing.

@@ -1,12 +1,13 @@
 """A guest's calls. They follow the rules of our loop's, and give values where that one gets messages."""
 
-from typing import Any
+from typing import Any, cast
 
 from perdure.agents.booleans import check_numbers
-from perdure.agents.guest import CallFailed, CallResult
+from perdure.agents.guest import CallFailed, CallResult, Guest
 from perdure.agents.guest_tools import GuestTool
 from perdure.agents.slots import Slot
 from perdure.agents.threads import THREAD_SLOT
+from perdure.fabric.engine.effects import rewound
 from perdure.fabric.engine.effects.attempt import Attempt
 from perdure.fabric.engine.effects.base import BaseEffect, Next
 from perdure.fabric.engine.effects.child import ChildCall
@@ -20,11 +21,14 @@ from perdure.fabric.log.outcomes import Done, Failed
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ToolResult
-from perdure.kernel.core.errors import InvalidInput, ToolFailed, Unstorable
+from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed, Unstorable
 from perdure.kernel.tools.tool import Tool
 
 BY_THE_FRAMEWORK = "framework"
 """In the field `by`: the call was not made, and the framework gave the model its result."""
+
+CHANGED_DEPS = "changed_deps"
+"""In a call's `extra`: its result is not all that it has left for later steps."""
 
 
 class GuestToolCall(ToolCall):
@@ -36,6 +40,7 @@ class GuestToolCall(ToolCall):
         super().__init__(scope, key, tool, asked, scope.agent_named(None).retries, call_id)
         self._fixed = fixed
         self._extra: Data = {}
+        self._is_strict = cast("Guest[Any]", scope.agent).strict
 
     def _valid_tool(self) -> Tool:
         tool = super()._valid_tool()
@@ -68,6 +73,15 @@ class GuestToolCall(ToolCall):
                 if isinstance(outcome, Done):
                     outcome = results.unstorable(problem, self.progress.running)
         return super()._last_event(outcome)
+
+    def _recorded_result(self, found: rewound.Comparison) -> PendingEvent:
+        if self._is_strict and CHANGED_DEPS in (found.outcome or {}).get("extra", {}):
+            raise Stopped(
+                f"{self.name} changed the deps in the original run, and a rewind does not run it again. "
+                "Start a new run, or give durable() strict=False to go on without that change.",
+                "error",
+            )
+        return super()._recorded_result(found)
 
     def _labels(self) -> events.Labels:
         labels = super()._labels()

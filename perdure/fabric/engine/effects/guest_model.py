@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 from perdure.agents.guest import Guest, ModelFailed, Screen
-from perdure.agents.recorded_work import recorded_work
 from perdure.agents.router import Model
 from perdure.fabric.engine.effects.live_text import LiveText
 from perdure.fabric.engine.effects.metering import MeteredCalls
@@ -75,10 +74,7 @@ class GuestModelCall(ModelCall):
 
     async def _generate(self, metered: MeteredCalls, model: LLMClient, request: LLMRequest) -> LLMResponse:
         response = await super()._generate(metered, model, request)
-        if self._screen is None:
-            return response
-        with recorded_work("An output guardrail", self._guest.strict, metered.charge):
-            return await self._screen(response)
+        return await self._screen(response) if self._screen else response
 
     def _on_text(self, text: str) -> None:
         if self._screen is None:

@@ -17,11 +17,11 @@ def is_own(code: CodeType, module_globals: dict[str, Any], home: str) -> bool:
     """`home` is the package of the workflow, which is the user's even when it is installed."""
     if code.co_filename == "<string>" and code.co_name == "__init__":
         return False  # `dataclasses` wrote it
-    return package_of(module_globals) == home != "perdure" or not _is_library(code.co_filename)
+    return package_of(module_globals) == home != "perdure" or not is_library(code.co_filename)
 
 
 @lru_cache(maxsize=4096)  # more files than an application runs
-def _is_library(filename: str) -> bool:
+def is_library(filename: str) -> bool:
     path = Path(filename)
     return (
         filename.startswith("<frozen ")
