@@ -1,6 +1,5 @@
 """How the adapters for LangChain and OpenAI Agents call a tool, and what they tell a model of the call."""
 
-import base64
 import json
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ from perdure.agents.content import Part
 from perdure.agents.foreign.base import ForeignTool
 from perdure.agents.guest import CallFailed, CallResult, GuestContext
 from perdure.agents.guest_tools import Arguments, RunTool
-from perdure.kernel.core.content import File, Image, Text
+from perdure.kernel.core.content import Text
 from perdure.kernel.core.errors import InvalidInput
 
 
@@ -53,7 +52,3 @@ def shown_failure(failure: CallFailed) -> str:
 def as_data(value: Any) -> Any:
     """JSON data, with a string for whatever JSON cannot hold."""
     return to_jsonable_python(value, bytes_mode="base64", fallback=str)
-
-
-def encoded(attachment: Image | File) -> str:
-    return base64.b64encode(attachment.data).decode()

@@ -8,8 +8,9 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from perdure.agents.content import Part
 from perdure.agents.foreign.langchain import part
-from perdure.frameworks.foreign_calls import as_data, encoded
+from perdure.frameworks.foreign_calls import as_data
 from perdure.infrastructure.providers.reply import tool_use
+from perdure.infrastructure.providers.sanitize import encoded
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,

@@ -9,8 +9,8 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 
 from perdure.agents.content import Part
 from perdure.agents.foreign.openai_agents import part
-from perdure.frameworks.foreign_calls import encoded
 from perdure.infrastructure.providers.reply import tool_use
+from perdure.infrastructure.providers.sanitize import data_url
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -97,7 +97,7 @@ def to_content(parts: Sequence[Part]) -> str | list[Item]:
 def _piece(block: Part) -> Item:
     if isinstance(block, Text):
         return {"type": "input_text", "text": block.text}
-    url = f"data:{block.media_type};base64,{encoded(block)}"
+    url = data_url(block)
     if isinstance(block, Image):
         return {"type": "input_image", "image_url": url, "detail": "auto"}
     return {"type": "input_file", "file_data": url, "filename": block.name or "file"}

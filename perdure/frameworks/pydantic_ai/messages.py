@@ -21,9 +21,8 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.usage import RequestUsage, RunUsage
 
-from perdure.infrastructure.providers.errors import unavailable
-from perdure.infrastructure.providers.pydantic_ai import STOPS, bill_of, block_of, messages_as_json
-from perdure.infrastructure.providers.reply import ENDED_EARLY, tool_use
+from perdure.infrastructure.providers.pydantic_ai import STOPS, bill_of, block_of, messages_as_json, stop_of
+from perdure.infrastructure.providers.reply import tool_use
 from perdure.kernel.core.content import (
     ChatMessage,
     ContentBlock,
@@ -51,11 +50,7 @@ _FINISH_REASONS = {stop: reason for reason, stop in STOPS.items()}
 
 def reply_of(response: ModelResponse) -> LLMResponse:
     """The response as blocks, which hold all that `response_from` needs to make it again."""
-    stop = STOPS.get(response.finish_reason or "", StopReason.END)
-    if response.state == "suspended":
-        stop = StopReason.PAUSE
-    elif response.finish_reason == "error" or (stop is StopReason.END and response.state != "complete"):
-        raise unavailable(ENDED_EARLY)
+    stop = stop_of(response)
     fields = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)[0]
     blocks = [_recorded_block(part, whole=stop is StopReason.END) for part in fields.pop("parts")]
     fields["usage"] = {name: count for name, count in fields["usage"].items() if count}

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from pydantic_ai import exceptions as theirs
@@ -18,7 +19,7 @@ from perdure.frameworks.pydantic_ai.current import current
 from perdure.frameworks.pydantic_ai.messages import View, reply_of, response_from
 from perdure.infrastructure.providers.endpoint import Endpoint, endpoint_of
 from perdure.infrastructure.providers.model import present
-from perdure.infrastructure.providers.pydantic_ai import failure_of, response_of, text_of
+from perdure.infrastructure.providers.pydantic_ai import failure_of, streamed, text_of
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 from perdure.kernel.tools.tool import ToolSpec
 
@@ -140,20 +141,12 @@ class _Sender(WrapperModel):
         model = self.wrapped
         if "max_retries" not in getattr(model, "unsupported_settings", ()):
             model_settings = {"max_retries": 0, **(model_settings or {})}
-        # A FunctionModel that cannot stream fails an assertion, where others raise NotImplementedError.
-        can_stream = all(getattr(each, "stream_function", True) for each in getattr(model, "models", [model]))
-        stream = None
-        if self._on_text and can_stream:
-            try:
-                async with model.request_stream(messages, model_settings, model_request_parameters) as stream:
-                    async for event in stream:
-                        self._on_text(text_of(event))
-            except NotImplementedError:
-                if stream is not None:
-                    raise
-        if stream is None:
-            return await model.request(messages, model_settings, model_request_parameters)
-        return cast(ModelResponse, response_of(stream))
+        arguments = (messages, model_settings, model_request_parameters)
+        response: ModelResponse | None = None
+        if on_text := self._on_text:
+            open_stream = partial(model.request_stream, *arguments)
+            response = await streamed(model, open_stream, lambda event: on_text(text_of(event)))
+        return response or await model.request(*arguments)
 
     @asynccontextmanager
     async def request_stream(

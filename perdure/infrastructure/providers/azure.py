@@ -10,8 +10,8 @@ from perdure.infrastructure.providers.anthropic import AnthropicModel
 from perdure.infrastructure.providers.cloud import CloudModel
 from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
-from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.openai import OpenAIModel
+from perdure.infrastructure.providers.served_model import Reseller
 
 __all__ = ["AzureClaudeModel", "AzureModel"]
 

@@ -15,10 +15,10 @@ from perdure.infrastructure.providers.connection import load
 from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
 from perdure.infrastructure.providers.errors import rejected
-from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
 from perdure.infrastructure.providers.prompt import Prompt
 from perdure.infrastructure.providers.reply import Decoder, Reply
+from perdure.infrastructure.providers.served_model import Reseller
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 

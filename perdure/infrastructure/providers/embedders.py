@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from perdure.infrastructure.providers.local_embedder import DEFAULT, LocalEmbedder
-from perdure.infrastructure.providers.model import StreamingModel
 from perdure.infrastructure.providers.resolve import resolve
+from perdure.infrastructure.providers.served_model import ServedModel
 from perdure.kernel.core.errors import ConfigError, ModelError
 from perdure.kernel.llm.embedding import EmbeddingClient
 
@@ -24,7 +24,7 @@ SECONDS_PER_TEXT = 1
 class ServedEmbedder:
     """An `EmbeddingClient` for a server that speaks OpenAI's embeddings API."""
 
-    def __init__(self, model: str, server: StreamingModel) -> None:
+    def __init__(self, model: str, server: ServedModel) -> None:
         self.model = model
         self._server = server
 
@@ -61,7 +61,7 @@ class NamedEmbedders:
 
     def __init__(self) -> None:
         self._clients: dict[str, EmbeddingClient] = {}
-        self._servers: list[StreamingModel] = []
+        self._servers: list[ServedModel] = []
         self._making = asyncio.Lock()
 
     async def named(self, name: str) -> EmbeddingClient:
@@ -82,7 +82,7 @@ class NamedEmbedders:
         if not model.strip():
             raise ConfigError(f'The embedder {name!r} has no name of a model. Write "{provider}:NAME".')
         server = resolve(name)
-        assert isinstance(server, StreamingModel)
+        assert isinstance(server, ServedModel)
         self._servers.append(server)
         return ServedEmbedder(name, server)
 

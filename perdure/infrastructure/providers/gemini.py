@@ -3,9 +3,9 @@
 from functools import cached_property
 
 from perdure.infrastructure.providers.endpoint import Variables
-from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
 from perdure.infrastructure.providers.pricing import listed_window
+from perdure.infrastructure.providers.served_model import Reseller
 
 __all__ = ["GeminiModel"]
 

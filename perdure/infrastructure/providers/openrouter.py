@@ -7,9 +7,10 @@ from typing import Any
 
 from perdure.infrastructure.providers.anthropic import BREAKPOINT
 from perdure.infrastructure.providers.endpoint import Variables
-from perdure.infrastructure.providers.model import Reseller, present
+from perdure.infrastructure.providers.model import present
 from perdure.infrastructure.providers.openai_compatible import OpenAICompatibleModel
 from perdure.infrastructure.providers.prompt import Prompt
+from perdure.infrastructure.providers.served_model import Reseller
 
 __all__ = ["OpenRouterModel"]
 

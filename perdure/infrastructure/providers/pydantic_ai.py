@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn, cast
 
 from perdure.infrastructure.providers import sanitize, schemas
@@ -185,29 +185,40 @@ class PydanticAIModel(StreamingModel):
         """Pass on each event of the stream, if the model can stream, and then the whole response."""
         from pydantic_ai.direct import model_request, model_request_stream
 
-        stream = None
-        # A FunctionModel that cannot stream fails an assertion, where others raise NotImplementedError.
-        if getattr(self._model, "stream_function", True):
-            try:
-                async with model_request_stream(self._model, **arguments) as stream:
-                    async for event in stream:
-                        on_event(event)
-            except NotImplementedError:
-                if stream is not None:
-                    raise
-        if stream is None:
-            on_event(await model_request(self._model, **arguments))
-            return
-        on_event(response_of(stream))
+        model = self._model
+        response = await streamed(model, partial(model_request_stream, model, **arguments), on_event)
+        on_event(response or await model_request(model, **arguments))
 
 
-def response_of(stream: Any) -> Any:
-    """The response of a stream that has ended."""
+async def streamed(model: Any, open_stream: Callable[[], Any], on_event: Callable[[Any], None]) -> Any:
+    """The response, after passing on each event of its stream. None if the model cannot stream."""
+    # A FunctionModel that cannot stream fails an assertion, where others raise NotImplementedError.
+    if not all(getattr(each, "stream_function", True) for each in getattr(model, "models", [model])):
+        return None
+    stream = None
+    try:
+        async with open_stream() as stream:
+            async for event in stream:
+                on_event(event)
+    except NotImplementedError:
+        if stream is not None:
+            raise
+        return None
     response = stream.get()
     # In Chat Completions, Pydantic AI makes up a "stop" for a stream that broke off.
     if response.finish_reason == "stop" and not getattr(stream, "_has_finish_reason", True):
         raise unavailable(ENDED_EARLY)
     return response
+
+
+def stop_of(response: Any) -> StopReason:
+    """Why the response has ended. Raises `ModelError` if it broke off."""
+    if response.state == "suspended":
+        return StopReason.PAUSE
+    stop = STOPS.get(response.finish_reason, StopReason.END)
+    if response.finish_reason == "error" or (stop is StopReason.END and response.state != "complete"):
+        raise unavailable(ENDED_EARLY)
+    return stop
 
 
 def text_of(event: Any) -> str:
@@ -290,13 +301,11 @@ class _Reader:
         from pydantic_ai.messages import ModelMessagesTypeAdapter
 
         response = self._response
-        if response.state == "suspended":
+        stop = stop_of(response)
+        if stop is StopReason.PAUSE:
             raise ModelError(
                 "suspended its reply, which Perdure cannot take up. Turn its background mode off."
             )
-        stop = STOPS.get(response.finish_reason, StopReason.END)
-        if response.finish_reason == "error" or (stop is StopReason.END and response.state != "complete"):
-            raise unavailable(ENDED_EARLY)
         dumped = ModelMessagesTypeAdapter.dump_python([response], mode="json")[0]
         maker = present(**{name: dumped[name] for name in MAKER_FIELDS})
         blocks = [block_of(part, maker, whole=stop is StopReason.END) for part in dumped["parts"]]

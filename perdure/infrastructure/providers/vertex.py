@@ -9,8 +9,8 @@ from perdure.infrastructure.providers.cloud import ClaudeByPath, CloudModel, Mod
 from perdure.infrastructure.providers.credentials import ApiKey, CloudIdentity, Sign
 from perdure.infrastructure.providers.endpoint import Endpoint, Variables
 from perdure.infrastructure.providers.gemini import GeminiModel
-from perdure.infrastructure.providers.model import Reseller
 from perdure.infrastructure.providers.prompt import Prompt
+from perdure.infrastructure.providers.served_model import Reseller
 
 __all__ = ["VertexClaudeModel", "VertexModel"]
 
