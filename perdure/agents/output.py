@@ -10,6 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from perdure.agents.annotations import check_storable, for_pydantic, type_name
 from perdure.agents.values import check_booleans, explain
 from perdure.kernel.core.content import ChatMessage, Text
+from perdure.kernel.core.decimals import read_float, unrounded
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n[ \t]*```", re.DOTALL)
@@ -58,14 +59,19 @@ class OutputFormat:
         if fenced := _FENCED.search(text) if not text.lstrip().startswith(("{", "[", '"')) else None:
             text = fenced[1]
         try:
-            data = json.loads(text)
+            data = self._read(text)
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"The answer is not JSON: {error}.") from None
-        if self.wrapped and isinstance(data, dict) and list(data) == ["value"]:
-            data = data["value"]
-            text = json.dumps(data)
         check_booleans(data, self._kind, "The answer")
         try:
-            return self._adapter.validate_json(text)
+            return self._adapter.validate_json(json.dumps(data))
         except ValidationError as error:
             raise InvalidInput(f"The answer does not fit the schema: {explain(error)}") from None
+
+    def _read(self, text: str) -> Any:
+        """The answer's data, without its wrapper, and with its long numbers safe from rounding."""
+        data = json.loads(text, parse_float=read_float)
+        if self.wrapped and not (isinstance(data, dict) and list(data) == ["value"]):
+            data = {"value": data}
+        exact = unrounded(data, self.schema or {})
+        return exact["value"] if self.wrapped else exact

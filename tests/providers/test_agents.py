@@ -1,6 +1,7 @@
 """Each wire format under a real runtime on SQLite."""
 
 from contextlib import aclosing
+from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel
@@ -194,3 +195,18 @@ def test_an_agent_defined_once_can_be_run_twice_from_a_script(wire, server, url,
     server.answer(wire.reply("One"), wire.reply("Two"))
     agent = forecaster()
     assert [perdure.run(agent, "Hi", url) for _ in range(2)] == ["One", "Two"]
+
+
+async def test_a_long_number_in_a_call_reaches_a_decimal_whole(wire, server):
+    paid = []
+
+    async def pay(amount: Decimal, rate: float) -> None:
+        paid.append((amount, rate))
+
+    long = "12345678901234567.89"
+    asked = Call(name="pay", raw=f'{{"amount": {long}, "rate": {long}}}')
+    server.answer(wire.reply("", asked), wire.reply("Paid."))
+    agent = Agent("clerk", model=model_for(wire, server), tools=[pay])
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        await rt.run(agent, "Pay.")
+    assert paid == [(Decimal(long), float(long))]

@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from perdure.kernel.core.decimals import by_value
 from perdure.kernel.storage.codec import Codec, Form, StoredObject
 
 _BLANK = "<generated>"
@@ -91,6 +92,8 @@ class Generated:
             return {key: self._compared(item) for key, item in stored.items()}
         if type(stored) in (list, tuple):
             return type(stored)(map(self._compared, stored))
+        if isinstance(stored, Decimal):  # a digest would see to this, but blanking first makes it text
+            return by_value(stored)
         if not isinstance(stored, StoredObject):
             return stored
         if stored.form is not Form.FIELDS:

@@ -17,6 +17,7 @@ from pydantic import BaseModel, SecretBytes, SecretStr
 from perdure.infrastructure.codec import objects
 from perdure.infrastructure.codec.objects import Refused
 from perdure.infrastructure.codec.unpacking import TAGS, loads
+from perdure.kernel.core.decimals import by_value
 from perdure.kernel.core.errors import Unstorable
 from perdure.kernel.storage.codec import Form, StoredObject, visible
 
@@ -191,6 +192,8 @@ def _pack_flat(value: Any, depth: int, mode: Mode) -> Any:
         return {"$set" if isinstance(value, set) else "$frozenset": items}
     if isinstance(value, SecretStr | SecretBytes):
         return {"$secret": _pack(value.get_secret_value(), depth, mode)}
+    if mode is Mode.DIGEST and isinstance(value, Decimal):
+        return _pack_scalar(by_value(value))
     return _pack_scalar(value)
 
 

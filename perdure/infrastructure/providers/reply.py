@@ -1,13 +1,14 @@
 """A streamed reply, read to its end."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from perdure.infrastructure.providers.pricing import Bill
 from perdure.kernel.core.content import ContentBlock, Origin, ToolUse
+from perdure.kernel.core.decimals import read_float
 from perdure.kernel.llm.client import StopReason
 
 ENDED_EARLY = "ended its stream before the reply was whole"
@@ -61,7 +62,7 @@ def tool_use(name: object, given: object, *, whole: bool, origin: Origin) -> Too
     """A tool call. Only a `whole` one gets arguments, since a cut can fall where the text looks complete."""
     raw = as_text(given)
     # A call without arguments is streamed as no text at all.
-    arguments = json_object(_without_repeat(raw.strip()) or "{}") if whole else None
+    arguments = json_object(_without_repeat(raw.strip()) or "{}", read_float) if whole else None
     return ToolUse(str(name or ""), arguments, raw=raw if arguments is None else "", origin=origin)
 
 
@@ -90,9 +91,9 @@ def without_repeated_calls(blocks: Iterable[ContentBlock]) -> Iterator[ContentBl
         yield block
 
 
-def json_object(raw: str) -> dict[str, Any] | None:
+def json_object(raw: str, parse_float: Callable[[str], float] = float) -> dict[str, Any] | None:
     try:
-        value = json.loads(raw)
+        value = json.loads(raw, parse_float=parse_float)
         # Python reads NaN and 1e999, which are not JSON and could not be sent back.
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from perdure.infrastructure.extras import warn_once
 from perdure.infrastructure.providers import sanitize
 from perdure.kernel.core.content import ToolUse
+from perdure.kernel.core.decimals import unrounded
 from perdure.kernel.tools.tool import ToolSpec
 
 Schema: TypeAlias = dict[str, Any]
@@ -57,10 +58,11 @@ def stand_ins(tools: Sequence[ToolSpec]) -> dict[str, Mapping[str, str]]:
 
 
 def with_real_names(call: ToolUse, tools: Sequence[ToolSpec], offered: Sequence[ToolSpec]) -> ToolUse:
-    """A model's call of an offered tool, under the names that the tool and its arguments really have."""
+    """A model's call of an offered tool, with the real names of it and its arguments, and every digit."""
     name = next((tool.name for tool in tools if sanitize.name(tool.name) == call.name), call.name)
     real = {stand_in: real for real, stand_in in stand_ins(offered).get(call.name, {}).items()}
-    return replace(call, name=name, arguments=sanitize.renamed(call.arguments, real))
+    schema = next((tool.schema for tool in tools if tool.name == name), {})
+    return replace(call, name=name, arguments=unrounded(sanitize.renamed(call.arguments, real), schema))
 
 
 def offered(tools: Sequence[ToolSpec], provider: str, *, follows_references: bool) -> Iterator[ToolSpec]:

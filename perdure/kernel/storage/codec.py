@@ -100,7 +100,7 @@ class Codec(Protocol):
         """What `encode` gives, and what `decode` makes of that."""
 
     def digest(self, value: Any) -> str:
-        """A SHA-256 that ignores the order of keys, and the fields that a default has filled."""
+        """A SHA-256 that ignores the order of keys, fields that defaults filled, and last zeros."""
 
     def plain(self, value: Any) -> Any:
         """The value as strict JSON data, for people and models to read. Secrets are masked."""

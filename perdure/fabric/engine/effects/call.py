@@ -5,6 +5,7 @@ What was approved or begun stands, whatever arguments the code gives when the ru
 """
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,7 @@ from perdure.fabric.log.fingerprints import normalized, of_step
 from perdure.fabric.log.wording import describe_call
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data
+from perdure.kernel.core.decimals import amounts_by_value
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import seconds
@@ -88,15 +90,18 @@ class Call(BaseEffect, Generic[G]):
             return recorded
         return self._asked if self._fixed is None else self._fixed
 
+    @property
+    def _schema(self) -> Mapping[str, Any]:
+        return {} if isinstance(self.tool, ToolFailed) else self.tool.spec.schema
+
     def _as_asked(self) -> Data:
         """The arguments before validation, without what a model varies from one try to the next."""
         if self._normalized is None:
-            schema = {} if isinstance(self.tool, ToolFailed) else self.tool.spec.schema
-            self._normalized = normalized(self._asked, schema)
+            self._normalized = normalized(self._asked, self._schema)
         return self._normalized
 
     def digest_as_asked(self) -> str:
-        return self.log.store.codec.digest([self.name, self._as_asked()])
+        return self.log.store.codec.digest([self.name, amounts_by_value(self._as_asked(), self._schema)])
 
     def fingerprints(self) -> list[str]:
         """Two calls are equal if they share one."""
