@@ -30,10 +30,8 @@ class DatabaseClock:
         self._own = own
         is_manual = getattr(own, "is_manual", False)
         self.is_shared = getattr(register, "now", None) is not None and not is_manual
-        self._offset: float | None = None
-        """None while the process's own clock is right. Otherwise the time is counted, with this offset, on
-        the monotonic clock, which nobody can set.
-        """
+        self.now: Callable[[], float] = own.now
+        """The time, by the last reading however old. While the process's own clock is right, it is that."""
         self._asked_at = -math.inf
         self._own_lead = 0.0
         """How far the process's own clock was ahead of the monotonic one, at the last reading."""
@@ -62,15 +60,15 @@ class DatabaseClock:
         # The database told the time at some moment between the question and the reply.
         earliest = told - TOLERANCE
         latest = told + (ended - began) + TOLERANCE
-        if not earliest <= self.now() <= latest:
-            # Counted from the reply, so a slow one makes nothing come due early.
-            self._offset = None if earliest <= self._own.now() <= latest else told - ended
-
-    def now(self) -> float:
-        """The time, by the last reading however old."""
-        return self._own.now() if self._offset is None else time.monotonic() + self._offset
+        if earliest <= self.now() <= latest:
+            return
+        if earliest <= self._own.now() <= latest:
+            self.now = self._own.now
+        else:
+            # On the monotonic clock, which nobody can set. From the reply, so that nothing comes due early.
+            self.now = lambda: told + time.monotonic() - ended
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
-        if self._offset is not None:
+        if self.now != self._own.now:
             when += self._own.now() - self.now()
         return self._own.call_at(when, callback)
