@@ -1,5 +1,6 @@
 """Forks with a client in use: python -m tests.client.forker URL"""
 
+import ctypes
 import gc
 import os
 import sys
@@ -67,6 +68,18 @@ def a_child_outlives_its_parents_client():
     return os._exit(0)
 
 
+def a_fork_without_hooks_is_safe_or_refused():
+    """As uWSGI's. On SQLite the child would hold no lock, and its commits would be lost."""
+    client.runs()
+    if pid := ctypes.PyDLL(None).fork():
+        return wait_for(pid)
+    try:
+        client.start("job", id="without hooks")
+    except perdure.ConfigError as error:
+        os._exit(0 if "lazy-apps" in str(error) else 2)
+    return os._exit(0)
+
+
 def server_processes():
     """The PostgreSQL backends that serve Perdure's connections to this database."""
     if not sys.argv[1].startswith("postgres"):
@@ -83,4 +96,5 @@ before = server_processes()
 assert before or sys.argv[1].startswith("sqlite")
 children_use_what_they_inherit()
 assert before <= server_processes()
+a_fork_without_hooks_is_safe_or_refused()
 a_child_outlives_its_parents_client()

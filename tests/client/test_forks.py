@@ -23,4 +23,12 @@ async def test_forked_processes_lose_nothing_and_leave_their_parents_connections
     assert (done.returncode, done.stderr) == (0, "")
     async with perdure.connect(**database, worker=False) as rt:
         stored = {each.id for each in await rt.runs()}
-    assert stored == {"first", "parent", "child 1", "child 2", "before the close", "after the close"}
+    assert ("without hooks" in stored) == database["url"].startswith("postgres")
+    assert stored - {"without hooks"} == {
+        "first",
+        "parent",
+        "child 1",
+        "child 2",
+        "before the close",
+        "after the close",
+    }

@@ -17,12 +17,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure.infrastructure.sqlite.copied_marker import refuse_if_copied
-from perdure.infrastructure.sqlite.forking import KeptConnection
+from perdure.infrastructure.sqlite.forking import KeptConnection, refuse_if_inherited
 from perdure.infrastructure.storage import migrations, sealing
 from perdure.kernel.core.errors import ConfigError, StorageFull, Unavailable
 from perdure.kernel.runtime.erasure import tombstone
@@ -75,6 +74,7 @@ def _unwritable(path: Path, error: Exception) -> ConfigError:
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    refuse_if_inherited(path)
     db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         db.execute("PRAGMA synchronous = FULL")
@@ -124,6 +124,7 @@ def _sql(pending: list[tuple[int, str]]) -> list[str]:
 def pending_sql(path: Path) -> list[str]:
     if not path.exists():
         return _sql(migrations.pending(_PACKAGE, 0, str(path)))
+    refuse_if_inherited(path)
     # Closing a connection that may write would fold the log into a file that may not be ours.
     read_only = f"{path.as_uri()}?mode=ro"
     with translated(path), closing(sqlite3.connect(read_only, timeout=BUSY_SECONDS, uri=True)) as db:
@@ -201,7 +202,7 @@ class Connection:
         self._path = path
         self._wal = f"{os.path.realpath(path)}-wal"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="perdure-sqlite")
-        self._db = KeptConnection(partial(connect, path))
+        self._db = KeptConnection(path, connect)
 
     def _call(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with translated(self._path):

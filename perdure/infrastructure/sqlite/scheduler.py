@@ -11,7 +11,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -58,7 +57,7 @@ class SqliteScheduler:
             lock = FileLock(file).acquire()
         except OSError as error:
             raise Unavailable(f"{file} cannot be made ({error}). Check the folder and the disk.") from None
-        with lock, translated(self._path), closing(KeptConnection(partial(connect, self._path))) as kept:
+        with lock, translated(self._path), closing(KeptConnection(self._path, connect)) as kept:
             try:
                 yield beat
             finally:
