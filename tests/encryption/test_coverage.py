@@ -33,7 +33,7 @@ from tests.encryption.conftest import OLD
 
 RECORDS = {
     "Commit": "id tenant run_id *start *events charge consume *open *close *next *deliver max_children "
-    "overlooked notices",
+    "overlooked notices *shared",
     "Overlooked": "prefix but",
     "NewRun": "lineage agent thread *first *attribution",
     "Attribution": "caller others budgets *tags",

@@ -34,6 +34,7 @@ from perdure import (
     tool,
 )
 from perdure.fabric.log import deltas
+from perdure.infrastructure.in_memory import InMemoryBackend
 from perdure.testing import FunctionModel, call
 from tests.promises.test_storage import tables_holding
 from tests.support.waiting import eventually, logged
@@ -360,8 +361,26 @@ async def test_secrets_are_never_stored_and_a_forgotten_persons_prompt_goes(data
             {"events"},
             {"slips"},
         )
+        other = await finished(rt, await rt.start(agent, "Hi.", thread="bob's", caller=Caller("bob")))
         await rt.forget("alice")
-        assert await tables_holding(url, "PERSONAL") == set()
+        assert "FIXED" in (await other.prompt()).system
+        await rt.delete(agent, "bob's")
+        assert await tables_holding(url, "PERSONAL") == await tables_holding(url, "FIXED") == set()
+        again = await finished(rt, await rt.start(agent, "Hi."))  # by a worker that remembers the prefix
+        assert "FIXED" in (await again.prompt()).system
+
+
+async def test_forget_erases_an_agent_that_was_made_for_the_person():
+    backend = InMemoryBackend()
+    for name in ("alice", "bob"):
+        agent = Agent("clerk", model=Witness(0), instructions=f"You serve {name}.")
+        async with perdure.connect(backend, agents=[agent]) as rt:
+            await rt.run(agent, "Hi.", caller=Caller(name))
+    async with perdure.connect(backend, worker=False) as rt:
+        await rt.forget("alice")
+    kept = repr(await backend.register.find("default", "prefix", "", 10))
+    assert "bob" in kept
+    assert "alice" not in kept
 
 
 def stored_bytes(rt):

@@ -135,7 +135,8 @@ async def test_every_table_is_copied_and_unfinished_runs_finish_with_no_effect_r
     for table, count in rows.items():
         copied = await sql.fetch(f"SELECT * FROM perdure.{table}")
         assert len(copied) == len(in_file(f"SELECT * FROM {table}")) == count > 0, table
-        assert set(copied[0].keys()) == {column[1] for column in in_file(f"PRAGMA table_info({table})")}
+        columns = {column[1] for column in in_file(f"PRAGMA table_info({table})")}
+        assert set(copied[0].keys()) == columns - {{"runs": "revision", "slips": "format"}.get(table)}
     assert await sql.fetchval(
         "SELECT (to_regclass('perdure.vectors_hnsw_2') IS NULL) = (to_regtype('vector') IS NULL)"
     )

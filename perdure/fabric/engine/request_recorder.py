@@ -67,7 +67,9 @@ class RequestRecorder:
 
     async def store_prefix(self, agent: Agent[Any]) -> None:
         tenant = self._log.run.tenant
-        self._prefix = self._prefixes.known(tenant, agent) or await self._prefixes.store(tenant, agent)
+        self._prefix = self._prefixes.known(tenant, agent) or await self._prefixes.make(tenant, agent)
+        if self._prefix.slip:
+            self._log.share(self._prefix.slip)
         self._agent = agent, agent.tools_version
 
     def begin(self, step: int, thread: list[ChatMessage], earlier: history.Earlier) -> None:

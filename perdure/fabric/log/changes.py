@@ -8,6 +8,7 @@ from perdure.fabric.storage.weight import ROW, of_start
 from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.commit import NewRun, Settlement
 from perdure.kernel.runtime.records import RequestRecord, Spend
+from perdure.kernel.runtime.register import Slip
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class Changes:
     start: tuple[NewRun, ...] = ()
     spend: tuple[Spend, ...] = ()
     max_children: tuple[tuple[str, int], ...] = ()
+    shared: tuple[Slip, ...] = ()
 
     @property
     def weight(self) -> int:
@@ -48,4 +50,5 @@ def merged(parts: Sequence[Changes]) -> Changes:
         start=tuple(each for part in parts for each in part.start),
         spend=tuple(each for part in parts for each in part.spend),
         max_children=tuple(each for part in parts for each in part.max_children),
+        shared=tuple(each for part in parts for each in part.shared),
     )

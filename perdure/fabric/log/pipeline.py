@@ -336,6 +336,7 @@ class CommitPipeline:
             next=condition.next,
             deliver=changes.deliver,
             notices=notices,
+            shared=changes.shared,
         )
 
     def _on_verdict(self, in_flight: InFlightCommit, verdict: Verdict) -> None:

@@ -28,6 +28,7 @@ from perdure.fabric.storage.store import Data, Store
 from perdure.fabric.storage.subjects import CANCEL, FORCE, SIGNAL
 from perdure.kernel.runtime.commit import Overlooked, Settlement, Transition, Verdict
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Spend
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 
 EVENTS_PER_TURN = 20
@@ -131,6 +132,10 @@ class RunLog:
     def close_request(self, id: str, decision: Data) -> None:
         outcome = self.store.codec.encode(decision)
         self._pipeline.buffer_for(len(outcome)).close += (Settlement(id, outcome),)
+
+    def share(self, slip: Slip) -> None:
+        """Keep a slip for as long as this run, or another that shares it, is kept."""
+        self._pipeline.buffer_for(len(slip.data)).shared += (slip,)
 
     def charge(self, spend: Spend) -> None:
         """Add to the spend of the run, and of each run whose budget covers it."""

@@ -36,4 +36,6 @@ def of_commit(commit: Commit) -> int:
         weight += ROW + len(request.data)
     for settlement in commit.close:
         weight += ROW + len(settlement.outcome)
+    for slip in commit.shared:
+        weight += ROW + len(slip.data)
     return weight

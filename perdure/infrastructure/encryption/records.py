@@ -44,6 +44,8 @@ def seal_commit(keys: Keys, commit: Commit) -> Commit:
             replace(each, data=cipher.seal(each.data, places.message(each.run_id, each.id, each.subject)))
             for each in commit.deliver
         )
+    if commit.shared:
+        sealed["shared"] = tuple(seal_slip(keys, each) for each in commit.shared)
     # `replace` would take as long as all the sealing of a usual commit.
     copy = object.__new__(Commit)
     for name, set_field in _COMMIT_FIELDS:

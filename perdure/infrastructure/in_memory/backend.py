@@ -51,7 +51,7 @@ class InMemoryBackend:
         self.blobs = InMemoryBlobStore(self._tables, self.sealing)
         self.follows = InMemoryFollowGraph()
         self.meter = InMemoryMeter(self._tables)
-        self.register = InMemoryRegister(self.sealing)
+        self.register = InMemoryRegister(self._tables, self.sealing)
         self.outbox = InMemoryOutbox(self._tables)
         self.failures = InMemoryFailureCounts(self._tables)
         self.census = InMemoryCensus(self._tables)

@@ -44,9 +44,9 @@ class InMemoryFollowGraph:
 
 
 class InMemoryRegister:
-    def __init__(self, sealing: InMemorySealing) -> None:
+    def __init__(self, tables: MemoryTables, sealing: InMemorySealing) -> None:
         self._sealing = sealing
-        self._shelves: dict[tuple[str, str], dict[str, Slip]] = {}
+        self._shelves = tables.shelves
         # Workers ask what is due at every poll, which must not cost a look at each slip.
         self._timers: list[tuple[float, str, str, str]] = []
 

@@ -56,5 +56,7 @@ def contents(commits: Iterable[Commit]) -> Iterator[bytes | str]:
             yield request.data
         for settlement in commit.close:
             yield settlement.outcome
+        for slip in commit.shared:
+            yield slip.data
         if commit.next and commit.next.reason:
             yield commit.next.reason

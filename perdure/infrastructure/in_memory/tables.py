@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from perdure.infrastructure.storage.links import BUDGET, Link
+from perdure.infrastructure.storage.links import BUDGET, SHARED, Link, shared_name, shared_place
 from perdure.infrastructure.storage.rules import may_take
 from perdure.kernel.core.identity import AgentId
 from perdure.kernel.messaging.message import Message
@@ -16,6 +16,7 @@ from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.erasure import tombstone
 from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import RequestRecord, RunRecord, Status
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 
 Key = tuple[str, str]
@@ -43,6 +44,8 @@ class MemoryTables:
         self.blobs: dict[Key, dict[str, bytes]] = {}
         self.notices: dict[Key, dict[tuple[str, str], Notice]] = {}
         """Each run's, by id and audience."""
+        self.shelves: dict[tuple[str, str], dict[str, Slip]] = {}
+        """The slips of each tenant and shelf, by key."""
         # Indexes of `runs`.
         self.by_caller: dict[tuple[str, str | None], set[str]] = {}
         self._by_thread: dict[AgentId, set[str]] = {}
@@ -225,6 +228,18 @@ class MemoryTables:
 
     def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
         return [self.runs[run.tenant, id] for id in self.linked.get((run.tenant, BUDGET, run.id), ())]
+
+    def share(self, run_id: str, slip: Slip) -> None:
+        self.link(self.runs[slip.tenant, run_id], [(SHARED, shared_name(slip))])
+        self.shelves.setdefault((slip.tenant, slip.shelf), {}).setdefault(slip.key, slip)
+
+    def shared_by(self, run: RunRecord) -> list[str]:
+        return [name for kind, name in self._links.get((run.tenant, run.id), ()) if kind == SHARED]
+
+    def drop_unless_shared(self, tenant: str, name: str) -> None:
+        if (tenant, SHARED, name) not in self.linked:
+            shelf, key = shared_place(name)
+            self.shelves[tenant, shelf].pop(key, None)
 
     def erase(self, run: RunRecord) -> None:
         key = run.tenant, run.id

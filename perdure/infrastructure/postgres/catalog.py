@@ -1,4 +1,4 @@
-"""`Catalog` and `FailureCounts` in PostgreSQL. Its functions are in `migrations/0002_9_catalog.sql`."""
+"""`Catalog` and `FailureCounts` in PostgreSQL. Its functions are in `migrations/0002_11_catalog.sql`."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from perdure.infrastructure.storage.fast_paths import fast_path_for, touched_runs
-from perdure.infrastructure.storage.links import links_of
+from perdure.infrastructure.storage.links import links_of, shared_name
 from perdure.infrastructure.storage.rows import spend_values
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Verdict
 from perdure.kernel.storage.history import Entry
@@ -31,11 +31,18 @@ class Payloads:
 
     def __init__(self) -> None:
         self.bytes = bytearray()
+        self._shared: dict[bytes, tuple[int, int]] = {}
 
     def span(self, data: bytes) -> tuple[int, int]:
         """Add a payload, and return its offset and length."""
         self.bytes += data
         return len(self.bytes) - len(data), len(data)
+
+    def shared_span(self, data: bytes) -> tuple[int, int]:
+        """As `span`, for a payload that many commits of the batch may have."""
+        if data not in self._shared:
+            self._shared[data] = self.span(data)
+        return self._shared[data]
 
     def events(self, entries: Sequence[Entry]) -> list[Any]:
         """Add each event's data and link, and return the events' other fields. SQL counts offsets from 1."""
@@ -117,6 +124,10 @@ def described(commit: Commit, payloads: Payloads) -> dict[str, Any]:
     if commit.notices:
         fields["notices"] = commit.notices
         fields.setdefault("open", [])  # which has `perdure.apply` call the function that stores them
+    if commit.shared:
+        fields["shared"] = [
+            (shared_name(s), s.shelf, s.key, s.stamp, payloads.shared_span(s.data)) for s in commit.shared
+        ]
     if commit.close:
         fields["close"] = [
             {"id": s.request_id, "outcome": payloads.span(s.outcome), "required": s.required}

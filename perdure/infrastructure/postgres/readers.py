@@ -2,7 +2,7 @@
 
 Conditions that are always true, such as `turn >= 0` and `created_at > '-Infinity'`, select an index. Each of
 those indexes is partial on its condition, so that the planner uses it only for the queries that ask for it.
-A look-up that has more than one index to choose from is a function, in `migrations/0002_6_lookups.sql`.
+A look-up that has more than one index to choose from is a function, in `migrations/0002_07_lookups.sql`.
 """
 
 from collections.abc import Sequence, Set

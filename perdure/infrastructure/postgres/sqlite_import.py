@@ -29,6 +29,9 @@ TABLES = (
 )
 """The tables to copy. `workers` is left out, so that runs which were running are taken over at once."""
 
+_ONLY_IN_SQLITE = {("runs", "revision"), ("slips", "format")}
+"""The columns that shut the first release out, which PostgreSQL does by other means."""
+
 _FLOAT_BYTES = 4
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "boolean": bool,
@@ -156,8 +159,9 @@ async def _index_vectors(source: sqlite3.Connection, target: Database) -> None:
 
 async def _copy_table(source: sqlite3.Connection, connection: Connection, table: str) -> int:
     types = dict(await connection.fetch(_TYPES, f"perdure.{table}"))
-    with closing(source.execute(f"SELECT * FROM {table}")) as rows:
-        columns = [column[0] for column in rows.description]
+    in_file = source.execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()
+    columns = [name for (name,) in in_file if (table, name) not in _ONLY_IN_SQLITE]
+    with closing(source.execute(f"SELECT {', '.join(columns)} FROM {table}")) as rows:
         conversions = [_CONVERSIONS.get(types[column]) for column in columns]
         records = (
             [convert(value) if convert else value for convert, value in zip(conversions, row, strict=True)]

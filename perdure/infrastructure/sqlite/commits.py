@@ -43,4 +43,6 @@ def _append(db: sqlite3.Connection, rows: SqliteTables, commit: Commit) -> Verdi
         _ADVANCE, (commit.id, commit.at, commit.events[-1].seq, *spend_values(commit.spend or _NOTHING), *run)
     )
     rows.log(*run, commit.events)
+    for slip in commit.shared:
+        rows.share(commit.run_id, slip)
     return Verdict(Outcome.APPLIED, found[0][0])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from perdure.infrastructure.sqlite.database import Connection
+from perdure.infrastructure.sqlite.tables import INTO_SLIPS
 from perdure.infrastructure.storage.rules import MAX_SWEPT_COUNTERS, Counter, charged
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
@@ -76,9 +77,7 @@ class SqliteRegister:
             stamp: str | None = rows[0][0] if rows else None
             if stamp != replacing:
                 return stamp == slip.stamp
-            db.execute(
-                "REPLACE INTO slips VALUES (?, ?, ?, ?, ?, ?)", (*place, slip.stamp, slip.data, slip.due)
-            )
+            db.execute(f"REPLACE {INTO_SLIPS}", (*place, slip.stamp, slip.data, slip.due))
             return True
 
         return await self._writer.write(swap)

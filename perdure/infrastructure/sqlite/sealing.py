@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure.infrastructure.sqlite.database import Connection
+from perdure.infrastructure.sqlite.tables import INTO_SLIPS
 from perdure.infrastructure.storage import sealing
 from perdure.infrastructure.storage.links import TAG
 from perdure.kernel.core.errors import Unavailable
@@ -63,7 +64,7 @@ def _seal(db: sqlite3.Connection, keyring: Keyring, replacing: Keyring | None) -
     stored = _keyring(db)
     if stored != replacing:
         return stored == keyring
-    db.execute("REPLACE INTO slips VALUES (?, ?, ?, ?, ?, ?)", astuple(sealing.slip_of(keyring)))
+    db.execute(f"REPLACE {INTO_SLIPS}", astuple(sealing.slip_of(keyring)))
     # ABORT would make each statement keep a journal of its own. Its whole transaction is rolled back anyway.
     refuse = f"SELECT RAISE(FAIL, '{sealing.REFUSAL}')"
     for name, writes, refused in _guards(keyring):

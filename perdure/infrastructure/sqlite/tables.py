@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import astuple, fields
 from typing import Any
 
-from perdure.infrastructure.storage.links import BUDGET, Link
+from perdure.infrastructure.storage.links import BUDGET, SHARED, Link, shared_name, shared_place
 from perdure.infrastructure.storage.rows import SPEND_COLUMNS, entry, run_record, spend_values
 from perdure.infrastructure.storage.rules import may_take
 from perdure.kernel.core.identity import AgentId
@@ -15,8 +15,10 @@ from perdure.kernel.runtime.backend import Claim
 from perdure.kernel.runtime.erasure import tombstone
 from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import RequestRecord, RunRecord
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 
+INTO_SLIPS = "INTO slips (tenant, shelf, key, stamp, data, due) VALUES (?, ?, ?, ?, ?, ?)"
 _THREAD = "tenant = ? AND agent = ? AND thread = ?"
 
 
@@ -71,8 +73,10 @@ class SqliteTables:
 
     def update(self, run: RunRecord, **changes: Any) -> RunRecord:
         columns = _columns(changes)
+        # By `revision`, a trigger tells this from a write of the first release, which it refuses.
         self._db.execute(
-            f"UPDATE runs SET {' = ?, '.join(columns)} = ? WHERE tenant = ? AND id = ?",
+            f"UPDATE runs SET {' = ?, '.join(columns)} = ?, revision = revision + 1 "
+            "WHERE tenant = ? AND id = ?",
             [*columns.values(), run.tenant, run.id],
         )
         return run.changed(**changes)
@@ -206,6 +210,23 @@ class SqliteTables:
         where = """WHERE tenant = ? AND id IN (SELECT run_id FROM run_links INDEXED BY run_links_by_name
             WHERE tenant = ? AND kind = ? AND name = ?)"""
         return self.runs(where, run.tenant, run.tenant, BUDGET, run.id)
+
+    def share(self, run_id: str, slip: Slip) -> None:
+        link = slip.tenant, run_id, SHARED, shared_name(slip)
+        self._db.execute("INSERT OR IGNORE INTO run_links VALUES (?, ?, ?, ?, 0)", link)
+        row = slip.tenant, slip.shelf, slip.key, slip.stamp, slip.data, None
+        self._db.execute(f"INSERT OR IGNORE {INTO_SLIPS}", row)
+
+    def shared_by(self, run: RunRecord) -> list[str]:
+        sql = "SELECT name FROM run_links WHERE tenant = ? AND run_id = ? AND kind = ?"
+        return [name for (name,) in self._db.execute(sql, (run.tenant, run.id, SHARED))]
+
+    def drop_unless_shared(self, tenant: str, name: str) -> None:
+        sql = """SELECT 1 FROM run_links INDEXED BY run_links_by_name
+            WHERE tenant = ? AND kind = ? AND name = ? LIMIT 1"""
+        if not self._value(sql, tenant, SHARED, name):
+            place = tenant, *shared_place(name)
+            self._db.execute("DELETE FROM slips WHERE tenant = ? AND shelf = ? AND key = ?", place)
 
     def erase(self, run: RunRecord) -> None:
         key = (run.tenant, run.id)

@@ -19,7 +19,7 @@ def touched_runs(commits: Sequence[Commit]) -> Counter[tuple[str, str]]:
 def fast_path_for(commit: Commit, touched: Counter[tuple[str, str]]) -> str | None:
     """The fast path that can apply this commit, or None.
 
-    - `appends`: the commit only adds events and spending to its run.
+    - `appends`: the commit only adds events, spending and shared slips to its run.
     - `ends`: it also ends the run, and has no failure code to store.
     - `starts`: it only starts its run, on a fresh thread.
 

@@ -38,6 +38,7 @@ from perdure.kernel.runtime.erasure import STEER, Attribution
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 
 TIMERS_PER_ROUND = 250
@@ -106,6 +107,15 @@ class Tables(Protocol):
     def link(self, run: RunRecord, links: Sequence[Link]) -> None: ...
     def charged_to(self, run: RunRecord) -> Sequence[RunRecord]:
         """The runs outside this run's tree whose spending counts against its budget."""
+
+    def share(self, run_id: str, slip: Slip) -> None:
+        """Link the run to the slip, and store that unless one with its key exists."""
+
+    def shared_by(self, run: RunRecord) -> Iterable[str]:
+        """The names of the run's links to slips."""
+
+    def drop_unless_shared(self, tenant: str, name: str) -> None:
+        """Delete the slip that a link of this name leads to, unless some run has such a link."""
 
     def erase(self, run: RunRecord) -> None:
         """Delete the run with its events, blobs, links and requests. Its messages go by `erase_messages`."""
@@ -241,6 +251,8 @@ def _write(tables: Tables, commit: Commit, run: RunRecord) -> RunRecord:
         tables.close(commit.tenant, settlement.request_id, settlement.outcome)
     for notice in commit.notices:
         tables.keep(notice)
+    for slip in commit.shared:
+        tables.share(run.id, slip)
     return tables.update(run, **changes) if changes else run
 
 
@@ -416,10 +428,13 @@ def erase(tables: Tables, thread: AgentId, before: float | None, limit: int) -> 
         return None
     # Children go first. If `limit` cuts this short, the next call finds the rest through their roots.
     to_erase = sorted(runs, key=lambda run: (-len(run.lineage), run.turn, run.id))[:limit]
+    shared = {name for run in to_erase for name in tables.shared_by(run)}
     by_thread: dict[AgentId, set[str]] = {}
     for run in to_erase:
         tables.erase(run)
         by_thread.setdefault(run.address, set()).add(run.id)
+    for name in shared:
+        tables.drop_unless_shared(thread.tenant, name)
     messages = [each for address, ids in by_thread.items() for each in tables.erase_messages(address, ids)]
     # A start that steered a run left its id on a message. That id too must never start anything again.
     steering = [id.removeprefix(f"{STEER}/") for id, subject in messages if subject == STEER]

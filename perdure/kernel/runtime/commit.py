@@ -18,6 +18,7 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.erasure import Attribution
 from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import FORMAT, RequestRecord, Spend, Status
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.history import Entry
 
 
@@ -136,6 +137,8 @@ class Commit:
     deliver: tuple[Message, ...] = ()
     notices: tuple[Notice, ...] = ()
     """For a backend that has an `Outbox`."""
+    shared: tuple[Slip, ...] = ()
+    """For a backend that has `Erasure`: slips of this tenant, with no `due`, that many runs refer to."""
 
 
 class Outcome(StrEnum):

@@ -40,6 +40,8 @@ class Erasure(Protocol):
     - `Backend.erase` spares a thread while its budget binds a run that is unfinished, or not old enough.
     - `Backend.erase` leaves a tombstone for each run and for each id that steered one, and nothing else.
     - A blob that is put for an erased run is dropped.
+    - A commit that applies stores each of its `shared` slips, unless one with that key is stored.
+      `Backend.erase` deletes such a slip with the last run that has shared it.
     """
 
     async def runs_of(self, tenant: str, caller: str) -> Sequence[str]:

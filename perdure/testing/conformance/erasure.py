@@ -1,5 +1,6 @@
 """`Erasure`, which is optional: finding a person's runs, and leaving nothing of them behind."""
 
+import asyncio
 from dataclasses import replace
 from unittest import SkipTest
 
@@ -7,6 +8,7 @@ from perdure.kernel.core.identity import AgentId
 from perdure.kernel.runtime.backend import Backend
 from perdure.kernel.runtime.commit import Outcome
 from perdure.kernel.runtime.erasure import STEER, Attribution, Erasure, tombstone
+from perdure.kernel.runtime.register import Slip
 from perdure.kernel.storage.graph import Edge, GraphStore
 from perdure.kernel.storage.search import Memory, Namespace, Passage, Vector, VectorStore
 from perdure.testing.conformance.driver import AGENT, ALL, END, NOW, Driver, message
@@ -81,6 +83,47 @@ class ErasureChecks:
         for run_id, kept in [("rün", None), ("unused", b"late")]:
             await backend.blobs.put(db.tenant, run_id, "key", b"late")
             assert await backend.blobs.get(db.tenant, run_id, "key") == kept
+
+    async def test_a_shared_slip_is_erased_with_the_last_run_that_shares_it(self, backend: Backend) -> None:
+        _erasure(backend)
+        db = Driver(backend)
+        slip = Slip(db.tenant, "shelf", "key", "first", b"data")
+        place = slip.tenant, slip.shelf, slip.key
+        elsewhere = replace(slip, tenant="other")
+        other = Driver(backend, "other")
+        await other.start("a")
+        await other.write("a", shared=(elsewhere,))
+        await db.start("a", thread="a")
+        await db.start("b", thread="b")
+        await db.assert_unchanged_by(db.commit("a", epoch=99, shared=(slip,)), Outcome.STALE)
+        assert await backend.register.get(*place) is None
+        await db.write("a", shared=(slip,), next=END)
+        await db.write("b", shared=(replace(slip, stamp="second"),))
+        await db.write("b", shared=(slip,), next=END)
+        for thread, left in [("a", slip), ("b", None)]:
+            assert await backend.erase(AgentId(db.tenant, AGENT, thread), None, ALL) == [thread]
+            assert await backend.register.get(*place) == left
+        assert await backend.register.get("other", slip.shelf, slip.key) == elsewhere
+
+    async def test_a_slip_that_is_shared_during_an_erasure_stays(self, backend: Backend) -> None:
+        _erasure(backend)
+        db = Driver(backend)
+        for number in range(8):
+            slip = Slip(db.tenant, "shelf", f"key {number}", "stamp", b"data")
+            old, new, last = (f"{name} {number}" for name in ("old", "new", "last"))
+            for run_id in (old, new, last):
+                await db.start(run_id, thread=run_id)
+            await db.write(old, shared=(slip,), next=END)
+            await asyncio.gather(
+                db.write(new, shared=(slip,), next=END),
+                backend.erase(AgentId(db.tenant, AGENT, old), None, ALL),
+            )
+            assert await backend.register.get(slip.tenant, slip.shelf, slip.key) == slip
+            await db.write(last, shared=(slip,), next=END)
+            await asyncio.gather(
+                *(backend.erase(AgentId(db.tenant, AGENT, id), None, ALL) for id in (new, last))
+            )
+            assert await backend.register.get(slip.tenant, slip.shelf, slip.key) is None
 
     async def test_the_tenants_that_have_runs_are_listed(self, backend: Backend) -> None:
         erasure = _erasure(backend)

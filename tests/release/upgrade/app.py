@@ -93,6 +93,12 @@ async def obey(rt, command):
     elif command == "approve":
         [request] = await rt.requests(run_id="approval")
         await rt.approve(request.id)
+    elif command == "signal":
+        await (await rt.get("signal")).signal("go", None)
+    elif command == "cancel":
+        await (await rt.get("queued")).cancel(force=True)
+    elif command == "delete":
+        await rt.delete(chat, "history")
     elif command == "schedule":
         await rt.schedule("late", order, "late", cron="0 0 1 6 *")
     elif command == "connect":

@@ -96,11 +96,13 @@ async def test_a_worker_that_is_left_running_only_reports_its_call_in_flight(url
     async with old_process(url, *EVERYTHING) as old:
         async with upgraded(url, worker=False):
             await eventually(lambda: UPGRADED in old.log())
-        assert await old.tries("start") != "done"
         assert "written by a newer Perdure" in await old.tries("connect")
-        if store == "postgres":
-            for command in ("start", "approve", "schedule"):
-                assert UPGRADED in await old.tries(command)
+        for command in ("approve", "signal", "cancel"):
+            assert UPGRADED in await old.tries(command)
+        for command in ("start", "schedule"):
+            assert (UPGRADED if store == "postgres" else "column") in await old.tries(command)
+        if store == "sqlite":  # on PostgreSQL it erases by the new rules
+            assert "digest" in await old.tries("delete")
         async with upgraded(url) as rt:
             assert (await request_of(rt, "inside")).kind == "doubt"
             confirm()  # nobody settles that doubt: the old worker's result does

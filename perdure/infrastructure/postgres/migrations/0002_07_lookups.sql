@@ -134,22 +134,6 @@ SET plan_cache_mode = force_generic_plan SET jit = off AS $$ BEGIN
     ORDER BY number LIMIT _limit;
 END $$;
 
--- A thread's runs, and those whose root is one of them. BETWEEN is there because `=` would leave nothing to order by.
-CREATE OR REPLACE FUNCTION perdure.trees(_tenant text, _agent text, _thread text) RETURNS SETOF perdure.runs
-LANGUAGE plpgsql STABLE SET enable_sort = off AS $$ BEGIN
-    RETURN QUERY WITH own AS MATERIALIZED (
-        SELECT * FROM perdure.runs WHERE tenant = _tenant AND agent = _agent AND thread = _thread AND turn >= 0
-        ORDER BY turn
-    )
-    SELECT * FROM own
-    UNION ALL
-    SELECT child.* FROM own, LATERAL (
-        SELECT * FROM perdure.runs
-        WHERE tenant = _tenant AND cardinality(lineage) > 1 AND lineage[1] BETWEEN own.id AND own.id
-        ORDER BY lineage[1] OFFSET 0
-    ) child WHERE (child.agent, child.thread) <> (_agent, _thread);
-END $$;
-
 -- Erasure.tenants. It steps from one tenant to the next in an index, and reads none of their other runs.
 CREATE FUNCTION perdure.tenants(after_name text, _limit bigint) RETURNS SETOF text LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$ BEGIN

@@ -1,4 +1,4 @@
--- The kernel's `Catalog`. 0002_6_lookups.sql says how these functions keep to their indexes.
+-- The kernel's `Catalog`. 0002_07_lookups.sql says how these functions keep to their indexes.
 
 CREATE INDEX run_links_by_tag ON perdure.run_links (name, tenant, created_at, run_id) WHERE kind = 'tag';
 CREATE INDEX runs_by_code ON perdure.runs (tenant, code, created_at, id)

@@ -21,8 +21,7 @@ END $$;
 CREATE TRIGGER older_heartbeat BEFORE INSERT ON perdure.workers FOR EACH ROW WHEN (NEW.format < 2)
 EXECUTE FUNCTION perdure.refuse_older_heartbeat();
 
--- The two functions that write get new names, so whoever calls them by the old ones is of the first release.
-ALTER FUNCTION perdure.commit RENAME TO commit_batch;
+-- This release writes through `commit_batch` and `write_slip`. So whoever calls `commit` or `put_slip` is of the first.
 ALTER FUNCTION perdure.put_slip RENAME TO write_slip;
 
 CREATE FUNCTION perdure.put_slip(text, text, text, text, bytea, float8, text) RETURNS boolean
@@ -42,12 +41,15 @@ CREATE FUNCTION perdure.only_settles_doubt(c jsonb) RETURNS boolean LANGUAGE plp
 END $$;
 
 -- A worker that hears 'stale' lets its `once` calls finish, and sends their results. So nobody has to be asked.
-CREATE FUNCTION perdure.commit(commits jsonb, bytes bytea, touched jsonb)
+-- A fence with the present epoch is a client's, as when it cancels or resumes. Told 'stale', it would try for ever.
+CREATE OR REPLACE FUNCTION perdure.commit(commits jsonb, bytes bytea, touched jsonb)
 RETURNS TABLE (outcome text, counter bigint, woke boolean) LANGUAGE plpgsql AS $$
 DECLARE c jsonb;
 BEGIN
     FOR c IN SELECT jsonb_array_elements(commits) LOOP
-        IF c ? 'fence' THEN
+        IF c ? 'fence' AND NOT EXISTS (
+            SELECT FROM perdure.runs WHERE tenant = c->>'tenant' AND id = c->>'run_id' AND epoch = (c->'fence'->0)::bigint
+        ) THEN
             RETURN QUERY SELECT 'stale', 0::bigint, false;
         ELSIF perdure.only_settles_doubt(c) THEN
             RETURN QUERY SELECT * FROM perdure.commit_batch(jsonb_build_array(c), bytes, '[]');

@@ -5,11 +5,12 @@ CREATE INDEX runs_unattributed ON perdure.runs (tenant, id) WHERE caller IS NULL
 CREATE INDEX runs_unattributed_live ON perdure.runs (tenant, id)
     WHERE caller IS NULL AND status IN ('queued', 'running', 'waiting', 'blocked');
 
--- The other people whose words a run holds, the runs outside its tree whose budgets bind it, and its tags.
+-- The other people whose words a run holds, the runs outside its tree whose budgets bind it, its tags,
+-- and the slips that it shares.
 CREATE TABLE perdure.run_links (
     tenant text COLLATE "C" NOT NULL,
     run_id text COLLATE "C" NOT NULL,
-    kind text COLLATE "C" NOT NULL, -- 'person', 'budget' or 'tag'
+    kind text COLLATE "C" NOT NULL, -- 'person', 'budget', 'tag' or 'shared'
     name text COLLATE "C" NOT NULL,
     created_at float8 NOT NULL DEFAULT 0, -- the run's, so that a tag's runs lie in order
     -- Each index begins with the column that it is searched by, so no plan made for an empty table takes the other.
@@ -113,21 +114,62 @@ END $$;
 CREATE TRIGGER drop_blob_of_erased_run BEFORE INSERT ON perdure.blobs
 FOR EACH ROW EXECUTE FUNCTION perdure.drop_blob_of_erased_run();
 
--- A thread's runs, and those whose root is one of them. Each OFFSET 0 keeps a join to one look-up for each run.
+-- A thread's runs, and those whose root is one of them. Each query asks for an order that only the index meant for
+-- it has. BETWEEN is there because `=` would leave nothing to order by.
 CREATE FUNCTION perdure.trees(_tenant text, _agent text, _thread text) RETURNS SETOF perdure.runs
-LANGUAGE plpgsql STABLE AS $$ BEGIN
+LANGUAGE plpgsql STABLE SET enable_sort = off AS $$ BEGIN
     RETURN QUERY WITH own AS MATERIALIZED (
         SELECT * FROM perdure.runs WHERE tenant = _tenant AND agent = _agent AND thread = _thread AND turn >= 0
+        ORDER BY turn
     )
     SELECT * FROM own
     UNION ALL
     SELECT child.* FROM own, LATERAL (
-        SELECT * FROM perdure.runs WHERE tenant = _tenant AND cardinality(lineage) > 1 AND lineage[1] = own.id OFFSET 0
+        SELECT * FROM perdure.runs
+        WHERE tenant = _tenant AND cardinality(lineage) > 1 AND lineage[1] BETWEEN own.id AND own.id
+        ORDER BY lineage[1] OFFSET 0
     ) child WHERE (child.agent, child.thread) <> (_agent, _thread);
 END $$;
 
 CREATE FUNCTION perdure.is_active(run perdure.runs, _before float8) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN run.status NOT IN ('completed', 'failed', 'cancelled') OR coalesce(run.updated_at >= _before, false);
+
+-- Commit.shared, for commits that have applied. A slip is [the name of its link, shelf, key, stamp, data].
+-- The lock, whose seed is 6, keeps `drop_unshared` from missing a link that is not committed yet.
+CREATE FUNCTION perdure.share(commits jsonb[], bytes bytea) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM pg_advisory_xact_lock_shared(key)
+    FROM (SELECT DISTINCT hashtextextended(c->>'tenant', 6) AS key FROM unnest(commits) c ORDER BY 1) tenants;
+    WITH shared AS MATERIALIZED (
+        SELECT c->>'tenant' AS tenant, c->>'run_id' AS run_id, slip, place
+        FROM unnest(commits) WITH ORDINALITY batch(c, place), jsonb_array_elements(c->'shared') slip
+    ), linked AS (
+        INSERT INTO perdure.run_links SELECT tenant, run_id, 'shared', slip->>0 FROM shared ON CONFLICT DO NOTHING
+    )
+    -- In one order, so that two batches do not deadlock.
+    INSERT INTO perdure.slips
+    SELECT tenant, slip->>1, slip->>2, slip->>3, perdure.slice(bytes, slip->4)
+    FROM (SELECT DISTINCT ON (tenant, slip->>0) tenant, slip FROM shared ORDER BY tenant, slip->>0, place) firsts
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE FUNCTION perdure.is_shared(_tenant text, _name text) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+    RETURN EXISTS (SELECT FROM perdure.run_links WHERE name = _name AND tenant = _tenant AND kind = 'shared');
+END $$;
+
+-- Deletes those of these slips that no run shares any more. Commits are held up only if there is one.
+CREATE FUNCTION perdure.drop_unshared(_tenant text, names text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE _name text;
+BEGIN
+    -- Erasures take turns here, by seed 7. Otherwise each of the last two would see the other's link.
+    PERFORM pg_advisory_xact_lock(hashtextextended(_tenant, 7));
+    FOR _name IN SELECT DISTINCT unnest(names) LOOP
+        CONTINUE WHEN perdure.is_shared(_tenant, _name);
+        PERFORM pg_advisory_xact_lock(hashtextextended(_tenant, 6));
+        CONTINUE WHEN perdure.is_shared(_tenant, _name);
+        DELETE FROM perdure.slips
+        WHERE tenant = _tenant AND shelf = split_part(_name, chr(10), 1) AND key = split_part(_name, chr(10), 2);
+    END LOOP;
+END $$;
 
 -- Backend.erase. It must answer exactly as perdure/infrastructure/storage/rules.py does.
 -- Each row is read a fixed number of times: a tree's requests once, and a thread's messages once.
@@ -139,6 +181,8 @@ DECLARE
     found_runs perdure.runs[];
     ids jsonb; -- the keys of an object are found by bisection, and an array's items by a scan
     erased text[];
+    shared text[] := '{}';
+    _name text;
     run perdure.runs;
     place record;
 BEGIN
@@ -171,7 +215,11 @@ BEGIN
         DELETE FROM perdure.runs WHERE tenant = _tenant AND id = run.id;
         DELETE FROM perdure.events WHERE tenant = _tenant AND run_id = run.id;
         DELETE FROM perdure.blobs WHERE tenant = _tenant AND run_id = run.id;
-        DELETE FROM perdure.run_links WHERE run_id = run.id AND tenant = _tenant;
+        FOR _name IN WITH deleted AS (
+            DELETE FROM perdure.run_links WHERE run_id = run.id AND tenant = _tenant RETURNING kind, name
+        ) SELECT name FROM deleted WHERE kind = 'shared' LOOP
+            shared := shared || _name;
+        END LOOP;
     END LOOP;
     FOR place IN SELECT DISTINCT lineage[1] AS root FROM unnest(found_runs) LOOP
         DELETE FROM perdure.requests
@@ -188,6 +236,7 @@ BEGIN
     END LOOP;
     INSERT INTO perdure.tombstones SELECT _tenant, perdure.tombstone(_tenant, id) FROM unnest(erased) id
     ON CONFLICT DO NOTHING;
+    IF shared <> '{}' THEN PERFORM perdure.drop_unshared(_tenant, shared); END IF;
     RETURN erased;
 END $$;
 
