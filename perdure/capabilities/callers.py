@@ -3,7 +3,7 @@
 import hashlib
 
 from perdure.kernel.core.errors import NotAllowed
-from perdure.kernel.core.identity import OWNER, Caller, RunMeta
+from perdure.kernel.core.identity import DEFAULT_TENANT, OWNER, Caller, RunMeta, Trust
 
 # The kinds of scope. `forget` clears a person's scope of each.
 MEMORIES = "memories"
@@ -21,6 +21,11 @@ def scope_of(caller: Caller, kind: str) -> str:
 def credentials_prefix(caller: Caller) -> str:
     """A digest, so that no caller's prefix begins with another's."""
     return hashlib.sha256(scope_of(caller, CREDENTIALS_SHELF).encode()).hexdigest() + "/"
+
+
+def is_operator(meta: RunMeta) -> bool:
+    """Whether the caller runs the service. The owner of another tenant may be a customer."""
+    return meta.caller.trust is Trust.OWNER and meta.tenant == DEFAULT_TENANT
 
 
 def check_is_private(meta: RunMeta, in_groups: bool) -> None:

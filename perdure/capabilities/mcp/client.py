@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,8 @@ class ServerClient:
         """Set when the server's tools may have changed."""
         self.open_calls: dict[str, OpenCall] = {}
         """By id, the calls that have asked a question, for their next round."""
+        self._listener: asyncio.Task[None] | None = None
+        """Waits for the redirect of the operator's last sign-in."""
         self._questions = questions
         self._by_caller: OrderedDict[tuple[Register, str, str], Connection] = OrderedDict()
         auth = oauth.auth(server.url) if oauth else None  # this also checks the options
@@ -82,7 +84,16 @@ class ServerClient:
             self.open_calls[call_id] = call
             call.task.add_done_callback(forget_later)
 
+    def start_listener(self, listening: Coroutine[Any, Any, None]) -> None:
+        self.stop_listener()
+        self._listener = asyncio.create_task(listening)
+
+    def stop_listener(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+
     async def close(self) -> None:
+        self.stop_listener()
         for call in self.open_calls.values():
             call.drop()
         await asyncio.gather(*(each.close() for each in (self.shared, *self._by_caller.values())))

@@ -75,7 +75,7 @@ class MCPTool:
                 )
                 return await round.result()
 
-            result = await signed_in(connection, ctx, one_round)
+            result = await signed_in(started.client, connection, ctx, one_round)
         await started.tool_list.after_call(ctx)
         return value_of(connection.server, result)
 
@@ -106,7 +106,7 @@ class SignInTool(MCPTool):
             async def list_tools(state: dict[str, Any]) -> None:
                 await (tool_list.read_as(ctx) if may_read else connection.list_tools())
 
-            await signed_in(connection, ctx, list_tools)
+            await signed_in(started.client, connection, ctx, list_tools)
         return "The person is signed in, and the server's tools can be used."
 
 

@@ -16,9 +16,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from perdure.capabilities.callers import is_operator
 from perdure.capabilities.mcp.client import ServerClient
 from perdure.kernel.core.errors import NotExecuted
-from perdure.kernel.core.identity import DEFAULT_TENANT, RunMeta, Trust
+from perdure.kernel.core.identity import DEFAULT_TENANT, RunMeta
 from perdure.kernel.runtime.register import Register, Slip
 
 READ_EVERY = 60
@@ -106,9 +107,8 @@ class ToolList:
     # A list that needs a sign-in.
 
     def may_read(self, meta: RunMeta) -> bool:
-        # The owner of another tenant may be a customer.
-        is_owner = meta.caller.trust is Trust.OWNER and meta.tenant == DEFAULT_TENANT
-        return is_owner or (self._client.oauth is not None and self._client.oauth.tools_from == "anyone")
+        oauth = self._client.oauth
+        return is_operator(meta) or (oauth is not None and oauth.tools_from == "anyone")
 
     async def read_as(self, meta: RunMeta) -> None:
         """Read the list with this caller's token, and save it. Raises `SignInNeeded`."""

@@ -64,6 +64,8 @@ class Shop:
         self.guards = ()
         """The methods that need a token, or "*"."""
         self.drops_calls = False
+        self.on_token = lambda: None
+        """Is called when a request with a good token arrives."""
         self.tokens = {}
         self.issued = []
         self._grants = {}
@@ -191,6 +193,8 @@ class Shop:
         method = request.headers.get("mcp-method")
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
         answer = self._inner
+        if token in self.tokens:
+            self.on_token()
         if request.url.path != "/mcp":
             body = await self._oauth(request)
             answer = JSONResponse(body, 400 if "error" in body else 200)

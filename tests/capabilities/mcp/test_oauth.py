@@ -1,8 +1,13 @@
 """Tokens for a service and for each person."""
 
+import asyncio
 import logging
+import socket
+import sys
+from contextlib import suppress
 from dataclasses import replace
 
+import httpx2 as httpx
 import pytest
 
 import perdure
@@ -10,7 +15,8 @@ from perdure import Caller, ConfigError, ToolContext
 from perdure.capabilities import MCP
 from tests.capabilities.mcp.shop import SECRET, clerk, next_request, working
 from tests.support import markers
-from tests.support.waiting import logged
+from tests.support.fleet import ROOT
+from tests.support.waiting import eventually, logged
 
 ALICE, BOB = Caller("alice"), Caller("bob")
 
@@ -82,6 +88,75 @@ async def test_each_caller_has_tokens_of_their_own_which_are_sealed_and_forgotte
         assert token not in seen + caplog.text
         assert not markers.holding(stored, token)
     assert shop.calls == ["whoami"] * 4
+
+
+WORKER = """
+import asyncio, sys
+from perdure.capabilities import MCP
+from tests.capabilities.mcp.shop import working
+
+async def main():
+    async with working(sys.argv[1], MCP(url=sys.argv[2], oauth=True, effects={"whoami": "read"})):
+        await asyncio.Future()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+async def test_a_killed_worker_loses_neither_a_sign_in_nor_a_rotated_refresh_token(
+    shop, database, cached_bytecode
+):
+    shop.guards = ["tools/call"]
+    server = MCP(url=shop.url, oauth=True, effects={"whoami": "read"})
+    async with working(database, server) as rt:
+        question = await next_request(await rt.start("clerk", "whoami", id="r", caller=ALICE))
+    async with perdure.connect(database, worker=False) as rt:
+        await rt.answer(question.id, shop.sign_in(question.prompt, "Alice"), by=ALICE)
+    # Each worker dies as it first uses the token that it has got: by the code, and then by a renewal.
+    for issued in (2, 4):
+        worker = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", WORKER, database, shop.url, cwd=ROOT
+        )
+
+        def kill(worker=worker):
+            with suppress(ProcessLookupError):
+                worker.kill()
+
+        shop.on_token = kill
+        try:
+            await worker.wait()
+        finally:
+            kill()
+        assert (worker.returncode, len(shop.issued)) == (-9, issued)
+        shop.tokens.clear()
+    async with working(database, server) as rt:
+        run = await rt.get("r")
+        assert await run.result() == "Alice with [secret]"  # the shop takes each refresh token only once
+        assert len(await logged(run, "request.opened")) == 1
+    assert len(shop.issued) == 6
+
+
+async def test_the_operators_browser_ends_their_sign_in_and_nobody_elses(shop, monkeypatch):
+    shop.guards = ["tools/call"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        redirect_uri = f"http://127.0.0.1:{free.getsockname()[1]}/{{issuer_hash}}/callback"
+    monkeypatch.setattr("perdure.capabilities.mcp.sign_in.REDIRECT_URI", redirect_uri)
+    server = MCP(url=shop.url, oauth={"redirect_uri": redirect_uri})
+    async with working("memory://", server) as rt, httpx.AsyncClient(trust_env=False) as browser:
+
+        async def visit(address):
+            with suppress(httpx.ConnectError):
+                return (await browser.get(address)).text
+
+        owners, bobs = [await rt.start("clerk", "whoami", caller=each) for each in (None, BOB)]
+        own, his = await next_request(owners), await next_request(bobs)
+        passed_on = shop.sign_in(his.prompt, "the owner")
+        assert "as the answer" in await eventually(lambda: visit(passed_on))
+        assert not shop.issued
+        assert "You are signed in" in await visit(shop.sign_in(own.prompt, "the owner"))
+        assert await owners.result() == "the owner with [secret]"
+        assert await rt.requests() == [his]
 
 
 @pytest.mark.parametrize(("in_groups", "expected"), [(False, "not used in a group"), (True, "Alice with")])
