@@ -1,7 +1,10 @@
-"""The entries of `_meta` by which Perdure's MCP server and a client say what MCP has no field for."""
+"""Names that Perdure's MCP server and client share. Most are entries of `_meta`, for what MCP lacks."""
 
 SERVER_NAME = "perdure"
 """How the server introduces itself. Our client sends these entries to no other."""
+
+TASKS = "io.modelcontextprotocol/tasks"
+"""The extension by which a server may answer a call with a task."""
 
 # In a call.
 ID = "perdure/id"

@@ -9,7 +9,7 @@ from perdure.capabilities.mcp.token_store import TokenStore
 from perdure.kernel.core.errors import ConfigError
 
 REDIRECT_URI = "http://127.0.0.1:47615/{issuer_hash}/callback"
-"""Every authorization server takes a loopback address. The person copies it, unless `loopback.py` takes it."""
+"""Every authorization server takes a loopback address. See `sign_in.py` for how it gets back to us."""
 
 Grant = Callable[[Any], Awaitable[Mapping[str, str]]]
 

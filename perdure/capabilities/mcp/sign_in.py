@@ -32,7 +32,10 @@ _SESSION = "request"
 
 
 async def signed_in(
-    client: ServerClient, connection: Connection, ctx: ToolContext[Any], act: Callable[[dict[str, Any]], Awaitable[T]]
+    client: ServerClient,
+    connection: Connection,
+    ctx: ToolContext[Any],
+    act: Callable[[dict[str, Any]], Awaitable[T]],
 ) -> T:
     """Call `act` with the state that the last round left. Raises `Pending` if it needs a sign-in first."""
     state = dict(ctx.resumed.state) if ctx.resumed else {}

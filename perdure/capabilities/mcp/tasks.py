@@ -9,6 +9,8 @@ from typing import Any, Literal, NoReturn
 from mcp import Method, types
 from mcp.client.extension import ClientExtension, ResultClaim
 
+from perdure.capabilities.mcp import meta
+
 
 class Task(types.Result):
     task_id: str
@@ -43,7 +45,7 @@ CANCEL = Method("tasks/cancel", TaskId, types.Result, name_param="taskId")
 class Tasks(ClientExtension):
     """Tells servers that this client takes tasks, and has the SDK give a `NewTask` as a call's result."""
 
-    identifier = "io.modelcontextprotocol/tasks"
+    identifier = meta.TASKS
 
     def claims(self) -> Sequence[ResultClaim[Any]]:
         return [ResultClaim(result_type="task", model=NewTask, resolve=_never)]

@@ -10,7 +10,7 @@ from typing import Any
 from perdure.capabilities.a2a.parts import FOR_OWNERS, part_for, text_part
 from perdure.kernel.core.identity import Caller, Trust
 from perdure.kernel.runtime.records import RequestKind, Status
-from perdure.serving.gateway.views import Json
+from perdure.serving.gateway.views import Json, is_blocked
 
 SUBMITTED = "TASK_STATE_SUBMITTED"
 WORKING = "TASK_STATE_WORKING"
@@ -80,7 +80,7 @@ def status(run: Json, caller: Caller) -> Json:
     if tools := [each["tool"] for each in run["requests"] if each["kind"] == RequestKind.APPROVAL]:
         text = f"A person must approve a call of {tools[0]}, outside A2A. The task then goes on by itself."
         return saying(run, AUTH_REQUIRED, text)
-    if run["requests"] or run["blocked_child"] or run["status"] == Status.BLOCKED:
+    if run["requests"] or is_blocked(run):
         return saying(run, WORKING, "It waits for a person, and then goes on by itself.")
     # A run is also queued for a moment after each wait.
     is_new = run["status"] == Status.QUEUED and run["updated_at"] == run["created_at"]

@@ -16,7 +16,7 @@ from perdure.kernel.runtime.records import Status
 from perdure.serving.agui import interrupts
 from perdure.serving.agui.transcript import Transcript
 from perdure.serving.gateway import Session
-from perdure.serving.gateway.views import Json
+from perdure.serving.gateway.views import Json, is_blocked
 
 QUIET_SECONDS = 0.1
 """The silence before an interrupt is sent, so that the requests of parallel calls go in one batch."""
@@ -108,7 +108,7 @@ class Exchange:
         if mine := _settleable(run):
             raised = interrupts.raised(run_id, mine, transcript.call_of)
             return ag.RunFinishedEvent(**self._ids, outcome=ag.RunFinishedInterruptOutcome(interrupts=raised))
-        if not run["requests"] and (run["status"] == Status.BLOCKED or run["blocked_child"]):
+        if not run["requests"] and is_blocked(run):
             return ag.RunErrorEvent(message=f"Run {run_id} is blocked. {run['reason']}", code="blocked")
         return None
 

@@ -1,11 +1,9 @@
 """`POST /v1/agui/{agent}`."""
 
-from importlib.util import find_spec
-
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from perdure.kernel.core.errors import ConfigError
+from perdure.infrastructure.serving_factory import need
 from perdure.serving.gateway.views import Json
 from perdure.serving.http import sse, wire
 from perdure.serving.http.login import session_for
@@ -31,8 +29,7 @@ _DESCRIPTION = {
 )
 async def run_agent(agent: str, request: Request) -> Response:
     session = await session_for(request)
-    if not find_spec("ag_ui"):
-        raise ConfigError("AG-UI needs ag-ui-protocol. Install Perdure with its [agui] extra.")
+    need("agui", "AG-UI")
     from perdure.serving.agui.exchange import Exchange
 
     try:

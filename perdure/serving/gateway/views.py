@@ -165,3 +165,8 @@ def prompt(sent: LLMRequest) -> Json:
         "messages": messages,
         **{name: plain(getattr(sent, name)) for name in ("tools", "output_schema", "options", "left_out")},
     }
+
+
+def is_blocked(run: Json) -> bool:
+    """Whether a run, as `run` shows it, or one of its children cannot go on without an owner."""
+    return bool(run["status"] == Status.BLOCKED or run["blocked_child"])

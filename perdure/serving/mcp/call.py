@@ -17,7 +17,7 @@ from perdure.capabilities.mcp import meta
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.table import checked
-from perdure.serving.gateway.views import Json
+from perdure.serving.gateway.views import Json, is_blocked
 from perdure.serving.http import keepalive
 from perdure.serving.mcp import results, tools
 from perdure.serving.mcp.forms import form
@@ -165,8 +165,8 @@ class Call:
     def _is_held_up(self) -> bool:
         """Whether the run waits for somebody else. A model that has asked to wait knows that already."""
         others = [each for each in self._run["requests"] if each["id"] not in self._settled]
-        is_blocked = results.is_blocked(self._run) and not self._settled
-        return self._params.name != tools.WAIT and bool(others or is_blocked)
+        is_stuck = is_blocked(self._run) and not self._settled
+        return self._params.name != tools.WAIT and bool(others or is_stuck)
 
     async def _look(self) -> None:
         self._to_ask = {}

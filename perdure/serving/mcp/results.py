@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from perdure.capabilities.mcp import meta
 from perdure.kernel.runtime.records import Status
-from perdure.serving.gateway.views import Json
+from perdure.serving.gateway.views import Json, is_blocked
 from perdure.serving.mcp.tools import WAIT
 
 POLL_MILLISECONDS = 1000
@@ -39,10 +39,6 @@ def has_ended(run: Json) -> bool:
 def has_outcome(run: Json) -> bool:
     """A failed run has no error if it was resumed while it was being read."""
     return "output" in run or "error" in run or run["status"] == Status.CANCELLED
-
-
-def is_blocked(run: Json) -> bool:
-    return bool(run["status"] == Status.BLOCKED or run["blocked_child"])
 
 
 def standing(run: Json) -> str:

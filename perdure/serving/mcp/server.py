@@ -23,7 +23,6 @@ from perdure.serving.mcp.tools import RUN_TOOLS
 
 TRANSPORT = "mcp"
 """The name under which limits apply."""
-TASKS = "io.modelcontextprotocol/tasks"
 
 _VERSION = version("perdure")
 
@@ -40,7 +39,7 @@ def server_for(runs: CallerRuns, outbox: Outbox, ask: Ask | None = None) -> Serv
     handlers = _Handlers(runs, outbox, ask)
     # No argument is mirrored in a header, so the SDK need not list the tools at each call to check that.
     server: Server[Any] = Server(meta.SERVER_NAME, version=_VERSION, get_tool_input_schema=lambda _: None)
-    server.extensions[TASKS] = {}
+    server.extensions[meta.TASKS] = {}
     methods: dict[str, tuple[type[types.RequestParams], Handler]] = {
         "tools/list": (types.PaginatedRequestParams, handlers.list_tools),
         "tools/call": (types.CallToolRequestParams, handlers.call_tool),
@@ -118,7 +117,7 @@ class _Handlers:
         report = ctx.session.report_progress
         will_get = partial(self._outbox.add, ctx.request_id)
         if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
-            has_tasks = declared is not None and TASKS in (declared.extensions or {})
+            has_tasks = declared is not None and meta.TASKS in (declared.extensions or {})
             return Peer(has_tasks, has_forms(declared), None, report, will_get)
         ask = partial(_ask_on_connection, ctx) if has_forms(declared) else self._ask
         return Peer(False, ask is not None, ask, report, will_get)
@@ -127,8 +126,8 @@ class _Handlers:
         if not (peer := self._peer(ctx)).has_tasks:
             raise MCPError(
                 types.MISSING_REQUIRED_CLIENT_CAPABILITY,
-                f"Declare the extension {TASKS} to use tasks.",
-                {"requiredCapabilities": {"extensions": {TASKS: {}}}},
+                f"Declare the extension {meta.TASKS} to use tasks.",
+                {"requiredCapabilities": {"extensions": {meta.TASKS: {}}}},
             )
         return peer
 
