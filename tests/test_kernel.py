@@ -22,6 +22,7 @@ PURE_MODULES = {
     "contextlib",
     "dataclasses",
     "datetime",
+    "decimal",
     "enum",
     "functools",
     "itertools",
@@ -39,6 +40,7 @@ CLOCK_READINGS = {"now", "utcnow", "today"}
 # layers that they cannot import.
 MAY_HOLD_FUNCTIONS = {
     "perdure.kernel.core.commands",
+    "perdure.kernel.core.decimals",
     "perdure.kernel.core.identity",
     "perdure.kernel.core.options",
     "perdure.kernel.core.secrets",

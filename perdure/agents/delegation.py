@@ -1,6 +1,6 @@
 """The two ways in which one agent uses another: as a tool, or by handing the conversation over."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -103,8 +103,8 @@ class AgentTool:
             raise InvalidInput(f"Agent {self.spec.name} takes one argument, input.")
         return arguments["input"]
 
-    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        return None
+    async def approval(self, arguments: Mapping[str, Any]) -> Sequence[Approval]:
+        return ()
 
 
 class Handoff(FunctionTool[[], Any]):

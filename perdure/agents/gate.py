@@ -26,7 +26,7 @@ class Ruling(NamedTuple):
     """The outcome for a call that no rule denies."""
 
     approvals: list[Approval]
-    """An approval for each person who must agree."""
+    """An approval for each addressee who must agree."""
     reason: str
 
 
@@ -51,7 +51,7 @@ async def judge(tool: Gated, action: Action, policies: Sequence[Policy]) -> Ruli
             action = replace(action, arguments=typed(action.arguments))
     except Exception as error:
         raise NotAllowed(f"The approval rule of {action.tool} raised {error!r}, which denies.") from error
-    approvals = [own] if own else []
+    approvals = [own] if isinstance(own, Approval) else list(own or ())
     reasons = ["the tool asks for approval"] if own else []
     for policy in policies:
         name = getattr(policy, "__name__", type(policy).__name__)
@@ -82,5 +82,6 @@ def _merged(approvals: list[Approval]) -> list[Approval]:
         timeouts = [seconds(each.timeout, "timeout") for each in rules if each.timeout is not None]
         prompt = "\n".join(dict.fromkeys(each.prompt for each in rules if each.prompt))
         allow_self = all(each.allow_self for each in rules)
-        merged.append(Approval(to, min(timeouts, default=None), prompt, allow_self))
+        count = max(each.count for each in rules)
+        merged.append(Approval(to, min(timeouts, default=None), prompt, allow_self, count))
     return merged

@@ -1,14 +1,21 @@
 """A guest's tools as the runtime sees them, with the rules that `durable` was given for them."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perdure.agents.delegation import AgentTool
 from perdure.agents.policies import near_miss
-from perdure.agents.tool import ApprovalRule, approval_by, call_function, is_async
+from perdure.agents.tool import (
+    APPROVAL_RULES,
+    ApprovalRule,
+    approval_by,
+    call_function,
+    is_approval_rule,
+    is_async,
+)
 from perdure.kernel.agent.protocol import AgentProtocol
 from perdure.kernel.core.errors import ConfigError, OutcomeUnknown
 from perdure.kernel.core.options import choice
@@ -67,11 +74,8 @@ class GuestRules:
         for name in self._names:
             self._checked(name)
         for name, rule in self.approval.items():
-            if not (isinstance(rule, bool | Approval) or callable(rule)):
-                raise ConfigError(
-                    f"{self._what} has the approval {rule!r} for {name}. "
-                    "Give a bool, an Approval or a function."
-                )
+            if not is_approval_rule(rule):
+                raise ConfigError(f"{self._what} has the approval {rule!r} for {name}. {APPROVAL_RULES}")
         for name, rules in self._rules.items():
             if rules.effect is Effect.TRANSACTION:
                 raise ConfigError(
@@ -145,9 +149,9 @@ class GuestTool:
     def validate(self, arguments: Arguments) -> Arguments:
         return self.validator(arguments) if self.validator else arguments
 
-    async def approval(self, arguments: Arguments) -> Approval | None:
+    async def approval(self, arguments: Arguments) -> Sequence[Approval]:
         ours = await approval_by(self.approval_rule, self.typed(arguments))
-        return ours or (Approval() if self.needs_approval else None)
+        return ours or ([Approval()] if self.needs_approval else [])
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Arguments) -> Any:
         assert self.run is not None
@@ -171,5 +175,5 @@ class SubAgent(AgentTool):
         self.rules = replace(self.rules, trust=_ONCE.trust)
         self._approval = rules.approval.get(name, False)
 
-    async def approval(self, arguments: Arguments) -> Approval | None:
+    async def approval(self, arguments: Arguments) -> Sequence[Approval]:
         return await approval_by(self._approval, arguments)

@@ -3,10 +3,10 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeGuard, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
 from perdure.agents.annotations import check_storable
@@ -28,7 +28,8 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
-ApprovalRule = bool | Approval | Callable[..., Any]
+ApprovalRule = bool | Approval | Sequence[Approval] | Callable[..., Any]
+APPROVAL_RULES = "Give a bool, an Approval, a list of them or a function."
 
 
 class FunctionTool(Generic[P, R]):
@@ -55,8 +56,8 @@ class FunctionTool(Generic[P, R]):
         what = f"Tool {name}"
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise ConfigError(f"{what} is a generator. Return a list instead.")
-        if not (isinstance(approval, bool | Approval) or callable(approval)):
-            raise ConfigError(f"{what} has approval={approval!r}. Give a bool, an Approval or a function.")
+        if not is_approval_rule(approval):
+            raise ConfigError(f"{what} has approval={approval!r}. {APPROVAL_RULES}")
         if not isinstance(description, str | None):
             raise ConfigError(f"{what} has description={description!r}. Give a string.")
         functools.update_wrapper(self, fn, updated=())
@@ -164,10 +165,10 @@ class FunctionTool(Generic[P, R]):
         """The arguments for a rule. Another framework's tool is given data, and converts that itself."""
         return self.signature.typed(arguments) if isinstance(self.signature, SchemaSignature) else arguments
 
-    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+    async def approval(self, arguments: Mapping[str, Any]) -> Sequence[Approval]:
         ours = await approval_by(self._approval, self.typed(arguments))
         if not ours and isinstance(self.fn, ForeignTool) and await self.fn.needs_approval(arguments):
-            return Approval()  # rules only add up
+            return [Approval()]  # rules only add up
         return ours
 
     async def invoke(self, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
@@ -184,16 +185,30 @@ class FunctionTool(Generic[P, R]):
         )
 
 
-async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Approval | None:
-    """The approval that a tool's `approval=` asks for these arguments, if any."""
+def is_approval_rule(rule: object) -> bool:
+    return isinstance(rule, bool | Approval) or callable(rule) or _is_approvals(rule)
+
+
+def _is_approvals(value: object) -> TypeGuard[Sequence[Approval]]:
+    """An empty list is not, as it would look like a guard and let every call through."""
+    return (
+        isinstance(value, list | tuple) and bool(value) and all(isinstance(each, Approval) for each in value)
+    )
+
+
+async def approval_by(rule: ApprovalRule, arguments: Mapping[str, Any]) -> Sequence[Approval]:
+    """The approvals that a tool's `approval=` asks for these arguments."""
     verdict = await resolved(rule(**arguments)) if callable(rule) else rule
     if isinstance(verdict, Approval):
+        return [verdict]
+    if _is_approvals(verdict):
         return verdict
     if not isinstance(verdict, bool):
         raise TypeError(
-            f"approval= returned a {type(verdict).__name__}, and must return a bool or an Approval"
+            f"approval= returned a {type(verdict).__name__}, "
+            "and must return a bool or an Approval, or a list of one or more Approvals"
         )
-    return Approval() if verdict else None
+    return [Approval()] if verdict else []
 
 
 def _signature(
@@ -343,7 +358,7 @@ def tool(fn: Any = None, /, **options: Any) -> Any:
             as JSON data, by keyword.
         effect: What a second execution would do: "read", "idempotent" or "once". On PostgreSQL, a
             "transaction" tool writes through `ctx.connection`, exactly once.
-        approval: A bool, an `Approval`, or a function of the tool's arguments that returns one.
+        approval: A bool, an `Approval`, a list of them, or a function of the arguments that returns any.
         trust: The least trust that may call it.
         timeout: The longest that one attempt may take.
         retries: Further attempts after a failure. A "once" tool gets them only for `NotExecuted`.

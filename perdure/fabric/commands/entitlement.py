@@ -6,6 +6,7 @@ again, because only it surely has today's code.
 
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.identity import OWNER, ROLE, Caller, Trust
+from perdure.kernel.runtime.records import RequestKind
 
 
 def is_addressee(caller: Caller, to: str | None) -> bool:
@@ -22,6 +23,15 @@ def is_self_approval(request: Data, approver: str) -> bool:
     """Whether only a role entitles somebody for whom the run asks. One who is named is meant to confirm."""
     by_role = (request["to"] or "").startswith(ROLE)
     return by_role and approver in (request["caller"], *request.get("requesters", ()))
+
+
+def excluded(request: Data) -> tuple[str, ...]:
+    """The ids of those who may not give this approval even as its addressees, unless they are owners."""
+    if request["kind"] != RequestKind.APPROVAL:
+        return ()
+    askers = [] if request.get("allow_self") else [request["caller"], *request.get("requesters", ())]
+    own = [each for each in askers if is_self_approval(request, each)]
+    return tuple(sorted({*own, *request.get("other_approvers", ())}))
 
 
 def objection(request: Data, by: Caller, edits: bool, needed: Trust | None) -> str | None:

@@ -58,6 +58,10 @@ class Request:
     """That of the run that asks."""
     run_ended: bool = False
     """Whether this is a doubt that has outlived its run. Then "retry" runs nothing by itself."""
+    approved_by: tuple[str, ...] = ()
+    """The ids of those who have approved this call already, with these arguments."""
+    excluded: tuple[str, ...] = ()
+    """The ids of those who may deny it, but not approve: the run is their own, or another approval is."""
 
     @property
     def command(self) -> str:
@@ -84,6 +88,8 @@ def request_from(tenant: str, lineage: Sequence[str], data: Data, metadata: Data
         data["caller"],
         lineage[0],
         visible(metadata),
+        approved_by=tuple(data.get("approved_by", ())),
+        excluded=entitlement.excluded(data),
     )
 
 

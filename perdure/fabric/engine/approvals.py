@@ -14,7 +14,7 @@ from perdure.kernel.tools.tool import Approval
 
 def missing(needed: Sequence[Approval], given: Sequence[RequestClosed]) -> Approval | None:
     for approval in needed:
-        if not any(_satisfies(each, approval) for each in given):
+        if sum(_satisfies(each, approval) for each in given) < approval.count:
             return approval
     return None
 
@@ -24,9 +24,10 @@ def _satisfies(given: RequestClosed, approval: Approval) -> bool:
     return given["to"] == approval.to and (approval.allow_self or not given.get("own_run"))
 
 
-def other_approvers(to: str | None, needed: Sequence[Approval], given: Sequence[RequestClosed]) -> list[str]:
-    """Who cannot give the approval for `to`: those who have given another, or are named to give one."""
-    gave = [each["by"] for each in given if each["to"] != to]
+def other_approvers(asked: Approval, needed: Sequence[Approval], given: Sequence[RequestClosed]) -> list[str]:
+    """Who cannot give this approval: those who have given another, or are named to give one."""
+    to = asked.to
+    gave = [each["by"] for each in given if each["to"] != to or asked.count > 1]
     named = [each.to for each in needed if each.to and each.to != to and not each.to.startswith(ROLE)]
     return sorted({*gave, *named})
 
@@ -34,3 +35,8 @@ def other_approvers(to: str | None, needed: Sequence[Approval], given: Sequence[
 def is_override(decision: Data, given: Sequence[RequestClosed]) -> bool:
     """Whether an owner is giving a second approval of one call."""
     return decision.get("trust") == Trust.OWNER and any(each["by"] == decision["by"] for each in given)
+
+
+def edit_note(given: Sequence[RequestClosed]) -> str:
+    """What to tell an approver, who may have agreed to other arguments a moment ago."""
+    return f"{given[0]['by']} changed the arguments." if given and "arguments" in given[0] else ""

@@ -536,6 +536,7 @@ class RequestDetails(Judged, total=False):
     trust: str
     allow_self: bool
     other_approvers: list[str]
+    approved_by: list[str]
     requesters: list[str]
     # A doubt's.
     attempt: int

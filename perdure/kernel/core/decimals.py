@@ -6,6 +6,7 @@ is passed on as text wherever the schema takes text too, as that of a `Decimal` 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
 
@@ -27,6 +28,7 @@ def by_value(number: Decimal) -> Decimal:
     return shortest.quantize(Decimal(1), context=exact) if has_zeros else shortest
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class _Rounded(float):
     """A float that is not the number that was written."""
 
@@ -38,9 +40,7 @@ def read_float(text: str) -> float:
     number = float(text)
     with suppress(ArithmeticError):  # an exponent that not even a `Decimal` holds
         if Decimal(repr(number)) != Decimal(text):
-            rounded = _Rounded(number)
-            rounded.written = text
-            return rounded
+            return _Rounded(text)
     return number
 
 

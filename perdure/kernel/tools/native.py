@@ -1,6 +1,6 @@
 """Tools that a provider defines. `definition` is the tool's entry in that provider's requests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,7 +85,7 @@ class ProviderDefinedTool(_Defined):
         """The arguments as `tool` takes them. Raises `InvalidInput`."""
         return self.tool.validate(arguments)
 
-    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | Sequence[Approval] | None:
         """The approval that `tool` needs for this call, if any."""
         return await self.tool.approval(arguments)
 

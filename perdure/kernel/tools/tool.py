@@ -6,14 +6,14 @@ the same key, or stop and find out. The default is the last, as it is the only o
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
-from perdure.kernel.core.identity import CancellationToken, RunMeta, Trust, checked_addressee
+from perdure.kernel.core.identity import ROLE, CancellationToken, RunMeta, Trust, checked_addressee
 from perdure.kernel.core.options import Duration, choice, seconds
 from perdure.kernel.tools.pending import Resumed
 
@@ -25,6 +25,9 @@ else:
     Deps = TypeVar("Deps", covariant=True)
 
 LEAF = "A tool cannot wait, ask or call others. Make it a @workflow, which an agent can be given as a tool."
+
+MAX_APPROVERS = 100
+"""Of one role, for one call. Each request lists those who have approved before it."""
 
 QUIET = 30
 """Most clients and proxies give up on a request within this many seconds, so by then it has landed."""
@@ -48,18 +51,24 @@ class Approval:
     """A person must agree first. `to` is a caller's id or "role:NAME", and without it an owner must.
 
     At `timeout` the call is denied. With `allow_self`, the run's own caller may approve by holding the role.
+    `count` is how many different holders of the role must agree, one after the other.
     """
 
     to: str | None = None
     timeout: Duration | None = None
     prompt: str = ""
     allow_self: bool = False
+    count: int = 1
 
     def __post_init__(self) -> None:
         if self.to is not None:
             checked_addressee(self.to, "Approval(to=)")
         if self.timeout is not None:
             seconds(self.timeout, "Approval(timeout=)", ConfigError)
+        if type(self.count) is not int or not 1 <= self.count <= MAX_APPROVERS:
+            raise ConfigError(f"Approval(count=) is {self.count!r}. Give a number from 1 to {MAX_APPROVERS}.")
+        if self.count > 1 and not (self.to or "").startswith(ROLE):
+            raise ConfigError('Approval(count=) needs several people to ask. Give to="role:NAME".')
 
 
 @dataclass(frozen=True)
@@ -147,8 +156,8 @@ class Gated(Protocol):
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments as the other methods take them. Raises `InvalidInput`."""
 
-    async def approval(self, arguments: Mapping[str, Any]) -> Approval | None:
-        """The approval that this call needs, if any."""
+    async def approval(self, arguments: Mapping[str, Any]) -> Approval | Sequence[Approval] | None:
+        """The approval that this call needs, or several, if any."""
 
 
 class Tool(Gated, Protocol):

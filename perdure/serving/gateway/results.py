@@ -57,7 +57,9 @@ class Request(Result):
         description="Shown to owners, and to an addressee who is not the run's own caller."
     )
     run_ended: bool = Field(description="Whether it is a doubt that has outlived its run.")
-    can_settle: bool = Field(description="If false, the arguments, prompt and schema are withheld.")
+    approved_by: list[str] = Field(description="Who has approved this call already.")
+    excluded: list[str] = Field(description="Who may deny it, but not approve it.")
+    can_settle: bool = Field(description="If false, the arguments, prompt, schema and approvers are hidden.")
     can_view_run: bool
 
 

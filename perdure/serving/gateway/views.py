@@ -57,7 +57,8 @@ def request(scope: CallerScope, asked: Request) -> Json:
     is_own = asked.caller == scope.caller.id or (scope.prefix and asked.thread.startswith(scope.prefix))
     if not scope.is_owner and (is_own or not shown["can_settle"]):
         shown["metadata"] = None
-    return shown if shown["can_settle"] else shown | {"arguments": None, "prompt": "", "schema": None}
+    withheld: Json = {"arguments": None, "prompt": "", "schema": None, "approved_by": [], "excluded": []}
+    return shown if shown["can_settle"] else shown | withheld
 
 
 def run(scope: CallerScope, state: RunState) -> Json:

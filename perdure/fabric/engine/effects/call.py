@@ -181,12 +181,13 @@ class Call(BaseEffect, Generic[G]):
         """Look for the call among a rewind's precedents."""
 
     async def _ask(self, tool: G, approval: Approval, ruling: Ruling) -> None:
+        given = self.progress.approvals
         requests.open_request(
             self.log,
             self.key,
             requests.next_id(self.log, self.progress),
             RequestKind.APPROVAL,
-            prompt=f"{self._problem} {approval.prompt}".strip(),
+            prompt=f"{self._problem or approvals.edit_note(given)} {approval.prompt}".strip(),
             tool=self.name,
             arguments=self._arguments,
             to=approval.to,
@@ -195,7 +196,8 @@ class Call(BaseEffect, Generic[G]):
             reason=ruling.reason,
             trust=str(tool.rules.trust),
             allow_self=approval.allow_self,
-            other_approvers=approvals.other_approvers(approval.to, ruling.approvals, self.progress.approvals),
+            other_approvers=approvals.other_approvers(approval, ruling.approvals, given),
+            approved_by=[each["by"] for each in given],
             requesters=sorted(self.log.progress.requesters),
         )
         self._problem = ""
