@@ -7,6 +7,7 @@ For the same reason a thread keeps its slot in the worker's pool until it has re
 
 import asyncio
 import math
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -61,6 +62,8 @@ THREAD_SLOT: ContextVar[Slot | None] = ContextVar("perdure_thread_slot", default
 
 
 async def run_in_thread(work: Callable[[], Any]) -> Any:
+    if "django.db" in sys.modules:
+        work = partial(_as_django_request, work)
     if threads := ONCE_THREADS.get():
         work = partial(threads.run, work)
     slot = THREAD_SLOT.get()
@@ -75,6 +78,21 @@ async def run_in_thread(work: Callable[[], Any]) -> Any:
             slot.release()
         else:
             thread.add_done_callback(partial(_release_from_thread, asyncio.get_running_loop(), slot))
+
+
+def _as_django_request(work: Callable[[], Any]) -> Any:
+    """Django keeps a connection for each thread, and drops a broken or old one only around a request."""
+    _close_old_connections()
+    try:
+        return work()
+    finally:
+        _close_old_connections()
+
+
+def _close_old_connections() -> None:
+    # Django may have no settings. And no error here may hide the result of a tool that has taken effect.
+    with suppress(Exception):
+        sys.modules["django.db"].close_old_connections()
 
 
 def _run_unless_cancelled(thread: Future[None], work: Callable[[], Any]) -> Any:

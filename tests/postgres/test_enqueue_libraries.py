@@ -167,3 +167,38 @@ async def test_djangos_connection_in_and_out_of_atomic(url, driver):
     await stored(url)
     subprocess.run([sys.executable, "-c", DJANGO, url, driver], check=True)
     assert await stored(url) == ["committed", "meant"]
+
+
+DJANGO_TOOL = """
+import sys
+from urllib.parse import urlsplit
+
+import perdure
+from django.conf import settings
+from django.db import connection
+
+url = urlsplit(sys.argv[1])
+database = dict(NAME=url.path[1:], USER=url.username, PASSWORD=url.password, HOST=url.hostname, PORT=url.port)
+settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **database}})
+
+@perdure.tool(effect="read")
+def query(sql: str) -> int:
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.fetchone()[0]
+
+@perdure.workflow
+async def after_a_failover(ctx: perdure.Context) -> list[int]:
+    try:
+        await ctx.call(query, "SELECT pg_terminate_backend(pg_backend_pid())")
+    except perdure.ToolFailed:
+        return [await ctx.call(query, "SELECT pg_backend_pid()") for _ in range(2)]
+
+first, second = perdure.run(after_a_failover, None, "memory://")
+assert first != second, "An idle thread kept its connection."
+"""
+
+
+@pytest.mark.slow
+async def test_a_tool_that_uses_django_gets_a_new_connection_after_one_has_broken(url):
+    subprocess.run([sys.executable, "-c", DJANGO_TOOL, url], check=True)
