@@ -218,3 +218,18 @@ async def test_workers_that_boot_together_under_a_role_that_owns_nothing_seal_on
     finally:
         await owner.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
         await owner.close()
+
+
+@only("postgres")
+@pytest.mark.parametrize(("has_older_run", "state"), [(False, "sealed"), (True, "partial")])
+async def test_a_new_database_that_enqueue_seals_needs_no_rekey(site, monkeypatch, has_older_run, state):
+    async with site.client(None) as rt:
+        if has_older_run:
+            await rt.start("marker_echo", "in the clear")
+    with monkeypatch.context() as patch, psycopg.connect(site.url) as db:
+        patch.setenv("PERDURE_ENCRYPTION_KEY", OLD)
+        perdure.enqueue(db, "marker_echo", "hello", id="first")
+    async with open_backend(site.url) as backend:
+        assert (await inspected(backend, perdure.Settings(encryption_key=OLD)))[1] == state
+    async with site.connect(OLD) as rt:
+        assert await (await rt.get("first")).result() == "hello"
