@@ -50,6 +50,7 @@ async def test_forget_erases_one_person_of_one_tenant(shell, rt):
     assert [run.thread for run in await rt.runs()] == ["bob"]
     again = await shell("forget", "ann")
     assert "has no thread of ann" in again.out and "--tenant" in again.err
+    assert "Tenant acme still has runs" in again.err and "perdure forget ann --tenant acme" in again.err
     assert (await shell("forget", "ann", "--tenant", "acme", "--json")).json == {"threads": 1}
     assert "not one person" in (await shell("forget", "owner", code=2)).err
 

@@ -81,8 +81,11 @@ async def forget(
     as_json: Json = False,
 ) -> None:
     """Cancel a person's runs, and erase their threads, memories, facts, schedules and tokens."""
-    async with Database(url, tenant).client() as rt:
-        erased = await rt.forget(caller)
+    async with Database(url, tenant).client_of_all_tenants() as rt:
+        erased = await rt.tenant(tenant).forget(caller)
+        elsewhere = [
+            each for each in await rt.tenants() if await rt.tenant(each).runs(caller=caller, limit=1)
+        ]
     if as_json:
         out.json({"threads": erased})
     elif not erased:
@@ -90,3 +93,6 @@ async def forget(
         err.say("If you expected threads, check the id, --tenant and --url.")
     else:
         out.say(f"Erased {caller} from tenant {tenant}, with {wording.count(erased, 'thread')}.")
+    for other in elsewhere:
+        again = Database(url, other).command("forget", caller)
+        err.say(f"Tenant {other} still has runs of a caller {caller}. If that is the same person: {again}")
