@@ -8,7 +8,7 @@ import pytest
 import perdure
 from perdure import Agent, ModelError, Retry, Router, RunFailed
 from perdure.serving.cli import timeline
-from perdure.testing import FunctionModel, settle
+from perdure.testing import FunctionModel, ManualClock, settle
 from tests.providers.wires import CHAT, KEY, WIRES, model_for
 from tests.support.model_server import Status, Stream, model_server
 from tests.support.waiting import logged
@@ -199,3 +199,19 @@ async def test_a_pause_that_a_wrong_clock_wrote_holds_nobody_back(connect, serve
             await settle(rt)
         async with connect(Agent("a", model=model)) as rt:
             assert await rt.run("a", "Go.") == "Hello"
+
+
+async def test_a_parent_says_that_its_child_waits_out_an_outage():
+    def down(messages):
+        raise perdure.ModelError("It is a bad day.", code="model_unavailable", retryable=True)
+
+    child = perdure.Agent("child", model=FunctionModel(down))
+
+    @perdure.workflow
+    async def parent(ctx: perdure.Context) -> str:
+        return await ctx.call(child, "Hi")
+
+    async with perdure.connect("memory://", agents=[parent, child], clock=ManualClock()) as rt:
+        run = await rt.start(parent)
+        await settle(rt)
+        assert "model_unavailable: It is a bad day." in (await run.state()).reason

@@ -4,6 +4,9 @@ from datetime import UTC, datetime
 
 from perdure.fabric.storage.store import Data
 
+MODEL_RETRY = "a timer, to call the model again"
+"""How the reason begins while a run waits out an outage."""
+
 MAX_ARGUMENTS = 300
 """The characters of a call's arguments that are shown: enough for a person to tell which call it is."""
 

@@ -1,5 +1,6 @@
-"""Why a run does not move, other than for a request: a blocked run beneath it, a pause, or no worker."""
+"""Why a run does not move, other than for a request: a block or outage beneath it, a pause, or no worker."""
 
+from perdure.fabric.log.wording import MODEL_RETRY
 from perdure.fabric.policy_record.missing_policies import why_unclaimed
 from perdure.fabric.services import Services
 from perdure.fabric.storage.pauses import Record
@@ -34,4 +35,7 @@ async def find(services: Services, run: RunRecord) -> tuple[str | None, str]:
         for each in foreign:
             if each.agent not in served:
                 return None, f"; no worker has the agent {each.agent}"
+    for each in below:
+        if each.status is Status.WAITING and each.reason.startswith(MODEL_RETRY):
+            return None, f"; run {each.id} ({each.agent}) waits for {each.reason}"
     return None, ""

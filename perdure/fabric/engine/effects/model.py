@@ -31,7 +31,7 @@ from perdure.fabric.log.changes import PendingEvent
 from perdure.fabric.log.effect_progress import EffectProgress, with_failure
 from perdure.fabric.log.events import DecodedEvent, call_key
 from perdure.fabric.log.live import About, Answer
-from perdure.fabric.log.wording import moment
+from perdure.fabric.log.wording import MODEL_RETRY, moment
 from perdure.fabric.storage.retry import retrying
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
@@ -121,7 +121,7 @@ class ModelCall(BaseEffect):
             await self.wait(self._held_back)
             self._held_back = None
         elif progress.until:
-            reason = f"a timer, to call the model again at {moment(progress.until)}"
+            reason = f"{MODEL_RETRY} at {moment(progress.until)}"
             if failures := progress.model_failures:
                 reason += f", after {failures.code}: {failures.message[:MAX_CAUSE]}"
             await self.wait(Wait(reason, until=progress.until))
