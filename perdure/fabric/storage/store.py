@@ -125,12 +125,13 @@ class Store:
         store._retry_for(FOREVER)
         return store
 
+    def _optional(self, member: str) -> _Retrying | None:
+        """None if the backend lacks this member."""
+        return None if getattr(self.backend, member, None) is None else _Retrying(self, member)
+
     @property
     def erasure(self) -> Erasure | None:
-        """None if the backend lacks this optional member."""
-        if getattr(self.backend, "erasure", None) is None:
-            return None
-        return cast(Erasure, _Retrying(self, "erasure"))
+        return cast("Erasure | None", self._optional("erasure"))
 
     def need_erasure(self, feature: str) -> Erasure:
         if self.erasure is None:
@@ -142,10 +143,7 @@ class Store:
 
     @property
     def catalog(self) -> Catalog | None:
-        """None if the backend lacks this optional member."""
-        if getattr(self.backend, "catalog", None) is None:
-            return None
-        return cast(Catalog, _Retrying(self, "catalog"))
+        return cast("Catalog | None", self._optional("catalog"))
 
     def need_failures(self) -> FailureCounts:
         if self.catalog is None or getattr(self.backend, "failures", None) is None:
@@ -157,10 +155,7 @@ class Store:
 
     @property
     def census(self) -> Census | None:
-        """None if the backend lacks this optional member."""
-        if getattr(self.backend, "census", None) is None:
-            return None
-        return cast(Census, _Retrying(self, "census"))
+        return cast("Census | None", self._optional("census"))
 
     async def database_time(self) -> float:
         """`clock.now()` after a fresh reading, for where a wrong time would do lasting harm."""
@@ -186,9 +181,7 @@ class Store:
         return retrying(call, self.retry_for)
 
     def commit(self, commit: Commit, root: str = "") -> Awaitable[Verdict]:
-        """Commit, and resend during an outage. That is harmless: the backend knows a commit that it has
-        applied.
-        """
+        """Commit, and resend during an outage. The backend recognises a commit that it has applied."""
         return self.retrying(lambda: self.committer.submit(commit, root))
 
     async def send(self, tenant: str, run_id: str, root: str = "", **changes: Any) -> Verdict:

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 
 from perdure.infrastructure.in_memory.sealing import InMemorySealing
 from perdure.infrastructure.in_memory.tables import MemoryTables
-from perdure.infrastructure.storage.rules import Counter, charged
+from perdure.infrastructure.storage.counters import Counter, charged
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.register import Slip

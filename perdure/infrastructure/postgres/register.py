@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from perdure.infrastructure.postgres.database import Pool
-from perdure.infrastructure.storage.rules import MAX_SWEPT_COUNTERS
+from perdure.infrastructure.storage.counters import MAX_SWEPT_COUNTERS
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.register import Slip

@@ -8,7 +8,7 @@ from functools import partial
 
 from perdure.infrastructure.sqlite.database import Connection
 from perdure.infrastructure.sqlite.tables import INTO_SLIPS
-from perdure.infrastructure.storage.rules import MAX_SWEPT_COUNTERS, Counter, charged
+from perdure.infrastructure.storage.counters import MAX_SWEPT_COUNTERS, Counter, charged
 from perdure.kernel.core.identity import AgentId, TopicId
 from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.register import Slip

@@ -1,4 +1,4 @@
-"""The rules by which runs change: commit, claim, take over, erase and meter. The reference for every backend.
+"""The rules by which runs change: commit, claim, take over and erase. The reference for every backend.
 
 Workers and clients share nothing but the database, and any of them can stall, die, or lose the reply to a
 write. So whatever must hold between them is checked here, in the same transaction as the write. The in-memory
@@ -24,10 +24,9 @@ PostgreSQL has the same rules as SQL functions, so that a batch takes one round 
 `perdure/infrastructure/tables.py`, they mean this file.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from perdure.infrastructure.storage.links import Link, links_of
 from perdure.kernel.core.identity import AgentId
@@ -35,7 +34,6 @@ from perdure.kernel.messaging.message import Message
 from perdure.kernel.runtime.backend import Claim, Lease
 from perdure.kernel.runtime.commit import Commit, NewRun, Outcome, Transition, Verdict
 from perdure.kernel.runtime.erasure import STEER, Attribution
-from perdure.kernel.runtime.meter import Backlog, Charge, Excess
 from perdure.kernel.runtime.outbox import Notice
 from perdure.kernel.runtime.records import SECONDS_PER_PRIORITY, RequestRecord, RunRecord, Status
 from perdure.kernel.runtime.register import Slip
@@ -441,29 +439,3 @@ def erase(tables: Tables, thread: AgentId, before: float | None, limit: int) -> 
     erased = [run.id for run in to_erase]
     tables.add_tombstones(thread.tenant, erased + steering)
     return erased
-
-
-MAX_SWEPT_COUNTERS = 100
-"""The most expired counters that one charge deletes: more than it adds, but too few to delay it."""
-
-
-class Counter(NamedTuple):
-    total: float
-    expires: float
-
-
-def charged(
-    charges: Sequence[Charge], live: Callable[[str], Counter | None], length: Callable[[Backlog, int], int]
-) -> dict[str, Counter] | Excess:
-    """The rule of `Meter.add`: the counters after all charges, or the first charge that is over its limit.
-
-    `live` gives a key's counter unless it has expired. `length` counts a queue, up to a bound.
-    """
-    after = {}
-    for index, charge in enumerate(charges):
-        total, expires = live(charge.key) or (0, charge.expires)
-        queued = length(charge.backlog, math.ceil(charge.limit)) if charge.backlog else 0
-        if total + queued + charge.amount > charge.limit:
-            return Excess(index, expires)
-        after[charge.key] = Counter(total + charge.amount, expires)
-    return after

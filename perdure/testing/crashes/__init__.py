@@ -206,13 +206,7 @@ class _Series:
             except ConfigError:
                 raise
             except Exception as error:
-                advice = (
-                    _AFTER_AN_ERROR
-                    if crash_points.raised
-                    else _advice(crash_points.repeated())
-                    if point
-                    else ""
-                )
+                advice = _advice(crash_points) if point else ""
                 cause = None if isinstance(error, Failure) else error
                 what = f"{type(error).__name__}: {error}" if cause else str(error)
                 report = [headline + advice, *trial.guesses, what, *trial.failures]
@@ -254,8 +248,10 @@ class _Series:
             )
 
 
-def _advice(repeated: list[str]) -> str:
-    if not repeated:
+def _advice(crash_points: CrashPoints) -> str:
+    if crash_points.raised:
+        return _AFTER_AN_ERROR
+    if not (repeated := crash_points.repeated()):
         return ""
     return (
         f" A call of {' and of '.join(repeated)} ran again. If that does harm, declare the tool "

@@ -55,7 +55,8 @@ class Trial:
         self.errors: list[str] = []
         """The calls among those that were not just denied or abandoned."""
         self.guesses: list[str] = []
-        self._miscalled = self._skipped = False
+        self._miscalled = False
+        self._skipped = False
 
     async def play(self) -> tuple[str, str, Any]:
         """Run until nothing more can happen, and give the run's status, reason and output."""

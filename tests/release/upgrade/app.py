@@ -93,6 +93,11 @@ async def obey(rt, command):
     elif command == "approve":
         [request] = await rt.requests(run_id="approval")
         await rt.approve(request.id)
+    elif command == "enqueue":
+        import psycopg
+
+        with psycopg.connect(sys.argv[1]) as connection:
+            perdure.enqueue(connection, chat, "late", id="enqueued")
     elif command == "signal":
         await (await rt.get("signal")).signal("go", None)
     elif command == "cancel":

@@ -104,6 +104,9 @@ async def test_a_worker_that_is_left_running_only_reports_its_call_in_flight(url
         if store == "sqlite":  # on PostgreSQL it erases by the new rules
             assert "digest" in await old.tries("delete")
         async with upgraded(url) as rt:
+            if store == "postgres":
+                assert await old.tries("enqueue") == "done"
+                assert await (await rt.get("enqueued")).result() == "late"
             assert (await request_of(rt, "inside")).kind == "doubt"
             confirm()  # nobody settles that doubt: the old worker's result does
             await check_all_complete(rt, old)
