@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, cast
 
 from typing_extensions import TypeForm, TypeVar
 
-from perdure.agents import native
+from perdure.agents import hosted, native
 from perdure.agents.delegation import AgentTool, Handoff
 from perdure.agents.extensions import collect, listed
 from perdure.agents.input import InputFormat
@@ -27,6 +27,7 @@ from perdure.kernel.core.identity import RunMeta
 from perdure.kernel.llm.client import GenerationOptions
 from perdure.kernel.tools.native import HostedTool
 from perdure.kernel.tools.policy import Policy
+from perdure.kernel.tools.tool import ToolSpec
 
 Output = TypeVar("Output", default=str, covariant=True)
 
@@ -161,11 +162,20 @@ class Agent(Generic[Output]):
                     f"Agent {self.name} has two tools named {tool.spec.name}. Rename one with @tool(name=), "
                     "or give Knowledge a name= or an MCP server a prefix=."
                 )
-        self._added = added
         self._tools = tools
+        self.check_hosted([each.spec for each in tools.values()], self.options.extra)
+        self._added = added
         self.tools_version += 1
         self.is_constant = self.prompt.is_constant and not any(each.spec.hosted for each in tools.values())
         """True if the system prompt and the offered tools stay the same throughout a run."""
+
+    def _is_repeatable(self, name: str) -> bool:
+        """Whether the user has declared the hosted tool with this label safe to repeat."""
+        return any(hosted.declares(each.spec, name) for each in self._tools.values())
+
+    def check_hosted(self, tools: Sequence[ToolSpec], extra: Mapping[str, Any]) -> None:
+        """Raises `ConfigError` if a request with these would have a hosted tool that is unsafe to repeat."""
+        hosted.check(tools, extra, self._is_repeatable)
 
     def admit(self, input: Any) -> Any:
         """The input as `run` takes it. Raises `InvalidInput` if it does not fit the agent's `input`."""

@@ -174,7 +174,9 @@ class Guest(Agent[Output]):
         }
         for spec in adapter.tools:
             rules.check_functions(spec, getattr(adapter, "parameters", {}).get(spec.name))
-        listed = [rules.tool(spec) for spec in adapter.tools if spec.name not in self.subagents]
+        self.check_hosted(adapter.tools, {})
+        specs = [replace(spec, hosted=False) for spec in adapter.tools if spec.name not in self.subagents]
+        listed = [rules.tool(spec) for spec in specs]
         super().__init__(name, model=_its_own, tools=listed, **options)
         self._own += self.subagents.values()
         self._index()
@@ -185,6 +187,9 @@ class Guest(Agent[Output]):
     def has_its_own_model(self) -> bool:
         """False while a test has given it another."""
         return self.model is _its_own
+
+    def _is_repeatable(self, name: str) -> bool:
+        return self.tool_rules.is_repeatable(name)
 
     def check_context(self) -> None:
         if check := getattr(self.adapter, "check_context", None):

@@ -121,6 +121,9 @@ class GuestRules:
                     f"{error}. Give it the parameters ({', '.join([*first, *names])})."
                 ) from None
 
+    def is_repeatable(self, name: str) -> bool:
+        return self._rules.get(name, _ONCE).effect is not Effect.ONCE
+
     def tool(self, spec: ToolSpec) -> "GuestTool":
         name = spec.name
         rules = self._rules.get(name, _ONCE)

@@ -56,6 +56,7 @@ def durable(
         agent: An agent of Pydantic AI or OpenAI Agents, or LangChain's function `create_agent`.
         name: Stored with each run, so keep it across deploys. By default, the agent's own.
         effects: By a tool's name, what a second execution would do: "read", "idempotent" or "once".
+            A tool that the provider runs needs one of the first two, unless it is known to be harmless.
         approval: The names of the tools that need a person's approval. Or by name, what `@tool` takes.
         reconcile: By a tool's name, what `@tool` takes: a function that settles a call in doubt.
         strict: Fail a run in which anything but a tool or a recorded callback does blocking I/O, and block

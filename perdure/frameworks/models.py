@@ -1,9 +1,9 @@
 """A framework's model as an `LLMClient`, for one call."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, load_prices
 from perdure.kernel.core.usage import Usage
@@ -26,6 +26,8 @@ class GuestModel:
     server_url: str = ""
     key_digest: str = ""
     """Workers that have these and the name in common back off together after a 429. Neither is a secret."""
+    extra_bodies: Sequence[Any] = ()
+    """What the framework's settings add to the request's body. Each is a mapping or None."""
 
     _has_prices: ClassVar[bool] = False
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from perdure import Agent, Context, GenerationOptions, HostedTool, tool, workflow
-from perdure.kernel import LLMResponse, Text, ToolUse
+from perdure import Agent, Context, tool, workflow
 from perdure.testing import FunctionModel, call
-from tests.support.waiting import eventually, logged, reaches
+from tests.support.waiting import logged
 
 paid = []
 replies = []
@@ -132,43 +131,3 @@ async def test_a_summary_of_the_old_branch_is_not_shown(connect):
         await rewound(last, (await logged(last))[-1].seq)
         bye = await said(rt, "Bye", "Bye.")
         assert words((await bye.prompt()).messages) == shown[-1]
-
-
-@pytest.mark.parametrize("decision", ["approve", "deny", "cancel"])
-async def test_a_hosted_tool_that_may_act_is_offered_only_once_approved(connect, decision):
-    offered = []
-
-    class TwoSteps:
-        async def generate(self, request, on_text):
-            offered.append([each.name for each in request.tools if each.hosted] + [*request.options.extra])
-            return LLMResponse([ToolUse("pay", {"cents": 5}) if len(offered) % 2 else Text("Done.")])
-
-    search = HostedTool("openai", {"type": "web_search"})
-    server = HostedTool("openai", {"type": "mcp", "require_approval": "never"})
-    options = GenerationOptions(extra={"mcp_servers": []})
-    inner = Agent("inner", model=TwoSteps(), tools=[pay, search, server], options=options)
-    every = ["web_search", "mcp", "mcp_servers"]
-
-    @workflow
-    async def outer(ctx: Context) -> str:
-        return await ctx.call(inner, "Pay")
-
-    async with connect(outer, inner) as rt:
-        run = await rt.start(outer)
-        await run.result()
-        again = await run.rewind(to=1)
-        [request] = await eventually(rt.requests)
-        assert (request.tool, offered) == ("mcp", [every] * 2)
-        if decision == "cancel":
-            await again.cancel()
-            child = await rt.get(request.run_id)
-            await reaches(child, "cancelled")
-            assert "tool.failed" not in [each.kind async for each in child.events()]
-            assert (len(offered), await rt.requests()) == (2, [])
-            return
-        await getattr(rt, decision)(request.id)
-        [request] = await eventually(rt.requests)
-        assert (request.tool, len(offered)) == ("mcp_servers", 2)
-        await getattr(rt, decision)(request.id)
-        assert (await again.result(), paid) == ("Done.", [5])
-        assert offered[2:] == [every if decision == "approve" else ["web_search"]] * 2

@@ -131,7 +131,7 @@ async def test_no_hook_look_up_hosted_tool_or_setting_reaches_outside(tmp_path, 
     agent = clerk(
         augments=[Notes()],
         tools=[find, perdure.tool(refund, approval=True), HostedTool("x", {"type": "web_search"})],
-        options=perdure.GenerationOptions(extra={"mcp_servers": ["a"], "top_p": 1}),
+        options=perdure.GenerationOptions(extra={"plugins": [{"id": "web"}], "top_p": 1}),
     )
     recording = await recorded(agent, during=approving)
     monkeypatch.chdir(tmp_path)
@@ -141,7 +141,7 @@ async def test_no_hook_look_up_hosted_tool_or_setting_reaches_outside(tmp_path, 
         agents=[agent], middleware=[Hooks()], deps=lambda meta: DONE.append("deps"), on_request=DONE.append
     )
     [case] = (await evaluate(app, recording, model=Watched([FIND, REFUND, "Done."]))).cases
-    assert case.ok and case.withheld == ("added", "mcp_servers", "web_search")
+    assert case.ok and case.withheld == ("added", "plugins", "web_search")
     assert [each.name for each in seen[0].tools] == ["find", "refund"] and seen[0].options.extra == {
         "top_p": 1
     }

@@ -627,7 +627,7 @@ async def test_middleware_that_does_io_or_interrupts_is_refused_by_name(server, 
     ("arguments", "named"),
     [
         ({"checkpointer": True}, "checkpointer"),
-        ({"tools": [{"type": "mcp", "server_label": "bank"}]}, "MCP server"),
+        ({"tools": [{"type": "mcp", "server_label": "bank"}]}, "hosted tool bank"),
         ({"middleware": [middleware.LLMToolSelectorMiddleware()]}, "LLMToolSelectorMiddleware"),
         ({"middleware": [middleware.ToolCallLimitMiddleware(thread_limit=1)]}, "thread_limit"),
         ({"middleware": [middleware.wrap_tool_call(lambda request, handler: None, name="Mine")]}, "Mine"),

@@ -296,7 +296,9 @@ async def test_a_cap_counts_the_hosted_calls_of_children_together(connect):
             offered.append([each.name for each in request.tools])
             return LLMResponse([Text("Found.")], hosted=tuple(offered[-1]))
 
-    inner = Agent("inner", model=Searching(), tools=[HostedTool("anthropic", {"type": "search"})])
+    inner = Agent(
+        "inner", model=Searching(), tools=[HostedTool("anthropic", {"type": "search"}, effect="read")]
+    )
 
     @workflow(policy=[cap_calls(2, "search")])
     async def outer(ctx: Context) -> None:

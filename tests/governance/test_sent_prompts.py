@@ -336,6 +336,7 @@ async def test_secrets_are_never_stored_and_a_forgotten_persons_prompt_goes(data
             "authorization": "SECRET-4",
             "url": "https://a.invalid?k=SECRET",
         },
+        effect="read",
     )
     signed = Rewrite(lambda r: replace(r, system=r.system + " PERSONAL", messages=[*r.messages, REMINDER]))
     agent = Agent(

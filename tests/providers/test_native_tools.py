@@ -171,7 +171,9 @@ async def test_openai_s_hosted_calls_are_counted_recorded_and_sent_back(server, 
     message = done | {"type": "message", "role": "assistant", "content": [text]}
     server.answer(RESPONSES.stream([*items, message]), RESPONSES.reply("Bye"))
     agent = Agent(
-        "a", model=model_for(RESPONSES, server), tools=[HostedTool("openai", each) for each in entries]
+        "a",
+        model=model_for(RESPONSES, server),
+        tools=[HostedTool("openai", each, effect="read") for each in entries],
     )
     async with perdure.connect(url, agents=[agent]) as rt:
         run = await rt.start(agent, "Find", thread="t")

@@ -35,12 +35,12 @@ def close_effect(log: RunLog, effect: EffectProgress) -> None:
     requests.withdraw(log, effect)
     if child := effect.child or effect.resuming:
         _close_child(log, effect, child)
-    elif effect.key.startswith("model:"):  # its `tool` is a hosted one that it has asked about
-        log.record(events.MODEL_INTERRUPTED({"key": effect.key, "text": "", "closed": True}))
     elif effect.tool:
         _close_call(log, effect)
     elif effect.key.startswith("timer:"):
         log.record(events.TIMER_CANCELLED({"key": effect.key, "closed": True}))
+    elif effect.key.startswith("model:"):
+        log.record(events.MODEL_INTERRUPTED({"key": effect.key, "text": "", "closed": True}))
     else:
         log.record(events.WAIT_CANCELLED({"key": effect.key, "closed": True}))
 

@@ -101,8 +101,6 @@ class RunProgress:
         """What the model is told before each step, besides its calls' results."""
         self.requesters = set(self.start.get("requesters", ()))
         """For whom the run acts besides its caller: its ancestors' callers, and whoever has steered it."""
-        self.hosted_approved: dict[str, bool] = {}
-        """In a rewind, whether each hosted tool that an owner has decided on may be offered."""
         self.warned = False
         self.context: events.ContextInjected | None = None
         self.summary: events.ContextSummarized | None = None
@@ -333,8 +331,6 @@ class RunProgress:
         self.crashes = 0
         if data["kind"] == RequestKind.DOUBT:
             self.unconfirmed.settle(data["id"])
-        elif data["key"].startswith("model:") and data["outcome"] != "withdrawn" and "invalid" not in data:
-            self.hosted_approved[self._effect(data["key"]).tool] = data["outcome"] == "approved"
 
 
 _RUN_FOLDS = dict(

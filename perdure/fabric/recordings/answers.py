@@ -182,6 +182,5 @@ class RecordedAnswers:
 
     def without_hosted_tools(self, request: LLMRequest) -> LLMRequest:
         """A provider runs these for real, inside the model call, so they are not offered."""
-        names = hosted.names(request)
-        self.withheld.update(names)
-        return hosted.without(request, names)
+        self.withheld.update(hosted.names(request))
+        return hosted.without_any(request)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class LangChain:
         ]
         tools = [*given, *(tool for each in theirs for tool in getattr(each, "tools", ()))]
         recorder = _Recorder(tools, theirs, price)
-        self.tools: Sequence[ToolSpec] = [replace(spec, hosted=False) for spec in recorder.specs.values()]
+        self.tools: Sequence[ToolSpec] = list(recorder.specs.values())
         # Middleware may add tools as the agent runs.
         self.has_more_tools = any(
             refusals.overrides(each, "awrap_tool_call") for each in theirs if not _is_review(each)

@@ -10,13 +10,13 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_function
 from pydantic import SkipValidation
 
+from perdure.agents import hosted
 from perdure.agents.guest import GuestContext
 from perdure.frameworks.langchain.messages import to_blocks, to_ours, to_reply, to_theirs
 from perdure.frameworks.models import GuestModel, OnText, is_rewritten
 from perdure.frameworks.sdk_errors import model_error
 from perdure.infrastructure.providers.pricing import Price
 from perdure.kernel.core.content import ProviderPart
-from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest, LLMResponse, StopReason
 from perdure.kernel.tools.tool import ToolSpec
@@ -77,7 +77,8 @@ class ModelCall:
         # The others are those that LangChain adds for typed output.
         users = {id(each) for each in self._own_tools}
         own = [spec.name for tool, spec in zip(tools, specs, strict=True) if id(tool) not in users]
-        model = GuestModel(seller(self._model), self._name, send, self._price)
+        bodies = _extra_bodies(self._model, settings)
+        model = GuestModel(seller(self._model), self._name, send, self._price, extra_bodies=bodies)
         return to_reply((await self._ctx.infer(model, asked, own=own, patient=self._patient)).blocks)
 
     def _bound(self, tools: Collection[Any], settings: dict[str, Any]) -> Any:
@@ -147,10 +148,11 @@ def seller(model: Any) -> str:
 def spec_of(tool: Any) -> ToolSpec:
     if isinstance(tool, BaseTool):
         return ToolSpec(tool.name, tool.description, convert_to_openai_function(tool)["parameters"])
-    name = str(tool.get("name") or tool.get("type") or next(iter(tool), ""))
-    if str(tool.get("type")).startswith("mcp"):
-        raise ConfigError(
-            "The provider would call this MCP server itself, where no call can be recorded. "
-            "Give the server's tools in tools=."
-        )
-    return ToolSpec(name, "", {}, hosted=True)
+    return ToolSpec(hosted.label(tool), "", {}, hosted=True, repeatable=hosted.is_harmless(tool))
+
+
+def _extra_bodies(model: Any, settings: Mapping[str, Any]) -> list[Any]:
+    """The places where LangChain's models take fields for the request's body."""
+    keywords = [settings, *(getattr(model, name, None) or {} for name in ("kwargs", "model_kwargs"))]
+    fields = {name: getattr(model, name, None) for name in ("mcp_servers", "plugins", "extra_body")}
+    return [body for each in (*keywords, fields) for body in (each, each.get("extra_body"))]

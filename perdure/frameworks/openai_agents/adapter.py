@@ -69,7 +69,7 @@ class OpenAIAgents:
         self.has_more_tools = not is_whole or any(each.mcp_servers for each in family)
         listed = [tool for each in family for tool in each.tools]
         functions = [tool for tool in listed if isinstance(tool, FunctionTool)]
-        self.tools = list({tool.name: replace(spec_of(tool), hosted=False) for tool in listed}.values())
+        self.tools = list({tool.name: spec_of(tool) for tool in listed}.values())
         self.functions = {id(tool): OpenAIAgentsTool(tool) for tool in functions if not _subagent(tool)}
         self.subagents: dict[str, OpenAIAgents] = {}
         for tool in filter(_subagent, functions):

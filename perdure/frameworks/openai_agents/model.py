@@ -11,6 +11,7 @@ from agents import Usage as TheirUsage
 from agents.models import get_default_model
 from openai.types.responses import Response
 
+from perdure.agents import hosted
 from perdure.agents.guest import GuestContext
 from perdure.frameworks.models import GuestModel, OnText, is_rewritten
 from perdure.frameworks.openai_agents.answers import AnswerCheck
@@ -90,7 +91,9 @@ class RecordedModel(Model):
             except Exception as error:
                 raise model_error(error, self._name) from error
 
-        model = GuestModel(self._seller, self._name, send, self._price)
+        arguments = model_settings.extra_args or {}
+        bodies = [model_settings.extra_body, arguments, arguments.get("extra_body")]
+        model = GuestModel(self._seller, self._name, send, self._price, extra_bodies=bodies)
         check = self._check
         screen = partial(check.screen, output_schema if is_typed else None) if check.guardrails else None
         reply = await self._ctx.infer(model, asked, own=[spec.name for spec in transfers], screen=screen)
@@ -129,7 +132,9 @@ class RecordedModel(Model):
 def spec_of(tool: Any) -> ToolSpec:
     if isinstance(tool, FunctionTool):
         return ToolSpec(tool.name, tool.description, tool.params_json_schema)
-    return ToolSpec(tool.name, "", {}, hosted=True)
+    definition = getattr(tool, "tool_config", None) or {}
+    is_harmless = hosted.is_harmless({**definition, "type": tool.name})
+    return ToolSpec(tool.name, "", {}, hosted=True, repeatable=is_harmless)
 
 
 def usage_of(usage: Any) -> Usage:

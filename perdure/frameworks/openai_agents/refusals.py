@@ -14,10 +14,11 @@ from agents import (
 )
 from agents.tool import ToolOriginType, get_function_tool_origin
 
+from perdure.frameworks.openai_agents.model import spec_of
 from perdure.kernel.core.errors import ConfigError
 
 _HOSTED = (CodeInterpreterTool, FileSearchTool, ImageGenerationTool, WebSearchTool)
-"""These change nothing outside the provider, so a model call that has them may be made again."""
+"""The hosted tools that a guest may have, if they are safe to repeat (see `agents/hosted.py`)."""
 
 _RUN_OPTIONS = ("max_turns", "hooks", "run_config", "error_handlers")
 _THREADS = "Start its runs with thread=, which keeps the conversation."
@@ -29,7 +30,7 @@ _SUBAGENT_OPTIONS = ("on_stream", "session", "conversation_id", "previous_respon
 
 
 def is_harmless(tool: Any) -> bool:
-    return isinstance(tool, _HOSTED)
+    return isinstance(tool, _HOSTED) and spec_of(tool).repeatable
 
 
 def check_options(agent: Agent[Any], options: Mapping[str, Any]) -> None:
@@ -54,7 +55,7 @@ def check_agent(agent: Agent[Any]) -> None:
                 f"{what} has an MCP server with max_retry_attempts, which repeats calls. Leave that at 0."
             )
     for tool in agent.tools:
-        if is_harmless(tool):
+        if isinstance(tool, _HOSTED):
             continue
         if not isinstance(tool, FunctionTool):
             raise ConfigError(

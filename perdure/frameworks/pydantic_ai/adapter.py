@@ -12,6 +12,7 @@ from pydantic_ai import Agent, DeferredToolRequests, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.messages import ModelMessage, ModelRequest
+from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.toolsets import (
     AbstractToolset,
@@ -27,6 +28,7 @@ from perdure.frameworks.pydantic_ai import messages
 from perdure.frameworks.pydantic_ai.callbacks import recorded_callbacks, with_recorded_callbacks
 from perdure.frameworks.pydantic_ai.current import CURRENT, HostedRun
 from perdure.frameworks.pydantic_ai.durability import Durability
+from perdure.frameworks.pydantic_ai.model_calls import native_spec
 from perdure.frameworks.pydantic_ai.remote_tools import is_remote
 from perdure.frameworks.users_code import holds_users_code
 from perdure.infrastructure.providers.pricing import Price
@@ -56,9 +58,11 @@ class PydanticAIAdapter:
         self.description = agent.description or ""
         self.output = _output_type(agent.output_type)
         found = list(_tools_of(CombinedToolset(agent.toolsets)))
+        native = agent.root_capability.get_native_tools()  # a function among them gives its tool in a run
         self.tools = [each.spec for each in found if each]
+        self.tools += [native_spec(each) for each in native if isinstance(each, AbstractNativeTool)]
         self.parameters = {each.spec.name: each.parameters for each in found if each}
-        self.has_more_tools = None in found
+        self.has_more_tools = None in found or any(map(callable, native))
         self._has_fallback = any(isinstance(each, ModelFallback) for each in _capabilities(agent))
 
     @cached_property

@@ -11,11 +11,18 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 from perdure.agents.recorded_work import RECORDED_WORK, RecordedWork
 from perdure.frameworks.models import with_listed_cost
 from perdure.frameworks.pydantic_ai.messages import usage_of
+from perdure.frameworks.pydantic_ai.model_calls import native_spec
 
 
 @dataclass
 class _Watcher(AbstractCapability[Any]):
     work: RecordedWork
+
+    async def before_model_request(self, ctx: Any, request_context: Any) -> Any:
+        for spec in map(native_spec, request_context.model_request_parameters.native_tools):
+            if not spec.repeatable:  # the provider would run it, so there is no later chance
+                self.work.check_inner_tool(spec.name)
+        return request_context
 
     async def before_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any) -> Any:
         self.work.check_inner_tool(call.tool_name)

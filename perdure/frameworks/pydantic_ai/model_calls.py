@@ -12,7 +12,9 @@ from pydantic_ai.durable_exec import ModelRequestParams
 from pydantic_ai.messages import InstructionPart, ModelMessage, ModelRequest, ModelResponse
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.native_tools import AbstractNativeTool
 
+from perdure.agents import hosted
 from perdure.agents.guest import ModelFailed
 from perdure.frameworks.models import GuestModel, OnText, is_rewritten
 from perdure.frameworks.pydantic_ai.current import current
@@ -56,6 +58,7 @@ async def request(
         return reply_of(getattr(sent, "response", sent))  # that of a stream may come in a wrapper
 
     client = GuestModel(model.system, model.model_name, send, run.price, endpoint.url, endpoint.key_digest)
+    client.extra_bodies = [(each or {}).get("extra_body") for each in (model.settings, params.model_settings)]
     own = [each.name for each in parameters.output_tools]
     try:
         return response_from(await run.ctx.infer(client, asked, own=own, patient=not run.has_fallback))
@@ -69,10 +72,16 @@ def _shown(view: View, parameters: ModelRequestParameters) -> LLMRequest:
         ToolSpec(each.name, each.description or "", each.parameters_json_schema)
         for each in (*parameters.function_tools, *parameters.output_tools)
     ]
-    tools += [ToolSpec(each.kind, "", {}, hosted=True) for each in parameters.native_tools]
+    tools += map(native_spec, parameters.native_tools)
     is_json = parameters.output_object and parameters.output_mode in ("native", "prompted")
     schema = parameters.output_object.json_schema if is_json and parameters.output_object else None
     return LLMRequest("\n\n".join(system), view.messages, tools, schema)
+
+
+def native_spec(tool: AbstractNativeTool) -> ToolSpec:
+    # A function tool of the agent's answers the calls of the first two, so those are recorded.
+    is_harmless = tool.kind in ("memory", "computer") or hosted.is_harmless({"type": tool.kind})
+    return ToolSpec(tool.unique_id, "", {}, hosted=True, repeatable=is_harmless)
 
 
 def _as_given(
@@ -86,7 +95,7 @@ def _as_given(
         parameters = replace(
             parameters,
             function_tools=[each for each in parameters.function_tools if each.name in offered],
-            native_tools=[each for each in parameters.native_tools if each.kind in offered],
+            native_tools=[each for each in parameters.native_tools if each.unique_id in offered],
         )
     if is_rewritten(asked, given):
         messages = view.rewritten(given.messages)

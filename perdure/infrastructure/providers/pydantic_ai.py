@@ -86,6 +86,11 @@ class PydanticAIModel(StreamingModel):
         """The provider's name, as Pydantic AI gives it."""
         return str(self._model.system)
 
+    @property
+    def extra_bodies(self) -> list[Any]:
+        """What the model's own settings add to each request's body."""
+        return [(self._model.settings or {}).get("extra_body")]
+
     @cached_property
     def context_window(self) -> int | None:
         """The model's own window in tokens, or else the listed one, or None."""

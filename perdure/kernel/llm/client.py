@@ -15,7 +15,7 @@ class GenerationOptions:
     """An agent's settings for each model call. None leaves the choice to the provider.
 
     `effort` is how hard the model is to reason, and `cache` asks for prompt caching. `extra` is merged into
-    the request's body as it is.
+    the request's body as it is. A tool in it must be safe to repeat, as a `HostedTool` must.
     """
 
     max_tokens: int | None = None
@@ -104,6 +104,7 @@ class LLMClient(Protocol):
     - `priced`: if false, the client is never called under a limit on cost.
     - `prepare()`: a coroutine that is awaited at each step, before those two are read.
     - `cost_of(usage)`: prices the estimate for a call that was cut short.
+    - `extra_bodies`: mappings that it adds to each request's body, which are checked for hosted tools.
     - `qualified_name`: the "provider:name" by which `limits.models` knows it.
     - `server_url` and `key_digest`: clients that have these and the name in common back off together after
       a 429. Neither may hold a secret.

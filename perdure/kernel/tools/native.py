@@ -8,7 +8,7 @@ from perdure.kernel.core.content import Origin
 from perdure.kernel.core.errors import ConfigError
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import choice
-from perdure.kernel.tools.tool import Approval, Tool, ToolContext, ToolRules, ToolSpec
+from perdure.kernel.tools.tool import Approval, Effect, Tool, ToolContext, ToolRules, ToolSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,23 +30,34 @@ class HostedTool(_Defined):
     """A tool that the provider runs inside a model call.
 
     Perdure sees no single call in time to refuse it, so policies decide whether it is offered at all.
+
+    A model call may be made again, so the tool must be safe to repeat. Searches, fetches, image generation
+    and code in a sandbox with no network are known to be. Any other, such as an MCP server, is refused unless
+    its `effect` is "read" or "idempotent". The provider is given no idempotency key.
     """
 
     trust: Trust | str = Trust.USER
+    effect: Effect | str | None = None
 
     def __post_init__(self) -> None:
         _Defined.__post_init__(self)
         choice(Trust, self.trust, "A hosted tool's trust", ConfigError)
+        if self.effect not in (None, Effect.READ, Effect.IDEMPOTENT):
+            raise ConfigError(
+                f'A hosted tool\'s effect is "read" or "idempotent", not {self.effect!r}, as a model call '
+                "may be made again. To have each call recorded, use MCP(url=...) or a @tool."
+            )
 
     @property
     def spec(self) -> ToolSpec:
         """What the provider is told: the definition, marked as hosted."""
-        return ToolSpec(self._name, "", {}, Origin(self.provider, self.definition), hosted=True)
+        origin = Origin(self.provider, self.definition)
+        return ToolSpec(self._name, "", {}, origin, hosted=True, repeatable=self.effect is not None)
 
     @property
     def rules(self) -> ToolRules:
-        """The default rules, with this tool's `trust`."""
-        return ToolRules(trust=Trust(self.trust))
+        """The default rules, with this tool's `trust` and `effect`."""
+        return ToolRules(Effect(self.effect or Effect.ONCE), Trust(self.trust))
 
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments as they are, since only the provider knows their schema."""

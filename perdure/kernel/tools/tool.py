@@ -123,6 +123,8 @@ class ToolSpec:
     """For a tool that a provider defines: that provider, and the definition."""
     hosted: bool = False
     """True if that provider also runs the tool, so that no other can be offered it."""
+    repeatable: bool = field(default=False, compare=False)
+    """True if a hosted tool has been declared safe to repeat. No model is told of this."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,9 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from perdure.agents import hosted
+from perdure.agents.agent import Agent
 from perdure.agents.router import Router, members
 from perdure.fabric.engine import budget
 from perdure.fabric.engine.effects.throttle import Throttle
@@ -31,13 +32,17 @@ class MeteredCalls:
         """That of the present try, if workers share anything about its model."""
 
     async def generate(
-        self, model: LLMClient, on_text: Callable[[str], None], withheld: bool, request: LLMRequest
+        self,
+        agent: Agent[Any],
+        model: LLMClient,
+        on_text: Callable[[str], None],
+        withheld: bool,
+        request: LLMRequest,
     ) -> LLMResponse:
         """`withheld` says that middleware has yet to see the reply, and nobody else may."""
         if answers := self._scope.services.recorded:  # here, as middleware may have added some
             request = answers.without_hosted_tools(request)
-        if self._scope.precedents:
-            request = self._without_unapproved_tools(request)
+        agent.check_hosted(request.tools, request.options.extra)  # every request passes here
         if self._needs_price:
             for each in members(model):
                 if not getattr(each, "priced", True):
@@ -64,11 +69,6 @@ class MeteredCalls:
         if usage.cost is None and self._needs_price:
             raise self._unpriced(response.model)
         return response if usage is response.usage else replace(response, usage=usage)
-
-    def _without_unapproved_tools(self, request: LLMRequest) -> LLMRequest:
-        """In a rewind, a hosted tool that may act needs an approval (see `hosted.py`)."""
-        approved = self._scope.log.progress.hosted_approved
-        return hosted.without(request, [name for name in hosted.acting(request) if not approved.get(name)])
 
     def charge_unfinished(self) -> None:
         """Charge now, and not when the task unwinds, as the run's last commit may leave before that."""

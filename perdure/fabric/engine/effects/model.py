@@ -17,7 +17,7 @@ from perdure.agents.loop import Reply
 from perdure.agents.middleware import through_model
 from perdure.agents.router import Model, Router, client_of, members
 from perdure.fabric.engine import notes
-from perdure.fabric.engine.effects import hosted, model_retries, rewound
+from perdure.fabric.engine.effects import model_retries
 from perdure.fabric.engine.effects.base import Action, BaseEffect, Next
 from perdure.fabric.engine.effects.live_text import LiveText
 from perdure.fabric.engine.effects.metering import MeteredCalls, as_numbers
@@ -83,8 +83,6 @@ class ModelCall(BaseEffect):
             await log.commit()
         progress = log.progress.effects.get(self.key)  # only a call that has failed or waited has any
         if progress:
-            if progress.request:  # about a hosted tool
-                await rewound.take_decision(self)
             await self._wait_for_next_try(progress)
         if metered.tenant.caps:
             await self._wait_for_caps(metered)
@@ -92,8 +90,6 @@ class ModelCall(BaseEffect):
         await self._take_notes(nearly_spent or None)
         model = await self._model(metered)
         request = await self._request(model)
-        if scope.precedents and (asking := hosted.approval(self, request)):
-            return asking
         if metered.throttle and not isinstance(model, Router):
             await metered.throttle.admit(model, request)
         act = self._summarize if request.summarizing else self._infer
@@ -145,6 +141,8 @@ class ModelCall(BaseEffect):
             raise ModelError(str(error)) from None
         metered.throttle = None
         for each in members(client):
+            for body in getattr(each, "extra_bodies", ()):
+                self._agent.check_hosted((), body or {})
             if hasattr(each, "prepare"):
                 await each.prepare()
             if hasattr(each, "server_url") or hasattr(each, "qualified_name"):
@@ -187,8 +185,8 @@ class ModelCall(BaseEffect):
         withheld = bool(layers) and not all(each.live_text for each in layers)
         on_text = _unheard if request.summarizing or withheld else self._on_text
         if not layers:
-            return await metered.generate(model, on_text, withheld, request)
-        generate = partial(metered.generate, model, on_text, withheld)
+            return await metered.generate(self._agent, model, on_text, withheld, request)
+        generate = partial(metered.generate, self._agent, model, on_text, withheld)
         response = await through_model(layers, self.scope.meta, request, generate)
         return replace(response, usage=as_numbers(response.usage))
 

@@ -154,9 +154,11 @@ async def approval(call: BaseEffect, name: str, arguments: Data, prompt: str) ->
     log = call.log
     problem = ""
     if call.progress.request:
-        decision = await take_decision(call)
-        if "invalid" in decision:
-            problem = f"{decision['invalid']} "
+        decision = await wait_for_decision(call)
+        if "arguments" in decision:
+            problem = "This cannot be edited. "
+            decision = {"outcome": decision["outcome"], "by": decision["by"], "invalid": problem.strip()}
+        requests.close(log, call.progress, decision)
         if decision["outcome"] != "approved":
             why = f"Its approval was {decision['outcome']}. {decision.get('reason', '')}".strip()
             return log.encode(
@@ -164,19 +166,10 @@ async def approval(call: BaseEffect, name: str, arguments: Data, prompt: str) ->
             )
     if call.progress.approvals or not prompt:
         return None
-    return Action(partial(ask, call, name, arguments, problem + prompt))
+    return Action(partial(_ask, call, name, arguments, problem + prompt))
 
 
-async def take_decision(call: BaseEffect) -> Data:
-    """Wait for the approval that `ask` has opened, and close it. One with an edit does not count."""
-    decision = await wait_for_decision(call)
-    if "arguments" in decision:
-        decision = {"outcome": decision["outcome"], "by": decision["by"], "invalid": "This cannot be edited."}
-    requests.close(call.log, call.progress, decision)
-    return decision
-
-
-async def ask(call: BaseEffect, name: str, arguments: Data, prompt: str) -> None:
+async def _ask(call: BaseEffect, name: str, arguments: Data, prompt: str) -> None:
     log = call.log
     id = requests.next_id(log, call.progress)
     requests.open_request(
