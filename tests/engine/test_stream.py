@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, InvalidInput, ModelError, Retry, Text
+from perdure.fabric.storage.hints import HintBus
 from perdure.kernel import LLMResponse
 from perdure.testing import ScriptedModel, call
 from tests.engine.test_loop import add
@@ -138,3 +139,28 @@ async def test_a_reader_who_joins_while_the_model_is_silent_gets_the_text_so_far
             model.words.put_nowait(word)
         for reader in readers:
             assert text_of([each async for each in reader]) == [", so good"]
+
+
+async def test_a_recap_does_not_overlap_the_text_that_follows_it(connect, monkeypatch):
+    """On their way to other processes the two may be joined, and the overlap would be shown twice."""
+    monkeypatch.setattr("perdure.fabric.engine.effects.live_text.RECAP_SECONDS", 0.01)
+    monkeypatch.setattr("perdure.fabric.engine.effects.live_text.TICK", 1000)
+    monkeypatch.setattr(HintBus, "at_next_tick", lambda hints, callback: None)
+    deltas = []
+    emit = HintBus.emit
+
+    def noted(hints, hint):
+        if hint.delta:
+            deltas.append((hint.delta.offset, hint.delta.text))
+        emit(hints, hint)
+
+    monkeypatch.setattr(HintBus, "emit", noted)
+    model = Dictated()
+    for word in ["One", " two"]:
+        model.words.put_nowait(word)
+    async with connect(Agent("a", model=model)) as rt:
+        run = await rt.start("a", "go")
+        await eventually(lambda: len(deltas) > 1)
+        model.words.put_nowait(None)
+        await run.result()
+    assert deltas[-2:] == [(0, "One"), (3, " two")]

@@ -76,7 +76,7 @@ class LiveText:
 
     def _recap(self) -> None:
         if self._log.held:  # otherwise another worker's try has taken this one's place
-            self._send(0, self.text)
+            self._send(0, self.text[: self._length])  # the rest comes with the next tick
             self._recap_later()
 
     def _send(self, offset: int, text: str) -> None:
