@@ -13,6 +13,8 @@ from langchain.tools import ToolRuntime
 from pydantic import BaseModel
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.capabilities import Hooks
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from perdure import RunFailed, durable
 from perdure.fabric.engine.deps_digests import MAX_VALUES, field_digests
@@ -213,6 +215,8 @@ class Cart:
         (lambda: SimpleNamespace(user=None), lambda deps: setattr(deps, "user", AsyncClient())),
         (lambda: {"seen": {"a", "b"}}, lambda deps: deps["seen"].add("c")),
         (lambda: {"user": "ann"}, dict.clear),
+        (lambda: {"scan": bytearray(9000)}, lambda deps: deps["scan"].__setitem__(4000, 1)),
+        (lambda: {"draft": "a" * 9000}, lambda deps: deps.update(draft="a" * 8999 + "\ud800")),
         (lambda: list(range(2 * MAX_VALUES)), list.pop),
     ],
 )
@@ -222,3 +226,27 @@ def test_a_change_is_seen_at_any_depth(make, change):
     assert before == field_digests(make())
     change(deps)
     assert field_digests(deps) != before
+
+
+def test_reading_an_orms_object_is_no_change():
+    class Base(DeclarativeBase):
+        pass
+
+    class Customer(Base):
+        __tablename__ = "customers"
+        id: Mapped[int] = mapped_column(primary_key=True)
+
+    engine = create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with Session(engine) as session:
+        deps = {"customer": Customer(id=7), "session": session}
+        session.add(deps["customer"])
+        session.commit()  # which makes it load its columns anew
+        before = field_digests(deps)
+        assert deps["customer"].id == 7
+        assert field_digests(deps) == before
+    engine.dispose()
+
+
+def test_a_new_client_is_not_taken_for_the_one_that_was_in_its_place():
+    assert len({field_digests({"client": AsyncClient()})["client"] for _ in range(20)}) == 20

@@ -8,12 +8,15 @@ import hashlib
 import inspect
 import os
 import sys
+import weakref
+import zlib
 from collections import deque
+from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from enum import Enum
-from functools import cached_property, lru_cache
-from itertools import islice
+from functools import lru_cache
+from itertools import count, islice
 from numbers import Number
 from pathlib import PurePath
 from types import MemberDescriptorType, NoneType, SimpleNamespace
@@ -26,6 +29,8 @@ from perdure.fabric.engine.strict.own_code import is_library
 
 MAX_VALUES = 10_000
 """Of each field, nearest first. They are read before and after every call, on the worker's event loop."""
+LONG_TEXT = 200
+"""A longer text counts by its checksum, as its `repr` would hold up the worker far longer."""
 MAX_KEYS = 100
 """Deps that are a larger dict are taken as one field."""
 WHOLE = ""
@@ -34,6 +39,9 @@ WHOLE = ""
 _SCALARS = (NoneType, str, bytes, bytearray, Number, date, time, timedelta, Enum, UUID, PurePath)
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
 _INTERPRETER = uuid4().hex
+_COUNTER = count()
+_SERIALS: dict[int, int] = {}
+"""By the `id` of each living object that has been given one."""
 
 
 def field_digests(deps: Any) -> dict[str, str]:
@@ -54,8 +62,17 @@ def digest(text: str) -> str:
 
 
 def identity(value: object) -> str:
-    """No other object has it, in any process, while this one lives."""
-    return f"{_INTERPRETER}:{os.getpid()}:{id(value)}"
+    """No other object has it, in any process.
+
+    An `id` is not enough, as a replay's new client is likely to be put where the lost one was. Only an object
+    whose end cannot be noticed, such as a dict, may pass its identity on.
+    """
+    place = id(value)
+    if place not in _SERIALS:
+        with suppress(TypeError):
+            weakref.finalize(value, _SERIALS.pop, place, None)
+            _SERIALS[place] = next(_COUNTER)
+    return f"{_INTERPRETER}:{os.getpid()}:{place}:{_SERIALS.get(place)}"
 
 
 def _digest_of(field: Any) -> str:
@@ -65,7 +82,7 @@ def _digest_of(field: Any) -> str:
     for value in values:  # which grows
         kind: Any = type(value)  # `isinstance` would make a lazy proxy load its object
         if issubclass(kind, _SCALARS):
-            described.append(hex(value) if kind is int else repr(value))  # `repr` refuses a huge int
+            described.append(_scalar(value))
         elif id(value) in seen:
             described.append("again")
         elif issubclass(kind, _COLLECTIONS):
@@ -80,6 +97,13 @@ def _digest_of(field: Any) -> str:
             described.append(f"{kind.__name__} with {list(fields)}")
             values += _items(list(fields.values()), max(0, MAX_VALUES - len(values)))
     return digest("\n".join(described))
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, str | bytes | bytearray) and len(value) > LONG_TEXT:
+        data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        return f"{len(data)} bytes with {zlib.crc32(data)}"
+    return hex(value) if type(value) is int else repr(value)  # `repr` refuses a huge int
 
 
 def _items(collection: Any, most: int) -> list[Any]:
@@ -104,7 +128,7 @@ def _fields(value: Any) -> dict[str, Any]:
         name: each
         for name, each in fields.items()
         if not name.startswith("_")
-        and not isinstance(getattr(kind, name, None), cached_property)
+        and name not in _loaded_on_use(kind)
         and not (may_count and type(each) in (int, float))
     }
 
@@ -112,6 +136,12 @@ def _fields(value: Any) -> dict[str, Any]:
 @lru_cache(maxsize=1024)
 def _slots(kind: type) -> list[str]:
     return [name for name, each in _members(kind) if isinstance(each, MemberDescriptorType)]
+
+
+@lru_cache(maxsize=1024)
+def _loaded_on_use(kind: type) -> set[str]:
+    """The attributes that merely reading may fill, as with a `cached_property` or an ORM's column."""
+    return {name for name, each in _members(kind) if hasattr(type(each), "__get__")} - set(_slots(kind))
 
 
 @lru_cache(maxsize=1024)
