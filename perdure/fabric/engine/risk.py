@@ -8,14 +8,12 @@ names of their classes and attributes, so that none has to be imported.
 import dis
 import errno
 import re
-import site
-import sysconfig
 import traceback
-from functools import cache
 from types import FrameType
 
 from perdure.capabilities.mcp.failures import reported_failure
 from perdure.fabric.engine.errors import chain
+from perdure.fabric.engine.strict.own_code import is_library, package_of
 from perdure.kernel.core.errors import InvalidInput, OutcomeUnknown
 
 _LOST_REPLY_NAME = re.compile(
@@ -140,7 +138,7 @@ def _raised_on_purpose(error: BaseException) -> bool:
     if _package(last.tb_frame) == "perdure":
         return any(_package(frame) == "perdure" for frame in of_the_tool)
     # An application may be installed among the libraries, so the tool's own package always counts.
-    in_a_library = last.tb_frame.f_code.co_filename.startswith(_library_folders())
+    in_a_library = is_library(last.tb_frame.f_code.co_filename)
     return not in_a_library or _package(last.tb_frame) == _package(of_the_tool[0])
 
 
@@ -149,9 +147,4 @@ def _module(frame: FrameType) -> str:
 
 
 def _package(frame: FrameType) -> str:
-    return _module(frame).partition(".")[0]
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    return "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    return package_of(frame.f_globals)
