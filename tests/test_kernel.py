@@ -43,6 +43,7 @@ MAY_HOLD_FUNCTIONS = {
     "perdure.kernel.core.decimals",
     "perdure.kernel.core.identity",
     "perdure.kernel.core.options",
+    "perdure.kernel.core.schemas",
     "perdure.kernel.core.secrets",
     "perdure.kernel.runtime.erasure",
     "perdure.kernel.storage.codec",

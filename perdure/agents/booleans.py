@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.schemas import Schema, alternatives, keyword, may_be, named_types, of_field, of_item
 from perdure.kernel.storage.codec import StoredObject, visible
-
-Schema = Mapping[str, Any]
 
 _SEQUENCES = (list, tuple, set, frozenset)
 
@@ -22,17 +21,17 @@ def check_numbers(value: Any, schema: Schema, what: str) -> None:
         return
 
     def check(part: Any, schemas: list[Any], path: tuple[str, ...]) -> None:
-        options = [option for each in schemas for option in _options(each, schema)]
+        options = alternatives(schemas, schema)
         if isinstance(part, bool) and _wants_number(options):
             where = f" for {'.'.join(path)}" if path else ""
             raise InvalidInput(f"{what} has true or false{where}, where a number is needed. Give a number.")
         if isinstance(part, dict):
             options = [each for each in options if _could_be(each, part)] or options
             for key, item in part.items():
-                check(item, [_of_value(each, key) for each in options], (*path, str(key)))
+                check(item, [of_field(each, key) for each in options], (*path, str(key)))
         elif isinstance(part, _SEQUENCES):
             for index, item in enumerate(part):
-                check(item, [_of_item(each, index) for each in options], (*path, str(index)))
+                check(item, [of_item(each, index) for each in options], (*path, str(index)))
 
     check(visible(value), [schema], ())
 
@@ -45,50 +44,18 @@ def has_boolean(value: Any) -> bool:
     return has_boolean(value.view) if type(value) is StoredObject else type(value) is bool
 
 
-def _options(schema: Any, root: Schema, followed: tuple[str, ...] = ()) -> list[Schema]:
-    """The alternatives that a schema allows, with its references followed."""
-    if not isinstance(schema, Mapping):
-        return [{}] if schema else []
-    if (reference := schema.get("$ref")) and reference not in followed:
-        target = root.get("$defs", {}).get(reference.rpartition("/")[2], {})
-        return _options(target, root, (*followed, reference))
-    if union := schema.get("anyOf") or schema.get("oneOf"):
-        return [option for each in union for option in _options(each, root, followed)]
-    types = schema.get("type")
-    return [{**schema, "type": each} for each in types] if isinstance(types, list) else [schema]
-
-
 def _wants_number(options: list[Schema]) -> bool:
-    types = {each.get("type") for each in options}
-    return bool(types & {"integer", "number"}) and not types & {"boolean", None}
+    if any(may_be(each, "boolean") for each in options):
+        return False
+    return any(type in ("integer", "number") for each in options for type in named_types(each))
 
 
 def _could_be(schema: Schema, data: dict[Any, Any]) -> bool:
     """Whether an object can be meant for this member of a union: it has the member's fields and its tags."""
-    if schema.get("type", "object") != "object":
-        return False
-    required = schema.get("required")
-    if isinstance(required, list) and any(name not in data for name in required):
+    if not may_be(schema, "object") or any(name not in data for name in keyword(schema, "required", list)):
         return False
     return all(
         data[name] == field["const"]
-        for name, field in schema.get("properties", {}).items()
+        for name, field in keyword(schema, "properties", Mapping).items()
         if name in data and isinstance(field, Mapping) and "const" in field
     )
-
-
-def _of_value(schema: Schema, key: Any) -> Any:
-    """The schema of an object's value. False stands for none, as in JSON Schema."""
-    if schema.get("type", "object") != "object":
-        return False
-    if "properties" in schema:
-        return schema["properties"].get(key, schema.get("additionalProperties", False))
-    patterned = list(schema.get("patternProperties", {}).values())
-    return schema.get("additionalProperties", {"anyOf": patterned} if patterned else True)
-
-
-def _of_item(schema: Schema, index: int) -> Any:
-    if schema.get("type", "array") != "array":
-        return False
-    leading = schema.get("prefixItems", ())
-    return leading[index] if index < len(leading) else schema.get("items", True)

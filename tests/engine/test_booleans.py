@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 import perdure
 from perdure import Agent, InvalidInput, RunFailed, tool, workflow
+from perdure.agents.booleans import check_numbers
 from perdure.fabric.log.recording import recording
 from perdure.infrastructure.codec import JsonCodec
 from perdure.testing import ScriptedModel, call
@@ -107,3 +108,12 @@ def test_what_is_stored_already_still_restores(format):
     assert values.restore([True], list[int], "It") == [1]
     assert values.restore_arguments(take, {"value": [True]}) == {"value": [1]}
     assert flow.restore([True]) == flow.admit([True]) == [1]
+
+
+def test_the_odd_schemas_of_other_servers_are_read():
+    """PHP writes an empty object as a list."""
+    options = {"type": "object", "properties": []}
+    schema = {"properties": {"options": options, "count": {"type": ["integer", "null"]}}}
+    check_numbers({"options": {"is_quick": True}}, schema, "The call")
+    with pytest.raises(InvalidInput, match="for count"):
+        check_numbers({"count": True}, schema, "The call")

@@ -92,3 +92,17 @@ async def test_a_long_number_in_an_answer_reaches_a_decimal_whole(output, answer
     agent = Agent("assessor", model=ScriptedModel([answer]), output=output)
     async with perdure.connect("memory://", agents=[agent]) as rt:
         assert await rt.run(agent, "How much?") == expected
+
+
+async def test_codes_that_look_like_one_number_are_different_calls():
+    written = []
+
+    async def write(value: float | str) -> None:
+        written.append(value)
+
+    codes = ["007", "7", "1e2", "100"]
+    model = ScriptedModel([[call("write", value=each) for each in codes], "Done."])
+    agent = Agent("clerk", model=model, tools=[write])
+    async with perdure.connect("memory://", agents=[agent]) as rt:
+        await rt.run(agent, "Write.")
+    assert sorted(written) == sorted(codes)

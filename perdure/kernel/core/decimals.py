@@ -4,16 +4,20 @@ JSON is read into floats, which hold about 15 digits. A longer number would reac
 is passed on as text wherever the schema takes text too, as that of a `Decimal` does.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
 
-Schema = Mapping[str, Any]
+from perdure.kernel.core.schemas import Schema, alternatives, of_field, of_item
 
 _MAX_ZEROS = 100
 """This keeps 1e999999999 from being written out."""
+
+_AMOUNT = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+"""`float | str` has the same schema as `Decimal`. There, text such as "007" or "1e5" is a code."""
 
 
 def by_value(number: Decimal) -> Decimal:
@@ -59,9 +63,8 @@ def amounts_by_value(data: Any, schema: Schema) -> Any:
     """JSON data for comparing, in which 100.1 and "100.10" are the same where the schema has a `Decimal`."""
 
     def amount(value: Any, is_decimal: bool) -> Any:
-        with suppress(ArithmeticError):
-            return by_value(Decimal(str(value))) if is_decimal else value
-        return value
+        is_amount = type(value) in (int, float) or (isinstance(value, str) and _AMOUNT.fullmatch(value))
+        return by_value(Decimal(str(value))) if is_decimal and is_amount else value
 
     return _changed(data, [schema], schema, amount)
 
@@ -79,45 +82,16 @@ def _has_rounded(data: Any) -> bool:
 
 def _changed(data: Any, schemas: Sequence[Any], root: Schema, change: Callable[[Any, bool], Any]) -> Any:
     """A copy of the data. `change` gets each scalar, and whether its place takes both numbers and text."""
-    options = _options(schemas, _part(root, "$defs", dict))
+    options = alternatives(schemas, root)
     if isinstance(data, dict):
         return {
-            name: _changed(item, [_of_field(each, name) for each in options], root, change)
+            name: _changed(item, [of_field(each, name) for each in options], root, change)
             for name, item in data.items()
         }
     if isinstance(data, list):
         return [
-            _changed(item, [_of_item(each, index) for each in options], root, change)
+            _changed(item, [of_item(each, index) for each in options], root, change)
             for index, item in enumerate(data)
         ]
     kinds = [each.get("type") for each in options if not each.keys() & {"enum", "const", "format"}]
     return change(data, "number" in kinds and "string" in kinds)
-
-
-def _options(schemas: Sequence[Any], definitions: Schema) -> list[Schema]:
-    """The schemas, with the members of their unions and the targets of their references."""
-    found: dict[int, Schema] = {}
-    unseen = list(schemas)
-    while unseen:
-        schema = unseen.pop()
-        if isinstance(schema, Mapping) and id(schema) not in found:
-            found[id(schema)] = schema
-            unseen.append(definitions.get(str(schema.get("$ref")).removeprefix("#/$defs/")))
-            for union in ("anyOf", "oneOf", "allOf"):
-                unseen += _part(schema, union, list)
-    return list(found.values())
-
-
-def _of_field(schema: Schema, name: str) -> Any:
-    return _part(schema, "properties", dict).get(name, schema.get("additionalProperties"))
-
-
-def _of_item(schema: Schema, index: int) -> Any:
-    first = _part(schema, "prefixItems", list)
-    return first[index] if index < len(first) else schema.get("items")
-
-
-def _part(schema: Schema, keyword: str, kind: type) -> Any:
-    """The keyword's value, or an empty one. A schema from an MCP server may have anything there."""
-    value = schema.get(keyword)
-    return value if isinstance(value, kind) else kind()
