@@ -216,6 +216,11 @@ async def test_a_csv_file_with_no_header_gives_each_row_once(tmp_path, top):
     assert sorted(rows) == sorted(f"| tea {n} | {n},50 |" for n in range(200))
 
 
+async def test_decimal_commas_in_a_single_column_do_not_separate(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"Price\r\n1,50\r\n1.200,00\r\n-3\r\n")
+    assert (await best(tmp_path, "price"))["text"].endswith("| 1,50 |\n| 1.200,00 |\n| -3 |")
+
+
 async def test_an_unclear_separator_must_be_named(tmp_path, caplog):
     rows = "Smith, J;London\nLee, K;Paris\n"
     (tmp_path / "a.csv").write_text(rows)

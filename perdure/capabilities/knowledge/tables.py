@@ -16,6 +16,7 @@ SAMPLE_LINES = 200
 """The lines from which a separator is detected. Detection parses them once for each candidate."""
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
+_COLUMN_OF_AMOUNTS = re.compile(r"[^,;\t|\n]*\n(\s*[-+]?\d[\d.]*(,\d+)?(?!\S))+\s*")
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _YEAR = re.compile(r"(19|20)\d\d")
 
@@ -34,6 +35,8 @@ def csv_rows(text: str, separator: str | None = None) -> list[list[str]]:
 
 def _detected_separator(text: str) -> str:
     sample = "".join(islice(io.StringIO(text), SAMPLE_LINES))
+    if _COLUMN_OF_AMOUNTS.fullmatch(sample):  # under a single heading, the commas are decimal ones
+        return "\t"
     dialect = library("clevercsv", "a CSV file").Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     if dialect is None:
         raise Unreadable("has no clear separator (name it in a first line, such as sep=; or sep=,)")
