@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import datetime as dt
 import functools
+import gc
 import io
 import logging
 import os
@@ -148,6 +149,25 @@ async def test_dropping_a_parked_body_runs_no_clean_up_and_reaching_it_fails_the
         await run.signal("go")
         with pytest.raises(RunFailed, match="real_io"):
             await run.result()
+
+
+async def test_a_dropped_body_whose_clean_up_yields_leaves_nothing_to_the_garbage_collector(world):
+    @workflow
+    async def hold(ctx: Context) -> None:
+        try:
+            await ctx.receive("go")
+        except BaseException:
+            try:
+                await asyncio.sleep(0)  # as anyio's streams do, inside Pydantic AI
+            finally:
+                world.new.touch()
+
+    async with perdure.connect("memory://", agents=[hold]) as rt:
+        await rt.start(hold)
+        await settle(rt)
+    del rt
+    gc.collect()
+    assert not world.new.exists()
 
 
 async def test_imports_reads_logs_and_the_engines_own_work_are_let_through(tmp_path, monkeypatch, capsys):

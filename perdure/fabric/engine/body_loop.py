@@ -5,6 +5,7 @@ so the same results in the same order always lead the body the same way.
 """
 
 import asyncio
+import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
@@ -25,6 +26,9 @@ P = ParamSpec("P")
 
 MAX_CALLBACKS = 1_000_000
 """A body that runs this many callbacks without waiting for an effect is taken to be spinning."""
+
+MAX_CLOSES = 20
+"""How often a dropped coroutine is closed. Only one that swallows `GeneratorExit` in a loop outlasts this."""
 
 REAL_IO = (
     "A workflow's body awaited real I/O, which could not be replayed. "
@@ -97,6 +101,21 @@ class Restart(BaseException):
 
 def _no_timer(delay: float) -> NoReturn:
     raise GeneratorExit
+
+
+def _close(coroutine: Coroutine[Any, Any, Any]) -> None:
+    """Unwind all of a coroutine, or the garbage collector would run the rest of it outside the checks.
+
+    A clean-up that yields, as `asyncio.sleep(0)` does, makes `close` raise and leaves the coroutine there.
+    Its caller would then let go of it, so the innermost is closed first.
+    """
+    for _ in range(MAX_CLOSES):
+        if inspect.iscoroutine(awaited := getattr(coroutine, "cr_await", None)):
+            _close(awaited)
+        # A clean-up that is refused here fails the run when the body really gets to it.
+        with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError, Refusal):
+            coroutine.close()
+            return
 
 
 if TYPE_CHECKING:  # the type stubs demand every method of a full event loop
@@ -196,13 +215,11 @@ class BodyLoop(_Loop):  # type: ignore[misc]
 
     def _unwind(self) -> None:
         for task, context in [each for each in self._tasks.items() if not each[0].done()]:
-            close = cast(Any, task.get_coro()).close
-            # A clean-up that is refused here fails the run when the body really gets to it.
-            with suppress(Exception, BaseExceptionGroup, asyncio.CancelledError, Refusal):
-                if context is None:
-                    close()
-                else:
-                    context.run(close)
+            coroutine = cast(Coroutine[Any, Any, Any], task.get_coro())
+            if context is None:
+                _close(coroutine)
+            else:
+                context.run(_close, coroutine)
 
     def _as_running_loop(self, work: Callable[[], None]) -> None:
         # These are the hooks that asyncio gives to other event loops.
