@@ -123,3 +123,17 @@ async def test_the_rule_of_a_tool_that_is_listed_at_run_time_is_checked_then():
     async with perdure.connect("memory://", agents=[guest]) as rt:
         with pytest.raises(perdure.RunFailed, match="cannot be called for pay"):
             await rt.run(guest, "Pay.")
+
+
+async def test_an_agent_that_lacks_its_deps_is_told_where_they_go(caplog):
+    agent = pydantic_ai.Agent("test", name="guest", deps_type=dict)
+
+    @agent.instructions
+    def greet(ctx: pydantic_ai.RunContext[dict]) -> str:
+        return ctx.deps["name"]
+
+    guest = durable(agent)
+    async with perdure.connect("memory://", agents=[guest]) as rt:
+        with pytest.raises(perdure.RunFailed, match="NoneType"):
+            await rt.run(guest, "Hello")
+    assert "perdure.durable(agent, deps=...)" in caplog.text

@@ -1,6 +1,7 @@
 """Starts a Pydantic AI agent on a run's input and thread."""
 
 import inspect
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -35,6 +36,8 @@ from perdure.infrastructure.providers.pricing import Price
 from perdure.kernel.core.errors import ConfigError, Stopped
 from perdure.kernel.tools.tool import ToolSpec
 
+logger = logging.getLogger("perdure")
+
 RUN_ARGUMENTS = ("deps", "instructions", "metadata", "model", "model_settings", "usage_limits")
 """Those of `Agent.run` that `durable` passes on. The others belong to one run, or to the thread."""
 
@@ -51,6 +54,7 @@ class PydanticAIAdapter:
         self._streams = bool(arguments.pop("stream", True))
         _check(agent, arguments)
         self._own_deps = RunDeps(arguments.pop("deps"), is_shared=True) if "deps" in arguments else None
+        self._expects_deps = self._own_deps is None and agent.deps_type not in (object, type(None))
         self._agent: Agent[Any, Any] = agent
         self._price = price
         self._arguments = {"usage_limits": _BY_OUR_BUDGET, **arguments}
@@ -91,7 +95,19 @@ class PydanticAIAdapter:
     def deps_from(self, given: RunDeps) -> RunDeps:
         return self._own_deps or given
 
+    def _warn_once_of_no_deps(self) -> None:
+        """It is no error, as the agent may never read them. If it does, its own error names only NoneType."""
+        if self._expects_deps:
+            self._expects_deps = False
+            logger.warning(
+                "Agent %s has a deps_type, but its deps are None. "
+                "Give perdure.durable(agent, deps=...), or deps= to connect or your App.",
+                self.name,
+            )
+
     async def run(self, ctx: GuestContext) -> Any:
+        if ctx.deps is None:
+            self._warn_once_of_no_deps()
         CURRENT.set(HostedRun(ctx, self._price, self._streams, self._has_fallback))
         agent = with_recorded_callbacks(self._agent, self.output)
         arguments = {"deps": ctx.deps, **self._arguments}
