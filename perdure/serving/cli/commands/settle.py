@@ -106,7 +106,7 @@ async def resolve(
         err.say("No open doubts.")
     _confirm([id for id, error in zip(ids, errors, strict=True) if not error], outcome, as_json)
     if outcome == "done" and result is not None and not as_json and not all(errors):
-        err.say("If a workflow needs a result of another type, a new request says so.")
+        err.say("If a workflow made the call and this result has the wrong type, you will be asked again.")
     codes = [exits.report(error) for error in errors if error]
     return codes[0] if codes else Exit.OK
 
