@@ -1,12 +1,14 @@
 """Models that need no provider."""
 
+import dataclasses
 import inspect
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from perdure.agents.allocator import message_tokens, text_tokens, tool_tokens
 from perdure.kernel.core.content import ChatMessage, ContentBlock, Text, ToolUse
@@ -14,7 +16,12 @@ from perdure.kernel.core.errors import ModelError
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 
-Reply = str | ToolUse | Sequence[str | ToolUse] | BaseModel | dict[str, Any] | LLMResponse
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+Reply = str | ToolUse | Sequence[str | ToolUse] | BaseModel | _Dataclass | dict[str, Any] | LLMResponse
 """An answer, which may be typed, a call, or several calls. An `LLMResponse` also sets the stop reason."""
 
 
@@ -101,11 +108,16 @@ def _summarized(text: str) -> int:
 def _blocks(reply: Any) -> tuple[ContentBlock, ...]:
     if isinstance(reply, (str, ToolUse)):
         return (Text(reply) if isinstance(reply, str) else reply,)
-    if isinstance(reply, BaseModel | dict):
-        reply = reply.model_dump_json(by_alias=True) if isinstance(reply, BaseModel) else json.dumps(reply)
+    if isinstance(reply, BaseModel):
+        reply = reply.model_dump_json(by_alias=True)
+    elif isinstance(reply, dict) or (dataclasses.is_dataclass(reply) and not isinstance(reply, ContentBlock)):
+        reply = json.dumps(reply, default=to_jsonable_python)
     parts = reply if isinstance(reply, list | tuple) else [reply]
     if not all(isinstance(part, str | ToolUse) for part in parts):
-        raise ModelError(f"A scripted reply is {reply!r}. Give a string, a call(...), or a list of calls.")
+        raise ModelError(
+            f"A scripted reply is {reply!r}. Give a string, a call(...), a list of calls, "
+            "or for a typed answer a dict, a dataclass or a pydantic model."
+        )
     return tuple(Text(part) if isinstance(part, str) else part for part in parts)
 
 
