@@ -7,6 +7,7 @@ a network has them as base64. Only the annotation can say where either is, so th
 import base64
 import json
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
@@ -23,15 +24,25 @@ from pydantic import (
 from perdure.agents.annotations import attribute_types, has_fields, members, type_name
 from perdure.agents.rebuilding import Match, TypeMismatch, is_imported, rebuild
 from perdure.kernel.core.content import File, Image
+from perdure.kernel.core.decimals import Rounded, as_floats, has_rounded, read_float, replaced, unrounded
 from perdure.kernel.core.errors import InvalidInput
+from perdure.kernel.core.schemas import Schema
 from perdure.kernel.storage.codec import Form, StoredObject, visible
 
 OWN_DECODERS = (EncodedBytes, BeforeValidator, PlainValidator, WrapValidator)
 _BLOCKS = {"file": File, "image": Image}
 
 
+def read_json(text: str | bytes, **options: Any) -> Any:
+    """As `json.loads`, with a `Rounded` for each number that a float does not hold."""
+    return json.loads(text, parse_float=read_float, **options)
+
+
 def from_json(data: Any) -> Any:
-    """Mark data as having come over a network."""
+    """Mark data as having come over a network. A long number is kept both as a `Decimal` and as a float."""
+    if has_rounded(data):
+        exact = replaced(data, Rounded, lambda number: Decimal(number.written))
+        return StoredObject(Form.JSON, exact, as_floats(data))
     return StoredObject(Form.JSON, data, data) if isinstance(data, str | list | dict) else data
 
 
@@ -48,6 +59,19 @@ def from_keyboard(text: str) -> Any:
     if shown is None or isinstance(shown, str):
         return from_json(shown)
     return StoredObject(Form.JSON, exact, shown, extra={"typed": text})
+
+
+def has_digits(value: Any) -> bool:
+    """Whether a value that has been marked here may have more digits than it shows."""
+    return isinstance(value, StoredObject) and value.form is Form.JSON and value.state is not value.view
+
+
+def with_digits(value: Any, schema: Schema) -> Any:
+    """A marked value for a reader that has no annotation, and so takes what it shows: a model, say."""
+    if not has_digits(value):
+        return value
+    as_read = replaced(value.state, Decimal, lambda number: read_float(str(number)))
+    return replace(value, view=unrounded(as_read, schema)) if has_rounded(as_read) else value
 
 
 def _not_json(constant: str) -> NoReturn:

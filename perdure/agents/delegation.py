@@ -66,6 +66,9 @@ class AgentTool:
         input = visible(self._input(arguments))
         return {"input": self.agent.admit(input) if self.agent else input}
 
+    def with_amounts(self, arguments: Mapping[str, Any]) -> Any:
+        return self._signature.with_amounts(arguments) if self._signature else arguments
+
     def decoded(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._signature:
             return self._signature.decoded(arguments)

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure.agents.annotations import check_storable, for_pydantic, type_name
+from perdure.agents.arriving import read_json
 from perdure.agents.values import check_booleans, explain
 from perdure.kernel.core.content import ChatMessage, Text
-from perdure.kernel.core.decimals import read_float, unrounded
+from perdure.kernel.core.decimals import unrounded
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n[ \t]*```", re.DOTALL)
@@ -70,7 +71,7 @@ class OutputFormat:
 
     def _read(self, text: str) -> Any:
         """The answer's data, without its wrapper, and with its long numbers safe from rounding."""
-        data = json.loads(text, parse_float=read_float)
+        data = read_json(text)
         if self.wrapped and not (isinstance(data, dict) and list(data) == ["value"]):
             data = {"value": data}
         exact = unrounded(data, self.schema or {})

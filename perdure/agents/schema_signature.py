@@ -14,6 +14,7 @@ from perdure.agents.booleans import check_numbers
 from perdure.agents.json_schema import as_json, validated, validator
 from perdure.agents.signature import annotations, docstring, takes_context
 from perdure.agents.values import explain
+from perdure.kernel.core.decimals import amounts_by_schema, amounts_by_validation
 from perdure.kernel.core.errors import ConfigError, InvalidInput
 from perdure.kernel.storage.codec import ObjectCodec, visible
 
@@ -59,6 +60,11 @@ class SchemaSignature:
 
     def decoded(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return dict(arguments)
+
+    def with_amounts(self, arguments: Mapping[str, Any]) -> Any:
+        if self._parse:
+            return amounts_by_validation(arguments, self.schema, partial(self.typed, arguments))
+        return amounts_by_schema(arguments, self.schema)
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         plain = self.restore(arguments)

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import json
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,10 +16,11 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.agents import values
 from perdure.agents.annotations import bare, for_pydantic, has_fields, members
-from perdure.agents.arriving import OWN_DECODERS, prepared
+from perdure.agents.arriving import OWN_DECODERS, prepared, read_json
 from perdure.agents.editing import Editing
 from perdure.agents.values import SCALARS, explain
 from perdure.kernel.agent.protocol import Context
+from perdure.kernel.core.decimals import amounts_by_schema, unrounded
 from perdure.kernel.core.errors import ConfigError, InvalidInput, Unstorable
 from perdure.kernel.storage.codec import ObjectCodec, holds_objects, visible
 from perdure.kernel.tools.tool import LEAF, ToolContext
@@ -142,7 +142,7 @@ class Signature:
 
     @cached_property
     def form_schema(self) -> dict[str, Any]:
-        """`schema`, for a form in which a person edits the arguments."""
+        """`schema`, in which a `Decimal` can be told from `float | str`, as a form must."""
         schema = self._model.model_json_schema(schema_generator=_UntitledForm)
         del schema["title"]
         return schema
@@ -205,6 +205,10 @@ class Signature:
             }
         except InvalidInput as error:
             raise self._wrong(str(error)) from None
+
+    def with_amounts(self, arguments: Mapping[str, Any]) -> Any:
+        """Arguments that are not validated yet, with each that is for a `Decimal` as its value."""
+        return amounts_by_schema(arguments, self.form_schema)
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Validate new arguments, and give the value of every parameter."""
@@ -302,7 +306,7 @@ class Signature:
         """Models often send a list or an object as a string of JSON."""
         if name in self._structured and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             with suppress(ValueError, RecursionError):
-                return json.loads(value)
+                return unrounded({name: read_json(value)}, self.schema)[name]
         return value
 
     @cached_property

@@ -140,6 +140,9 @@ class FunctionTool(Generic[P, R]):
     def validate(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.validate(arguments)
 
+    def with_amounts(self, arguments: Mapping[str, Any]) -> Any:
+        return self.signature.with_amounts(arguments)
+
     def decoded(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.signature.decoded(arguments)
 

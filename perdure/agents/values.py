@@ -20,6 +20,7 @@ from perdure.agents.annotations import copy_typed_dict, for_pydantic, has_fields
 from perdure.agents.arriving import prepared
 from perdure.agents.booleans import check_numbers, has_boolean
 from perdure.agents.rebuilding import Match, TypeMismatch, rebuild
+from perdure.kernel.core import decimals
 from perdure.kernel.core.errors import InvalidInput, Unstorable
 from perdure.kernel.storage.codec import Form, ObjectCodec, StoredObject, holds_objects, visible
 
@@ -238,7 +239,7 @@ class FormSchema(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         generated = super().decimal_schema(schema)
         as_text = generated.get("anyOf", [generated])[-1]
-        as_text.setdefault("pattern", r"^[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
+        as_text.setdefault("pattern", decimals.PATTERN)
         return generated
 
 

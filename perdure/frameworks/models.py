@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from perdure.infrastructure.providers.pricing import Bill, Price, listed_cost, load_prices
+from perdure.kernel.core.content import ContentBlock, ToolUse
+from perdure.kernel.core.decimals import unrounded
 from perdure.kernel.core.usage import Usage
 from perdure.kernel.llm.client import LLMRequest, LLMResponse
 
@@ -54,7 +56,16 @@ class GuestModel:
         usage = reply.usage
         if self.price or (usage.cost is None and usage.tokens):
             usage = replace(usage, cost=self.cost_of(usage))
-        return replace(reply, usage=usage, model=reply.model or self.name)
+        blocks = tuple(_with_digits(each, request) for each in reply.blocks)
+        return replace(reply, blocks=blocks, usage=usage, model=reply.model or self.name)
+
+
+def _with_digits(block: ContentBlock, request: LLMRequest) -> ContentBlock:
+    """The framework would read a long number into a float. Text it hands to a `Decimal` whole."""
+    if not isinstance(block, ToolUse):
+        return block
+    schema = next((each.schema for each in request.tools if each.name == block.name), {})
+    return replace(block, arguments=unrounded(block.arguments, schema))
 
 
 def with_listed_cost(usage: Usage, model: str) -> Usage:

@@ -114,3 +114,16 @@ async def test_a_typed_signal_has_a_form_that_refuses_a_day_that_does_not_exist(
         await form.get_by_label("Day").fill("2030-02-28")
         await button(form, "Send").click()
         assert await run.result() == "19.90 on 2030-02-28, up to inf, [19.9, '0x10']"
+
+
+async def test_a_long_number_typed_as_json_keeps_its_digits(page):
+    @workflow
+    async def split(ctx: Context) -> str:
+        return str(await ctx.ask("Which shares?", dict[str, Decimal]))
+
+    async with console(page, split) as rt:
+        run = await rt.start(split, id="r")
+        await visit(page, "Inbox")
+        await page.get_by_role("textbox").last.fill('{"a": 0.123456789012345678}')
+        await button(page, "Answer").click()
+        assert await run.result() == "{'a': Decimal('0.123456789012345678')}"

@@ -100,7 +100,7 @@ async def test_codes_that_look_like_one_number_are_different_calls():
     async def write(value: float | str) -> None:
         written.append(value)
 
-    codes = ["007", "7", "1e2", "100"]
+    codes = ["007", "7", "1e2", "100", "1.10", "1.1"]
     model = ScriptedModel([[call("write", value=each) for each in codes], "Done."])
     agent = Agent("clerk", model=model, tools=[write])
     async with perdure.connect("memory://", agents=[agent]) as rt:

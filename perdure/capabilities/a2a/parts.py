@@ -7,7 +7,7 @@ whose text must be valid Unicode. So data that would not survive it travels as J
 import base64
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +43,7 @@ def part_for(value: Any) -> Json:
     return {"text": json.dumps(value), "mediaType": JSON}
 
 
-def value_in(part: Mapping[str, Any]) -> Any:
+def value_in(part: Mapping[str, Any], read: Callable[[str], Any] = json.loads) -> Any:
     """A part's text, data, image or file. A link is never fetched, and is given as text."""
     media_type = part.get("mediaType", "")
     if "data" in part:
@@ -55,7 +55,7 @@ def value_in(part: Mapping[str, Any]) -> Any:
     text = part.get("text", "")
     if media_type == JSON:
         with suppress(ValueError, RecursionError):
-            return json.loads(text)
+            return read(text)
     return text
 
 

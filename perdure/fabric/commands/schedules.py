@@ -29,6 +29,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage.register import GRACE, RecordSet
 from perdure.fabric.storage.store import Data, Store, logger
 from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.errors import Conflict, InvalidInput, NotAllowed, ThreadBusy
 from perdure.kernel.core.identity import OWNER, AgentId, Caller, stored_caller
 from perdure.kernel.runtime.register import Slip
@@ -280,7 +281,8 @@ async def fire(services: Services, slip: Slip) -> None:
     if not (origin := await renewed(store, slip.tenant, data["run"]["data"])):
         if await store.register.remove(slip.tenant, SHELF, name, slip.stamp):
             logger.warning(
-                "Schedule %s is removed, because its caller has lost the access that made it.", name
+                "Schedule %s is removed, because its caller has lost the access that made it.",
+                in_tenant(name, slip.tenant),
             )
         return
     data = _with_origin(data, origin)
@@ -311,7 +313,11 @@ async def _with_due_runs(store: Store, slip: Slip, data: Data, now: float) -> Da
     if data["overlap"] == Overlap.SKIP and data["last"]:
         last = await store.runs.get(slip.tenant, data["last"])
         if last and not last.status.ended:
-            logger.warning("Schedule %s skips a time, because run %s is unfinished.", slip.key, last.id)
+            logger.warning(
+                "Schedule %s skips a time, because run %s is unfinished.",
+                in_tenant(slip.key, slip.tenant),
+                last.id,
+            )
             times = []
     ids = [f"{slip.key}@{datetime.fromtimestamp(each, UTC):%Y-%m-%dT%H:%M:%SZ}" for each in times]
     # An agent's schedule leaves `interval` between runs. A second less admits a time just that far off.
@@ -328,7 +334,7 @@ async def _start(services: Services, tenant: str, id: str, run: Data) -> str | N
     except Conflict:  # that time has had its run, from the schedule as it was before
         return id
     except (ThreadBusy, NotAllowed) as error:
-        logger.warning("The scheduled run %s is skipped: %s", id, error)
+        logger.warning("The scheduled run %s is skipped: %s", in_tenant(id, tenant), error)
         return None
     if asked.busy is Busy.INTERRUPT:
         await control.cancel_ahead(services, tenant, id, data["caller"])

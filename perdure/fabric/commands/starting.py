@@ -14,8 +14,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from perdure.agents.agent import Agent
+from perdure.agents.arriving import has_digits, with_digits
 from perdure.agents.foreign.unwrapped import unwrapped
 from perdure.agents.signature import checked_identifier
+from perdure.agents.values import schema_of
 from perdure.agents.workflow import Workflow
 from perdure.fabric.commands import control, ownership, steering
 from perdure.fabric.commands.ownership import PRIVACY, Privacy
@@ -72,6 +74,8 @@ class Start:
         stored = codec.stored(given, "The input")  # first, so that nothing walks a value that is too large
         if agent and not isinstance(agent, Workflow):
             agent.admit(given)
+            if has_digits(given):
+                stored = with_digits(stored, schema_of(agent.profile.input))
         asked = replace(self, data={**self.data, "input": stored}, given=given)
         if isinstance(agent, Workflow):
             return asked.validated(agent.fix(stored, codec), codec.digest(stored))

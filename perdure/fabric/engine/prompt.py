@@ -30,6 +30,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.storage.store import Data, logger
 from perdure.fabric.telemetry.counting import count_searches
 from perdure.kernel.agent.extensions import ContextBlock
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.content import ChatMessage, ToolResult
 from perdure.kernel.core.errors import InvalidInput, ModelError, Stopped
 from perdure.kernel.core.identity import RunMeta
@@ -268,7 +269,7 @@ class PromptBuilder:
                 logger.warning(
                     "The augment %s gave run %s no context: %s",
                     augment.name,
-                    self._meta.run_id,
+                    in_tenant(self._meta.run_id, self._meta.tenant),
                     failed[augment.name],
                 )
         kept, dropped = allocator.fit_blocks(

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.agents import values
+from perdure.agents.arriving import with_digits
 from perdure.agents.booleans import check_numbers
 from perdure.agents.delegation import AgentTool
 from perdure.agents.editing import Editing
 from perdure.agents.tool import FunctionTool
+from perdure.kernel.core.decimals import amounts_by_schema
+from perdure.kernel.core.schemas import field_of
 from perdure.kernel.storage.codec import ObjectCodec, visible
 from perdure.kernel.tools.native import ProviderDefinedTool
 from perdure.kernel.tools.tool import Gated
@@ -54,6 +57,11 @@ class Recording:
         typed = self._typed(tool)
         return typed.decoded(asked) if typed else asked
 
+    def with_amounts(self, tool: Gated, asked: Arguments) -> Any:
+        """The arguments for comparing, in which 100.1 and "100.10" are the same for a `Decimal`."""
+        typed = self._typed(tool)
+        return typed.with_amounts(asked) if typed else amounts_by_schema(asked, tool.spec.schema)
+
     def fix_arguments(self, tool: Gated, asked: Arguments) -> Arguments:
         if typed := self._typed(tool):
             return typed.fix(asked, self.codec)
@@ -61,6 +69,7 @@ class Recording:
         return asked
 
     def fix_edit(self, tool: Gated, fixed: Arguments, edited: Arguments) -> Arguments:
+        edited = {name: with_digits(edit, field_of(tool.spec.schema, name)) for name, edit in edited.items()}
         if typed := self._typed(tool):
             is_unchanged = Editing(self.codec).is_unchanged
             edits = {

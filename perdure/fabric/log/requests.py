@@ -19,6 +19,7 @@ from perdure.fabric.log.events import (
 )
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.store import Data, logger
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.runtime.records import RequestKind, RequestRecord
 
 REFUSED_RESULT = "The call was said to be done, but its result was refused."
@@ -70,7 +71,7 @@ def _open(log: RunLog, request: RequestOpened) -> None:
             request["id"], log.run.lineage, kind, request["to"], request["opened_at"], event.encoded
         )
     )
-    logger.warning("Run %s needs a person: %s", log.run.id, reason(log, request))
+    logger.warning("Run %s needs a person: %s", in_tenant(log.run.id, log.run.tenant), reason(log, request))
 
 
 def next_id(log: RunLog, effect: EffectProgress) -> str:

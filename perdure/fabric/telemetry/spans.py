@@ -17,6 +17,7 @@ from perdure.fabric.log.writer import Journal, RunLog
 from perdure.fabric.storage.store import Store, logger
 from perdure.fabric.telemetry import span_content
 from perdure.fabric.telemetry.measures import ENDINGS, Tally
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.llm.client import LLMClient, LLMRequest, LLMResponse
 from perdure.kernel.messaging.events import EventKind as Kind
 from perdure.kernel.runtime.records import RunRecord
@@ -95,7 +96,11 @@ class RunTracer:
                     self._report_run(event)
                 self._follow(event)
         except Exception as error:  # an application's span processor must not block the run
-            logger.error("Telemetry for run %s failed with %s.", self._run.id, type(error).__name__)
+            logger.error(
+                "Telemetry for run %s failed with %s.",
+                in_tenant(self._run.id, self._run.tenant),
+                type(error).__name__,
+            )
 
     def _follow(self, event: DecodedEvent) -> None:
         if started := TOOL_STARTED.of(event):

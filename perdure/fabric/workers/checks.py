@@ -23,7 +23,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import logger
 from perdure.fabric.storage.subjects import CANCEL, FORCE
-from perdure.kernel.core.commands import command
+from perdure.kernel.core.commands import command, in_tenant
 from perdure.kernel.runtime.commit import Fence, Transition
 from perdure.kernel.runtime.records import RunRecord
 
@@ -173,4 +173,5 @@ def _how_to_resume(run: RunRecord) -> str:
 def _warn(run: RunRecord, code: str) -> None:
     # The reason can quote arguments, which stay out of the process's log.
     show = command("show", run.id, tenant=run.tenant)
-    logger.warning("Run %s is blocked (%s). For the cause and the way out: %s", run.id, code, show)
+    named = in_tenant(run.id, run.tenant)
+    logger.warning("Run %s is blocked (%s). For the cause and the way out: %s", named, code, show)

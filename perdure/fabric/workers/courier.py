@@ -18,6 +18,7 @@ from perdure.fabric.storage.hints import WakeFlag
 from perdure.fabric.storage.store import logger
 from perdure.fabric.telemetry.counting import UNDELIVERED
 from perdure.fabric.workers.periodic import logging_errors
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.errors import ConfigError, Unavailable
 from perdure.kernel.runtime.outbox import Notice, Outbox
 
@@ -131,7 +132,8 @@ class Courier:
             await self._attempt(notice)
             self._wake.set()
         except Exception as error:  # the notice stays due, or comes due again
-            logger.error("A notice of run %s is put off: %s", notice.run_id, self._services.error_text(error))
+            run = in_tenant(notice.run_id, notice.tenant)
+            logger.error("A notice of run %s is put off: %s", run, self._services.error_text(error))
             await asyncio.sleep(1)  # or one that stays due would be tried without a pause
         finally:
             self._under_way.get(notice.audience, {}).pop(notice, None)
@@ -161,7 +163,8 @@ class Courier:
 
     def _report(self, notice: Notice, problem: str, pause: float | None) -> None:
         self._store.totals.count(UNDELIVERED, notice.tenant, notice.agent, notice.audience)
-        what = f"{notice.audience} was not told of {notice.kind} in run {notice.run_id}"
+        run = in_tenant(notice.run_id, notice.tenant)
+        what = f"{notice.audience} was not told of {notice.kind} in run {run}"
         if pause is None:
             logger.error("%s, and that was the last of %s attempts. %s", what, ATTEMPTS, problem)
         else:

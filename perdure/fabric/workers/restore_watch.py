@@ -14,7 +14,7 @@ from typing import NamedTuple
 from perdure.fabric.commands.restoring import latest_hold
 from perdure.fabric.storage.register import EVERY_TENANT
 from perdure.fabric.storage.store import Store, logger
-from perdure.kernel.core.commands import command
+from perdure.kernel.core.commands import command, in_tenant
 from perdure.kernel.runtime.commit import Commit
 
 PAUSE = 0.1
@@ -61,7 +61,7 @@ class RestoreWatch:
                     "The database is older than what this worker committed: event %d of run %s is gone, as "
                     "after a restore. Runs could repeat their effects, so it executes none until you run: %s",
                     mark.seq,
-                    mark.run_id,
+                    in_tenant(mark.run_id, mark.tenant),
                     command("restored", tenant=None),
                 )
                 return

@@ -26,7 +26,7 @@ from perdure.fabric.services import Services
 from perdure.fabric.states import Move, transition
 from perdure.fabric.storage.store import logger
 from perdure.fabric.workers import checks
-from perdure.kernel.core.commands import command
+from perdure.kernel.core.commands import command, in_tenant
 from perdure.kernel.runtime.backend import Claim, Routing
 from perdure.kernel.runtime.commit import Fence
 from perdure.kernel.runtime.records import FORMAT, RunRecord, Status
@@ -56,7 +56,10 @@ class RunRouter:
     async def pass_on_or_block(self, log: RunLog, divergence: str, way_out: str) -> None:
         """Give up a run on which this worker's code has diverged."""
         # What diverged is left out, as it shows a call's arguments.
-        logger.info("Run %s has diverged on this worker, so any other is tried.", log.run.id)
+        logger.info(
+            "Run %s has diverged on this worker, so any other is tried.",
+            in_tenant(log.run.id, log.run.tenant),
+        )
         while await checks.check_before_running(self._services, log):
             others = await self._others(log)
             passed_by = _among(others, log.run)

@@ -33,6 +33,7 @@ from perdure.fabric.workers.parked import ParkedBodies
 from perdure.fabric.workers.restore_watch import RestoreWatch
 from perdure.fabric.workers.retention import Retention
 from perdure.fabric.workers.routing import RunRouter
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.errors import Unavailable
 from perdure.kernel.messaging.hints import Hint, HintKind
 from perdure.kernel.runtime.backend import Claim, Lease
@@ -354,7 +355,10 @@ class Worker:
                 self._claim_on_time(parked.wake_at)
                 self._parked.keep(key, parked)
         except Exception as error:
-            logger.error("Run %s will be handed back: %s", key[1], self._services.error_text(error))
+            tenant, run_id = key
+            logger.error(
+                "Run %s will be handed back: %s", in_tenant(run_id, tenant), self._services.error_text(error)
+            )
         finally:
             del self._tasks[leased]
             if self._leased.get(key) is leased:

@@ -21,6 +21,7 @@ from pydantic import AnyUrl, BaseModel, PydanticUserError, RootModel, SecretByte
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError
 
+from perdure.kernel.core.decimals import Rounded
 from perdure.kernel.storage.codec import Form, StoredObject, class_name
 
 TEXTUAL = (
@@ -56,6 +57,8 @@ class Refused(Exception):
 def native(value: Any) -> Any:
     """numpy's scalars and pandas' missing values as Python's own. Anything else is given back."""
     kind = type(value)
+    if kind is Rounded:  # nothing has taken it for a `Decimal`
+        return float(value)
     if isinstance(value, datetime):
         return None if kind is not datetime and value.isoformat() == "NaT" else value
     if kind.__name__ == "NAType" and kind.__module__.startswith("pandas"):

@@ -58,3 +58,8 @@ def quoted(word: str) -> str:
 
 def _as_octal_bytes(found: re.Match[str]) -> str:
     return "".join(f"\\{byte:03o}" for byte in found[0].encode(errors="surrogatepass"))
+
+
+def in_tenant(id: str, tenant: str) -> str:
+    """A run or a schedule as a log line names it. Two tenants of one worker may use the same id."""
+    return id if tenant == DEFAULT_TENANT else f"{id} of tenant {tenant}"

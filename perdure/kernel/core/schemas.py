@@ -37,6 +37,11 @@ def of_field(schema: Schema, name: Any) -> Any:
     return schema.get("additionalProperties", {"anyOf": patterned} if patterned else True)
 
 
+def field_of(root: Schema, name: str) -> Schema:
+    """As `of_field`, as a whole schema that has the definitions to which it refers."""
+    return {"anyOf": [of_field(root, name)], "$defs": keyword(root, "$defs", Mapping)}
+
+
 def of_item(schema: Schema, index: int) -> Any:
     """The schema of one item of an array."""
     if not may_be(schema, "array"):

@@ -12,7 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from perdure.agents.redaction import redact_library_logs
+from perdure.kernel.core.decimals import has_rounded
 from perdure.kernel.core.errors import InvalidInput
+from perdure.serving import long_numbers
 from perdure.serving.a2a.handler import Handler, HTTPFailure
 from perdure.serving.gateway import Identity, Session
 from perdure.serving.gateway.views import Json
@@ -31,7 +33,7 @@ async def respond(request: Request, session: Session, agent: Json) -> Response:
 
     async def dispatch() -> None:
         nonlocal response
-        response = await route.endpoint(request)
+        response = await route.endpoint(_for_the_sdk(request, body))
 
     async def listen() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -45,6 +47,16 @@ async def respond(request: Request, session: Session, agent: Json) -> Response:
         return _Frames(frames, session.identity, body.get("id"))
     response.headers.update(wire.SAFE_HEADERS)
     return response
+
+
+def _for_the_sdk(request: Request, body: Any) -> Request:
+    if not has_rounded(body):
+        return request
+
+    async def receive() -> Json:
+        return {"type": "http.request", "body": wire.written(long_numbers.marked(body)).encode()}
+
+    return Request(request.scope, receive)
 
 
 def _parsed(raw: bytes) -> Any:

@@ -7,11 +7,13 @@ from typing import Any
 
 from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationError
 
+from perdure.agents.arriving import read_json
 from perdure.capabilities.a2a.parts import EXACT_BELOW, IN_REPLY_TO, has_inexact_number, value_in
 from perdure.infrastructure.serving_factory import plain
 from perdure.kernel.core.content import File, Image
 from perdure.kernel.core.errors import InvalidInput, RunNotFound
 from perdure.kernel.runtime.records import Status
+from perdure.serving import long_numbers
 from perdure.serving.a2a import tasks
 from perdure.serving.gateway import Session, replying
 from perdure.serving.gateway.views import Json
@@ -79,7 +81,7 @@ def _value(parts: list[Json], schema: Json | None) -> Any:
         raise ContentTypeNotSupportedError("The gateway fetches no file. Send its bytes as a raw part.")
     if any(map(has_inexact_number, parts)):
         raise InvalidInput(f"A data part cannot hold {EXACT_BELOW:,} or more exactly. Send it as a string.")
-    values = [value_in(each) for each in parts]
+    values = [long_numbers.unmarked(value_in(each, read_json)) for each in parts]
     takes_text = _takes_text(schema)
     if all(isinstance(each, str) for each in values):
         text = "\n".join(values)
@@ -102,6 +104,6 @@ def _takes_text(schema: Json | None) -> bool:
 def _parsed(text: str) -> Any:
     """Many clients send only text. Validation reads a number or a yes from that, but no object or array."""
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict | list):
+        if isinstance(value := read_json(text), dict | list):
             return value
     return text

@@ -107,7 +107,7 @@ def _decision(interrupt_id: InterruptId, entry: ag.ResumeEntry) -> tuple[str, Js
     if interrupt_id.kind is RequestKind.QUESTION:
         return "requests.answer", {"id": id, "value": entry.payload}
     if interrupt_id.kind is RequestKind.DOUBT:
-        return "requests.resolve", {"id": id, **checked(Finding, entry.payload or {}).model_dump()}
+        return "requests.resolve", {"id": id, **dict(checked(Finding, entry.payload or {}))}
     verdict = checked(Verdict, entry.payload or {})
     if verdict.approved:
         return "requests.approve", {"id": id, "arguments": verdict.editedArgs}

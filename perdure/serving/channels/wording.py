@@ -8,7 +8,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from perdure.agents.arriving import read_json
 from perdure.fabric.internals import Request
+from perdure.kernel.core.decimals import unrounded
 from perdure.kernel.runtime.records import RequestKind
 from perdure.serving.channels.protocol import Outbound
 
@@ -99,7 +101,9 @@ def parsed(request: Request, text: str) -> Any:
     if schema.get("type") == "string" and not labelled:
         return text
     try:
-        return labelled[text.casefold()] if text.casefold() in labelled else json.loads(text)
+        if text.casefold() in labelled:
+            return labelled[text.casefold()]
+        return unrounded(read_json(text), schema)
     except (ValueError, RecursionError):
         return text
 

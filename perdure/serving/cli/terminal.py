@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -138,7 +139,9 @@ def prepare() -> None:
 
 def stamp_log() -> None:
     """For a command that runs unattended, whose log is read later."""
-    _log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    formatter = logging.Formatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+    formatter.converter = time.gmtime
+    _log.setFormatter(formatter)
 
 
 def hide_logged_requests() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from perdure.agents.agent import Agent
 from perdure.agents.arriving import from_json
 from perdure.kernel.core.content import File, Image
+from perdure.kernel.core.decimals import as_floats
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.access import CallerScope
 
@@ -15,7 +16,7 @@ def input_for(scope: CallerScope, name: str, input: Any) -> Any:
     is_untyped = isinstance(agent, Agent) and not agent.input.is_typed
     if isinstance(input, list) and (agent is None or is_untyped):
         input = [_block(part) for part in input]
-    return input if is_untyped else from_json(input)
+    return as_floats(input) if is_untyped else from_json(input)
 
 
 def _block(part: Any) -> Any:

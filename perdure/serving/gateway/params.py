@@ -7,6 +7,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, 
 
 from perdure.fabric.internals import MAX_RATE, MIN_RATE, RATE, Overlap
 from perdure.kernel.agent.starting import Busy
+from perdure.kernel.core.decimals import as_floats
 from perdure.kernel.core.options import MAX_NAME_BYTES, MAX_SECONDS, checked_name
 from perdure.kernel.runtime.records import RequestKind, Status
 
@@ -20,6 +21,7 @@ Name = Annotated[
 ]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Reason = Annotated[str, Field(max_length=8000)]  # a few pages: it is stored, and may go to a model
+Metadata = Annotated[dict[str, Any], AfterValidator(as_floats)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 
 
@@ -57,14 +59,14 @@ class Start(Params):
     thread: Name | None = None
     busy: Busy = Busy.QUEUE
     delay: Seconds | None = None
-    metadata: dict[str, Any] | None = Field(None, description="Only an owner may give it.")
+    metadata: Metadata | None = Field(None, description="Only an owner may give it.")
 
 
 class FindRuns(Paged):
     status: Status | None = None
     agent: Name | None = None
     thread: Name | None = None
-    metadata: Annotated[str, Field(max_length=8000)] | dict[str, Any] | None = Field(
+    metadata: Annotated[str, Field(max_length=8000)] | Metadata | None = Field(
         None, description="Entries that a run must have: an object, or in a URL its JSON. For owners."
     )
     caller: Name | None = Field(None, description="For owners.")

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from starlette.responses import Response
 
+from perdure.agents.arriving import read_json
 from perdure.kernel.core.errors import InvalidInput
 from perdure.serving.gateway.errors import described
 
@@ -21,7 +22,7 @@ SAFE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"
 def parsed(text: bytes | str) -> Any:
     too_deep = InvalidInput(f"The JSON is nested more than {MAX_NESTING} deep. Flatten it.")
     try:
-        value = json.loads(text, parse_constant=_no_constant)
+        value = read_json(text, parse_constant=_no_constant)
     except RecursionError:
         raise too_deep from None
     except ValueError:

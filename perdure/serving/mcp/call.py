@@ -15,6 +15,7 @@ from mcp.types import INVALID_PARAMS, CallToolRequestParams, ElicitResult
 
 from perdure.capabilities.mcp import meta
 from perdure.kernel.core.errors import InvalidInput
+from perdure.serving import long_numbers
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.table import checked
 from perdure.serving.gateway.views import Json, is_blocked
@@ -80,7 +81,7 @@ class Call:
 
     async def _result(self) -> Json:
         name = self._params.name
-        arguments = self._params.arguments or {}
+        arguments = long_numbers.unmarked(self._params.arguments or {})
         if name == tools.LIST:
             return _listing(await self._runs.newest())
         if name == tools.CANCEL:

@@ -21,7 +21,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Send
 
+from perdure.kernel.core.decimals import has_rounded
 from perdure.kernel.core.errors import InvalidInput, PerdureError, Unavailable
+from perdure.serving import long_numbers
 from perdure.serving.gateway import Identity, Session
 from perdure.serving.gateway.views import Json
 from perdure.serving.http import keepalive, wire
@@ -67,6 +69,9 @@ class Exchange:
         except InvalidInput as error:
             problem = {"code": types.PARSE_ERROR, "message": str(error)}
             return await self._respond(wire.answer({"jsonrpc": "2.0", "id": None, "error": problem}, 400))
+        if has_rounded(message):
+            message = long_numbers.marked(message)
+            body = wire.written(message).encode()
         match message:
             case {"method": "initialize", "params": {"capabilities": capabilities}}:
                 self._new_session = _session_id(capabilities)

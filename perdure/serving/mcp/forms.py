@@ -6,6 +6,7 @@ A form is flat: its fields are strings, numbers, booleans and choices. Any other
 import json
 from typing import Any
 
+from perdure.agents.arriving import read_json
 from perdure.capabilities.mcp import meta
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.runtime.records import RequestKind
@@ -157,7 +158,7 @@ def _takes_null(schema: Json) -> bool:
 def _from_text(given: Any) -> Any:
     """What a person has typed: JSON if it is JSON, or else text."""
     try:
-        return json.loads(given) if isinstance(given, str) else given
+        return read_json(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         return given
 

@@ -12,8 +12,10 @@ from typing import Any
 
 from mcp.types import ElicitResult
 
+from perdure.kernel.core.decimals import Rounded, replaced
 from perdure.kernel.core.errors import AlreadySettled, InvalidInput, PerdureError, RunNotFound
 from perdure.kernel.runtime.records import Status
+from perdure.serving import long_numbers
 from perdure.serving.gateway import Session
 from perdure.serving.gateway.errors import described
 from perdure.serving.gateway.handover import Handover
@@ -70,7 +72,9 @@ class CallerRuns:
         """
         input, thread = tool.input_and_thread(arguments)
         handover = Handover(self.session)
-        id, claim = await handover.claim([tool.name, input, thread], self._prefix)
+        # As floats, two long numbers could look the same.
+        exact = replaced(input, Rounded, lambda number: number.written)
+        id, claim = await handover.claim([tool.name, exact, thread], self._prefix)
         if not claim.is_new and (run := await self._find(id)):
             return run, claim.may_be_delivered or _has_ended_long_ago(run)
         try:
@@ -126,7 +130,7 @@ class CallerRuns:
 
         Raises `InvalidInput` if the form was filled in wrongly.
         """
-        decision = forms.decision(run, request, reply.action, reply.content or {})
+        decision = forms.decision(run, request, reply.action, long_numbers.unmarked(reply.content or {}))
         if decision:
             with suppress(AlreadySettled):  # it expired, or somebody was quicker, and that stands
                 await self.session.call(*decision)

@@ -6,11 +6,15 @@ import os
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NamedTuple, TextIO
 
 import anyio
 from mcp.server.stdio import stdio_server
 
+from perdure.agents.arriving import read_json
+from perdure.kernel.core.decimals import has_rounded
+from perdure.serving import long_numbers
 from perdure.serving.gateway import Session
 from perdure.serving.http.wire import MAX_BODY
 from perdure.serving.mcp.outbox import Outbox
@@ -53,7 +57,14 @@ class _Lines(anyio.AsyncFile[str]):
                     line.set_result("")
 
         threading.Thread(target=read, daemon=True).start()
-        return await asyncio.wrap_future(line)
+        return _for_the_sdk(await asyncio.wrap_future(line))
+
+
+def _for_the_sdk(line: str) -> str:
+    with suppress(ValueError, RecursionError):  # the SDK refuses it
+        if has_rounded(message := read_json(line)):
+            return json.dumps(long_numbers.marked(message)) + "\n"
+    return line
 
 
 class _Replies(anyio.AsyncFile[str]):

@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from perdure.agents.delegation import AgentTool
+from perdure.agents.foreign.base import ForeignTool
 from perdure.agents.gate import Ruling
+from perdure.agents.tool import FunctionTool
 from perdure.fabric.commands import entitlement
 from perdure.fabric.engine import approvals
 from perdure.fabric.engine.effects import rewound
@@ -24,7 +26,6 @@ from perdure.fabric.log.fingerprints import normalized, of_step
 from perdure.fabric.log.wording import describe_call
 from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data
-from perdure.kernel.core.decimals import amounts_by_value
 from perdure.kernel.core.errors import NotAllowed, ToolFailed
 from perdure.kernel.core.identity import Trust
 from perdure.kernel.core.options import seconds
@@ -100,14 +101,26 @@ class Call(BaseEffect, Generic[G]):
             self._normalized = normalized(self._asked, self._schema)
         return self._normalized
 
+    def _with_amounts(self) -> Any:
+        """As asked, and with what is for a `Decimal` as its value."""
+        asked = self._as_asked()
+        return asked if isinstance(self.tool, ToolFailed) else self.log.values.with_amounts(self.tool, asked)
+
+    @property
+    def _is_foreign(self) -> bool:
+        """Whether the tool is another framework's, whose amounts are recorded as text."""
+        return isinstance(self.tool, FunctionTool) and isinstance(self.tool.fn, ForeignTool)
+
     def digest_as_asked(self) -> str:
-        return self.log.store.codec.digest([self.name, amounts_by_value(self._as_asked(), self._schema)])
+        return self.log.store.codec.digest([self.name, self._with_amounts()])
 
     def fingerprints(self) -> list[str]:
         """Two calls are equal if they share one."""
         log = self.log
         asked = self._as_asked()
         forms = [asked] if self._arguments == asked else [asked, self._arguments]
+        if self._is_foreign:
+            forms.append(self._with_amounts())
         by_arguments = log.progress.generated.fingerprints(log.store.codec, self.name, *forms)
         return [*by_arguments, *of_step(log.store.codec, log.run.id, self.key)]
 

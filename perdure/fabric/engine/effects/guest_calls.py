@@ -21,7 +21,9 @@ from perdure.fabric.log.outcomes import Done, Failed
 from perdure.fabric.log.writer import RunLog
 from perdure.fabric.storage.store import Data
 from perdure.kernel.core.content import ToolResult
+from perdure.kernel.core.decimals import amounts_by_validation
 from perdure.kernel.core.errors import InvalidInput, Stopped, ToolFailed, Unstorable
+from perdure.kernel.storage.codec import visible
 from perdure.kernel.tools.tool import Tool
 
 BY_THE_FRAMEWORK = "framework"
@@ -50,6 +52,18 @@ class GuestToolCall(ToolCall):
             except InvalidInput as error:
                 raise self._invalid(error) from None
         return tool
+
+    def _with_amounts(self) -> Any:
+        tool = self.tool
+        if not isinstance(tool, GuestTool):
+            return self._as_asked()
+        return amounts_by_validation(
+            self._as_asked(), self._schema, lambda: tool.typed(tool.validate(visible(self._fixed)))
+        )
+
+    @property
+    def _is_foreign(self) -> bool:
+        return True
 
     @property
     def _goes_to_a_model(self) -> bool:

@@ -53,6 +53,7 @@ from perdure.fabric.recordings.answers import RecordedAnswers
 from perdure.fabric.storage.store import Data, logger
 from perdure.fabric.telemetry.counting import count_searches
 from perdure.kernel.agent.bounds import Retry
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.errors import ToolFailed
 from perdure.kernel.tools.pending import Pending, Resumed
 from perdure.kernel.tools.tool import Effect, Tool, ToolContext
@@ -334,7 +335,8 @@ class ToolCall(Call[Tool]):
             async with asyncio.timeout(CANCEL_TIMEOUT):
                 await tool.cancel((await attempt).ctx)
         except Exception as error:
-            logger.warning("Run %s could not cancel its call of %s: %s", self.log.run.id, self.name, error)
+            run = in_tenant(self.log.run.id, self.log.run.tenant)
+            logger.warning("Run %s could not cancel its call of %s: %s", run, self.name, error)
 
     # 4. The outcome.
 

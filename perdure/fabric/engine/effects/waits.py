@@ -14,6 +14,7 @@ from perdure.fabric.log.events import DecodedEvent
 from perdure.fabric.log.wording import describe_call, moment
 from perdure.fabric.storage.store import logger, new_id
 from perdure.fabric.storage.subjects import SIGNAL, SKIPPED
+from perdure.kernel.core.commands import in_tenant
 from perdure.kernel.core.errors import InvalidInput
 from perdure.kernel.runtime.records import RequestKind
 
@@ -66,7 +67,9 @@ class Receive(WaitForValue):
             why = self.scope.services.error_text(error)
             log.record(events.SIGNAL_SKIPPED({**received, "message": why}))
             log.send(log.run.id, SKIPPED + name, {"value": signal["value"], "message": why}, new_id())
-            logger.warning("Run %s skipped a signal %s of the wrong type.", log.run.id, name)
+            logger.warning(
+                "Run %s skipped a signal %s of the wrong type.", in_tenant(log.run.id, log.run.tenant), name
+            )
             return None
         return log.encode(events.SIGNAL_RECEIVED(received))
 

@@ -17,7 +17,7 @@ from perdure.kernel.core import errors
 from perdure.kernel.core.errors import ConfigError, PerdureError, Unavailable
 from perdure.kernel.core.identity import stored_caller
 from perdure.kernel.messaging.events import EventKind, StreamEvent
-from perdure.kernel.storage.codec import visible
+from perdure.serving import long_numbers
 from perdure.serving.gateway.params import MAX_PAGE
 from perdure.serving.gateway.table import METHODS, STREAM, Method
 
@@ -188,7 +188,7 @@ class RemoteThread:
 
     async def _call_once(self, method: Method, params: Json) -> Json:
         rest = {name: value for name, value in params.items() if f"{{{name}}}" not in method.path}
-        given: Json = {"content": json.dumps(visible(rest))} if method.verb == "POST" else {"params": rest}
+        given: Json = {"content": long_numbers.written(rest)} if method.verb == "POST" else {"params": rest}
         with self._network_errors():
             return _result(await self._http.request(method.verb, _path(method, params), **given))
 

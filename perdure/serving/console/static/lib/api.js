@@ -60,10 +60,15 @@ async function request(name, parameters, { signal, tenant = session.tenant() } =
   return send(`${path}?${new URLSearchParams(given)}`, { method, signal, tenant });
 }
 
-/** An integer beyond 2**53 keeps its digits, so that a person approves the number that the tool gets. */
+export const significantDigits = (number) => number.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
+
+/** A number that a float would round keeps its digits, so that the tool gets what a person sees or types. */
 function exact(_, value, context) {
-  const isRounded = typeof value === "number" && !Number.isSafeInteger(value);
-  return isRounded && /^-?\d+$/.test(context?.source) ? JSON.rawJSON(context.source) : value;
+  if (typeof value !== "number" || !context) return value;
+  const isRounded = /^-?\d+$/.test(context.source)
+    ? !Number.isSafeInteger(value)
+    : significantDigits(context.source) !== significantDigits(String(value));
+  return isRounded ? JSON.rawJSON(context.source) : value;
 }
 
 export const parseJson = (source) => JSON.parse(source, exact);
@@ -85,7 +90,7 @@ async function* frames(response) {
   for (let chunk; !(chunk = await reader.read()).done; ) {
     const lines = (pending + chunk.value).split("\n");
     pending = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    for (const line of lines) if (line.startsWith("data: ")) yield parseJson(line.slice(6));
   }
 }
 

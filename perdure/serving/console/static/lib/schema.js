@@ -1,5 +1,5 @@
 // Reads JSON Schemas, and turns what a person has typed into a value that fits one.
-import { parseJson } from "./api.js";
+import { parseJson, significantDigits } from "./api.js";
 
 /** A mistake in one field, in words for the person who made it. */
 export class Mistake extends Error {}
@@ -66,7 +66,8 @@ function numberFrom(typed, schema) {
     throw new Mistake(isWhole ? "Enter a whole number." : "Enter a number, such as 12.5.");
   }
   checkBounds(Number(typed), schema);
-  return /^-?[1-9]\d*$/.test(typed) ? parseJson(typed) : Number(typed);
+  // JSON has one digit before the point, where a person may type none, or more zeros.
+  return parseJson(typed.replace(/^(-?)0*(?=\d)/, "$1").replace(/^(-?)\./, (_, sign) => `${sign}0.`));
 }
 
 /** Undefined if that is left to Python, whose patterns may mean something else outside ASCII. */
@@ -88,8 +89,7 @@ function numberOrTextFrom(typed, { anyOf }) {
   const number = numberFrom(digits, asNumber);
   if (JSON.stringify(number) === digits) return number;
   const isDecimal = fits(digits) && !fits("words");
-  const significant = digits.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
-  return isDecimal || significant.length > SAFE_DIGITS ? digits : number;
+  return isDecimal || significantDigits(digits).length > SAFE_DIGITS ? digits : number;
 }
 
 function isDay(typed) {
