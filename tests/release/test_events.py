@@ -1,13 +1,15 @@
 """The types in `log/events.py` say what is really stored: today, and by the released formats."""
 
 import json
-import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from perdure import EventKind
 from perdure.fabric.log.events import TYPES
+from tests.release import pinned
 from tests.simulation.world import simulate
 
 
@@ -33,8 +35,8 @@ def test_the_simulations_events_have_the_fields_of_their_types():
                 check(entry.kind, entry.data)
 
 
-def test_the_pinned_events_have_the_fields_of_their_types(tmp_path):
-    pinned = Path(__file__).with_name("format_1") / "sqlite.db"
-    with closing(sqlite3.connect(shutil.copyfile(pinned, tmp_path / "copy.db"))) as db:
+@pytest.mark.parametrize("file", ["format_1/sqlite.db", "format_2/plain.db.gz"])
+def test_the_pinned_events_have_the_fields_of_their_types(file, tmp_path):
+    with closing(sqlite3.connect(pinned.sqlite_copy(Path(__file__).parent / file, tmp_path))) as db:
         for kind, encoded in db.execute("SELECT kind, data FROM events"):
             check(kind, encoded)

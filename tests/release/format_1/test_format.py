@@ -1,20 +1,18 @@
 """Databases that the first release wrote still open, and their runs still finish."""
 
 import json
-import shutil
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 
-import asyncpg
 import pytest
 
 import perdure
 from perdure import Caller, Conflict, NotAllowed, RunCancelled, RunFailed
 from perdure.serving import Gateway, Identity, Unauthenticated
 from perdure.testing import evaluate, record
+from tests.release import pinned
 from tests.release.format_1 import app
-from tests.support.services import new_database
 from tests.support.waiting import eventually
 
 HERE = Path(__file__).parent
@@ -80,14 +78,9 @@ def recorded(store):
 async def url(store, tmp_path):
     kind, server = store
     if kind == "sqlite":
-        yield f"sqlite:///{shutil.copyfile(HERE / 'sqlite.db', tmp_path / 'copy.db')}"
+        yield f"sqlite:///{pinned.sqlite_copy(HERE / 'sqlite.db', tmp_path)}"
         return
-    async with new_database(server) as url:
-        db = await asyncpg.connect(url)
-        try:
-            await db.execute((HERE / "postgres.sql").read_text("utf-8"))
-        finally:
-            await db.close()
+    async with pinned.postgres_copy(HERE / "postgres.sql", server) as url:
         yield url
 
 
