@@ -78,8 +78,9 @@ class Client:
                     yield json.loads(line[6:])
 
     async def until(self, id, kind):
+        """The run's own first event of that kind. Its stream also has those of its children."""
         async for event in self.stream(id):
-            if event["kind"] == kind:
+            if (event["run_id"], event["kind"]) == (id, kind):
                 return event
         raise AssertionError(f"The stream had no {kind}.")
 

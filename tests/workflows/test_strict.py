@@ -25,6 +25,7 @@ from time import time as wall_clock
 from types import SimpleNamespace
 
 import numpy as np
+import psycopg
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
@@ -114,10 +115,8 @@ async def test_an_outside_effect_fails_the_run_before_it_happens_however_often_i
     assert sys.getprofile() is None
 
 
-async def test_a_postgres_connection_that_was_opened_earlier_is_refused():
-    psycopg = pytest.importorskip("psycopg")
-    url = os.environ.get("PERDURE_TEST_POSTGRES_URL") or pytest.skip("needs PostgreSQL")
-    with psycopg.connect(url, autocommit=True) as connection:
+async def test_a_postgres_connection_that_was_opened_earlier_is_refused(postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as connection:
         connection.execute("CREATE TEMPORARY TABLE sales (cents int)")
 
         @workflow
