@@ -174,3 +174,31 @@ async def test_a_ctrl_c_before_the_run_exists_leaves_no_run_going(tmp_path, monk
     assert notes()[-1] == "interrupted" and "shipped" not in notes()
     async with perdure.connect(worker=False) as rt:
         assert [state.status for state in await rt.runs()] == runs
+
+
+LEAVES_A_THREAD = """
+import asyncio, threading, time, perdure
+from pathlib import Path
+
+@perdure.tool(timeout=1)
+def pay() -> None:
+    threading.main_thread().join()  # the script has ended
+    time.sleep(0.2)
+    Path("paid").touch()
+
+@perdure.workflow
+async def order(ctx: perdure.Context) -> None:
+    await ctx.call(pay)
+
+async def main():
+    async with perdure.connect("memory://", agents=[order], settings={"drain": 0.1}) as rt:
+        assert (await (await rt.start(order)).wait()).status == "blocked"
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_exit_does_not_stop_a_once_tool_halfway(tmp_path):
+    subprocess.run([sys.executable, "-c", LEAVES_A_THREAD], cwd=tmp_path, check=True, timeout=60)
+    assert (tmp_path / "paid").exists()

@@ -44,10 +44,14 @@ class OnceThreads:
                 self._changed.notify_all()
 
     def close(self) -> bool:
-        """Let no more begin. Gives whether any is still running."""
+        """Let no more begin. Gives whether any is still running, and makes Python's exit wait for those."""
         with self._changed:
             self._closed = True
-            return self._running > 0
+            outlived = self._running > 0
+        if outlived:
+            # anyio's threads may be daemons, which Python's exit would stop halfway through a side effect.
+            threading.Thread(target=self.join, name="perdure-once-tools", daemon=False).start()
+        return outlived
 
     def join(self) -> None:
         with self._changed:
