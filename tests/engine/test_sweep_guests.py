@@ -1,5 +1,6 @@
 """The sweep of `test_sweep.py`, over the calls of other frameworks' agents."""
 
+import gc
 from contextlib import ExitStack
 
 import agents
@@ -85,3 +86,4 @@ async def test_nothing_begins_once_a_cancel_has_returned(kind):
 
 async def test_nothing_is_lost_or_done_twice_when_the_lease_is_lost(kind):
     await test_sweep.test_nothing_is_lost_or_done_twice_when_the_lease_is_lost(kind, hints=False)
+    gc.collect()  # a task that was not unwound raises here, which fails the test

@@ -142,7 +142,7 @@ class BodyLoop(_Loop):  # type: ignore[misc]
         self._is_guests = False
         self._start_timer = start_timer
         self._ready: deque[asyncio.Handle] = deque()
-        self._tasks: dict[Task[Any], Context | None] = {}
+        self._tasks: dict[asyncio.Task[Any], Context | None] = {}
         """A guest's are unwound in their own contexts, as frameworks reset context variables on the way."""
         self._timers: dict[int, Future[Any]] = {}
 
@@ -241,6 +241,8 @@ class BodyLoop(_Loop):  # type: ignore[misc]
     def create_future(self) -> Future[Any]:
         if self.dropped:
             raise GeneratorExit
+        if self._is_guests:
+            self._adopt_current_task()
         return Future(self)
 
     def create_task(self, coro: Any, **options: Any) -> Task[Any]:
@@ -248,14 +250,23 @@ class BodyLoop(_Loop):  # type: ignore[misc]
             coro.close()
             raise GeneratorExit
         context = options.get("context")
-        if self._is_guests and context is None:
-            context = copy_context()
+        if self._is_guests:
+            self._adopt_current_task()
+            if context is None:
+                context = copy_context()
         task: Task[Any] = Task(coro, self, name=options.get("name"), context=context)
         self._tasks[task] = context if self._is_guests else None
         task.add_done_callback(self._forget)
         return task
 
-    def _forget(self, task: Task[Any]) -> None:
+    def _adopt_current_task(self) -> None:
+        """LangGraph starts eager tasks, which bypass `create_task`. `drop` must unwind those too."""
+        if sys.version_info >= (3, 12) and (task := asyncio.current_task(self)) and task not in self._tasks:
+            cast(Any, task)._log_destroy_pending = False
+            self._tasks[task] = task.get_context()
+            task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.pop(task, None)
 
     def call_soon(
