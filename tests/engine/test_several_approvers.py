@@ -1,5 +1,9 @@
 """One call that several people must approve."""
 
+import signal
+import subprocess
+import sys
+
 import pytest
 
 import perdure
@@ -71,3 +75,37 @@ def test_a_count_that_cannot_be_met_is_refused(options):
 def test_a_list_that_guards_nothing_is_refused(rule):
     with pytest.raises(ConfigError, match="a list of them"):
         refunder(rule)
+
+
+APPROVES_AND_DIES = """
+import asyncio, os, signal, sys, perdure
+from tests.engine.test_several_approvers import ANN, BOB, TWO_MANAGERS, next_request, refunder
+
+async def main(url, moment):
+    agent, _ = refunder(TWO_MANAGERS)
+    async with perdure.connect(url, agents=[agent]) as rt:
+        run = await rt.start(agent, "go", id="r", caller=ANN)
+        await rt.approve((await next_request(run)).id, by=BOB)
+        if moment == "asked again":
+            await next_request(run)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["approved", "asked again"])
+async def test_a_kill_neither_loses_the_first_approval_nor_counts_it_twice(moment, tmp_path, pytestconfig):
+    url = f"sqlite:///{tmp_path}/runs.db"
+    command = [sys.executable, "-c", APPROVES_AND_DIES, url, moment]
+    assert subprocess.run(command, cwd=pytestconfig.rootpath, timeout=60).returncode == -signal.SIGKILL
+    agent, refunds = refunder(TWO_MANAGERS)
+    async with perdure.connect(url, agents=[agent]) as rt:
+        run = await rt.get("r")
+        second = await next_request(run)
+        assert (second.approved_by, refunds) == (("bob",), [])
+        with pytest.raises(NotAllowed):
+            await rt.approve(second.id, by=BOB)
+        await rt.approve(second.id, by=CY)
+        assert (await run.result(), refunds) == ("refunded 42", [("42", 500)])
